@@ -1,0 +1,1 @@
+"""Bookkeeping of the KV pool's pages."""

@@ -1,0 +1,1 @@
+"""The jinfer command: one file per subcommand."""

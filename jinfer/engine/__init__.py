@@ -1,0 +1,1 @@
+"""The scheduler, the jitted steps and the sampler."""

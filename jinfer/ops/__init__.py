@@ -1,0 +1,1 @@
+"""Operations: each has a plain-JAX reference and picks its kernel."""

@@ -1,0 +1,1 @@
+"""GGUF headers and tensor formats."""
