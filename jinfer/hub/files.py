@@ -1,0 +1,55 @@
+"""Writing files so that a failure is one line and leaves nothing half-written."""
+
+import errno
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from jinfer.errors import ModelError
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Reports a failure of the file system as one to write `path`."""
+    try:
+        yield
+    except OSError as error:
+        cause = "the disk is full" if error.errno == errno.ENOSPC else error.strerror or error
+        raise ModelError(f"cannot write {path}: {cause}") from None
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a hidden file to fill, which becomes `path` only if all goes well."""
+    temporary = path.parent / f".{uuid.uuid4().hex}.tmp"
+    with writing(path):
+        if not path.parent.is_dir():
+            raise ModelError(f"cannot write {path}: there is no folder {path.parent}")
+        if path.exists() and not path.is_file():
+            raise ModelError(f"cannot write {path}: it is {'a folder' if path.is_dir() else 'not a regular file'}")
+        try:
+            temporary.touch()
+            yield temporary
+            publish(temporary, path)
+        finally:
+            with suppress(OSError):
+                temporary.unlink()
+
+
+def publish(finished: Path, path: Path) -> None:
+    # Without the sync, a power cut can leave the new name on a file that lacks its data.
+    with finished.open("rb+") as file:
+        os.fsync(file.fileno())
+    finished.replace(path)
+
+
+def require_room(path: Path, size: int) -> None:
+    """Fails at once, not after gigabytes, if `size` more bytes cannot fit beside `path`."""
+    usage = shutil.disk_usage(path.parent)
+    if usage.total and usage.free < size:  # some network file systems report no size at all
+        raise ModelError(f"cannot write {path}: the disk is full ({size:,} bytes needed, {usage.free:,} free)")

@@ -1,0 +1,67 @@
+"""Translates a config's rotary embedding into GGUF's keys."""
+
+import math
+
+import numpy as np
+from gguf import GGUFWriter, RopeScalingType
+
+from jinfer.hub.checkpoint import Config
+
+
+def add_rope(writer: GGUFWriter, config: Config, head_size: int) -> dict[str, np.ndarray]:
+    """Writes the keys, and gives the tensors that the scaling needs."""
+    # Before transformers 5, the scaling had its own object and the rest lay at the top level.
+    given = config.get("rope_scaling", dict, {}) or config.get("rope_parameters", dict, {})
+    outer = {key: config.values.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+    rope = Config(config.path, outer | config.get("rope_parameters", dict, {}) | given)
+    if any(isinstance(value, dict) for value in rope.values.values()):
+        raise config.error("RoPE settings that differ between layers are not supported")
+    if rope.get("partial_rotary_factor", float, 1.0) != 1:
+        raise config.error("a partial_rotary_factor other than 1 is not supported")
+    theta, context = rope.get("rope_theta", float, 10000.0), config.get("max_position_embeddings", int)
+    original = rope.get("original_max_position_embeddings", int, context)
+    original = config.get("original_max_position_embeddings", int, original)
+    writer.add_rope_dimension_count(head_size)
+    writer.add_rope_freq_base(theta)
+
+    match given.get("rope_type") or given.get("type") or "default":
+        case "default":
+            pass
+        case "linear":
+            writer.add_rope_scaling_type(RopeScalingType.LINEAR)
+            writer.add_rope_scaling_factor(rope.get("factor", float))
+        case "llama3":
+            return {"rope_freqs.weight": _llama3_divisors(rope, theta, head_size, original)}
+        case "yarn":
+            _add_yarn(writer, rope, rope.get("factor", float, context / original), original)
+        case other:
+            raise config.error(f"the RoPE scaling {other!r} is not supported; known: linear, llama3, yarn")
+    return {}
+
+
+def _llama3_divisors(rope: Config, theta: float, head_size: int, original: int) -> np.ndarray:
+    factor, low, high = (rope.get(key, float) for key in ("factor", "low_freq_factor", "high_freq_factor"))
+    if high <= low:
+        raise rope.error("high_freq_factor must be above low_freq_factor")
+    wavelengths = 2 * math.pi * theta ** (np.arange(0, head_size, 2) / head_size)
+    kept = np.clip((original / wavelengths - low) / (high - low), 0, 1)
+    return np.asarray(1 / ((1 - kept) / factor + kept), np.float32)
+
+
+def _add_yarn(writer: GGUFWriter, rope: Config, factor: float, original: int) -> None:
+    if factor < 1 or not rope.get("truncate", bool, True):
+        raise rope.error("GGUF cannot express YaRN with a factor below 1 or with truncate off")
+
+    def magnitude(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(factor)
+
+    wanted = magnitude(1)
+    if rope.values.get("mscale") and rope.values.get("mscale_all_dim"):
+        wanted = magnitude(rope.get("mscale", float)) / magnitude(rope.get("mscale_all_dim", float))
+    writer.add_rope_scaling_type(RopeScalingType.YARN)
+    writer.add_rope_scaling_factor(factor)
+    writer.add_rope_scaling_orig_ctx_len(original)
+    writer.add_rope_scaling_yarn_beta_fast(rope.get("beta_fast", float, 32.0))
+    writer.add_rope_scaling_yarn_beta_slow(rope.get("beta_slow", float, 1.0))
+    # The config's attention_factor replaces YaRN's own magnitude, whereas GGUF's multiplies it.
+    writer.add_rope_scaling_attn_factors(rope.get("attention_factor", float, wanted) / magnitude(1))

@@ -1,0 +1,170 @@
+"""Translates a checkpoint's tokenizer and chat templates into GGUF's keys."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from gguf import GGUFWriter, TokenType
+
+from jinfer.hub.checkpoint import Config, reading
+
+Step = dict[str, Any]
+
+_ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?"
+_SPACES = r"[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+# A pre-tokenizer's steps, as _describe spells them -> the name of the rule in GGUF.
+_RULES: dict[tuple[str, ...], str] = {
+    (_ENDINGS + r"\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+" + _SPACES, "bytes"): "qwen2",
+    (_ENDINGS + r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+" + _SPACES, "bytes"): "qwen35",
+    (_ENDINGS + r"\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+" + _SPACES, "bytes"): "llama-bpe",
+    ("digits", "words and bytes"): "smollm",
+    ("words and bytes",): "gpt-2",
+}
+_PREPEND = {"type": "Prepend", "prepend": "▁"}
+_REPLACE = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+
+
+def add_vocabulary(writer: GGUFWriter, config: Config, size: int) -> None:
+    """Writes the tokenizer that lies beside `config`, padded to the embedding's `size` rows."""
+    folder = config.path.parent
+    tokenizer = Config.read(folder / "tokenizer.json")
+    settings = Config.read(folder / "tokenizer_config.json", optional=True)
+    with reading(tokenizer.path):
+        model = tokenizer.get("model", dict)
+        kind = model.get("type", "BPE" if "merges" in model else None)
+        if kind != "BPE" or model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
+            raise tokenizer.error(f"this {kind} tokenizer is not supported, only byte-level and SentencePiece BPE")
+        tokens, types = _tokens(tokenizer, size)
+        merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]]
+        normalizer, splitter = _steps(tokenizer, "normalizer"), _steps(tokenizer, "pre_tokenizer")
+        if model.get("byte_fallback") and not any(step["type"] == "ByteLevel" for step in splitter):
+            _add_sentencepiece(writer, tokenizer, normalizer + splitter, tokens, merges)
+        else:
+            _add_byte_level(writer, tokenizer, normalizer, splitter, merges)
+        writer.add_vocab_size(size)
+        writer.add_token_list(tokens)
+        writer.add_token_types(types)
+        _add_special_ids(writer, config, tokenizer, settings, {token: id for id, token in enumerate(tokens)})
+    _add_templates(writer, settings)
+
+
+def _tokens(tokenizer: Config, size: int) -> tuple[list[str], list[TokenType]]:
+    model = tokenizer.values["model"]
+    entries = {id: (text, TokenType.NORMAL) for text, id in model["vocab"].items()}
+    for added in tokenizer.get("added_tokens", list, []):
+        # Qwen leaves markers such as <|fim_pad|> unflagged, and published GGUF files hold them as control tokens.
+        control = added.get("special") or re.fullmatch(r"<\|.*\|>", added["content"])
+        entries[added["id"]] = added["content"], TokenType.CONTROL if control else TokenType.USER_DEFINED
+    if min(entries) < 0 or max(entries) >= size:
+        raise tokenizer.error(f"its ids run from {min(entries)} to {max(entries)}, but the embedding has {size} rows")
+    for id, (text, _) in entries.items():
+        if text == model.get("unk_token"):
+            entries[id] = text, TokenType.UNKNOWN
+        elif re.fullmatch("<0x[0-9A-F]{2}>", text) and model.get("byte_fallback"):
+            entries[id] = text, TokenType.BYTE
+    padded = [entries.get(id, (f"[PAD{id}]", TokenType.UNUSED)) for id in range(size)]
+    return [text for text, _ in padded], [kind for _, kind in padded]
+
+
+def _steps(tokenizer: Config, stage: str) -> list[Step]:
+    def flatten(step: Step) -> list[Step]:
+        if step["type"] != "Sequence":
+            return [step]
+        children = step.get("normalizers") or step.get("pretokenizers") or step.get("processors") or []
+        return [leaf for child in children for leaf in flatten(child)]
+
+    return flatten(tokenizer.values[stage]) if tokenizer.values.get(stage) else []
+
+
+def _describe(step: Step) -> str:
+    match step:
+        case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Isolated"} if not step.get("invert"):
+            return pattern
+        case {"type": "Digits", "individual_digits": True}:
+            return "digits"
+        case {"type": "ByteLevel", "add_prefix_space": False}:
+            return "words and bytes" if step.get("use_regex", True) else "bytes"
+    return ""
+
+
+def _add_byte_level(
+    writer: GGUFWriter, tokenizer: Config, normalizer: list[Step], splitter: list[Step], merges: list[str]
+) -> None:
+    rule = _RULES.get(tuple(map(_describe, splitter)))
+    if rule is None:
+        raise tokenizer.error(f"its pre-tokenizer is not supported; known: {', '.join(_RULES.values())}")
+    if tokenizer.values["model"].get("ignore_merges") and rule != "llama-bpe":
+        raise tokenizer.error(f"ignore_merges is not supported with the {rule} pre-tokenizer")
+    if others := [step["type"] for step in normalizer if step["type"] != "NFC"]:
+        raise tokenizer.error(f"the normalizer {others[0]} is not supported, only NFC")
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(rule)
+    writer.add_token_merges(merges)
+    writer.add_bool("tokenizer.ggml.normalizer.nfc", bool(normalizer))
+
+
+def _add_sentencepiece(
+    writer: GGUFWriter, tokenizer: Config, steps: list[Step], tokens: list[str], merges: list[str]
+) -> None:
+    match steps:
+        case [{"type": "Metaspace", "replacement": "▁", "split": False} as step]:
+            writer.add_add_space_prefix(step.get("prepend_scheme") != "never")
+        case _ if steps in ([_PREPEND, _REPLACE], [_REPLACE]):
+            writer.add_add_space_prefix(_PREPEND in steps)
+        case _:
+            raise tokenizer.error("its normalizer and pre-tokenizer are not SentencePiece's, and are not supported")
+    # The best score merges first, so a token scores by the earliest merge that makes it.
+    ranks = {merge.replace(" ", ""): rank for rank, merge in reversed(list(enumerate(merges)))}
+    writer.add_tokenizer_model("llama")
+    writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
+
+
+def _add_special_ids(
+    writer: GGUFWriter, config: Config, tokenizer: Config, settings: Config, ids: dict[str, int]
+) -> None:
+    names = Config.read(config.path.with_name("special_tokens_map.json"), optional=True)
+    generation = Config.read(config.path.with_name("generation_config.json"), optional=True)
+
+    def candidates(role: str) -> list[int]:
+        """The ids that the files give the role, the most trusted first."""
+        found: list[Any] = []
+        for file in (settings, names):
+            token = file.values.get(f"{role}_token")
+            found.append(ids.get(token.get("content", "") if isinstance(token, dict) else token or ""))
+        for file in (generation, config):
+            value = file.values.get(f"{role}_token_id")
+            found += value if isinstance(value, list) else [value]
+        return list(dict.fromkeys(id for id in found if isinstance(id, int) and 0 <= id < len(ids)))
+
+    starts, ends = candidates("bos"), candidates("eos")
+    add_bos, add_eos = settings.get("add_bos_token", bool, False), settings.get("add_eos_token", bool, False)
+    for step in _steps(tokenizer, "post_processor"):
+        if step["type"] == "TemplateProcessing":
+            pieces = [piece.get("SpecialToken", {}).get("id") for piece in step["single"]]
+            before, after = pieces[: pieces.index(None)], pieces[pieces.index(None) + 1 :]
+            if len(before) > 1 or len(after) > 1:
+                raise tokenizer.error("it puts several tokens before or after each text, which GGUF cannot express")
+            add_bos, add_eos = bool(before), bool(after)
+            starts = [ids[token] for token in before] + starts
+            ends = list(dict.fromkeys([ids[token] for token in after] + ends))
+    writer.add_add_bos_token(add_bos and bool(starts))
+    writer.add_add_eos_token(add_eos and bool(ends))
+    # GGUF has one EOS id, but its EOT and EOM ids end a reply as well.
+    roles = {"bos": starts, "eos eot eom": ends, "unknown": candidates("unk"), "padding": candidates("pad")}
+    for keys, found in roles.items():
+        for key, id in zip(keys.split(), found, strict=False):
+            writer.add_uint32(f"tokenizer.ggml.{key}_token_id", id)
+
+
+def _add_templates(writer: GGUFWriter, settings: Config) -> None:
+    folder = settings.path.parent
+    files: dict[str, Path] = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
+    if (folder / "chat_template.jinja").exists():
+        files["default"] = folder / "chat_template.jinja"
+    templates = []
+    for name, path in files.items():
+        with reading(path):
+            templates.append({"name": name, "template": path.read_text("utf-8-sig")})
+    with reading(settings.path):
+        if found := templates or settings.values.get("chat_template"):
+            writer.add_chat_template(found)
