@@ -1,0 +1,73 @@
+"""Checks a conversation and puts it in the form that chat templates expect."""
+
+import json
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from jinfer.errors import RequestError
+
+ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+def normalize(messages: Sequence[Mapping[str, Any]], other_roles: Collection[str] = ()) -> list[dict[str, Any]]:
+    """Copies of `messages` whose content is a string, with all system text in one message at the start.
+
+    Templates refuse a second or a late system message, or leave it out without a word.
+    """
+    if not isinstance(messages, list | tuple):
+        raise RequestError(f"messages must be a list, not {type(messages).__name__}")
+    if not messages:
+        raise RequestError("messages is empty")
+    checked = [_message(message, f"messages[{index}]", other_roles) for index, message in enumerate(messages)]
+    system = [message for message in checked if message["role"] == "system"]
+    if not system:
+        return checked
+    merged = system[0] | {"content": "\n\n".join(message["content"] for message in system if message["content"])}
+    return [merged, *(message for message in checked if message["role"] != "system")]
+
+
+def _message(message: object, where: str, other_roles: Collection[str]) -> dict[str, Any]:
+    if not isinstance(message, Mapping):
+        raise RequestError(f"{where} must be a mapping with a role and content, not {type(message).__name__}")
+    if not isinstance(role := message.get("role"), str):
+        raise RequestError(f"{where} needs a role, one of {', '.join(ROLES)}")
+    if role not in ROLES and role not in other_roles:
+        raise RequestError(f"{where} has the unknown role {role[:80]!r}; the known ones are {', '.join(ROLES)}")
+    if "content" not in message and role != "assistant":
+        raise RequestError(f"{where} has no content")
+    # Templates ask whether a key is there, while clients send null or [] for what is not.
+    result = {key: value for key, value in message.items() if value is not None and key != "tool_calls"}
+    result["role"] = "system" if role == "developer" else role
+    result["content"] = _text(message.get("content"), f"{where}.content")
+    if calls := message.get("tool_calls"):
+        if not isinstance(calls, list | tuple) or not all(isinstance(call, Mapping) for call in calls):
+            raise RequestError(f"{where}.tool_calls must be a list of mappings")
+        result["tool_calls"] = [_call(call) for call in calls]
+    return result
+
+
+def _text(content: object, where: str) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    if not isinstance(content, list | tuple):
+        raise RequestError(f"{where} must be a string, null or a list of text parts, not {type(content).__name__}")
+    for index, part in enumerate(content):
+        if isinstance(part, Mapping) and (kind := part.get("type", "text")) != "text":
+            raise RequestError(f"{where}[{index}] is of type {str(kind)[:80]!r}, and only text is supported")
+        if not isinstance(part, Mapping) or not isinstance(part.get("text"), str):
+            raise RequestError(f'{where}[{index}] must be a text part, such as {{"type": "text", "text": "Hi"}}')
+    return "".join(part["text"] for part in content)
+
+
+def _call(call: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Clients send a call's arguments as JSON text, and templates want a mapping."""
+    function = call.get("function")
+    if not isinstance(function, Mapping) or not isinstance(text := function.get("arguments"), str):
+        return call
+    try:
+        arguments = json.loads(text or "{}")
+    except (ValueError, RecursionError):
+        arguments = None
+    if not isinstance(arguments, dict):
+        arguments = {"arguments": text}  # a call that was cut short must not fail every later turn
+    return {**call, "function": {**function, "arguments": arguments}}

@@ -1,0 +1,131 @@
+"""The tokenizer that a GGUF file describes. Its ids are llama.cpp's."""
+
+import re
+from collections.abc import Iterable
+
+import numpy as np
+
+from jinfer.errors import RequestError
+from jinfer.text.encoders import ENCODERS, PREFIX
+from jinfer.weights.header import Header
+
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
+
+# Files often name only one of the tokens that end a reply, so the others are known by their spelling.
+_END_KEYS = ("eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+_END_SPELLINGS = (
+    *("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>"),
+    *("<end_of_turn>", "<end_of_utterance>", "</s>", "<eos>"),
+    *("<|fim_pad|>", "<fim_pad>", "<fim-pad>", "<|repo_name|>", "<|fim_repo|>", "<reponame>", "<|file_sep|>"),
+)
+
+
+class Tokenizer:
+    """Turns text into token ids and back. It never changes once built, so threads can share it."""
+
+    def __init__(self, header: Header) -> None:
+        model = header.get(PREFIX + "model", str)
+        if model not in ENCODERS:
+            raise header.error(f"unknown tokenizer model {model[:80]!r}; the known ones are {', '.join(ENCODERS)}")
+        self._tokens: list[str] = header.get(PREFIX + "tokens", list)
+        self.vocab_size = len(self._tokens)
+        if not self._tokens:
+            raise header.error("the vocabulary is empty")
+        ids = dict(zip(self._tokens, range(self.vocab_size), strict=True))
+        spelled_ends = [ids[spelling] for spelling in _END_SPELLINGS if spelling in ids]
+        types = self._read_types(header)
+        types[spelled_ends] = CONTROL
+        self._types: list[int] = types.tolist()
+        try:
+            self._encoder = ENCODERS[model](header, self._tokens, ids)
+        except ValueError as error:
+            raise header.error(f"the vocabulary is damaged: {' '.join(str(error).split())[:200]}") from None
+
+        self.bos_id = self._read_id(header, "bos", self._encoder.default_bos)
+        self.eos_id = self._read_id(header, "eos", self._encoder.default_eos)
+        self.adds_bos = header.get(PREFIX + "add_bos_token", bool, self._encoder.adds_bos) and self.bos_id is not None
+        self._adds_eos = header.get(PREFIX + "add_eos_token", bool, False)
+        ends = [self.eos_id, *(self._read_id(header, key) for key in _END_KEYS), *spelled_ends]
+        self.end_ids = frozenset(token_id for token_id in ends if token_id is not None)
+
+        literals = np.flatnonzero(np.isin(types, (UNKNOWN, CONTROL, USER_DEFINED))).tolist()
+        self._literals = sorted((i for i in literals if self._tokens[i]), key=lambda i: -len(self._tokens[i].encode()))
+
+    def encode(self, text: str, *, add_special: bool = False, parse_special: bool = True) -> list[int]:
+        """`add_special` adds the BOS and EOS that the file asks for; `parse_special` reads control tokens in `text`."""
+        if not isinstance(text, str):
+            raise RequestError(f"the text to tokenize must be a string, not {type(text).__name__}")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(
+                f"the text is not valid Unicode: character {error.start:,} is the lone surrogate {text[error.start]!a}"
+            ) from None
+        ids: list[int] = []
+        for part in self._cut_literals(text, parse_special):
+            ids += [part] if isinstance(part, int) else self._encoder.encode(part)
+        if add_special and self.adds_bos and self.bos_id is not None and ids[:1] != [self.bos_id]:
+            ids.insert(0, self.bos_id)
+        if add_special and self._adds_eos and self.eos_id is not None:
+            ids.append(self.eos_id)
+        return ids
+
+    def decode(self, ids: Iterable[int], *, special: bool = False, continuation: bool = False) -> str:
+        """Undoes `encode`. Control tokens show only if `special`, and bytes that are not UTF-8 become U+FFFD.
+
+        SentencePiece puts a space before each run of text, and this takes it off again, unless the ids are a
+        `continuation` such as a reply, where a first space parts two words.
+        """
+        prefixed = starts_run = self._encoder.space_prefix and not continuation
+        pieces = []
+        for token_id in ids:
+            piece = self.piece(token_id, special=special)
+            is_literal = self._types[token_id] in (UNKNOWN, CONTROL, USER_DEFINED)
+            pieces.append(piece.removeprefix(b" ") if starts_run and not is_literal else piece)
+            starts_run = prefixed and is_literal
+        return b"".join(pieces).decode(errors="replace")
+
+    def piece(self, token_id: int, *, special: bool = False) -> bytes:
+        """The bytes that one token stands for, which need not be whole characters."""
+        if not isinstance(token_id, int | np.integer) or isinstance(token_id, bool):
+            raise RequestError(f"a token id must be an integer, not {type(token_id).__name__}")
+        if not 0 <= token_id < self.vocab_size:
+            raise RequestError(f"token id {token_id} is outside the vocabulary, 0 to {self.vocab_size - 1}")
+        token, kind = self._tokens[token_id], self._types[token_id]
+        if kind == NORMAL:
+            return self._encoder.spell(token)
+        if kind == BYTE:
+            return bytes.fromhex(token[3:5])
+        return token.encode() if kind == USER_DEFINED or (special and kind in (UNKNOWN, CONTROL)) else b""
+
+    def _cut_literals(self, text: str, parse_special: bool) -> list[str | int]:
+        """Runs of plain text, none empty, and the ids of the literal tokens between them. The longest is cut first."""
+        parts: list[str | int] = [text] if text else []
+        for token_id in self._literals:
+            token = self._tokens[token_id]
+            if (parse_special or self._types[token_id] == USER_DEFINED) and token in text:
+                parts = [new for part in parts for new in _cut(part, token, token_id)]
+        return parts
+
+    def _read_types(self, header: Header) -> np.ndarray:
+        types = header.get(PREFIX + "token_type", np.ndarray, np.full(self.vocab_size, NORMAL)).astype(int)
+        if len(types) != self.vocab_size:
+            raise header.error(f"the vocabulary has {self.vocab_size:,} tokens but {len(types):,} token types")
+        for token_id in np.flatnonzero(types == BYTE):
+            if not re.fullmatch(r"<0x[0-9A-Fa-f]{2}>", token := self._tokens[token_id]):
+                raise header.error(f"token {token_id} is marked as a byte but spelled {token[:80]!r}")
+        return types
+
+    def _read_id(self, header: Header, name: str, default: int | None = None) -> int | None:
+        key = f"{PREFIX}{name}_token_id"
+        if key not in header.metadata and default is None:
+            return None
+        if not 0 <= (token_id := header.get(key, int, default)) < self.vocab_size:
+            raise header.error(f"{key!r} is {token_id}, outside the vocabulary of {self.vocab_size:,} tokens")
+        return token_id
+
+
+def _cut(part: str | int, token: str, token_id: int) -> list[str | int]:
+    if isinstance(part, int):
+        return [part]
+    return [new for run in part.split(token) for new in (token_id, run) if new != ""][1:]
