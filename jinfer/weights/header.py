@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 MAX_ENTRIES = 1 << 20  # metadata keys, or tensors, in one file
 MAX_STRINGS = 1 << 23  # strings in one array, such as the vocabulary
+MAX_NAME = 512  # characters in a key or in a tensor's name
 MAX_DIMENSIONS = 4
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
@@ -127,7 +128,11 @@ class _Parser:
             raise self.error(f"GGUF version {version} is not supported, only little-endian versions 2 and 3")
         tensor_count = self.count("tensors", 24, MAX_ENTRIES)
         key_count = self.count("metadata keys", 13, MAX_ENTRIES)
-        metadata = {self.string(): self.value(self.scalar("I")) for _ in range(key_count)}
+        metadata: dict[str, Any] = {}
+        for _ in range(key_count):
+            if (key := self.name()) in metadata:
+                raise self.error(f"the key {key!r} is listed twice")
+            metadata[key] = self.value(self.scalar("I"))
         entries = [self.tensor_entry() for _ in range(tensor_count)]
 
         alignment = metadata.get("general.alignment", 32)
@@ -138,6 +143,8 @@ class _Parser:
         for name, shape, type_id, offset in entries:
             if name in tensors:
                 raise self.error(f"tensor {name!r} is listed twice")
+            if offset % alignment:
+                raise self.error(f"tensor {name!r} does not start at a multiple of {alignment} bytes")
             tensors[name] = Tensor(name, shape, type_id, self.path, start + offset)
         self.check([tensor for tensor in tensors.values() if tensor.type_id in BY_ID])
         return Header(self.path, metadata, tensors)
@@ -153,9 +160,9 @@ class _Parser:
                 )
 
     def tensor_entry(self) -> tuple[str, tuple[int, ...], int, int]:
-        name, rank = self.string(), self.scalar("I")
+        name, rank = self.name(), self.scalar("I")
         if rank > MAX_DIMENSIONS:
-            raise self.error(f"tensor {name[:80]!r} claims {rank} dimensions")
+            raise self.error(f"tensor {name!r} claims {rank} dimensions")
         shape = tuple(self.scalar("Q") for _ in range(rank))[::-1] or (1,)
         return name, shape, self.scalar("I"), self.scalar("Q")
 
@@ -173,6 +180,13 @@ class _Parser:
         if kind not in _SCALARS:
             raise self.error(f"the header has a value of the unsupported type {kind} at byte {self.position - 4:,}")
         return _SCALARS[kind]
+
+    def name(self) -> str:
+        # Error messages quote names, and a damaged length can make a name of half the file.
+        start = self.position
+        if len(name := self.string()) > MAX_NAME:
+            raise self.error(f"the header is damaged: the name at byte {start:,} has {len(name):,} characters")
+        return name
 
     def string(self) -> str:
         return self.strings(1)[0]
@@ -192,7 +206,9 @@ class _Parser:
     def count(self, what: str, least_bytes_each: int, limit: float = math.inf) -> int:
         count: int = self.scalar("Q")
         if count * least_bytes_each > len(self.data) - self.position:
-            raise self.error(f"the file is cut short or damaged: its header counts {count:,} {what}, more than it holds")
+            raise self.error(
+                f"the file is cut short or damaged: its header counts {count:,} {what}, more than it holds"
+            )
         if count > limit:
             raise self.error(f"the header counts {count:,} {what}, over the limit of {limit:,}")
         return count
