@@ -15,7 +15,6 @@ from jinfer.errors import ModelError
 
 T = TypeVar("T")
 
-INDEX = "model.safetensors.index.json"
 # Importing ml_dtypes is also what lets safetensors hand bfloat16 to NumPy.
 _TYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 
@@ -77,7 +76,12 @@ class Stored:
             return np.asarray(file.get_slice(self.name)[slice(*rows.indices(self.shape[0])[:2])])
 
 
-def shard_names(index: Path) -> list[str]:
+def weight_files(folder: Path, candidates: list[str]) -> list[str]:
+    """Which of the safetensors make up the model. Some repositories hold a second copy under other names."""
+    if "model.safetensors" in candidates:
+        return ["model.safetensors"]
+    if not (index := folder / "model.safetensors.index.json").exists():
+        return sorted(candidates)
     with reading(index):
         names = sorted(set(Config.read(index).get("weight_map", dict).values()))
         for name in names:
@@ -87,12 +91,7 @@ def shard_names(index: Path) -> list[str]:
 
 
 def read_tensors(folder: Path) -> dict[str, Stored]:
-    if (folder / INDEX).exists():
-        paths = [folder / name for name in shard_names(folder / INDEX)]
-    elif (folder / "model.safetensors").exists():
-        paths = [folder / "model.safetensors"]
-    else:
-        paths = sorted(folder.glob("[!.]*.safetensors"))
+    paths = [folder / name for name in weight_files(folder, [path.name for path in folder.glob("[!.]*.safetensors")])]
     if not paths:
         raise ModelError(f"{folder}: no safetensors files here")
     tensors: dict[str, Stored] = {}

@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+import sys
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -19,8 +20,7 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        cause = "the disk is full" if error.errno == errno.ENOSPC else error.strerror or error
-        raise ModelError(f"cannot write {path}: {cause}") from None
+        raise ModelError(f"cannot write {path}: {error.strerror or error}") from None
 
 
 @contextmanager
@@ -48,8 +48,27 @@ def publish(finished: Path, path: Path) -> None:
     finished.replace(path)
 
 
+@contextmanager
+def locked(path: Path, purpose: str) -> Iterator[None]:
+    """Makes other processes wait. The lock is the kernel's, so it ends with a process that is killed."""
+    from filelock import FileLock, Timeout
+
+    with writing(path.parent):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(path)
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            print(f"Waiting for another process to {purpose}", file=sys.stderr, flush=True)
+            lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
 def require_room(path: Path, size: int) -> None:
     """Fails at once, not after gigabytes, if `size` more bytes cannot fit beside `path`."""
     usage = shutil.disk_usage(path.parent)
     if usage.total and usage.free < size:  # some network file systems report no size at all
-        raise ModelError(f"cannot write {path}: the disk is full ({size:,} bytes needed, {usage.free:,} free)")
+        raise OSError(errno.ENOSPC, f"No space left on device ({size:,} bytes needed, {usage.free:,} free)")

@@ -1,0 +1,146 @@
+"""Talks to the Hugging Face hub. The transfer is done here because hf_hub_download does not resume across runs."""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from huggingface_hub import HfApi, constants, errors, get_hf_file_metadata, get_session, hf_hub_url
+from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, httpx
+
+from jinfer.errors import ModelError
+from jinfer.hub.files import NO_ROOM, locked, publish, require_room, writing
+from jinfer.hub.names import is_safe
+from jinfer.hub.progress import progress
+
+
+@contextmanager
+def _asking(subject: str) -> Iterator[None]:
+    """Reports a failed request in one line."""
+    try:
+        yield
+    except errors.GatedRepoError:
+        cause = "the repository is gated; accept its terms on the hub, and set HF_TOKEN"
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        cause = "no such repository on the hub; if it is private, set HF_TOKEN"
+    except errors.HfHubHTTPError as error:
+        status = error.response.status_code
+        cause = f"the hub answered {status} {error.response.reason_phrase}" + "; check HF_TOKEN" * (status == 401)
+    except (httpx.HTTPError, httpx.InvalidURL, errors.OfflineModeIsEnabled) as error:
+        cause = f"cannot reach {constants.ENDPOINT} ({' '.join(str(error).split()) or type(error).__name__})"
+    except (ValueError, TypeError, LookupError):
+        cause = f"the answer from {constants.ENDPOINT} is not that of a model hub"
+    else:
+        return
+    raise ModelError(f"{subject}: {cause}")
+
+
+def list_files(repository: str) -> tuple[str, list[str]]:
+    """The repository's newest commit, and the files in it that are safe to store."""
+    with _asking(repository):
+        info = HfApi().model_info(repository, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT)
+        if not info.sha or not re.fullmatch("[0-9a-f]{7,64}", info.sha):
+            raise ValueError
+        return info.sha, [file.rfilename for file in info.siblings or [] if is_safe(str(file.rfilename))]
+
+
+def download(repository: str, commit: str, name: str, path: Path, pieces: Path, older: Iterable[Path]) -> None:
+    """Fetches a file to `path`. The unfinished piece lies in the folder `pieces`.
+
+    `older` are the same file at other commits, one of which may be unchanged.
+    """
+    subject, url = f"{repository}/{name}", hf_hub_url(repository, name, revision=commit)
+    with _asking(subject):
+        about = get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        etag, size = about.etag, about.size
+        if not etag or size is None:
+            raise ValueError
+    sha256 = etag if re.fullmatch("[0-9a-f]{64}", etag) else None
+    # Only a SHA-256 is sure to be a safe file name, and to belong to one content.
+    part = pieces / f".{sha256 or hashlib.sha256(f'{name} {etag}'.encode()).hexdigest()}.part"
+    with locked(part.with_suffix(".lock"), f"download {name}"), writing(path):
+        if path.is_file():
+            return
+        path.parent.mkdir(parents=True, exist_ok=True)
+        blobs = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repository, repo_type="model"), "blobs")
+        if etag.isalnum() and _has_size(blobs / etag, size):
+            _link(blobs / etag, path)
+        elif same := next((p for p in older if sha256 and _has_size(p, size) and _hash(p).hexdigest() == sha256), None):
+            _link(same, path)
+        else:
+            piece = _Piece(part, size)
+            with piece.kept_if_resumable():
+                require_room(path, size - piece.length)
+                piece.complete(url, subject)
+            if piece.length != size or sha256 not in (None, piece.digest.hexdigest()):
+                part.unlink()
+                raise ModelError(f"{subject}: the download is damaged (wrong size or checksum) and was discarded")
+            publish(part, path)
+
+
+class _Piece:
+    """The start of a file, with the hash of what it holds."""
+
+    def __init__(self, path: Path, size: int) -> None:
+        path.touch()
+        self.path, self.size, self.length, self.digest = path, size, path.stat().st_size, _hash(path)
+
+    @contextmanager
+    def kept_if_resumable(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            if not self.length or (isinstance(error, OSError) and error.errno in NO_ROOM):
+                self.path.unlink()
+            raise
+
+    def complete(self, url: str, subject: str) -> None:
+        label = f"{'Resuming' if self.length else 'Downloading'} {subject}"
+        with progress(label, self.size, self.length) as advance, _asking(subject):
+            # A broken connection is opened again at once, for as long as each one brings the end nearer.
+            while (before := self.length) < self.size:
+                with suppress(httpx.ReadError, httpx.ReadTimeout, httpx.RemoteProtocolError):
+                    self.extend(url, advance)
+                if self.length <= before:
+                    raise ModelError(
+                        f"{subject}: the connection broke at {self.length:,} of {self.size:,} bytes; "
+                        "run again to resume"
+                    )
+
+    def extend(self, url: str, advance: Callable[[int], None]) -> None:
+        headers = build_hf_headers() | {"Accept-Encoding": "identity"}
+        if self.length:
+            headers["Range"] = f"bytes={self.length}-"
+        with get_session().stream("GET", url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT) as response:
+            hf_raise_for_status(response)
+            if response.status_code != 206:  # the server ignores Range, and sends everything
+                advance(-self.length)
+                self.length, self.digest = 0, hashlib.sha256()
+            elif not response.headers.get("Content-Range", "").startswith(f"bytes {self.length}-"):
+                raise ValueError
+            with self.path.open("ab" if self.length else "wb") as file:
+                for data in response.iter_bytes():
+                    self.length += file.write(data)
+                    self.digest.update(data)
+                    advance(len(data))
+                    if self.length > self.size:
+                        return
+
+
+def _has_size(path: Path, size: int) -> bool:
+    return path.is_file() and path.stat().st_size == size
+
+
+def _hash(path: Path) -> "hashlib._Hash":
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256")
+
+
+def _link(existing: Path, path: Path) -> None:
+    path.unlink(missing_ok=True)  # a symbolic link whose target is gone
+    try:
+        path.hardlink_to(existing.resolve())
+    except OSError:
+        path.symlink_to(existing.resolve())

@@ -1,0 +1,59 @@
+"""Reads the names of repositories and of GGUF files."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+_REPOSITORY = re.compile(r"(\w[\w.-]{0,95}/\w[\w.-]{0,95})(?::([\w.-]+))?", re.ASCII)
+_PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
+_LABEL = re.compile(
+    r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]{1,3})*|BF16|FP?16|FP?32|MXFP4(?:_MOE)?|NVFP4)(?![A-Z0-9])"
+)
+# Without a request: the usual choice, then its neighbours in size, then the larger ones.
+_PREFERRED = ("Q4_K_M", "Q4_K_XL", "Q4_K", "Q4_K_S", "IQ4_XS", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "F16", "BF16")
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One model among a list of files. `label` is its quantization, or failing that its name."""
+
+    label: str
+    parts: tuple[str, ...]
+
+
+def split_name(name: str) -> tuple[str, str | None] | None:
+    """The repository and the quantization in OWNER/NAME[:QUANT], or None if `name` is not of that form."""
+    match = _REPOSITORY.fullmatch(name)
+    return (match[1], match[2]) if match else None
+
+
+def is_safe(name: str) -> bool:
+    """Whether a name from the hub stays inside the folder that it is joined to, and clear of hidden files."""
+    return name.isprintable() and "\\" not in name and all(part and part[0] != "." for part in name.split("/"))
+
+
+def variants(names: Iterable[str]) -> list[Variant]:
+    """The models among the files, plainest name first. Projectors and importance matrices are left out."""
+    found: dict[tuple[str, ...], Variant] = {}
+    for name in sorted(names, key=lambda name: (name.count("/"), len(name), name)):
+        if not name.lower().endswith(".gguf") or "mmproj" in name.lower():
+            continue
+        stem = name[: -len(".gguf")]
+        parts: tuple[str, ...] = (name,)
+        if (split := _PART.fullmatch(name)) and (count := int(split[2])):
+            stem, parts = split[1], tuple(f"{split[1]}-{i + 1:05d}-of-{split[2]}.gguf" for i in range(count))
+        labels = _LABEL.findall(stem.upper())
+        if labels or "imatrix" not in stem.lower():
+            found.setdefault(parts, Variant(labels[-1] if labels else PurePosixPath(stem).name, parts))
+    return list(found.values())
+
+
+def choose(among: list[Variant], quant: str | None) -> Variant | None:
+    """The variant with exactly that label, Unsloth's UD- prefix being optional, or with that file name."""
+    for wanted in [quant.upper()] if quant else _PREFERRED:
+        for spelling in (wanted, f"UD-{wanted}"):
+            for variant in among:
+                if spelling in (variant.label.upper(), PurePosixPath(variant.parts[0]).name.upper()):
+                    return variant
+    return among[0] if among and not quant else None

@@ -1,0 +1,118 @@
+"""Turns what a user calls a model into a local file."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from jinfer.errors import ModelError
+from jinfer.hub.names import choose, split_name, variants
+from jinfer.hub.store import NotCached, Snapshot, cached_snapshots, converted_folder, newest_snapshot
+from jinfer.hub.targets import DEFAULT_TYPE, TYPES
+
+_OPTIONAL = (
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+    "model.safetensors.index.json",
+)
+
+
+def resolve(model: str | os.PathLike[str] | None = None, hf_repo: str | None = None, *, offline: bool = False) -> Path:
+    """The GGUF file, or the first part, of a file, a folder or OWNER/NAME[:QUANT]. It is fetched if need be."""
+    if bool(model) == bool(hf_repo):
+        raise ModelError("name one model: either a file or folder (-m), or a repository on the hub (-hf)")
+    with _accessing(name := os.fspath(model or hf_repo or "")):
+        if model and (path := _local(name)):
+            return _in_folder(path) if path.is_dir() else path
+        if not (parts := split_name(name)):
+            raise ModelError(f"{name!r} is not a name on the hub, which has the form OWNER/NAME[:QUANT]")
+        return _from_hub(name, parts[0], offline, lambda snapshot: _model(snapshot, parts[1]))
+
+
+def source_folder(source: str, *, offline: bool = False) -> Path:
+    """The folder that holds a checkpoint: a local one as it is, or the download of OWNER/NAME."""
+    with _accessing(source):
+        if path := _local(source):
+            if not path.is_dir():
+                raise ModelError(f"{path}: not a folder; name the one that holds config.json and the safetensors")
+            return path
+        if ":" in source:
+            raise ModelError(f"{source}: a checkpoint is named without :QUANT; choose the type with --type")
+        return _from_hub(source, source, offline, _checkpoint)
+
+
+@contextmanager
+def _accessing(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ModelError(f"{error.filename or name}: {error.strerror or error}") from None
+
+
+def _local(name: str) -> Path | None:
+    """The path that `name` is, or None if it can only be a name on the hub."""
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+    if name and path.exists():
+        return path
+    if not (parts := split_name(name)) or parts[0].lower().endswith(".gguf"):
+        raise ModelError(f"{name}: no such file or folder")
+    return None
+
+
+def _in_folder(folder: Path) -> Path:
+    names = [path.name for path in folder.iterdir() if not path.name.startswith(".")]
+    models = [variant.parts[0] for variant in variants(names)]
+    if len(models) > 1:
+        raise ModelError(f"{folder}: it holds several models; name one of {', '.join(sorted(models))}")
+    if models:
+        return folder / models[0]
+    if not _safetensors(names):
+        raise ModelError(f"{folder}: it holds neither a GGUF model nor safetensors")
+    return converted_folder(folder)
+
+
+def _from_hub(name: str, repository: str, offline: bool, find: Callable[[Snapshot], Path]) -> Path:
+    for snapshot in cached_snapshots(repository):
+        with suppress(NotCached):
+            return find(snapshot)
+    # The variables are read as huggingface_hub reads them, which is too slow to import for this.
+    variable = os.environ.get("HF_HUB_OFFLINE") or os.environ.get("TRANSFORMERS_OFFLINE", "")
+    if offline or variable.upper() in ("1", "ON", "YES", "TRUE"):
+        raise ModelError(f"{name} is not cached, and {'offline mode is on' if offline else 'HF_HUB_OFFLINE is set'}")
+    return find(newest_snapshot(repository))
+
+
+def _model(snapshot: Snapshot, quant: str | None) -> Path:
+    ready = variants(snapshot.names)
+    if variant := choose(ready, quant):
+        snapshot.fetch(variant.parts)
+        return snapshot.files / variant.parts[0]
+    types = TYPES if _safetensors(snapshot.names) else ()
+    if (type := (quant or DEFAULT_TYPE).lower()) in types:
+        return snapshot.converted(type, lambda: _checkpoint(snapshot))
+    if labels := sorted({variant.label for variant in ready} | {type.upper() for type in types}):
+        raise snapshot.refusal(f"it has no {quant}, only {', '.join(labels)}")
+    raise snapshot.refusal("it holds neither a GGUF model nor safetensors")
+
+
+def _checkpoint(snapshot: Snapshot) -> Path:
+    from jinfer.hub.checkpoint import Config, weight_files
+    from jinfer.hub.convert import describe
+
+    if not (candidates := _safetensors(snapshot.names)):
+        raise snapshot.refusal("it holds no safetensors to convert")
+    optional = [name for name in snapshot.names if any(fnmatchcase(name, pattern) for pattern in _OPTIONAL)]
+    snapshot.fetch(["config.json", "tokenizer.json", *optional])
+    weights = weight_files(snapshot.files, candidates)
+    if snapshot.online and snapshot.lacks(weights):
+        describe(Config.read(snapshot.files / "config.json"))  # refuses before the gigabytes, not after
+    snapshot.fetch(weights)
+    return snapshot.files
+
+
+def _safetensors(names: list[str]) -> list[str]:
+    return [name for name in names if name.endswith(".safetensors") and "/" not in name]

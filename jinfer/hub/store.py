@@ -1,0 +1,119 @@
+"""The cache of models. Looking into it imports neither the hub's client nor the converter.
+
+hub/OWNER/NAME/COMMIT/listing.json    the names of the commit's files
+hub/OWNER/NAME/COMMIT/files/          those that have been downloaded
+hub/OWNER/NAME/COMMIT/TYPE/           its conversion to that type
+local/HASH/                           the conversion of a local folder, by the hash of its path
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from jinfer.errors import ModelError
+from jinfer.hub.files import locked, replacing, writing
+from jinfer.hub.targets import CONVERTER_VERSION, DEFAULT_TYPE
+from jinfer.options import cache_folder
+
+LAYOUT = "models-v1"
+
+
+class NotCached(Exception):
+    """Only the hub can tell, or supply, what is asked for."""
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A repository at one commit. Only one that is `online` downloads what it lacks."""
+
+    repository: str
+    commit: str
+    names: list[str]
+    online: bool
+
+    @property
+    def folder(self) -> Path:
+        return _home(self.repository) / self.commit
+
+    @property
+    def files(self) -> Path:
+        return self.folder / "files"
+
+    def lacks(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if not (self.files / name).is_file()]
+
+    def refusal(self, cause: str) -> Exception:
+        """An old listing proves nothing: the repository may have changed since."""
+        return ModelError(f"{self.repository}: {cause}") if self.online else NotCached()
+
+    def fetch(self, names: Iterable[str]) -> None:
+        missing = self.lacks(names)
+        if absent := [name for name in missing if name not in self.names or not self.online]:
+            raise self.refusal(f"the repository lacks {absent[0]}")
+        for name in missing:
+            from jinfer.hub.download import download
+
+            older = [snapshot.files / name for snapshot in cached_snapshots(self.repository)]
+            download(self.repository, self.commit, name, self.files / name, self.folder.parent, older)
+
+    def converted(self, type: str, source: Callable[[], Path]) -> Path:
+        name = f"{self.repository.split('/')[1].lower()}-{type}-v{CONVERTER_VERSION}.gguf"
+        return _convert_once(source, self.folder / type / name, type)
+
+
+def cached_snapshots(repository: str) -> list[Snapshot]:
+    """Newest first."""
+    found = []
+    for listing in _home(repository).glob("*/listing.json"):
+        with suppress(OSError, ValueError, TypeError):  # a damaged listing is fetched again
+            names = [str(name) for name in json.loads(listing.read_bytes())]
+            found.append((listing.stat().st_mtime_ns, Snapshot(repository, listing.parent.name, names, online=False)))
+    return [snapshot for _, snapshot in sorted(found, key=lambda entry: -entry[0])]
+
+
+def newest_snapshot(repository: str) -> Snapshot:
+    from jinfer.hub.download import list_files
+
+    snapshot = Snapshot(repository, *list_files(repository), online=True)
+    with writing(snapshot.folder):
+        snapshot.folder.mkdir(parents=True, exist_ok=True)
+    with replacing(snapshot.folder / "listing.json") as temporary:
+        temporary.write_text(json.dumps(snapshot.names))
+    return snapshot
+
+
+def converted_folder(folder: Path) -> Path:
+    """The conversion of a local checkpoint. Its name follows the sizes and times of the files."""
+    folder = folder.resolve()
+    patterns = ("[!.]*.safetensors", "[!.]*.json", "*.jinja", "additional_chat_templates/*.jinja")
+    files = sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
+    state = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+    name = f"{folder.name[:40]}-{_digest(repr(state))}-{DEFAULT_TYPE}-v{CONVERTER_VERSION}.gguf"
+    return _convert_once(lambda: folder, cache_folder() / LAYOUT / "local" / _digest(str(folder)) / name, DEFAULT_TYPE)
+
+
+def _convert_once(source: Callable[[], Path], out: Path, type: str) -> Path:
+    if out.is_file():
+        return out
+    folder = source()
+    from jinfer.hub.convert import convert
+
+    with locked(out.parent / ".lock", f"convert to {out.name}"), writing(out):
+        if not out.is_file():
+            # The folder is this conversion's own: the rest is out of date, or was left by a killed process.
+            for stale in [*out.parent.glob("*.gguf"), *out.parent.glob(".*.tmp")]:
+                stale.unlink()
+            convert(folder, out, type)
+    return out
+
+
+def _home(repository: str) -> Path:
+    return cache_folder() / LAYOUT / "hub" / repository.lower()  # the hub ignores case
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:12]
