@@ -64,7 +64,8 @@ class ByteLevel:
         self._lossy = bool(missing)
         if missing:
             ids = ids | {character: spare for spare, character in enumerate(missing, self._size)}
-        merges = [merge.partition(" ")[::2] for merge in header.get(PREFIX + "merges", list)]
+        listed = dict.fromkeys(header.get(PREFIX + "merges", list))  # a repeated merge keeps its first rank
+        merges = [merge.partition(" ")[::2] for merge in listed]
         spec = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=rule.whole_words, byte_level=True))
         words = pre_tokenizers.Split(tokenizers.Regex(rule.pattern))
         digits = pre_tokenizers.Digits(individual_digits=True)

@@ -1,4 +1,8 @@
-"""The Jinja of chat templates: transformers' dialect, sandboxed, with limits on size and work."""
+"""The Jinja of chat templates: transformers' dialect, sandboxed, with limits on size and work.
+
+The limits stop a template that runs away. A call or filter is measured after it returns, so they do not bound what a
+single one, such as `center` with a huge width, may allocate.
+"""
 
 import json
 from collections.abc import Mapping, Sized
@@ -14,7 +18,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 MAX_CHARACTERS = 1 << 25  # in the prompt, or in one value on the way: 32 for each token of a million
-MAX_STEPS = 1 << 22  # turns of loops, and calls, in one rendering
+MAX_STEPS = 1 << 24  # turns of loops, and calls, in one rendering; some templates are quadratic in the messages
 MAX_NUMBER_BITS = 1 << 12
 
 _steps: ContextVar[int] = ContextVar("steps")
@@ -46,7 +50,7 @@ def _spend(steps: int) -> None:
 
 @pass_context  # which keeps Jinja from running this while it compiles
 def _looped(_: Context, items: Any) -> Any:
-    _spend(len(items) if isinstance(items, Sized) else 1)
+    _spend(len(items) if isinstance(items, Sized) else 1)  # paid in advance, so that the loop itself is untouched
     return items
 
 
@@ -95,7 +99,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         _spend(1)
         return _sized(super().call(context, function, *args, **kwargs))
 
-    def concat(self, chunks: Any) -> str:  # type: ignore[override]
+    def concat(self, chunks: Any) -> str:
         """Joins the output of the template, and that of each macro and block."""
         kept, size = [], 0
         for chunk in chunks:
