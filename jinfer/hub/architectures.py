@@ -11,6 +11,7 @@ from jinfer.hub.checkpoint import Config
 from jinfer.hub.rope import add_rope
 
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
+MAX_BLOCKS, MAX_TOKENS = 1 << 12, 1 << 23
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ def _transformer(
 ) -> Iterator[Weight]:
     """Attention and a gated feed-forward network in every block."""
     width, hidden = config.get("hidden_size", int), config.get("intermediate_size", int)
-    heads, blocks = config.get("num_attention_heads", int), config.get("num_hidden_layers", int)
+    heads, blocks = config.get("num_attention_heads", int), config.count("num_hidden_layers", MAX_BLOCKS)
     kv_heads = config.get("num_key_value_heads", int, heads)
     head_size = config.get("head_dim", int, head_size or width // heads)
     if heads % kv_heads or head_size % 2:
@@ -77,7 +78,7 @@ def _transformer(
         ("ffn_up", "mlp.up_proj", (hidden, width), mlp_bias, None),
         ("ffn_down", "mlp.down_proj", (width, hidden), mlp_bias, None),
     ]
-    vocabulary = config.get("vocab_size", int)
+    vocabulary = config.count("vocab_size", MAX_TOKENS)
     yield Weight(EMBEDDING, "model.embed_tokens.weight", (vocabulary, width))
     for i in range(blocks):
         for name, source, shape, biased, rearrange in block:

@@ -58,6 +58,12 @@ class Config:
             raise self.error(f"{key!r} should be a positive number below 2^32, not {value!r:.60}")
         return value  # type: ignore[no-any-return]
 
+    def count(self, key: str, limit: int) -> int:
+        """A number that sizes a list in memory."""
+        if (value := self.get(key, int)) > limit:
+            raise self.error(f"{key!r} is {value:,}, over the limit of {limit:,}")
+        return value
+
     def error(self, cause: str) -> ModelError:
         return ModelError(f"{self.path}: {cause}")
 
