@@ -121,6 +121,10 @@ class Option:
             raise self.refusal(source, text) from None
         return value
 
+    def from_environment(self) -> Any:
+        text = os.environ.get(self.variable) if self.variable else None
+        return self.parse(text, str(self.variable)) if text else None
+
     def refusal(self, source: str, value: Any) -> RequestError:
         return RequestError(f"{source} must be {self.kind.wants}, not {value!r:.80}")
 
@@ -128,7 +132,9 @@ class Option:
 def option(default: Any, kind: Kind, help: str, *aliases: str, env: str | None = None) -> Any:
     """Declares a field. Its long flag is its name, and `env` follows the prefix LLAMA_ARG_."""
     variable = env and "LLAMA_ARG_" + env
-    return dataclasses.field(default=default, metadata=dict(kind=kind, help=help, aliases=aliases, variable=variable))
+    return dataclasses.field(
+        default=default, metadata={"kind": kind, "help": help, "aliases": aliases, "variable": variable}
+    )
 
 
 @dataclass(frozen=True)
@@ -143,10 +149,6 @@ class Group:
         """A copy with this group's options removed from `keywords` and applied."""
         given = [(option, keywords.pop(key, None)) for option in self.options() for key in option.keywords]
         return dataclasses.replace(self, **{o.name: o.check(value) for o, value in given if value is not None})
-
-    def with_environment(self) -> Self:
-        texts = [(o, o.variable, os.environ.get(o.variable)) for o in self.options() if o.variable]
-        return self.take({o.name: o.parse(text, variable) for o, variable, text in texts if text})
 
 
 def refuse_unknown(keywords: Mapping[str, Any], groups: Sequence[type[Group]]) -> None:

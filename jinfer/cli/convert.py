@@ -1,0 +1,33 @@
+"""`jinfer convert`"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from jinfer.cli.flags import Parser
+from jinfer.hub.targets import DEFAULT_TYPE, TYPES
+from jinfer.options import SWITCH, Group, choice, option
+
+
+@dataclass(frozen=True)
+class Conversion(Group):
+    """Conversion"""
+
+    type: str = option(DEFAULT_TYPE, choice(*TYPES), "the type of the matrices: " + ", ".join(TYPES))
+    offline: bool = option(False, SWITCH, "use only repositories that are already cached", env="OFFLINE")
+
+
+GROUPS = (Conversion,)
+
+
+def run(arguments: list[str]) -> None:
+    parser = Parser("convert", "Converts safetensors to a GGUF file.", GROUPS)
+    parser.usage = "%(prog)s SOURCE OUT.gguf [options]"
+    parser.add_argument("source", metavar="SOURCE", help="a folder, or a repository on the Hugging Face hub")
+    parser.add_argument("out", metavar="OUT.gguf", type=Path, help="the file to write")
+    keywords = parser.keywords(arguments)
+    options = Conversion().take(keywords)
+
+    from jinfer.hub.convert import convert
+    from jinfer.hub.resolve import source_folder
+
+    convert(source_folder(keywords["source"], offline=options.offline), keywords["out"], options.type)

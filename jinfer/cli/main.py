@@ -1,0 +1,70 @@
+"""Picks the command, and turns every expected failure into one line."""
+
+import faulthandler
+import importlib
+import importlib.metadata
+import logging
+import os
+import signal
+import sys
+from typing import NoReturn
+
+from jinfer.errors import JinferError, RequestError
+
+COMMANDS = {
+    "chat": "one reply, or a conversation",
+    "convert": "a safetensors repository or folder to GGUF",
+    "bench": "the speed of prefill and decode",
+    "perplexity": "the quality of a model on a text",
+}
+
+
+class _Signalled(KeyboardInterrupt):
+    """SIGTERM or SIGHUP, which unwind like Ctrl-C so that half-written files are removed."""
+
+
+def _unwind(number: int, _: object) -> NoReturn:
+    raise _Signalled(number)
+
+
+def run(arguments: list[str]) -> None:
+    command = arguments[0] if arguments else "--help"
+    if command in ("-h", "--help"):
+        print("usage: jinfer COMMAND [options]\n\nRuns GGUF language models.\n")
+        print(*(f"  {name:<12}{job}" for name, job in COMMANDS.items()), sep="\n")
+        print("\n`jinfer COMMAND --help` lists a command's options.")
+    elif command == "--version":
+        print("jinfer", importlib.metadata.version("jinfer"))
+    elif command in COMMANDS:
+        importlib.import_module(f"jinfer.cli.{command}").run(arguments[1:])
+    else:
+        raise RequestError(f"unknown command {command!r}; the commands are {', '.join(COMMANDS)}")
+
+
+def main() -> NoReturn:
+    faulthandler.enable()
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, _unwind)
+    log = logging.getLogger("jinfer")
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
+    try:
+        run(sys.argv[1:])
+        sys.stdout.flush()
+    except _Signalled as signalled:
+        _leave(f"ended by {signal.Signals(signalled.args[0]).name}", 128 + signalled.args[0])
+    except KeyboardInterrupt:
+        _leave("interrupted", 128 + signal.SIGINT)
+    except BrokenPipeError:
+        _leave(None, 128 + signal.SIGPIPE)
+    except (JinferError, OSError) as error:
+        _leave(f"error: {error}", 2 if isinstance(error, RequestError) else 1)
+    sys.exit(0)
+
+
+def _leave(message: str | None, status: int) -> NoReturn:
+    if message:
+        line = "".join(c if c.isprintable() else repr(c)[1:-1] for c in message)  # a file's name can hold anything
+        print(f"jinfer: {line}", file=sys.stderr, flush=True)
+    os._exit(status)  # without waiting for a step that may take minutes

@@ -1,0 +1,57 @@
+"""`jinfer perplexity`, by llama.cpp's method: the text is cut into chunks, and the second half of each is scored."""
+
+import math
+from dataclasses import dataclass
+
+from jinfer.cli.flags import Parser
+from jinfer.errors import RequestError
+from jinfer.options import TEXT, EngineOptions, Group, ModelOptions, integer, option
+from jinfer.text.files import read_text
+
+
+@dataclass(frozen=True)
+class Text(Group):
+    """Text"""
+
+    file: str | None = option(None, TEXT, "the text to score, in chunks of --ctx-size tokens (512 if unset)", "-f")
+    chunks: int = option(-1, integer(-1, 2**31), "score only so many chunks; -1 or 0 is all")
+
+
+GROUPS = Text, ModelOptions, EngineOptions
+
+
+def run(arguments: list[str]) -> None:
+    parser = Parser("perplexity", "Measures how well a model predicts a text.", GROUPS)
+    keywords = parser.keywords(arguments)
+    given, options = Text().take(keywords), EngineOptions(ctx_size=512).take(keywords)
+    if given.file is None:
+        parser.error("name a text with -f")
+    text = read_text(given.file).removesuffix("\n")
+
+    import numpy as np
+    from rich.console import Console
+    from rich.progress import track
+
+    from jinfer.engine.engine import Engine
+    from jinfer.engine.loading import open_model
+    from jinfer.engine.scoring import surprisals
+
+    engine = Engine(open_model(ModelOptions().take(keywords)), options)
+    tokenizer, size = engine.model.tokenizer, engine.context
+    tokens = tokenizer.encode(text, add_special=True, parse_special=False)
+    if size < 5:
+        raise RequestError(f"a chunk of {size} tokens is too short to score; raise --ctx-size")
+    if len(tokens) < size:
+        raise RequestError(f"{given.file}: {len(tokens)} tokens do not fill one chunk of {size}; lower --ctx-size")
+    starts = range(0, len(tokens) - size + 1, size)[: given.chunks if given.chunks > 0 else None]
+
+    console, scores = Console(stderr=True), []
+    for start in track(starts, "Scoring", console=console, transient=True, disable=not console.is_terminal):
+        chunk = tokens[start : start + size]
+        if tokenizer.adds_bos and tokenizer.bos_id is not None:
+            chunk[0] = tokenizer.bos_id
+        scores.append(surprisals(engine, chunk, size // 2 + 1))
+    engine.close()
+    every = np.concatenate(scores)
+    perplexity, error = np.exp(every.mean()), every.std() / math.sqrt(len(every) - 1)
+    print(f"perplexity {perplexity:.4f} +/- {perplexity * error:.4f} over {len(every)} tokens in {len(starts)} chunks")

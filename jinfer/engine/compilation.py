@@ -1,0 +1,39 @@
+"""Compiling programs ahead of their use, through JAX's cache on disk."""
+
+import contextlib
+import threading
+import warnings
+from collections.abc import Iterator
+
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+
+from jinfer.options import cache_folder
+
+_lock = threading.Lock()
+
+
+@contextlib.contextmanager
+def cached_compilation() -> Iterator[None]:
+    """Turns the cache on for a while. JAX's settings are the user's, so they are put back, or kept if they name one."""
+    with _lock, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
+        ours = {
+            "jax_compilation_cache_dir": str(cache_folder() / "compiled"),
+            "jax_persistent_cache_min_compile_time_secs": 0,
+        }
+        theirs = {name: jax.config.values[name] for name in ours}
+        if theirs["jax_compilation_cache_dir"]:
+            yield
+            return
+        _configure(ours)
+        try:
+            yield
+        finally:
+            _configure(theirs)
+
+
+def _configure(settings: dict[str, object]) -> None:
+    for name, value in settings.items():
+        jax.config.update(name, value)
+    compilation_cache.reset_cache()

@@ -1,0 +1,156 @@
+"""The engine: one thread that owns the pools and runs step after step."""
+
+import dataclasses
+import itertools
+import logging
+import queue
+import secrets
+import threading
+import time
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from jinfer.engine.compilation import cached_compilation
+from jinfer.engine.request import Event, FinishReason, Logits, Logprob, Progress, Request
+from jinfer.engine.runner import MIDDLE_BUCKET, Runner
+from jinfer.engine.sampler import Sampler
+from jinfer.engine.scheduler import Scheduler, Sequence, Work
+from jinfer.errors import JinferError, RequestError
+from jinfer.models.model import Model
+from jinfer.ops.batch import Chunk
+from jinfer.ops.pool import PAGE_TOKENS
+from jinfer.options import MAX_CONTEXT, EngineOptions
+
+log = logging.getLogger(__name__)
+
+
+class Engine:
+    def __init__(self, model: Model, options: EngineOptions) -> None:
+        self.model = model
+        self.context = options.ctx_size or min(model.config.context_length, MAX_CONTEXT)
+        options = dataclasses.replace(options, ctx_size=self.context)
+        with cached_compilation():
+            self._runner, self._sampler = Runner(model, options), Sampler(model, options)
+        self._scheduler = Scheduler(options.parallel, self._runner.pages, PAGE_TOKENS, options.ubatch_size)
+        self._inbox: queue.SimpleQueue[Sequence | None] = queue.SimpleQueue()
+        self._door = threading.Lock()  # nothing enters the inbox once `_stopped` is set
+        self._stopped: str | None = None
+        self._thread = threading.Thread(target=self._serve, name="jinfer-engine", daemon=True)
+        self._thread.start()
+
+    def check(self, request: Request) -> None:
+        """Raises if the request cannot run."""
+        count, vocab_size = len(request.prompt), self.model.config.vocab_size
+        if not count:
+            raise RequestError("the prompt is empty")
+        if count + (request.logits_from is None) > self.context:
+            raise RequestError(
+                f"the prompt ({count} tokens) exceeds the available context size ({self.context} tokens, "
+                "which must hold the reply too); raise ctx_size (-c) or shorten it"
+            )
+        for token in itertools.chain(request.prompt, (token for token, _ in request.sampling.logit_bias)):
+            if not 0 <= token < vocab_size:
+                raise RequestError(f"token id {token} is outside the vocabulary of {vocab_size} tokens")
+
+    def submit(self, request: Request, deliver: Callable[[Event], object]) -> Sequence:
+        """Queues a request. `deliver` gets its events on the engine's thread, so it must be quick and never raise."""
+        self.check(request)
+        if request.sampling.seed < 0:
+            sampling = dataclasses.replace(request.sampling, seed=secrets.randbits(64))
+            request = dataclasses.replace(request, sampling=sampling)
+        sequence = Sequence(request, deliver, list(request.prompt))
+        with self._door:
+            if self._stopped:
+                raise JinferError(self._stopped)
+            self._inbox.put(sequence)
+        return sequence
+
+    def close(self) -> None:
+        """Ends after the step that is running. Open requests get an error."""
+        self._inbox.put(None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _serve(self) -> None:
+        reason = "the model has been closed"
+        try:
+            while self._receive():
+                if step := self._scheduler.next_step():
+                    self._run(step)
+        except Exception as error:
+            log.debug("the engine failed", exc_info=True)
+            reason = f"the engine failed: {type(error).__name__}: {' '.join(str(error).split())}"
+        with self._door:
+            self._stopped = reason
+        while not self._inbox.empty():
+            self._receive()
+        for sequence in [*self._scheduler.running, *self._scheduler.waiting]:
+            sequence.deliver(JinferError(reason))
+        del self._runner, self._sampler
+
+    def _receive(self) -> bool:
+        """Takes in new requests, and waits for one if there is no work. False means that the engine should end."""
+        while not self._inbox.empty() or not (self._scheduler.running or self._scheduler.waiting):
+            if (sequence := self._inbox.get()) is None:
+                return False
+            self._scheduler.add(sequence)
+        return True
+
+    def _run(self, step: list[Work]) -> None:
+        for sequence, start, _ in step:
+            if start == 0:
+                sequence.started = sequence.started or time.perf_counter()
+                self._sampler.start(sequence.slot, sequence.request.sampling, sequence.tokens)
+        hidden = self._runner.forward([Chunk(s.tokens[start:end], start, s.pages) for s, start, end in step])
+
+        drawing, rows, row = [], [], 0
+        for work in step:
+            sequence = work.sequence
+            self._report_logits(work, hidden, row)
+            row += work.end - work.start
+            if work.end < len(sequence.tokens):
+                continue
+            if sequence.request.sampling.max_tokens == 0:
+                self._report(sequence, None, None, "length")
+            else:
+                drawing.append(sequence)
+                rows.append(row - 1)
+        if not drawing:
+            hidden.block_until_ready()  # or steps would pile up on the device, where they cannot be cancelled
+            return
+        draws = [(sequence.slot, len(sequence.tokens)) for sequence in drawing]
+        for sequence, drawn in zip(drawing, self._sampler.draw(self._runner.logits(hidden, rows), draws), strict=True):
+            self._accept(sequence, *drawn)
+
+    def _report_logits(self, work: Work, hidden: jax.Array, row: int) -> None:
+        sequence, start, end = work
+        if (first := sequence.request.logits_from) is None:
+            return
+        # A sequence that was preempted passes some positions a second time.
+        positions = range(max(start, first, sequence.furthest), min(end, len(sequence.request.prompt)))
+        sequence.furthest = max(sequence.furthest, end)
+        for index in range(0, len(positions), MIDDLE_BUCKET):
+            rows = [row + position - start for position in positions[index : index + MIDDLE_BUCKET]]
+            sequence.deliver(Logits(np.asarray(self._runner.logits(hidden, rows))[: len(rows)]))
+
+    def _accept(self, sequence: Sequence, token: int, logprob: Logprob | None) -> None:
+        if token < 0:
+            self._scheduler.release(sequence)
+            cause = "its logits are not finite, or logit_bias bans every token"
+            sequence.deliver(
+                self.model.header.error(f"no token can be drawn at position {len(sequence.tokens)}: {cause}")
+            )
+            return
+        sequence.tokens.append(token)
+        count, request = len(sequence.tokens), sequence.request
+        full = count == self.context or count - len(request.prompt) == request.sampling.max_tokens
+        self._report(
+            sequence, token, logprob, "stop" if token in self.model.tokenizer.end_ids else "length" if full else None
+        )
+
+    def _report(self, sequence: Sequence, token: int | None, logprob: Logprob | None, end: FinishReason | None) -> None:
+        if end:
+            self._scheduler.release(sequence)
+        sequence.deliver(Progress(token, logprob, end, time.perf_counter() - (sequence.started or 0)))

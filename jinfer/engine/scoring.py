@@ -1,0 +1,36 @@
+"""The logits of given tokens, and how well they predict them."""
+
+import queue
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from jinfer.engine.engine import Engine
+from jinfer.engine.request import Event, Logits, Request
+from jinfer.errors import JinferError
+from jinfer.options import Sampling
+
+
+def logit_rows(engine: Engine, tokens: Sequence[int], first: int = 0) -> Iterator[np.ndarray]:
+    """The logits of `tokens[first:]`, some rows at a time."""
+    events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+    sequence = engine.submit(Request(tuple(tokens), Sampling(max_tokens=0), logits_from=first), events.put)
+    try:
+        while isinstance(event := events.get(), Logits):
+            yield event.rows
+        if isinstance(event, JinferError):
+            raise event
+    finally:
+        sequence.cancelled = True
+
+
+def surprisals(engine: Engine, tokens: Sequence[int], first: int) -> np.ndarray:
+    """-log p of each of `tokens[first:]`, given those before it."""
+    rows = (row for some in logit_rows(engine, tokens[:-1], first - 1) for row in some)
+    values = []
+    for row, token in zip(rows, tokens[first:], strict=True):
+        if not np.isfinite(row).all():
+            raise engine.model.header.error("its logits are not finite")
+        shifted = row - row.max()
+        values.append(np.log(np.exp(shifted).sum(dtype=np.float64)) - shifted[token])
+    return np.array(values)

@@ -1,0 +1,57 @@
+"""The native CPU kernels: loading them, and calling one through `jax.ffi`."""
+
+import ctypes
+import functools
+import itertools
+from collections.abc import Sequence
+from importlib import resources
+
+import jax
+import numpy as np
+
+from jinfer.errors import JinferError
+
+KERNELS = ("reserve", "embed", "linear", "rotation", "attention", "sample")
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    try:
+        library = ctypes.CDLL(str(resources.files(__name__) / "libkernels.so"))
+    except OSError as error:
+        raise JinferError(f"the CPU kernels do not load; install jinfer with pip, which builds them: {error}") from None
+    library.jinfer_level_name.restype = ctypes.c_char_p
+    for name in KERNELS:
+        jax.ffi.register_ffi_target(f"jinfer_{name}", jax.ffi.pycapsule(library[f"jinfer_{name}"]), platform="cpu")
+    return library
+
+
+@functools.cache
+def levels() -> tuple[str, ...]:
+    """The instruction sets that this processor has kernels for, fastest first."""
+    names = map(_library().jinfer_level_name, itertools.count())
+    return tuple(name.decode() for name in itertools.takewhile(bool, names))
+
+
+def has_format(type_id: int) -> bool:
+    return bool(_library().jinfer_has_format(type_id))
+
+
+def call(
+    kernel: str,
+    level: str,
+    threads: int,
+    inputs: Sequence[jax.Array | None],
+    outputs: Sequence[jax.ShapeDtypeStruct],
+    *,
+    integers: Sequence[int] = (),
+    reals: Sequence[float] = (),
+    updated: int = 0,
+) -> Sequence[jax.Array]:
+    """Calls a handler of ffi.cc. The first `updated` inputs change in place, and come back before the outputs."""
+    buffers = [np.zeros(0, np.float32) if buffer is None else buffer for buffer in inputs]
+    results = [*(jax.ShapeDtypeStruct(buffer.shape, buffer.dtype) for buffer in buffers[:updated]), *outputs]
+    aliases = {index: index for index in range(updated)}
+    function = jax.ffi.ffi_call(f"jinfer_{kernel}", results, vmap_method="sequential", input_output_aliases=aliases)
+    numbers = np.array([levels().index(level), threads, *integers], np.int64)
+    return function(*buffers, integers=numbers, reals=np.array(reals, np.float32))

@@ -1,0 +1,225 @@
+// Causal attention over the paged KV pool, with the heads' norms, RoPE and the store of new keys and values.
+//
+// A query is a row: one head of one token. It meets the context in segments that start at fixed positions, each with
+// a softmax of its own, and the segments are merged in order. So its result does not depend on how the prompt was
+// cut, nor on whether one thread took all of its segments or several shared them.
+#pragma once
+
+#include "pages.h"
+#include "threads.h"
+
+namespace jinfer {
+namespace {
+
+constexpr int kSegment = 512, kScoreStride = kSegment + 16;  // padded, so that rows fall in different cache sets
+constexpr int kBlockRows = 6 * kTileRows;                    // rows that share a segment while it is in the cache
+
+// An unfinished softmax: its largest score, the sum of its weights, then the weighted sum of the values.
+struct Partial {
+  static constexpr int kHead = 16;
+  float* data;
+
+  static int floats(int head_size) { return kHead + ceil_div(head_size, 16) * 16; }
+  float& top() const { return data[0]; }
+  float& mass() const { return data[1]; }
+  float* values() const { return data + kHead; }
+
+  // Merges the partial result of `segment` into that of all before it.
+  void merge(Partial next, int segment, int head_size) const {
+    if (segment == 0) return void(memcpy(data, next.data, floats(head_size) * sizeof(float)));
+    const float new_top = max(top(), next.top());
+    const F32 own = exp(splat(top() - new_top)), other = exp(splat(next.top() - new_top));
+    top() = new_top;
+    mass() = mass() * own[0] + next.mass() * other[0];
+    for (int i = 0; i < head_size; i += kLanes) {
+      store(values() + i, fma(load<F32>(values() + i), own, load<F32>(next.values() + i) * other));
+    }
+  }
+};
+
+// Turns the first `seen` scores into weights, and the rest of the first `count` into zeros.
+inline void soften(float* scores, int seen, int count, Partial out) {
+  const float never = -__builtin_inff();
+  const int whole = ceil_div(seen, kLanes) * kLanes;
+  if (seen % kLanes) {
+    float* last = scores + whole - kLanes;
+    store(last, lane_numbers() < seen % kLanes ? load<F32>(last) : splat(never));
+  }
+  F32 tops = splat(never), mass = {};
+  for (int i = 0; i < whole; i += kLanes) tops = max(tops, load<F32>(scores + i));
+  const float top = max_lanes<float>(tops);
+  for (int i = 0; i < whole; i += kLanes) {
+    const F32 weights = exp(load<F32>(scores + i) - top);
+    store(scores + i, weights);
+    mass += weights;
+  }
+  for (int i = whole; i < count; i += kLanes) store(scores + i, F32{});
+  out.top() = top;
+  out.mass() = sum_lanes<float>(mass);
+}
+
+class Attention {
+ public:
+  explicit Attention(const AttentionJob& job)
+      : job_(job),
+        size_(job.head_size),
+        group_(job.heads / job.kv_heads),
+        partial_(Partial::floats(size_)),
+        thread_floats_(kTileRows * (kScoreStride + partial_) + 2 * kBlockRows * partial_),
+        keys_(job.keys, job.key_type, size_),
+        values_(job.values, job.value_type, size_) {}
+
+  void run() {
+    size_t shared_floats = 0;
+    int tasks = 0;
+    for (int s = 0; s < job_.span_count; ++s) tasks += tasks_of(s), shared_floats += shared_floats_of(s);
+    memory_ = reinterpret_cast<float*>(scratch((job_.threads * thread_floats_ + shared_floats) * sizeof(float)));
+
+    parallel(job_.threads, job_.kv_heads, [&](int head, int thread) { store_new(head, memory_of(thread)); });
+    parallel(job_.threads, tasks, [&](int task, int thread) {
+      int s = 0;
+      while (task >= tasks_of(s)) task -= tasks_of(s++);
+      const int per_head = tasks_of(s) / job_.kv_heads, head = task / per_head, index = task % per_head;
+      if (is_split(s)) attend({s, head, 0, rows_of(s)}, index, index + 1, memory_of(thread));
+      else attend({s, head, index * kBlockRows, min(kBlockRows, rows_of(s) - index * kBlockRows)}, 0, segments_of(s), memory_of(thread));
+    });
+    if (shared_floats) {
+      parallel(job_.threads, job_.span_count * job_.kv_heads, [&](int task, int) {
+        if (is_split(task / job_.kv_heads)) merge_shared(task / job_.kv_heads, task % job_.kv_heads);
+      });
+    }
+  }
+
+ private:
+  // Some rows of one span that read the same KV head. A span's rows run through the group's heads, token by token.
+  struct Rows {
+    int span, kv_head, first, count;
+  };
+
+  int rows_of(int s) const { return job_.spans[s].count * group_; }
+  int segments_of(int s) const { return ceil_div(job_.spans[s].position + job_.spans[s].count, kSegment); }
+
+  // Where a span's rows give the threads too little to share, its segments become tasks of their own.
+  bool is_split(int s) const {
+    return rows_of(s) > 0 && rows_of(s) <= kBlockRows && segments_of(s) > 1 && job_.kv_heads < 8 * (job_.threads - 1);
+  }
+  int tasks_of(int s) const { return job_.kv_heads * (is_split(s) ? segments_of(s) : ceil_div(rows_of(s), kBlockRows)); }
+  size_t shared_floats_of(int s) const { return is_split(s) ? size_t(tasks_of(s)) * rows_of(s) * partial_ : 0; }
+
+  float* memory_of(int thread) const { return memory_ + thread * thread_floats_; }
+
+  // The partial results of a split span's rows for one segment.
+  float* shared(int span, int kv_head, int segment) const {
+    float* at = memory_of(job_.threads);
+    for (int s = 0; s < span; ++s) at += shared_floats_of(s);
+    return at + (size_t(kv_head) * segments_of(span) + segment) * rows_of(span) * partial_;
+  }
+
+  uint8_t* page(const Pages& pages, int span, int kv_head, int position) const {
+    const size_t number = job_.pages[size_t(span) * job_.pages_per_span + position / kPageTokens];
+    return pages.data + (number * job_.kv_heads + kv_head) * pages.head_bytes;
+  }
+
+  int token_of(Rows rows, int r) const { return job_.spans[rows.span].row + (rows.first + r) / group_; }
+  int seen_by(Rows rows, int r) const { return job_.spans[rows.span].position + (rows.first + r) / group_ + 1; }
+  size_t offset_of(Rows rows, int r) const {
+    return (size_t(token_of(rows, r)) * job_.heads + rows.kv_head * group_ + (rows.first + r) % group_) * size_;
+  }
+
+  void normalise_and_rotate(const float* head, Norm norm, int token, float* __restrict x) const {
+    normalise(head, size_, norm, x);
+    const int pairs = job_.pairs;
+    const float *cos = job_.rotation + size_t(token) * 2 * pairs, *sin = cos + pairs;
+    const auto turn = [&](int i, float& first, float& second) LAMBDA {
+      const float a = first, b = second;
+      first = a * cos[i] - b * sin[i];
+      second = a * sin[i] + b * cos[i];
+    };
+    if (job_.interleaved) for (int i = 0; i < pairs; ++i) turn(i, x[2 * i], x[2 * i + 1]);
+    else for (int i = 0; i < pairs; ++i) turn(i, x[i], x[i + pairs]);
+  }
+
+  void store_new(int kv_head, float* key) const {
+    for (int s = 0; s < job_.span_count; ++s) {
+      for (int i = 0; i < job_.spans[s].count; ++i) {
+        const int token = job_.spans[s].row + i, position = job_.spans[s].position + i, slot = position % kPageTokens;
+        const size_t at = (size_t(token) * job_.kv_heads + kv_head) * size_;
+        normalise_and_rotate(job_.k + at, job_.k_norm, token, key);
+        keys_.write(page(keys_, s, kv_head, position), slot, kPageTokens, key, size_);
+        values_.write(page(values_, s, kv_head, position), slot * size_, 1, job_.v + at, size_);
+      }
+    }
+  }
+
+  void attend(Rows rows, int first_segment, int end_segment, float* memory) const {
+    float *scores = memory, *parts = scores + kTileRows * kScoreStride;
+    float *queries = parts + kTileRows * partial_, *totals = queries + kBlockRows * partial_;
+    const float scale = 1 / __builtin_sqrtf(size_);
+    for (int r = 0; r < rows.count; ++r) {
+      float* query = queries + r * partial_;
+      normalise_and_rotate(job_.q + offset_of(rows, r), job_.q_norm, token_of(rows, r), query);
+      for (int i = 0; i < size_; ++i) query[i] *= scale;
+    }
+    const bool split = is_split(rows.span);
+    for (int segment = first_segment; segment < end_segment; ++segment) {
+      int r = 0;
+      while (r < rows.count && seen_by(rows, r) <= segment * kSegment) ++r;
+      for (; r < rows.count; r += kTileRows) {
+        const Rows tile{rows.span, rows.kv_head, rows.first + r, min(kTileRows, rows.count - r)};
+        float* out = split ? shared(rows.span, rows.kv_head, segment) + r * partial_ : parts;
+        attend_segment(tile, segment * kSegment, queries + r * partial_, scores, out);
+        for (int i = 0; i < tile.count && !split; ++i) {
+          Partial{totals + (r + i) * partial_}.merge({parts + i * partial_}, segment, size_);
+        }
+      }
+    }
+    for (int r = 0; r < rows.count && !split; ++r) finish(rows, r, {totals + r * partial_});
+  }
+
+  // The partial results of one register tile of rows, all of which see the position `start`.
+  void attend_segment(Rows tile, int start, const float* queries, float* scores, float* out) const {
+    const int count = min(kSegment, seen_by(tile, tile.count - 1) - start);
+    const auto at = [&](const Pages& pages, int i) { return page(pages, tile.span, tile.kv_head, start + i); };
+    for (int i = 0; i < count; i += kPageTokens) {
+      const void* next = i + kPageTokens < count ? at(keys_, i + kPageTokens) : at(values_, 0);
+      keys_.multiply[tile.count]({queries, partial_, at(keys_, i), next, size_, kPageTokens, scores + i, kScoreStride, false});
+    }
+    for (int r = 0; r < tile.count; ++r) {
+      soften(scores + r * kScoreStride, min(count, seen_by(tile, r) - start), count, {out + r * partial_});
+    }
+    for (int i = 0; i < count; i += kPageTokens) {
+      const void* next = at(values_, i + kPageTokens < count ? i + kPageTokens : i);
+      values_.multiply[tile.count]({scores + i, kScoreStride, at(values_, i), next, min(kPageTokens, count - i), size_,
+                                    Partial{out}.values(), partial_, i > 0});
+    }
+  }
+
+  void merge_shared(int span, int kv_head) const {
+    const Rows rows{span, kv_head, 0, rows_of(span)};
+    float* first = shared(span, kv_head, 0);
+    for (int r = 0; r < rows.count; ++r) {
+      const Partial total{first + r * partial_};
+      for (int segment = 1; segment * kSegment < seen_by(rows, r); ++segment) {
+        total.merge({total.data + size_t(segment) * rows.count * partial_}, segment, size_);
+      }
+      finish(rows, r, total);
+    }
+  }
+
+  void finish(Rows rows, int r, Partial total) const {
+    float* out = job_.out + offset_of(rows, r);
+    const float factor = 1 / total.mass();
+    for (int i = 0; i < size_; ++i) out[i] = total.values()[i] * factor;
+  }
+
+  const AttentionJob& job_;
+  const int size_, group_, partial_;
+  const size_t thread_floats_;
+  const Pages keys_, values_;
+  float* memory_ = nullptr;
+};
+
+void attention(const AttentionJob& job) { Attention(job).run(); }
+
+}  // namespace
+}  // namespace jinfer

@@ -1,0 +1,14 @@
+// The kernels for one instruction set. Everything here has internal linkage, and the standard library's templates
+// are avoided: the linker keeps one copy of shared inline code, which could then hold instructions of another level.
+#include "attention.h"
+#include "embed.h"
+#include "linear.h"
+
+#define QUOTE(name) #name
+#define NAME_OF(name) QUOTE(name)
+
+namespace jinfer {
+
+extern const Level JINFER_LEVEL = {NAME_OF(JINFER_LEVEL), has_format, embed, linear, attention};
+
+}  // namespace jinfer

@@ -1,0 +1,54 @@
+// Vector types of JINFER_LANES 32-bit lanes. Arithmetic on them is the compiler's; a level's header adds:
+//   fma(a, b, c)             a * b + c
+//   load_quads(p, step)      16 bytes from each of p, p + step, ..., side by side
+//   zip_low32 ... zip_high64 interleaving within each 16 bytes
+//   from_half(u)             the F16 in the low bits of each lane
+//   load_halves(p)           consecutive F16 numbers
+//   store_halves(p, f)       the reverse, rounding to even
+//   Dot<kMaxCode>            sums of byte products, four to a lane at each step; kMaxCode 0 means signed codes
+//   kSignedCodes             whether Dot takes signed codes
+//   kTilePanels, kTileTokens the matmul's register tile
+//   kAccumulators            the vectors that attention's register tile may take
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+#define INLINE inline __attribute__((always_inline))
+#define LAMBDA __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 32")
+
+namespace jinfer {
+namespace {
+
+template <class T, int kCount>
+struct Vector {
+  typedef T Type __attribute__((vector_size(kCount * sizeof(T))));
+};
+
+constexpr int kLanes = JINFER_LANES;
+using F32 = Vector<float, kLanes>::Type;
+using I32 = Vector<int32_t, kLanes>::Type;
+using U32 = Vector<uint32_t, kLanes>::Type;
+using I16 = Vector<int16_t, 2 * kLanes>::Type;
+using Halves = Vector<uint16_t, kLanes>::Type;
+
+template <class V>
+INLINE V load(const void* from) {
+  V value;
+  memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class V>
+INLINE void store(void* to, V value) {
+  memcpy(to, &value, sizeof value);
+}
+
+INLINE F32 splat(float value) { return value - F32{}; }
+INLINE I32 splat(int32_t value) { return value + I32{}; }
+INLINE F32 to_float(I32 value) { return __builtin_convertvector(value, F32); }
+
+}  // namespace
+}  // namespace jinfer

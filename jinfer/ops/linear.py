@@ -1,0 +1,73 @@
+"""Products with weight matrices, fused with what comes before and after them.
+
+The native kernels round the input of a quantized matrix to 8 bits, in groups of 32; the reference keeps it in F32.
+"""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from jinfer.ops.batch import Rows
+from jinfer.ops.matrix import NO_NORM, Dense, Norm, normalise
+from jinfer.weights.decode import dequantize
+
+_DECODED_AT_ONCE = 1 << 20  # weights, in the reference
+
+
+def project(x: jax.Array, norm: Norm, layers: Sequence[Dense], rows: Rows) -> Sequence[jax.Array]:
+    """x [T, D] -> layer(norm(x)) for each of up to four layers."""
+    if _has_kernels(layers, rows):
+        return _native(x, norm, layers, rows)
+    return [_reference(normalise(x, norm), layer) for layer in layers]
+
+
+def project_gated(x: jax.Array, norm: Norm, gate: Dense, up: Dense, rows: Rows) -> jax.Array:
+    """x [T, D] -> silu(gate(norm(x))) * up(norm(x))."""
+    if _has_kernels([gate, up], rows):
+        return _native(x, norm, [gate, up], rows, gated=True)[0]
+    gates, values = project(x, norm, [gate, up], rows)
+    return jax.nn.silu(gates) * values
+
+
+def add_projection(residual: jax.Array, x: jax.Array, layer: Dense, rows: Rows) -> jax.Array:
+    """residual [T, D], x [T, F] -> residual + layer(x)."""
+    if _has_kernels([layer], rows):
+        return _native(x, NO_NORM, [layer], rows, residual=residual)[0]
+    return residual + _reference(x, layer)
+
+
+def _has_kernels(layers: Sequence[Dense], rows: Rows) -> bool:
+    return rows.backend.has_kernels(*(layer.weight.format for layer in layers))
+
+
+def _native(
+    x: jax.Array,
+    norm: Norm,
+    layers: Sequence[Dense],
+    rows: Rows,
+    gated: bool = False,
+    residual: jax.Array | None = None,
+) -> Sequence[jax.Array]:
+    weights = [array for layer in layers for array in (layer.weight.data, layer.bias)]
+    outputs = [jax.ShapeDtypeStruct((len(x), layer.weight.shape[0]), jnp.float32) for layer in layers]
+    return rows.backend.kernel("linear")(
+        [rows.count, x, norm.weight, residual, *weights],
+        outputs[:1] if gated else outputs,
+        integers=[len(layers), gated, *(number for layer in layers for number in layer.weight.layout())],
+        reals=[norm.epsilon],
+    )
+
+
+def _reference(x: jax.Array, layer: Dense) -> jax.Array:
+    """Decodes a band of rows at a time, so that the matrix stays quantized in memory."""
+    outputs, inputs = layer.weight.shape
+    band, blocks = min(outputs, max(1, _DECODED_AT_ONCE // inputs)), layer.weight.blocks()
+
+    def add_band(index: jax.Array, y: jax.Array) -> jax.Array:
+        start = jnp.minimum(index * band, outputs - band)
+        weights = dequantize(layer.weight.format, jax.lax.dynamic_slice_in_dim(blocks, start, band))
+        return jax.lax.dynamic_update_slice_in_dim(y, jnp.dot(x, weights.T, precision="highest"), start, axis=1)
+
+    y = jax.lax.fori_loop(0, -(-outputs // band), add_band, jnp.zeros((len(x), outputs), jnp.float32))
+    return y if layer.bias is None else y + layer.bias

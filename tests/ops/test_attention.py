@@ -1,0 +1,121 @@
+"""Paged attention, against softmax attention in NumPy."""
+
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+
+from jinfer.ops.attention import attend
+from jinfer.ops.batch import Chunk, pack
+from jinfer.ops.matrix import Norm
+from jinfer.ops.pool import KV_TYPES, PAGE_TOKENS, Pool, pages_for
+from jinfer.ops.rope import Rope, rotation_of
+
+
+@jax.jit
+def step(q, k, v, norms, rope, pool, batch):
+    return attend(q, k, v, *norms, rotation_of(rope, batch), pool, batch)
+
+
+@dataclasses.dataclass
+class Case:
+    """Some sequences, on shuffled pages of a pool that is full of NaN."""
+
+    lengths: tuple
+    heads: int = 6
+    kv_heads: int = 2
+    size: int = 64
+    pairs: int = 32
+    interleaved: bool = False
+    types: tuple = ("f32", "f32")
+
+    def __post_init__(self):
+        rng = np.random.default_rng(0)
+        counts = self.heads, self.kv_heads, self.kv_heads
+        self.inputs = [[rng.standard_normal((n, h * self.size), np.float32) for h in counts] for n in self.lengths]
+        self.norms = [Norm(rng.uniform(0.5, 2, self.size).astype(np.float32), 1e-6) for _ in range(2)]
+        self.rope = Rope(np.geomspace(1, 1e-3, self.pairs, dtype=np.float32), 1.1, self.interleaved)
+        self.pages = sum(map(pages_for, self.lengths))
+        self.tables = np.split(rng.permutation(self.pages), np.cumsum([pages_for(n) for n in self.lengths]))
+
+    def run(self, backend, steps):
+        """Each step says how many more tokens of each sequence it takes."""
+        pool = Pool(
+            np.full((self.pages, self.kv_heads, self.size, PAGE_TOKENS), np.nan, KV_TYPES[self.types[0]]),
+            np.full((self.pages, self.kv_heads, PAGE_TOKENS, self.size), np.nan, KV_TYPES[self.types[1]]),
+        )
+        size, done, outputs = max(map(sum, steps)) + 3, [0] * len(self.lengths), [[] for _ in self.lengths]
+        for counts in steps:
+            taken = [(s, done[s], count) for s, count in enumerate(counts) if count]
+            batch = pack([Chunk([0] * n, at, self.tables[s]) for s, at, n in taken], size, 4, self.pages, backend)
+            qkv = [np.concatenate([self.inputs[s][i][at : at + n] for s, at, n in taken]) for i in range(3)]
+            qkv = [np.pad(x, ((0, size - len(x)), (0, 0)), constant_values=np.nan) for x in qkv]
+            out, pool = step(*qkv, self.norms, self.rope, pool, batch)
+            for (s, _, n), row in zip(taken, batch.spans[:, 0], strict=False):
+                outputs[s].append(np.asarray(out)[row : row + n])
+                done[s] += n
+        assert tuple(done) == self.lengths
+        return [np.concatenate(parts) for parts in outputs]
+
+    def expected(self, sequence):
+        n = self.lengths[sequence]
+        q, k, v = (x.reshape(n, -1, self.size).astype(np.float64) for x in self.inputs[sequence])
+        turns = 1.1 * np.exp(1j * np.outer(np.arange(n, dtype=np.float32), self.rope.frequencies).astype(np.float64))
+        first = np.arange(self.pairs) * (2 if self.interleaved else 1)
+        second = first + (1 if self.interleaved else self.pairs)
+        for x, norm in zip((q, k), self.norms, strict=True):
+            x *= norm.weight / np.sqrt((x * x).mean(-1, keepdims=True) + norm.epsilon)
+            turned = (x[..., first] + 1j * x[..., second]) * turns[:, None]
+            x[..., first], x[..., second] = turned.real, turned.imag
+        k, v = (
+            x.astype(KV_TYPES[type]).astype(np.float64).repeat(self.heads // self.kv_heads, axis=1)
+            for x, type in zip((k, v), self.types, strict=True)
+        )
+        scores = np.where(np.tri(n), q.transpose(1, 0, 2) @ k.transpose(1, 2, 0) / np.sqrt(self.size), -np.inf)
+        weights = np.exp(scores - scores.max(-1, keepdims=True))
+        return (weights / weights.sum(-1, keepdims=True) @ v.transpose(1, 0, 2)).transpose(1, 0, 2).reshape(n, -1)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {},
+        {"heads": 3, "kv_heads": 3, "size": 128, "pairs": 64, "interleaved": True},
+        {"heads": 11, "kv_heads": 1, "size": 72, "pairs": 8},
+        {"size": 10, "pairs": 3, "interleaved": True, "types": ("f16", "f32")},
+        {"size": 256, "types": ("f16", "bf16")},
+        {"types": ("bf16", "f16")},
+    ],
+    ids=str,
+)
+def test_prefill_and_decode_side_by_side(backend, shape):
+    case = Case((70, 34, 1), **shape)
+    # A key that lies between two 16-bit numbers may round either way.
+    tolerance = 1e-2 if "bf16" in case.types else 1e-3 if "f16" in case.types else 2e-5
+    for sequence, out in enumerate(case.run(backend, [(31, 0, 0), (1, 33, 0), (38, 1, 1)])):
+        np.testing.assert_allclose(out, case.expected(sequence), atol=tolerance)
+
+
+def test_a_context_of_several_segments(backend):
+    case = Case((1100,), heads=2, kv_heads=1)
+    np.testing.assert_allclose(case.run(backend, [(500,), (520,), (9,), (70,), (1,)])[0], case.expected(0), atol=2e-5)
+
+
+@pytest.mark.parametrize("heads", [2, 10])
+def test_the_bits_depend_on_neither_chunks_nor_neighbours_nor_threads(native, heads):
+    case = Case((1040, 530), heads=heads, types=("f16", "f16"))
+    whole = case.run(dataclasses.replace(native, threads=1), [(1040, 0), (0, 530)])
+    cuts = [(1, 31), (30, 1), (1, 1), (1, 476), (477, 5), (1, 1), (1, 1), (1, 3), (507, 4), (7, 6), (1, 0), (12, 1)]
+    for threads in (1, 2, 7):
+        for ours, theirs in zip(case.run(dataclasses.replace(native, threads=threads), cuts), whole, strict=True):
+            np.testing.assert_array_equal(ours, theirs)
+
+
+@pytest.mark.parametrize("type", ["f16", "bf16"])
+def test_values_are_rounded_as_numpy_rounds_them(backend, type):
+    case = Case((1,), heads=64, kv_heads=64, types=("f32", type))
+    every = np.arange(0, 0x7BFF, 31, dtype=np.uint16)[:1024]
+    low, high = (bits.view(np.float16).astype(np.float32) for bits in (every, every + 1))
+    case.inputs[0][2][0] = np.concatenate([low, -(low + high) / 2, (low + high) / 2.0001, (low + high) / 1.9999])
+    np.testing.assert_array_equal(case.run(backend, [(1,)])[0], case.inputs[0][2].astype(KV_TYPES[type]).astype("f4"))

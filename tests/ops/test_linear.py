@@ -1,0 +1,136 @@
+"""Matrix products and look-ups, against NumPy on the `gguf` package's decoding."""
+
+import dataclasses
+
+import gguf
+import jax
+import numpy as np
+import pytest
+
+from jinfer.ops.backend import Backend
+from jinfer.ops.batch import Rows
+from jinfer.ops.embed import embed
+from jinfer.ops.linear import add_projection, project, project_gated
+from jinfer.ops.matrix import NO_NORM, Dense, Matrix, Norm
+from jinfer.weights.formats import BY_NAME
+from tests.blocks import random_blocks
+
+FORMATS = ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K"]
+
+
+def matrix(name, outputs, inputs, seed=0, offset=0):
+    """The matrix, and its values."""
+    blocks = random_blocks(name, outputs, inputs, seed)
+    data = np.concatenate([np.zeros(offset, np.uint8), blocks.ravel()])
+    values = gguf.dequantize(blocks, gguf.GGMLQuantizationType[name]).astype(np.float64)
+    return Matrix(jax.device_put(data), BY_NAME[name], (outputs, inputs), offset), values
+
+
+def normal(*shape, seed=1):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def whole_bytes(tokens, columns):
+    """Inputs that 8 bits hold exactly, with another scale in each group, so that a kernel has no error to hide in."""
+    rng = np.random.default_rng(2)
+    codes = rng.integers(-127, 128, (tokens, columns // 32, 32))
+    codes[..., 5] = rng.choice([-127, 127], codes.shape[:2])
+    return (codes * rng.uniform(0.001, 0.02, (*codes.shape[:2], 1))).reshape(tokens, columns).astype(np.float32)
+
+
+def rows_of(count, backend):
+    return Rows(np.int32(count), backend)
+
+
+def product(x, weight, backend, count=None):
+    count = len(x) if count is None else count
+    return np.asarray(jax.jit(project)(x, NO_NORM, [Dense(weight)], rows_of(count, backend))[0])[:count]
+
+
+def assert_close(actual, expected, share):
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=share * np.abs(expected).max())
+
+
+def test_the_named_formats_have_kernels(native):
+    assert native.has_kernels(*(BY_NAME[name] for name in FORMATS))
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_product(backend, name):
+    weight, values = matrix(name, 77, 768, offset=32)
+    x = whole_bytes(19, 768)
+    for count in (1, 19):
+        assert_close(product(x, weight, backend, count), x[:count] @ values.T, 5e-6)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_row_has_the_same_bits_in_every_tile_and_on_every_thread(native, name):
+    weight, _ = matrix(name, 77, 512)
+    x = normal(27, 512)
+    together = product(x, weight, native)
+    for count in range(1, 20):
+        np.testing.assert_array_equal(product(np.roll(x, -7, 0), weight, native, count), together[7 : 7 + count])
+    np.testing.assert_array_equal(product(x, weight, dataclasses.replace(native, threads=46)), together)
+
+
+@pytest.mark.parametrize("name", ["Q8_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K"])
+@pytest.mark.parametrize("byte", [0xFF, 0x80, 0x7F])
+def test_the_largest_codes_do_not_saturate(native, name, byte):
+    blocks = np.full(
+        (16, BY_NAME[name].size(256) // BY_NAME[name].block_bytes, BY_NAME[name].block_bytes), byte, np.uint8
+    )
+    for at in {"Q6_K": [208], "Q4_K": [0, 2], "Q5_K": [0, 2]}.get(name, [0]):
+        blocks[..., at : at + 2] = np.array([0.01], np.float16).view(np.uint8)
+    values = gguf.dequantize(blocks.reshape(16, -1), gguf.GGMLQuantizationType[name]).astype(np.float64)
+    x = np.repeat([[1], [-1]], 256, axis=1).repeat(8, axis=0).astype(np.float32)
+    for count in (1, 16):
+        actual = product(x, Matrix(jax.device_put(blocks.ravel()), BY_NAME[name], (16, 256)), native, count)
+        assert_close(actual, x[:count] @ values.T, 1e-5)
+
+
+@pytest.mark.parametrize("name", ["F32", "F16", "BF16"])
+def test_floats_of_any_width(backend, name):
+    weight, values = matrix(name, 5, 45)
+    x = normal(14, 45)
+    for count in (2, 14):
+        assert_close(product(x, weight, backend, count), x[:count] @ values.T, 5e-6)
+    np.testing.assert_array_equal(jax.jit(embed)(weight, np.int32([4, 0]), rows_of(2, backend)), values[[4, 0]])
+
+
+@pytest.mark.parametrize("tokens", [2, 15])
+@pytest.mark.parametrize("names", [("F32", "F16", "F32"), ("Q4_K", "Q6_K", "Q8_0"), ("Q4_0", "Q4_0", "IQ4_XS")])
+def test_norms_biases_gates_and_residuals_with_mixed_formats(backend, names, tokens):
+    x, norm, rows = 3 * normal(tokens, 256), Norm(normal(256, seed=3), 1e-5), rows_of(tokens, backend)
+    normed = x / np.sqrt((x.astype(np.float64) ** 2).mean(-1, keepdims=True) + 1e-5) * norm.weight
+    pairs = [matrix(name, size, 256, seed) for seed, (name, size) in enumerate(zip(names, (70, 70, 33), strict=True))]
+    layers = [Dense(weight, normal(weight.shape[0], seed=seed)) for seed, (weight, _) in enumerate(pairs)]
+    a, b, c = (normed @ values.T + layer.bias for (_, values), layer in zip(pairs, layers, strict=True))
+    share = 1e-5 if names[0] == "F32" else 0.015
+
+    for actual, expected in zip(jax.jit(project)(x, norm, layers, rows), (a, b, c), strict=True):
+        assert_close(actual, expected, share)
+    assert_close(jax.jit(project_gated)(x, norm, *layers[:2], rows), a / (1 + np.exp(-a)) * b, share)
+    residual = 10 * normal(tokens, 33, seed=4)
+    assert_close(jax.jit(add_projection)(residual, normed.astype(np.float32), layers[2], rows), residual + c, share)
+
+
+@pytest.mark.parametrize("name", ["F16", "Q8_0"])
+def test_a_nan_reaches_its_own_row_and_no_other(backend, name):
+    x = normal(9, 64)
+    x[3, 40] = np.nan
+    broken = np.isnan(product(x, matrix(name, 20, 64)[0], backend))
+    assert broken[3].all() and broken.sum() == 20
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_embed(backend, name):
+    table, values = matrix(name, 11, 512, offset=32)
+    rows = np.asarray(jax.jit(embed)(table, np.int32([10, 0, 3, 11, -1]), rows_of(5, backend)))
+    assert_close(rows[:3], values[[10, 0, 3]], 1e-6)
+    assert np.isnan(rows[3:]).all()
+
+
+def test_the_reference_decodes_a_large_matrix_in_bands():
+    weight, values = matrix("Q8_0", 4500, 512)
+    x = normal(3, 512)
+    assert_close(product(x, weight, Backend()), x @ values.T, 5e-6)
