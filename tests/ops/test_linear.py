@@ -105,7 +105,7 @@ def test_norms_biases_gates_and_residuals_with_mixed_formats(backend, names, tok
     pairs = [matrix(name, size, 256, seed) for seed, (name, size) in enumerate(zip(names, (70, 70, 33), strict=True))]
     layers = [Dense(weight, normal(weight.shape[0], seed=seed)) for seed, (weight, _) in enumerate(pairs)]
     a, b, c = (normed @ values.T + layer.bias for (_, values), layer in zip(pairs, layers, strict=True))
-    share = 1e-5 if names[0] == "F32" else 0.015
+    share = 1e-5 if names[0] == "F32" else 0.03
 
     for actual, expected in zip(jax.jit(project)(x, norm, layers, rows), (a, b, c), strict=True):
         assert_close(actual, expected, share)

@@ -9,8 +9,9 @@ namespace {
 
 constexpr int kTaskRows = kTilePanels * kLanes;
 
-// Up to so many tokens, weights go from memory through registers. Past it they are unpacked once, for register tiles.
-constexpr int kFewTokens = 4;
+// For a few tokens, weights go from memory through registers, in up to three passes. For more, they are unpacked
+// once into scratch memory, which register tiles then read.
+constexpr int kPassTokens = 4, kFewTokens = 3 * kPassTokens;
 
 // One projection of a job, with its prepared input.
 struct Product {
@@ -22,16 +23,30 @@ struct Product {
 
   const Projection& projection() const { return job->projections[index]; }
 
-  // Writes the results of one token for the panel that starts at `row`.
-  INLINE void finish(F32 sums, int token, int row) const {
-    const Projection& p = projection();
-    const int count = p.matrix.rows - row;
-    if (count <= 0) return;
-    const size_t at = size_t(token) * p.matrix.rows + row;
-    if (p.bias) sums += load_some<F32>(p.bias + row, count);
-    if (job->gated && index == 1) sums *= silu(load_some<F32>(p.out + at, count));
-    if (job->residual) sums += load_some<F32>(job->residual + at, count);
-    store_some(p.out + at, sums, count);
+  // Writes the results of a tile that starts at `token` and `row`.
+  template <int kTokens, int kPanels>
+  INLINE void finish(const F32 (&sums)[kTokens][kPanels], int token, int row) const {
+    F32 copy[kTokens * kPanels];  // so that the sums themselves stay in registers
+    UNROLL for (int i = 0; i < kTokens * kPanels; ++i) copy[i] = sums[i / kPanels][i % kPanels];
+    finish(copy, token, token + kTokens, row, row + kPanels * kLanes);
+  }
+
+  __attribute__((noinline)) void finish(const F32* sums, int token, int end_token, int first_row, int end_row) const {
+    const Projection p = projection();
+    const float* residual = job->residual;
+    const bool gates = job->gated && index == 1;
+    for (; token < end_token; ++token) {
+      for (int row = first_row; row < end_row; row += kLanes) {
+        F32 value = *sums++;
+        const int count = p.matrix.rows - row;
+        if (count <= 0) continue;
+        const size_t at = size_t(token) * p.matrix.rows + row;
+        if (p.bias) value += load_some<F32>(p.bias + row, count);
+        if (gates) value *= silu(load_some<F32>(p.out + at, count));
+        if (residual) value += load_some<F32>(residual + at, count);
+        store_some(p.out + at, value, count);
+      }
+    }
   }
 };
 
@@ -41,38 +56,52 @@ void prepare_row(const Product& product, int token, const float* x) {
   for (int g = 0; g < product.groups; ++g) prepare<Format>(x + g * kGroup, out[g]);
 }
 
-// Emits the groups of the panel that starts at `row`, while the next panel is fetched from memory in address order.
+// Emits the groups of the panel that starts at `row`. A ragged edge is first copied to `spare` and padded with zeros.
 template <class Format, class Emit>
 INLINE void scan_panel(const Product& product, int row, uint8_t* spare, const Emit& emit) {
-  constexpr int kGroups = Format::kValues / kGroup, kAhead = kLanes * Format::kBytes / kGroups;
   const Matrix& matrix = product.projection().matrix;
   const size_t stored = row_bytes<Format>(matrix.columns), whole = row_bytes<Format>(product.groups * kGroup);
-  Block block{matrix.data + row * stored, whole};
-  const uint8_t* ahead = block.data + kLanes * stored;
-  if (row + kLanes > matrix.rows || stored != whole) {  // a ragged edge is padded with zeros
+  const uint8_t* data = matrix.data + row * stored;
+  const bool ragged = row + kLanes > matrix.rows || stored != whole;
+  if (ragged) {
     memset(spare, 0, kLanes * whole);
-    for (int i = 0; i < min(kLanes, matrix.rows - row); ++i) memcpy(spare + i * whole, block.data + i * stored, stored);
-    block.data = spare;
+    for (int i = 0; i < min(kLanes, matrix.rows - row); ++i) memcpy(spare + i * whole, data + i * stored, stored);
   }
-  for (int first = 0, end = product.groups; first < end; first += kGroups, block.data += Format::kBytes) {
+  Block block{ragged ? spare : data, whole};
+  // So many streams of reads defeat the processor's prefetcher. Instead, the next panel is fetched in the order of
+  // its addresses, a little with each group. A busy memory system drops requests, so each line is asked for twice.
+  constexpr int kGroups = Format::kValues / kGroup, kShare = kLanes * Format::kBytes / kGroups;
+  const uint8_t* ahead = data + kLanes * stored;
+  for (size_t first = 0, end = product.groups; first < end; first += kGroups) {
     Format::unpack(block, [&](int g, const typename Format::Group& group) LAMBDA {
-      UNROLL for (int i = 0; i < kAhead; i += 64) __builtin_prefetch(ahead + i, 0, 2);
-      ahead += kAhead;
+      asm volatile("" : "+r"(ahead) : : "memory");  // keeps the compiler from gathering the prefetches
+      UNROLL for (int i = 0; i < kShare; i += 64) prefetch(ahead + i), prefetch(ahead + i + 4096);
+      ahead += kShare;
       emit(first + g, group);
     });
+    block.data += Format::kBytes;
   }
 }
 
 template <class Format, int kTokens>
-void multiply_few(const Product& product, int first_row, uint8_t* spare) {
-  const auto* x = reinterpret_cast<const Input<Format>*>(product.input);
+__attribute__((noinline)) void multiply_pass(const Product& product, int token, int row, uint8_t* spare) {
   const size_t stride = product.groups;
+  const auto* x = reinterpret_cast<const Input<Format>*>(product.input) + token * stride;
+  F32 sums[kTokens][1] = {};
+  scan_panel<Format>(product, row, spare, [&](size_t g, const typename Format::Group& group) LAMBDA {
+    accumulate<Format>(&group, x + g, stride, sums);
+  });
+  product.finish(sums, token, row);
+}
+
+template <class Format>
+void multiply_few(const Product& product, int first_row, uint8_t* spare) {
   for (int row = first_row; row < min(first_row + kTaskRows, product.projection().matrix.rows); row += kLanes) {
-    F32 sums[kTokens][1] = {};
-    scan_panel<Format>(product, row, spare, [&](int g, const typename Format::Group& group) LAMBDA {
-      accumulate<Format>(&group, x + g, stride, sums);
-    });
-    UNROLL for (int t = 0; t < kTokens; ++t) product.finish(sums[t][0], t, row);
+    for (int token = 0; token < product.job->tokens; token += kPassTokens) {
+      with_constant<kPassTokens>(min(kPassTokens, product.job->tokens - token), [&](auto tokens) {
+        multiply_pass<Format, decltype(tokens)::value>(product, token, row, spare);
+      });
+    }
   }
 }
 
@@ -83,11 +112,7 @@ __attribute__((noinline)) void multiply_tile(const Product& product, const typen
   const auto* x = reinterpret_cast<const Input<Format>*>(product.input) + token * stride;
   F32 sums[kTokens][kTilePanels] = {};
   for (size_t g = 0; g < stride; ++g) accumulate<Format>(weights + g * kTilePanels, x + g, stride, sums);
-  F32 results[kTokens][kTilePanels];  // a copy, so that indexing it does not force the sums into memory
-  UNROLL for (int t = 0; t < kTokens; ++t) UNROLL for (int p = 0; p < kTilePanels; ++p) results[t][p] = sums[t][p];
-  _Pragma("GCC unroll 1") for (int t = 0; t < kTokens; ++t) {
-    for (int p = 0; p < kTilePanels; ++p) product.finish(results[t][p], token + t, row + p * kLanes);
-  }
+  product.finish(sums, token, row);
 }
 
 template <class Format>
@@ -97,7 +122,7 @@ void multiply_many(const Product& product, int row, uint8_t* memory) {
   uint8_t* spare = reinterpret_cast<uint8_t*>(weights + product.groups * kTilePanels);
   for (int p = 0; p < kTilePanels; ++p) {
     scan_panel<Format>(product, row + p * kLanes, spare,
-                       [&](int g, const Group& group) LAMBDA { weights[g * kTilePanels + p] = group; });
+                       [&](size_t g, const Group& group) LAMBDA { weights[g * kTilePanels + p] = group; });
   }
   for (int token = 0; token < product.job->tokens; token += kTileTokens) {
     with_constant<kTileTokens>(min(kTileTokens, product.job->tokens - token), [&](auto tokens) {
@@ -119,8 +144,8 @@ void linear(const LinearJob& job) {
   for (int i = 0; i < job.count; ++i) {
     with_format(job.projections[i].matrix.format, [&](auto format) {
       using Format = decltype(format);
-      products[i] = {&job, i, groups, nullptr, prepare_row<Format>, multiply_many<Format>};
-      with_constant<kFewTokens>(job.tokens, [&](auto n) { products[i].multiply = multiply_few<Format, decltype(n)::value>; });
+      const auto multiply = job.tokens <= kFewTokens ? multiply_few<Format> : multiply_many<Format>;
+      products[i] = {&job, i, groups, nullptr, prepare_row<Format>, multiply};
       input_at[i] = shares_input(i) ? input_at[i - 1] : input_bytes;
       input_bytes = input_at[i] + whole_lines(sizeof(Input<Format>) * groups * job.tokens);
       const size_t unpacked = sizeof(typename Format::Group) * groups * kTilePanels;

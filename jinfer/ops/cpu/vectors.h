@@ -14,6 +14,8 @@ INLINE constexpr T max(T a, T b) { return a > b ? a : b; }
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr size_t whole_lines(size_t bytes) { return (bytes + 63) / 64 * 64; }
 
+INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 1); }
+
 template <int kValue>
 struct Constant {
   static constexpr int value = kValue;

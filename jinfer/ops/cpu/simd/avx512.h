@@ -1,8 +1,10 @@
 // AVX-512 with VNNI.
 #pragma once
 
-#pragma GCC diagnostic ignored "-Wuninitialized"  // GCC 12 warns of its own intrinsics
+#if !defined(__clang__)  // GCC 12 warns of its own intrinsics
+#pragma GCC diagnostic ignored "-Wuninitialized"
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
 
 #define JINFER_LANES 16
@@ -17,9 +19,9 @@ constexpr bool kSignedCodes = false;
 INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
 
 INLINE U32 load_quads(const uint8_t* p, size_t step) {
-  const __m256i low = _mm256_inserti128_si256(_mm256_castsi128_si256(load<__m128i>(p)), load<__m128i>(p + step), 1);
-  const __m512i three = _mm512_inserti32x4(_mm512_castsi256_si512(low), load<__m128i>(p + 2 * step), 2);
-  return U32(_mm512_inserti32x4(three, load<__m128i>(p + 3 * step), 3));
+  const __m256i low = _mm256_set_m128i(load<__m128i>(p + step), load<__m128i>(p));
+  const __m256i high = _mm256_set_m128i(load<__m128i>(p + 3 * step), load<__m128i>(p + 2 * step));
+  return U32(_mm512_inserti64x4(_mm512_castsi256_si512(low), high, 1));
 }
 
 INLINE U32 zip_low32(U32 a, U32 b) { return U32(_mm512_unpacklo_epi32(__m512i(a), __m512i(b))); }
@@ -35,10 +37,7 @@ template <int kMaxCode>
 struct Dot {
   I32 sum;
 
-  INLINE void add(int, U32 codes, I32 x) {
-    // Given the intrinsic, GCC 12 copies the accumulator before and after every step.
-    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(x));
-  }
+  INLINE void add(int, U32 codes, I32 x) { sum = I32(_mm512_dpbusd_epi32(__m512i(sum), __m512i(codes), __m512i(x))); }
   INLINE I32 total(int) const { return sum; }
 };
 

@@ -1,0 +1,37 @@
+"""The files that the benchmark runs by default."""
+
+import ctypes
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from jinfer.hub.files import replacing
+from jinfer.hub.resolve import resolve
+from jinfer.options import cache_folder
+
+
+def smollm(size: str, type: str) -> Path:
+    return resolve(hf_repo=f"HuggingFaceTB/SmolLM2-{size}-Instruct:{type}")
+
+
+def smollm_q4_k_m(size: str) -> Path:
+    """jinfer writes no K-quants, so llama.cpp makes this one."""
+    path = cache_folder() / "benchmarks" / f"smollm2-{size}-q4_k_m.gguf"
+    if not path.exists():
+        import llama_cpp
+
+        path.parent.mkdir(parents=True, exist_ok=True)
+        settings = llama_cpp.llama_model_quantize_default_params()
+        settings.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_K_M
+        with replacing(path) as temporary:
+            if llama_cpp.llama_model_quantize(bytes(smollm(size, "f16")), bytes(temporary), ctypes.byref(settings)):
+                raise RuntimeError("llama.cpp could not quantize the model")
+    return path
+
+
+MODELS: dict[str, Callable[[], Path]] = {
+    "135M-Q8_0": partial(smollm, "135M", "q8_0"),
+    "360M-Q8_0": partial(smollm, "360M", "q8_0"),
+    "1.7B-Q8_0": partial(smollm, "1.7B", "q8_0"),
+    "1.7B-Q4_K_M": partial(smollm_q4_k_m, "1.7B"),
+}
