@@ -18,9 +18,9 @@ set_target_properties(kernels PROPERTIES SUFFIX ".so")
 target_include_directories(kernels SYSTEM PRIVATE "${JAXLIB}/include")
 target_link_libraries(kernels PRIVATE Threads::Threads)
 
-# level.cc is compiled once for each instruction set, and levels.cc picks one at run time.
+# These are compiled once for each instruction set, and levels.cc picks one at run time.
 function(add_level name)
-  add_library(${name} OBJECT level.cc)
+  add_library(${name} OBJECT level.cc products.cc)
   target_compile_definitions(${name} PRIVATE JINFER_LEVEL=${name} JINFER_SIMD="simd/${name}.h")
   target_compile_options(${name} PRIVATE ${ARGN})
   target_link_libraries(kernels PRIVATE ${name})

@@ -5,12 +5,10 @@
 // it as groups of 32 columns.
 #pragma once
 
-#include "vectors.h"
+#include "product.h"
 
 namespace jinfer {
 namespace {
-
-constexpr int kGroup = 32;
 
 struct Words {
   U32 word[4];
@@ -188,8 +186,6 @@ INLINE bool with_format(int id, const Body& body) {
   return with_one_of<Float32, Float16<1, false>, Float16<30, true>, Q8_0, Q4_0, Q5_0, NibblesK<12, false>,
                      NibblesK<13, true>, Q6_K>(id, body);
 }
-
-bool has_format(int id) { return with_format(id, [](auto) {}); }
 
 template <class Format>
 constexpr size_t row_bytes(int columns) { return size_t(columns) * Format::kBytes / Format::kValues; }

@@ -1,4 +1,5 @@
-// The kernels for one instruction set. Everything here has internal linkage, and the standard library's templates
+// The kernels for one instruction set. Everything here has internal linkage or a name of its level, and
+// the standard library's templates
 // are avoided: the linker keeps one copy of shared inline code, which could then hold instructions of another level.
 #include "attention.h"
 #include "embed.h"
@@ -8,6 +9,8 @@
 #define NAME_OF(name) QUOTE(name)
 
 namespace jinfer {
+
+static bool has_format(int format) { return kernels_for(format); }
 
 extern const Level JINFER_LEVEL = {NAME_OF(JINFER_LEVEL), has_format, embed, linear, attention};
 
