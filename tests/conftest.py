@@ -1,8 +1,14 @@
+import functools
 import os
 import subprocess
 from pathlib import Path
 
 import pytest
+
+import jinfer
+from jinfer.hub.convert import convert
+from jinfer.hub.resolve import resolve
+from tests import tiny
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -35,6 +41,23 @@ def llama_cpp():
 @pytest.fixture(scope="session")
 def smollm():
     """Gives the path of a real model in the named type."""
-    from jinfer.hub.resolve import resolve
-
     return lambda type: resolve(hf_repo=f"{SMOLLM}:{type}")
+
+
+@pytest.fixture(scope="session")
+def tiny_file(tmp_path_factory):
+    """Gives the path of one of `tiny.MODELS` as a GGUF file."""
+
+    @functools.cache
+    def make(name, type="f32"):
+        folder = tmp_path_factory.mktemp(name)
+        convert(tiny.write_checkpoint(folder, name), folder / "model.gguf", type)
+        return folder / "model.gguf"
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def llm(tiny_file):
+    with jinfer.LLM(tiny_file("qwen3", "q8_0")) as llm:
+        yield llm

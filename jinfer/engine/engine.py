@@ -53,6 +53,9 @@ class Engine:
         for token in itertools.chain(request.prompt, (token for token, _ in request.sampling.logit_bias)):
             if not 0 <= token < vocab_size:
                 raise RequestError(f"token id {token} is outside the vocabulary of {vocab_size} tokens")
+        banned = {token for token, bias in request.sampling.logit_bias if bias < -1e30}
+        if len(banned | (self.model.tokenizer.end_ids if request.sampling.ignore_eos else set())) == vocab_size:
+            raise RequestError("logit_bias bans every token")
 
     def submit(self, request: Request, deliver: Callable[[Event], object]) -> Sequence:
         """Queues a request. `deliver` gets its events on the engine's thread, so it must be quick and never raise."""
@@ -138,10 +141,7 @@ class Engine:
     def _accept(self, sequence: Sequence, token: int, logprob: Logprob | None) -> None:
         if token < 0:
             self._scheduler.release(sequence)
-            cause = "its logits are not finite, or logit_bias bans every token"
-            sequence.deliver(
-                self.model.header.error(f"no token can be drawn at position {len(sequence.tokens)}: {cause}")
-            )
+            sequence.deliver(self.model.header.error(f"the logits at position {len(sequence.tokens)} are not finite"))
             return
         sequence.tokens.append(token)
         count, request = len(sequence.tokens), sequence.request

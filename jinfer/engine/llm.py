@@ -105,7 +105,10 @@ class LLM:
         return self._sampling.take(sampling)
 
     def _for_chat(self, messages: Any, variables: Mapping[str, Any] | None, sampling: Sampling) -> ReplyBuilder:
-        text = self._template.render(messages, **(variables or {}))
+        variables = variables or {}
+        if not isinstance(variables, Mapping) or not all(isinstance(k, str) and k != "messages" for k in variables):
+            raise RequestError("chat_template_kwargs must map the names of variables, other than messages, to values")
+        text = self._template.render(messages, **variables)
         return self._for_prompt(text, sampling, ReasoningSplitter(text))
 
     def _for_prompt(self, prompt: Any, sampling: Sampling, splitter: ReasoningSplitter | None = None) -> ReplyBuilder:

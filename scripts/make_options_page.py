@@ -1,0 +1,47 @@
+"""Prints docs/options.md from the declaration of the options."""
+
+import importlib
+
+from jinfer.cli.main import COMMANDS
+from jinfer.options import SWITCH, Group, Option
+
+INTRODUCTION = """\
+# Options
+
+<!-- Made by: .venv/bin/python scripts/make_options_page.py > docs/options.md -->
+
+A long flag with `_` for `-` is a keyword of `jinfer.LLM`, except in the sections that belong to one command.
+`jinfer.load` takes the model options, and `chat`, `generate` and `stream` take the sampling options.
+A call's keyword wins over a flag or the constructor's keyword, then come the environment (for commands only), the
+file's suggested sampling, and the default. `logprobs` is a keyword only.
+
+| Variable | Meaning |
+|---|---|
+| `JINFER_CACHE` | The folder for models and compiled programs. The default is `~/.cache/jinfer`. |
+| `JINFER_KERNELS` | Forces `avx512`, `avx2`, `avx`, `neon`, `portable` or `reference` (plain JAX). |
+| `HF_TOKEN`, `HF_ENDPOINT`, `HF_HUB_OFFLINE` | As in `huggingface_hub`. |
+| `CXX`, `PYTHON` | The compiler and the Python that the scripts set up with. |"""
+
+
+def row(option: Option) -> str:
+    default = "" if option.default in (None, ()) or option.kind is SWITCH else f"`{option.default}`"
+    flags, variable = ", ".join(f"`{flag}`" for flag in option.flags), f"`{option.variable}`" if option.variable else ""
+    return (
+        f"| {flags} | {option.help} | {'' if option.kind is SWITCH else option.kind.wants} | {default} | {variable} |"
+    )
+
+
+def main() -> None:
+    users: dict[type[Group], list[str]] = {}
+    for command in COMMANDS:
+        for group in importlib.import_module(f"jinfer.cli.{command}").GROUPS:
+            users.setdefault(group, []).append(f"`{command}`")
+    print(INTRODUCTION)
+    for group, commands in sorted(users.items(), key=lambda item: item[0].__module__ != "jinfer.options"):
+        print(f"\n## {group.__doc__}\n\nFor {', '.join(commands)}.\n")
+        print("| Flag | Meaning | Value | Default | Variable |\n|---|---|---|---|---|")
+        print(*map(row, group.options()), sep="\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,77 @@
+import math
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from jinfer.cli import chat
+from jinfer.cli.flags import Parser
+from jinfer.errors import RequestError
+
+
+def keywords(*arguments):
+    return Parser("chat", "", chat.GROUPS).keywords(arguments)
+
+
+def test_llama_servers_spellings():
+    flags = (
+        "-hf a/b:Q4 -c 99 --top_k=3 --temp 0 -n -1 -ctk BF16 --ignore-eos -l 5+2 -l 6-inf --stop a --stop -b -p -x=1"
+    )
+    assert keywords(*flags.split()) == {
+        "hf_repo": "a/b:Q4",
+        "ctx_size": 99,
+        "top_k": 3,
+        "temperature": 0,
+        "max_tokens": -1,
+        "cache_type_k": "bf16",
+        "ignore_eos": True,
+        "logit_bias": [(5, 2), (6, -math.inf)],
+        "stop": ["a", "-b"],
+        "prompt": "-x=1",
+    }
+
+
+@pytest.mark.parametrize("text", ["", "--", "-h", "a=b", " ", "two\nlines", "%s"])
+def test_a_value_stays_text(text):
+    assert keywords("-p", text) == {"prompt": text}
+
+
+def test_flags_win_over_variables(monkeypatch):
+    for name, value in {"MODEL": "a.gguf", "MIN_P": "0.5", "TOP_K": "7", "OFFLINE": "on"}.items():
+        monkeypatch.setenv(f"LLAMA_ARG_{name}", value)
+    assert keywords("--min-p", "0", "-hf", "a/b") == {"hf_repo": "a/b", "min_p": 0, "top_k": 7, "offline": True}
+    monkeypatch.setenv("LLAMA_ARG_TOP_K", "lots")
+    with pytest.raises(RequestError, match="LLAMA_ARG_TOP_K must be a whole number"):
+        keywords()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("-ngl 99", "unknown flag '-ngl'"),
+        ("--top-kk 1", "did you mean --top-k"),
+        ("--top-p 2", "--top-p: it must be a number from 0 to 1, not '2'"),
+        ("-l 5", "ID\\+BIAS"),
+        ("-c", "-c needs a value"),
+        ("model.gguf", "unrecognized arguments: model.gguf"),
+    ],
+)
+def test_mistakes_are_named(arguments, message):
+    with pytest.raises(RequestError, match=message):
+        keywords(*arguments.split())
+
+
+@pytest.mark.parametrize("command", ["", "chat", "convert", "bench", "perplexity"])
+def test_help_does_not_wait_for_jax(program, command):
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", program, *command.split(), "--help"], capture_output=True
+    )
+    assert done.returncode == 0 and b"usage: jinfer" in done.stdout
+    assert b"jinfer.cli" in done.stderr and b" jax" not in done.stderr
+
+
+def test_the_reference_page_is_current():
+    root = Path(__file__).parents[2]
+    page = subprocess.check_output([sys.executable, root / "scripts/make_options_page.py"], text=True)
+    assert page == (root / "docs/options.md").read_text()

@@ -1,0 +1,41 @@
+"""The set-up script, and the package outside the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    for folder in ("scripts", "jinfer"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    return tmp_path
+
+
+@pytest.mark.parametrize(("variable", "message"), [("CXX", "no C++ compiler"), ("PYTHON", "Python 3.11 or later")])
+def test_a_missing_tool_is_one_line(checkout, variable, message):
+    environment = os.environ | {variable: "/nowhere/tool"}
+    done = subprocess.run([checkout / "scripts/jinfer", "--help"], env=environment, capture_output=True, text=True)
+    assert done.returncode == 1 and done.stderr.count("\n") == 1 and message in done.stderr
+    assert not (checkout / ".venv").exists()
+
+
+@pytest.mark.slow
+def test_a_wheel_runs_outside_the_checkout(tmp_path, tiny_file, llm):
+    subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, ROOT], check=True)
+    (wheel,) = tmp_path.glob("jinfer-*-py3-none-*.whl")
+    zipfile.ZipFile(wheel).extractall(tmp_path / "site")
+    # Without `site`, the checkout's editable installation is out of sight.
+    search = os.pathsep.join([str(tmp_path / "site"), *(path for path in sys.path if path.endswith("site-packages"))])
+    code = "import jinfer, sys; print(jinfer.__file__, jinfer.LLM(sys.argv[1]).generate('a', temp=0, n_predict=5).token_ids)"
+    command = [sys.executable, "-S", "-c", code, tiny_file("qwen3", "q8_0")]
+    out = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": search}, cwd=tmp_path, text=True)
+    assert out == f"{tmp_path}/site/jinfer/__init__.py {llm.generate('a', temp=0, n_predict=5).token_ids}\n"

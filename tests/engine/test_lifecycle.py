@@ -1,0 +1,92 @@
+"""Compilation, memory, cancellation, failure and closing."""
+
+import gc
+import threading
+
+import jax
+import numpy as np
+import psutil
+import pytest
+
+import jinfer
+from jinfer.engine.runner import Runner
+from tests.edit import decoded, edited
+
+ENDLESS = {"ignore_eos": True}
+
+
+def test_nothing_compiles_after_the_start(tiny_file):
+    events = []
+
+    def listen(name, *_, **__):
+        events.append(name)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    with jinfer.LLM(tiny_file("qwen2"), parallel=3) as llm:
+        assert any("compile" in name for name in events)
+        events.clear()
+        for length in (1, 2, 4, 63, 64, 65, 300):
+            llm.generate([[5] * length] * (length % 5 + 1), max_tokens=3, logprobs=length % 7, top_k=length)
+            llm.logits([7] * length)
+    jax.monitoring.unregister_event_duration_listener(listen)
+    assert events == []
+
+
+def test_programs_are_cached_without_changing_the_users_settings(tiny_file, tmp_path, monkeypatch):
+    monkeypatch.setenv("JINFER_CACHE", str(tmp_path))
+    before = dict(jax.config.values)
+    jinfer.LLM(tiny_file("llama"), ctx_size=77).close()
+    assert list((tmp_path / "compiled").iterdir()) and dict(jax.config.values) == before
+
+
+def test_the_pool_is_never_copied_and_is_resident_only_where_used(tiny_file):
+    resident = psutil.Process().memory_info().rss
+    with jinfer.LLM(tiny_file("wide"), ctx_size=1 << 21, parallel=1) as llm:
+        pools = llm._engine._runner._pools
+        assert sum(pool.nbytes for pool in pools) > 1e9
+        addresses = [pool.unsafe_buffer_pointer() for pool in pools]
+        llm.generate([1] * 100, max_tokens=5)
+        assert [pool.unsafe_buffer_pointer() for pool in llm._engine._runner._pools] == addresses
+        assert psutil.Process().memory_info().rss - resident < 3e8
+
+
+def test_dropping_a_stream_frees_its_slot(tiny_file):
+    with jinfer.LLM(tiny_file("llama"), ctx_size=1 << 20, parallel=1) as llm:
+        for _ in range(20):
+            next(llm.stream("a", **ENDLESS))
+        assert len(llm.generate("a", max_tokens=2, **ENDLESS).token_ids) == 2
+
+
+def test_closing_ends_open_streams_and_later_calls(tiny_file):
+    with jinfer.LLM(tiny_file("llama"), ctx_size=1 << 20) as llm:
+        stream = llm.stream("a", **ENDLESS)
+        next(stream)
+    for call in (lambda: list(stream), lambda: llm.generate("a")):
+        with pytest.raises(jinfer.JinferError, match="closed"):
+            call()
+
+
+def test_a_forgotten_model_stops_its_thread_but_not_under_a_stream(tiny_file):
+    before = set(threading.enumerate())
+    stream = jinfer.LLM(tiny_file("llama")).stream("a", max_tokens=9, **ENDLESS)
+    gc.collect()
+    assert len(list(stream)) == 9
+    gc.collect()
+    assert set(threading.enumerate()) <= before
+
+
+def test_a_failed_step_reaches_every_request(tiny_file, monkeypatch):
+    with jinfer.LLM(tiny_file("llama")) as llm:
+        monkeypatch.setattr(Runner, "forward", lambda *_: 1 / 0)
+        for _ in range(2):
+            with pytest.raises(jinfer.JinferError, match="the engine failed: ZeroDivisionError"):
+                llm.generate(["a"] * 9)
+
+
+def test_logits_that_are_not_finite_are_an_error_for_that_request_alone(tiny_file, tmp_path):
+    embedding = decoded(tiny_file("llama"))["token_embd.weight"].copy()
+    embedding[9] = np.nan
+    with jinfer.LLM(edited(tiny_file("llama"), tmp_path / "m.gguf", tensors={"token_embd.weight": embedding})) as llm:
+        with pytest.raises(jinfer.ModelError, match="not finite"):
+            llm.generate([1] * 20 + [9])
+        assert len(llm.generate([1], max_tokens=3, logit_bias={9: False}, **ENDLESS).token_ids) == 3

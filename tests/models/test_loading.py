@@ -1,0 +1,53 @@
+import re
+
+import gguf
+import numpy as np
+import psutil
+import pytest
+
+import jinfer
+from tests.edit import edited
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"metadata": {"general.architecture": "mamba"}}, "unknown architecture 'mamba'; jinfer knows llama, qwen2"),
+        ({"metadata": {"llama.block_count": None}}, "lacks 'llama.block_count'"),
+        ({"metadata": {"llama.block_count": 2**31 - 1}}, "'blk.2.attn_norm.weight' is missing"),
+        ({"metadata": {"llama.block_count": 1}}, "'blk.1.* has no place in the llama architecture"),
+        ({"metadata": {"llama.attention.head_count": 0}}, "head_count is 0"),
+        ({"metadata": {"llama.attention.head_count_kv": 7}}, "cannot share 7 KV heads"),
+        ({"metadata": {"llama.embedding_length": "wide"}}, "should be of type int"),
+        ({"metadata": {"llama.rope.dimension_count": 4096}}, "RoPE cannot turn 4096"),
+        ({"metadata": {"llama.rope.scaling.type": "longrope"}}, "'longrope' is not supported"),
+        ({"metadata": {"general.sampling.top_p": 7.0}}, "top_p must be a number from 0 to 1"),
+        ({"tensors": {"blk.1.ffn_up.weight": None}}, "'blk.1.ffn_up.weight' is missing"),
+        ({"tensors": {"blk.0.attn_q.weight": np.zeros((3, 5), "f4")}}, r"'blk.0.attn_q.weight' has the shape \[3, 5\]"),
+    ],
+)
+def test_a_wrong_file_is_refused_in_one_line(tiny_file, tmp_path, changes, message):
+    path = edited(tiny_file("llama"), tmp_path / "wrong.gguf", **changes)
+    with pytest.raises(jinfer.ModelError, match=f"^{re.escape(str(path))}: .*{message}[^\n]*$"):
+        jinfer.LLM(path)
+
+
+def test_a_type_that_holds_no_weights_is_refused(tiny_file, tmp_path):
+    width = jinfer.load(tiny_file("llama")).config.width
+    tensors = {"output_norm.weight": (np.ones(width, np.int32), gguf.GGMLQuantizationType.I32)}
+    with pytest.raises(jinfer.ModelError, match="has the type I32"):
+        jinfer.load(edited(tiny_file("llama"), tmp_path / "wrong.gguf", tensors=tensors))
+
+
+def test_weights_are_used_from_the_memory_map(tiny_file):
+    path = tiny_file("llama", "q8_0")
+    model = jinfer.load(path)
+    maps = [m.addr.split("-") for m in psutil.Process().memory_maps(grouped=False) if m.path == str(path)]
+    for matrix in (model.params.embedding, *(layer.feed_forward.down.weight for layer in model.params.layers)):
+        assert any(int(low, 16) <= matrix.data.unsafe_buffer_pointer() < int(high, 16) for low, high in maps)
+
+
+def test_unknown_kernels_are_refused(tiny_file, monkeypatch):
+    monkeypatch.setenv("JINFER_KERNELS", "sse9")
+    with pytest.raises(jinfer.RequestError, match=r"'sse9', but this machine runs only .*portable, reference"):
+        jinfer.load(tiny_file("llama"))
