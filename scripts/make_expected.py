@@ -55,19 +55,35 @@ def load(source: str | Path) -> Any:
     return AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32, attn_implementation="eager").eval()
 
 
+def picture_coordinates() -> np.ndarray:
+    """[time, row, column] of 48 tokens: 9 of text, a picture of 4 by 6, and 15 of text."""
+    picture = 9 + np.indices((1, 4, 6)).reshape(3, -1)
+    before, after = np.arange(9), picture.max() + 1 + np.arange(15)
+    return np.hstack([np.tile(before, (3, 1)), picture, np.tile(after, (3, 1))]).astype(np.int32)
+
+
 def tiny_logits() -> dict[str, Any]:
     tiny = runpy.run_path(str(TESTS / "tiny.py"))
     tokens = np.random.RandomState(1).randint(tiny["IM_END"] + 1, size=48).astype(np.int32)
-    logits = {}
-    for name in tiny["MODELS"]:
+
+    def run(name: str, coordinates: np.ndarray | None = None) -> np.ndarray:
+        position_ids = None if coordinates is None else torch.tensor(coordinates)[:, None].long()
         with tempfile.TemporaryDirectory() as folder:
             model = load(tiny["write_checkpoint"](Path(folder), name))
-            logits[name] = model(torch.tensor(tokens)[None].long()).logits[0, POSITIONS].numpy()
+            return model(torch.tensor(tokens)[None].long(), position_ids=position_ids).logits[0, POSITIONS].numpy()
+
+    logits = {name: run(name) for name in tiny["MODELS"]}
     for name, config in tiny["MODELS"].items():
         if "rope_scaling" in config:
             effect = np.abs(logits[name] - logits[config["model_type"]]).max()
             assert effect > 0.1, f"a test could miss the scaling of {name}, which moves the logits by only {effect}"
-    return {"tokens": tokens, "positions": np.array(POSITIONS, np.int32)} | logits
+    coordinates = picture_coordinates()
+    logits["qwen35-mrope"] = run("qwen35", coordinates)
+    mistakes = {"text positions": None, "time alone": coordinates[[0, 0, 0]], "swapped axes": coordinates[[0, 2, 1]]}
+    for mistake, wrong in mistakes.items():
+        effect = np.abs(logits["qwen35-mrope"] - run("qwen35", wrong)).max()
+        assert effect > 0.1, f"a test could miss M-RoPE with {mistake}, which moves the logits by only {effect}"
+    return {"tokens": tokens, "positions": np.array(POSITIONS, np.int32), "coordinates": coordinates} | logits
 
 
 def greedy(model: Any, tokenizer: Any, prompt: str) -> dict[str, Any]:

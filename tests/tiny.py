@@ -59,10 +59,37 @@ MODELS["llama-bias"] = MODELS["llama"] | {"attention_bias": True, "mlp_bias": Tr
 MODELS["wide"] = MODELS["qwen3"] | {"hidden_size": 256, "intermediate_size": 512, "head_dim": 128}
 
 
+def _hybrid(family, architecture, rotated, **settings):
+    # A low base makes every pair turn within a few positions, so that errors in the sections show.
+    rope = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": rotated, "mrope_section": [3, 3, 2]}
+    common = {"num_hidden_layers": 4, "full_attention_interval": 4, "rope_parameters": rope, "head_dim": 64}
+    return _config(family, architectures=[architecture], linear_conv_kernel_dim=4, **common | settings)
+
+
+def _delta_net(key_heads, value_heads, size):
+    heads = {"linear_num_key_heads": key_heads, "linear_num_value_heads": value_heads}
+    return heads | {"linear_key_head_dim": size, "linear_value_head_dim": size}
+
+
+def _experts(count, used, width, shared_width):
+    widths = {"moe_intermediate_size": width, "shared_expert_intermediate_size": shared_width}
+    return {"num_experts": count, "num_experts_per_tok": used} | widths
+
+
+_DENSE, _MOE = ("qwen3_5_text", "Qwen3_5ForCausalLM"), ("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM")
+# With five layers a delta net follows the attention, and the MTP block lies where the interval would put another.
+MODELS["qwen35"] = _hybrid(*_DENSE, 0.25, num_hidden_layers=5) | _delta_net(2, 6, 16)
+MODELS["qwen35-mtp"] = MODELS["qwen35"] | {"mtp_num_hidden_layers": 1}
+MODELS["qwen35moe"] = _hybrid(*_MOE, 0.5, head_dim=32) | _delta_net(2, 4, 32) | _experts(8, 3, 32, 96)
+MODELS["qwen35moe-wide"] = _hybrid(*_MOE, 0.25, hidden_size=256) | _delta_net(2, 8, 32) | _experts(4, 2, 256, 256)
+
+
 def write_checkpoint(folder, name):
     """Writes the model `name` into `folder`, which it returns. Models that differ only in RoPE share their weights."""
     folder.mkdir(parents=True, exist_ok=True)
-    save_file(_weights(MODELS[name]), folder / "model.safetensors", metadata={"format": "pt"})
+    weights = (_hybrid_weights if "linear_num_key_heads" in MODELS[name] else _weights)(MODELS[name])
+    weights = {key: values.astype(np.float32) for key, values in weights.items()}
+    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
     tokenizer_config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "bos_token": None,
@@ -112,7 +139,74 @@ def _weights(config):
     norm("model.norm", width)
     if not config["tie_word_embeddings"]:
         linear("lm_head", config["vocab_size"], width)
-    return {name: values.astype(np.float32) for name, values in weights.items()}
+    return weights
+
+
+def _hybrid_weights(config):
+    rng, weights = np.random.RandomState(0), {}
+    width, head, size = config["hidden_size"], config["head_dim"], config["linear_key_head_dim"]
+    queries, keys = head * config["num_attention_heads"], head * config["num_key_value_heads"]
+    heads = config["linear_num_value_heads"]
+    channels = (2 * config["linear_num_key_heads"] + heads) * size
+
+    def linear(name, *shape, gain=1.0, suffix=".weight"):
+        weights[name + suffix] = rng.normal(0, gain / np.sqrt(shape[-1]), shape)
+
+    def norm(name, size, gain=1.0, offset=1.0):
+        weights[f"{name}.weight"] = gain * rng.uniform(0.5, 1.5, size) - offset
+
+    def attention(name):
+        for letter, rows in [("q", 2 * queries), ("k", keys), ("v", keys)]:
+            linear(f"{name}.{letter}_proj", rows, width)
+        norm(f"{name}.q_norm", head, 2.0)
+        norm(f"{name}.k_norm", head)
+        linear(f"{name}.o_proj", width, queries)
+
+    def delta_net(name):
+        for part, rows in [("qkv", channels), ("z", heads * size), ("b", heads), ("a", heads)]:
+            linear(f"{name}.in_proj_{part}", rows, width)
+        linear(f"{name}.conv1d", channels, 1, config["linear_conv_kernel_dim"])
+        # The heads forget in 5 to 100 tokens, so that a lost or stale state shows long after.
+        weights[f"{name}.A_log"] = rng.permutation(np.log(np.geomspace(0.01, 0.2, heads)))
+        weights[f"{name}.dt_bias"] = rng.normal(0, 0.5, heads)
+        norm(f"{name}.norm", size, offset=0.0)
+        linear(f"{name}.out_proj", width, heads * size, gain=0.5)
+
+    def gated(name, inner):
+        linear(f"{name}.gate_proj", inner, width)
+        linear(f"{name}.up_proj", inner, width)
+        linear(f"{name}.down_proj", width, inner, gain=0.5)
+
+    def mixture(name, count, inner):
+        linear(f"{name}.gate", count, width)
+        linear(f"{name}.experts.gate_up_proj", count, 2 * inner, width, suffix="")
+        linear(f"{name}.experts.down_proj", count, width, inner, suffix="")
+        linear(f"{name}.shared_expert_gate", 1, width)
+        gated(f"{name}.shared_expert", config["shared_expert_intermediate_size"])
+
+    def layer(name, recurrent):
+        norm(f"{name}.input_layernorm", width)
+        if recurrent:
+            delta_net(f"{name}.linear_attn")
+        else:
+            attention(f"{name}.self_attn")
+        norm(f"{name}.post_attention_layernorm", width)
+        if "num_experts" in config:
+            mixture(f"{name}.mlp", config["num_experts"], config["moe_intermediate_size"])
+        else:
+            gated(f"{name}.mlp", config["intermediate_size"])
+
+    linear("model.embed_tokens", config["vocab_size"], width, gain=np.sqrt(width))
+    for index in range(config["num_hidden_layers"]):
+        layer(f"model.layers.{index}", recurrent=(index + 1) % config["full_attention_interval"])
+    norm("model.norm", width)
+    linear("lm_head", config["vocab_size"], width)
+    if config.get("mtp_num_hidden_layers"):
+        layer("mtp.layers.0", recurrent=False)
+        linear("mtp.fc", width, 2 * width)
+        for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
+            norm(f"mtp.{name}", width)
+    return weights
 
 
 def _tokenizer():

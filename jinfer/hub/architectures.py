@@ -1,108 +1,42 @@
-"""What each architecture's checkpoint holds, and what GGUF calls it."""
+"""The architectures that can be converted, and the part of a checkpoint that is the language model."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
 from gguf import GGUFWriter
 
-from jinfer.hub.checkpoint import Config
-from jinfer.hub.rope import add_rope
-
-EMBEDDING, HEAD = "token_embd.weight", "output.weight"
-MAX_BLOCKS, MAX_TOKENS = 1 << 12, 1 << 23
-
-
-@dataclass(frozen=True)
-class Weight:
-    """A tensor of the GGUF file. `source` is its name in the checkpoint, or its values.
-
-    `rearrange` gets the whole tensor in its stored type, and keeps its shape.
-    """
-
-    name: str
-    source: str | np.ndarray
-    shape: tuple[int, ...]
-    rearrange: Callable[[np.ndarray], np.ndarray] | None = None
-
-
-def _transformer(
-    writer: GGUFWriter,
-    config: Config,
-    *,
-    interleaved: bool = False,
-    qkv_bias: bool = False,
-    qk_norm: bool = False,
-    head_size: int | None = None,
-) -> Iterator[Weight]:
-    """Attention and a gated feed-forward network in every block."""
-    width, hidden = config.get("hidden_size", int), config.get("intermediate_size", int)
-    heads, blocks = config.get("num_attention_heads", int), config.count("num_hidden_layers", MAX_BLOCKS)
-    kv_heads = config.get("num_key_value_heads", int, heads)
-    head_size = config.get("head_dim", int, head_size or width // heads)
-    if heads % kv_heads or head_size % 2:
-        raise config.error(f"{heads} heads of size {head_size} with {kv_heads} key heads are not a valid attention")
-    if (activation := config.get("hidden_act", str, "silu")) not in ("silu", "swish"):
-        raise config.error(f"the activation {activation!r} is not supported, only silu")
-    _refuse_windows(config, blocks)
-
-    writer.add_block_count(blocks)
-    writer.add_context_length(config.get("max_position_embeddings", int))
-    writer.add_embedding_length(width)
-    writer.add_feed_forward_length(hidden)
-    writer.add_head_count(heads)
-    writer.add_head_count_kv(kv_heads)
-    writer.add_key_length(head_size)
-    writer.add_value_length(head_size)
-    writer.add_layer_norm_rms_eps(config.get("rms_norm_eps", float, 1e-6))
-    for name, values in add_rope(writer, config, head_size).items():
-        yield Weight(name, values, values.shape)
-
-    def interleave(rows: np.ndarray) -> np.ndarray:
-        # transformers rotates the pairs (i, i + d/2) of a head, and GGUF's llama rotates (2i, 2i + 1).
-        return rows.reshape(-1, 2, head_size // 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
-
-    order = interleave if interleaved else None
-    bias, mlp_bias = config.get("attention_bias", bool, False), config.get("mlp_bias", bool, False)
-    queries, keys = heads * head_size, kv_heads * head_size
-    block = [
-        ("attn_norm", "input_layernorm", (width,), False, None),
-        ("attn_q", "self_attn.q_proj", (queries, width), qkv_bias or bias, order),
-        ("attn_k", "self_attn.k_proj", (keys, width), qkv_bias or bias, order),
-        ("attn_v", "self_attn.v_proj", (keys, width), qkv_bias or bias, None),
-        *[(f"attn_{x}_norm", f"self_attn.{x}_norm", (head_size,), False, None) for x in "qk" if qk_norm],
-        ("attn_output", "self_attn.o_proj", (width, queries), bias and not qkv_bias, None),
-        ("ffn_norm", "post_attention_layernorm", (width,), False, None),
-        ("ffn_gate", "mlp.gate_proj", (hidden, width), mlp_bias, None),
-        ("ffn_up", "mlp.up_proj", (hidden, width), mlp_bias, None),
-        ("ffn_down", "mlp.down_proj", (width, hidden), mlp_bias, None),
-    ]
-    vocabulary = config.count("vocab_size", MAX_TOKENS)
-    yield Weight(EMBEDDING, "model.embed_tokens.weight", (vocabulary, width))
-    for i in range(blocks):
-        for name, source, shape, biased, rearrange in block:
-            yield Weight(f"blk.{i}.{name}.weight", f"model.layers.{i}.{source}.weight", shape, rearrange)
-            if biased:
-                yield Weight(f"blk.{i}.{name}.bias", f"model.layers.{i}.{source}.bias", shape[:1], rearrange)
-    yield Weight("output_norm.weight", "model.norm.weight", (width,))
-    yield Weight(HEAD, "lm_head.weight", (vocabulary, width))
-
-
-def _refuse_windows(config: Config, blocks: int) -> None:
-    kinds = {str(kind) for kind in config.get("layer_types", list, [])} - {"full_attention"}
-    # Qwen's configs name a window even when it is off, and it applies only from max_window_layers on.
-    if config.get("use_sliding_window", bool, False) and config.values.get("sliding_window", 4096):
-        first = config.values.get("max_window_layers", 28)
-        if not config.values.get("layer_types") and not (isinstance(first, int) and first >= blocks):
-            kinds.add("sliding_attention")
-    if kinds:
-        raise config.error(f"layers of type {', '.join(sorted(kinds))} are not supported")
-
+from jinfer.hub.checkpoint import Config, Stored
+from jinfer.hub.qwen35 import qwen35
+from jinfer.hub.transformer import transformer
+from jinfer.hub.weights import Weight
 
 # model_type in config.json -> GGUF's name, and the function that writes the keys and lists the tensors.
 ARCHITECTURES: dict[str, tuple[str, Callable[[GGUFWriter, Config], Iterator[Weight]]]] = {
-    "llama": ("llama", partial(_transformer, interleaved=True)),
-    "qwen2": ("qwen2", partial(_transformer, qkv_bias=True)),
-    "qwen3": ("qwen3", partial(_transformer, qk_norm=True, head_size=128)),
+    "llama": ("llama", partial(transformer, interleaved=True)),
+    "qwen2": ("qwen2", partial(transformer, qkv_bias=True)),
+    "qwen3": ("qwen3", partial(transformer, qk_norm=True, head_size=128)),
+    "qwen3_5": ("qwen35", qwen35),
+    "qwen3_5_moe": ("qwen35moe", partial(qwen35, moe=True)),
 }
+
+
+def text_config(config: Config) -> Config:
+    """The language model's settings, which a multimodal config nests. Its model_type is one of ARCHITECTURES."""
+    if (kind := config.get("model_type", str).removesuffix("_text")) not in ARCHITECTURES:
+        known = ", ".join(ARCHITECTURES)
+        raise config.error(f"cannot convert the architecture {config.values['model_type']!r}; known: {known}")
+    inner = {key: value for key, value in config.get("text_config", dict, {}).items() if value is not None}
+    text = Config(config.path, config.values | inner)
+    if text.values.get("quantization_config"):
+        raise config.error("the checkpoint is already quantized; convert the original, or use a GGUF file")
+    tied = any(level.get("tie_word_embeddings", bool, False) for level in (config, text))
+    return Config(config.path, text.values | {"model_type": kind, "tie_word_embeddings": tied, "text_config": None})
+
+
+def text_tensors(stored: dict[str, Stored]) -> dict[str, Stored]:
+    """Leaves out the vision tower, and names the rest as a text-only checkpoint does."""
+    return {
+        name.replace("language_model.", ""): tensor
+        for name, tensor in stored.items()
+        if not name.startswith(("visual.", "model.visual."))
+    }

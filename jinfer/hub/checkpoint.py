@@ -56,7 +56,7 @@ class Config:
             raise self.error(f"{key!r} should be of type {kind.__name__}, not {value!r:.60}")
         if kind in (int, float) and not 0 < value < 2**32:
             raise self.error(f"{key!r} should be a positive number below 2^32, not {value!r:.60}")
-        return value  # type: ignore[no-any-return]
+        return value
 
     def count(self, key: str, limit: int) -> int:
         """A number that sizes a list in memory."""

@@ -8,20 +8,20 @@ from gguf import GGUFWriter, RopeScalingType
 from jinfer.hub.checkpoint import Config
 
 
-def add_rope(writer: GGUFWriter, config: Config, head_size: int) -> dict[str, np.ndarray]:
-    """Writes the keys, and gives the tensors that the scaling needs."""
+def add_rope(writer: GGUFWriter, config: Config, head_size: int, *, multimodal: bool = False) -> dict[str, np.ndarray]:
+    """Writes the keys, and gives the tensors that the scaling needs. `multimodal` is Qwen3.5's partial M-RoPE."""
     # Before transformers 5, the scaling had its own object and the rest lay at the top level.
     given = config.get("rope_scaling", dict, {}) or config.get("rope_parameters", dict, {})
     outer = {key: config.values.get(key) for key in ("rope_theta", "partial_rotary_factor")}
     rope = Config(config.path, outer | config.get("rope_parameters", dict, {}) | given)
     if any(isinstance(value, dict) for value in rope.values.values()):
         raise config.error("RoPE settings that differ between layers are not supported")
-    if rope.get("partial_rotary_factor", float, 1.0) != 1:
+    if not multimodal and rope.get("partial_rotary_factor", float, 1.0) != 1:
         raise config.error("a partial_rotary_factor other than 1 is not supported")
     theta, context = rope.get("rope_theta", float, 10000.0), config.get("max_position_embeddings", int)
     original = rope.get("original_max_position_embeddings", int, context)
     original = config.get("original_max_position_embeddings", int, original)
-    writer.add_rope_dimension_count(head_size)
+    writer.add_rope_dimension_count(_add_sections(writer, rope, head_size) if multimodal else head_size)
     writer.add_rope_freq_base(theta)
 
     match given.get("rope_type") or given.get("type") or "default":
@@ -30,13 +30,28 @@ def add_rope(writer: GGUFWriter, config: Config, head_size: int) -> dict[str, np
         case "linear":
             writer.add_rope_scaling_type(RopeScalingType.LINEAR)
             writer.add_rope_scaling_factor(rope.get("factor", float))
-        case "llama3":
+        case "llama3" if not multimodal:
             return {"rope_freqs.weight": _llama3_divisors(rope, theta, head_size, original)}
         case "yarn":
             _add_yarn(writer, rope, rope.get("factor", float, context / original), original)
         case other:
-            raise config.error(f"the RoPE scaling {other!r} is not supported; known: linear, llama3, yarn")
+            known = "linear, yarn" if multimodal else "linear, llama3, yarn"
+            raise config.error(f"the RoPE scaling {other!r} is not supported; known: {known}")
     return {}
+
+
+def _add_sections(writer: GGUFWriter, rope: Config, head_size: int) -> int:
+    """Writes how many pairs follow the time, the row and the column, and gives the dimensions that rotate."""
+    rotated = int(head_size * rope.get("partial_rotary_factor", float, 0.25))
+    if not 0 < rotated <= head_size or rotated % 2:
+        raise rope.error(f"partial_rotary_factor would rotate {rotated} of a head's {head_size} dimensions")
+    sections = rope.get("mrope_section", list, [11, 11, 10])
+    # transformers gives the time to a pair that is beyond its section, which GGUF does not.
+    least = [len(range(axis, rotated // 2, 3)) for axis in range(3)]
+    if [*map(type, sections)] != [int] * 3 or not all(a <= b < 2**29 for a, b in zip(least, sections, strict=True)):
+        raise rope.error(f"mrope_section should be {least} or more, not {sections!r:.60}")
+    writer.add_rope_dimension_sections([*sections, 0])
+    return rotated
 
 
 def _llama3_divisors(rope: Config, theta: float, head_size: int, original: int) -> np.ndarray:

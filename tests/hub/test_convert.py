@@ -216,7 +216,11 @@ def test_an_interrupt(llama, out, monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "type"),
-    list(zip(["llama-bias", "llama-llama3", "qwen2-linear", "qwen3-yarn", "wide"], TYPES, strict=True)),
+    [
+        *zip(["llama-bias", "llama-llama3", "qwen2-linear", "qwen3-yarn", "wide"], TYPES, strict=True),
+        ("qwen35-mtp", "f16"),
+        ("qwen35moe", "q8_0"),
+    ],
 )
 def test_llama_cpp_runs_the_file(llama_cpp, tmp_path, out, name, type):
     convert(write_checkpoint(tmp_path / name, name), out, type)
