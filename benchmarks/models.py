@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from benchmarks.synthetic import write
 from jinfer.hub.files import replacing
 from jinfer.hub.resolve import resolve
 from jinfer.options import cache_folder
@@ -29,9 +30,24 @@ def smollm_q4_k_m(size: str) -> Path:
     return path
 
 
+def synthetic(shape: str, mix: str, layers: int | None = None) -> Path:
+    """Real shapes and types, with random weights."""
+    path = cache_folder() / "benchmarks" / f"synthetic-{shape}{f'-{layers}L' if layers else ''}-{mix}.gguf"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write(path, shape, mix, layers)
+    return path
+
+
 MODELS: dict[str, Callable[[], Path]] = {
     "135M-Q8_0": partial(smollm, "135M", "q8_0"),
     "360M-Q8_0": partial(smollm, "360M", "q8_0"),
     "1.7B-Q8_0": partial(smollm, "1.7B", "q8_0"),
     "1.7B-Q4_K_M": partial(smollm_q4_k_m, "1.7B"),
+    "synthetic-0.8B-Q8_0": partial(synthetic, "0.8B", "Q8_0"),
+    **{
+        f"synthetic-{shape}-8L-{mix}": partial(synthetic, shape, mix, 8)
+        for shape in ("27B", "35B-A3B")
+        for mix in ("Q4", "Q6", "IQ3")
+    },
 }

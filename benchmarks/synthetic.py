@@ -1,0 +1,86 @@
+"""Writes a GGUF file with the shapes and tensor types of a real model, and random weights. It is good for timing."""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any
+
+import gguf
+
+from benchmarks import synthetic_vocabulary
+from benchmarks.synthetic_mixes import DENSE, MOE, assign_types
+from benchmarks.synthetic_weights import random_tensor
+from jinfer.errors import ModelError
+from jinfer.hub.architectures import ARCHITECTURES
+from jinfer.hub.checkpoint import Config
+from jinfer.hub.weights import HEAD, Weight
+from jinfer.hub.writer import write_gguf
+
+
+def _shape(layers: int, width: int, heads: int, kv_heads: int, value_heads: int, **rest: int) -> dict[str, Any]:
+    """A config.json. What the whole family shares is the converter's default."""
+    return {
+        "model_type": "qwen3_5_moe" if "num_experts" in rest else "qwen3_5",
+        "num_hidden_layers": layers,
+        "hidden_size": width,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "linear_num_value_heads": value_heads,
+        "vocab_size": synthetic_vocabulary.SIZE,
+        "max_position_embeddings": 262_144,
+        "rope_theta": 1e7,
+    } | rest
+
+
+_EXPERTS = {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
+SHAPES = {
+    "0.8B": _shape(24, 1024, 8, 2, 16, intermediate_size=3584, tie_word_embeddings=True),
+    "27B": _shape(64, 5120, 24, 4, 48, intermediate_size=17408),
+    "35B-A3B": _shape(40, 2048, 16, 2, 32, num_experts=256, num_experts_per_tok=8, **_EXPERTS),
+}
+
+
+def describe(shape: str, mix: str, layers: int | None = None) -> tuple[gguf.GGUFWriter, list[tuple[Weight, str]]]:
+    """The model's keys, and its tensors with their types."""
+    for kind, name, known in [("shape", shape, list(SHAPES)), ("mix", mix, list(DENSE))]:
+        if name not in known:
+            raise ModelError(f"there is no {kind} {name!r}; known: {', '.join(known)}")
+    config, depth = SHAPES[shape], SHAPES[shape]["num_hidden_layers"]
+    if not 4 <= (layers := depth if layers is None else layers) <= depth:
+        raise ModelError(f"the {shape} can be cut to between 4 layers, the first with attention, and {depth}")
+    architecture, list_weights = ARCHITECTURES[config["model_type"]]
+    writer = gguf.GGUFWriter(None, architecture)
+    writer.add_name(f"synthetic-{shape}-{layers}L-{mix}")
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    listed = list_weights(writer, Config(Path(shape), config | {"num_hidden_layers": layers}))
+    weights = [weight for weight in listed if weight.name != HEAD or not config.get("tie_word_embeddings")]
+    types = assign_types(weights, (MOE if "num_experts" in config else DENSE)[mix])
+    return writer, [(weight, types[weight.name]) for weight in weights]
+
+
+def write(path: Path, shape: str, mix: str, layers: int | None = None) -> None:
+    """Writes the whole model, or one of so many layers. The same arguments give the same file."""
+    writer, tensors = describe(shape, mix, layers)
+    synthetic_vocabulary.add_vocabulary(writer)
+    tied = SHAPES[shape].get("tie_word_embeddings", False)
+    contents = [
+        (weight, gguf.GGMLQuantizationType[type], random_tensor(weight, type, seed, tied))
+        for seed, (weight, type) in enumerate(tensors)
+    ]
+    write_gguf(writer, Path(path), contents, "Generating")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("path", type=Path)
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("mix", choices=DENSE)
+    parser.add_argument("--layers", type=int, help="cut the model to so many layers")
+    try:
+        write(**vars(parser.parse_args()))
+    except ModelError as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()
