@@ -108,9 +108,7 @@ def main() -> None:
             parser.error(f"{name} is neither a file nor one of {', '.join(MODELS)}")
 
     print(f"{processor()}, {args.threads} threads, median of {args.rounds} rounds, tokens a second\n")
-    print(
-        "| Model | Prefill | llama.cpp | Ratio | Decode | llama.cpp | Ratio | Bandwidth | Start | Memory over the file |"
-    )
+    print("| Model | Prefill | llama.cpp | Ratio | Decode | llama.cpp | Ratio | Bandwidth | Start | Extra memory |")
     print("|---" * 10 + "|", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         program = Path(folder) / "bandwidth"

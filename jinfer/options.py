@@ -16,6 +16,7 @@ MAX_CONTEXT = 1 << 24
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 4096
 MAX_LOGPROBS = 100
+KV_TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0")
 
 
 def cache_folder() -> Path:
@@ -86,7 +87,8 @@ TEXT = Kind("text or a path", lambda value: _require(isinstance(os.fspath(value)
 SWITCH = Kind("true or false", lambda value: _require(isinstance(value, bool), value), _parse_switch)
 STOPS = Kind(f"up to {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH:,} characters", _check_stops, repeats=True)
 BIASES = Kind("token ids with biases (a mapping; as a flag, ID+BIAS or ID-BIAS)", _check_biases, _parse_bias, True)
-KV_TYPE = choice("f32", "f16", "bf16")
+KV_TYPE = choice(*KV_TYPES)
+MEBIBYTES = integer(0, 1 << 30)
 
 
 @dataclass(frozen=True)
@@ -100,11 +102,13 @@ class Option:
 
     @property
     def flags(self) -> list[str]:
-        return sorted([*self.aliases, "--" + self.name.replace("_", "-")], key=lambda flag: flag.startswith("--"))
+        """A switch that is on by default has the flag that turns it off."""
+        own = ("--no-" if self.default is True else "--") + self.name.replace("_", "-")
+        return sorted([*self.aliases, own], key=lambda flag: flag.startswith("--"))
 
     @property
     def keywords(self) -> list[str]:
-        return [flag[2:].replace("-", "_") for flag in self.flags if flag.startswith("--")]
+        return [self.name, *(alias[2:].replace("-", "_") for alias in self.aliases if alias.startswith("--"))]
 
     def check(self, value: Any) -> Any:
         try:
@@ -147,8 +151,14 @@ class Group:
 
     def take(self, keywords: dict[str, Any]) -> Self:
         """A copy with this group's options removed from `keywords` and applied."""
-        given = [(option, keywords.pop(key, None)) for option in self.options() for key in option.keywords]
-        return dataclasses.replace(self, **{o.name: o.check(value) for o, value in given if value is not None})
+        changes = {}
+        for option in self.options():
+            given = {key: value for key in option.keywords if (value := keywords.pop(key, None)) is not None}
+            if len(given) > 1:
+                raise RequestError(f"{' and '.join(given)} are the same option; give one")
+            for value in given.values():
+                changes[option.name] = option.check(value)
+        return dataclasses.replace(self, **changes)
 
 
 def refuse_unknown(keywords: Mapping[str, Any], groups: Sequence[type[Group]]) -> None:
@@ -182,13 +192,31 @@ class ModelOptions(Group):
 class EngineOptions(Group):
     """Engine"""
 
-    ctx_size: int = option(
-        0, integer(0, MAX_CONTEXT), "tokens in the shared KV pool; 0 is the trained length", "-c", env="CTX_SIZE"
-    )
+    ctx_size: int | None = option(
+        None, integer(0, MAX_CONTEXT), "tokens in the shared pool; 0 is the trained length, and unset as much of that "
+        "as fits", "-c", env="CTX_SIZE",
+    )  # fmt: skip
     parallel: int = option(4, integer(1, 256), "sequences that run at once", "-np", env="N_PARALLEL")
     ubatch_size: int = option(512, integer(1, 16384), "most tokens in one step", "-ub", env="UBATCH")
     cache_type_k: str = option("f16", KV_TYPE, "type of the cached keys", "-ctk", env="CACHE_TYPE_K")
     cache_type_v: str = option("f16", KV_TYPE, "type of the cached values", "-ctv", env="CACHE_TYPE_V")
+    fit_target: int = option(1024, MEBIBYTES, "MiB that the plan leaves free", "-fitt", env="FIT_TARGET")
+    fit_ctx: int = option(
+        4096, integer(1, MAX_CONTEXT), "the least that an unset context shrinks to", "-fitc", env="FIT_CTX"
+    )
+    cache_ram: int | None = option(
+        None, integer(-1, 1 << 30), "MiB of host memory for displaced prompts; -1 is all that is free, and unset up to "
+        "8192", "-cram", env="CACHE_RAM",
+    )  # fmt: skip
+    checkpoint_ram: int | None = option(None, MEBIBYTES, "MiB for snapshots of recurrent state; unset is up to 1024")
+    ctx_checkpoints: int = option(32, integer(0, 4096), "most snapshots on the device", "-ctxcp", env="CTX_CHECKPOINTS")
+    checkpoint_min_step: int = option(
+        8192,
+        integer(32, MAX_CONTEXT),
+        "tokens between snapshots in a long prompt",
+        "-cms",
+        env="CHECKPOINT_MIN_SPACING_NT",
+    )
 
 
 @dataclass(frozen=True)
@@ -220,6 +248,7 @@ class Sampling(Group):
     temperature: float = option(0.8, number(0, 1e6), "applied last; 0 is greedy", "--temp", env="TEMPERATURE")
     seed: int = option(-1, integer(-1, 2**64 - 1), "the same seed gives the same reply; -1 is random", "-s")
     stop: tuple[str, ...] = option((), STOPS, "end the reply before this text")
+    cache_prompt: bool = option(True, SWITCH, "the flag, or False, bypasses the prefix cache", env="CACHE_PROMPT")
     logprobs: int | None = option(
         None, integer(0, MAX_LOGPROBS), "report each token's log-probability, with so many alternatives"
     )

@@ -1,1 +1,1 @@
-"""Bookkeeping of the KV pool's pages."""
+"""Bookkeeping of pages and recurrent state, and the prefix cache over them."""

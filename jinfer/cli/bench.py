@@ -1,8 +1,8 @@
 """`jinfer bench`: times what a user gets, through the engine with sampling and detokenizing."""
 
 import json
+import random
 import statistics
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import jinfer
@@ -16,7 +16,7 @@ class Bench(Group):
 
     n_prompt: int = option(512, integer(0, MAX_CONTEXT), "tokens to prefill; 0 leaves prefill out", "-p")
     n_gen: int = option(128, integer(0, MAX_CONTEXT), "tokens to decode; 0 leaves decoding out", "-n")
-    n_depth: int = option(0, integer(0, MAX_CONTEXT), "tokens in the context before decoding starts", "-d")
+    n_depth: int = option(0, integer(0, MAX_CONTEXT), "tokens in the context before each test", "-d")
     repetitions: int = option(3, integer(1, 1000), "runs of each test", "-r")
     json: bool = option(False, SWITCH, "print each run's tokens a second as JSON")
 
@@ -27,25 +27,30 @@ GROUPS = Bench, ModelOptions, EngineOptions
 def run(arguments: list[str]) -> None:
     keywords = Parser("bench", "Measures tokens a second.", GROUPS).keywords(arguments)
     bench = Bench().take(keywords)
-    keywords.setdefault("ctx_size", max(bench.n_prompt, bench.n_depth + bench.n_gen + 1) + 2)
+    needed = bench.n_depth + max(bench.n_prompt, bench.n_gen + 1, 32) + 2
+    keywords = {"ctx_size": needed, "cache_ram": 0} | keywords
     llm = jinfer.LLM(**keywords, ignore_eos=True, seed=0)
-    words = llm.tokenize("The quick brown fox jumps over the lazy dog, and then it rests. ")
+    if llm.plan.context < needed:
+        raise jinfer.RequestError(f"these tests need a context of {needed} tokens, not {llm.plan.context}")
+    rng = random.Random(0)
 
-    def timed(prompt: int, reply: int) -> "jinfer.Reply":
-        done = llm.generate((words * (prompt // len(words) + 1))[:prompt], max_tokens=reply)
-        if done.usage.completion_tokens < reply:
-            raise jinfer.RequestError(f"{prompt + reply} tokens do not fit a context of {keywords['ctx_size']}")
-        return done
+    def fresh(count: int) -> list[int]:
+        return rng.choices(range(llm.plan.config.vocab_size), k=count)
 
-    tests: dict[str, tuple[int, Callable[[], float]]] = {
-        "prefill": (bench.n_prompt, lambda: timed(bench.n_prompt, 1).timings.prompt_per_second),
-        "decode": (bench.n_gen, lambda: timed(bench.n_depth + 1, bench.n_gen + 1).timings.predicted_per_second),
-    }
-    timed(1, 2)  # brings the weights into memory
-    rates = {name: [test() for _ in range(bench.repetitions)] for name, (tokens, test) in tests.items() if tokens}
+    def rate(test: str) -> float:
+        """The prefix cache supplies the depth."""
+        if test == "prefill":
+            return llm.generate(depth + fresh(bench.n_prompt), max_tokens=1).timings.prompt_per_second
+        return llm.generate(depth + fresh(1), max_tokens=bench.n_gen + 1).timings.predicted_per_second
+
+    llm.generate(fresh(32), max_tokens=2)  # brings the weights into memory
+    if depth := fresh(bench.n_depth):
+        llm.generate(depth, max_tokens=0)
+    tests = {test: tokens for test, tokens in {"prefill": bench.n_prompt, "decode": bench.n_gen}.items() if tokens}
+    rates = {test: [rate(test) for _ in range(bench.repetitions)] for test in tests}
     if bench.json:
         print(json.dumps(rates))
         return
-    for name, runs in rates.items():
+    for test, runs in rates.items():
         spread = f"{min(runs):.1f} to {max(runs):.1f}"
-        print(f"{name:<8}{tests[name][0]:>6} tokens {statistics.median(runs):>9.1f} tokens/s  ({spread})")
+        print(f"{test:<8}{tests[test]:>6} tokens {statistics.median(runs):>9.1f} tokens/s  ({spread})")

@@ -72,7 +72,7 @@ def _answer(llm: "jinfer.LLM", messages: list[dict[str, str]]) -> dict[str, str]
     assert delta.reply
     timings, note = delta.reply.timings, "; cut at the token limit" if delta.finish_reason == "length" else ""
     print(
-        f"[prompt: {timings.prompt_n} tokens, {timings.prompt_per_second:.1f}/s; "
+        f"[prompt: {timings.cache_n} tokens cached, {timings.prompt_n} computed, {timings.prompt_per_second:.1f}/s; "
         f"reply: {timings.predicted_n} tokens, {timings.predicted_per_second:.1f}/s{note}]",
         file=sys.stderr,
     )

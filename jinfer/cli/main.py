@@ -14,6 +14,7 @@ from jinfer.errors import JinferError, RequestError
 COMMANDS = {
     "chat": "one reply, or a conversation",
     "convert": "a safetensors repository or folder to GGUF",
+    "plan": "how much memory a model would take",
     "bench": "the speed of prefill and decode",
     "perplexity": "the quality of a model on a text",
 }

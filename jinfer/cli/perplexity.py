@@ -32,12 +32,11 @@ def run(arguments: list[str]) -> None:
     from rich.console import Console
     from rich.progress import track
 
-    from jinfer.engine.engine import Engine
-    from jinfer.engine.loading import open_model
+    from jinfer.engine.loading import start_engine
     from jinfer.engine.scoring import surprisals
 
-    engine = Engine(open_model(ModelOptions().take(keywords)), options)
-    tokenizer, size = engine.model.tokenizer, engine.context
+    engine = start_engine(ModelOptions().take(keywords), options)
+    tokenizer, size = engine.model.tokenizer, engine.plan.context
     tokens = tokenizer.encode(text, add_special=True, parse_special=False)
     if size < 5:
         raise RequestError(f"a chunk of {size} tokens is too short to score; raise --ctx-size")

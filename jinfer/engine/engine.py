@@ -12,28 +12,34 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
+from jinfer.cache.landmarks import landmarks
+from jinfer.cache.prefix import PrefixCache
+from jinfer.cache.shelf import Shelf, Spill
 from jinfer.engine.compilation import cached_compilation
 from jinfer.engine.request import Event, FinishReason, Logits, Logprob, Progress, Request
-from jinfer.engine.runner import MIDDLE_BUCKET, Runner
+from jinfer.engine.runner import Runner
 from jinfer.engine.sampler import Sampler
 from jinfer.engine.scheduler import Scheduler, Sequence, Work
 from jinfer.errors import JinferError, RequestError
 from jinfer.models.model import Model
 from jinfer.ops.batch import Chunk
 from jinfer.ops.pool import PAGE_TOKENS
-from jinfer.options import MAX_CONTEXT, EngineOptions
+from jinfer.placement.plan import LOGIT_ROWS, Plan
 
 log = logging.getLogger(__name__)
 
 
 class Engine:
-    def __init__(self, model: Model, options: EngineOptions) -> None:
-        self.model = model
-        self.context = options.ctx_size or min(model.config.context_length, MAX_CONTEXT)
-        options = dataclasses.replace(options, ctx_size=self.context)
+    def __init__(self, model: Model, plan: Plan) -> None:
+        self.model, self.plan = model, plan
         with cached_compilation():
-            self._runner, self._sampler = Runner(model, options), Sampler(model, options)
-        self._scheduler = Scheduler(options.parallel, self._runner.pages, PAGE_TOKENS, options.ubatch_size)
+            self._runner, self._sampler = Runner(model, plan), Sampler(model, plan)
+        spill, slots = Spill(plan.cache_ram_bytes), plan.parallel
+        snapshots = (
+            Shelf(range(slots, slots + plan.snapshots), self._runner.states, spill) if plan.state_bytes else None
+        )
+        cache = PrefixCache(PAGE_TOKENS, Shelf(range(plan.pages), self._runner.pools, spill), snapshots)
+        self._scheduler = Scheduler(slots, plan.step_tokens, cache, self._start)
         self._inbox: queue.SimpleQueue[Sequence | None] = queue.SimpleQueue()
         self._door = threading.Lock()  # nothing enters the inbox once `_stopped` is set
         self._stopped: str | None = None
@@ -45,9 +51,9 @@ class Engine:
         count, vocab_size = len(request.prompt), self.model.config.vocab_size
         if not count:
             raise RequestError("the prompt is empty")
-        if count + (request.logits_from is None) > self.context:
+        if count + (request.logits_from is None) > self.plan.context:
             raise RequestError(
-                f"the prompt ({count} tokens) exceeds the available context size ({self.context} tokens, "
+                f"the prompt ({count} tokens) exceeds the available context size ({self.plan.context} tokens, "
                 "which must hold the reply too); raise ctx_size (-c) or shorten it"
             )
         for token in itertools.chain(request.prompt, (token for token, _ in request.sampling.logit_bias)):
@@ -63,7 +69,11 @@ class Engine:
         if request.sampling.seed < 0:
             sampling = dataclasses.replace(request.sampling, seed=secrets.randbits(64))
             request = dataclasses.replace(request, sampling=sampling)
+        count, step = len(request.prompt), self.plan.snapshot_step
         sequence = Sequence(request, deliver, list(request.prompt))
+        sequence.reported = count if request.logits_from is None else request.logits_from
+        if self.plan.snapshots and sequence.shares:
+            sequence.marks = landmarks(request.prompt, self.model.tokenizer) | set(range(step, count, step))
         with self._door:
             if self._stopped:
                 raise JinferError(self._stopped)
@@ -91,7 +101,7 @@ class Engine:
             self._receive()
         for sequence in [*self._scheduler.running, *self._scheduler.waiting]:
             sequence.deliver(JinferError(reason))
-        del self._runner, self._sampler
+        del self._runner, self._sampler, self._scheduler
 
     def _receive(self) -> bool:
         """Takes in new requests, and waits for one if there is no work. False means that the engine should end."""
@@ -101,12 +111,15 @@ class Engine:
             self._scheduler.add(sequence)
         return True
 
+    def _start(self, sequence: Sequence) -> None:
+        sequence.started = sequence.started or time.perf_counter()
+        self._sampler.start(sequence.slot, sequence.request.sampling, sequence.tokens)
+
     def _run(self, step: list[Work]) -> None:
-        for sequence, start, _ in step:
-            if start == 0:
-                sequence.started = sequence.started or time.perf_counter()
-                self._sampler.start(sequence.slot, sequence.request.sampling, sequence.tokens)
-        hidden = self._runner.forward([Chunk(s.tokens[start:end], start, s.pages) for s, start, end in step])
+        hidden = self._runner.forward(
+            [Chunk(s.tokens[start:end], start, s.lease.places, s.slot) for s, start, end in step]
+        )
+        self._scheduler.complete(step)
 
         drawing, rows, row = [], [], 0
         for work in step:
@@ -129,13 +142,10 @@ class Engine:
 
     def _report_logits(self, work: Work, hidden: jax.Array, row: int) -> None:
         sequence, start, end = work
-        if (first := sequence.request.logits_from) is None:
-            return
-        # A sequence that was preempted passes some positions a second time.
-        positions = range(max(start, first, sequence.furthest), min(end, len(sequence.request.prompt)))
-        sequence.furthest = max(sequence.furthest, end)
-        for index in range(0, len(positions), MIDDLE_BUCKET):
-            rows = [row + position - start for position in positions[index : index + MIDDLE_BUCKET]]
+        positions = range(max(start, sequence.reported), min(end, len(sequence.request.prompt)))
+        sequence.reported += len(positions)
+        for index in range(0, len(positions), LOGIT_ROWS):
+            rows = [row + position - start for position in positions[index : index + LOGIT_ROWS]]
             sequence.deliver(Logits(np.asarray(self._runner.logits(hidden, rows))[: len(rows)]))
 
     def _accept(self, sequence: Sequence, token: int, logprob: Logprob | None) -> None:
@@ -145,7 +155,7 @@ class Engine:
             return
         sequence.tokens.append(token)
         count, request = len(sequence.tokens), sequence.request
-        full = count == self.context or count - len(request.prompt) == request.sampling.max_tokens
+        full = count == self.plan.context or count - len(request.prompt) == request.sampling.max_tokens
         self._report(
             sequence, token, logprob, "stop" if token in self.model.tokenizer.end_ids else "length" if full else None
         )
@@ -153,4 +163,5 @@ class Engine:
     def _report(self, sequence: Sequence, token: int | None, logprob: Logprob | None, end: FinishReason | None) -> None:
         if end:
             self._scheduler.release(sequence)
-        sequence.deliver(Progress(token, logprob, end, time.perf_counter() - (sequence.started or 0)))
+        seconds = time.perf_counter() - (sequence.started or 0)
+        sequence.deliver(Progress(token, logprob, end, seconds, sequence.cached or 0))

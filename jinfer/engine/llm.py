@@ -11,7 +11,7 @@ import numpy as np
 
 from jinfer.engine.engine import Engine
 from jinfer.engine.events import deltas
-from jinfer.engine.loading import open_model, suggested_sampling
+from jinfer.engine.loading import start_engine, suggested_sampling
 from jinfer.engine.reply import Delta, Reply, ReplyBuilder
 from jinfer.engine.request import Request
 from jinfer.engine.scoring import logit_rows
@@ -38,12 +38,12 @@ class LLM:
         template = read_text(template_file) if template_file else None
         Sampling().take(dict(options))  # a bad value is refused before any download
 
-        loaded = open_model(model_options)
-        self._tokenizer = loaded.tokenizer
-        self._template = ChatTemplate.of(loaded.header, loaded.tokenizer, template)
-        self._sampling = suggested_sampling(loaded.header).take(options)
-        self._open: Engine | None = Engine(loaded, engine_options)
-        self._close = weakref.finalize(self, self._open.close)
+        engine = start_engine(model_options, engine_options)
+        self._open: Engine | None = engine
+        self._close = weakref.finalize(self, engine.close)
+        self.plan, self._tokenizer = engine.plan, engine.model.tokenizer
+        self._template = ChatTemplate.of(engine.model.header, self._tokenizer, template)
+        self._sampling = suggested_sampling(engine.model.header).take(options)
 
     def chat(
         self, messages: Messages, *, chat_template_kwargs: Mapping[str, Any] | None = None, **sampling: Any

@@ -1,13 +1,19 @@
-"""From a name and keywords to a model."""
+"""From a name and keywords to a model, or to an engine."""
 
+import logging
 import os
 from typing import Any
 
+from jinfer.engine.engine import Engine
 from jinfer.errors import RequestError
 from jinfer.hub.resolve import resolve
 from jinfer.models.model import Model, load_model
-from jinfer.options import ModelOptions, Sampling, refuse_unknown
+from jinfer.options import EngineOptions, ModelOptions, Sampling, refuse_unknown
+from jinfer.placement.devices import default_device
+from jinfer.placement.plan import make_plan
 from jinfer.weights.header import Header, read_header
+
+log = logging.getLogger(__name__)
 
 _SUGGESTED = {
     "top_k": "top_k",
@@ -22,11 +28,24 @@ _SUGGESTED = {
 def load(model: str | os.PathLike[str] | None = None, **options: Any) -> Model:
     """Loads a GGUF file, a folder or a hub name as a pure function. The keywords are the model options."""
     refuse_unknown(options, [ModelOptions])
-    return open_model(ModelOptions().take({**options, "model": model}))
+    settings = ModelOptions().take({**options, "model": model})
+    return load_model(find_header(settings), settings)
 
 
-def open_model(options: ModelOptions) -> Model:
-    return load_model(read_header(resolve(options.model, options.hf_repo, offline=options.offline)), options)
+def find_header(options: ModelOptions) -> Header:
+    return read_header(resolve(options.model, options.hf_repo, offline=options.offline))
+
+
+def start_engine(model_options: ModelOptions, options: EngineOptions) -> Engine:
+    header = find_header(model_options)
+    plan = make_plan(header, default_device(), options)
+    if options.ctx_size is None and plan.context < plan.config.context_length:
+        log.warning(
+            "the context is %d tokens, since the trained %d do not fit", plan.context, plan.config.context_length
+        )
+    if not plan.weights_fit:
+        log.warning("the weights do not all fit in memory, so they are read from the file as they are needed")
+    return Engine(load_model(header, model_options), plan)
 
 
 def suggested_sampling(header: Header) -> Sampling:

@@ -12,6 +12,7 @@ from jinfer.text.tokenizer import Tokenizer
 class Usage:
     prompt_tokens: int
     completion_tokens: int
+    cached_tokens: int  # counted in `prompt_tokens` too
 
     @property
     def total_tokens(self) -> int:
@@ -22,7 +23,8 @@ class Usage:
 class Timings:
     """The prompt's time runs up to the first token, so the decoding rate counts the tokens after that one."""
 
-    prompt_n: int
+    cache_n: int
+    prompt_n: int  # only those that were computed
     prompt_ms: float
     predicted_n: int
     predicted_ms: float
@@ -87,18 +89,19 @@ class ReplyBuilder:
         self._deltas.append(Delta(text, reasoning, token_ids, logprobs))
         if not finish_reason:
             return self._deltas[-1]
-        self.reply = self._whole(finish_reason, event.seconds)
+        self.reply = self._whole(finish_reason, event)
         return Delta(text, reasoning, token_ids, logprobs, finish_reason, self.reply)
 
-    def _whole(self, finish_reason: FinishReason, seconds: float) -> Reply:
+    def _whole(self, finish_reason: FinishReason, last: Progress) -> Reply:
         token_ids = [token for delta in self._deltas for token in delta.token_ids]
         prompt, predicted = len(self.request.prompt), len(token_ids)
+        prompt_ms, predicted_ms = 1000 * self._prompt_seconds, 1000 * (last.seconds - self._prompt_seconds)
         return Reply(
             text="".join(delta.text for delta in self._deltas),
             reasoning="".join(delta.reasoning for delta in self._deltas),
             token_ids=token_ids,
             logprobs=[logprob for delta in self._deltas for logprob in delta.logprobs],
             finish_reason=finish_reason,
-            usage=Usage(prompt, predicted),
-            timings=Timings(prompt, 1000 * self._prompt_seconds, predicted, 1000 * (seconds - self._prompt_seconds)),
+            usage=Usage(prompt, predicted, last.cached),
+            timings=Timings(last.cached, prompt - last.cached, prompt_ms, predicted, predicted_ms),
         )

@@ -44,6 +44,7 @@ class Progress:
     logprob: Logprob | None
     finish_reason: FinishReason | None
     seconds: float  # since the engine began on the prompt
+    cached: int  # tokens of the prompt that were not computed
 
 
 # A request ends with an error, or with progress that has a finish reason.

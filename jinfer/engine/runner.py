@@ -1,4 +1,4 @@
-"""The model's compiled programs, and the pool that they work on."""
+"""The model's compiled programs, and the pool and the recurrent state that they work on."""
 
 import bisect
 import functools
@@ -7,60 +7,69 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from jinfer.models.decoder import reserve_cache, trunk
-from jinfer.models.layers import Head, head
+from jinfer.engine.storage import DeviceStorage
+from jinfer.models.decoder import Cache, trunk
+from jinfer.models.layers import Head
 from jinfer.models.model import Model
 from jinfer.ops.batch import Array, Batch, Chunk, Rows, pack
-from jinfer.ops.pool import pages_for
-from jinfer.options import EngineOptions
+from jinfer.ops.buffers import reserve
+from jinfer.placement.plan import LOGIT_ROWS, Plan
 
-MIDDLE_BUCKET = 64
+Arrays = list[jax.Array]
 
 
-def _logits(weights: Head, rows: Rows, hidden: jax.Array, chosen: Array) -> jax.Array:
-    return head(weights, rows, hidden[chosen])
+@jax.jit
+def _logits(head: Head, rows: Rows, hidden: jax.Array, chosen: Array) -> jax.Array:
+    return head(hidden[chosen], rows)
 
 
 class Runner:
-    """Every program is compiled here, once for each bucket of token counts. Kernels skip the padding."""
+    """Every program is compiled here, once for each bucket of token counts."""
 
-    def __init__(self, model: Model, options: EngineOptions) -> None:
-        self._model, self._slots = model, options.parallel
-        self.pages = pages_for(options.ctx_size)
-        types = options.cache_type_k, options.cache_type_v
-        cache = jax.jit(functools.partial(reserve_cache, model.config, self.pages, types, model.backend))()
+    def __init__(self, model: Model, plan: Plan) -> None:
+        self._model, self._plan = model, plan
+        cache = jax.jit(functools.partial(reserve, plan.cache_shapes(), model.backend))()
 
         # The large trees cross into the program as flat lists: walking them at each step costs a small model 5%.
         self._weights, params_tree = jax.tree.flatten(model.params)
-        self._pools, cache_tree = jax.tree.flatten(cache)
+        (pools, pools_tree), (states, states_tree) = jax.tree.flatten(cache.pools), jax.tree.flatten(cache.states)
+        self.pools, self.states = DeviceStorage(pools, model.backend), DeviceStorage(states, model.backend)
 
-        @functools.partial(jax.jit, donate_argnames="pools")
-        def step(weights: list[jax.Array], pools: list[jax.Array], batch: Batch) -> tuple[jax.Array, list[jax.Array]]:
-            hidden, cache = trunk(params_tree.unflatten(weights), cache_tree.unflatten(pools), batch)
-            return hidden, jax.tree.leaves(cache)
+        @functools.partial(jax.jit, donate_argnames=("pools", "states"))
+        def step(weights: Arrays, pools: Arrays, states: Arrays, batch: Batch) -> tuple[jax.Array, Arrays, Arrays]:
+            cache = Cache(jax.tree.unflatten(pools_tree, pools), jax.tree.unflatten(states_tree, states))
+            hidden, cache = trunk(jax.tree.unflatten(params_tree, weights), cache, batch)
+            return hidden, jax.tree.leaves(cache.pools), jax.tree.leaves(cache.states)
 
-        sizes = options.parallel, MIDDLE_BUCKET, options.ubatch_size
-        self._buckets = sorted({min(size, options.ubatch_size) for size in sizes})
+        # Native kernels skip the padding, so it costs them only memory; the reference computes it.
+        sizes = [plan.parallel, plan.step_tokens] + ([64] if model.slow_formats else [])
+        self._buckets = sorted({min(size, plan.step_tokens) for size in sizes})
         self._trunks, self._heads = {}, {}
         for size in self._buckets:
-            batch = pack([], size, self._slots, self.pages, model.backend)
-            self._trunks[size] = step.lower(self._weights, self._pools, batch).compile()
+            batch = self._pack([], size)
+            self._trunks[size] = step.lower(self._weights, pools, states, batch).compile()
             hidden = jax.ShapeDtypeStruct((size, model.config.width), np.float32)
-            for width in {self._slots, max(self._slots, min(size, MIDDLE_BUCKET))}:
-                lowered = jax.jit(_logits).lower(model.params.head, batch.rows, hidden, np.zeros(width, np.int32))
-                self._heads[size, width] = lowered.compile()
+            for width in {self._width(1), self._width(min(size, LOGIT_ROWS))}:
+                chosen = np.zeros(width, np.int32)
+                self._heads[size, width] = _logits.lower(model.params.head, batch.rows, hidden, chosen).compile()
 
     def forward(self, chunks: Sequence[Chunk]) -> jax.Array:
         """The hidden states of the chunks' tokens, one after the other, then padding."""
         size = self._buckets[bisect.bisect_left(self._buckets, sum(len(chunk.tokens) for chunk in chunks))]
-        batch = pack(chunks, size, self._slots, self.pages, self._model.backend)
-        hidden, self._pools = self._trunks[size](self._weights, self._pools, batch)
+        hidden, self.pools.arrays, self.states.arrays = self._trunks[size](
+            self._weights, self.pools.arrays, self.states.arrays, self._pack(chunks, size)
+        )
         return hidden
 
     def logits(self, hidden: jax.Array, rows: Sequence[int]) -> jax.Array:
-        """The logits of some rows, padded: to the number of slots if that is enough, else to at most MIDDLE_BUCKET."""
-        width = self._slots if len(rows) <= self._slots else min(len(hidden), MIDDLE_BUCKET)
-        chosen = np.zeros(width, np.int32)
+        """The logits of some rows, padded to the number of slots if that is enough, and else to LOGIT_ROWS."""
+        chosen = np.zeros(self._width(len(rows)), np.int32)
         chosen[: len(rows)] = rows
         count = Rows(np.array(len(rows), np.int32), self._model.backend)
-        return self._heads[len(hidden), width](self._model.params.head, count, hidden, chosen)
+        return self._heads[len(hidden), len(chosen)](self._model.params.head, count, hidden, chosen)
+
+    def _width(self, rows: int) -> int:
+        return self._plan.parallel if rows <= self._plan.parallel else LOGIT_ROWS
+
+    def _pack(self, chunks: Sequence[Chunk], size: int) -> Batch:
+        return pack(chunks, size, self._plan.parallel, self._plan.pages, self._model.backend)

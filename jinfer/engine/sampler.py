@@ -1,4 +1,4 @@
-"""The sampler's programs, and its state on the device: one slot for each running sequence."""
+"""The sampler's program, and its state on the device: one slot for each running sequence."""
 
 import dataclasses
 import functools
@@ -8,44 +8,40 @@ import jax
 import numpy as np
 
 from jinfer.engine.request import Logprob
+from jinfer.engine.storage import DeviceStorage
 from jinfer.models.model import Model
-from jinfer.ops.sample import SETTINGS, Slots, sample
-from jinfer.options import EngineOptions, Sampling
-
-
-def _install(slots: Slots, slot: jax.Array, new: Slots) -> Slots:
-    return jax.tree.map(lambda rows, row: rows.at[slot].set(row), slots, new)
+from jinfer.ops.buffers import reserve
+from jinfer.ops.sample import SETTINGS, Samples, Slots, sample
+from jinfer.options import Sampling
+from jinfer.placement.plan import Plan
 
 
 class Sampler:
-    def __init__(self, model: Model, options: EngineOptions) -> None:
+    def __init__(self, model: Model, plan: Plan) -> None:
         self._end_ids = list(model.tokenizer.end_ids)
-        self._vocab_size, self._context, count = model.config.vocab_size, options.ctx_size, options.parallel
-        blank = self._slot_for(Sampling(seed=0), [])
-        self._slots = jax.tree.map(lambda row: jax.numpy.array(np.stack([row] * count)), blank)
+        self._vocab_size, self._context, count = model.config.vocab_size, plan.context, plan.parallel
+        shapes = [jax.ShapeDtypeStruct((count, *row.shape), row.dtype) for row in self._slot_for(Sampling(seed=0), [])]
+        self._slots = DeviceStorage(jax.jit(functools.partial(reserve, shapes, model.backend))(), model.backend)
         self._logprobs: list[int | None] = [None] * count
 
-        def draw(logits: jax.Array, draws: jax.Array, slots: Slots) -> tuple[object, Slots]:
-            samples, history = sample(logits, draws, slots, model.backend)
-            return samples, slots.replace(history=history)
+        @functools.partial(jax.jit, donate_argnames="slots")
+        def draw(logits: jax.Array, draws: jax.Array, slots: list[jax.Array]) -> tuple[Samples, list[jax.Array]]:
+            samples, history = sample(logits, draws, Slots(*slots), model.backend)
+            return samples, [*slots[:-1], history]
 
         logits = jax.ShapeDtypeStruct((count, self._vocab_size), np.float32)
-        donating = functools.partial(jax.jit, donate_argnames="slots")
-        self._draw = donating(draw).lower(logits, np.zeros((count, 2), np.int32), self._slots).compile()
-        self._install = donating(_install).lower(self._slots, np.int32(0), blank).compile()
+        self._draw = draw.lower(logits, np.zeros((count, 2), np.int32), self._slots.arrays).compile()
 
     def start(self, slot: int, sampling: Sampling, tokens: Sequence[int]) -> None:
         """Gives a slot to a sequence that has these tokens so far."""
-        self._slots = jax.block_until_ready(
-            self._install(self._slots, np.int32(slot), self._slot_for(sampling, tokens))
-        )
+        self._slots.write(slot, self._slot_for(sampling, tokens))
         self._logprobs[slot] = sampling.logprobs
 
     def draw(self, logits: jax.Array, draws: Sequence[tuple[int, int]]) -> list[tuple[int, Logprob | None]]:
         """One token for each (slot, position), from the leading rows of `logits`; -1 where none can be drawn."""
         padded = np.full((len(logits), 2), -1, np.int32)
         padded[: len(draws)] = draws
-        samples, self._slots = self._draw(logits, padded, self._slots)
+        samples, self._slots.arrays = self._draw(logits, padded, self._slots.arrays)
         tokens = np.asarray(samples.tokens)
         results = []
         for row, (slot, _) in enumerate(draws):
@@ -57,7 +53,8 @@ class Sampler:
             results.append((int(tokens[row, 0]), logprob))
         return results
 
-    def _slot_for(self, sampling: Sampling, tokens: Sequence[int]) -> Slots:
+    def _slot_for(self, sampling: Sampling, tokens: Sequence[int]) -> list[np.ndarray]:
+        """One row of each field of `Slots`."""
         fields = {field.name: getattr(sampling, field.name) for field in dataclasses.fields(sampling)}
         fields["logprobs"] = -1 if sampling.logprobs is None else sampling.logprobs
         fields["seed_high"], fields["seed_low"] = divmod(sampling.seed, 1 << 32)
@@ -68,4 +65,4 @@ class Sampler:
         if sampling.ignore_eos:
             biases[self._end_ids] = -np.inf
         history[: len(tokens)] = tokens
-        return Slots(settings, biases, history)
+        return [settings, biases, history]

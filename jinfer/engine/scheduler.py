@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from jinfer.cache.pages import FreePages
+from jinfer.cache.prefix import Hit, Lease, PrefixCache
 from jinfer.engine.request import Event, Request
 
 
@@ -16,12 +16,22 @@ class Sequence:
     request: Request
     deliver: Callable[[Event], object]
     tokens: list[int]
-    computed: int = 0  # tokens whose keys and values are in the pool
-    furthest: int = 0  # the most that `computed` has been
-    pages: list[int] = field(default_factory=list)
+    marks: set[int] = field(default_factory=set)  # positions at which recurrent state is worth keeping
+    computed: int = 0  # tokens that the pool and the state have taken in
+    reported: int = 0  # prompt tokens whose logits have been sent, or are not wanted
+    cached: int | None = None  # prompt tokens that the cache had at the start
+    lease: Lease = field(default_factory=Lease)
     slot: int = -1
     started: float | None = None
     cancelled: bool = False
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def shares(self) -> bool:
+        return self.request.sampling.cache_prompt
 
 
 class Work(NamedTuple):
@@ -35,59 +45,88 @@ class Work(NamedTuple):
 class Scheduler:
     """First come, first served, with the sequences that are decoding ahead of any prefill.
 
-    When the pool runs out, the newest sequence gives its pages back and later computes its tokens again.
+    When the pool runs out, the newest sequence gives its pages back, and later resumes from what the cache has kept.
     The oldest always goes on, so a sequence that fits the pool alone always finishes.
     """
 
-    def __init__(self, slots: int, pages: int, page_tokens: int, step_tokens: int) -> None:
+    def __init__(
+        self, slots: int, step_tokens: int, cache: PrefixCache, on_admission: Callable[[Sequence], None]
+    ) -> None:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
-        self.free_pages = FreePages(pages)
-        self.free_slots = list(range(slots))
-        self._page_tokens, self._step_tokens = page_tokens, step_tokens
+        self.cache, self.free_slots = cache, list(range(slots))[::-1]
+        self._step_tokens, self._on_admission = step_tokens, on_admission
+        self._starved: Sequence | None = None  # it found too few pages, and none have come back since
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
 
     def next_step(self) -> list[Work]:
-        """Counts the work that it gives as computed. There is none only if no sequence is left."""
+        """There is no work only if no sequence is left."""
         for sequence in [sequence for sequence in self.running if sequence.cancelled]:
             self.release(sequence)
         self._grow()
-        self._admit()
+        while self.waiting and (self.waiting[0].cancelled or self._admit(self.waiting[0])):
+            self.waiting.popleft()
         step, budget = [], self._step_tokens
-        for sequence in sorted(self.running, key=lambda sequence: len(sequence.tokens) - sequence.computed > 1):
-            if count := min(budget, len(sequence.tokens) - sequence.computed):
-                step.append(Work(sequence, sequence.computed, sequence.computed + count))
-                sequence.computed += count
-                budget -= count
+        for sequence in sorted(self.running, key=lambda sequence: sequence.pending > 1):
+            start = sequence.computed
+            end = min(len(sequence.tokens), start + budget, *(mark for mark in sequence.marks if mark > start))
+            if end > start:
+                step.append(Work(sequence, start, end))
+                budget -= end - start
         return step
 
-    def release(self, sequence: Sequence) -> None:
-        self.running.remove(sequence)
-        self.free_pages.give_back(sequence.pages)
-        self.free_slots.append(sequence.slot)
-        sequence.pages, sequence.slot, sequence.computed = [], -1, 0
+    def complete(self, step: list[Work]) -> None:
+        """Records that the step has been given to the device."""
+        for sequence, _, end in step:
+            sequence.computed = end
+            if sequence.shares:
+                self.cache.publish(sequence.lease, sequence.tokens, end)
+                if end in sequence.marks:
+                    self.cache.snapshot(sequence.lease, sequence.tokens, end, sequence.slot)
 
-    def _lacks(self, sequence: Sequence) -> int:
-        return -(-len(sequence.tokens) // self._page_tokens) - len(sequence.pages)
+    def release(self, sequence: Sequence) -> None:
+        if sequence.shares and sequence.computed:
+            self.cache.snapshot(sequence.lease, sequence.tokens, sequence.computed, sequence.slot)
+        self.cache.close(sequence.lease)
+        self.running.remove(sequence)
+        self.free_slots.append(sequence.slot)
+        sequence.lease, sequence.slot, sequence.computed, self._starved = Lease(), -1, 0, None
 
     def _grow(self) -> None:
         index = 0
         while index < len(self.running):
-            sequence = self.running[index]
-            if self._lacks(sequence) <= len(self.free_pages):
-                sequence.pages += self.free_pages.take(self._lacks(sequence))
+            if self.cache.grow(self.running[index].lease, len(self.running[index].tokens)):
                 index += 1
             else:
                 self.waiting.appendleft(self.running[-1])
                 self.release(self.running[-1])
 
-    def _admit(self) -> None:
-        while self.waiting and self.free_slots:
-            if not self.waiting[0].cancelled and self._lacks(self.waiting[0]) > len(self.free_pages):
-                break
-            sequence = self.waiting.popleft()
-            if not sequence.cancelled:
-                sequence.pages, sequence.slot = self.free_pages.take(self._lacks(sequence)), self.free_slots.pop()
-                self.running.append(sequence)
+    def _admit(self, sequence: Sequence) -> bool:
+        if not self.free_slots or sequence is self._starved:
+            return False
+        hit = Hit()
+        if sequence.shares:
+            unreported = sequence.reported < len(sequence.request.prompt)
+            reusable = sequence.tokens[: sequence.reported if unreported else -1]
+            if any(self._will_compute(other, reusable) for other in self.running):
+                return False
+            hit = self.cache.find(reusable)
+        if (lease := self.cache.open(hit, len(sequence.tokens), self.free_slots[-1])) is None:
+            self._starved = sequence
+            return False
+        self.cache.refresh(lease, sequence.tokens, [mark for mark in sequence.marks if mark <= hit.length])
+        if hit.shared >= hit.length + self.cache.page_tokens:  # two prompts part here, so a third may
+            sequence.marks.add(hit.shared)
+        sequence.lease, sequence.slot, sequence.computed = lease, self.free_slots.pop(), hit.length
+        sequence.cached = hit.length if sequence.cached is None else sequence.cached
+        self.running.append(sequence)
+        self._on_admission(sequence)
+        return True
+
+    @staticmethod
+    def _will_compute(other: Sequence, tokens: list[int]) -> bool:
+        """Whether a running prefill is about to put more of `tokens` in the cache, which is worth waiting for."""
+        next_end = other.computed + 1
+        return other.shares and other.pending > 1 and other.tokens[:next_end] == tokens[:next_end]

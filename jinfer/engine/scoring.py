@@ -14,7 +14,9 @@ from jinfer.options import Sampling
 def logit_rows(engine: Engine, tokens: Sequence[int], first: int = 0) -> Iterator[np.ndarray]:
     """The logits of `tokens[first:]`, some rows at a time."""
     events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-    sequence = engine.submit(Request(tuple(tokens), Sampling(max_tokens=0), logits_from=first), events.put)
+    sequence = engine.submit(
+        Request(tuple(tokens), Sampling(max_tokens=0, cache_prompt=False), logits_from=first), events.put
+    )
     try:
         while isinstance(event := events.get(), Logits):
             yield event.rows

@@ -2,7 +2,30 @@
 
 from dataclasses import dataclass
 
-from jinfer.weights.header import Header
+import numpy as np
+
+from jinfer.weights.header import Header, Tensor
+
+MAX_BLOCKS = 4096
+
+
+@dataclass(frozen=True)
+class DeltaSizes:
+    key_heads: int
+    value_heads: int
+    head_size: int
+    taps: int
+
+    @property
+    def channels(self) -> int:
+        return (2 * self.key_heads + self.value_heads) * self.head_size
+
+
+@dataclass(frozen=True)
+class ExpertSizes:
+    count: int
+    used: int
+    width: int
 
 
 @dataclass(frozen=True)
@@ -10,36 +33,64 @@ class Config:
     architecture: str
     vocab_size: int
     context_length: int
-    layers: int
     width: int
-    ffn_width: int
+    ffn_width: int  # of the shared expert, where there are experts
     heads: int
     kv_heads: int
     head_size: int
     norm_epsilon: float
+    recurrent: tuple[bool, ...]  # for each layer: whether it is a delta net, rather than attention
+    draft_blocks: int  # MTP blocks after the layers
+    delta: DeltaSizes | None
+    experts: ExpertSizes | None
+
+    @property
+    def layers(self) -> int:
+        return len(self.recurrent)
 
 
-def read_config(header: Header) -> Config:
+def read_config(header: Header, hybrid: bool = False, mixture: bool = False) -> Config:
     architecture = header.get("general.architecture", str)
 
-    def size(key: str, default: int | None = None) -> int:
-        if (value := header.get(f"{architecture}.{key}", int, default)) <= 0:
-            raise header.error(f"{architecture}.{key} is {value}")
+    def size(key: str, default: int | None = None, least: int = 1, most: int = 2**31 - 1) -> int:
+        if not least <= (value := header.get(f"{architecture}.{key}", int, default)) <= most:
+            raise header.error(f"{architecture}.{key} is {value}, outside {least} to {most:,}")
         return value
 
-    width, heads = size("embedding_length"), size("attention.head_count")
-    config = Config(
+    width, heads, blocks = size("embedding_length"), size("attention.head_count"), size("block_count", most=MAX_BLOCKS)
+    if heads % (kv_heads := size("attention.head_count_kv", heads)):
+        raise header.error(f"{heads} heads cannot share {kv_heads} KV heads evenly")
+    layers = blocks - size("nextn_predict_layers", 0, least=0, most=blocks - 1)
+    recurrent, delta, experts = np.zeros(layers, bool), None, None
+    if hybrid:
+        by_interval = np.arange(1, layers + 1) % size("full_attention_interval", 4) != 0
+        recurrent = header.get(f"{architecture}.attention.recurrent_layers", np.ndarray, by_interval)[:layers]
+        if len(recurrent) < layers:
+            raise header.error(f"attention.recurrent_layers names {len(recurrent)} of {layers} layers")
+        delta = DeltaSizes(
+            *(size(f"ssm.{key}") for key in ("group_count", "time_step_rank", "state_size", "conv_kernel"))
+        )
+    if mixture:
+        count = size("expert_count")
+        experts = ExpertSizes(count, size("expert_used_count", most=count), size("expert_feed_forward_length"))
+    return Config(
         architecture=architecture,
         vocab_size=len(header.get("tokenizer.ggml.tokens", list)),
         context_length=size("context_length"),
-        layers=size("block_count"),
         width=width,
-        ffn_width=size("feed_forward_length"),
+        ffn_width=size("expert_shared_feed_forward_length" if mixture else "feed_forward_length"),
         heads=heads,
-        kv_heads=size("attention.head_count_kv", heads),
+        kv_heads=kv_heads,
         head_size=size("attention.key_length", width // heads),
         norm_epsilon=header.get(f"{architecture}.attention.layer_norm_rms_epsilon", float),
+        recurrent=tuple(map(bool, recurrent)),
+        draft_blocks=blocks - layers,
+        delta=delta,
+        experts=experts,
     )
-    if config.heads % config.kv_heads:
-        raise header.error(f"{config.heads} heads cannot share {config.kv_heads} KV heads evenly")
-    return config
+
+
+def trunk_tensors(header: Header, config: Config) -> list[Tensor]:
+    """The tensors that running the model needs: all but those of MTP blocks."""
+    drafting = tuple(f"blk.{config.layers + index}." for index in range(config.draft_blocks))
+    return [tensor for name, tensor in header.tensors.items() if not name.startswith(drafting)]

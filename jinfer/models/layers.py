@@ -1,4 +1,4 @@
-"""The blocks that architectures share: their weights, how those are named in a file, and what they compute."""
+"""The blocks that architectures share: their weights, what they compute, and how a file names them."""
 
 import jax
 from flax import struct
@@ -14,32 +14,31 @@ from jinfer.ops.rope import Rotation
 
 class Attention(struct.PyTreeNode):
     norm: Norm
-    query: Dense
-    key: Dense
-    value: Dense
+    qkv: list[Dense]
+    head_norms: tuple[Norm, Norm]  # of queries and of keys
     output: Dense
-    query_norm: Norm
-    key_norm: Norm
+    gated: bool = struct.field(pytree_node=False)
+
+    def __call__(self, x: jax.Array, pool: Pool, batch: Batch, rotation: Rotation) -> tuple[jax.Array, Pool]:
+        """x [T, D] -> x + output(softmax(q k' / sqrt(d)) v)"""
+        q, k, v = project(x, self.norm, self.qkv, batch.rows)
+        mixed, pool = attend(q, k, v, self.head_norms, rotation, pool, batch, self.gated)
+        return add_projection(x, mixed, self.output, batch.rows), pool
 
 
-def load_attention(source: Source, prefix: str, head_norms: bool = False) -> Attention:
+def load_attention(source: Source, prefix: str, head_norms: bool = False, gated: bool = False) -> Attention:
     c = source.config
+    queries, keys = c.heads * c.head_size, c.kv_heads * c.head_size
+    q_norm, k_norm = (source.norm(f"{prefix}.attn_{x}_norm", c.head_size) if head_norms else NO_NORM for x in "qk")
     return Attention(
         norm=source.norm(f"{prefix}.attn_norm", c.width),
-        query=source.dense(f"{prefix}.attn_q", c.heads * c.head_size, c.width),
-        key=source.dense(f"{prefix}.attn_k", c.kv_heads * c.head_size, c.width),
-        value=source.dense(f"{prefix}.attn_v", c.kv_heads * c.head_size, c.width),
-        output=source.dense(f"{prefix}.attn_output", c.width, c.heads * c.head_size),
-        query_norm=source.norm(f"{prefix}.attn_q_norm", c.head_size) if head_norms else NO_NORM,
-        key_norm=source.norm(f"{prefix}.attn_k_norm", c.head_size) if head_norms else NO_NORM,
+        qkv=source.denses(
+            prefix, {"attn_q": queries * (1 + gated), "attn_k": keys, "attn_v": keys}, c.width, "attn_qkv"
+        ),
+        head_norms=(q_norm, k_norm),
+        output=source.dense(f"{prefix}.attn_output", c.width, queries),
+        gated=gated,
     )
-
-
-def attention(w: Attention, pool: Pool, batch: Batch, rotation: Rotation, x: jax.Array) -> tuple[jax.Array, Pool]:
-    """x [T, D] -> x + output(softmax(q k' / sqrt(d)) v)"""
-    q, k, v = project(x, w.norm, [w.query, w.key, w.value], batch.rows)
-    mixed, pool = attend(q, k, v, w.query_norm, w.key_norm, rotation, pool, batch)
-    return add_projection(x, mixed, w.output, batch.rows), pool
 
 
 class FeedForward(struct.PyTreeNode):
@@ -48,32 +47,25 @@ class FeedForward(struct.PyTreeNode):
     up: Dense
     down: Dense
 
+    def __call__(self, x: jax.Array, rows: Rows) -> jax.Array:
+        """x [T, D] -> x + down(silu(gate(x)) * up(x))"""
+        return add_projection(x, project_gated(x, self.norm, self.gate, self.up, rows), self.down, rows)
 
-def load_feed_forward(source: Source, prefix: str) -> FeedForward:
+
+def load_feed_forward(source: Source, prefix: str, norm: str = "ffn_norm", suffix: str = "") -> FeedForward:
     c = source.config
     return FeedForward(
-        norm=source.norm(f"{prefix}.ffn_norm", c.width),
-        gate=source.dense(f"{prefix}.ffn_gate", c.ffn_width, c.width),
-        up=source.dense(f"{prefix}.ffn_up", c.ffn_width, c.width),
-        down=source.dense(f"{prefix}.ffn_down", c.width, c.ffn_width),
+        norm=source.norm(f"{prefix}.{norm}", c.width),
+        gate=source.dense(f"{prefix}.ffn_gate{suffix}", c.ffn_width, c.width),
+        up=source.dense(f"{prefix}.ffn_up{suffix}", c.ffn_width, c.width),
+        down=source.dense(f"{prefix}.ffn_down{suffix}", c.width, c.ffn_width),
     )
-
-
-def feed_forward(w: FeedForward, rows: Rows, x: jax.Array) -> jax.Array:
-    """x [T, D] -> x + down(silu(gate(x)) * up(x))"""
-    return add_projection(x, project_gated(x, w.norm, w.gate, w.up, rows), w.down, rows)
-
-
-class Layer(struct.PyTreeNode):
-    mixer: Attention
-    feed_forward: FeedForward
 
 
 class Head(struct.PyTreeNode):
     norm: Norm
     output: Dense
 
-
-def head(w: Head, rows: Rows, x: jax.Array) -> jax.Array:
-    """x [T, D] -> logits [T, V]"""
-    return project(x, w.norm, [w.output], rows)[0]
+    def __call__(self, x: jax.Array, rows: Rows) -> jax.Array:
+        """x [T, D] -> logits [T, V]"""
+        return project(x, self.norm, [self.output], rows)[0]

@@ -8,21 +8,19 @@ import jax
 import jax.numpy as jnp
 
 from jinfer.errors import RequestError
-from jinfer.models import llama, qwen2, qwen3
-from jinfer.models.config import Config, read_config
-from jinfer.models.decoder import Params, reserve_cache, trunk
-from jinfer.models.layers import head
+from jinfer.models.architectures import ARCHITECTURES, config_of
+from jinfer.models.config import Config, trunk_tensors
+from jinfer.models.decoder import Params, cache_shapes, trunk
 from jinfer.models.source import Source
 from jinfer.ops.backend import Backend, choose_backend
 from jinfer.ops.batch import Chunk, pack
+from jinfer.ops.buffers import reserve
 from jinfer.ops.pool import pages_for
 from jinfer.options import ModelOptions
 from jinfer.text.tokenizer import Tokenizer
 from jinfer.weights.header import Header
 
 log = logging.getLogger(__name__)
-
-ARCHITECTURES = {"llama": llama.load_params, "qwen2": qwen2.load_params, "qwen3": qwen3.load_params}
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +33,12 @@ class Model:
     header: Header = field(repr=False)
     backend: Backend
 
+    @property
+    def slow_formats(self) -> list[str]:
+        """The types among the matrices that run through the reference."""
+        formats = {tensor.format for tensor in trunk_tensors(self.header, self.config) if len(tensor.shape) > 1}
+        return sorted(format.name for format in formats if not self.backend.has_kernels(format))
+
     def apply(self, params: Params, token_ids: Any) -> jax.Array:
         """token_ids [T] -> logits [T, V], with keys and values in F32. It works under `jax.jit` and `jax.vmap`."""
         tokens = jnp.asarray(token_ids)
@@ -42,22 +46,19 @@ class Model:
             raise RequestError(f"token ids must be one row of whole numbers, not {tokens.dtype}{list(tokens.shape)}")
         count, pages = len(tokens), pages_for(len(tokens))
         batch = pack([Chunk([0] * count, 0, range(pages))], count, 1, pages, self.backend)
-        cache = reserve_cache(self.config, pages, ("f32", "f32"), self.backend)
+        cache = reserve(cache_shapes(self.config, pages, 1, ("f32", "f32")), self.backend)
         hidden, _ = trunk(params, cache, batch.replace(tokens=tokens.astype(jnp.int32)))
-        return head(params.head, batch.rows, hidden)
+        return params.head(hidden, batch.rows)
 
 
 def load_model(header: Header, options: ModelOptions) -> Model:
-    architecture = header.get("general.architecture", str)
-    if architecture not in ARCHITECTURES:
-        raise header.error(f"unknown architecture {architecture!r:.80}; jinfer knows {', '.join(ARCHITECTURES)}")
-    config, backend = read_config(header), choose_backend(options.threads)
+    config, backend = config_of(header), choose_backend(options.threads)
     source = Source(header, config, backend)
-    params = ARCHITECTURES[architecture](source, options)
+    params = ARCHITECTURES[config.architecture].load_params(source, options)
     source.finish(params)
 
-    log.info("%s: %s, %s kernels, %d threads", header.path.name, architecture, backend.kernels, backend.threads)
-    formats = {tensor.format for tensor in header.tensors.values() if len(tensor.shape) > 1}
-    if slow := sorted(format.name for format in formats if not backend.has_kernels(format)):
+    log.info("%s: %s, %s kernels, %d threads", header.path.name, config.architecture, backend.kernels, backend.threads)
+    model = Model(config, params, Tokenizer(header), header, backend)
+    if slow := model.slow_formats:
         log.warning("%s weights run through the plain-JAX reference, which is slow", ", ".join(slow))
-    return Model(config, params, Tokenizer(header), header, backend)
+    return model

@@ -26,7 +26,7 @@ def load_rope(source: Source, options: ModelOptions, interleaved: bool) -> Rope:
     pair = np.arange(rotated // 2)
     frequencies = base ** (-2.0 * pair / rotated)
     if "rope_freqs.weight" in source:  # Llama 3's scaling is stored as divisors
-        frequencies /= np.asarray(source.vector("rope_freqs.weight", rotated // 2))
+        frequencies /= np.asarray(source.floats("rope_freqs.weight", rotated // 2))
 
     kind = options.rope_scaling or header.get(f"{config.architecture}.rope.scaling.type", str, "linear")
     factor = options.rope_scale or number("scaling.factor", number("scale_linear", 1.0))
@@ -46,4 +46,12 @@ def load_rope(source: Source, options: ModelOptions, interleaved: bool) -> Rope:
         frequencies /= factor
     elif kind != "none":
         raise header.error(f"RoPE scaling {kind!r} is not supported, only none, linear and yarn")
-    return Rope(jax.device_put(frequencies.astype(np.float32)), magnitude, interleaved)
+
+    # M-RoPE: pairs take turns among time, row and column, for as long as each one's section lasts.
+    sections = header.get(f"{config.architecture}.rope.dimension_sections", np.ndarray, np.zeros(3, int))
+    if len(sections) < 3:
+        raise header.error(f"{config.architecture}.rope.dimension_sections has fewer than three numbers")
+    axes = np.where(pair // 3 < sections[pair % 3], pair % 3, 0)
+    return Rope(
+        jax.device_put(frequencies.astype(np.float32)), jax.device_put(axes.astype(np.int32)), magnitude, interleaved
+    )

@@ -1,9 +1,13 @@
 """Hands a file's tensors to the layers that ask for them, checked against the shapes that they expect."""
 
+import itertools
+import math
+from collections.abc import Mapping
+
 import jax
 import numpy as np
 
-from jinfer.models.config import Config
+from jinfer.models.config import Config, trunk_tensors
 from jinfer.ops.backend import Backend
 from jinfer.ops.matrix import Dense, Matrix, Norm
 from jinfer.weights.decode import DECODERS, dequantize
@@ -17,29 +21,44 @@ class Source:
     def __init__(self, header: Header, config: Config, backend: Backend) -> None:
         self.header, self.config, self._backend = header, config, backend
         self._files = MappedFiles()
-        self._unused = dict.fromkeys(header.tensors)
+        self._unused = dict.fromkeys(tensor.name for tensor in trunk_tensors(header, config))
 
     def __contains__(self, name: str) -> bool:
         return name in self.header.tensors
 
-    def matrix(self, name: str, outputs: int, inputs: int) -> Matrix:
-        tensor = self._tensor(name, (outputs, inputs))
-        offset = tensor.offset % _ALIGNMENT if self._backend.has_kernels(tensor.format) else 0
-        return Matrix(jax.device_put(self._files.view(tensor, offset)), tensor.format, (outputs, inputs), offset)
+    def matrix(self, name: str, *shape: int, rows: range | None = None) -> Matrix:
+        """The tensor as a matrix, whose rows are all its leading axes; or only some of those rows."""
+        tensor, columns = self._tensor(name, shape), shape[-1]
+        rows, row_bytes = rows or range(math.prod(shape[:-1])), tensor.format.size(columns)
+        start = rows.start * row_bytes
+        offset = (tensor.offset + start) % _ALIGNMENT if self._backend.has_kernels(tensor.format) else 0
+        data = self._files.view(tensor, start - offset, offset + len(rows) * row_bytes)
+        return Matrix(jax.device_put(data), tensor.format, (len(rows), columns), offset)
 
-    def vector(self, name: str, size: int) -> jax.Array:
-        tensor = self._tensor(name, (size,))
-        data = self._files.view(tensor).copy()
-        if tensor.format.name == "F32":  # nearly always, and it spares a compilation
-            return jax.device_put(data.view(np.float32))
-        return dequantize(tensor.format, jax.device_put(data))
+    def floats(self, name: str, *shape: int) -> jax.Array:
+        """A small tensor in F32, with its axes reversed."""
+        tensor = self._tensor(name, shape)
+        data = self._files.view(tensor, 0, tensor.nbytes).copy()
+        # F32 is the rule, and taking it as it is spares a compilation.
+        values = (
+            data.view(np.float32) if tensor.format.name == "F32" else dequantize(tensor.format, jax.device_put(data))
+        )
+        return jax.device_put(np.ascontiguousarray(np.reshape(values, shape).T))
 
     def dense(self, name: str, outputs: int, inputs: int) -> Dense:
-        bias = self.vector(f"{name}.bias", outputs) if f"{name}.bias" in self else None
+        bias = self.floats(f"{name}.bias", outputs) if f"{name}.bias" in self else None
         return Dense(self.matrix(f"{name}.weight", outputs, inputs), bias)
 
+    def denses(self, prefix: str, outputs: Mapping[str, int], inputs: int, fused: str) -> list[Dense]:
+        """The layers named in `outputs`, which a file may also store as the rows of one tensor, named `fused`."""
+        if f"{prefix}.{fused}.weight" not in self:
+            return [self.dense(f"{prefix}.{name}", size, inputs) for name, size in outputs.items()]
+        ends = [0, *itertools.accumulate(outputs.values())]
+        parts = itertools.starmap(range, itertools.pairwise(ends))
+        return [Dense(self.matrix(f"{prefix}.{fused}.weight", ends[-1], inputs, rows=rows)) for rows in parts]
+
     def norm(self, name: str, size: int) -> Norm:
-        return Norm(self.vector(f"{name}.weight", size), self.config.norm_epsilon)
+        return Norm(self.floats(f"{name}.weight", size), self.config.norm_epsilon)
 
     def finish(self, params: object) -> None:
         """Refuses a file with tensors left over, since a model that ignored them would be quietly wrong."""
@@ -52,7 +71,7 @@ class Source:
         if name not in self:
             raise self.header.error(f"tensor {name!r} is missing")
         tensor = self.header.tensors[name]
-        if tensor.shape != shape:
+        if tensor.shape not in (shape, (1, *shape)):
             raise self.header.error(f"tensor {name!r} has the shape {list(tensor.shape)}, not {list(shape)}")
         if tensor.format.name not in DECODERS:
             raise self.header.error(f"tensor {name!r} has the type {tensor.format.name}, which jinfer cannot run")

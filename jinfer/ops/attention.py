@@ -7,65 +7,85 @@ import jax.numpy as jnp
 
 from jinfer.ops.batch import Batch
 from jinfer.ops.matrix import Norm, normalise
-from jinfer.ops.pool import PAGE_TOKENS, Pool
+from jinfer.ops.pool import PAGE_TOKENS, Paged, Pool, decode, encode
 from jinfer.ops.rope import Rotation, rotate
 
 
 def attend(
-    q: jax.Array, k: jax.Array, v: jax.Array, q_norm: Norm, k_norm: Norm, rotation: Rotation, pool: Pool, batch: Batch
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    norms: tuple[Norm, Norm],
+    rotation: Rotation,
+    pool: Pool,
+    batch: Batch,
+    gated: bool = False,
 ) -> tuple[jax.Array, Pool]:
-    """q [T, heads * d], k and v [T, KV heads * d] -> [T, heads * d], and the pool with k and v in it."""
+    """q [T, heads * d], k and v [T, KV heads * d] -> [T, heads * d], and the pool with k and v in it.
+
+    If `gated`, q is twice as wide: each head's query is followed by d gates, whose sigmoids scale its output.
+    """
+    size, keys, values = pool.head_size, pool.keys, pool.values
+    heads = q.shape[1] // size // (1 + gated)
     if batch.rows.backend.native:
-        keys, values, out = batch.rows.backend.kernel("attention")(
-            [pool.keys, pool.values, q, k, v, rotation.table, batch.spans, batch.pages, q_norm.weight, k_norm.weight],
-            [jax.ShapeDtypeStruct(q.shape, jnp.float32)],
-            integers=[rotation.interleaved],
-            reals=[q_norm.epsilon, k_norm.epsilon],
-            updated=2,
+        stored = [keys.data, keys.scales, values.data, values.scales]
+        *new, out = batch.rows.backend.kernel("attention")(
+            [*stored, rotation.table, batch.spans, batch.pages, q, k, v, *(norm.weight for norm in norms)],
+            [jax.ShapeDtypeStruct((len(q), heads * size), jnp.float32)],
+            integers=[heads, k.shape[1] // size, size, rotation.interleaved, keys.type_index, values.type_index, gated],
+            reals=[norm.epsilon for norm in norms],
+            updated=4,
         )
-        return out, Pool(keys, values)
+        return out, Pool(Paged(new[0], new[1], keys.type), Paged(new[2], new[3], values.type), size)
 
     batch = jax.tree.map(jnp.asarray, batch)
-    q, k, v = (x.reshape(len(x), -1, pool.values.shape[-1]) for x in (q, k, v))
-    first, count, _ = batch.spans.T
+    q, k, v = q.reshape(len(q), heads, -1), k.reshape(len(k), -1, size), v.reshape(len(v), -1, size)
+    first, count, start, _ = batch.spans.T
     row = jnp.arange(len(q))[:, None]
     membership = (row >= first) & (row < first + count)  # [T, S]
-    pool = _store(rotate(normalise(k, k_norm), rotation), v, membership, pool, batch)
-    return _read(rotate(normalise(q, q_norm), rotation), membership, pool, batch).reshape(len(q), -1), pool
+    positions = (membership * (row - first + start)).sum(axis=1)
+    pool = _store(rotate(normalise(k, norms[1]), rotation), v, membership, positions, pool, batch)
+    out = _read(rotate(normalise(q[..., :size], norms[0]), rotation), membership, positions, pool, batch)
+    return (out * jax.nn.sigmoid(q[..., size:]) if gated else out).reshape(len(q), -1), pool
 
 
-def _store(k: jax.Array, v: jax.Array, membership: jax.Array, pool: Pool, batch: Batch) -> Pool:
-    page = batch.pages[membership.argmax(axis=1), batch.positions // PAGE_TOKENS]
-    page, slot = jnp.where(membership.any(axis=1), page, len(pool.keys)), batch.positions % PAGE_TOKENS
-    return Pool(
-        pool.keys.at[page, :, :, slot].set(k.astype(pool.keys.dtype), mode="drop"),
-        pool.values.at[page, :, slot, :].set(v.astype(pool.values.dtype), mode="drop"),
+def _store(k: jax.Array, v: jax.Array, membership: jax.Array, positions: jax.Array, pool: Pool, batch: Batch) -> Pool:
+    page = batch.pages[membership.argmax(axis=1), positions // PAGE_TOKENS]
+    page, slot = jnp.where(membership.any(axis=1), page, len(pool.keys.data)), positions % PAGE_TOKENS
+    k_new, v_new = encode(k, pool.keys.type), encode(v, pool.values.type)
+    return pool.replace(
+        keys=jax.tree.map(lambda old, new: old.at[page, :, :, slot].set(new, mode="drop"), pool.keys, k_new),
+        values=jax.tree.map(lambda old, new: old.at[page, :, slot, :].set(new, mode="drop"), pool.values, v_new),
     )
 
 
-def _read(q: jax.Array, membership: jax.Array, pool: Pool, batch: Batch) -> jax.Array:
+def _read(q: jax.Array, membership: jax.Array, positions: jax.Array, pool: Pool, batch: Batch) -> jax.Array:
     """A running softmax over the pages in use, so that nothing grows with the size of the pool."""
-    tokens, _, size = q.shape
-    q = q.reshape(tokens, pool.keys.shape[1], -1, size) * size**-0.5
+    tokens, heads, size = q.shape
+    q = q.reshape(tokens, pool.keys.data.shape[1], -1, size) * size**-0.5
 
     def add_span(span: jax.Array, state: Any) -> Any:
-        _, count, start = batch.spans[span]
+        _, count, start, _ = batch.spans[span]
 
         def add_page(index: jax.Array, state: Any) -> Any:
             top, mass, total = state
-            page, positions = batch.pages[span, index], index * PAGE_TOKENS + jnp.arange(PAGE_TOKENS)
-            keys = pool.keys[page].astype(jnp.float32)
-            values = jnp.where(positions[:, None] < start + count, pool.values[page].astype(jnp.float32), 0)
-            seen = membership[:, span, None] & (positions <= batch.positions[:, None])
-            scores = jnp.einsum("thgd,hdp->thgp", q, keys, precision="highest")
+            page, stored = batch.pages[span, index], index * PAGE_TOKENS + jnp.arange(PAGE_TOKENS)
+            keys = decode(jax.tree.map(lambda array: array[page].mT, pool.keys))
+            values = decode(jax.tree.map(lambda array: array[page], pool.values))
+            values = jnp.where(stored[:, None] < start + count, values, 0)
+            seen = membership[:, span, None] & (stored <= positions[:, None])
+            scores = jnp.einsum("thgd,hpd->thgp", q, keys, precision="highest")
             scores = jnp.where(seen[:, None, None], scores, -jnp.inf)
             new_top = jnp.maximum(top, scores.max(axis=-1, keepdims=True))
             weights, decay = jnp.exp(scores - new_top), jnp.exp(top - new_top)
             added = jnp.einsum("thgp,hpd->thgd", weights, values, precision="highest")
-            return new_top, mass * decay + weights.sum(axis=-1, keepdims=True), total * decay + added
+            updated = new_top, mass * decay + weights.sum(axis=-1, keepdims=True), total * decay + added
+            return jax.tree.map(
+                lambda new, old: jnp.where(membership[:, span, None, None, None], new, old), updated, state
+            )
 
         return jax.lax.fori_loop(0, -(-(start + count) // PAGE_TOKENS), add_page, state)
 
     zeros = jnp.zeros_like(q[..., :1])
     _, mass, total = jax.lax.fori_loop(0, len(batch.spans), add_span, (zeros - 1e30, zeros, jnp.zeros_like(q)))
-    return total / mass
+    return (total / mass).reshape(tokens, heads, size)

@@ -4,6 +4,7 @@ import functools
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import psutil
@@ -29,7 +30,7 @@ class Backend:
     def has_kernels(self, *formats: Format) -> bool:
         return self.native and all(cpu.has_format(format.id) for format in formats)
 
-    def kernel(self, name: str) -> Callable[..., Sequence[jax.Array]]:
+    def kernel(self, name: str) -> Callable[..., Sequence[Any]]:
         """`cpu.call`, given all before its inputs."""
         return functools.partial(cpu.call, name, self.kernels, self.threads)
 

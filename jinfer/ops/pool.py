@@ -4,29 +4,73 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jinfer.ops.backend import Backend
+from jinfer.errors import RequestError
+from jinfer.options import KV_TYPES
 
 PAGE_TOKENS = 32  # kPageTokens in the native kernels
-KV_TYPES = {"f32": jnp.float32, "f16": jnp.float16, "bf16": jnp.bfloat16}
+_BLOCK, _MAX_QUANTIZED_HEAD = 32, 1024
+_FLOATS = {"f32": jnp.float32, "f16": jnp.float16, "bf16": jnp.bfloat16}
+
+
+class Paged(struct.PyTreeNode):
+    """Keys or values. In q8_0 and q4_0, 32 numbers of a token share a scale, and q4_0 packs j with j + 16."""
+
+    data: jax.Array
+    scales: jax.Array | None
+    type: str = struct.field(pytree_node=False)
+
+    @property
+    def type_index(self) -> int:
+        """KvType in the native kernels."""
+        return KV_TYPES.index(self.type)
 
 
 class Pool(struct.PyTreeNode):
     """One layer's pages. Keys lie transposed, so that one vector holds one dimension of many tokens."""
 
-    keys: jax.Array  # [pages, KV heads, head size, PAGE_TOKENS]
-    values: jax.Array  # [pages, KV heads, PAGE_TOKENS, head size]
+    keys: Paged  # [pages, KV heads, a token's elements, PAGE_TOKENS]
+    values: Paged  # [pages, KV heads, PAGE_TOKENS, a token's elements]
+    head_size: int = struct.field(pytree_node=False)
 
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
 
 
-def reserve_pool(pages: int, kv_heads: int, head_size: int, types: tuple[str, str], backend: Backend) -> Pool:
-    """A pool that holds anything until it is written. On the CPU, a page takes memory only from its first use."""
-    shapes = [
-        jax.ShapeDtypeStruct((pages, kv_heads, head_size, PAGE_TOKENS), KV_TYPES[types[0]]),
-        jax.ShapeDtypeStruct((pages, kv_heads, PAGE_TOKENS, head_size), KV_TYPES[types[1]]),
-    ]
-    if backend.native:
-        return Pool(*backend.kernel("reserve")([], shapes))
-    return Pool(*(jnp.zeros(shape.shape, shape.dtype) for shape in shapes))
+def pool_shapes(pages: int, kv_heads: int, head_size: int, types: tuple[str, str]) -> Pool:
+    """A pool with shapes in place of its arrays."""
+    for type in types:
+        if type not in _FLOATS and (head_size % _BLOCK or head_size > _MAX_QUANTIZED_HEAD):
+            raise RequestError(
+                f"a {type} KV cache needs heads of a multiple of {_BLOCK}, up to {_MAX_QUANTIZED_HEAD}, not {head_size}"
+            )
+    head = jax.ShapeDtypeStruct((head_size,), jnp.float32)
+    key, value = (jax.eval_shape(lambda x, type=type: encode(x, type), head) for type in types)
+    return Pool(
+        jax.tree.map(lambda x: jax.ShapeDtypeStruct((pages, kv_heads, *x.shape, PAGE_TOKENS), x.dtype), key),
+        jax.tree.map(lambda x: jax.ShapeDtypeStruct((pages, kv_heads, PAGE_TOKENS, *x.shape), x.dtype), value),
+        head_size,
+    )
+
+
+def encode(x: jax.Array, type: str) -> Paged:
+    """x [..., head size]"""
+    if type in _FLOATS:
+        return Paged(x.astype(_FLOATS[type]), None, type)
+    blocks = x.reshape(*x.shape[:-1], -1, _BLOCK)
+    extreme = jnp.take_along_axis(blocks, jnp.abs(blocks).argmax(axis=-1, keepdims=True), axis=-1)
+    scales = jnp.abs(extreme) / 127 if type == "q8_0" else extreme / -8
+    codes = jnp.round(blocks * jnp.where(jnp.abs(scales) > 1e-30, 1 / scales, 0)).astype(jnp.int8)
+    if type == "q4_0":
+        low, high = jnp.split((jnp.minimum(codes, 7) + 8).astype(jnp.uint8), 2, axis=-1)
+        codes = low | high << 4
+    return Paged(codes.reshape(*x.shape[:-1], -1), scales[..., 0].astype(jnp.float16), type)
+
+
+def decode(stored: Paged) -> jax.Array:
+    if stored.scales is None:
+        return stored.data.astype(jnp.float32)
+    codes = stored.data.reshape(*stored.scales.shape, -1)
+    if stored.type == "q4_0":
+        codes = jnp.concatenate([codes & 15, codes >> 4], axis=-1).astype(jnp.int8) - 8
+    return (codes * stored.scales[..., None].astype(jnp.float32)).reshape(*stored.scales.shape[:-1], -1)

@@ -9,6 +9,7 @@ from jinfer.ops.batch import Batch
 
 class Rope(struct.PyTreeNode):
     frequencies: jax.Array  # float32 [pairs], in radians a position
+    axes: jax.Array  # int32 [pairs]: which of a token's coordinates turns each pair
     magnitude: float = struct.field(pytree_node=False)
     interleaved: bool = struct.field(pytree_node=False)  # a pair is (2i, 2i + 1), rather than (i, i + pairs)
 
@@ -22,11 +23,13 @@ class Rotation(struct.PyTreeNode):
 
 def rotation_of(rope: Rope, batch: Batch) -> Rotation:
     if batch.rows.backend.native:
-        out = jax.ShapeDtypeStruct((len(batch.positions), 2, len(rope.frequencies)), jnp.float32)
-        inputs = [batch.rows.count, batch.positions, rope.frequencies]
-        (table,) = batch.rows.backend.kernel("rotation")(inputs, [out], reals=[rope.magnitude])
+        out = jax.ShapeDtypeStruct((len(batch.tokens), 2, len(rope.frequencies)), jnp.float32)
+        inputs = [batch.rows.count, batch.coordinates, rope.axes, rope.frequencies]
+        (table,) = batch.rows.backend.kernel("rotation")(
+            inputs, [out], integers=[len(rope.axes)], reals=[rope.magnitude]
+        )
     else:
-        angles = jnp.outer(batch.positions.astype(jnp.float32), rope.frequencies)
+        angles = jnp.asarray(batch.coordinates, jnp.float32)[:, rope.axes] * rope.frequencies
         table = rope.magnitude * jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=1)
     return Rotation(table, rope.interleaved)
 

@@ -15,15 +15,15 @@ class MappedFiles:
     def __init__(self) -> None:
         self._maps: dict[Path, mmap.mmap] = {}
 
-    def view(self, tensor: Tensor, before: int = 0) -> np.ndarray:
-        """The tensor's bytes, read-only, with so many bytes before them."""
+    def view(self, tensor: Tensor, start: int, size: int) -> np.ndarray:
+        """`size` read-only bytes of the tensor's file, from `start` bytes into the tensor on."""
         if tensor.path not in self._maps:
             try:
                 with tensor.path.open("rb") as file:
                     self._maps[tensor.path] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
             except OSError as error:
                 raise ModelError(f"{tensor.path}: {error.strerror}") from None
-        return np.frombuffer(self._maps[tensor.path], np.uint8, before + tensor.nbytes, tensor.offset - before)
+        return np.frombuffer(self._maps[tensor.path], np.uint8, size, tensor.offset + start)
 
     def release(self) -> None:
         """Lets go of the pages read so far, so that what was copied is not resident twice. Views stay valid."""

@@ -15,9 +15,8 @@ def keywords(*arguments):
 
 
 def test_llama_servers_spellings():
-    flags = (
-        "-hf a/b:Q4 -c 99 --top_k=3 --temp 0 -n -1 -ctk BF16 --ignore-eos -l 5+2 -l 6-inf --stop a --stop -b -p -x=1"
-    )
+    flags = "-hf a/b:Q4 -c 99 --top_k=3 --temp 0 -n -1 -ctk BF16 --ignore-eos --no-cache-prompt"
+    flags += " -l 5+2 -l 6-inf --stop a --stop -b -p -x=1"
     assert keywords(*flags.split()) == {
         "hf_repo": "a/b:Q4",
         "ctx_size": 99,
@@ -26,6 +25,7 @@ def test_llama_servers_spellings():
         "max_tokens": -1,
         "cache_type_k": "bf16",
         "ignore_eos": True,
+        "cache_prompt": False,
         "logit_bias": [(5, 2), (6, -math.inf)],
         "stop": ["a", "-b"],
         "prompt": "-x=1",
@@ -51,7 +51,7 @@ def test_flags_win_over_variables(monkeypatch):
     [
         ("-ngl 99", "unknown flag '-ngl'"),
         ("--top-kk 1", "did you mean --top-k"),
-        ("--top-p 2", "--top-p: it must be a number from 0 to 1, not '2'"),
+        ("--top-p 2", "--top-p must be a number from 0 to 1, not '2'"),
         ("-l 5", "ID\\+BIAS"),
         ("-c", "-c needs a value"),
         ("model.gguf", "unrecognized arguments: model.gguf"),
@@ -62,7 +62,7 @@ def test_mistakes_are_named(arguments, message):
         keywords(*arguments.split())
 
 
-@pytest.mark.parametrize("command", ["", "chat", "convert", "bench", "perplexity"])
+@pytest.mark.parametrize("command", ["", "chat", "convert", "plan", "bench", "perplexity"])
 def test_help_does_not_wait_for_jax(program, command):
     done = subprocess.run(
         [sys.executable, "-X", "importtime", program, *command.split(), "--help"], capture_output=True

@@ -35,7 +35,7 @@ def test_a_wheel_runs_outside_the_checkout(tmp_path, tiny_file, llm):
     zipfile.ZipFile(wheel).extractall(tmp_path / "site")
     # Without `site`, the checkout's editable installation is out of sight.
     search = os.pathsep.join([str(tmp_path / "site"), *(path for path in sys.path if path.endswith("site-packages"))])
-    code = "import jinfer, sys; print(jinfer.__file__, jinfer.LLM(sys.argv[1]).generate('a', temp=0, n_predict=5).token_ids)"
+    code = "import jinfer as j, sys; print(j.__file__, j.LLM(sys.argv[1]).generate('a', temp=0, n_predict=5).token_ids)"
     command = [sys.executable, "-S", "-c", code, tiny_file("qwen3", "q8_0")]
     out = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": search}, cwd=tmp_path, text=True)
     assert out == f"{tmp_path}/site/jinfer/__init__.py {llm.generate('a', temp=0, n_predict=5).token_ids}\n"

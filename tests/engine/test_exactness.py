@@ -18,12 +18,14 @@ def essence(reply):
     return reply.text, reply.token_ids, reply.logprobs, reply.finish_reason
 
 
-@pytest.fixture(scope="module", params=cpu.levels())
+@pytest.fixture(
+    scope="module", params=[("qwen3", cpu.levels()[0]), *(("qwen35moe", level) for level in cpu.levels())], ids=str
+)
 def start(request, tiny_file):
     def start(**options):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("JINFER_KERNELS", request.param)
-            return jinfer.LLM(tiny_file("qwen3", "q8_0"), **{"ctx_size": 2048} | options)
+            patch.setenv("JINFER_KERNELS", request.param[1])
+            return jinfer.LLM(tiny_file(request.param[0], "q8_0"), **{"ctx_size": 2048} | options)
 
     return start
 
@@ -74,7 +76,7 @@ def test_decoding_has_the_logits_of_prefill(llm):
 
 def test_the_reference_draws_the_same_reply(tiny_file, monkeypatch):
     def replies():
-        with jinfer.LLM(tiny_file("qwen2"), cache_type_k="f32", cache_type_v="f32", ubatch_size=4) as llm:
+        with jinfer.LLM(tiny_file("qwen35"), cache_type_k="f32", cache_type_v="f32", ubatch_size=4) as llm:
             return [reply.token_ids for reply in llm.generate([TOKENS[:9], TOKENS[9:12]], max_tokens=30, **SAMPLED)]
 
     native = replies()

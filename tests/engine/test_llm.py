@@ -73,7 +73,7 @@ def test_seeds(llm):
 
 @pytest.mark.parametrize(
     "option",
-    [{"top_k": 1}, {"top_p": 0}, {"min_p": 1}, {"temperature": 0}, {"temp": 0}, {"temperature": 1e-30}],
+    [{"top_k": 1}, {"top_p": 0}, {"min_p": 1}, {"temperature": 0}, {"temperature": 1e-30}],
     ids=str,
 )
 def test_each_filter_at_its_extreme_is_greedy(llm, option):
@@ -133,6 +133,7 @@ def test_a_template_file_and_thinking(tiny_file, tmp_path):
         (lambda llm: llm.generate("a", top_k="many"), "top_k must be a whole number"),
         (lambda llm: llm.generate("a", stop=[""]), "stop must be"),
         (lambda llm: llm.generate("a", temprature=1), "did you mean 'temperature'"),
+        (lambda llm: llm.generate("a", temp=1, temperature=2), "are the same option"),
         (lambda llm: llm.chat("Hello"), "messages"),
         (lambda llm: llm.chat(HELLO, chat_template_kwargs=[1]), "chat_template_kwargs"),
         (lambda llm: llm.chat(HELLO, chat_template_kwargs={"messages": []}), "chat_template_kwargs"),

@@ -1,7 +1,12 @@
+"""The scheduler and the prefix cache on a make-believe device, whose keys and state spell out their prefix."""
+
+import copy
 import random
 
 import pytest
 
+from jinfer.cache.prefix import PrefixCache
+from jinfer.cache.shelf import Shelf, Spill
 from jinfer.engine.request import Request
 from jinfer.engine.scheduler import Scheduler, Sequence
 from jinfer.options import Sampling
@@ -9,52 +14,126 @@ from jinfer.options import Sampling
 PAGE = 4
 
 
-def sequence_of(prompt, reply=1):
-    return Sequence(Request((0,) * prompt, Sampling(max_tokens=reply)), print, [0] * prompt)
+class Memory(dict):
+    def __init__(self, row_bytes):
+        self.row_bytes = row_bytes
+
+    def read(self, place):
+        return copy.copy(self[place])
+
+    def write(self, place, row):
+        self[place] = copy.copy(row)
+
+    def to_host(self, row):
+        return row
 
 
-@pytest.mark.parametrize("seed", range(60))
-def test_random_arrivals_and_cancellations_all_end_and_leak_nothing(seed):
-    rng = random.Random(seed)
-    slots, pages, budget = rng.randint(1, 5), rng.randint(2, 12), rng.choice([1, 3, 16])
-    scheduler, memory = Scheduler(slots, pages, PAGE, budget), {}
-    prompts = [rng.randint(1, pages * PAGE - 1) for _ in range(25)]
-    arriving = [sequence_of(prompt, rng.randint(1, pages * PAGE - prompt)) for prompt in prompts]
-    everyone = list(arriving)
+class Machine:
+    def __init__(self, slots=2, pages=100, budget=8, snapshots=None, spill=0):
+        self.keys, self.states, self.spill = Memory(2), Memory(3), Spill(spill)
+        shelf = None if snapshots is None else Shelf(range(slots, slots + snapshots), self.states, self.spill)
+        self.cache = PrefixCache(PAGE, Shelf(range(pages), self.keys, self.spill), shelf)
+        self.scheduler = Scheduler(slots, budget, self.cache, lambda _: None)
+        self.slots, self.pages, self.budget, self.snapshots, self.computed = slots, pages, budget, snapshots, 0
 
-    for _ in range(20_000):
-        if arriving and rng.random() < 0.3:
-            scheduler.add(arriving.pop())
-        if rng.random() < 0.02:
-            rng.choice(everyone).cancelled = True
-        step = scheduler.next_step()
-        if not step:
-            assert not scheduler.running and not scheduler.waiting
-            if not arriving:
-                break
-        assert sum(end - start for _, start, end in step) <= budget
-        assert len({sequence.slot for sequence in scheduler.running}) == len(scheduler.running) <= slots
+    def add(self, prompt, reply=1, marks=(), **sampling):
+        request = Request(tuple(prompt), Sampling(max_tokens=reply, **sampling))
+        sequence = Sequence(request, print, list(prompt), set(marks), reported=len(prompt))
+        self.scheduler.add(sequence)
+        return sequence
+
+    def step(self):
+        step = self.scheduler.next_step()
+        assert sum(end - start for _, start, end in step) <= self.budget
         for sequence, start, end in step:
-            assert not sequence.cancelled
-            places = [(sequence.pages[position // PAGE], position % PAGE) for position in range(end)]
-            memory.update({places[position]: (sequence, position) for position in range(start, end)})
-            assert [memory[place] for place in places] == [(sequence, position) for position in range(end)]
+            tokens, places = sequence.tokens, sequence.lease.places
+            if self.snapshots is not None:
+                assert start == 0 or self.states[sequence.slot] == tokens[:start]
+                self.states[sequence.slot] = tokens[:end]
+            for at in range(start, end):
+                self.keys.setdefault(places[at // PAGE], {})[at % PAGE] = tokens[: at + 1]
+            assert all(self.keys[places[at // PAGE]][at % PAGE] == tokens[: at + 1] for at in range(end))
+            self.computed += end - start
+        self.scheduler.complete(step)
+        for sequence, _, end in step:
             if end == len(sequence.tokens):
-                sequence.tokens.append(0)
+                sequence.tokens.append(sum(sequence.tokens) % 2)
                 if len(sequence.tokens) == len(sequence.request.prompt) + sequence.request.sampling.max_tokens:
-                    scheduler.release(sequence)
+                    self.scheduler.release(sequence)
+        return step
 
+    def finish(self):
+        for _ in range(20_000):
+            if not self.step():
+                break
+        assert not self.scheduler.running and not self.scheduler.waiting
+        self.audit()
+
+    def audit(self):
+        """When idle, each place is free or belongs to one item in the tree, which can be displaced."""
+        pages, branches = [], [self.cache.root]
+        for branch in branches:
+            pages += branch.children
+            branches += branch.children
+        snapshots = [snapshot for branch in branches for snapshot in branch.snapshots.values()]
+        assert not any(page.users for page in pages) and sorted(self.scheduler.free_slots) == list(range(self.slots))
+        shelves = [(self.cache.pages, pages, range(self.pages))]
+        if self.snapshots is not None:
+            shelves.append((self.cache.snapshots, snapshots, range(self.slots, self.slots + self.snapshots)))
+        for shelf, items, places in shelves:
+            assert set(shelf.idle) == {item for item in items if item.place is not None}
+            assert sorted(shelf.free + [item.place for item in shelf.idle]) == list(places)
+        assert set(self.spill.idle) == {item for item in pages + snapshots if item.place is None}
+        assert self.spill.used == sum(item.shelf.storage.row_bytes for item in self.spill.idle) <= self.spill.budget
+
+
+@pytest.mark.parametrize("seed", range(300))
+def test_random_arrivals_prefixes_cancellations_preemptions_and_evictions(seed):
+    rng = random.Random(seed)
+    pages = rng.randint(2, 14)
+    machine = Machine(
+        rng.randint(1, 4), pages, rng.choice([1, 3, 16]), rng.choice([None, 0, 1, 5]), rng.choice([0, 2, 9, 60])
+    )
+    everyone = []
+    while len(everyone) < 30:
+        if rng.random() < 0.2:
+            known = rng.choice(everyone).tokens if everyone else []
+            prompt = known[: rng.choice([len(known), rng.randint(0, len(known))])] + rng.choices(
+                [0, 1], k=rng.randint(1, 9)
+            )
+            prompt = prompt[: pages * PAGE - 1]
+            marks = [rng.randint(1, len(prompt)) for _ in range(2)]
+            reply = rng.randint(1, min(12, pages * PAGE - len(prompt)))
+            everyone.append(machine.add(prompt, reply, marks, cache_prompt=rng.random() < 0.9))
+        if everyone and rng.random() < 0.05:
+            rng.choice(everyone[-4:]).cancelled = True
+        machine.step()
+    machine.finish()
     for sequence in everyone:
         reply = len(sequence.tokens) - len(sequence.request.prompt)
         assert sequence.cancelled or reply == sequence.request.sampling.max_tokens
-    assert sorted(scheduler.free_pages.take(len(scheduler.free_pages))) == list(range(pages))
-    assert sorted(scheduler.free_slots) == list(range(slots))
 
 
 def test_decoding_goes_on_beside_a_long_prefill():
-    scheduler, long, short = Scheduler(2, 100, PAGE, 8), sequence_of(100), sequence_of(1)
-    scheduler.add(long)
-    scheduler.add(short)
-    assert scheduler.next_step() == [(short, 0, 1), (long, 0, 7)]
-    short.tokens.append(0)
-    assert scheduler.next_step() == [(short, 1, 2), (long, 7, 14)]
+    machine = Machine()
+    long, short = machine.add([0] * 100), machine.add([1], 5)
+    assert machine.step() == [(short, 0, 1), (long, 0, 7)]
+    assert machine.step() == [(short, 1, 2), (long, 7, 14)]
+
+
+@pytest.mark.parametrize(("snapshots", "times"), [(None, 1), (4, 2)])
+def test_prompts_that_arrive_together_share_their_start(snapshots, times):
+    machine = Machine(slots=4, snapshots=snapshots)
+    for tail in range(2, 6):
+        machine.add([1] * 50 + [tail] * 3)
+    machine.finish()
+    assert machine.computed == times * 50 + 4 * 3
+
+
+@pytest.mark.parametrize(("spill", "cached"), [(0, 0), (100, 30)])
+def test_a_displaced_prompt_comes_back_from_the_host(spill, cached):
+    machine = Machine(pages=10, snapshots=1, spill=spill)
+    for prompt in ([1] * 30, [2] * 39, [1] * 33):
+        sequence = machine.add(prompt)
+        machine.finish()
+    assert sequence.cached == cached

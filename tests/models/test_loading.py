@@ -14,7 +14,7 @@ from tests.edit import edited
     [
         ({"metadata": {"general.architecture": "mamba"}}, "unknown architecture 'mamba'; jinfer knows llama, qwen2"),
         ({"metadata": {"llama.block_count": None}}, "lacks 'llama.block_count'"),
-        ({"metadata": {"llama.block_count": 2**31 - 1}}, "'blk.2.attn_norm.weight' is missing"),
+        ({"metadata": {"llama.block_count": 4000}}, "'blk.2.attn_norm.weight' is missing"),
         ({"metadata": {"llama.block_count": 1}}, "'blk.1.* has no place in the llama architecture"),
         ({"metadata": {"llama.attention.head_count": 0}}, "head_count is 0"),
         ({"metadata": {"llama.attention.head_count_kv": 7}}, "cannot share 7 KV heads"),
@@ -30,6 +30,13 @@ def test_a_wrong_file_is_refused_in_one_line(tiny_file, tmp_path, changes, messa
     path = edited(tiny_file("llama"), tmp_path / "wrong.gguf", **changes)
     with pytest.raises(jinfer.ModelError, match=f"^{re.escape(str(path))}: .*{message}[^\n]*$"):
         jinfer.LLM(path)
+
+
+@pytest.mark.parametrize("name", ["blk.0.ssm_a", "blk.1.ssm_conv1d.weight", "blk.2.ffn_down_exps.weight"])
+def test_a_hybrids_missing_or_misshapen_tensor_is_named(tiny_file, tmp_path, name):
+    for tensor, cause in ((None, "is missing"), (np.zeros((2, 7), "f4"), "has the shape")):
+        with pytest.raises(jinfer.ModelError, match=f"'{name}' {cause}"):
+            jinfer.LLM(edited(tiny_file("qwen35moe"), tmp_path / "wrong.gguf", tensors={name: tensor}))
 
 
 def test_a_type_that_holds_no_weights_is_refused(tiny_file, tmp_path):

@@ -8,11 +8,17 @@ import numpy as np
 import pytest
 
 import jinfer
+from jinfer.models.decoder import cache_shapes, trunk
 from jinfer.ops import cpu
+from jinfer.ops.backend import Backend
+from jinfer.ops.batch import Chunk, pack
+from jinfer.ops.buffers import reserve
+from jinfer.ops.pool import pages_for
 from jinfer.weights.decode import DECODERS
 from tests import tiny
 from tests.blocks import random_blocks
 from tests.edit import decoded, edited
+from tests.fuse import fused
 
 EXPECTED = np.load(Path(__file__).parents[1] / "expected/tiny_logits.npz")
 TOKENS = EXPECTED["tokens"]
@@ -33,7 +39,7 @@ def test_the_pure_function_gives_the_logits_of_transformers(tiny_file, name):
 
 
 @pytest.mark.parametrize("kernels", [*cpu.levels(), "reference"])
-@pytest.mark.parametrize("name", ["llama-llama3", "qwen3-yarn"])
+@pytest.mark.parametrize("name", ["llama-llama3", "qwen35moe"])
 def test_so_does_the_engine_with_all_kernels(tiny_file, monkeypatch, name, kernels):
     monkeypatch.setenv("JINFER_KERNELS", kernels)
     assert jinfer.load(tiny_file(name)).backend.kernels == kernels
@@ -54,6 +60,35 @@ def test_the_pure_function_maps_over_a_batch(tiny_file):
     both = jax.jit(jax.vmap(model.apply, (None, 0)))(model.params, np.stack([TOKENS[::-1], TOKENS]))
     assert_matches(both[1], "qwen2")
     np.testing.assert_array_equal(both[0], model.apply(model.params, TOKENS[::-1].tolist()))
+
+
+def test_pictures_turn_rope_by_row_and_column(tiny_file):
+    model, pages = jinfer.load(tiny_file("qwen35")), pages_for(len(TOKENS))
+    for backend in (model.backend, Backend()):
+        batch = pack([Chunk(TOKENS, 0, range(pages))], len(TOKENS), 1, pages, backend)
+        batch = batch.replace(coordinates=EXPECTED["coordinates"].T.astype(np.int32))
+        hidden, _ = trunk(model.params, reserve(cache_shapes(model.config, pages, 1, ("f32", "f32")), backend), batch)
+        assert_matches(model.params.head(hidden, batch.rows), "qwen35-mrope")
+
+
+@pytest.mark.parametrize("name", ["qwen35", "qwen35moe"])
+def test_fused_tensors_give_the_same_logits(tiny_file, tmp_path, monkeypatch, name):
+    path = fused(tiny_file(name), tmp_path / "fused.gguf")
+    np.testing.assert_array_equal(logits_of(path), logits_of(tiny_file(name)))
+    monkeypatch.setenv("JINFER_KERNELS", "reference")
+    assert_matches(logits_of(path), name)
+
+
+def test_a_list_of_layer_kinds_overrides_the_interval(tiny_file, tmp_path):
+    kinds = list(jinfer.load(tiny_file("qwen35")).config.recurrent)
+    metadata = {"qwen35.full_attention_interval": 2, "qwen35.attention.recurrent_layers": kinds}
+    assert_matches(logits_of(edited(tiny_file("qwen35"), tmp_path / "listed.gguf", metadata)), "qwen35")
+
+
+def test_a_declared_mtp_block_may_be_absent(tiny_file, tmp_path):
+    block = {name: None for name in decoded(tiny_file("qwen35-mtp")) if name.startswith("blk.5.")}
+    assert block
+    assert_matches(logits_of(edited(tiny_file("qwen35-mtp"), tmp_path / "trunk.gguf", tensors=block)), "qwen35-mtp")
 
 
 def test_every_type_runs_in_a_model(tiny_file, tmp_path, caplog):

@@ -1,7 +1,9 @@
 """Paged attention, against softmax attention in NumPy."""
 
 import dataclasses
+import functools
 
+import gguf
 import jax
 import numpy as np
 import pytest
@@ -9,13 +11,19 @@ import pytest
 from jinfer.ops.attention import attend
 from jinfer.ops.batch import Chunk, pack
 from jinfer.ops.matrix import Norm
-from jinfer.ops.pool import KV_TYPES, PAGE_TOKENS, Pool, pages_for
+from jinfer.ops.pool import pages_for, pool_shapes
 from jinfer.ops.rope import Rope, rotation_of
 
 
-@jax.jit
-def step(q, k, v, norms, rope, pool, batch):
-    return attend(q, k, v, *norms, rotation_of(rope, batch), pool, batch)
+@functools.partial(jax.jit, static_argnums=7)
+def step(q, k, v, norms, rope, pool, batch, gated):
+    return attend(q, k, v, norms, rotation_of(rope, batch), pool, batch, gated)
+
+
+def stored(x, type):
+    """What is left of `x` in a cache of this type, by the `gguf` package."""
+    type = gguf.GGMLQuantizationType[type.upper()]
+    return gguf.dequantize(gguf.quantize(x.astype(np.float32), type), type)
 
 
 @dataclasses.dataclass
@@ -29,21 +37,24 @@ class Case:
     pairs: int = 32
     interleaved: bool = False
     types: tuple = ("f32", "f32")
+    gated: bool = False
 
     def __post_init__(self):
         rng = np.random.default_rng(0)
-        counts = self.heads, self.kv_heads, self.kv_heads
+        counts = self.heads * (1 + self.gated), self.kv_heads, self.kv_heads
         self.inputs = [[rng.standard_normal((n, h * self.size), np.float32) for h in counts] for n in self.lengths]
         self.norms = [Norm(rng.uniform(0.5, 2, self.size).astype(np.float32), 1e-6) for _ in range(2)]
-        self.rope = Rope(np.geomspace(1, 1e-3, self.pairs, dtype=np.float32), 1.1, self.interleaved)
+        self.rope = Rope(
+            np.geomspace(1, 1e-3, self.pairs, dtype=np.float32), np.zeros(self.pairs, "i4"), 1.1, self.interleaved
+        )
         self.pages = sum(map(pages_for, self.lengths))
         self.tables = np.split(rng.permutation(self.pages), np.cumsum([pages_for(n) for n in self.lengths]))
 
     def run(self, backend, steps):
         """Each step says how many more tokens of each sequence it takes."""
-        pool = Pool(
-            np.full((self.pages, self.kv_heads, self.size, PAGE_TOKENS), np.nan, KV_TYPES[self.types[0]]),
-            np.full((self.pages, self.kv_heads, PAGE_TOKENS, self.size), np.nan, KV_TYPES[self.types[1]]),
+        shapes = pool_shapes(self.pages, self.kv_heads, self.size, self.types)
+        pool = jax.tree.map(
+            lambda x: np.full(x.size * x.dtype.itemsize, 255, "u1").view(x.dtype).reshape(x.shape), shapes
         )
         size, done, outputs = max(map(sum, steps)) + 3, [0] * len(self.lengths), [[] for _ in self.lengths]
         for counts in steps:
@@ -51,7 +62,7 @@ class Case:
             batch = pack([Chunk([0] * n, at, self.tables[s]) for s, at, n in taken], size, 4, self.pages, backend)
             qkv = [np.concatenate([self.inputs[s][i][at : at + n] for s, at, n in taken]) for i in range(3)]
             qkv = [np.pad(x, ((0, size - len(x)), (0, 0)), constant_values=np.nan) for x in qkv]
-            out, pool = step(*qkv, self.norms, self.rope, pool, batch)
+            out, pool = step(*qkv, self.norms, self.rope, pool, batch, self.gated)
             for (s, _, n), row in zip(taken, batch.spans[:, 0], strict=False):
                 outputs[s].append(np.asarray(out)[row : row + n])
                 done[s] += n
@@ -61,6 +72,7 @@ class Case:
     def expected(self, sequence):
         n = self.lengths[sequence]
         q, k, v = (x.reshape(n, -1, self.size).astype(np.float64) for x in self.inputs[sequence])
+        q, gates = (q[:, ::2], 1 / (1 + np.exp(-q[:, 1::2].reshape(n, -1)))) if self.gated else (q, 1)
         turns = 1.1 * np.exp(1j * np.outer(np.arange(n, dtype=np.float32), self.rope.frequencies).astype(np.float64))
         first = np.arange(self.pairs) * (2 if self.interleaved else 1)
         second = first + (1 if self.interleaved else self.pairs)
@@ -69,12 +81,13 @@ class Case:
             turned = (x[..., first] + 1j * x[..., second]) * turns[:, None]
             x[..., first], x[..., second] = turned.real, turned.imag
         k, v = (
-            x.astype(KV_TYPES[type]).astype(np.float64).repeat(self.heads // self.kv_heads, axis=1)
+            stored(x, type).astype(np.float64).repeat(self.heads // self.kv_heads, axis=1)
             for x, type in zip((k, v), self.types, strict=True)
         )
         scores = np.where(np.tri(n), q.transpose(1, 0, 2) @ k.transpose(1, 2, 0) / np.sqrt(self.size), -np.inf)
         weights = np.exp(scores - scores.max(-1, keepdims=True))
-        return (weights / weights.sum(-1, keepdims=True) @ v.transpose(1, 0, 2)).transpose(1, 0, 2).reshape(n, -1)
+        out = weights / weights.sum(-1, keepdims=True) @ v.transpose(1, 0, 2)
+        return out.transpose(1, 0, 2).reshape(n, -1) * gates
 
 
 @pytest.mark.parametrize(
@@ -85,7 +98,9 @@ class Case:
         {"heads": 11, "kv_heads": 1, "size": 72, "pairs": 8},
         {"size": 10, "pairs": 3, "interleaved": True, "types": ("f16", "f32")},
         {"size": 256, "types": ("f16", "bf16")},
-        {"types": ("bf16", "f16")},
+        {"types": ("bf16", "f16"), "gated": True},
+        {"types": ("q8_0", "q4_0"), "size": 96, "heads": 4},
+        {"types": ("q4_0", "q8_0"), "size": 256, "gated": True},
     ],
     ids=str,
 )
@@ -102,9 +117,9 @@ def test_a_context_of_several_segments(backend):
     np.testing.assert_allclose(case.run(backend, [(500,), (520,), (9,), (70,), (1,)])[0], case.expected(0), atol=2e-5)
 
 
-@pytest.mark.parametrize("heads", [2, 10])
-def test_the_bits_depend_on_neither_chunks_nor_neighbours_nor_threads(native, heads):
-    case = Case((1040, 530), heads=heads, types=("f16", "f16"))
+@pytest.mark.parametrize(("heads", "types"), [(2, ("f16", "f16")), (10, ("q8_0", "q4_0"))])
+def test_the_bits_depend_on_neither_chunks_nor_neighbours_nor_threads(native, heads, types):
+    case = Case((1040, 530), heads=heads, types=types)
     whole = case.run(dataclasses.replace(native, threads=1), [(1040, 0), (0, 530)])
     cuts = [(1, 31), (30, 1), (1, 1), (1, 476), (477, 5), (1, 1), (1, 1), (1, 3), (507, 4), (7, 6), (1, 0), (12, 1)]
     for threads in (1, 2, 7):
@@ -118,4 +133,4 @@ def test_values_are_rounded_as_numpy_rounds_them(backend, type):
     every = np.arange(0, 0x7BFF, 31, dtype=np.uint16)[:1024]
     low, high = (bits.view(np.float16).astype(np.float32) for bits in (every, every + 1))
     case.inputs[0][2][0] = np.concatenate([low, -(low + high) / 2, (low + high) / 2.0001, (low + high) / 1.9999])
-    np.testing.assert_array_equal(case.run(backend, [(1,)])[0], case.inputs[0][2].astype(KV_TYPES[type]).astype("f4"))
+    np.testing.assert_array_equal(case.run(backend, [(1,)])[0], stored(case.inputs[0][2], type))

@@ -5,13 +5,25 @@ import functools
 import itertools
 from collections.abc import Sequence
 from importlib import resources
+from typing import Any
 
 import jax
 import numpy as np
 
 from jinfer.errors import JinferError
 
-KERNELS = ("reserve", "embed", "linear", "rotation", "attention", "sample")
+KERNELS = (
+    "reserve",
+    "embed",
+    "linear",
+    "rotation",
+    "attention",
+    "delta_net",
+    "experts",
+    "take_row",
+    "put_row",
+    "sample",
+)
 
 
 @functools.cache
@@ -47,11 +59,12 @@ def call(
     integers: Sequence[int] = (),
     reals: Sequence[float] = (),
     updated: int = 0,
-) -> Sequence[jax.Array]:
+) -> Sequence[Any]:
     """Calls a handler of ffi.cc. The first `updated` inputs change in place, and come back before the outputs."""
     buffers = [np.zeros(0, np.float32) if buffer is None else buffer for buffer in inputs]
     results = [*(jax.ShapeDtypeStruct(buffer.shape, buffer.dtype) for buffer in buffers[:updated]), *outputs]
-    aliases = {index: index for index in range(updated)}
+    aliases = {index: index for index in range(updated) if inputs[index] is not None}
     function = jax.ffi.ffi_call(f"jinfer_{kernel}", results, vmap_method="sequential", input_output_aliases=aliases)
     numbers = np.array([levels().index(level), threads, *integers], np.int64)
-    return function(*buffers, integers=numbers, reals=np.array(reals, np.float32))
+    arrays = function(*buffers, integers=numbers, reals=np.array(reals, np.float32))
+    return [None if index < updated and inputs[index] is None else array for index, array in enumerate(arrays)]

@@ -66,8 +66,8 @@ class Attention {
         group_(job.heads / job.kv_heads),
         partial_(Partial::floats(size_)),
         thread_floats_(kTileRows * (kScoreStride + partial_) + 2 * kBlockRows * partial_),
-        keys_(job.keys, job.key_type, size_),
-        values_(job.values, job.value_type, size_) {}
+        keys_(job.keys, size_),
+        values_(job.values, size_) {}
 
   void run() {
     size_t shared_floats = 0;
@@ -115,9 +115,8 @@ class Attention {
     return at + (size_t(kv_head) * segments_of(span) + segment) * rows_of(span) * partial_;
   }
 
-  uint8_t* page(const Pages& pages, int span, int kv_head, int position) const {
-    const size_t number = job_.pages[size_t(span) * job_.pages_per_span + position / kPageTokens];
-    return pages.data + (number * job_.kv_heads + kv_head) * pages.head_bytes;
+  size_t page_of(size_t span, int kv_head, int position) const {
+    return size_t(job_.pages[span * job_.pages_per_span + position / kPageTokens]) * job_.kv_heads + kv_head;
   }
 
   int token_of(Rows rows, int r) const { return job_.spans[rows.span].row + (rows.first + r) / group_; }
@@ -145,8 +144,9 @@ class Attention {
         const int token = job_.spans[s].row + i, position = job_.spans[s].position + i, slot = position % kPageTokens;
         const size_t at = (size_t(token) * job_.kv_heads + kv_head) * size_;
         normalise_and_rotate(job_.k + at, job_.k_norm, token, key);
-        keys_.write(page(keys_, s, kv_head, position), slot, kPageTokens, key, size_);
-        values_.write(page(values_, s, kv_head, position), slot * size_, 1, job_.v + at, size_);
+        const Page keys = keys_[page_of(s, kv_head, position)], values = values_[page_of(s, kv_head, position)];
+        keys_.write(keys.data, keys.scales, slot, key, size_);
+        values_.write(values.data, values.scales, slot, job_.v + at, size_);
       }
     }
   }
@@ -157,7 +157,7 @@ class Attention {
     const float scale = 1 / __builtin_sqrtf(size_);
     for (int r = 0; r < rows.count; ++r) {
       float* query = queries + r * partial_;
-      normalise_and_rotate(job_.q + offset_of(rows, r), job_.q_norm, token_of(rows, r), query);
+      normalise_and_rotate(job_.q + offset_of(rows, r) * (1 + job_.gated), job_.q_norm, token_of(rows, r), query);
       for (int i = 0; i < size_; ++i) query[i] *= scale;
     }
     const bool split = is_split(rows.span);
@@ -179,16 +179,16 @@ class Attention {
   // The partial results of one register tile of rows, all of which see the position `start`.
   void attend_segment(Rows tile, int start, const float* queries, float* scores, float* out) const {
     const int count = min(kSegment, seen_by(tile, tile.count - 1) - start);
-    const auto at = [&](const Pages& pages, int i) { return page(pages, tile.span, tile.kv_head, start + i); };
+    const auto at = [&](const auto& pages, int i) { return pages[page_of(tile.span, tile.kv_head, start + i)]; };
     for (int i = 0; i < count; i += kPageTokens) {
-      const void* next = i + kPageTokens < count ? at(keys_, i + kPageTokens) : at(values_, 0);
+      const Page next = i + kPageTokens < count ? at(keys_, i + kPageTokens) : at(values_, 0);
       keys_.multiply[tile.count]({queries, partial_, at(keys_, i), next, size_, kPageTokens, scores + i, kScoreStride, false});
     }
     for (int r = 0; r < tile.count; ++r) {
       soften(scores + r * kScoreStride, min(count, seen_by(tile, r) - start), count, {out + r * partial_});
     }
     for (int i = 0; i < count; i += kPageTokens) {
-      const void* next = at(values_, i + kPageTokens < count ? i + kPageTokens : i);
+      const Page next = at(values_, i + kPageTokens < count ? i + kPageTokens : i);
       values_.multiply[tile.count]({scores + i, kScoreStride, at(values_, i), next, min(kPageTokens, count - i), size_,
                                     Partial{out}.values(), partial_, i > 0});
     }
@@ -209,13 +209,18 @@ class Attention {
   void finish(Rows rows, int r, Partial total) const {
     float* out = job_.out + offset_of(rows, r);
     const float factor = 1 / total.mass();
-    for (int i = 0; i < size_; ++i) out[i] = total.values()[i] * factor;
+    for (int i = 0; i < size_; i += kLanes) {
+      F32 value = load<F32>(total.values() + i) * factor;
+      if (job_.gated) value /= 1.0f + exp(-load_some<F32>(job_.q + 2 * offset_of(rows, r) + size_ + i, size_ - i));
+      store_some(out + i, value, size_ - i);
+    }
   }
 
   const AttentionJob& job_;
   const int size_, group_, partial_;
   const size_t thread_floats_;
-  const Pages keys_, values_;
+  const Pages<true> keys_;
+  const Pages<false> values_;
   float* memory_ = nullptr;
 };
 

@@ -1,5 +1,6 @@
 // The kernels as XLA handlers. All take the same kind of call, which Python's `cpu.call` makes: buffers in a fixed
 // order, with an empty one for what is absent, and lists of whole and real numbers.
+#include <algorithm>
 #include <cmath>
 #include <exception>
 
@@ -19,11 +20,7 @@ struct Buffer {
   int dimension(int axis) const { return buffer.dimensions()[axis]; }
   template <class T>
   operator T*() const { return buffer.element_count() ? static_cast<T*>(buffer.untyped_data()) : nullptr; }
-
-  KvType kv_type() const {
-    const ffi::DataType type = buffer.element_type();
-    return type == ffi::F32 ? KvType::kF32 : type == ffi::F16 ? KvType::kF16 : KvType::kBf16;
-  }
+  size_t row_bytes() const { return buffer.size_bytes() / dimension(0); }
 };
 
 // Hands out the parts of a call in order.
@@ -44,6 +41,9 @@ class Call {
     const uint8_t* data = input();
     return {data + integer(), integer(), integer(), integer()};
   }
+  Stack stack() { return {matrix(), integer(), integer()}; }
+  KvArray kv_array() { return {output(), output(), KvType(integer())}; }
+  void skip_updated(int count) { next_input_ += count; }  // they are also the first outputs
 
  private:
   ffi::RemainingArgs inputs_;
@@ -74,16 +74,19 @@ void linear(Call& call) {
   call.level.linear(job);
 }
 
+void experts(Call& call) {
+  call.level.experts({call.threads, call.count(), call.integer(), call.integer(), call.input(), call.norm(), call.input(),
+                      call.input(), call.input(), call.stack(), call.stack(), call.stack(), call.output()});
+}
+
 void rotation(Call& call) {
-  const int tokens = call.count();
-  const int32_t* positions = call.input();
-  const Buffer table = call.input();
-  const float *frequencies = table, magnitude = call.real();
-  const int pairs = table.dimension(0);
+  const int tokens = call.count(), pairs = call.integer();
+  const int32_t *coordinates = call.input(), *axes = call.input();
+  const float *frequencies = call.input(), magnitude = call.real();
   float* out = call.output();
   parallel(call.threads, tokens, [&](int token, int) {
     for (int i = 0; i < pairs; ++i) {
-      const float angle = float(positions[token]) * frequencies[i];
+      const float angle = float(coordinates[3 * token + axes[i]]) * frequencies[i];
       out[2 * token * pairs + i] = magnitude * std::cos(angle);
       out[(2 * token + 1) * pairs + i] = magnitude * std::sin(angle);
     }
@@ -91,13 +94,38 @@ void rotation(Call& call) {
 }
 
 void attention(Call& call) {
-  const Buffer keys = call.input(), values = call.input(), q = call.input(), k = call.input(), v = call.input();
+  call.skip_updated(4);
   const Buffer rotation = call.input(), spans = call.input(), pages = call.input();
-  const int kv_heads = keys.dimension(1), head_size = keys.dimension(2);
-  call.level.attention({call.threads, q.dimension(1) / head_size, kv_heads, head_size, q, k, v, call.norm(), call.norm(),
-                        rotation, rotation.dimension(2), bool(call.integer()), spans, spans.dimension(0), pages,
-                        pages.dimension(1), call.output(), call.output(), keys.kv_type(), values.kv_type(),
-                        call.output()});
+  call.level.attention({call.threads, call.integer(), call.integer(), call.integer(), call.input(), call.input(),
+                        call.input(), call.norm(), call.norm(), rotation, rotation.dimension(2), bool(call.integer()),
+                        spans, spans.dimension(0), pages, pages.dimension(1), call.kv_array(), call.kv_array(),
+                        bool(call.integer()), call.output()});
+}
+
+void delta_net(Call& call) {
+  call.skip_updated(2);
+  const Buffer spans = call.input();
+  call.level.delta_net({call.threads, call.integer(), call.integer(), call.integer(), call.integer(), call.input(),
+                        call.input(), call.input(), call.input(), call.input(), call.input(), call.input(), call.norm(),
+                        spans, spans.dimension(0), call.output(), call.output(), call.output()});
+}
+
+void take_row(Call& call) {
+  const size_t index = call.count();
+  for (int left = call.integer(); left > 0; --left) {
+    const Buffer array = call.input();
+    std::copy_n(static_cast<uint8_t*>(array) + index * array.row_bytes(), array.row_bytes(), static_cast<uint8_t*>(call.output()));
+  }
+}
+
+void put_row(Call& call) {
+  const int arrays = call.integer();
+  call.skip_updated(arrays);
+  const size_t index = call.count();
+  for (int i = 0; i < arrays; ++i) {
+    const Buffer array = call.output();
+    std::copy_n(static_cast<uint8_t*>(call.input()), array.row_bytes(), static_cast<uint8_t*>(array) + index * array.row_bytes());
+  }
 }
 
 void sample(Call& call) {
@@ -133,6 +161,10 @@ HANDLER(embed);
 HANDLER(linear);
 HANDLER(rotation);
 HANDLER(attention);
+HANDLER(delta_net);
+HANDLER(experts);
+HANDLER(take_row);
+HANDLER(put_row);
 HANDLER(sample);
 
 extern "C" const char* jinfer_level_name(int index) { return level(index) ? level(index)->name : nullptr; }

@@ -43,12 +43,35 @@ struct LinearJob {
   const float* residual;  // added to the only output; or null
 };
 
-constexpr int kPageTokens = 32;
-enum class KvType { kF32, kF16, kBf16 };
+// The matrices of all experts: that of expert e is `first`, moved on by first_row + e * row_step rows.
+struct Stack {
+  Matrix first;
+  int first_row, row_step;
+};
+
+// out = x + the chosen experts' outputs + sigmoid(shared_logit) * shared
+struct ExpertsJob {
+  int threads, tokens, experts, used;
+  const float* x;
+  Norm norm;
+  const float *router, *shared, *shared_logit;
+  Stack gate, up, down;
+  float* out;
+};
+
+constexpr int kPageTokens = 32, kMaxQuantizedHead = 1024;
+enum class KvType { kF32, kF16, kBf16, kQ8_0, kQ4_0 };
+
+struct KvArray {
+  uint8_t* data;
+  uint16_t* scales;  // null for floats
+  KvType type;
+};
 
 // One sequence's share of a batch: `count` rows from `row` on, at the positions from `position` on.
+// `slot` holds its recurrent state. Spans without rows come last.
 struct Span {
-  int32_t row, count, position;
+  int32_t row, count, position, slot;
 };
 
 struct AttentionJob {
@@ -62,9 +85,21 @@ struct AttentionJob {
   int span_count;
   const int32_t* pages;  // [span_count, pages_per_span]
   int pages_per_span;
-  void* keys;    // [pages, kv_heads, head_size, kPageTokens]
-  void* values;  // [pages, kv_heads, kPageTokens, head_size]
-  KvType key_type, value_type;
+  KvArray keys;    // [pages, kv_heads, head_size, kPageTokens]
+  KvArray values;  // [pages, kv_heads, kPageTokens, head_size]
+  bool gated;      // in q, each head's query is followed by a gate for its output
+  float* out;
+};
+
+struct DeltaJob {
+  int threads, key_heads, value_heads, size, taps;
+  const float *mixed, *gate, *beta, *alpha;
+  const float *convolution, *decay, *alpha_bias;
+  Norm norm;
+  const Span* spans;
+  int span_count;
+  float* windows;  // [slots, taps - 1, channels]
+  float* states;   // [slots, value_heads, size, size]
   float* out;
 };
 
@@ -75,6 +110,8 @@ struct Level {
   void (*embed)(const EmbedJob&);
   void (*linear)(const LinearJob&);
   void (*attention)(const AttentionJob&);
+  void (*delta_net)(const DeltaJob&);
+  void (*experts)(const ExpertsJob&);
 };
 
 // The levels that this processor can run, fastest first; null past the last.

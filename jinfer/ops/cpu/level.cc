@@ -2,7 +2,9 @@
 // the standard library's templates
 // are avoided: the linker keeps one copy of shared inline code, which could then hold instructions of another level.
 #include "attention.h"
+#include "delta.h"
 #include "embed.h"
+#include "experts.h"
 #include "linear.h"
 
 #define QUOTE(name) #name
@@ -12,6 +14,6 @@ namespace jinfer {
 
 static bool has_format(int format) { return kernels_for(format); }
 
-extern const Level JINFER_LEVEL = {NAME_OF(JINFER_LEVEL), has_format, embed, linear, attention};
+extern const Level JINFER_LEVEL = {NAME_OF(JINFER_LEVEL), has_format, embed, linear, attention, delta_net, experts};
 
 }  // namespace jinfer

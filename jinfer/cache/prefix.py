@@ -1,0 +1,197 @@
+"""The prefix cache: a tree of pages, with snapshots of recurrent state at some positions.
+
+A path is let go from its leaf up, so a page is always displaced and forgotten before its parent.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from jinfer.cache.shelf import Item, Shelf
+
+Tokens = tuple[int, ...]
+
+
+class Branch:
+    """A place in the tree at a page boundary."""
+
+    def __init__(self) -> None:
+        self.children: list[Page] = []
+        self.snapshots: dict[Tokens, Snapshot] = {}  # by the tokens between here and the snapshot: less than a page
+
+    def child_starting(self, tokens: Tokens, other_than: "Page | None" = None) -> "Page | None":
+        return next((c for c in self.children if c.tokens[: len(tokens)] == tokens and c is not other_than), None)
+
+
+class Page(Item, Branch):
+    """A page that is not full is a leaf. Only the sequence that made it adds to it, and others copy it."""
+
+    def __init__(self, shelf: Shelf, place: int, parent: Branch) -> None:
+        Item.__init__(self, shelf, place)
+        Branch.__init__(self)
+        self.parent, self.users = parent, 1
+        self.tokens: Tokens = ()
+        parent.children.append(self)
+
+    def forget(self) -> None:
+        for snapshot in list(self.snapshots.values()):
+            snapshot.forget()
+        self.parent.children.remove(self)
+        super().forget()
+
+
+class Snapshot(Item):
+    def __init__(self, shelf: Shelf, place: int, branch: Branch, tail: Tokens) -> None:
+        super().__init__(shelf, place)
+        self.branch, self.tail = branch, tail
+        branch.snapshots[tail] = self
+
+    def forget(self) -> None:
+        del self.branch.snapshots[self.tail]
+        super().forget()
+
+
+@dataclass
+class Hit:
+    """`length` tokens need no computing: whole `pages`, the start of `partial`, and the state in `snapshot`."""
+
+    length: int = 0
+    pages: list[Page] = field(default_factory=list)
+    partial: Page | None = None
+    snapshot: Snapshot | None = None
+    shared: int = 0  # tokens in common with the tree; more than `length` where a snapshot is lacking
+
+
+@dataclass
+class Lease:
+    """The places of a running sequence's pages. The first of them are in the tree, as `path`."""
+
+    places: list[int] = field(default_factory=list)
+    path: list[Page] = field(default_factory=list)
+
+
+class PrefixCache:
+    """`snapshots` is None for a model without recurrent state. Its storage also holds the running sequences' slots."""
+
+    def __init__(self, page_tokens: int, pages: Shelf, snapshots: Shelf | None) -> None:
+        self.page_tokens, self.pages, self.snapshots = page_tokens, pages, snapshots
+        self.root = Branch()
+
+    def find(self, tokens: Sequence[int]) -> Hit:
+        """The longest start of `tokens` that need not be computed."""
+        path: list[Page] = []
+        while len(piece := self._piece(tokens, len(path))) == self.page_tokens:
+            if not (child := self._branch(path, len(path)).child_starting(piece)):
+                break
+            path.append(child)
+        children = self._branch(path, len(path)).children
+        best = max(children, key=lambda child: _common(child.tokens, piece), default=None)
+        extra = _common(best.tokens, piece) if best else 0
+        shared = len(path) * self.page_tokens + extra
+        if self.snapshots is None:
+            return Hit(shared, path, best if extra else None, None, shared)
+        for depth in range(len(path), -1, -1):
+            branch = self._branch(path, depth)
+            for tail in sorted(branch.snapshots, key=len, reverse=True):
+                partial = branch.child_starting(tail) if tail else None
+                if self._piece(tokens, depth)[: len(tail)] == tail and (partial or not tail):
+                    return Hit(
+                        depth * self.page_tokens + len(tail), path[:depth], partial, branch.snapshots[tail], shared
+                    )
+        return Hit(shared=shared)
+
+    def open(self, hit: Hit, length: int, slot: int) -> Lease | None:
+        """Pages for `length` tokens that start with the hit, whose state goes to `slot`. None if they do not fit."""
+        if self._pages_for(length) - sum(page.users > 0 for page in hit.pages) > self.pages.available:
+            return None
+        # Taking a page may forget these two, so they are read first.
+        partial = hit.partial.read() if hit.partial else None
+        if hit.snapshot:
+            hit.snapshot.shelf.storage.write(slot, hit.snapshot.read())
+            hit.snapshot.shelf.let_go(hit.snapshot)
+        for page in hit.pages:
+            self._use(page)
+        lease = Lease([self.pages.restore(page) for page in hit.pages], list(hit.pages))
+        self.grow(lease, length)
+        if hit.partial:
+            self.pages.storage.write(lease.places[len(hit.pages)], partial)
+        return lease
+
+    def grow(self, lease: Lease, length: int) -> bool:
+        if (lacking := self._pages_for(length) - len(lease.places)) > self.pages.available:
+            return False
+        lease.places += [self.pages.take() for _ in range(lacking)]
+        return True
+
+    def publish(self, lease: Lease, tokens: Sequence[int], computed: int) -> None:
+        """Lets other sequences find the first `computed` tokens."""
+        path = lease.path
+        first = len(path) - bool(path and len(path[-1].tokens) < self.page_tokens)
+        for depth in range(first, self._pages_for(computed)):
+            if depth == len(path):
+                path.append(Page(self.pages, lease.places[depth], self._branch(path, depth)))
+            page = path[depth]
+            page.tokens = self._piece(tokens, depth)[: computed - depth * self.page_tokens]
+            if len(page.tokens) == self.page_tokens and (twin := self._twin(page)):
+                self._use(twin)
+                page.forget()
+                path[depth], lease.places[depth] = twin, self.pages.restore(twin)
+
+    def snapshot(self, lease: Lease, tokens: Sequence[int], position: int, slot: int) -> None:
+        """Keeps the state in `slot`, which is that after `position` published tokens; if there is room for any."""
+        if not (self.snapshots and self.snapshots.available):
+            return
+        branch, tail = self._locate(lease, tokens, position)
+        if tail not in branch.snapshots:
+            place = self.snapshots.take()
+            self.snapshots.storage.write(place, self.snapshots.storage.read(slot))
+            Snapshot(self.snapshots, place, branch, tail)
+        self.snapshots.let_go(branch.snapshots[tail])
+
+    def refresh(self, lease: Lease, tokens: Sequence[int], positions: Iterable[int]) -> None:
+        """Counts the snapshots at these positions of a hit as just used."""
+        for position in positions:
+            branch, tail = self._locate(lease, tokens, position)
+            if snapshot := branch.snapshots.get(tail):
+                snapshot.shelf.let_go(snapshot)
+
+    def close(self, lease: Lease) -> None:
+        for place in lease.places[len(lease.path) :]:
+            self.pages.give_back(place)
+        for page in reversed(lease.path):
+            page.users -= 1
+            if len(page.tokens) < self.page_tokens and self._twin(page):
+                page.forget()
+            elif not page.users:
+                self.pages.let_go(page)
+
+    def _twin(self, page: Page) -> Page | None:
+        """A sibling that holds all that `page` does. Failing that, the idle ones that `page` covers are forgotten."""
+        if twin := page.parent.child_starting(page.tokens, other_than=page):
+            return twin
+        for sibling in list(page.parent.children):
+            if sibling is not page and not sibling.users and page.tokens[: len(sibling.tokens)] == sibling.tokens:
+                sibling.forget()
+        return None
+
+    def _use(self, page: Page) -> None:
+        page.users += 1
+        self.pages.hold(page)
+
+    def _locate(self, lease: Lease, tokens: Sequence[int], position: int) -> tuple[Branch, Tokens]:
+        depth, extra = divmod(position, self.page_tokens)
+        return self._branch(lease.path, depth), self._piece(tokens, depth)[:extra]
+
+    def _branch(self, path: list[Page], depth: int) -> Branch:
+        return path[depth - 1] if depth else self.root
+
+    def _piece(self, tokens: Sequence[int], depth: int) -> Tokens:
+        return tuple(tokens[depth * self.page_tokens : (depth + 1) * self.page_tokens])
+
+    def _pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_tokens)
+
+
+def _common(first: Tokens, second: Tokens) -> int:
+    return next(
+        (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), min(len(first), len(second))
+    )

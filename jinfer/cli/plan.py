@@ -1,0 +1,39 @@
+"""`jinfer plan`"""
+
+import json
+from dataclasses import dataclass
+
+from jinfer.cli.flags import Parser
+from jinfer.options import SWITCH, EngineOptions, Group, ModelOptions, option
+
+
+@dataclass(frozen=True)
+class Output(Group):
+    """Output"""
+
+    json: bool = option(False, SWITCH, "print the plan as JSON, in bytes")
+
+
+GROUPS = Output, ModelOptions, EngineOptions
+
+
+def run(arguments: list[str]) -> None:
+    keywords = Parser("plan", "Shows how much memory a model would take, without loading it.", GROUPS).keywords(
+        arguments
+    )
+
+    from jinfer.engine.loading import find_header
+    from jinfer.placement.devices import default_device
+    from jinfer.placement.plan import MIB, make_plan
+
+    plan = make_plan(find_header(ModelOptions().take(keywords)), default_device(), EngineOptions().take(keywords))
+    parts = {"weights": plan.weight_bytes} | plan.parts
+    if Output().take(keywords).json:
+        facts = {"device": plan.device.name, "free": plan.device.free_bytes, "ctx_size": plan.context}
+        print(json.dumps(facts | {"snapshots": plan.snapshots, "weights_fit": plan.weights_fit, "bytes": parts}))
+        return
+    print(f"{plan.device.name}: {plan.context:,} tokens for {plan.parallel} sequences, {plan.snapshots} snapshots")
+    for name, size in (parts | {"total": sum(parts.values()), "free now": plan.device.free_bytes}).items():
+        print(f"  {name:<20}{size / MIB:>10,.0f} MiB")
+    if not plan.weights_fit:
+        print("The weights do not all fit, so they will be read from the file as they are needed.")

@@ -1,0 +1,32 @@
+"""The architectures that jinfer knows."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from jinfer.models import llama, qwen2, qwen3, qwen35
+from jinfer.models.config import Config, read_config
+from jinfer.models.decoder import Params
+from jinfer.models.source import Source
+from jinfer.options import ModelOptions
+from jinfer.weights.header import Header
+
+
+class Architecture(NamedTuple):
+    load_params: Callable[[Source, ModelOptions], Params]
+    hybrid: bool = False
+    mixture: bool = False
+
+
+ARCHITECTURES = {
+    "llama": Architecture(llama.load_params),
+    "qwen2": Architecture(qwen2.load_params),
+    "qwen3": Architecture(qwen3.load_params),
+    "qwen35": Architecture(qwen35.load_params, hybrid=True),
+    "qwen35moe": Architecture(qwen35.load_params, hybrid=True, mixture=True),
+}
+
+
+def config_of(header: Header) -> Config:
+    if (name := header.get("general.architecture", str)) not in ARCHITECTURES:
+        raise header.error(f"unknown architecture {name!r:.80}; jinfer knows {', '.join(ARCHITECTURES)}")
+    return read_config(header, ARCHITECTURES[name].hybrid, ARCHITECTURES[name].mixture)

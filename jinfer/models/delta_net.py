@@ -1,0 +1,42 @@
+"""The gated delta net, a mixer with recurrent state in place of keys and values."""
+
+import jax
+from flax import struct
+
+from jinfer.models.config import DeltaSizes
+from jinfer.models.source import Source
+from jinfer.ops.batch import Batch
+from jinfer.ops.delta import DeltaRule, States, delta_net
+from jinfer.ops.linear import add_projection, project
+from jinfer.ops.matrix import Dense, Norm
+from jinfer.ops.rope import Rotation
+
+
+class DeltaNet(struct.PyTreeNode):
+    norm: Norm
+    inputs: list[Dense]
+    rule: DeltaRule
+    output: Dense
+
+    def __call__(self, x: jax.Array, states: States, batch: Batch, _: Rotation) -> tuple[jax.Array, States]:
+        """x [T, D] -> x + output(norm(S' q) * silu(gate)), where S moves towards k v' at each token."""
+        qkv, gate, beta, alpha = project(x, self.norm, self.inputs, batch.rows)
+        mixed, states = delta_net(qkv, gate, beta, alpha, self.rule, states, batch)
+        return add_projection(x, mixed, self.output, batch.rows), states
+
+
+def load_delta_net(source: Source, prefix: str, sizes: DeltaSizes) -> DeltaNet:
+    width, heads, values = source.config.width, sizes.value_heads, sizes.value_heads * sizes.head_size
+    return DeltaNet(
+        norm=source.norm(f"{prefix}.attn_norm", width),
+        inputs=source.denses(prefix, {"attn_qkv": sizes.channels, "attn_gate": values}, width, "attn_qkv_gate")
+        + source.denses(prefix, {"ssm_beta": heads, "ssm_alpha": heads}, width, "ssm_beta_alpha"),
+        rule=DeltaRule(
+            convolution=source.floats(f"{prefix}.ssm_conv1d.weight", sizes.channels, sizes.taps),
+            decay=source.floats(f"{prefix}.ssm_a", heads),
+            alpha_bias=source.floats(f"{prefix}.ssm_dt.bias", heads),
+            norm=source.norm(f"{prefix}.ssm_norm", sizes.head_size),
+            key_heads=sizes.key_heads,
+        ),
+        output=source.dense(f"{prefix}.ssm_out", width, values),
+    )

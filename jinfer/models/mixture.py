@@ -1,0 +1,45 @@
+"""A feed-forward block of routed experts beside one shared expert."""
+
+import jax
+from flax import struct
+
+from jinfer.models.config import ExpertSizes
+from jinfer.models.layers import FeedForward, load_feed_forward
+from jinfer.models.source import Source
+from jinfer.ops.batch import Rows
+from jinfer.ops.experts import Experts, Stack, add_mixture
+from jinfer.ops.linear import project, project_gated
+from jinfer.ops.matrix import NO_NORM, Dense
+
+
+class Mixture(struct.PyTreeNode):
+    routers: list[Dense]  # for the experts, and for the shared one
+    experts: Experts
+    shared: FeedForward
+
+    def __call__(self, x: jax.Array, rows: Rows) -> jax.Array:
+        """x [T, D] -> x + sum over the chosen e of p_e expert_e(x) + sigmoid(s) shared(x)"""
+        w = self.shared
+        logits, shared_logit = project(x, w.norm, self.routers, rows)
+        (shared,) = project(project_gated(x, w.norm, w.gate, w.up, rows), NO_NORM, [w.down], rows)
+        return add_mixture(x, w.norm, logits, self.experts, shared, shared_logit, rows)
+
+
+def load_mixture(source: Source, prefix: str, norm: str, sizes: ExpertSizes) -> Mixture:
+    width, count, inner = source.config.width, sizes.count, sizes.width
+    if f"{prefix}.ffn_gate_up_exps.weight" in source:
+        both = source.matrix(f"{prefix}.ffn_gate_up_exps.weight", count, 2 * inner, width)
+        gate, up = Stack(both, inner), Stack(both, inner, first_row=inner)
+    else:
+        gate, up = (
+            Stack(source.matrix(f"{prefix}.ffn_{x}_exps.weight", count, inner, width), inner) for x in ("gate", "up")
+        )
+    down = Stack(source.matrix(f"{prefix}.ffn_down_exps.weight", count, width, inner), width)
+    return Mixture(
+        routers=[
+            source.dense(f"{prefix}.ffn_gate_inp", count, width),
+            Dense(source.matrix(f"{prefix}.ffn_gate_inp_shexp.weight", width)),
+        ],
+        experts=Experts(gate, up, down, sizes.used),
+        shared=load_feed_forward(source, prefix, norm, suffix="_shexp"),
+    )

@@ -1,0 +1,64 @@
+"""The gated delta net between its projections: a causal convolution, a recurrence for each head, and a gated norm."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from jinfer.ops.batch import Batch
+from jinfer.ops.matrix import Norm, normalise
+
+
+class DeltaRule(struct.PyTreeNode):
+    """The channels are `key_heads` queries, as many keys, then the values, all of one size."""
+
+    convolution: jax.Array  # [taps, channels]
+    decay: jax.Array  # [value heads], below 0
+    alpha_bias: jax.Array  # [value heads]
+    norm: Norm
+    key_heads: int = struct.field(pytree_node=False)
+
+
+class States(struct.PyTreeNode):
+    """One layer's recurrent state, by slot. A sequence at position 0 starts from zeros, whatever its slot holds."""
+
+    windows: jax.Array  # float32 [slots, taps - 1, channels]: the last inputs
+    matrices: jax.Array  # float32 [slots, value heads, size, size]
+
+
+def delta_net(
+    mixed: jax.Array, gate: jax.Array, beta: jax.Array, alpha: jax.Array, rule: DeltaRule, states: States, batch: Batch
+) -> tuple[jax.Array, States]:
+    """mixed [T, channels], gate [T, value heads * size], beta and alpha [T, value heads] -> the shape of `gate`."""
+    _, heads, size, _ = states.matrices.shape
+    if batch.rows.backend.native:
+        weights = [rule.convolution, rule.decay, rule.alpha_bias, rule.norm.weight]
+        windows, matrices, out = batch.rows.backend.kernel("delta_net")(
+            [states.windows, states.matrices, batch.spans, mixed, gate, beta, alpha, *weights],
+            [jax.ShapeDtypeStruct(gate.shape, jnp.float32)],
+            integers=[rule.key_heads, heads, size, len(rule.convolution)],
+            reals=[rule.norm.epsilon],
+            updated=2,
+        )
+        return out, States(windows, matrices)
+
+    spans = jnp.asarray(batch.spans)
+    beta, decay = jax.nn.sigmoid(beta), jnp.exp(rule.decay * jax.nn.softplus(alpha + rule.alpha_bias))
+
+    def step(row: jax.Array, carry: Any) -> Any:
+        out, states = carry
+        first, _, start, slot = spans[((spans[:, 0] <= row) & (row < spans[:, 0] + spans[:, 1])).argmax()]
+        state = jax.tree.map(lambda array: jnp.where(start + row - first > 0, array[slot], 0), states)
+        window = jnp.concatenate([state.windows, mixed[row][None]])
+        c = jax.nn.silu((window * rule.convolution).sum(axis=0)).reshape(-1, size)
+        unit = c * jax.lax.rsqrt((c * c).sum(axis=-1, keepdims=True) + rule.norm.epsilon)
+        key_head = jnp.arange(heads) % rule.key_heads
+        q, k, v = unit[key_head] * size**-0.5, unit[rule.key_heads + key_head], c[2 * rule.key_heads :]
+        s = state.matrices * decay[row, :, None, None]
+        s += k[:, :, None] * (beta[row, :, None] * (v - (s * k[:, :, None]).sum(axis=1)))[:, None]
+        states = jax.tree.map(lambda array, new: array.at[slot].set(new), states, States(window[1:], s))
+        return out.at[row].set((s * q[:, :, None]).sum(axis=1)), states
+
+    out, states = jax.lax.fori_loop(0, batch.rows.count, step, (jnp.zeros((len(gate), heads, size)), states))
+    return normalise(out, rule.norm).reshape(gate.shape) * jax.nn.silu(gate), states

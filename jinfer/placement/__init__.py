@@ -1,0 +1,1 @@
+"""Devices, and the plan of what they hold."""

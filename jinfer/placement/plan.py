@@ -1,0 +1,123 @@
+"""The memory plan: a pure function of the header, the device and the options, made before anything is allocated."""
+
+import bisect
+import math
+from dataclasses import dataclass, field, replace
+
+import jax
+
+from jinfer.errors import RequestError
+from jinfer.models.architectures import config_of
+from jinfer.models.config import Config, trunk_tensors
+from jinfer.models.decoder import Cache, cache_shapes
+from jinfer.ops.pool import pages_for
+from jinfer.options import MAX_CONTEXT, EngineOptions
+from jinfer.placement.devices import Device
+from jinfer.weights.header import Header
+
+MIB = 1 << 20
+LOGIT_ROWS = 64  # the most that are computed at once for scoring
+DEFAULT_CACHE_RAM, DEFAULT_CHECKPOINT_RAM = 8192 * MIB, 1024 * MIB
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Sizes are in bytes. Each is the most that its part will take; on the CPU, memory becomes resident with use."""
+
+    config: Config = field(repr=False)
+    device: Device
+    context: int
+    parallel: int
+    step_tokens: int
+    kv_types: tuple[str, str]
+    snapshots: int
+    snapshot_step: int
+    weight_bytes: int
+    page_bytes: int
+    state_bytes: int
+    cache_ram_bytes: int
+
+    @property
+    def pages(self) -> int:
+        return pages_for(self.context)
+
+    @property
+    def parts(self) -> dict[str, int]:
+        """All but the weights that the device holds."""
+        return {
+            "keys and values": self.pages * self.page_bytes,
+            "recurrent state": self.parallel * self.state_bytes,
+            "snapshots": (self.snapshots + bool(self.snapshots)) * self.state_bytes,  # and one on the move
+            "working memory": _working_bytes(self),
+            "displaced prompts": self.cache_ram_bytes if self.device.is_host else 0,
+        }
+
+    @property
+    def weights_fit(self) -> bool:
+        """If not, the system reads them from the file as they are needed."""
+        return self.weight_bytes + sum(self.parts.values()) <= self.device.free_bytes
+
+    def cache_shapes(self) -> Cache:
+        return cache_shapes(self.config, self.pages, self.parallel + self.snapshots, self.kv_types)
+
+
+def make_plan(header: Header, device: Device, options: EngineOptions) -> Plan:
+    """What the user left unset shrinks to fit. What the user set is kept, or refused with the shortfall."""
+    config, types = config_of(header), (options.cache_type_k, options.cache_type_v)
+    one, trained = cache_shapes(config, 1, 1, types), min(config.context_length, MAX_CONTEXT)
+    plan = Plan(
+        config=config,
+        device=device,
+        context=min(trained, options.fit_ctx) if options.ctx_size is None else options.ctx_size or trained,
+        parallel=options.parallel,
+        step_tokens=options.ubatch_size,
+        kv_types=types,
+        snapshots=0,
+        snapshot_step=options.checkpoint_min_step,
+        weight_bytes=sum(tensor.nbytes for tensor in trunk_tensors(header, config)),
+        page_bytes=_bytes(one.pools),
+        state_bytes=_bytes(one.states),
+        cache_ram_bytes=max(0, options.cache_ram or 0) * MIB,
+    )
+
+    room = device.free_bytes - options.fit_target * MIB - plan.weight_bytes
+    if device.is_host and room < _need(replace(plan, context=min(plan.context, options.fit_ctx), cache_ram_bytes=0)):
+        room = device.free_bytes // 2  # the weights stay in the file, and the other half caches them
+    if plan.state_bytes:
+        spare = min(DEFAULT_CHECKPOINT_RAM, max(0, room - _need(plan)) // 2)
+        budget = spare if options.checkpoint_ram is None else options.checkpoint_ram * MIB
+        plan = replace(plan, snapshots=min(options.ctx_checkpoints, budget // plan.state_bytes))
+    if (shortfall := _need(plan) - room) > 0:
+        raise RequestError(
+            f"a context of {plan.context:,} tokens does not fit on {device.name}: "
+            f"{math.ceil(shortfall / MIB):,} MiB are lacking, with {device.free_bytes // MIB:,} MiB free; "
+            "lower -c, -np, -ub or --cache-ram, or set -ctk and -ctv to q8_0"
+        )
+
+    if options.ctx_size is None:
+        lengths = range(plan.context, trained + 1)
+        fitting = bisect.bisect_right(lengths, room, key=lambda length: _need(replace(plan, context=length)))
+        plan = replace(plan, context=lengths[fitting - 1])
+    if options.cache_ram in (None, -1):
+        left = room - _need(plan) if device.is_host else max(0, device.free_host_bytes - options.fit_target * MIB)
+        plan = replace(plan, cache_ram_bytes=left if options.cache_ram else min(left, DEFAULT_CACHE_RAM))
+    return plan
+
+
+def _need(plan: Plan) -> int:
+    return sum(plan.parts.values())
+
+
+def _bytes(shapes: object) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))
+
+
+def _working_bytes(plan: Plan) -> int:
+    """An upper estimate of a step's activations, the kernels' scratch memory, the logits and the sampler's state."""
+    c = plan.config
+    widths = [2 * c.ffn_width, 4 * c.heads * c.head_size]
+    widths += [3 * c.delta.channels] if c.delta else []
+    widths += [c.experts.used * 2 * (c.width + c.experts.width) + c.experts.count] if c.experts else []
+    activations = plan.step_tokens * (4 * c.width + 2 * max(widths))
+    sampling = (LOGIT_ROWS + 5 * plan.parallel) * c.vocab_size + 2 * plan.parallel * plan.context
+    return 4 * (activations + sampling)
