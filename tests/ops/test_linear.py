@@ -12,18 +12,28 @@ from jinfer.ops.batch import Rows
 from jinfer.ops.embed import embed
 from jinfer.ops.linear import add_projection, project, project_gated
 from jinfer.ops.matrix import NO_NORM, Dense, Matrix, Norm
+from jinfer.weights.decode import dequantize
 from jinfer.weights.formats import BY_NAME
-from tests.blocks import random_blocks
+from tests.blocks import F16_SCALES, random_blocks, set_scales
 
-FORMATS = ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K"]
+QUANTIZED = [
+    *("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_0", "Q1_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"),
+    *("MXFP4", "IQ4_NL", "IQ4_XS", "IQ3_XXS", "IQ3_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ1_S", "IQ1_M"),
+]
+FORMATS = ["F32", "F16", "BF16", *QUANTIZED]
+
+
+def decoded(name, blocks):
+    if name in ("Q1_0", "Q2_0"):  # which `gguf` cannot decode
+        return np.asarray(jax.jit(dequantize, static_argnums=0)(BY_NAME[name], blocks), np.float64)
+    return gguf.dequantize(blocks, gguf.GGMLQuantizationType[name]).astype(np.float64)
 
 
 def matrix(name, outputs, inputs, seed=0, offset=0):
     """The matrix, and its values."""
     blocks = random_blocks(name, outputs, inputs, seed)
     data = np.concatenate([np.zeros(offset, np.uint8), blocks.ravel()])
-    values = gguf.dequantize(blocks, gguf.GGMLQuantizationType[name]).astype(np.float64)
-    return Matrix(jax.device_put(data), BY_NAME[name], (outputs, inputs), offset), values
+    return Matrix(jax.device_put(data), BY_NAME[name], (outputs, inputs), offset), decoded(name, blocks)
 
 
 def normal(*shape, seed=1):
@@ -73,18 +83,20 @@ def test_a_row_has_the_same_bits_in_every_tile_and_on_every_thread(native, name)
     np.testing.assert_array_equal(product(x, weight, dataclasses.replace(native, threads=46)), together)
 
 
-@pytest.mark.parametrize("name", ["Q8_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K"])
-@pytest.mark.parametrize("byte", [0xFF, 0x80, 0x7F])
-def test_the_largest_codes_do_not_saturate(native, name, byte):
-    blocks = np.full(
-        (16, BY_NAME[name].size(256) // BY_NAME[name].block_bytes, BY_NAME[name].block_bytes), byte, np.uint8
-    )
-    for at in {"Q6_K": [208], "Q4_K": [0, 2], "Q5_K": [0, 2]}.get(name, [0]):
-        blocks[..., at : at + 2] = np.array([0.01], np.float16).view(np.uint8)
-    values = gguf.dequantize(blocks.reshape(16, -1), gguf.GGMLQuantizationType[name]).astype(np.float64)
-    x = np.repeat([[1], [-1]], 256, axis=1).repeat(8, axis=0).astype(np.float32)
-    for count in (1, 16):
-        actual = product(x, Matrix(jax.device_put(blocks.ravel()), BY_NAME[name], (16, 256)), native, count)
+@pytest.mark.parametrize("name", QUANTIZED)
+def test_the_largest_codes_do_not_saturate(native, name):
+    """Row n has the byte n everywhere but in its scales."""
+    format = BY_NAME[name]
+    blocks = np.arange(256, dtype=np.uint8).repeat(format.size(768)).reshape(-1, format.block_bytes)
+    if name == "MXFP4":
+        blocks[:, 0] = 120
+    else:
+        for position in F16_SCALES[name][0]:
+            set_scales(blocks, position, np.full(len(blocks), 0.01))
+    values = decoded(name, blocks.reshape(256, -1))
+    x = np.resize(np.float32([1, -1]), (768, 20)).T.copy()
+    for count in (2, 19):
+        actual = product(x[:19], Matrix(jax.device_put(blocks.ravel()), format, (256, 768)), native, count)
         assert_close(actual, x[:count] @ values.T, 1e-5)
 
 
@@ -98,7 +110,7 @@ def test_floats_of_any_width(backend, name):
 
 
 @pytest.mark.parametrize("tokens", [2, 15])
-@pytest.mark.parametrize("names", [("F32", "F16", "F32"), ("Q4_K", "Q6_K", "Q8_0"), ("Q4_0", "Q4_0", "IQ4_XS")])
+@pytest.mark.parametrize("names", [("F32", "F16", "F32"), ("Q4_K", "Q6_K", "Q8_0"), ("Q4_0", "Q4_0", "TQ2_0")])
 def test_norms_biases_gates_and_residuals_with_mixed_formats(backend, names, tokens):
     x, norm, rows = 3 * normal(tokens, 256), Norm(normal(256, seed=3), 1e-5), rows_of(tokens, backend)
     normed = x / np.sqrt((x.astype(np.float64) ** 2).mean(-1, keepdims=True) + 1e-5) * norm.weight

@@ -18,9 +18,17 @@ set_target_properties(kernels PROPERTIES SUFFIX ".so")
 target_include_directories(kernels SYSTEM PRIVATE "${JAXLIB}/include")
 target_link_libraries(kernels PRIVATE Threads::Threads)
 
+set(TABLES "${CMAKE_CURRENT_BINARY_DIR}/gguf_tables.h")
+add_custom_command(
+  OUTPUT "${TABLES}" DEPENDS formats/write_tables.py
+  COMMAND "${Python_EXECUTABLE}" "${CMAKE_CURRENT_SOURCE_DIR}/formats/write_tables.py" "${TABLES}" VERBATIM)
+add_custom_target(tables DEPENDS "${TABLES}")
+
 # These are compiled once for each instruction set, and levels.cc picks one at run time.
 function(add_level name)
   add_library(${name} OBJECT level.cc products.cc)
+  add_dependencies(${name} tables)
+  target_include_directories(${name} PRIVATE "${CMAKE_CURRENT_BINARY_DIR}")
   target_compile_definitions(${name} PRIVATE JINFER_LEVEL=${name} JINFER_SIMD="simd/${name}.h")
   target_compile_options(${name} PRIVATE ${ARGN})
   target_link_libraries(kernels PRIVATE ${name})

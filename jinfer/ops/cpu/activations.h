@@ -28,45 +28,43 @@ template <>
 struct InputOf<true> {
   using Type = QuantizedInput;
 };
-template <class Format>
-using Input = typename InputOf<Format::kQuantized>::Type;
+template <class Coding>
+using Input = typename InputOf<Coding::kQuantized>::Type;
 
-template <class Format>
-INLINE void prepare(const float* x, FloatInput& out) { memcpy(out.values, x, sizeof out); }
-
-template <class Format>
-INLINE void prepare(const float* x, QuantizedInput& out) {
-  static_assert(!(Format::kMins && Format::kZero));
-  constexpr int kVectors = kGroup / kLanes, kPerPart = kVectors / Format::kParts;
+template <int kZero, int kParts, bool kMins, int kPlanes>
+INLINE void quantize(const float* x, QuantizedInput& out) {
+  constexpr int kVectors = kGroup / kLanes, kPerPart = kVectors / kParts;
   I32 magnitudes = {};  // compared as integers, so that a NaN wins and reaches the result
   UNROLL for (int i = 0; i < kVectors; ++i) magnitudes = max(magnitudes, load<I32>(x + i * kLanes) & 0x7fffffff);
   const int32_t largest_bits = max_lanes<int32_t>(magnitudes);
   const float largest = load<float>(&largest_bits), inverse = largest > 1e-30f ? 127 / largest : 0;
   out.scale = largest * (1 / 127.0f);
-  UNROLL for (int part = 0; part < Format::kParts; ++part) {
+  int8_t ordered[kGroup];
+  UNROLL for (int part = 0; part < kParts; ++part) {
     I32 sums = {};
     UNROLL for (int i = part * kPerPart; i < (part + 1) * kPerPart; ++i) {
       const I32 codes = round_to_int(load<F32>(x + i * kLanes) * inverse);
-      store(out.codes + i * kLanes, __builtin_convertvector(codes, Vector<int8_t, kLanes>::Type));
+      store(ordered + i * kLanes, __builtin_convertvector(codes, Vector<int8_t, kLanes>::Type));
       sums += codes;
     }
-    if (Format::kMins) out.parts[part].negated_sum = -sum_lanes<int32_t>(sums);
-    if (Format::kZero) out.parts[part].start = -Format::kZero * sum_lanes<int32_t>(sums);
+    if (kMins) out.parts[part].negated_sum = -sum_lanes<int32_t>(sums);
+    if (kZero) out.parts[part].start = -kZero * sum_lanes<int32_t>(sums);
   }
+  UNROLL for (int i = 0; i < kGroup; ++i) out.codes[i] = ordered[column_of(i, kPlanes)];
 }
 
 // Adds one group of columns to the sums of kPanels panels for kTokens tokens, whose inputs lie `stride` apart.
 // This alone fixes the order of a matmul's arithmetic, for every shape of tile.
-template <class Format, int kPanels, int kTokens>
-INLINE void accumulate(const typename Format::Group* groups, const Input<Format>* x, size_t stride,
+template <class Coding, int kPanels, int kTokens>
+INLINE void accumulate(const typename Coding::Group* groups, const Input<Coding>* x, size_t stride,
                        F32 (&sums)[kTokens][kPanels]) {
 #define EACH UNROLL for (int t = 0; t < kTokens; ++t) UNROLL for (int p = 0; p < kPanels; ++p)
   F32 terms[kTokens][kPanels] = {};
-  if constexpr (Format::kQuantized) {
-    constexpr int kSteps = kGroup / 4 / Format::kParts;
-    UNROLL for (int part = 0; part < Format::kParts; ++part) {
-      Dot<Format::kMaxCode> dots[kTokens][kPanels];
-      EACH dots[t][p].sum = splat(Format::kZero ? x[t * stride].parts[part].start : 0);
+  if constexpr (Coding::kQuantized) {
+    constexpr int kSteps = kGroup / 4 / Coding::kParts;
+    UNROLL for (int part = 0; part < Coding::kParts; ++part) {
+      Dot<Coding::kMaxCode> dots[kTokens][kPanels];
+      EACH dots[t][p].sum = splat(Coding::kHasZero ? x[t * stride].parts[part].start : 0);
       UNROLL for (int step = 0; step < kSteps; ++step) {
         const int word = part * kSteps + step;
         EACH dots[t][p].add(step, groups[p].codes[word], splat(load<int32_t>(x[t * stride].codes + 4 * word)));
@@ -74,11 +72,11 @@ INLINE void accumulate(const typename Format::Group* groups, const Input<Format>
       EACH {
         const F32 dot = to_float(dots[t][p].total(kSteps)), scale = groups[p].factors[part];
         terms[t][p] = part ? fma(dot, scale, terms[t][p]) : dot * scale;
-        if constexpr (Format::kMins) {
-          const F32 min = groups[p].factors[Format::kParts + part];
+        if constexpr (Coding::kMins) {
+          const F32 min = groups[p].factors[Coding::kParts + part];
           terms[t][p] = fma(min, splat(x[t * stride].parts[part].negated_sum), terms[t][p]);
         }
-        if (part == Format::kParts - 1) sums[t][p] = fma(terms[t][p], splat(x[t * stride].scale), sums[t][p]);
+        if (part == Coding::kParts - 1) sums[t][p] = fma(terms[t][p], splat(x[t * stride].scale), sums[t][p]);
       }
     }
   } else {

@@ -6,7 +6,7 @@ namespace {
 
 // For a few tokens, weights go from memory through registers, in up to three passes. For more, they are unpacked
 // once into scratch memory, which register tiles then read.
-constexpr int kPassTokens = 4, kFewTokens = 3 * kPassTokens;
+constexpr int kFewTokens = 3 * kPassTokens;
 
 INLINE int groups_of(const Product& product) { return ceil_div(product.matrix.columns, kGroup); }
 
@@ -35,28 +35,52 @@ INLINE void finish(const Product& product, const F32 (&sums)[kTokens][kPanels], 
   write_tile(product, copy, token, token + kTokens, row, row + kPanels * kLanes);
 }
 
-template <class Format>
-void prepare_row(const float* x, int groups, uint8_t* input) {
-  for (int g = 0; g < groups; ++g) prepare<Format>(x + g * kGroup, reinterpret_cast<Input<Format>*>(input)[g]);
+void copy_row(const float* x, int groups, uint8_t* input) { memcpy(input, x, groups * sizeof(FloatInput)); }
+
+template <int kZero, int kParts, bool kMins, int kPlanes>
+void quantize_row(const float* x, int groups, uint8_t* input) {
+  auto* out = reinterpret_cast<QuantizedInput*>(input);
+  for (int g = 0; g < groups; ++g) quantize<kZero, kParts, kMins, kPlanes>(x + g * kGroup, out[g]);
 }
 
-// Emits the groups of the panel that starts at `row`. A ragged edge is first copied to `spare` and padded with zeros.
-template <class Format, class Emit>
-INLINE void scan_panel(const Product& product, int row, uint8_t* spare, const Emit& emit) {
-  const Matrix& matrix = product.matrix;
-  const size_t stored = row_bytes<Format>(matrix.columns), whole = row_bytes<Format>(groups_of(product) * kGroup);
+// Formats that take the same input get the same function, by which neighbouring products know to share it.
+template <class Format, class Coding = typename Format::Coding>
+constexpr auto preparation() {
+  if constexpr (Coding::kQuantized) return quantize_row<Format::kZero, Coding::kParts, Coding::kMins, Format::kPlanes>;
+  else return copy_row;
+}
+
+struct Panel {
+  Block first;
+  const uint8_t* next;  // the panel that follows in the matrix
+};
+
+// The panel that starts at `row`. A ragged edge is first copied to `spare` and padded with zeros.
+__attribute__((noinline)) Panel find_panel(const Matrix& matrix, int row, size_t stored, size_t whole, uint8_t* spare) {
   const uint8_t* data = matrix.data + row * stored;
   const bool ragged = row + kLanes > matrix.rows || stored != whole;
   if (ragged) {
     memset(spare, 0, kLanes * whole);
     for (int i = 0; i < min(kLanes, matrix.rows - row); ++i) memcpy(spare + i * whole, data + i * stored, stored);
   }
-  Block block{ragged ? spare : data, whole};
+  return {{ragged ? spare : data, whole}, data + kLanes * stored};
+}
+
+template <class Format>
+INLINE Panel panel_at(const Product& product, int row, uint8_t* spare) {
+  const size_t whole = row_bytes<Format>(groups_of(product) * kGroup);
+  return find_panel(product.matrix, row, row_bytes<Format>(product.matrix.columns), whole, spare);
+}
+
+// Emits a panel's groups.
+template <class Format, class Emit>
+INLINE void scan_panel(const Panel& panel, size_t groups, const Emit& emit) {
+  Block block = panel.first;
   // So many streams of reads defeat the processor's prefetcher. Instead, the next panel is fetched in the order of
   // its addresses, a little with each group. A busy memory system drops requests, so each line is asked for twice.
   constexpr int kGroups = Format::kValues / kGroup, kShare = kLanes * Format::kBytes / kGroups;
-  const uint8_t* ahead = data + kLanes * stored;
-  for (size_t first = 0, end = groups_of(product); first < end; first += kGroups) {
+  const uint8_t* ahead = panel.next;
+  for (size_t first = 0; first < groups; first += kGroups) {
     Format::unpack(block, [&](int g, const typename Format::Group& group) LAMBDA {
       asm volatile("" : "+r"(ahead) : : "memory");  // keeps the compiler from gathering the prefetches
       UNROLL for (int i = 0; i < kShare; i += 64) prefetch(ahead + i), prefetch(ahead + i + 4096);
@@ -67,13 +91,20 @@ INLINE void scan_panel(const Product& product, int row, uint8_t* spare, const Em
   }
 }
 
+// Unpacks a panel into its place in a tile.
+template <class Format>
+__attribute__((noinline)) void store_panel(const Panel& panel, size_t groups, typename Format::Group* out) {
+  scan_panel<Format>(panel, groups, [&](size_t g, const auto& group) LAMBDA { out[g * kTilePanels] = group; });
+}
+
 template <class Format, int kTokens>
-__attribute__((noinline)) void multiply_pass(const Product& product, int token, int row, uint8_t* spare) {
+__attribute__((noinline)) void multiply_pass(const Product& product, const Panel& panel, int token, int row) {
+  using Coding = typename Format::Coding;
   const size_t stride = groups_of(product);
-  const auto* x = reinterpret_cast<const Input<Format>*>(product.input) + token * stride;
+  const auto* x = reinterpret_cast<const Input<Coding>*>(product.input) + token * stride;
   F32 sums[kTokens][1] = {};
-  scan_panel<Format>(product, row, spare, [&](size_t g, const typename Format::Group& group) LAMBDA {
-    accumulate<Format>(&group, x + g, stride, sums);
+  scan_panel<Format>(panel, stride, [&](size_t g, const typename Format::Group& group) LAMBDA {
+    accumulate<Coding>(&group, x + g, stride, sums);
   });
   finish(product, sums, token, row);
 }
@@ -81,21 +112,22 @@ __attribute__((noinline)) void multiply_pass(const Product& product, int token, 
 template <class Format>
 void multiply_few(const Product& product, int first_row, uint8_t* spare) {
   for (int row = first_row; row < min(first_row + kTaskRows, product.matrix.rows); row += kLanes) {
+    const Panel panel = panel_at<Format>(product, row, spare);
     for (int token = 0; token < product.tokens; token += kPassTokens) {
       with_constant<kPassTokens>(min(kPassTokens, product.tokens - token), [&](auto tokens) {
-        multiply_pass<Format, decltype(tokens)::value>(product, token, row, spare);
+        multiply_pass<Format, decltype(tokens)::value>(product, panel, token, row);
       });
     }
   }
 }
 
-template <class Format, int kTokens>
-__attribute__((noinline)) void multiply_tile(const Product& product, const typename Format::Group* weights, int token,
+template <class Coding, int kTokens>
+__attribute__((noinline)) void multiply_tile(const Product& product, const typename Coding::Group* weights, int token,
                                              int row) {
   const size_t stride = groups_of(product);
-  const auto* x = reinterpret_cast<const Input<Format>*>(product.input) + token * stride;
+  const auto* x = reinterpret_cast<const Input<Coding>*>(product.input) + token * stride;
   F32 sums[kTokens][kTilePanels] = {};
-  for (size_t g = 0; g < stride; ++g) accumulate<Format>(weights + g * kTilePanels, x + g, stride, sums);
+  for (size_t g = 0; g < stride; ++g) accumulate<Coding>(weights + g * kTilePanels, x + g, stride, sums);
   finish(product, sums, token, row);
 }
 
@@ -105,12 +137,11 @@ void multiply_many(const Product& product, int row, uint8_t* memory) {
   Group* weights = reinterpret_cast<Group*>(memory);
   uint8_t* spare = reinterpret_cast<uint8_t*>(weights + groups_of(product) * kTilePanels);
   for (int p = 0; p < kTilePanels; ++p) {
-    scan_panel<Format>(product, row + p * kLanes, spare,
-                       [&](size_t g, const Group& group) LAMBDA { weights[g * kTilePanels + p] = group; });
+    store_panel<Format>(panel_at<Format>(product, row + p * kLanes, spare), groups_of(product), weights + p);
   }
   for (int token = 0; token < product.tokens; token += kTileTokens) {
     with_constant<kTileTokens>(min(kTileTokens, product.tokens - token), [&](auto tokens) {
-      multiply_tile<Format, decltype(tokens)::value>(product, weights, token, row);
+      multiply_tile<typename Format::Coding, decltype(tokens)::value>(product, weights, token, row);
     });
   }
 }
@@ -120,32 +151,36 @@ void multiply(const Product& product, int row, uint8_t* scratch) {
   (product.tokens <= kFewTokens ? multiply_few<Format> : multiply_many<Format>)(product, row, scratch);
 }
 
-// Column `i` of a group's first row.
-template <class Format>
-INLINE float weight(const typename Format::Group& group, int i) {
-  if constexpr (Format::kQuantized) {
-    const int part = i * Format::kParts / kGroup;
-    const uint8_t code = group.codes[i / 4][0] >> i % 4 * 8;
-    const float scaled = group.factors[part][0] * ((Format::kZero ? code : int8_t(code)) - Format::kZero);
-    return Format::kMins ? scaled - group.factors[Format::kMins * Format::kParts + part][0] : scaled;
-  } else {
-    return group.values[i][0];
+// Writes the first `count` columns of a group's first row.
+template <class Coding>
+__attribute__((noinline)) void store_first_row(const typename Coding::Group& group, int zero, int planes, int count,
+                                               float* out) {
+  count = min(count, kGroup);
+  ROLLED for (int i = 0; i < count; ++i) {
+    if constexpr (Coding::kQuantized) {
+      const int part = i * Coding::kParts / kGroup;
+      const uint8_t code = group.codes[i / 4][0] >> i % 4 * 8;
+      const float scaled = group.factors[part][0] * ((zero ? code : int8_t(code)) - zero);
+      const float min = Coding::kMins ? group.factors[Coding::kMins * Coding::kParts + part][0] : 0;
+      out[column_of(i, planes)] = scaled - min;
+    } else {
+      out[i] = group.values[i][0];
+    }
   }
 }
 
 template <class Format>
-__attribute__((noinline)) void store_first_row(const typename Format::Group& group, int count, float* out) {
-  for (int i = 0; i < min(count, kGroup); ++i) out[i] = weight<Format>(group, i);
-}
-
-template <class Format>
 void decode_row(const uint8_t* row, int columns, float* out) {
+  constexpr int kGroups = Format::kValues / kGroup;
   for (int start = 0; start < columns; start += Format::kValues) {
     uint8_t block[Format::kBytes] = {};  // a row of floats may end inside a block
     memcpy(block, row + row_bytes<Format>(start), row_bytes<Format>(min(Format::kValues, columns - start)));
-    Format::unpack(Block{block, 0}, [&](int g, const typename Format::Group& group) LAMBDA {
-      store_first_row<Format>(group, columns - start, out + start + g * kGroup);
-    });
+    typename Format::Group groups[kGroups * kTilePanels];
+    store_panel<Format>({{block, 0}, row}, kGroups, groups);
+    ROLLED for (int g = 0; g < kGroups; ++g) {
+      store_first_row<typename Format::Coding>(groups[g * kTilePanels], Format::kZero, Format::kPlanes, columns - start,
+                                               out + start + g * kGroup);
+    }
   }
 }
 
@@ -153,9 +188,9 @@ template <class Format>
 constexpr FormatKernels kKernels = {
     Format::kValues,
     Format::kBytes,
-    sizeof(Input<Format>),
+    sizeof(Input<typename Format::Coding>),
     kTilePanels * sizeof(typename Format::Group) + kLanes * (row_bytes<Format>(kGroup) + 1),
-    prepare_row<Format>,
+    preparation<Format>(),
     multiply<Format>,
     decode_row<Format>,
 };

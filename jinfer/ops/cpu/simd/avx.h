@@ -9,7 +9,9 @@
 namespace jinfer {
 namespace {
 
-constexpr int kTilePanels = 2, kTileTokens = 4, kAccumulators = 12;
+constexpr int kPassTokens = 2, kTilePanels = 2, kTileTokens = 4, kAccumulators = 12;
+
+INLINE U32 shuffle_bytes(U32 table, U32 indices) { return U32(_mm_shuffle_epi8(__m128i(table), __m128i(indices))); }
 
 INLINE I16 multiply_pairs(U32 codes, I32 x) { return I16(_mm_maddubs_epi16(__m128i(codes), __m128i(x))); }
 INLINE I32 widen(I16 pairs) { return I32(_mm_madd_epi16(__m128i(pairs), _mm_set1_epi16(1))); }

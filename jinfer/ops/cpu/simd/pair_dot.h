@@ -7,6 +7,15 @@ namespace {
 
 constexpr bool kSignedCodes = true;
 
+INLINE U32 reflect(U32 codes, uint8_t sum, U32 flags, uint32_t mask) {
+  const U8 sums = sum + U8{}, signed_sums = U8((mask & 0x80808080u) + U32{}) == 0 ? sums : -sums;  // bit 7 negates
+  return magnitudes(U32(U8(codes) - U8(with_signs(I32(signed_sums), flags & mask))));
+}
+
+constexpr int code_limit(int max_code) {
+  return max_code == 0 ? 0 : max_code <= 16 ? 16 : max_code <= 32 ? 32 : max_code <= 64 ? 64 : 127;
+}
+
 template <int kMaxCode>
 struct Dot {
   static constexpr int kRun = kMaxCode ? 32767 / (2 * 127 * kMaxCode) : 1;

@@ -7,12 +7,24 @@
 namespace jinfer {
 namespace {
 
-constexpr int kTilePanels = 2, kTileTokens = 3, kAccumulators = 8;
+constexpr int kPassTokens = 1, kTilePanels = 2, kTileTokens = 3, kAccumulators = 8;
 constexpr bool kSignedCodes = true;
+
+// Without an instruction for it, this is too long to repeat wherever it is used.
+__attribute__((noinline, const, unused)) U32 shuffle_bytes(U32 table, U32 indices) {
+  U8 out = {};
+  UNROLL for (int i = 0; i < 16; ++i) out[i] = U8(table)[U8(indices)[i]];
+  return U32(out);
+}
+
+INLINE U32 reflect(U32 codes, uint8_t sum, U32 flags, uint32_t mask) {
+  return U32(U8(flags & mask) == 0 ? U8(codes) : sum - U8(codes));
+}
+
+constexpr int code_limit(int) { return 0; }
 
 template <int kMaxCode>
 struct Dot {
-  using U16 = Vector<uint16_t, 2 * kLanes>::Type;
   I32 sum;
 
   static INLINE I16 even(I16 bytes) { return I16(U16(bytes) << 8) >> 8; }

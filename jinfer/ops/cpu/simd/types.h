@@ -2,11 +2,16 @@
 //   fma(a, b, c)             a * b + c
 //   load_quads(p, step)      16 bytes from each of p, p + step, ..., side by side
 //   zip_low32 ... zip_high64 interleaving within each 16 bytes
+//   shuffle_bytes(t, i)      for each byte of i, which is under 16, that byte of the same 16 bytes of t
+//   reflect(c, sum, f, m)    sum - c in the bytes where f has m's one bit set, and c in the others; 0 <= c <= sum < 128
+//   look_up_halves<n>(t, p, count)  replaces each 16 bits of `count` vectors by that entry of t, which has n + 1
 //   from_half(u)             the F16 in the low bits of each lane
 //   load_halves(p)           consecutive F16 numbers
 //   store_halves(p, f)       the reverse, rounding to even
 //   Dot<kMaxCode>            sums of byte products, four to a lane at each step; kMaxCode 0 means signed codes
+//   code_limit(max_code)     the largest kMaxCode whose Dot is the same
 //   kSignedCodes             whether Dot takes signed codes
+//   kPassTokens              the most tokens that a matmul takes while it unpacks; each count is compiled for each format
 //   kTilePanels, kTileTokens the matmul's register tile
 //   kAccumulators            the vectors that attention's register tile may take
 #pragma once
@@ -18,6 +23,7 @@
 #define INLINE inline __attribute__((always_inline))
 #define LAMBDA __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 32")
+#define ROLLED _Pragma("GCC unroll 1")
 
 namespace jinfer {
 namespace {
@@ -32,6 +38,8 @@ using F32 = Vector<float, kLanes>::Type;
 using I32 = Vector<int32_t, kLanes>::Type;
 using U32 = Vector<uint32_t, kLanes>::Type;
 using I16 = Vector<int16_t, 2 * kLanes>::Type;
+using U16 = Vector<uint16_t, 2 * kLanes>::Type;
+using U8 = Vector<uint8_t, 4 * kLanes>::Type;
 using Halves = Vector<uint16_t, kLanes>::Type;
 
 template <class V>

@@ -1,0 +1,52 @@
+// What a format unpacks to: groups of 32 columns, as floats or as byte codes with scales.
+#pragma once
+
+#include "block.h"
+
+namespace jinfer {
+namespace {
+
+// A coding is all that the arithmetic knows of a format, so formats with the same one share their register tiles.
+struct FloatCoding {
+  static constexpr bool kQuantized = false;
+  struct Group {
+    F32 values[kGroup];
+  };
+};
+
+template <int kMaxCode_, bool kHasZero_, int kParts_, bool kMins_>
+struct ByteCoding {
+  static constexpr int kMaxCode = kMaxCode_, kParts = kParts_;
+  static constexpr bool kQuantized = true, kHasZero = kHasZero_, kMins = kMins_;
+  struct Group {
+    U32 codes[kGroup / 4];
+    F32 factors[kParts * (1 + kMins)];  // the scales, then the mins
+  };
+};
+
+// The column of a group's code `i`. When a word holds `planes` fields in each byte, in the order of the columns, masks
+// take it apart into that many words of codes. These stay in that order, and the activations are arranged to match.
+constexpr int column_of(int i, int planes) { return i / (4 * planes) * 4 * planes + i % 4 * planes + i / 4 % planes; }
+
+template <int kId_, int kBytes_>
+struct FloatFormat {
+  static constexpr int kId = kId_, kValues = kGroup, kBytes = kBytes_, kZero = 0, kPlanes = 1;
+  using Coding = FloatCoding;
+  using Group = Coding::Group;
+};
+
+// A weight is scale * (code - kZero) - min. Codes are bytes up to kMaxCode, or signed bytes if that is 0. A group has
+// kParts scales, and as many mins or none.
+template <int kId_, int kValues_, int kBytes_, int kMaxCode, int kZero_, int kParts = 1, bool kMins = false,
+          int kPlanes_ = 1>
+struct QuantizedFormat {
+  static constexpr bool kShifted = kMaxCode == 0 && !kSignedCodes;
+  static constexpr int kId = kId_, kValues = kValues_, kBytes = kBytes_, kPlanes = kPlanes_;
+  static constexpr int kZero = kShifted ? 128 : kZero_;
+  static_assert(!(kMins && kZero) && 4 * kPlanes * kParts <= kGroup);
+  using Coding = ByteCoding<code_limit(kMaxCode), kZero != 0, kParts, kMins>;
+  using Group = typename Coding::Group;
+};
+
+}  // namespace
+}  // namespace jinfer
