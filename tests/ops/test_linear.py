@@ -21,6 +21,8 @@ QUANTIZED = [
     *("MXFP4", "IQ4_NL", "IQ4_XS", "IQ3_XXS", "IQ3_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ1_S", "IQ1_M"),
 ]
 FORMATS = ["F32", "F16", "BF16", *QUANTIZED]
+# One shape for the tests of every format, so that they share their programs. No tile divides it.
+ROWS, COLUMNS, TOKENS, OFFSET = 269, 768, 27, 32
 
 
 def decoded(name, blocks):
@@ -29,11 +31,14 @@ def decoded(name, blocks):
     return gguf.dequantize(blocks, gguf.GGMLQuantizationType[name]).astype(np.float64)
 
 
-def matrix(name, outputs, inputs, seed=0, offset=0):
-    """The matrix, and its values."""
-    blocks = random_blocks(name, outputs, inputs, seed)
+def holding(name, blocks, inputs, offset=0):
+    """The matrix with these rows of blocks, and its values."""
     data = np.concatenate([np.zeros(offset, np.uint8), blocks.ravel()])
-    return Matrix(jax.device_put(data), BY_NAME[name], (outputs, inputs), offset), decoded(name, blocks)
+    return Matrix(jax.device_put(data), BY_NAME[name], (len(blocks), inputs), offset), decoded(name, blocks)
+
+
+def matrix(name, outputs, inputs, seed=0, offset=0):
+    return holding(name, random_blocks(name, outputs, inputs, seed), inputs, offset)
 
 
 def normal(*shape, seed=1):
@@ -67,16 +72,16 @@ def test_the_named_formats_have_kernels(native):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_product(backend, name):
-    weight, values = matrix(name, 77, 768, offset=32)
-    x = whole_bytes(19, 768)
+    weight, values = matrix(name, ROWS, COLUMNS, offset=OFFSET)
+    x = whole_bytes(TOKENS, COLUMNS)
     for count in (1, 19):
         assert_close(product(x, weight, backend, count), x[:count] @ values.T, 5e-6)
 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_row_has_the_same_bits_in_every_tile_and_on_every_thread(native, name):
-    weight, _ = matrix(name, 77, 512)
-    x = normal(27, 512)
+    weight, _ = matrix(name, ROWS, COLUMNS, offset=OFFSET)
+    x = normal(TOKENS, COLUMNS)
     together = product(x, weight, native)
     for count in range(1, 20):
         np.testing.assert_array_equal(product(np.roll(x, -7, 0), weight, native, count), together[7 : 7 + count])
@@ -87,17 +92,16 @@ def test_a_row_has_the_same_bits_in_every_tile_and_on_every_thread(native, name)
 def test_the_largest_codes_do_not_saturate(native, name):
     """Row n has the byte n everywhere but in its scales."""
     format = BY_NAME[name]
-    blocks = np.arange(256, dtype=np.uint8).repeat(format.size(768)).reshape(-1, format.block_bytes)
+    blocks = np.arange(ROWS).astype(np.uint8).repeat(format.size(COLUMNS)).reshape(-1, format.block_bytes)
     if name == "MXFP4":
         blocks[:, 0] = 120
     else:
         for position in F16_SCALES[name][0]:
             set_scales(blocks, position, np.full(len(blocks), 0.01))
-    values = decoded(name, blocks.reshape(256, -1))
-    x = np.resize(np.float32([1, -1]), (768, 20)).T.copy()
+    weight, values = holding(name, blocks.reshape(ROWS, -1), COLUMNS, OFFSET)
+    x = np.resize(np.float32([1, -1]), (TOKENS, 1)).repeat(COLUMNS, axis=1)
     for count in (2, 19):
-        actual = product(x[:19], Matrix(jax.device_put(blocks.ravel()), format, (256, 768)), native, count)
-        assert_close(actual, x[:count] @ values.T, 1e-5)
+        assert_close(product(x, weight, native, count), x[:count] @ values.T, 1e-5)
 
 
 @pytest.mark.parametrize("name", ["F32", "F16", "BF16"])

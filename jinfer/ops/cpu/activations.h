@@ -80,10 +80,19 @@ INLINE void accumulate(const typename Coding::Group* groups, const Input<Coding>
       }
     }
   } else {
-    _Pragma("GCC unroll 4") for (int i = 0; i < kGroup; ++i) {
-      EACH terms[t][p] = fma(groups[p].values[i], splat(x[t * stride].values[i]), terms[t][p]);
+    // Short runs, so that one token does not wait on a single chain of additions.
+    const auto add_run = [&](int first) LAMBDA {
+      EACH terms[t][p] = groups[p].values[first] * x[t * stride].values[first];
+      UNROLL for (int i = first + 1; i < first + 8; ++i) {
+        EACH terms[t][p] = fma(groups[p].values[i], splat(x[t * stride].values[i]), terms[t][p]);
+      }
+      EACH sums[t][p] += terms[t][p];
+    };
+    if constexpr (kPanels == 1) {  // whose values are in registers, which a loop cannot index
+      UNROLL for (int first = 0; first < kGroup; first += 8) add_run(first);
+    } else {
+      ROLLED for (int first = 0; first < kGroup; first += 8) add_run(first);
     }
-    EACH sums[t][p] += terms[t][p];
   }
 #undef EACH
 }

@@ -35,7 +35,7 @@ INLINE void finish(const Product& product, const F32 (&sums)[kTokens][kPanels], 
   write_tile(product, copy, token, token + kTokens, row, row + kPanels * kLanes);
 }
 
-void copy_row(const float* x, int groups, uint8_t* input) { memcpy(input, x, groups * sizeof(FloatInput)); }
+inline void copy_row(const float* x, int groups, uint8_t* input) { memcpy(input, x, groups * sizeof(FloatInput)); }
 
 template <int kZero, int kParts, bool kMins, int kPlanes>
 void quantize_row(const float* x, int groups, uint8_t* input) {

@@ -6,8 +6,9 @@
 namespace jinfer {
 namespace {
 
+template <int kCount>
 struct Words {
-  U32 word[4];
+  U32 word[kCount];
   INLINE U32 operator[](int i) const { return word[i]; }
 };
 
@@ -16,13 +17,19 @@ struct Block {
   const uint8_t* data;
   size_t row_bytes;
 
-  // The 16 bytes at `offset` of each row, as four 32-bit words.
-  INLINE Words words(int offset) const {
-    U32 rows[4];
-    UNROLL for (int i = 0; i < 4; ++i) rows[i] = load_quads(data + offset + i * row_bytes, 4 * row_bytes);
-    const U32 a = zip_low32(rows[0], rows[1]), b = zip_low32(rows[2], rows[3]);
-    const U32 c = zip_high32(rows[0], rows[1]), d = zip_high32(rows[2], rows[3]);
-    return {{zip_low64(a, b), zip_high64(a, b), zip_low64(c, d), zip_high64(c, d)}};
+  // The 16 or 32 bytes at `offset` of each row, as 32-bit words.
+  template <int kCount = 4>
+  INLINE Words<kCount> words(int offset) const {
+    U32 rows[4][kCount / 4];
+    UNROLL for (int i = 0; i < 4; ++i) load_quads(data + offset + i * row_bytes, 4 * row_bytes, rows[i]);
+    Words<kCount> out;
+    UNROLL for (int q = 0; q < kCount / 4; ++q) {
+      const U32 a = zip_low32(rows[0][q], rows[1][q]), b = zip_low32(rows[2][q], rows[3][q]);
+      const U32 c = zip_high32(rows[0][q], rows[1][q]), d = zip_high32(rows[2][q], rows[3][q]);
+      out.word[4 * q] = zip_low64(a, b), out.word[4 * q + 1] = zip_high64(a, b);
+      out.word[4 * q + 2] = zip_low64(c, d), out.word[4 * q + 3] = zip_high64(c, d);
+    }
+    return out;
   }
 };
 
@@ -38,7 +45,9 @@ INLINE U32 straddle(U32 first, U32 second) { return first >> 16 | second << 16; 
 
 // A word of each lane's bytes a, b, c and d.
 INLINE U32 pick(U32 word, int a, int b, int c, int d) {
-  return shuffle_bytes(word, U32(lane_numbers() & 3) * 0x04040404u + uint32_t(a | b << 8 | c << 16 | d << 24));
+  U32 starts = {};
+  UNROLL for (int i = 0; i < kLanes; ++i) starts[i] = i % 4 * 0x04040404u;
+  return shuffle_bytes(word, starts + uint32_t(a | b << 8 | c << 16 | d << 24));
 }
 
 // A table for `shuffle_bytes`: sixteen bytes, repeated to fill a vector.

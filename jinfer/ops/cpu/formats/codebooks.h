@@ -1,7 +1,7 @@
 // IQ1, IQ2 and IQ3, whose indices pick runs of four or eight values from a codebook.
 //
-// An entry has 16 bits: a field for each value. A format's `read` gathers a block's indices, two to a lane, and all
-// are then looked up at once. That is long code, which every kernel calls; only the rest is unpacked in line.
+// An entry has 16 bits: a field for each value. A format's `read` sorts a block into indices, two to a lane, signs and
+// scales. That is long code, which every kernel calls; only what the formats have in common is unpacked in line.
 #pragma once
 
 #include "gguf_tables.h"
@@ -13,9 +13,9 @@ namespace {
 template <class Book>
 struct Entries {
   static constexpr int kPairs = kGroup / 2 / Book::kRun;  // in a group
-  U32 pairs[8][kPairs];
-  U32 signs[8];   // a bit for each column; in IQ1, bit 2 of each byte tells that its entry is shifted down
-  U32 scales[8];  // in the lowest nibbles, one for each part
+  U32 pairs[8][kPairs];  // indices, or their entries once those are looked up
+  U32 signs[8];          // a bit for each column; in IQ1, bit 2 of each byte tells that its entry is shifted down
+  U32 scales[8];         // in the lowest nibbles, one for each part
   F32 scale;
 };
 
@@ -57,9 +57,15 @@ struct CodebookFormat : QuantizedFormat<kId, 256, kBytes, 2 * kLargest<Book>, kL
   using CodebookFormat::QuantizedFormat::kZero;
   using Read = Entries<Book>;
 
-  static __attribute__((noinline)) void gather(Block block, Read& out) {
+  // Look-ups in registers are best done together, to share the table. Those by loads overlap with the arithmetic.
+  static constexpr bool kEarly = Book::kSize <= kRegisterEntries;
+  static INLINE U32 look_up(const U32& indices) { return look_up_halves<Book::kSize>(Book::kEntries, indices); }
+
+  static __attribute__((noinline)) void gather(Block block, Read& __restrict out) {
     Self::read(block, out);
-    look_up_halves<Book::kSize>(Book::kEntries, out.pairs[0], 8 * Read::kPairs);
+    if constexpr (kEarly) {
+      ROLLED for (auto& pairs : out.pairs) UNROLL for (U32& pair : pairs) pair = look_up(pair);
+    }
   }
 
   // Word `i` of a group's codes.
@@ -91,7 +97,10 @@ struct CodebookFormat : QuantizedFormat<kId, 256, kBytes, 2 * kLargest<Book>, kL
         const F32 steps = to_float(I32(entries.scales[g] & 15 << 4 * part));
         group.factors[part] = fma(steps, scale * (part ? 0.125f : 2.0f), scale);
       }
-      UNROLL for (int i = 0; i < 8; ++i) group.codes[i] = codes(entries.pairs[g][i / kPlanes], entries.signs[g], i);
+      UNROLL for (int p = 0; p < Read::kPairs; ++p) {
+        const U32 pair = kEarly ? entries.pairs[g][p] : look_up(entries.pairs[g][p]);
+        UNROLL for (int i = p * kPlanes; i < (p + 1) * kPlanes; ++i) group.codes[i] = codes(pair, entries.signs[g], i);
+      }
       emit(g, group);
     }
   }
@@ -183,10 +192,10 @@ struct IQ1_M : CodebookFormat<IQ1_M, tables::IQ1_S, 29, 56, 2, 8> {
     out.scale = from_half(spread | spread >> 12);
     UNROLL for (int g = 0; g < 8; ++g) {
       const U32 low = block.words(g / 4 * 16)[g % 4], word = high[g / 2] >> g % 2 * 16;
-      const U32 nibbles = (pick(word, 0, 0, 1, 1) & 0x000f000f) | (pick(word >> 4, 0, 0, 1, 1) & 0x0f000f00);
+      const U32 nibbles = pick(word, 0, 0, 1, 1), shifts = (nibbles >> 1 & 0x00040004) | (nibbles >> 5 & 0x04000400);
       const U32 scales = tail[2 + g / 4] >> (g / 2 % 2 * 16 + g % 2 * 6);
       UNROLL for (int i = 0; i < 2; ++i) out.pairs[g][i] = index_pair<4>(low, i, word >> 8 * i) & 0x07ff07ff;
-      out.signs[g] = bits(nibbles, 3, 1, 2);
+      out.signs[g] = shifts;
       out.scales[g] = (scales & 0x07) | (scales << 1 & 0x70);
     }
   }

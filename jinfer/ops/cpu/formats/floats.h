@@ -10,9 +10,9 @@ struct Float32 : FloatFormat<0, 128> {
   template <class Emit>
   static INLINE void unpack(Block block, const Emit& emit) {
     Group group;
-    UNROLL for (int i = 0; i < kGroup; i += 4) {
-      const Words words = block.words(4 * i);
-      UNROLL for (int j = 0; j < 4; ++j) group.values[i + j] = F32(words[j]);
+    UNROLL for (int i = 0; i < kGroup; i += 8) {
+      const Words words = block.words<8>(4 * i);
+      UNROLL for (int j = 0; j < 8; ++j) group.values[i + j] = F32(words[j]);
     }
     emit(0, group);
   }
@@ -23,11 +23,12 @@ struct Float16 : FloatFormat<kId, 64> {
   template <class Emit>
   static INLINE void unpack(Block block, const Emit& emit) {
     typename Float16::Group group;
-    UNROLL for (int i = 0; i < kGroup; i += 8) {
-      const Words words = block.words(2 * i);
-      UNROLL for (int j = 0; j < 4; ++j) {
-        group.values[i + 2 * j] = kBrain ? F32(words[j] << 16) : from_half(words[j]);
-        group.values[i + 2 * j + 1] = kBrain ? F32(words[j] & 0xffff0000u) : from_half(words[j] >> 16);
+    UNROLL for (int i = 0; i < kGroup; i += 16) {
+      const Words words = block.words<8>(2 * i);
+      UNROLL for (int j = 0; j < 8; ++j) {
+        F32 &low = group.values[i + 2 * j], &high = group.values[i + 2 * j + 1];
+        if (kBrain) low = F32(words[j] << 16), high = F32(words[j] & 0xffff0000u);
+        else from_halves(words[j], low, high);
       }
     }
     emit(0, group);

@@ -11,8 +11,8 @@ struct Q8_0 : QuantizedFormat<8, 32, 34, 0, 0> {
   static INLINE void unpack(Block block, const Emit& emit) {
     Group group;
     group.factors[0] = from_half(block.words(0)[0]);
-    const Words codes[] = {block.words(2), block.words(18)};
-    UNROLL for (int i = 0; i < 8; ++i) group.codes[i] = codes[i / 4][i % 4] ^ (kShifted ? 0x80808080u : 0);
+    const Words codes = block.words<8>(2);
+    UNROLL for (int i = 0; i < 8; ++i) group.codes[i] = codes[i] ^ (kShifted ? 0x80808080u : 0);
     emit(0, group);
   }
 };

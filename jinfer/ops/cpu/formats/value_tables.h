@@ -8,7 +8,7 @@ namespace jinfer {
 namespace {
 
 template <class Table, int kZero>
-INLINE void look_up_nibbles(Words nibbles, U32 (&codes)[8]) {
+INLINE void look_up_nibbles(Words<4> nibbles, U32 (&codes)[8]) {
   static constexpr ByteTable kCodes([](int i) { return Table::kValues[i] + kZero; });
   UNROLL for (int i = 0; i < 8; ++i) codes[i] = kCodes[bits(nibbles[i % 4], i / 4 * 4, 4)];
 }

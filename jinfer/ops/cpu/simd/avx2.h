@@ -4,7 +4,7 @@
 #include <immintrin.h>
 
 #define JINFER_LANES 8
-#include "types.h"
+#include "single_look_ups.h"
 
 namespace jinfer {
 namespace {
@@ -13,8 +13,11 @@ constexpr int kPassTokens = 4, kTilePanels = 2, kTileTokens = 4, kAccumulators =
 
 INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
 
-INLINE U32 load_quads(const uint8_t* p, size_t step) {
-  return U32(_mm256_inserti128_si256(_mm256_castsi128_si256(load<__m128i>(p)), load<__m128i>(p + step), 1));
+template <int kCount>
+INLINE void load_quads(const uint8_t* p, size_t step, U32 (&out)[kCount]) {
+  UNROLL for (int q = 0; q < kCount; ++q) {
+    out[q] = U32(_mm256_set_m128i(load<__m128i>(p + 16 * q + step), load<__m128i>(p + 16 * q)));
+  }
 }
 
 INLINE U32 zip_low32(U32 a, U32 b) { return U32(_mm256_unpacklo_epi32(__m256i(a), __m256i(b))); }
@@ -24,27 +27,24 @@ INLINE U32 zip_high64(U32 a, U32 b) { return U32(_mm256_unpackhi_epi64(__m256i(a
 
 INLINE U32 shuffle_bytes(U32 table, U32 indices) { return U32(_mm256_shuffle_epi8(__m256i(table), __m256i(indices))); }
 
-// Gather instructions are slow on many processors. A broadcast from memory is only a load, and blends run on any port.
+constexpr int kRegisterEntries = 0;
+
 template <int kSize>
-INLINE void look_up_halves(const uint16_t* table, U32* vectors, int count) {
-  ROLLED for (int v = 0; v < count; ++v) {
-    __m256i low[kLanes], high[kLanes];
-    UNROLL for (int i = 0; i < kLanes; ++i) {
-      const uint32_t pair = reinterpret_cast<const volatile uint32_t*>(vectors + v)[i];
-      low[i] = _mm256_set1_epi32(load<int32_t>(table + (pair & 0xffff)));
-      high[i] = _mm256_set1_epi32(load<int32_t>(table + (pair >> 16)));
-    }
-    const auto diagonal = [](const __m256i* x) LAMBDA {
-      const auto two = [&](int i) LAMBDA { return _mm256_blend_epi32(x[i], x[i + 1], 0xaa); };
-      return _mm256_blend_epi32(_mm256_blend_epi32(two(0), two(2), 0xcc), _mm256_blend_epi32(two(4), two(6), 0xcc), 0xf0);
-    };
-    vectors[v] = U32(_mm256_blend_epi16(diagonal(low), _mm256_slli_epi32(diagonal(high), 16), 0xaa));
-  }
+INLINE U32 look_up_halves(const uint16_t* table, const U32& indices) {
+  const auto eight = [&](int i) LAMBDA { return __m128i(look_up_eight(table, indices, i)); };
+  return U32(_mm256_set_m128i(eight(1), eight(0)));
 }
 
+INLINE void from_halves(U32 bits, F32& low, F32& high) {
+  const __m128i order = _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
+  const __m256i paired = _mm256_shuffle_epi8(__m256i(bits), _mm256_set_m128i(order, order));
+  const __m256i sorted = _mm256_permute4x64_epi64(paired, 0xd8);
+  low = _mm256_cvtph_ps(_mm256_castsi256_si128(sorted)), high = _mm256_cvtph_ps(_mm256_extracti128_si256(sorted, 1));
+}
 INLINE F32 from_half(U32 bits) {
-  const __m256i low = __m256i(bits & 0xffff);
-  return _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
+  F32 low, high;
+  from_halves(bits, low, high);
+  return low;
 }
 INLINE F32 load_halves(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
 INLINE void store_halves(void* to, F32 value) { store(to, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT)); }

@@ -2,12 +2,15 @@
 #pragma once
 
 #define JINFER_LANES 4
-#include "types.h"
+#include "single_look_ups.h"
 
 namespace jinfer {
 namespace {
 
-INLINE U32 load_quads(const uint8_t* p, size_t) { return load<U32>(p); }
+template <int kCount>
+INLINE void load_quads(const uint8_t* p, size_t, U32 (&out)[kCount]) {
+  UNROLL for (int q = 0; q < kCount; ++q) out[q] = load<U32>(p + 16 * q);
+}
 
 #if defined(__clang__)
 #define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
@@ -20,15 +23,10 @@ INLINE U32 zip_high32(U32 a, U32 b) { return SHUFFLE(a, b, 2, 6, 3, 7); }
 INLINE U32 zip_low64(U32 a, U32 b) { return SHUFFLE(a, b, 0, 1, 4, 5); }
 INLINE U32 zip_high64(U32 a, U32 b) { return SHUFFLE(a, b, 2, 3, 6, 7); }
 
+constexpr int kRegisterEntries = 0;
+
 template <int kSize>
-INLINE void look_up_halves(const uint16_t* table, U32* vectors, int count) {
-  ROLLED for (int v = 0; v < count; ++v) {
-    const uint16_t* indices = reinterpret_cast<const uint16_t*>(vectors + v);
-    U16 entries = {};
-    UNROLL for (int i = 0; i < 2 * kLanes; ++i) entries[i] = table[indices[i]];
-    vectors[v] = U32(entries);
-  }
-}
+INLINE U32 look_up_halves(const uint16_t* table, const U32& indices) { return U32(look_up_eight(table, indices, 0)); }
 
 }  // namespace
 }  // namespace jinfer

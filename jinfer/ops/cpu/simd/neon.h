@@ -14,6 +14,7 @@ constexpr bool kSignedCodes = true;
 INLINE F32 fma(F32 a, F32 b, F32 c) { return F32(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b))); }
 
 INLINE F32 from_half(U32 bits) { return F32(vcvt_f32_f16(vreinterpret_f16_u16(vmovn_u32(uint32x4_t(bits))))); }
+INLINE void from_halves(U32 bits, F32& low, F32& high) { low = from_half(bits), high = from_half(bits >> 16); }
 INLINE F32 load_halves(const void* from) { return F32(vcvt_f32_f16(load<float16x4_t>(from))); }
 INLINE void store_halves(void* to, F32 value) { store(to, vcvt_f16_f32(float32x4_t(value))); }
 

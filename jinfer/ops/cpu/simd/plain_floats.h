@@ -13,6 +13,8 @@ INLINE F32 from_half(U32 bits) {
   return F32(U32(magnitude < 0x400 ? denormal : normal) | (bits & 0x8000) << 16);
 }
 
+INLINE void from_halves(U32 bits, F32& low, F32& high) { low = from_half(bits), high = from_half(bits >> 16); }
+
 INLINE F32 load_halves(const void* from) { return from_half(__builtin_convertvector(load<Halves>(from), U32)); }
 
 INLINE void store_halves(void* to, F32 value) {

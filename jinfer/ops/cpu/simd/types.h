@@ -1,19 +1,21 @@
 // Vector types of JINFER_LANES 32-bit lanes. Arithmetic on them is the compiler's; a level's header adds:
-//   fma(a, b, c)             a * b + c
-//   load_quads(p, step)      16 bytes from each of p, p + step, ..., side by side
-//   zip_low32 ... zip_high64 interleaving within each 16 bytes
-//   shuffle_bytes(t, i)      for each byte of i, which is under 16, that byte of the same 16 bytes of t
-//   reflect(c, sum, f, m)    sum - c in the bytes where f has m's one bit set, and c in the others; 0 <= c <= sum < 128
-//   look_up_halves<n>(t, p, count)  replaces each 16 bits of `count` vectors by that entry of t, which has n + 1
-//   from_half(u)             the F16 in the low bits of each lane
-//   load_halves(p)           consecutive F16 numbers
-//   store_halves(p, f)       the reverse, rounding to even
-//   Dot<kMaxCode>            sums of byte products, four to a lane at each step; kMaxCode 0 means signed codes
-//   code_limit(max_code)     the largest kMaxCode whose Dot is the same
-//   kSignedCodes             whether Dot takes signed codes
-//   kPassTokens              the most tokens that a matmul takes while it unpacks; each count is compiled for each format
-//   kTilePanels, kTileTokens the matmul's register tile
-//   kAccumulators            the vectors that attention's register tile may take
+//   fma(a, b, c)              a * b + c
+//   load_quads(p, step, out)  16 bytes from each of p, p + step, ..., side by side; then the next 16, if `out` has two
+//   zip_low32 ... zip_high64  interleaving within each 16 bytes
+//   shuffle_bytes(t, i)       for each byte of i, which is under 16, that byte of the same 16 bytes of t
+//   reflect(c, sum, f, m)     sum - c in the bytes where f has m's one bit set, elsewhere c; 0 <= c <= sum < 128
+//   look_up_halves<n>(t, i)   for each 16 bits of i, that entry of t, which has n entries and a spare one
+//   kRegisterEntries          the largest n for which that works in registers, rather than by a load for each entry
+//   from_half(u)              the F16 in the low bits of each lane
+//   from_halves(u, low, high) both F16 numbers of each lane
+//   load_halves(p)            consecutive F16 numbers
+//   store_halves(p, f)        the reverse, rounding to even
+//   Dot<kMaxCode>             sums of byte products, four to a lane at each step; kMaxCode 0 means signed codes
+//   code_limit(max_code)      the largest kMaxCode whose Dot is the same
+//   kSignedCodes              whether Dot takes signed codes
+//   kPassTokens               the most tokens that a matmul takes while it unpacks; each count costs build time
+//   kTilePanels, kTileTokens  the matmul's register tile
+//   kAccumulators             the vectors that attention's register tile may take
 #pragma once
 
 #include <cstddef>
