@@ -45,6 +45,10 @@ INLINE U32 straddle(U32 first, U32 second) { return first >> 16 | second << 16; 
 
 // A word of each lane's bytes a, b, c and d.
 INLINE U32 pick(U32 word, int a, int b, int c, int d) {
+  if constexpr (!kFastShuffles) {
+    const auto moved = [&](int from, int to) LAMBDA { return (word >> 8 * from & 0xff) << 8 * to; };
+    return moved(a, 0) | moved(b, 1) | moved(c, 2) | moved(d, 3);
+  }
   U32 starts = {};
   UNROLL for (int i = 0; i < kLanes; ++i) starts[i] = i % 4 * 0x04040404u;
   return shuffle_bytes(word, starts + uint32_t(a | b << 8 | c << 16 | d << 24));

@@ -43,9 +43,7 @@ struct Q3_K : QuantizedFormat<11, 256, 110, 7, 4, 2> {
         UNROLL for (int part = 0; part < 2; ++part) {
           group.factors[part] = fma(scale, byte(scales, g % 2 * 2 + part), scale * -32);
         }
-        UNROLL for (int i = 0; i < 8; ++i) {
-          group.codes[i] = bits(low[i], 2 * g, 2) | bits(high[i], 4 * half + g, 1, 2);
-        }
+        UNROLL for (int i = 0; i < 8; ++i) group.codes[i] = bits(low[i], 2 * g, 2) | bits(high[i], 4 * half + g, 1, 2);
         emit(4 * half + g, group);
       }
     }
@@ -68,9 +66,7 @@ struct NibblesK : QuantizedFormat<kId, 256, kFifthBits ? 176 : 144, kFifthBits ?
         typename NibblesK::Group group;
         group.factors[0] = scale * byte(scales[g / 4], g % 4);
         group.factors[1] = min * byte(mins[g / 4], g % 4);
-        UNROLL for (int i = 0; i < 8; ++i) {
-          group.codes[i] = bits(nibbles[i], g % 2 * 4, 4) | bits(fifth[i], g, 1, 4);
-        }
+        UNROLL for (int i = 0; i < 8; ++i) group.codes[i] = bits(nibbles[i], g % 2 * 4, 4) | bits(fifth[i], g, 1, 4);
         emit(g, group);
       }
     }

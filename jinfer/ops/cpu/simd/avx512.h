@@ -15,7 +15,7 @@ namespace {
 
 constexpr int kPassTokens = 4, kTilePanels = 2, kTileTokens = 6, kAccumulators = 24;
 constexpr int kRegisterEntries = 1024;
-constexpr bool kSignedCodes = false;
+constexpr bool kSignedCodes = false, kFastShuffles = true;
 
 INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
 

@@ -5,7 +5,7 @@
 namespace jinfer {
 namespace {
 
-constexpr bool kSignedCodes = true;
+constexpr bool kSignedCodes = true, kFastShuffles = true;
 
 INLINE U32 reflect(U32 codes, uint8_t sum, U32 flags, uint32_t mask) {
   const U8 sums = sum + U8{}, signed_sums = U8((mask & 0x80808080u) + U32{}) == 0 ? sums : -sums;  // bit 7 negates

@@ -8,13 +8,18 @@ namespace jinfer {
 namespace {
 
 constexpr int kPassTokens = 1, kTilePanels = 2, kTileTokens = 3, kAccumulators = 8;
-constexpr bool kSignedCodes = true;
+constexpr bool kSignedCodes = true, kFastShuffles = false;
 
 // Without an instruction for it, this is too long to repeat wherever it is used.
 __attribute__((noinline, const, unused)) U32 shuffle_bytes(U32 table, U32 indices) {
-  U8 out = {};
-  UNROLL for (int i = 0; i < 16; ++i) out[i] = U8(table)[U8(indices)[i]];
-  return U32(out);
+  const volatile U32 stored[] = {table, indices};  // in memory, where single bytes are cheap to reach
+  const auto* bytes = reinterpret_cast<const volatile uint8_t*>(stored);
+  const auto word = [&](int w) LAMBDA {
+    uint32_t value = 0;
+    UNROLL for (int i = 0; i < 4; ++i) value |= uint32_t(bytes[bytes[16 + 4 * w + i]]) << 8 * i;
+    return value;
+  };
+  return U32{word(0), word(1), word(2), word(3)};
 }
 
 INLINE U32 reflect(U32 codes, uint8_t sum, U32 flags, uint32_t mask) {

@@ -3,6 +3,7 @@
 //   load_quads(p, step, out)  16 bytes from each of p, p + step, ..., side by side; then the next 16, if `out` has two
 //   zip_low32 ... zip_high64  interleaving within each 16 bytes
 //   shuffle_bytes(t, i)       for each byte of i, which is under 16, that byte of the same 16 bytes of t
+//   kFastShuffles             whether that is one instruction
 //   reflect(c, sum, f, m)     sum - c in the bytes where f has m's one bit set, elsewhere c; 0 <= c <= sum < 128
 //   look_up_halves<n>(t, i)   for each 16 bits of i, that entry of t, which has n entries and a spare one
 //   kRegisterEntries          the largest n for which that works in registers, rather than by a load for each entry
