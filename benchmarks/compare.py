@@ -14,8 +14,10 @@ from pathlib import Path
 from statistics import median
 
 import psutil
-from models import MODELS
 
+from benchmarks.models import MODELS
+from jinfer.models.architectures import config_of
+from jinfer.models.config import trunk_tensors
 from jinfer.weights.header import read_header
 
 HERE = Path(__file__).parent
@@ -52,11 +54,17 @@ def seconds_to_first_token(path: Path, threads: int) -> float:
     return seconds
 
 
-def bytes_per_token(path: Path) -> int:
-    """All the weights, less an embedding that is not also the head."""
-    tensors = read_header(path).tensors
-    unread = tensors["token_embd.weight"].nbytes if "output.weight" in tensors else 0
-    return sum(tensor.nbytes for tensor in tensors.values()) - unread
+def bytes_per_token(path: Path) -> float:
+    """All the weights, less the experts that are not chosen and an embedding that is not also the head."""
+    header = read_header(path)
+    config = config_of(header)
+
+    def share(name: str) -> float:
+        if name == "token_embd.weight":
+            return "output.weight" not in header.tensors
+        return config.experts.used / config.experts.count if config.experts and "_exps." in name else 1
+
+    return sum(tensor.nbytes * share(tensor.name) for tensor in trunk_tensors(header, config))
 
 
 def speeds(ours: list[float], theirs: list[float]) -> str:
@@ -78,7 +86,7 @@ def row(name: str, args: argparse.Namespace, bandwidth_program: Path) -> str:
         bandwidths.append(float(subprocess.check_output([bandwidth_program, str(args.threads)])))
     share = median(run.decode * bytes_per_token(path) / limit for run, limit in zip(ours, bandwidths, strict=True))
     file_bytes = sum(tensor.nbytes for tensor in read_header(path).tensors.values())
-    start = median([seconds_to_first_token(path, args.threads) for _ in range(1 + args.rounds)][1:])
+    start = [seconds_to_first_token(path, args.threads) for _ in range(2)][1]
     cells = [
         name if name in MODELS else path.name,
         speeds([run.prefill for run in ours], [run.prefill for run in theirs]),

@@ -5,6 +5,7 @@ It times the low-level decode call, with no sampler, and takes the better of fla
 
 import argparse
 import json
+import random
 import subprocess
 import time
 from pathlib import Path
@@ -26,9 +27,12 @@ def time_bindings(args: argparse.Namespace, flash: bool) -> dict[str, float]:
         llama_cpp.llama_synchronize(llm.ctx)
         return time.perf_counter() - start
 
-    seconds([[100] * 32, [101]])  # brings the weights into memory
-    prefill = args.prompt / seconds([list(range(100, 100 + args.prompt))])
-    return {"prefill": prefill, "decode": args.gen / seconds([[100 + i] for i in range(args.gen)])}
+    def fresh(count: int) -> list[int]:
+        return random.choices(range(llm.n_vocab()), k=count)
+
+    seconds([fresh(32), fresh(1)])  # brings the weights into memory
+    prefill = args.prompt / seconds([fresh(args.prompt)])
+    return {"prefill": prefill, "decode": args.gen / seconds([fresh(1) for _ in range(args.gen)])}
 
 
 def time_llama_bench(args: argparse.Namespace, flash: bool) -> dict[str, float]:

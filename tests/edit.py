@@ -14,11 +14,14 @@ def edited(source, out, metadata=(), tensors=()):
             writer.add_key_value(name, field.contents(), *field.types)
     for name, value in metadata.items():
         if value is not None:
-            writer.add_key_value(name, value, gguf.GGUFValueType.get_type(value))
+            same_kind = name in reader.fields and type(value) is type(reader.fields[name].contents())
+            writer.add_key_value(
+                name, value, *reader.fields[name].types if same_kind else [gguf.GGUFValueType.get_type(value)]
+            )
     for name, tensor in ({t.name: (t.data, t.tensor_type) for t in reader.tensors} | tensors).items():
         if tensor is not None:
-            data, type = tensor if isinstance(tensor, tuple) else (tensor, None)
-            writer.add_tensor(name, data, raw_dtype=type)
+            data, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
+            writer.add_tensor(name, data, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
