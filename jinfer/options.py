@@ -200,7 +200,9 @@ class EngineOptions(Group):
     ubatch_size: int = option(512, integer(1, 16384), "most tokens in one step", "-ub", env="UBATCH")
     cache_type_k: str = option("f16", KV_TYPE, "type of the cached keys", "-ctk", env="CACHE_TYPE_K")
     cache_type_v: str = option("f16", KV_TYPE, "type of the cached values", "-ctv", env="CACHE_TYPE_V")
-    fit_target: int = option(1024, MEBIBYTES, "MiB that the plan leaves free", "-fitt", env="FIT_TARGET")
+    fit_target: int | None = option(
+        None, MEBIBYTES, "MiB that the plan leaves free; unset is up to 1024", "-fitt", env="FIT_TARGET"
+    )
     fit_ctx: int = option(
         4096, integer(1, MAX_CONTEXT), "the least that an unset context shrinks to", "-fitc", env="FIT_CTX"
     )
@@ -208,7 +210,7 @@ class EngineOptions(Group):
         None, integer(-1, 1 << 30), "MiB of host memory for displaced prompts; -1 is all that is free, and unset up to "
         "8192", "-cram", env="CACHE_RAM",
     )  # fmt: skip
-    checkpoint_ram: int | None = option(None, MEBIBYTES, "MiB for snapshots of recurrent state; unset is up to 1024")
+    checkpoint_ram: int | None = option(None, MEBIBYTES, "MiB for snapshots of recurrent state; unset is up to 2048")
     ctx_checkpoints: int = option(32, integer(0, 4096), "most snapshots on the device", "-ctxcp", env="CTX_CHECKPOINTS")
     checkpoint_min_step: int = option(
         8192,

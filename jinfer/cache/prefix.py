@@ -148,7 +148,7 @@ class PrefixCache:
         self.snapshots.let_go(branch.snapshots[tail])
 
     def refresh(self, lease: Lease, tokens: Sequence[int], positions: Iterable[int]) -> None:
-        """Counts the snapshots at these positions of a hit as just used."""
+        """Counts the snapshots at these published positions as just used."""
         for position in positions:
             branch, tail = self._locate(lease, tokens, position)
             if snapshot := branch.snapshots.get(tail):

@@ -35,5 +35,5 @@ def run(arguments: list[str]) -> None:
     print(f"{plan.device.name}: {plan.context:,} tokens for {plan.parallel} sequences, {plan.snapshots} snapshots")
     for name, size in (parts | {"total": sum(parts.values()), "free now": plan.device.free_bytes}).items():
         print(f"  {name:<20}{size / MIB:>10,.0f} MiB")
-    if not plan.weights_fit:
-        print("The weights do not all fit, so they will be read from the file as they are needed.")
+    for warning in plan.warnings:
+        print(f"Note: {warning}.")

@@ -73,7 +73,8 @@ class Engine:
         sequence = Sequence(request, deliver, list(request.prompt))
         sequence.reported = count if request.logits_from is None else request.logits_from
         if self.plan.snapshots and sequence.shares:
-            sequence.marks = landmarks(request.prompt, self.model.tokenizer) | set(range(step, count, step))
+            sequence.landmarks = sorted(landmarks(request.prompt, self.model.tokenizer))
+            sequence.marks = {*sequence.landmarks, *range(step, count, step)}
         with self._door:
             if self._stopped:
                 raise JinferError(self._stopped)

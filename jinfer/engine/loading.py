@@ -43,8 +43,8 @@ def start_engine(model_options: ModelOptions, options: EngineOptions) -> Engine:
         log.warning(
             "the context is %d tokens, since the trained %d do not fit", plan.context, plan.config.context_length
         )
-    if not plan.weights_fit:
-        log.warning("the weights do not all fit in memory, so they are read from the file as they are needed")
+    for warning in plan.warnings:
+        log.warning(warning)
     return Engine(load_model(header, model_options), plan)
 
 

@@ -17,6 +17,7 @@ class Sequence:
     deliver: Callable[[Event], object]
     tokens: list[int]
     marks: set[int] = field(default_factory=set)  # positions at which recurrent state is worth keeping
+    landmarks: list[int] = field(default_factory=list)  # those of them that the next turn needs, in order
     computed: int = 0  # tokens that the pool and the state have taken in
     reported: int = 0  # prompt tokens whose logits have been sent, or are not wanted
     cached: int | None = None  # prompt tokens that the cache had at the start
@@ -84,15 +85,21 @@ class Scheduler:
             if sequence.shares:
                 self.cache.publish(sequence.lease, sequence.tokens, end)
                 if end in sequence.marks:
-                    self.cache.snapshot(sequence.lease, sequence.tokens, end, sequence.slot)
+                    self._snapshot(sequence)
 
     def release(self, sequence: Sequence) -> None:
         if sequence.shares and sequence.computed:
-            self.cache.snapshot(sequence.lease, sequence.tokens, sequence.computed, sequence.slot)
+            self._snapshot(sequence)
         self.cache.close(sequence.lease)
         self.running.remove(sequence)
         self.free_slots.append(sequence.slot)
         sequence.lease, sequence.slot, sequence.computed, self._starved = Lease(), -1, 0, None
+
+    def _snapshot(self, sequence: Sequence) -> None:
+        """The sequence's own landmarks are the last that this may displace."""
+        passed = [mark for mark in sequence.landmarks if mark < sequence.computed]
+        self.cache.refresh(sequence.lease, sequence.tokens, passed)
+        self.cache.snapshot(sequence.lease, sequence.tokens, sequence.computed, sequence.slot)
 
     def _grow(self) -> None:
         index = 0
@@ -116,7 +123,6 @@ class Scheduler:
         if (lease := self.cache.open(hit, len(sequence.tokens), self.free_slots[-1])) is None:
             self._starved = sequence
             return False
-        self.cache.refresh(lease, sequence.tokens, [mark for mark in sequence.marks if mark <= hit.length])
         if hit.shared >= hit.length + self.cache.page_tokens:  # two prompts part here, so a third may
             sequence.marks.add(hit.shared)
         sequence.lease, sequence.slot, sequence.computed = lease, self.free_slots.pop(), hit.length

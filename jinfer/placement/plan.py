@@ -16,8 +16,9 @@ from jinfer.placement.devices import Device
 from jinfer.weights.header import Header
 
 MIB = 1 << 20
+ENOUGH_SNAPSHOTS = 8  # for one conversation, and a side request between its turns
 LOGIT_ROWS = 64  # the most that are computed at once for scoring
-DEFAULT_CACHE_RAM, DEFAULT_CHECKPOINT_RAM = 8192 * MIB, 1024 * MIB
+DEFAULT_MARGIN, DEFAULT_CACHE_RAM, DEFAULT_CHECKPOINT_RAM = 1024 * MIB, 8192 * MIB, 1024 * MIB
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,18 @@ class Plan:
         """If not, the system reads them from the file as they are needed."""
         return self.weight_bytes + sum(self.parts.values()) <= self.device.free_bytes
 
+    @property
+    def warnings(self) -> list[str]:
+        """What will be slower than the user may expect."""
+        found = [] if self.weights_fit else ["the weights do not all fit, so they are read from the file as needed"]
+        kept = self.snapshots and self.snapshots + self.cache_ram_bytes // self.state_bytes
+        if self.state_bytes and kept < ENOUGH_SNAPSHOTS:
+            found.append(
+                f"there is room for only {kept} snapshots of recurrent state, so prompts may be computed again; "
+                "lower -c, set -ctk and -ctv to q8_0, or raise --checkpoint-ram"
+            )
+        return found
+
     def cache_shapes(self) -> Cache:
         return cache_shapes(self.config, self.pages, self.parallel + self.snapshots, self.kv_types)
 
@@ -80,18 +93,20 @@ def make_plan(header: Header, device: Device, options: EngineOptions) -> Plan:
         cache_ram_bytes=max(0, options.cache_ram or 0) * MIB,
     )
 
-    room = device.free_bytes - options.fit_target * MIB - plan.weight_bytes
+    margin = min(DEFAULT_MARGIN, device.free_bytes // 4) if options.fit_target is None else options.fit_target * MIB
+    room = device.free_bytes - margin - plan.weight_bytes
     if device.is_host and room < _need(replace(plan, context=min(plan.context, options.fit_ctx), cache_ram_bytes=0)):
-        room = device.free_bytes // 2  # the weights stay in the file, and the other half caches them
+        room = (device.free_bytes - margin) // 2  # the weights stay in the file, and the other half caches them
     if plan.state_bytes:
-        spare = min(DEFAULT_CHECKPOINT_RAM, max(0, room - _need(plan)) // 2)
+        # On the host, a context that shrinks to fit leaves no room for displaced snapshots, so more are kept in place.
+        spare = min(DEFAULT_CHECKPOINT_RAM * (1 + device.is_host), max(0, room - _need(plan)) // 2)
         budget = spare if options.checkpoint_ram is None else options.checkpoint_ram * MIB
         plan = replace(plan, snapshots=min(options.ctx_checkpoints, budget // plan.state_bytes))
     if (shortfall := _need(plan) - room) > 0:
         raise RequestError(
             f"a context of {plan.context:,} tokens does not fit on {device.name}: "
             f"{math.ceil(shortfall / MIB):,} MiB are lacking, with {device.free_bytes // MIB:,} MiB free; "
-            "lower -c, -np, -ub or --cache-ram, or set -ctk and -ctv to q8_0"
+            "lower -c, -np, -ub, --cache-ram or --fit-target, or set -ctk and -ctv to q8_0"
         )
 
     if options.ctx_size is None:
@@ -99,7 +114,7 @@ def make_plan(header: Header, device: Device, options: EngineOptions) -> Plan:
         fitting = bisect.bisect_right(lengths, room, key=lambda length: _need(replace(plan, context=length)))
         plan = replace(plan, context=lengths[fitting - 1])
     if options.cache_ram in (None, -1):
-        left = room - _need(plan) if device.is_host else max(0, device.free_host_bytes - options.fit_target * MIB)
+        left = room - _need(plan) if device.is_host else max(0, device.free_host_bytes - margin)
         plan = replace(plan, cache_ram_bytes=left if options.cache_ram else min(left, DEFAULT_CACHE_RAM))
     return plan
 

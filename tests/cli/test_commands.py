@@ -34,6 +34,11 @@ def test_a_conversation_keeps_its_turns(jinfer_command, tiny_file, llm):
     assert (status, out) == (0, f"{first}\n{reply(llm, 'S', 'one', first, 'two')}\n")
 
 
+def test_closed_streams_and_an_ascii_terminal(program, tiny_file):
+    script = 'PYTHONIOENCODING=ascii "$0" chat -m "$1" -p hi -n 3 -l 255+99 <&- 2>&-'
+    assert subprocess.check_output(["bash", "-c", script, program, tiny_file("llama")]) == b"???\n"
+
+
 def test_convert_then_bench(jinfer_command, tmp_path):
     assert (
         jinfer_command("convert", tiny.write_checkpoint(tmp_path, "llama"), tmp_path / "m.gguf", "--type", "q4_0")[0]

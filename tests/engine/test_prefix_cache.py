@@ -78,7 +78,9 @@ def test_a_long_prompt_has_snapshots_along_it(start):
         assert cached_tokens(llm, [*TOKENS[:1700], 1, 2, 3]) == 1500
 
 
-@pytest.mark.parametrize("options", [{}, {"ctx_checkpoints": 2}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"ctx_checkpoints": 2}, {"ctx_checkpoints": 8, "cache_ram": 0, "checkpoint_min_step": 128}], ids=str
+)
 def test_an_agents_tool_loop(start, shared_data, options):
     template = shared_data / "templates/Qwen3.5-4B.jinja"
     tools = [{"type": "function", "function": {"name": "read", "parameters": {"type": "object"}}}]

@@ -81,7 +81,7 @@ def test_product(backend, name):
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_row_has_the_same_bits_in_every_tile_and_on_every_thread(native, name):
     weight, _ = matrix(name, ROWS, COLUMNS, offset=OFFSET)
-    x = normal(TOKENS, COLUMNS)
+    x = normal(100, COLUMNS)  # enough for whole rows to be unpacked; fewer take bands, and the fewest neither
     together = product(x, weight, native)
     for count in range(1, 20):
         np.testing.assert_array_equal(product(np.roll(x, -7, 0), weight, native, count), together[7 : 7 + count])

@@ -39,7 +39,7 @@ def test_the_published_sizes(header, type, bytes_a_token):
     plan = plan_for(header, 80, cache_type_k=type, cache_type_v=type)
     assert plan.context == 262144 and plan.parts["keys and values"] == 262144 * bytes_a_token
     assert plan.state_bytes == 144 * MIB + 48 * 3 * 10240 * 4
-    assert plan.snapshots == 6 and plan.cache_ram_bytes == 8 * GIB
+    assert plan.snapshots == 13 and plan.cache_ram_bytes == 8 * GIB
 
 
 @pytest.mark.parametrize("host", [True, False])
@@ -61,7 +61,9 @@ def test_a_set_context_is_refused_with_the_true_shortfall(header, context):
 
 def test_only_the_host_runs_weights_that_do_not_fit(header):
     plan = plan_for(header, 8)
-    assert not plan.weights_fit and sum(plan.parts.values()) <= 4 * GIB
+    assert "read from the file" in plan.warnings[0] and sum(plan.parts.values()) <= 4 * GIB
+    with pytest.raises(jinfer.RequestError, match="--fit-target"):
+        plan_for(header, 8, fit_target=8000)
     with pytest.raises(jinfer.RequestError, match="does not fit"):
         plan_for(header, 8, host=False)
 
@@ -71,6 +73,11 @@ def test_set_budgets_are_kept_or_refused(header):
     assert (plan.cache_ram_bytes, plan.snapshots) == (2 * GIB, 2) and total(plan) <= 23 * GIB
     with pytest.raises(jinfer.RequestError, match="lacking"):
         plan_for(header, 24, cache_ram=20480)
+
+
+def test_too_few_snapshots_are_not_kept_quiet(header):
+    assert plan_for(header, 24).warnings == []
+    assert "room for only 1 snapshots" in plan_for(header, 22.3, ctx_size=65536).warnings[0]
 
 
 def test_a_quantized_cache_needs_whole_blocks(tiny_file):

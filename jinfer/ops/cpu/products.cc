@@ -4,9 +4,9 @@
 namespace jinfer {
 namespace {
 
-// For a few tokens, weights go from memory through registers, in up to three passes. For more, they are unpacked
-// once into scratch memory, which register tiles then read.
-constexpr int kFewTokens = 3 * kPassTokens;
+// Up to kPassTokens tokens, weights go from memory through registers. For more, they are unpacked into scratch memory,
+// which register tiles then read: whole rows, or for a middling number of tokens, bands that stay in the first cache.
+constexpr int kBandTokens = 96, kBandGroups = 8;
 
 INLINE int groups_of(const Product& product) { return ceil_div(product.matrix.columns, kGroup); }
 
@@ -24,6 +24,14 @@ __attribute__((noinline)) void write_tile(const Product& product, const F32* sum
       if (p.residual) value += load_some<F32>(p.residual + at, count);
       store_some(p.out + at, value, count);
     }
+  }
+}
+
+// Tokens' results lie too far apart for the processor's prefetcher.
+INLINE void fetch_results(const Product& product, size_t token, int row) {
+  UNROLL for (int i = 0; i < kTaskRows; i += 16) {
+    __builtin_prefetch(product.out + token * product.matrix.rows + row + i, 1);
+    if (product.residual) __builtin_prefetch(product.residual + token * product.matrix.rows + row + i);
   }
 }
 
@@ -98,57 +106,75 @@ __attribute__((noinline)) void store_panel(const Panel& panel, size_t groups, ty
 }
 
 template <class Format, int kTokens>
-__attribute__((noinline)) void multiply_pass(const Product& product, const Panel& panel, int token, int row) {
+__attribute__((noinline)) void multiply_few(const Product& product, int first_row, uint8_t* spare) {
   using Coding = typename Format::Coding;
   const size_t stride = groups_of(product);
+  const auto* x = reinterpret_cast<const Input<Coding>*>(product.input);
+  for (int row = first_row; row < min(first_row + kTaskRows, product.matrix.rows); row += kLanes) {
+    F32 sums[kTokens][1] = {};
+    scan_panel<Format>(panel_at<Format>(product, row, spare), stride, [&](size_t g, const auto& group) LAMBDA {
+      accumulate<Coding>(&group, x + g, stride, sums);
+    });
+    finish(product, sums, 0, row);
+  }
+}
+
+// The unpacked groups of a task's rows, from `first` up to `end`.
+template <class Coding>
+struct Band {
+  const typename Coding::Group* weights;
+  size_t first, end;
+  F32 (*carried)[kTilePanels];  // each token's sums over the bands before
+};
+
+template <class Coding, int kTokens>
+__attribute__((noinline)) void multiply_tile(const Product& product, const Band<Coding>& band, int token, int row) {
+#define EACH UNROLL for (int t = 0; t < kTokens; ++t) UNROLL for (int p = 0; p < kTilePanels; ++p)
+  const size_t stride = groups_of(product);
+  const auto* weights = band.weights;
   const auto* x = reinterpret_cast<const Input<Coding>*>(product.input) + token * stride;
-  F32 sums[kTokens][1] = {};
-  scan_panel<Format>(panel, stride, [&](size_t g, const typename Format::Group& group) LAMBDA {
-    accumulate<Coding>(&group, x + g, stride, sums);
-  });
-  finish(product, sums, token, row);
+  F32 sums[kTokens][kTilePanels] = {};
+  if (band.first) EACH sums[t][p] = band.carried[token + t][p];
+  if (band.end == stride) UNROLL for (int t = 0; t < kTokens; ++t) fetch_results(product, token + t, row);
+  for (size_t g = band.first, end = band.end; g < end; ++g, weights += kTilePanels) {
+    accumulate<Coding>(weights, x + g, stride, sums);
+  }
+  if (band.end == stride) return finish(product, sums, token, row);
+  EACH band.carried[token + t][p] = sums[t][p];
+#undef EACH
 }
 
 template <class Format>
-void multiply_few(const Product& product, int first_row, uint8_t* spare) {
-  for (int row = first_row; row < min(first_row + kTaskRows, product.matrix.rows); row += kLanes) {
-    const Panel panel = panel_at<Format>(product, row, spare);
-    for (int token = 0; token < product.tokens; token += kPassTokens) {
-      with_constant<kPassTokens>(min(kPassTokens, product.tokens - token), [&](auto tokens) {
-        multiply_pass<Format, decltype(tokens)::value>(product, panel, token, row);
+void multiply_many(const Product& product, int row, uint8_t* memory) {
+  using Coding = typename Format::Coding;
+  const size_t groups = groups_of(product), width = product.tokens <= kBandTokens ? kBandGroups : groups;
+  auto* weights = reinterpret_cast<typename Coding::Group*>(memory);
+  uint8_t* spare = reinterpret_cast<uint8_t*>(weights + groups * kTilePanels);
+  Panel panels[kTilePanels];
+  for (int p = 0; p < kTilePanels; ++p) {
+    panels[p] = panel_at<Format>(product, row + p * kLanes, spare + p * kLanes * row_bytes<Format>(groups * kGroup));
+  }
+  const uint8_t* ahead = panels[kTilePanels - 1].next;
+  F32 carried[kBandTokens][kTilePanels];
+  for (size_t first = 0; first < groups; first += width) {
+    const Band<Coding> band{weights, first, min(groups, first + width), carried};
+    const size_t bytes = row_bytes<Format>((band.end - first) * kGroup);
+    for (int p = 0; p < kTilePanels; ++p, ahead += kLanes * bytes) {
+      store_panel<Format>({panels[p].first, ahead}, band.end - first, weights + p);
+      panels[p].first.data += bytes;
+    }
+    for (int token = 0; token < product.tokens; token += kTileTokens) {
+      with_constant<kTileTokens>(min(kTileTokens, product.tokens - token), [&](auto tokens) {
+        multiply_tile<Coding, decltype(tokens)::value>(product, band, token, row);
       });
     }
   }
 }
 
-template <class Coding, int kTokens>
-__attribute__((noinline)) void multiply_tile(const Product& product, const typename Coding::Group* weights, int token,
-                                             int row) {
-  const size_t stride = groups_of(product);
-  const auto* x = reinterpret_cast<const Input<Coding>*>(product.input) + token * stride;
-  F32 sums[kTokens][kTilePanels] = {};
-  for (size_t g = 0; g < stride; ++g) accumulate<Coding>(weights + g * kTilePanels, x + g, stride, sums);
-  finish(product, sums, token, row);
-}
-
-template <class Format>
-void multiply_many(const Product& product, int row, uint8_t* memory) {
-  using Group = typename Format::Group;
-  Group* weights = reinterpret_cast<Group*>(memory);
-  uint8_t* spare = reinterpret_cast<uint8_t*>(weights + groups_of(product) * kTilePanels);
-  for (int p = 0; p < kTilePanels; ++p) {
-    store_panel<Format>(panel_at<Format>(product, row + p * kLanes, spare), groups_of(product), weights + p);
-  }
-  for (int token = 0; token < product.tokens; token += kTileTokens) {
-    with_constant<kTileTokens>(min(kTileTokens, product.tokens - token), [&](auto tokens) {
-      multiply_tile<typename Format::Coding, decltype(tokens)::value>(product, weights, token, row);
-    });
-  }
-}
-
 template <class Format>
 void multiply(const Product& product, int row, uint8_t* scratch) {
-  (product.tokens <= kFewTokens ? multiply_few<Format> : multiply_many<Format>)(product, row, scratch);
+  if (product.tokens > kPassTokens) return multiply_many<Format>(product, row, scratch);
+  with_constant<kPassTokens>(product.tokens, [&](auto n) { multiply_few<Format, decltype(n)::value>(product, row, scratch); });
 }
 
 // Writes the first `count` columns of a group's first row.
@@ -189,7 +215,7 @@ constexpr FormatKernels kKernels = {
     Format::kValues,
     Format::kBytes,
     sizeof(Input<typename Format::Coding>),
-    kTilePanels * sizeof(typename Format::Group) + kLanes * (row_bytes<Format>(kGroup) + 1),
+    kTilePanels * sizeof(typename Format::Group) + kTaskRows * (row_bytes<Format>(kGroup) + 1),
     preparation<Format>(),
     multiply<Format>,
     decode_row<Format>,
