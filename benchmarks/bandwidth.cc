@@ -34,7 +34,8 @@ int main(int, char** arguments) {
 #endif
   memset(lines, 1, bytes);
   double best = 0;
-  for (auto read : {read_lines<1, 3>, read_lines<1, 2>, read_lines<2, 3>, read_lines<4, 3>, read_lines<4, 2>, read_lines<8, 3>}) {
+  for (auto read :
+       {read_lines<1, 3>, read_lines<1, 2>, read_lines<2, 3>, read_lines<4, 3>, read_lines<4, 2>, read_lines<8, 3>}) {
     for (size_t ahead : {0, 16, 64}) {
       const auto start = std::chrono::steady_clock::now();
       std::vector<std::thread> readers;

@@ -1,6 +1,7 @@
 """The engine: one thread that owns the pools and runs step after step."""
 
 import dataclasses
+import gc
 import itertools
 import logging
 import queue
@@ -103,6 +104,7 @@ class Engine:
         for sequence in [*self._scheduler.running, *self._scheduler.waiting]:
             sequence.deliver(JinferError(reason))
         del self._runner, self._sampler, self._scheduler
+        gc.collect()  # the prefix tree has cycles, and it holds the pools
 
     def _receive(self) -> bool:
         """Takes in new requests, and waits for one if there is no work. False means that the engine should end."""

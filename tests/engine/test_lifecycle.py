@@ -57,6 +57,13 @@ def test_dropping_a_stream_frees_its_slot(tiny_file):
         assert len(llm.generate("a", max_tokens=2, **ENDLESS).token_ids) == 2
 
 
+def test_closing_frees_the_pools(tiny_file):
+    before = {id(array) for array in jax.live_arrays()}
+    with jinfer.LLM(tiny_file("qwen35")) as llm:
+        llm.generate("a", max_tokens=2)
+    assert {id(array) for array in jax.live_arrays()} <= before
+
+
 def test_closing_ends_open_streams_and_later_calls(tiny_file):
     with jinfer.LLM(tiny_file("llama"), ctx_size=1 << 20) as llm:
         stream = llm.stream("a", **ENDLESS)

@@ -23,6 +23,7 @@ int main(int count, char** arguments) {
   }
   if (!context || llama_decode(context, batch)) return 1;
   FILE* out = fopen(arguments[2], "wb");
-  fwrite(llama_get_logits(context), sizeof(float) * batch.n_tokens, llama_vocab_n_tokens(llama_model_get_vocab(model)), out);
+  fwrite(llama_get_logits(context), sizeof(float) * batch.n_tokens, llama_vocab_n_tokens(llama_model_get_vocab(model)),
+         out);
   return fclose(out);
 }

@@ -80,8 +80,9 @@ class Attention {
       int s = 0;
       while (task >= tasks_of(s)) task -= tasks_of(s++);
       const int per_head = tasks_of(s) / job_.kv_heads, head = task / per_head, index = task % per_head;
-      if (is_split(s)) attend({s, head, 0, rows_of(s)}, index, index + 1, memory_of(thread));
-      else attend({s, head, index * kBlockRows, min(kBlockRows, rows_of(s) - index * kBlockRows)}, 0, segments_of(s), memory_of(thread));
+      if (is_split(s)) return attend({s, head, 0, rows_of(s)}, index, index + 1, memory_of(thread));
+      const Rows block{s, head, index * kBlockRows, min(kBlockRows, rows_of(s) - index * kBlockRows)};
+      attend(block, 0, segments_of(s), memory_of(thread));
     });
     if (shared_floats) {
       parallel(job_.threads, job_.span_count * job_.kv_heads, [&](int task, int) {
@@ -103,7 +104,9 @@ class Attention {
   bool is_split(int s) const {
     return rows_of(s) > 0 && rows_of(s) <= kBlockRows && segments_of(s) > 1 && job_.kv_heads < 8 * (job_.threads - 1);
   }
-  int tasks_of(int s) const { return job_.kv_heads * (is_split(s) ? segments_of(s) : ceil_div(rows_of(s), kBlockRows)); }
+  int tasks_of(int s) const {
+    return job_.kv_heads * (is_split(s) ? segments_of(s) : ceil_div(rows_of(s), kBlockRows));
+  }
   size_t shared_floats_of(int s) const { return is_split(s) ? size_t(tasks_of(s)) * rows_of(s) * partial_ : 0; }
 
   float* memory_of(int thread) const { return memory_ + thread * thread_floats_; }
@@ -182,7 +185,8 @@ class Attention {
     const auto at = [&](const auto& pages, int i) { return pages[page_of(tile.span, tile.kv_head, start + i)]; };
     for (int i = 0; i < count; i += kPageTokens) {
       const Page next = i + kPageTokens < count ? at(keys_, i + kPageTokens) : at(values_, 0);
-      keys_.multiply[tile.count]({queries, partial_, at(keys_, i), next, size_, kPageTokens, scores + i, kScoreStride, false});
+      keys_.multiply[tile.count](
+          {queries, partial_, at(keys_, i), next, size_, kPageTokens, scores + i, kScoreStride, false});
     }
     for (int r = 0; r < tile.count; ++r) {
       soften(scores + r * kScoreStride, min(count, seen_by(tile, r) - start), count, {out + r * partial_});

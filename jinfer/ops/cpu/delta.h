@@ -77,10 +77,12 @@ class DeltaNet {
     float* state = job_.states + (size_t(span.slot) * job_.value_heads + head) * size_ * size_;
     if (span.position == 0) memset(state, 0, sizeof(float) * size_ * size_);
     for (int i = 0; i < size_ * size_; i += 16) prefetch(state + i);
-    const float *q = convolved(head % job_.key_heads, span.row), *k = convolved(job_.key_heads + head % job_.key_heads, span.row);
+    const float* q = convolved(head % job_.key_heads, span.row);
+    const float* k = convolved(job_.key_heads + head % job_.key_heads, span.row);
     float* values = convolved(2 * job_.key_heads + head, span.row);  // each becomes its token's output
     for (int first = 0; first < size_; first += kVectors * kLanes) {
-      advance(state + first, min(kVectors * kLanes, size_ - first), q, k, values + first, decays, betas, span.count, strip);
+      advance(state + first, min(kVectors * kLanes, size_ - first), q, k, values + first, decays, betas, span.count,
+              strip);
     }
 
     for (int t = 0; t < span.count; ++t) {
@@ -98,16 +100,17 @@ class DeltaNet {
                const float* betas, int count, Strip* strip) const {
 #define EACH UNROLL for (int c = 0; c < kVectors; ++c)
     const int size = size_;
+    const auto lanes = [width](int c) LAMBDA { return max(0, width - c * kLanes); };
     F32 recalled[kVectors] = {};
     for (int i = 0; i < size; ++i) {
-      EACH strip[i].columns[c] = load_some<F32>(state + i * size + c * kLanes, max(0, width - c * kLanes));
+      EACH strip[i].columns[c] = load_some<F32>(state + i * size + c * kLanes, lanes(c));
       EACH recalled[c] = fma(splat(k[i]), strip[i].columns[c], recalled[c]);
     }
     for (int t = 0; t < count; ++t, q += size, k += size, v += size) {
       const F32 decay = splat(decays[t]);
       const float* next_k = t + 1 < count ? k + size : k;
       F32 change[kVectors], out[kVectors] = {};
-      EACH change[c] = (load_some<F32>(v + c * kLanes, max(0, width - c * kLanes)) - decay * recalled[c]) * betas[t];
+      EACH change[c] = (load_some<F32>(v + c * kLanes, lanes(c)) - decay * recalled[c]) * betas[t];
       EACH recalled[c] = F32{};
       for (int i = 0; i < size; ++i) {
         const F32 key = splat(k[i]), query = splat(q[i]), next_key = splat(next_k[i]);
@@ -117,9 +120,9 @@ class DeltaNet {
           recalled[c] = fma(next_key, updated, recalled[c]);
         }
       }
-      EACH store_some(v + c * kLanes, out[c], max(0, width - c * kLanes));
+      EACH store_some(v + c * kLanes, out[c], lanes(c));
     }
-    for (int i = 0; i < size; ++i) EACH store_some(state + i * size + c * kLanes, strip[i].columns[c], max(0, width - c * kLanes));
+    for (int i = 0; i < size; ++i) EACH store_some(state + i * size + c * kLanes, strip[i].columns[c], lanes(c));
 #undef EACH
   }
 

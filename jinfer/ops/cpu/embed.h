@@ -13,8 +13,10 @@ void embed(const EmbedJob& job) {
   parallel(job.threads, job.tokens, [&](int token, int) {
     const int id = job.ids[token];
     float* out = job.out + size_t(token) * table.columns;
-    if (id >= 0 && id < table.rows) format.decode_row(table.data + id * format.row_bytes(table.columns), table.columns, out);
-    else for (int i = 0; i < table.columns; ++i) out[i] = __builtin_nanf("");
+    if (id >= 0 && id < table.rows) {
+      return format.decode_row(table.data + id * format.row_bytes(table.columns), table.columns, out);
+    }
+    for (int i = 0; i < table.columns; ++i) out[i] = __builtin_nanf("");
   });
 }
 

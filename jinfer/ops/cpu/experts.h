@@ -22,15 +22,21 @@ inline void route(const float* logits, int experts, int used, Choice* choices) {
     if (at < used) choices[at].expert = expert;
   }
   float mass = 0;
-  for (int i = 0; i < used; ++i) mass += choices[i].weight = __builtin_expf(logits[choices[i].expert] - logits[choices[0].expert]);
+  for (int i = 0; i < used; ++i)
+    mass += choices[i].weight = __builtin_expf(logits[choices[i].expert] - logits[choices[0].expert]);
   for (int i = 0; i < used; ++i) choices[i].weight /= mass;
 }
 
 class Mixture {
  public:
   explicit Mixture(const ExpertsJob& job)
-      : job_(job), gate_(job.gate.first), up_(job.up.first), down_(job.down.first), pairs_(size_t(job.tokens) * job.used),
-        width_(job.down.first.rows), hidden_width_(job.up.first.rows),
+      : job_(job),
+        gate_(job.gate.first),
+        up_(job.up.first),
+        down_(job.down.first),
+        pairs_(size_t(job.tokens) * job.used),
+        width_(job.down.first.rows),
+        hidden_width_(job.up.first.rows),
         thread_bytes_(max(max(gate_.scratch_bytes(), up_.scratch_bytes()), down_.scratch_bytes())) {}
 
   void run() {
@@ -69,7 +75,8 @@ class Mixture {
     take(memory_, job_.threads * thread_bytes_);
     take(choices_, pairs_), take(starts_, job_.experts + 1), take(active_, job_.experts);
     take(gate_inputs_, gate_.input_bytes(pairs_)), take(up_inputs_, up_.input_bytes(pairs_));
-    take(hidden_, pairs_ * hidden_width_), take(down_inputs_, down_.input_bytes(pairs_)), take(results_, pairs_ * width_);
+    take(hidden_, pairs_ * hidden_width_), take(down_inputs_, down_.input_bytes(pairs_)),
+        take(results_, pairs_ * width_);
     return used;
   }
 
@@ -100,8 +107,13 @@ class Mixture {
     const size_t expert = active_[task / m.tasks], start = starts_[expert];
     Matrix matrix = stack.first;
     matrix.data += (stack.first_row + expert * stack.row_step) * m.format->row_bytes(matrix.columns);
-    const Product product{matrix, int(starts_[expert + 1] - start), inputs + m.input_bytes(start), out + start * matrix.rows,
-                          nullptr, nullptr, gates};
+    const Product product{matrix,
+                          int(starts_[expert + 1] - start),
+                          inputs + m.input_bytes(start),
+                          out + start * matrix.rows,
+                          nullptr,
+                          nullptr,
+                          gates};
     m.format->multiply(product, task % m.tasks * kTaskRows, memory_of(thread));
   }
 

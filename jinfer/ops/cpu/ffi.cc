@@ -21,9 +21,10 @@ struct Buffer {
   template <class T>
   operator T*() const { return buffer.element_count() ? static_cast<T*>(buffer.untyped_data()) : nullptr; }
   size_t row_bytes() const { return buffer.size_bytes() / dimension(0); }
+  uint8_t* row(size_t index) const { return static_cast<uint8_t*>(*this) + index * row_bytes(); }
 };
 
-// Hands out the parts of a call in order.
+// Hands out the parts of a call in order. Braces, unlike a function's arguments, evaluate from left to right.
 class Call {
  public:
   Call(ffi::RemainingArgs inputs, ffi::RemainingRets outputs, const int64_t* integers, const float* reals)
@@ -75,8 +76,9 @@ void linear(Call& call) {
 }
 
 void experts(Call& call) {
-  call.level.experts({call.threads, call.count(), call.integer(), call.integer(), call.input(), call.norm(), call.input(),
-                      call.input(), call.input(), call.stack(), call.stack(), call.stack(), call.output()});
+  call.level.experts({call.threads, call.count(), call.integer(), call.integer(), call.input(), call.norm(),
+                      call.input(), call.input(), call.input(), call.stack(), call.stack(), call.stack(),
+                      call.output()});
 }
 
 void rotation(Call& call) {
@@ -114,7 +116,7 @@ void take_row(Call& call) {
   const size_t index = call.count();
   for (int left = call.integer(); left > 0; --left) {
     const Buffer array = call.input();
-    std::copy_n(static_cast<uint8_t*>(array) + index * array.row_bytes(), array.row_bytes(), static_cast<uint8_t*>(call.output()));
+    std::copy_n(array.row(index), array.row_bytes(), static_cast<uint8_t*>(call.output()));
   }
 }
 
@@ -124,14 +126,14 @@ void put_row(Call& call) {
   const size_t index = call.count();
   for (int i = 0; i < arrays; ++i) {
     const Buffer array = call.output();
-    std::copy_n(static_cast<uint8_t*>(call.input()), array.row_bytes(), static_cast<uint8_t*>(array) + index * array.row_bytes());
+    std::copy_n(static_cast<uint8_t*>(call.input()), array.row_bytes(), array.row(index));
   }
 }
 
 void sample(Call& call) {
   const Buffer history = call.input(), logits = call.input();
-  sample_rows({call.threads, logits.dimension(0), logits.dimension(1), history.dimension(1), call.integer(),
-                           logits, call.input(), call.input(), call.input(), call.output(), call.output(), call.output()});
+  sample_rows({call.threads, logits.dimension(0), logits.dimension(1), history.dimension(1), call.integer(), logits,
+               call.input(), call.input(), call.input(), call.output(), call.output(), call.output()});
 }
 
 template <void (*kKernel)(Call&)>
@@ -148,7 +150,11 @@ ffi::Error handle(ffi::RemainingArgs inputs, ffi::RemainingRets outputs, ffi::Sp
 }
 
 auto binding() {
-  return ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attr<ffi::Span<const int64_t>>("integers").Attr<ffi::Span<const float>>("reals");
+  return ffi::Ffi::Bind()
+      .RemainingArgs()
+      .RemainingRets()
+      .Attr<ffi::Span<const int64_t>>("integers")
+      .Attr<ffi::Span<const float>>("reals");
 }
 
 }  // namespace

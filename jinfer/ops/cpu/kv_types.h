@@ -69,7 +69,8 @@ struct KvQuantized {
   static constexpr bool kScaled = true;
 
   static INLINE F32 read(const uint8_t* page, const float* scales, size_t row, size_t column, size_t width) {
-    const F32 scale = kKeys ? load<F32>(scales + row / 32 * kPageTokens + column) : splat(scales[row * (width / 32) + column / 32]);
+    const F32 scale =
+        kKeys ? load<F32>(scales + row / 32 * kPageTokens + column) : splat(scales[row * (width / 32) + column / 32]);
     if (kBits == 8) return to_float(load_widened<int8_t>(page + row * width + column)) * scale;
     const size_t element = kKeys ? row : column, byte = element / 32 * 16 + element % 16;
     const I32 bytes = load_widened<uint8_t>(page + (kKeys ? byte * width + column : row * (width / 2) + byte));
@@ -80,7 +81,8 @@ struct KvQuantized {
   static void write(uint8_t* page, uint16_t* scales, int slot, const float* x, int size) {
     for (int block = 0; block < size / 32; ++block, x += 32) {
       float extreme = 0;
-      for (int i = 0; i < 32; ++i) extreme = __builtin_fabsf(x[i]) > __builtin_fabsf(extreme) || x[i] != x[i] ? x[i] : extreme;
+      for (int i = 0; i < 32; ++i)
+        extreme = __builtin_fabsf(x[i]) > __builtin_fabsf(extreme) || x[i] != x[i] ? x[i] : extreme;
       const float scale = kBits == 8 ? __builtin_fabsf(extreme) / 127 : extreme / -8;
       const float inverse = __builtin_fabsf(scale) > 1e-30f ? 1 / scale : 0;
       uint16_t halves[kLanes];

@@ -14,7 +14,9 @@ struct Multiplier {
 
   Multiplier() = default;
   explicit Multiplier(const Matrix& matrix)
-      : format(kernels_for(matrix.format)), groups(ceil_div(matrix.columns, kGroup)), tasks(ceil_div(matrix.rows, kTaskRows)) {}
+      : format(kernels_for(matrix.format)),
+        groups(ceil_div(matrix.columns, kGroup)),
+        tasks(ceil_div(matrix.rows, kTaskRows)) {}
 
   size_t input_bytes(size_t tokens) const { return tokens * groups * format->input_bytes; }
   size_t scratch_bytes() const { return whole_lines(groups * max(format->scratch_bytes, kGroup * sizeof(float))); }
@@ -31,7 +33,9 @@ inline const float* stage(const float* x, int columns, Norm norm, uint8_t* memor
 void linear(const LinearJob& job) {
   Multiplier multipliers[kMaxProjections];
   size_t input_at[kMaxProjections], input_bytes = 0, thread_bytes = 0;
-  const auto shares_input = [&](int i) { return i && multipliers[i].format->prepare == multipliers[i - 1].format->prepare; };
+  const auto shares_input = [&](int i) {
+    return i && multipliers[i].format->prepare == multipliers[i - 1].format->prepare;
+  };
   int tasks = 0;
   for (int i = 0; i < job.count; ++i) {
     multipliers[i] = Multiplier(job.projections[i].matrix);

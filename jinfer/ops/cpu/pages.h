@@ -85,7 +85,8 @@ class Pages {
 
   // `index` counts the heads of all pages.
   Page operator[](size_t index) const {
-    return {array_.data + index * bytes_, array_.scales ? array_.scales + index * head_size_ * kPageTokens / 32 : nullptr};
+    return {array_.data + index * bytes_,
+            array_.scales ? array_.scales + index * head_size_ * kPageTokens / 32 : nullptr};
   }
 
  private:

@@ -174,7 +174,8 @@ void multiply_many(const Product& product, int row, uint8_t* memory) {
 template <class Format>
 void multiply(const Product& product, int row, uint8_t* scratch) {
   if (product.tokens > kPassTokens) return multiply_many<Format>(product, row, scratch);
-  with_constant<kPassTokens>(product.tokens, [&](auto n) { multiply_few<Format, decltype(n)::value>(product, row, scratch); });
+  with_constant<kPassTokens>(product.tokens,
+                             [&](auto n) { multiply_few<Format, decltype(n)::value>(product, row, scratch); });
 }
 
 // Writes the first `count` columns of a group's first row.

@@ -14,7 +14,9 @@ void run_tasks(int threads, int tasks, TaskFunction function, const void* contex
 
 template <class Body>
 static void parallel(int threads, int tasks, const Body& body) {
-  const auto call = [](const void* context, int task, int thread) { (*static_cast<const Body*>(context))(task, thread); };
+  const auto call = [](const void* context, int task, int thread) {
+    (*static_cast<const Body*>(context))(task, thread);
+  };
   run_tasks(threads, tasks, call, &body);
 }
 
