@@ -8,6 +8,8 @@ import pytest
 
 from tests import tiny
 
+pytestmark = pytest.mark.slow
+
 GREEDY = "--temp", 0, "-n", 12, "--ignore-eos"
 
 

@@ -38,7 +38,7 @@ def test_perplexity_is_llama_cpps(jinfer_command, llama_cpp, smollm, tmp_path, t
     text, path = tmp_path / "text.txt", tmp_path / "model.gguf"
     text.write_text(topics["execmodel"] + topics["compound"])
     llama_cpp("llama-quantize", smollm("f16"), path, type)
-    arguments = "-m", path, "-f", text, "-c", 512, "--chunks", 8
-    theirs = float(re.search(r"\[8\]([\d.]+)", llama_cpp("llama-perplexity", *arguments))[1])
+    arguments = "-m", path, "-f", text, "-c", 512, "--chunks", 20
+    theirs = float(re.search(r"\[20\]([\d.]+)", llama_cpp("llama-perplexity", *arguments))[1])
     ours = float(re.match(r"perplexity ([\d.]+)", jinfer_command("perplexity", *arguments)[1])[1])
     assert ours == pytest.approx(theirs, rel=0.005)

@@ -8,7 +8,7 @@ import pytest
 
 import jinfer
 from jinfer.engine.scheduler import Scheduler
-from jinfer.ops import cpu
+from tests import levels
 
 TOKENS = np.random.default_rng(0).integers(0, 256, 700).tolist()
 SAMPLED = {"seed": 5, "temperature": 1.5, "repeat_penalty": 1.2, "logprobs": 3, "ignore_eos": True}
@@ -18,14 +18,17 @@ def essence(reply):
     return reply.text, reply.token_ids, reply.logprobs, reply.finish_reason
 
 
-@pytest.fixture(
-    scope="module", params=[("qwen3", cpu.levels()[0]), *(("qwen35moe", level) for level in cpu.levels())], ids=str
-)
-def start(request, tiny_file):
+@pytest.fixture(scope="module", params=levels.NATIVE)
+def kernels(request):
+    return request.param
+
+
+@pytest.fixture(scope="module", params=["qwen3", "qwen35moe"])
+def start(request, kernels, tiny_file):
     def start(**options):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("JINFER_KERNELS", request.param[1])
-            return jinfer.LLM(tiny_file(request.param[0], "q8_0"), **{"ctx_size": 2048} | options)
+            patch.setenv("JINFER_KERNELS", kernels)
+            return jinfer.LLM(tiny_file(request.param, "q8_0"), **{"ctx_size": 2048} | options)
 
     return start
 
@@ -74,6 +77,7 @@ def test_decoding_has_the_logits_of_prefill(llm):
     assert [entry.token_id for entry in reply.logprobs] == reply.token_ids
 
 
+@pytest.mark.slow
 def test_the_reference_draws_the_same_reply(tiny_file, monkeypatch):
     def replies():
         with jinfer.LLM(tiny_file("qwen35"), cache_type_k="f32", cache_type_v="f32", ubatch_size=4) as llm:

@@ -9,13 +9,12 @@ import pytest
 
 import jinfer
 from jinfer.models.decoder import cache_shapes, trunk
-from jinfer.ops import cpu
 from jinfer.ops.backend import Backend
 from jinfer.ops.batch import Chunk, pack
 from jinfer.ops.buffers import reserve
 from jinfer.ops.pool import pages_for
 from jinfer.weights.decode import DECODERS
-from tests import tiny
+from tests import levels, tiny
 from tests.blocks import random_blocks
 from tests.edit import decoded, edited
 from tests.fuse import fused
@@ -38,7 +37,7 @@ def test_the_pure_function_gives_the_logits_of_transformers(tiny_file, name):
     assert_matches(logits_of(tiny_file(name)), name)
 
 
-@pytest.mark.parametrize("kernels", [*cpu.levels(), "reference"])
+@pytest.mark.parametrize("kernels", levels.ALL)
 @pytest.mark.parametrize("name", ["llama-llama3", "qwen35moe"])
 def test_so_does_the_engine_with_all_kernels(tiny_file, monkeypatch, name, kernels):
     monkeypatch.setenv("JINFER_KERNELS", kernels)
