@@ -31,8 +31,12 @@ def llama_cpp():
 
     def run(program, *args):
         command = [folder / program, *map(str, args)]
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=600)
-        assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]
+        # llama-completion prints from a thread that it does not wait for, and now and then loses its last words.
+        for _ in range(5):
+            done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=600)
+            assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]
+            if program != "llama-completion" or done.stdout.endswith(b"\n\n"):
+                break
         return done.stdout.decode(errors="replace")
 
     return run
