@@ -110,6 +110,11 @@ class Option:
     def keywords(self) -> list[str]:
         return [self.name, *(alias[2:].replace("-", "_") for alias in self.aliases if alias.startswith("--"))]
 
+    @property
+    def shows_default(self) -> bool:
+        """Whether help should name the default: a switch's and an empty one say nothing."""
+        return self.default not in (None, ()) and self.kind is not SWITCH
+
     def check(self, value: Any) -> Any:
         try:
             return self.kind.check(value)

@@ -60,6 +60,6 @@ class Parser(argparse.ArgumentParser):
 
 
 def _help(option: Option) -> str:
-    default = [] if option.default in (None, ()) or option.kind is SWITCH else [f"default {option.default}"]
+    default = [f"default {option.default}"] if option.shows_default else []
     notes = ", ".join(default + ([option.variable] if option.variable else []))
     return f"{option.help} ({notes})" if notes else option.help

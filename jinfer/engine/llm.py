@@ -66,10 +66,10 @@ class LLM:
         self, prompt: Prompt | Messages, *, chat_template_kwargs: Mapping[str, Any] | None = None, **sampling: Any
     ) -> Iterator[Delta]:
         """`chat` or `generate`, delta by delta. Dropping the iterator stops the work."""
-        settings, given = self._with(sampling), prompt
-        if _is_list_of(given, Mapping) or chat_template_kwargs:
-            return self._run([self._for_chat(given, chat_template_kwargs, settings)])
-        return self._run([self._for_prompt(given, settings)])
+        settings = self._with(sampling)
+        if _is_list_of(prompt, Mapping) or chat_template_kwargs:
+            return self._run([self._for_chat(prompt, chat_template_kwargs, settings)])
+        return self._run([self._for_prompt(prompt, settings)])
 
     def logits(self, token_ids: Sequence[int]) -> jax.Array:
         """float32 [tokens, vocabulary]: row i predicts the token after token i."""

@@ -9,8 +9,10 @@ from gguf import GGUFWriter
 
 from jinfer.hub.checkpoint import Config
 from jinfer.hub.rope import add_rope
-from jinfer.hub.transformer import MAX_BLOCKS, MAX_TOKENS, add_attention
+from jinfer.hub.transformer import add_attention
 from jinfer.hub.weights import EMBEDDING, HEAD, Experts, Weight
+from jinfer.models.config import MAX_BLOCKS
+from jinfer.weights.header import MAX_STRINGS
 
 MAX_EXPERTS = 1 << 16
 
@@ -43,7 +45,7 @@ def qwen35(writer: GGUFWriter, config: Config, *, moe: bool = False) -> Iterator
         between = _norm("post_attention_norm", "post_attention_layernorm", width)
         return _inside(f"blk.{index}", module, [before, *mixer, between, *feed_forward])
 
-    vocabulary = config.count("vocab_size", MAX_TOKENS)
+    vocabulary = config.count("vocab_size", MAX_STRINGS)
     yield Weight(EMBEDDING, "model.embed_tokens.weight", (vocabulary, width))
     for i in range(blocks):
         yield from block(i, f"model.layers.{i}", delta_net if (i + 1) % interval else attention)

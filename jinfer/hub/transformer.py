@@ -8,8 +8,8 @@ from gguf import GGUFWriter
 from jinfer.hub.checkpoint import Config
 from jinfer.hub.rope import add_rope
 from jinfer.hub.weights import EMBEDDING, HEAD, Weight
-
-MAX_BLOCKS, MAX_TOKENS = 1 << 12, 1 << 23
+from jinfer.models.config import MAX_BLOCKS
+from jinfer.weights.header import MAX_STRINGS
 
 
 def add_attention(writer: GGUFWriter, config: Config, head_size: int | None) -> tuple[int, int, int, int]:
@@ -68,7 +68,7 @@ def transformer(
         ("ffn_up", "mlp.up_proj", (hidden, width), mlp_bias, None),
         ("ffn_down", "mlp.down_proj", (width, hidden), mlp_bias, None),
     ]
-    vocabulary = config.count("vocab_size", MAX_TOKENS)
+    vocabulary = config.count("vocab_size", MAX_STRINGS)
     yield Weight(EMBEDDING, "model.embed_tokens.weight", (vocabulary, width))
     for i in range(blocks):
         for name, source, shape, biased, rearrange in block:
