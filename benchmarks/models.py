@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks.synthetic import write
 from jinfer.hub.files import replacing
 from jinfer.hub.resolve import resolve
-from jinfer.options import cache_folder
+from jinfer.options.model import cache_folder
 
 
 def smollm(size: str, type: str) -> Path:

@@ -3,7 +3,7 @@
 import importlib
 
 from jinfer.cli.main import COMMANDS
-from jinfer.options import SWITCH, Group, Option
+from jinfer.options.declare import SWITCH, Group, Option
 
 INTRODUCTION = """\
 # Options
@@ -37,7 +37,7 @@ def main() -> None:
         for group in importlib.import_module(f"jinfer.cli.{command}").GROUPS:
             users.setdefault(group, []).append(f"`{command}`")
     print(INTRODUCTION)
-    for group, commands in sorted(users.items(), key=lambda item: item[0].__module__ != "jinfer.options"):
+    for group, commands in sorted(users.items(), key=lambda item: not item[0].__module__.startswith("jinfer.options")):
         print(f"\n## {group.__doc__}\n\nFor {', '.join(commands)}.\n")
         print("| Flag | Meaning | Value | Default | Variable |\n|---|---|---|---|---|")
         print(*map(row, group.options()), sep="\n")

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 
 import jinfer
 from jinfer.cli.flags import Parser
-from jinfer.options import MAX_CONTEXT, SWITCH, EngineOptions, Group, ModelOptions, integer, option
+from jinfer.options.declare import MAX_CONTEXT, SWITCH, Group, integer, option
+from jinfer.options.engine import EngineOptions
+from jinfer.options.model import ModelOptions
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,11 @@ from dataclasses import dataclass
 import jinfer
 from jinfer.cli.flags import Parser
 from jinfer.errors import RequestError
-from jinfer.options import TEXT, ChatOptions, EngineOptions, Group, ModelOptions, Sampling, option
+from jinfer.options.chat import ChatOptions
+from jinfer.options.declare import TEXT, Group, option
+from jinfer.options.engine import EngineOptions
+from jinfer.options.model import ModelOptions
+from jinfer.options.sampling import Sampling
 from jinfer.text.files import read_text
 
 

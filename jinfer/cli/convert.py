@@ -5,7 +5,7 @@ from pathlib import Path
 
 from jinfer.cli.flags import Parser
 from jinfer.hub.targets import DEFAULT_TYPE, TYPES
-from jinfer.options import SWITCH, Group, choice, option
+from jinfer.options.declare import SWITCH, Group, choice, option
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from jinfer.errors import RequestError
-from jinfer.options import SWITCH, Group, Option
+from jinfer.options.declare import SWITCH, Group, Option
 
 LIBRARY_ONLY = {"logprobs"}  # no command has a place to show them
 _SOURCES = {"model", "hf_repo"}  # a flag for one overrides a variable for the other

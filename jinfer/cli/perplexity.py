@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 from jinfer.cli.flags import Parser
 from jinfer.errors import RequestError
-from jinfer.options import TEXT, EngineOptions, Group, ModelOptions, integer, option
+from jinfer.options.declare import TEXT, Group, integer, option
+from jinfer.options.engine import EngineOptions
+from jinfer.options.model import ModelOptions
 from jinfer.text.files import read_text
 
 

@@ -4,7 +4,9 @@ import json
 from dataclasses import dataclass
 
 from jinfer.cli.flags import Parser
-from jinfer.options import SWITCH, EngineOptions, Group, ModelOptions, option
+from jinfer.options.declare import SWITCH, Group, option
+from jinfer.options.engine import EngineOptions
+from jinfer.options.model import ModelOptions
 
 
 @dataclass(frozen=True)

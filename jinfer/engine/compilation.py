@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
-from jinfer.options import cache_folder
+from jinfer.options.model import cache_folder
 
 _lock = threading.Lock()
 

@@ -16,7 +16,11 @@ from jinfer.engine.reply import Delta, Reply, ReplyBuilder
 from jinfer.engine.request import Request
 from jinfer.engine.scoring import logit_rows
 from jinfer.errors import JinferError, RequestError
-from jinfer.options import ChatOptions, EngineOptions, ModelOptions, Sampling, refuse_unknown
+from jinfer.options.chat import ChatOptions
+from jinfer.options.declare import refuse_unknown
+from jinfer.options.engine import EngineOptions
+from jinfer.options.model import ModelOptions
+from jinfer.options.sampling import Sampling
 from jinfer.text.files import read_text
 from jinfer.text.reasoning import ReasoningSplitter
 from jinfer.text.template import ChatTemplate

@@ -8,7 +8,10 @@ from jinfer.engine.engine import Engine
 from jinfer.errors import RequestError
 from jinfer.hub.resolve import resolve
 from jinfer.models.model import Model, load_model
-from jinfer.options import EngineOptions, ModelOptions, Sampling, refuse_unknown
+from jinfer.options.declare import refuse_unknown
+from jinfer.options.engine import EngineOptions
+from jinfer.options.model import ModelOptions
+from jinfer.options.sampling import Sampling
 from jinfer.placement.devices import default_device
 from jinfer.placement.plan import make_plan
 from jinfer.weights.header import Header, read_header

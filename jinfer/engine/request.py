@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from jinfer.errors import JinferError
-from jinfer.options import Sampling
+from jinfer.options.sampling import Sampling
 
 FinishReason = Literal["stop", "length"]
 

@@ -12,7 +12,7 @@ from jinfer.engine.storage import DeviceStorage
 from jinfer.models.model import Model
 from jinfer.ops.buffers import reserve
 from jinfer.ops.sample import SETTINGS, Samples, Slots, sample
-from jinfer.options import Sampling
+from jinfer.options.sampling import Sampling
 from jinfer.placement.plan import Plan
 
 

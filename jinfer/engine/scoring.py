@@ -8,7 +8,7 @@ import numpy as np
 from jinfer.engine.engine import Engine
 from jinfer.engine.request import Event, Logits, Request
 from jinfer.errors import JinferError
-from jinfer.options import Sampling
+from jinfer.options.sampling import Sampling
 
 
 def logit_rows(engine: Engine, tokens: Sequence[int], first: int = 0) -> Iterator[np.ndarray]:

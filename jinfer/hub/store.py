@@ -17,7 +17,7 @@ from pathlib import Path
 from jinfer.errors import ModelError
 from jinfer.hub.files import locked, replacing, writing
 from jinfer.hub.targets import CONVERTER_VERSION, DEFAULT_TYPE
-from jinfer.options import cache_folder
+from jinfer.options.model import cache_folder
 
 LAYOUT = "models-v1"
 

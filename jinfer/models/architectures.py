@@ -7,7 +7,7 @@ from jinfer.models import llama, qwen2, qwen3, qwen35
 from jinfer.models.config import Config, read_config
 from jinfer.models.decoder import Params
 from jinfer.models.source import Source
-from jinfer.options import ModelOptions
+from jinfer.options.model import ModelOptions
 from jinfer.weights.header import Header
 
 

@@ -16,7 +16,7 @@ from jinfer.ops.backend import Backend, choose_backend
 from jinfer.ops.batch import Chunk, pack
 from jinfer.ops.buffers import reserve
 from jinfer.ops.pool import pages_for
-from jinfer.options import ModelOptions
+from jinfer.options.model import ModelOptions
 from jinfer.text.tokenizer import Tokenizer
 from jinfer.weights.header import Header
 

@@ -4,7 +4,7 @@ from jinfer.models.decoder import Layer, Params, load_decoder
 from jinfer.models.layers import load_attention, load_feed_forward
 from jinfer.models.rope import load_rope
 from jinfer.models.source import Source
-from jinfer.options import ModelOptions
+from jinfer.options.model import ModelOptions
 
 
 def load_params(source: Source, options: ModelOptions) -> Params:

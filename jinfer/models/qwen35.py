@@ -6,7 +6,7 @@ from jinfer.models.layers import load_attention, load_feed_forward
 from jinfer.models.mixture import load_mixture
 from jinfer.models.rope import load_rope
 from jinfer.models.source import Source
-from jinfer.options import ModelOptions
+from jinfer.options.model import ModelOptions
 
 
 def load_params(source: Source, options: ModelOptions) -> Params:

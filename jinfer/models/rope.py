@@ -7,7 +7,7 @@ import numpy as np
 
 from jinfer.models.source import Source
 from jinfer.ops.rope import Rope
-from jinfer.options import ModelOptions
+from jinfer.options.model import ModelOptions
 
 
 def load_rope(source: Source, options: ModelOptions, interleaved: bool) -> Rope:

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from jinfer.errors import RequestError
-from jinfer.options import KV_TYPES
+from jinfer.options.engine import KV_TYPES
 
 PAGE_TOKENS = 32  # kPageTokens in the native kernels
 _BLOCK, _MAX_QUANTIZED_HEAD = 32, 1024

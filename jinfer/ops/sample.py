@@ -13,7 +13,7 @@ from flax import struct
 
 from jinfer.ops.backend import Backend
 from jinfer.ops.batch import Array
-from jinfer.options import MAX_LOGPROBS
+from jinfer.options.sampling import MAX_LOGPROBS
 
 # One sequence's settings, as the words of `Settings` in sample.h.
 SETTINGS = np.dtype(

@@ -11,7 +11,8 @@ from jinfer.models.architectures import config_of
 from jinfer.models.config import Config, trunk_tensors
 from jinfer.models.decoder import Cache, cache_shapes
 from jinfer.ops.pool import pages_for
-from jinfer.options import MAX_CONTEXT, EngineOptions
+from jinfer.options.declare import MAX_CONTEXT
+from jinfer.options.engine import EngineOptions
 from jinfer.placement.devices import Device
 from jinfer.weights.header import Header
 

@@ -9,7 +9,7 @@ from jinfer.cache.prefix import PrefixCache
 from jinfer.cache.shelf import Shelf, Spill
 from jinfer.engine.request import Request
 from jinfer.engine.scheduler import Scheduler, Sequence
-from jinfer.options import Sampling
+from jinfer.options.sampling import Sampling
 
 PAGE = 4
 

@@ -7,7 +7,7 @@ import pytest
 
 import jinfer
 from jinfer.cli import plan as plan_command
-from jinfer.options import EngineOptions
+from jinfer.options.engine import EngineOptions
 from jinfer.placement.devices import Device, room_in_control_groups
 from jinfer.placement.plan import MIB, make_plan
 from jinfer.weights.header import Header, Tensor, read_header

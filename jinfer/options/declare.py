@@ -1,0 +1,140 @@
+"""How an option is declared: its kind of value, its spellings, and its group."""
+
+import dataclasses
+import difflib
+import numbers
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from jinfer.errors import RequestError
+
+MAX_CONTEXT = 1 << 24
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A kind of value. `check` gives its normal form, or raises ValueError, TypeError or OverflowError."""
+
+    wants: str
+    check: Callable[[Any], Any]
+    parse: Callable[[str], Any] = str  # from a flag's or a variable's text
+    repeats: bool = False  # the flag may be given several times, which makes a list
+
+
+def require(condition: bool, value: Any) -> Any:
+    if not condition:
+        raise ValueError
+    return value
+
+
+def integer(low: int, high: int) -> Kind:
+    def check(value: Any) -> int:
+        whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+        return int(require(whole and low <= value <= high, value))
+
+    return Kind(f"a whole number from {low:,} to {high:,}", check, int)
+
+
+def number(low: float, high: float) -> Kind:
+    def check(value: Any) -> float:
+        return float(require(isinstance(value, numbers.Real) and low <= float(value) <= high, value))
+
+    return Kind(f"a number from {low:g} to {high:g}", check, float)
+
+
+def choice(*names: str) -> Kind:
+    return Kind("one of " + ", ".join(names), lambda value: require(value in names, value), str.lower)
+
+
+def _parse_switch(text: str) -> bool:
+    on, off = ("on", "enabled", "true", "1"), ("off", "disabled", "false", "0")
+    return require(text.lower() in on + off, text.lower()) in on
+
+
+TEXT = Kind("text or a path", lambda value: require(isinstance(os.fspath(value), str), os.fspath(value)))
+SWITCH = Kind("true or false", lambda value: require(isinstance(value, bool), value), _parse_switch)
+
+
+@dataclass(frozen=True)
+class Option:
+    name: str
+    default: Any
+    kind: Kind
+    help: str
+    aliases: tuple[str, ...]
+    variable: str | None
+
+    @property
+    def flags(self) -> list[str]:
+        """A switch that is on by default has the flag that turns it off."""
+        own = ("--no-" if self.default is True else "--") + self.name.replace("_", "-")
+        return sorted([*self.aliases, own], key=lambda flag: flag.startswith("--"))
+
+    @property
+    def keywords(self) -> list[str]:
+        return [self.name, *(alias[2:].replace("-", "_") for alias in self.aliases if alias.startswith("--"))]
+
+    @property
+    def shows_default(self) -> bool:
+        """Whether help should name the default: a switch's and an empty one say nothing."""
+        return self.default not in (None, ()) and self.kind is not SWITCH
+
+    def check(self, value: Any) -> Any:
+        try:
+            return self.kind.check(value)
+        except (ValueError, TypeError, OverflowError):
+            raise self.refusal(self.name, value) from None
+
+    def parse(self, text: str, source: str) -> Any:
+        """The value that `text` spells. `source` names the flag or variable that it came from."""
+        try:
+            value = self.kind.parse(text)
+            self.kind.check([value] if self.kind.repeats else value)
+        except (ValueError, TypeError, OverflowError):
+            raise self.refusal(source, text) from None
+        return value
+
+    def from_environment(self) -> Any:
+        text = os.environ.get(self.variable) if self.variable else None
+        return self.parse(text, str(self.variable)) if text else None
+
+    def refusal(self, source: str, value: Any) -> RequestError:
+        return RequestError(f"{source} must be {self.kind.wants}, not {value!r:.80}")
+
+
+def option(default: Any, kind: Kind, help: str, *aliases: str, env: str | None = None) -> Any:
+    """Declares a field. Its long flag is its name, and `env` follows the prefix LLAMA_ARG_."""
+    variable = env and "LLAMA_ARG_" + env
+    return dataclasses.field(
+        default=default, metadata={"kind": kind, "help": help, "aliases": aliases, "variable": variable}
+    )
+
+
+@dataclass(frozen=True)
+class Group:
+    """Options that belong together. Values are checked as they are set, and None leaves an option as it was."""
+
+    @classmethod
+    def options(cls) -> Iterator[Option]:
+        return (Option(field.name, field.default, **field.metadata) for field in dataclasses.fields(cls))
+
+    def take(self, keywords: dict[str, Any]) -> Self:
+        """A copy with this group's options removed from `keywords` and applied."""
+        changes = {}
+        for option in self.options():
+            given = {key: value for key in option.keywords if (value := keywords.pop(key, None)) is not None}
+            if len(given) > 1:
+                raise RequestError(f"{' and '.join(given)} are the same option; give one")
+            for value in given.values():
+                changes[option.name] = option.check(value)
+        return dataclasses.replace(self, **changes)
+
+
+def refuse_unknown(keywords: Mapping[str, Any], groups: Sequence[type[Group]]) -> None:
+    known = [key for group in groups for option in group.options() for key in option.keywords]
+    for name in keywords:
+        if name not in known:
+            hints = [f"; did you mean {close!r}?" for close in difflib.get_close_matches(name, known, n=1)]
+            raise RequestError(f"unknown option {name!r}{''.join(hints)}")

@@ -1,0 +1,33 @@
+"""Which model to load, and how."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from jinfer.options.declare import MAX_CONTEXT, SWITCH, TEXT, Group, choice, integer, number, option
+
+
+def cache_folder() -> Path:
+    """Where downloaded models and compiled programs are kept."""
+    if folder := os.environ.get("JINFER_CACHE"):
+        return Path(folder).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jinfer"
+
+
+@dataclass(frozen=True)
+class ModelOptions(Group):
+    """Model"""
+
+    model: str | None = option(
+        None, TEXT, "a GGUF file (the first part, if split), a folder or a hub name", "-m", env="MODEL"
+    )
+    hf_repo: str | None = option(None, TEXT, "REPO[:QUANT] on the Hugging Face hub", "-hf", env="HF_REPO")
+    offline: bool = option(False, SWITCH, "use only models that are already cached", env="OFFLINE")
+    threads: int = option(-1, integer(-1, 4096), "CPU threads; -1 or 0 is one a physical core", "-t", env="THREADS")
+    rope_scaling: str | None = option(
+        None, choice("none", "linear", "yarn"), "RoPE scaling, in place of the file's", env="ROPE_SCALING_TYPE"
+    )
+    rope_scale: float | None = option(None, number(0.001, 1e6), "the factor of RoPE scaling", env="ROPE_SCALE")
+    yarn_orig_ctx: int | None = option(
+        None, integer(1, MAX_CONTEXT), "the context that YaRN scales from", env="YARN_ORIG_CTX"
+    )
