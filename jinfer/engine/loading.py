@@ -48,7 +48,7 @@ def start_engine(model_options: ModelOptions, options: EngineOptions) -> Engine:
         )
     for warning in plan.warnings:
         log.warning(warning)
-    return Engine(load_model(header, model_options), plan)
+    return Engine(load_model(header, model_options, plan.kv_types), plan)
 
 
 def suggested_sampling(header: Header) -> Sampling:

@@ -1,6 +1,5 @@
 """The model's compiled programs, and the pool and the recurrent state that they work on."""
 
-import bisect
 import functools
 from collections.abc import Sequence
 
@@ -11,7 +10,7 @@ from jinfer.engine.storage import DeviceStorage
 from jinfer.models.decoder import Cache, trunk
 from jinfer.models.layers import Head
 from jinfer.models.model import Model
-from jinfer.ops.batch import Array, Batch, Chunk, Rows, pack
+from jinfer.ops.batch import Array, Batch, Chunk, Rows, count_decoding, pack
 from jinfer.ops.buffers import reserve
 from jinfer.placement.plan import LOGIT_ROWS, Plan
 
@@ -41,23 +40,26 @@ class Runner:
             hidden, cache = trunk(jax.tree.unflatten(params_tree, weights), cache, batch)
             return hidden, jax.tree.leaves(cache.pools), jax.tree.leaves(cache.states)
 
-        # Native kernels skip the padding, so it costs them only memory; the reference computes it.
-        sizes = [plan.parallel, plan.step_tokens] + ([64] if model.slow_formats else [])
-        self._buckets = sorted({min(size, plan.step_tokens) for size in sizes})
+        # Kernels skip the padding, so it costs them only memory. A bucket is a size, and whether it takes a prefill.
+        sizes = [plan.step_tokens] + ([] if model.skips_padding else [64])
+        self._decoding = min(plan.parallel, plan.step_tokens), False
+        self._prefills = sorted({(min(size, plan.step_tokens), True) for size in sizes})
         self._trunks, self._heads = {}, {}
-        for size in self._buckets:
-            batch = self._pack([], size)
-            self._trunks[size] = step.lower(self._weights, pools, states, batch).compile()
-            hidden = jax.ShapeDtypeStruct((size, model.config.width), np.float32)
+        for bucket in (self._decoding, *self._prefills):
+            self._trunks[bucket] = step.lower(self._weights, pools, states, self._pack([], *bucket)).compile()
+            hidden = jax.ShapeDtypeStruct((size := bucket[0], model.config.width), np.float32)
             for width in {self._width(1), self._width(min(size, LOGIT_ROWS))}:
-                chosen = np.zeros(width, np.int32)
-                self._heads[size, width] = _logits.lower(model.params.head, batch.rows, hidden, chosen).compile()
+                chosen, count = np.zeros(width, np.int32), Rows(np.array(0, np.int32), model.backend)
+                self._heads[size, width] = _logits.lower(model.params.head, count, hidden, chosen).compile()
 
     def forward(self, chunks: Sequence[Chunk]) -> jax.Array:
         """The hidden states of the chunks' tokens, one after the other, then padding."""
-        size = self._buckets[bisect.bisect_left(self._buckets, sum(len(chunk.tokens) for chunk in chunks))]
-        hidden, self.pools.arrays, self.states.arrays = self._trunks[size](
-            self._weights, self.pools.arrays, self.states.arrays, self._pack(chunks, size)
+        bucket = self._decoding
+        if count_decoding(chunks) < len(chunks):
+            count = sum(len(chunk.tokens) for chunk in chunks)
+            bucket = next(bucket for bucket in self._prefills if bucket[0] >= count)
+        hidden, self.pools.arrays, self.states.arrays = self._trunks[bucket](
+            self._weights, self.pools.arrays, self.states.arrays, self._pack(chunks, *bucket)
         )
         return hidden
 
@@ -71,5 +73,5 @@ class Runner:
     def _width(self, rows: int) -> int:
         return self._plan.parallel if rows <= self._plan.parallel else LOGIT_ROWS
 
-    def _pack(self, chunks: Sequence[Chunk], size: int) -> Batch:
-        return pack(chunks, size, self._plan.parallel, self._plan.pages, self._model.backend)
+    def _pack(self, chunks: Sequence[Chunk], size: int, prefill: bool) -> Batch:
+        return pack(chunks, size, self._plan.parallel, self._plan.pages, self._model.backend, prefill)

@@ -7,9 +7,9 @@ from jinfer.models.config import ExpertSizes
 from jinfer.models.layers import FeedForward, load_feed_forward
 from jinfer.models.source import Source
 from jinfer.ops.batch import Rows
-from jinfer.ops.experts import Experts, Stack, add_mixture
+from jinfer.ops.experts import Experts, add_mixture
 from jinfer.ops.linear import project, project_gated
-from jinfer.ops.matrix import NO_NORM, Dense
+from jinfer.ops.matrix import NO_NORM, Dense, Stack
 
 
 class Mixture(struct.PyTreeNode):

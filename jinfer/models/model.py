@@ -1,6 +1,5 @@
 """A loaded model."""
 
-import logging
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,8 +8,9 @@ import jax.numpy as jnp
 
 from jinfer.errors import RequestError
 from jinfer.models.architectures import ARCHITECTURES, config_of
-from jinfer.models.config import Config, trunk_tensors
+from jinfer.models.config import Config
 from jinfer.models.decoder import Params, cache_shapes, trunk
+from jinfer.models.kernels import choose_kernels
 from jinfer.models.source import Source
 from jinfer.ops.backend import Backend, choose_backend
 from jinfer.ops.batch import Chunk, pack
@@ -19,8 +19,6 @@ from jinfer.ops.pool import pages_for
 from jinfer.options.model import ModelOptions
 from jinfer.text.tokenizer import Tokenizer
 from jinfer.weights.header import Header
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,12 +30,7 @@ class Model:
     tokenizer: Tokenizer = field(repr=False)
     header: Header = field(repr=False)
     backend: Backend
-
-    @property
-    def slow_formats(self) -> list[str]:
-        """The types among the matrices that run through the reference."""
-        formats = {tensor.format for tensor in trunk_tensors(self.header, self.config) if len(tensor.shape) > 1}
-        return sorted(format.name for format in formats if not self.backend.has_kernels(format))
+    skips_padding: bool  # if not, XLA computes some of a prefill, and its padding too
 
     def apply(self, params: Params, token_ids: Any) -> jax.Array:
         """token_ids [T] -> logits [T, V], with keys and values in F32. It works under `jax.jit` and `jax.vmap`."""
@@ -51,14 +44,10 @@ class Model:
         return params.head(hidden, batch.rows)
 
 
-def load_model(header: Header, options: ModelOptions) -> Model:
-    config, backend = config_of(header), choose_backend(options.threads)
+def load_model(header: Header, options: ModelOptions, kv_types: tuple[str, str] = ("f32", "f32")) -> Model:
+    config = config_of(header)
+    backend, skips_padding = choose_kernels(header, config, kv_types, choose_backend(options.threads))
     source = Source(header, config, backend)
     params = ARCHITECTURES[config.architecture].load_params(source, options)
     source.finish(params)
-
-    log.info("%s: %s, %s kernels, %d threads", header.path.name, config.architecture, backend.kernels, backend.threads)
-    model = Model(config, params, Tokenizer(header), header, backend)
-    if slow := model.slow_formats:
-        log.warning("%s weights run through the plain-JAX reference, which is slow", ", ".join(slow))
-    return model
+    return Model(config, params, Tokenizer(header), header, backend, skips_padding)

@@ -9,7 +9,7 @@ import numpy as np
 
 from jinfer.models.config import Config, trunk_tensors
 from jinfer.ops.backend import Backend
-from jinfer.ops.matrix import Dense, Matrix, Norm
+from jinfer.ops.matrix import Dense, Matrix, Norm, place_matrix
 from jinfer.weights.decode import DECODERS, dequantize
 from jinfer.weights.header import Header, Tensor
 from jinfer.weights.mapping import MappedFiles
@@ -33,7 +33,11 @@ class Source:
         start = rows.start * row_bytes
         offset = (tensor.offset + start) % _ALIGNMENT if self._backend.has_kernels(tensor.format) else 0
         data = self._files.view(tensor, start - offset, offset + len(rows) * row_bytes)
-        return Matrix(jax.device_put(data), tensor.format, (len(rows), columns), offset)
+        matrix = place_matrix(data, tensor.format, (len(rows), columns), self._backend, offset)
+        if not self._backend.native:  # it has been copied
+            jax.block_until_ready(matrix)
+            self._files.release()
+        return matrix
 
     def floats(self, name: str, *shape: int) -> jax.Array:
         """A small tensor in F32, with its axes reversed."""

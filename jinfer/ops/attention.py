@@ -6,9 +6,12 @@ import jax
 import jax.numpy as jnp
 
 from jinfer.ops.batch import Batch
+from jinfer.ops.gpu.catalogue import attention
 from jinfer.ops.matrix import Norm, normalise
 from jinfer.ops.pool import PAGE_TOKENS, Paged, Pool, decode, encode
 from jinfer.ops.rope import Rotation, rotate
+
+_PAGES_AT_ONCE = 8  # in the reference
 
 
 def attend(
@@ -38,12 +41,16 @@ def attend(
         )
         return out, Pool(Paged(new[0], new[1], keys.type), Paged(new[2], new[3], values.type), size)
 
+    kernel = attention(size, heads // keys.data.shape[1], (keys.type, values.type))
+    if batch.rows.backend.runs(kernel):
+        from jinfer.ops.gpu.attention import attend_paged
+
+        return attend_paged([q, k, v], norms, rotation, pool, batch, gated, kernel)
+
     batch = jax.tree.map(jnp.asarray, batch)
     q, k, v = q.reshape(len(q), heads, -1), k.reshape(len(k), -1, size), v.reshape(len(v), -1, size)
-    first, count, start, _ = batch.spans.T
-    row = jnp.arange(len(q))[:, None]
-    membership = (row >= first) & (row < first + count)  # [T, S]
-    positions = (membership * (row - first + start)).sum(axis=1)
+    span, positions = batch.places().T
+    membership = (span[:, None] == jnp.arange(len(batch.spans))) & (positions[:, None] >= 0)  # [T, S]
     pool = _store(rotate(normalise(k, norms[1]), rotation), v, membership, positions, pool, batch)
     out = _read(rotate(normalise(q[..., :size], norms[0]), rotation), membership, positions, pool, batch)
     return (out * jax.nn.sigmoid(q[..., size:]) if gated else out).reshape(len(q), -1), pool
@@ -61,17 +68,18 @@ def _store(k: jax.Array, v: jax.Array, membership: jax.Array, positions: jax.Arr
 
 def _read(q: jax.Array, membership: jax.Array, positions: jax.Array, pool: Pool, batch: Batch) -> jax.Array:
     """A running softmax over the pages in use, so that nothing grows with the size of the pool."""
-    tokens, heads, size = q.shape
+    (tokens, heads, size), stride = q.shape, _PAGES_AT_ONCE * PAGE_TOKENS
     q = q.reshape(tokens, pool.keys.data.shape[1], -1, size) * size**-0.5
 
     def add_span(span: jax.Array, state: Any) -> Any:
         _, count, start, _ = batch.spans[span]
 
-        def add_page(index: jax.Array, state: Any) -> Any:
+        def add_pages(index: jax.Array, state: Any) -> Any:
             top, mass, total = state
-            page, stored = batch.pages[span, index], index * PAGE_TOKENS + jnp.arange(PAGE_TOKENS)
-            keys = decode(jax.tree.map(lambda array: array[page].mT, pool.keys))
-            values = decode(jax.tree.map(lambda array: array[page], pool.values))
+            pages = batch.pages.at[span, index * _PAGES_AT_ONCE + jnp.arange(_PAGES_AT_ONCE)].get(mode="clip")
+            stored = index * stride + jnp.arange(stride)
+            keys = decode(jax.tree.map(lambda array: jnp.hstack(array[pages].mT), pool.keys))
+            values = decode(jax.tree.map(lambda array: jnp.hstack(array[pages]), pool.values))
             values = jnp.where(stored[:, None] < start + count, values, 0)
             seen = membership[:, span, None] & (stored <= positions[:, None])
             scores = jnp.einsum("thgd,hpd->thgp", q, keys, precision="highest")
@@ -84,7 +92,7 @@ def _read(q: jax.Array, membership: jax.Array, positions: jax.Array, pool: Pool,
                 lambda new, old: jnp.where(membership[:, span, None, None, None], new, old), updated, state
             )
 
-        return jax.lax.fori_loop(0, -(-(start + count) // PAGE_TOKENS), add_page, state)
+        return jax.lax.fori_loop(0, -(-(start + count) // stride), add_pages, state)
 
     zeros = jnp.zeros_like(q[..., :1])
     _, mass, total = jax.lax.fori_loop(0, len(batch.spans), add_span, (zeros - 1e30, zeros, jnp.zeros_like(q)))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
@@ -13,10 +14,19 @@ Array = jax.Array | np.ndarray
 
 
 class Rows(struct.PyTreeNode):
-    """How many leading rows of a padded array are real, and who computes them. The other rows hold anything."""
+    """How many leading rows of a padded array are real, and who computes them. The other rows hold anything.
+
+    A GPU has other kernels for a prefill than for the rows that decode. Those come first; without a count, all do.
+    """
 
     count: Array  # int32 []
     backend: Backend = struct.field(pytree_node=False)
+    decoding: Array | None = None  # int32 []
+    most_decoding: int = struct.field(pytree_node=False, default=0)
+
+    def decoders(self, size: int) -> tuple[Array, int]:
+        """How many of `size` rows decode, and how many may."""
+        return (self.count, size) if self.decoding is None else (self.decoding, self.most_decoding)
 
 
 class Batch(struct.PyTreeNode):
@@ -25,6 +35,14 @@ class Batch(struct.PyTreeNode):
     spans: Array  # int32 [S, 4]: first row, number of rows (0 where unused), first position, slot of the state
     pages: Array  # int32 [S, P]: each span's page table
     rows: Rows
+
+    def places(self) -> jax.Array:
+        """int32 [T, 2]: each row's span and position, which is -1 for padding."""
+        first, count, start, _ = jnp.asarray(self.spans).T
+        row = jnp.arange(len(self.tokens))
+        inside = (row[:, None] >= first) & (row[:, None] < first + count)
+        span = inside.argmax(axis=1)
+        return jnp.stack([span, jnp.where(inside.any(axis=1), row - first[span] + start[span], -1)], axis=1)
 
 
 class Chunk(NamedTuple):
@@ -36,8 +54,14 @@ class Chunk(NamedTuple):
     slot: int = 0
 
 
-def pack(chunks: Sequence[Chunk], size: int, span_count: int, table_width: int, backend: Backend) -> Batch:
-    """A batch of `size` rows on the host."""
+def count_decoding(chunks: Sequence[Chunk]) -> int:
+    return next((index for index, chunk in enumerate(chunks) if len(chunk.tokens) > 1), len(chunks))
+
+
+def pack(
+    chunks: Sequence[Chunk], size: int, span_count: int, table_width: int, backend: Backend, prefill: bool = True
+) -> Batch:
+    """A batch of `size` rows on the host. Its program has the kernels for a `prefill`, or only those for decoding."""
     tokens, coordinates = np.zeros(size, np.int32), np.zeros((size, 3), np.int32)
     spans, pages = np.zeros((span_count, 4), np.int32), np.zeros((span_count, table_width), np.int32)
     row = 0
@@ -48,4 +72,5 @@ def pack(chunks: Sequence[Chunk], size: int, span_count: int, table_width: int, 
         spans[index] = row, count, chunk.position, chunk.slot
         pages[index, : len(chunk.pages)] = chunk.pages
         row += count
-    return Batch(tokens, coordinates, spans, pages, Rows(np.array(row, np.int32), backend))
+    kinds = (np.array(count_decoding(chunks), np.int32), min(size, span_count)) if prefill and backend.target else ()
+    return Batch(tokens, coordinates, spans, pages, Rows(np.array(row, np.int32), backend, *kinds))

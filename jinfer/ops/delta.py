@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from jinfer.ops.batch import Batch
+from jinfer.ops.gpu.catalogue import delta
 from jinfer.ops.matrix import Norm, normalise
 
 
@@ -42,6 +43,14 @@ def delta_net(
             updated=2,
         )
         return out, States(windows, matrices)
+
+    if (target := batch.rows.backend.target) and batch.rows.backend.runs(delta(size, len(rule.convolution))):
+        from pallas_kernels import delta as kernels
+
+        plain = kernels.Rule(rule.convolution, rule.decay, rule.alpha_bias, rule.norm.weight, rule.norm.epsilon, rule.key_heads)
+        inputs, stored = [mixed, gate, beta, alpha], [states.windows, states.matrices]
+        out, stored = kernels.delta_net(inputs, plain, stored, batch.spans, batch.places(), target)
+        return out, States(*stored)
 
     spans = jnp.asarray(batch.spans)
     beta, decay = jax.nn.sigmoid(beta), jnp.exp(rule.decay * jax.nn.softplus(alpha + rule.alpha_bias))

@@ -13,5 +13,10 @@ def embed(table: Matrix, ids: Array, rows: Rows) -> jax.Array:
     if rows.backend.has_kernels(table.format):
         out = jax.ShapeDtypeStruct((len(ids), table.shape[1]), jnp.float32)
         return rows.backend.kernel("embed")([rows.count, table.data, ids], [out], integers=table.layout())[0]
-    inside = (ids >= 0) & (ids < table.shape[0])
-    return jnp.where(inside[:, None], dequantize(table.format, table.blocks()[ids]), jnp.nan)
+    if table.tiled:
+        from jinfer.ops.gpu.products import look_up
+
+        found = look_up(table, jnp.clip(ids, 0, table.shape[0] - 1), rows.backend)
+    else:
+        found = dequantize(table.format, table.blocks()[ids])
+    return jnp.where(((ids >= 0) & (ids < table.shape[0]))[:, None], found, jnp.nan)

@@ -5,16 +5,9 @@ import jax.numpy as jnp
 from flax import struct
 
 from jinfer.ops.batch import Rows
-from jinfer.ops.matrix import Matrix, Norm, normalise
-from jinfer.weights.decode import dequantize
-
-
-class Stack(struct.PyTreeNode):
-    """One matrix for each expert: `weights` is cut evenly among them, and each has `rows` rows from `first_row` on."""
-
-    weights: Matrix
-    rows: int = struct.field(pytree_node=False)
-    first_row: int = struct.field(pytree_node=False, default=0)
+from jinfer.ops.embed import embed
+from jinfer.ops.gpu.catalogue import EXPERTS
+from jinfer.ops.matrix import Norm, Stack, normalise
 
 
 class Experts(struct.PyTreeNode):
@@ -45,18 +38,21 @@ def add_mixture(
         )[0]
 
     logits, chosen = jax.lax.top_k(router, experts.used)
+    if rows.backend.runs(EXPERTS) and all(stack.weights.tiled for stack in stacks):
+        from jinfer.ops.gpu.experts import add_experts
+
+        return add_experts(x, norm, logits, chosen, stacks, count, shared, shared_logit, rows)
+
     picked = (chosen[..., None] == jnp.arange(count)) & (jnp.arange(len(x)) < rows.count)[:, None, None]  # [T, U, E]
     weights, in_use, inputs = jax.nn.softmax(logits), picked.any(axis=(0, 1)), normalise(x, norm)
-    order, blocks = jnp.argsort(~in_use), [stack.weights.blocks() for stack in stacks]
+    order = jnp.argsort(~in_use)
 
     def add_expert(index: jax.Array, total: jax.Array) -> jax.Array:
-        def product(which: int, x: jax.Array) -> jax.Array:
-            stack = stacks[which]
-            start = order[index] * (len(blocks[which]) // count) + stack.first_row
-            matrix = dequantize(stack.weights.format, jax.lax.dynamic_slice_in_dim(blocks[which], start, stack.rows))
-            return jnp.dot(x, matrix.T, precision="highest")
+        def product(stack: Stack, x: jax.Array) -> jax.Array:
+            ids = order[index] * (stack.weights.shape[0] // count) + stack.first_row + jnp.arange(stack.rows)
+            return jnp.dot(x, embed(stack.weights, ids, Rows(jnp.int32(stack.rows), rows.backend)).T, precision="highest")
 
-        out = product(2, jax.nn.silu(product(0, inputs)) * product(1, inputs))
+        out = product(experts.down, jax.nn.silu(product(experts.gate, inputs)) * product(experts.up, inputs))
         return total + jnp.where(picked[..., order[index]], weights, 0).sum(axis=1, keepdims=True) * out
 
     return x + jax.lax.fori_loop(0, in_use.sum(), add_expert, jax.nn.sigmoid(shared_logit) * shared)

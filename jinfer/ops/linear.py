@@ -1,9 +1,10 @@
 """Products with weight matrices, fused with what comes before and after them.
 
-The native kernels round the input of a quantized matrix to 8 bits, in groups of 32; the reference keeps it in F32.
+The kernels round the input of a quantized matrix to 8 bits, in groups of 32, or to F16 for a GPU's prefill. The
+reference keeps it in F32.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -19,22 +20,39 @@ def project(x: jax.Array, norm: Norm, layers: Sequence[Dense], rows: Rows) -> Se
     """x [T, D] -> layer(norm(x)) for each of up to four layers."""
     if _has_kernels(layers, rows):
         return _native(x, norm, layers, rows)
-    return [_reference(normalise(x, norm), layer) for layer in layers]
+    return list(map(_multiplier(x, norm, rows), layers))
 
 
 def project_gated(x: jax.Array, norm: Norm, gate: Dense, up: Dense, rows: Rows) -> jax.Array:
     """x [T, D] -> silu(gate(norm(x))) * up(norm(x))."""
     if _has_kernels([gate, up], rows):
         return _native(x, norm, [gate, up], rows, gated=True)[0]
-    gates, values = project(x, norm, [gate, up], rows)
-    return jax.nn.silu(gates) * values
+    multiply = _multiplier(x, norm, rows)
+    return multiply(up, gate=multiply(gate))
 
 
 def add_projection(residual: jax.Array, x: jax.Array, layer: Dense, rows: Rows) -> jax.Array:
     """residual [T, D], x [T, F] -> residual + layer(x)."""
     if _has_kernels([layer], rows):
         return _native(x, NO_NORM, [layer], rows, residual=residual)[0]
-    return residual + _reference(x, layer)
+    return _multiplier(x, NO_NORM, rows)(layer, residual=residual)
+
+
+def _multiplier(x: jax.Array, norm: Norm, rows: Rows) -> Callable[..., jax.Array]:
+    """Multiplies norm(x) by one layer at a time, with the Pallas kernels where its matrix is tiled for them."""
+    if rows.backend.target:
+        from jinfer.ops.gpu.products import dense_products
+
+        products = dense_products(x, norm, rows)
+
+    def multiply(layer: Dense, gate: jax.Array | None = None, residual: jax.Array | None = None) -> jax.Array:
+        if layer.weight.tiled:
+            return products.dense(layer, gate, residual)
+        y = _reference(normalise(x, norm), layer)
+        y = y if gate is None else jax.nn.silu(gate) * y
+        return y if residual is None else residual + y
+
+    return multiply
 
 
 def _has_kernels(layers: Sequence[Dense], rows: Rows) -> bool:

@@ -2,8 +2,11 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 
+from jinfer.ops.backend import Backend
+from jinfer.ops.gpu.catalogue import matmul
 from jinfer.weights.formats import Format
 
 
@@ -11,12 +14,17 @@ class Matrix(struct.PyTreeNode):
     """A matrix of shape [outputs, inputs] in the blocks of its file format.
 
     JAX uses mapped memory in place only from a 64-byte boundary, so `data` may start `offset` bytes early.
+    For the Pallas kernels it is `tiled` instead.
     """
 
-    data: jax.Array  # uint8 [offset + bytes]
+    data: jax.Array  # uint8 [offset + bytes], or [tiles, bytes]
     format: Format = struct.field(pytree_node=False)
     shape: tuple[int, int] = struct.field(pytree_node=False)
     offset: int = struct.field(pytree_node=False, default=0)
+
+    @property
+    def tiled(self) -> bool:
+        return self.data.ndim == 2
 
     def blocks(self) -> jax.Array:
         """uint8 [outputs, bytes of a row]"""
@@ -27,9 +35,26 @@ class Matrix(struct.PyTreeNode):
         return self.offset, self.format.id, *self.shape
 
 
+def place_matrix(data: np.ndarray, format: Format, shape: tuple[int, int], backend: Backend, offset: int = 0) -> Matrix:
+    """Puts a file's bytes where, and how, the backend reads them."""
+    if backend.runs(matmul(format)):
+        from jinfer.ops.gpu.upload import upload
+
+        return Matrix(upload(data[offset:].reshape(shape[0], -1), format.name, shape[1]), format, shape)
+    return Matrix(jax.device_put(data), format, shape, offset)
+
+
 class Dense(struct.PyTreeNode):
     weight: Matrix
     bias: jax.Array | None = None  # float32 [outputs]
+
+
+class Stack(struct.PyTreeNode):
+    """One matrix for each expert: `weights` is cut evenly among them, and each has `rows` rows from `first_row` on."""
+
+    weights: Matrix
+    rows: int = struct.field(pytree_node=False)
+    first_row: int = struct.field(pytree_node=False, default=0)
 
 
 class Norm(struct.PyTreeNode):

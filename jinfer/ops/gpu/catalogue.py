@@ -1,0 +1,53 @@
+"""Names for the Pallas kernels, as finely as their code differs. Each is checked, and used or not, on its own."""
+
+from typing import NamedTuple
+
+from jinfer.weights.formats import Format
+from pallas_kernels.target import Target
+
+
+class Kernel(NamedTuple):
+    operation: str
+    details: tuple[str, ...] = ()
+    tensor_cores: bool = False  # the form for a prefill, which needs the other form too
+
+    def __str__(self) -> str:
+        return " ".join(["tensor-core"] * self.tensor_cores + [self.operation, *self.details])
+
+    @classmethod
+    def named(cls, name: str) -> "Kernel":
+        operation, *details = name.removeprefix("tensor-core ").split()
+        return cls(operation, tuple(details), name.startswith("tensor-core "))
+
+    @property
+    def for_prefill(self) -> "Kernel":
+        return self._replace(tensor_cores=True)
+
+
+EXPERTS = Kernel("experts")
+
+
+def matmul(format: Format) -> Kernel:
+    """With the look-up of rows."""
+    return Kernel("matmul", (format.name,))
+
+
+def attention(head_size: int, group: int, types: tuple[str, str]) -> Kernel:
+    return Kernel("attention", (str(head_size), str(group), *types))
+
+
+def delta(head_size: int, taps: int) -> Kernel:
+    return Kernel("delta-net", (str(head_size), str(taps)))
+
+
+def exists(kernel: Kernel, target: Target) -> bool:
+    from pallas_kernels import attention, delta, formats
+
+    operation, details, tensor_cores = kernel
+    if tensor_cores and not target.tensor_cores:
+        return False
+    if operation == "matmul":  # F32 keeps its precision
+        return details[0] in formats.FORMATS and not (tensor_cores and details[0] == "F32")
+    if operation == "attention":
+        return int(details[0]) in attention.HEAD_SIZES
+    return not tensor_cores and (kernel == EXPERTS or int(details[0]) in delta.HEAD_SIZES)

@@ -1,0 +1,123 @@
+"""A small input for each Pallas kernel, on which it must match the reference. As a program, this tries those named."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jinfer.ops.attention import attend
+from jinfer.ops.backend import Backend, choose_backend
+from jinfer.ops.batch import Batch, Chunk, pack
+from jinfer.ops.delta import DeltaRule, States, delta_net
+from jinfer.ops.embed import embed
+from jinfer.ops.experts import Experts, add_mixture
+from jinfer.ops.gpu.catalogue import Kernel, matmul
+from jinfer.ops.gpu.isolation import Result, serve
+from jinfer.ops.linear import add_projection, project_gated
+from jinfer.ops.matrix import Dense, Matrix, Norm, Stack, place_matrix
+from jinfer.ops.pool import pool_shapes
+from jinfer.ops.rope import Rotation
+from jinfer.weights.decode import dequantize
+from jinfer.weights.formats import BY_NAME
+
+# A function and its arguments, for a backend. All results have one row for each token.
+Trial = tuple[Callable[..., list[jax.Array]], tuple[Any, ...]]
+# Five sequences decode, and two have a prefill that no tile divides. The first has several pages behind it.
+_COUNTS, _POSITIONS, _PAGES, _ROWS = (1, 1, 1, 1, 1, 70, 3), (150, 31, 32, 0, 7, 21, 0), 5, 80
+# The root mean square of a row's error, against that of the reference. Rounding to 8 bits costs about 1%.
+_TOLERANCES = {"matmul": 0.04, "experts": 0.04, "attention": 0.02, "delta-net": 1e-3}
+
+
+def trial(kernel: Kernel, backend: Backend) -> Trial:
+    """Apart from the kernel in question, only those that it needs are allowed."""
+    needed = {matmul(BY_NAME["Q8_0"])} if kernel.operation == "experts" else {kernel._replace(tensor_cores=False)}
+    backend = dataclasses.replace(backend, proven=frozenset({kernel, *needed}))
+    pages = np.random.default_rng(0).permutation(len(_COUNTS) * _PAGES).reshape(-1, _PAGES).tolist()
+    chunks = [Chunk([0] * _COUNTS[i], _POSITIONS[i], own, len(pages) - 1 - i) for i, own in enumerate(pages)]
+    batch = pack(chunks, _ROWS, len(chunks), _PAGES, backend)
+    make = {"matmul": _matmul, "attention": _attention, "delta-net": _delta_net, "experts": _experts}[kernel.operation]
+    return make(_Random(backend), batch, *kernel.details)
+
+
+def compare(kernel: Kernel, backend: Backend) -> Result:
+    found, wanted = (jax.jit(function)(*args) for function, args in (trial(kernel, b) for b in (backend, Backend())))
+    errors = []
+    for ours, theirs in zip(found, wanted, strict=True):
+        ours, theirs = (np.asarray(x)[: sum(_COUNTS)].reshape(min(len(x), sum(_COUNTS)), -1) for x in (ours, theirs))
+        errors.append(np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1))
+    distance = float(np.concatenate(errors).max())
+    if not distance <= _TOLERANCES[kernel.operation]:
+        return {"error": f"a row is {distance:.2g} of its length away from the reference"}
+    return {"distance": distance}
+
+
+class _Random:
+    def __init__(self, backend: Backend) -> None:
+        self._rng, self._backend = np.random.default_rng(1), backend
+
+    def __call__(self, *shape: int) -> Any:
+        return self._rng.standard_normal(shape, np.float32)
+
+    def norm(self, size: int) -> Norm:
+        return Norm(1 + 0.2 * self(size), 1e-6)
+
+    def matrix(self, name: str, rows: int, columns: int) -> Matrix:
+        """Random bytes, of which the blocks with weights of a likely size are kept."""
+        format = BY_NAME[name]
+        blocks = self._rng.integers(256, size=(1 << 15, format.block_bytes), dtype=np.uint8)
+        peaks = np.abs(jax.jit(dequantize, static_argnums=0)(format, blocks)).max(axis=1)
+        kept = self._rng.choice(blocks[(peaks > 0.05) & (peaks < 0.5)], rows * columns // format.block_size)
+        return place_matrix(kept.ravel(), format, (rows, columns), self._backend)
+
+    def filled(self, shape: Any) -> np.ndarray:
+        if shape.dtype.kind in "iu":
+            return self._rng.integers(256, size=shape.shape, dtype=np.uint8).view(shape.dtype)
+        return self(*shape.shape).astype(shape.dtype)
+
+
+def _matmul(random: _Random, batch: Batch, name: str) -> Trial:
+    def products(x: jax.Array, norm: Norm, layer: Dense, residual: jax.Array, batch: Batch) -> list[jax.Array]:
+        rows = embed(layer.weight, np.arange(_ROWS, dtype=np.int32)[::-1], batch.rows)
+        return [rows, add_projection(residual, x, layer, batch.rows), project_gated(x, norm, layer, layer, batch.rows)]
+
+    layer = Dense(random.matrix(name, 140, 1280), random(140))
+    return products, (random(_ROWS, 1280), random.norm(1280), layer, random(_ROWS, 140), batch)
+
+
+def _attention(random: _Random, batch: Batch, size: str, group: str, *types: Any) -> Trial:
+    def twice(qkv: Any, norms: Any, rotation: Rotation, pool: Any, batch: Batch) -> list[jax.Array]:
+        """The plain queries are the gated ones' first half."""
+        gated, _ = attend(*qkv, norms, rotation, pool, batch, True)  # type: ignore[call-arg]
+        plain, _ = attend(qkv[0][:, : gated.shape[1]], *qkv[1:], (Norm(), Norm()), rotation.replace(interleaved=True), pool, batch)  # type: ignore[call-arg]
+        return [gated, plain]
+
+    head = int(size)
+    pool = pool_shapes(len(_COUNTS) * _PAGES, 2, head, types)
+    pool = jax.tree_util.tree_map_with_path(lambda path, x: random.filled(x) / x.dtype.type(32) if "scales" in str(path) else random.filled(x), pool)
+    qkv, angles = [random(_ROWS, heads * head) for heads in (4 * int(group), 2, 2)], 3 * random(_ROWS, head // 4)
+    rotation = Rotation(jax.device_put(np.stack([np.cos(angles), np.sin(angles)], axis=1)), False)
+    return twice, (qkv, (random.norm(head), random.norm(head)), rotation, pool, batch)
+
+
+def _delta_net(random: _Random, batch: Batch, size: str, taps: str) -> Trial:
+    def with_state(inputs: Any, rule: DeltaRule, states: States, batch: Batch) -> list[jax.Array]:
+        out, states = delta_net(*inputs, rule, states, batch)  # type: ignore[call-arg]
+        return [out, states.windows, states.matrices]
+
+    head, slots = int(size), len(_COUNTS)
+    rule = DeltaRule(random(int(taps), 10 * head), -0.2 * np.abs(random(6)), random(6), random.norm(head), 2)
+    states = States(random(slots, int(taps) - 1, 10 * head), random(slots, 6, head, head))
+    return with_state, ([random(_ROWS, width) for width in (10 * head, 6 * head, 6, 6)], rule, states, batch)
+
+
+def _experts(random: _Random, batch: Batch) -> Trial:
+    gate, up, down = (Stack(random.matrix("Q8_0", 7 * 256, 256), 256) for _ in range(3))
+    x, router, shared, logit = (random(_ROWS, width) for width in (256, 7, 256, 1))
+    arguments = x, random.norm(256), router, Experts(gate, up, down, 3), shared, logit, batch.rows
+    return lambda *arguments: [add_mixture(*arguments)], arguments
+
+
+if __name__ == "__main__":
+    serve(lambda name: compare(Kernel.named(name), choose_backend()))

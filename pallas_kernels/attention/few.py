@@ -1,0 +1,115 @@
+"""Attention for tokens that decode, which is bound by bandwidth and needs no tensor cores.
+
+A warp serves all the query heads of one KV head, so each page is read once. It takes every so many pages of the
+context, and a second kernel merges the warps' parts in a fixed order.
+"""
+
+import functools
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.attention.output import UNSEEN, write_four
+from pallas_kernels.attention.pages import BLOCK, PAGE, Pages
+from pallas_kernels.target import Target
+from pallas_kernels.threads import WARP, WARPS, Ref, across, launch, load, load_floats, loop, split, store, warp, when
+from pallas_kernels.threads.arithmetic import dot, exp2, fma, total
+from pallas_kernels.threads.control import shuffle
+
+_MOST_HEADS = 8  # of a warp, whose registers hold 16 sums for each
+
+
+@functools.partial(jax.jit, static_argnames=("warps", "target"))
+def attend_few(
+    queries: jax.Array,
+    gates: jax.Array | None,
+    places: jax.Array,
+    tables: jax.Array,
+    pools: list[Pages],
+    into: jax.Array | None,
+    warps: int,
+    target: Target,
+) -> jax.Array:
+    """For the leading rows that `places` [rows, 2] names, with about so many `warps` each -> [T, heads * size].
+
+    The other rows are those of `into`.
+    """
+    (length, heads, size), rows, kv_heads = queries.shape, len(places), pools[0].heads
+    together = max(n for n in range(1, _MOST_HEADS + 1) if heads // kv_heads % n == 0)
+    teams, width = heads // together, size // WARP
+    parts = max(1, warps // teams)
+
+    def attend_in_parts(queries: Ref, places: Ref, tables: Ref, pools: Any, masses: Ref, sums: Ref) -> None:
+        (index, lane), (keys, values) = warp(), pools
+        team, index = split(index, rows * parts)
+        row, part = split(index, parts)
+        sequence, position = load(places, row, 8)
+        first_head, (slice, octet) = row * heads + team * together, split(lane, 4)
+
+        def add_page(page: jax.Array, state: Any) -> Any:
+            sheet = load(tables, sequence * tables.shape[1] + page)[0] * kv_heads + split(team, teams // kv_heads)[0]
+            last = position - page * PAGE
+
+            def add_keys(dimension: jax.Array, scores: Any) -> Any:
+                k = list(zip(*map(keys.floats, keys.keys(sheet, dimension, octet, 8)), strict=True))
+                quad = first_head * (size // 4) + (dimension >> 2)
+                q = [load_floats(queries, quad, 4, skip=h * size // 4) for h in range(together)]
+                return [[dot(q[h], k[i], scores[h][i]) for i in range(8)] for h in range(together)]
+
+            def soften(scores: Any, top: jax.Array, mass: jax.Array, sums: Any) -> Any:
+                scores = [jnp.where(seen[i], across(operator.add, x, 8, 4), UNSEEN) for i, x in enumerate(scores)]
+                new_top = across(jnp.maximum, functools.reduce(jnp.maximum, scores, top), 4)
+                weights, decay = [exp2(score - new_top) for score in scores], exp2(top - new_top)
+                return weights, new_top, fma(mass, decay, total(weights)), [x * decay for x in sums]
+
+            def add_values(eight: jax.Array, sums: Any) -> Any:
+                # Past the last token a page holds anything, and zero times NaN is not zero.
+                tokens = [jnp.minimum(8 * eight + i, last) for i in range(8)]
+                runs = [values.values(sheet, token, lane * width, width) for token in tokens]
+                v = list(zip(*map(values.floats, runs), strict=True))
+                p = [[shuffle(weight, eight) for weight in own] for own in weights]
+                return [[dot(p[h], v[i], sums[h][i]) for i in range(width)] for h in range(together)]
+
+            scores = loop(4 * slice, size, BLOCK, add_keys, [[np.float32(0)] * 8] * together)
+            seen = [8 * octet + i <= last for i in range(8)]
+            weights, tops, masses, sums = map(list, zip(*map(soften, scores, *state), strict=True))
+            return tops, masses, loop(0, 4, 1, add_values, sums)
+
+        @when((team < teams) & (part * PAGE <= position))
+        def _() -> None:
+            start = tuple([x] * together for x in (np.float32(UNSEEN), np.float32(0), [np.float32(0)] * width))
+            state = loop(part, split(position, PAGE)[0] + 1, parts, add_page, start)
+            for h, (top, mass, own) in enumerate(zip(*state, strict=True)):
+                place, step = (first_head + h) * parts + part, min(width, 4)
+                when(lane == 0)(functools.partial(store, masses, place, [top, across(operator.add, mass, 4)]))
+                for i in range(width // step):
+                    store(sums, (place * WARP + lane) * (width // step), own[i * step : (i + 1) * step], skip=i)
+
+    def merge_parts(gates: Ref, places: Ref, masses: Ref, sums: Ref, out: Ref) -> None:
+        index, lane = warp()
+        (head, sixteen), (slice, quad) = split(index, size // 16), split(lane, 4)
+        position, quad = load(places, split(head, heads)[0], 8)[1], 4 * sixteen + quad
+        end = head * parts + jnp.minimum(split(position, PAGE)[0] + 1, parts)
+
+        @when(position >= 0)
+        def _() -> None:
+            def add_part(place: jax.Array, state: Any) -> Any:
+                own_top, mass = load_floats(masses, place, 2)
+                found, weight = [mass, *load_floats(sums, place * (size // 4) + quad, 4)], exp2(own_top - top)
+                return [fma(weight, x, before) for x, before in zip(found, state, strict=True)]
+
+            def raise_top(place: jax.Array, top: jax.Array) -> jax.Array:
+                return jnp.maximum(top, load_floats(masses, 2 * place)[0])
+
+            top = across(jnp.maximum, loop(head * parts + lane, end, WARP, raise_top, np.float32(UNSEEN)))
+            state = loop(head * parts + slice, end, 8, add_part, [np.float32(0)] * 5)
+            mass, *four = (across(operator.add, x, 8, 4) for x in state)
+            when(slice == 0)(lambda: write_four(out, gates, size, head, quad, [x / mass for x in four]))
+
+    shapes = [jax.ShapeDtypeStruct((rows, heads, parts, n), jnp.float32) for n in (2, size)]
+    found = launch(attend_in_parts, -(-teams * rows * parts // WARPS), [queries, places, tables, pools], shapes, target)
+    out = jax.ShapeDtypeStruct((length, heads * size), jnp.float32) if into is None else into
+    return launch(merge_parts, rows * heads * size // 16 // WARPS, [gates, places, *found], [out], target)[0]

@@ -1,0 +1,111 @@
+"""Reading and writing the pool of keys and values. A sheet is one head's part of one page."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.threads import WARP, across, load, split, store, when
+from pallas_kernels.threads.arithmetic import byte_value, narrow, nearest, pair, permute, widen
+from pallas_kernels.threads.control import shuffle, swap
+from pallas_kernels.threads.instruction import as_float, word
+
+PAGE = 32  # tokens
+BLOCK = 32  # numbers of a token that share a scale
+HEAD_SIZES = (64, 128, 256)
+
+Run = list[jax.Array]  # consecutive numbers: as they are stored if they have 16 bits, and else as floats
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Pages:
+    """Keys as [page, head, element, token], or values as [page, head, token, element].
+
+    In q8_0 and q4_0 each BLOCK numbers have an F16 scale, and a byte of q4_0 holds numbers j and j + 16 of a block.
+    """
+
+    data: Any
+    scales: Any
+    type: str = field(metadata={"static": True})
+    size: int = field(metadata={"static": True})  # of a head
+
+    @property
+    def heads(self) -> int:
+        return self.data.shape[1]
+
+    @property
+    def operand(self) -> str:
+        """The type that the tensor cores take these as."""
+        return "bf16" if self.type == "bf16" else "f16"
+
+    def keys(self, sheet: jax.Array, dimension: jax.Array, part: jax.Array, count: int) -> list[Run]:
+        """For four dimensions from a multiple of 4 on, the run of `count` tokens that is number `part` of the page."""
+        runs, scales = PAGE // count, []
+        if self.scales is not None:
+            pairs = load(self.scales, self._block(sheet, dimension) * runs + part, 2 * count)
+            scales = [widen(pairs[i // 2], i % 2) for i in range(count)]
+        start = self._element(sheet, dimension) * runs + part
+        return [self._run(start, i * runs, count, dimension, scales) for i in range(4)]
+
+    def values(self, sheet: jax.Array, token: jax.Array, dimension: jax.Array, count: int) -> Run:
+        """The run from a multiple of `count` on."""
+        row, scales = sheet * PAGE + token, []
+        if self.scales is not None:
+            scales = [widen(load(self.scales, self._block(row, dimension), 2)[0], 0)] * count
+        return self._run(split(self._element(row, dimension), count)[0], 0, count, dimension, scales)
+
+    def floats(self, run: Run) -> list[jax.Array]:
+        return [widen(x, i, self.type) for x in run for i in range(2)] if self._halves else run
+
+    def pairs(self, first: Run, second: Run) -> list[jax.Array]:
+        """Each number of one run with that of the other, as an operand of the tensor cores."""
+        both = zip(first, second, strict=True)
+        return [permute(*x, s) for x in both for s in (0x5410, 0x7632)] if self._halves else [pair(*x) for x in both]
+
+    def write(self, sheet: jax.Array, token: jax.Array, dimension: jax.Array, value: jax.Array, keys: bool) -> None:
+        """A warp stores one block, in which each lane has a number."""
+
+        def put(buffer: Any, place: Any, stored: jax.Array) -> None:
+            index = place(sheet, dimension) * PAGE + token if keys else place(sheet * PAGE + token, dimension)
+            store(buffer, index, [stored], size=buffer.dtype.itemsize)
+
+        if self.scales is None:
+            put(self.data, self._element, narrow(value, self.type) if self._halves else value)
+            return
+        lane, peak = dimension & (BLOCK - 1), across(jnp.maximum, jnp.abs(value))
+        if self.type == "q8_0":
+            scale = peak / 127
+        else:
+            scale = shuffle(value, across(jnp.minimum, jnp.where(jnp.abs(value) < peak, WARP - 1, lane))) / -8
+        code = nearest(value * jnp.where(jnp.abs(scale) > 1e-30, 1 / scale, 0))
+        when(lane == 0)(lambda: put(self.scales, self._block, narrow(scale)))
+        if self.type == "q8_0":
+            put(self.data, self._element, code)
+        else:
+            code = jnp.minimum(code, 7) + 8
+            both = code | swap(code, 16) << 4
+            when(lane < 16)(lambda: put(self.data, self._element, both))
+
+    @property
+    def _halves(self) -> bool:
+        return self.type in ("f16", "bf16")
+
+    def _block(self, outer: jax.Array, dimension: jax.Array) -> jax.Array:
+        return outer * (self.size // BLOCK) + split(dimension, BLOCK)[0]
+
+    def _element(self, outer: jax.Array, dimension: jax.Array) -> jax.Array:
+        if self.type == "q4_0":
+            return self._block(outer, dimension) * 16 + (dimension & 15)
+        return outer * self.size + dimension
+
+    def _run(self, index: jax.Array, skip: int, count: int, dimension: jax.Array, scales: list[jax.Array]) -> Run:
+        words = load(self.data, index, count * self.data.dtype.itemsize, skip)
+        if self.scales is None:
+            return words if self._halves else list(map(as_float, words))
+        if self.type == "q8_0":
+            words, zero = [x ^ word(0x80808080) for x in words], 128
+        else:
+            words, zero = [x >> (dimension >> 2 & 4) & 0x0F0F0F0F for x in words], 8
+        return [byte_value(words[i // 4], i % 4, zero) * scale for i, scale in enumerate(scales)]

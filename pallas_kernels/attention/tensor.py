@@ -1,0 +1,102 @@
+"""Attention for a prefill, on the tensor cores of sm_80 and later.
+
+A warp has 16 queries of one KV head, each a token and one of its heads, and keeps a running softmax over the pages
+that they may see. Tokens and dimensions are dealt to the lanes in whatever order lets each read runs of memory.
+"""
+
+import functools
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.attention.output import UNSEEN, write_four
+from pallas_kernels.attention.pages import PAGE, Pages
+from pallas_kernels.jobs import cut, own_job
+from pallas_kernels.target import Target
+from pallas_kernels.threads import THREADS, WARP, WARPS, Ref, across, launch, load, load_floats, loop, split, store
+from pallas_kernels.threads import thread, when
+from pallas_kernels.threads.arithmetic import exp2, fma, mma, pair, total
+
+
+@functools.partial(jax.jit, static_argnames="target")
+def attend_tensor(
+    queries: jax.Array,
+    gates: jax.Array | None,
+    places: jax.Array,
+    firsts: jax.Array,
+    ends: jax.Array,
+    tables: jax.Array,
+    pools: list[Pages],
+    target: Target,
+) -> jax.Array:
+    """For each sequence's rows from `firsts` up to `ends` -> [T, heads * size], undefined in the other rows."""
+    (length, heads, size), kv_heads = queries.shape, pools[0].heads
+    group = heads // kv_heads
+    jobs = cut(firsts * group, ends * group, 16 * WARPS, length * group // (16 * WARPS) + len(firsts))
+
+    def attend_tensor_cores(
+        queries: Ref, gates: Ref, places: Ref, jobs: Ref, tables: Ref, pools: Any, out: Ref, staged: Ref
+    ) -> None:
+        (kv_head, sequence, first, end), me, (keys, values) = own_job(jobs), thread(), pools
+        warp, lane = split(me, WARP)
+        (g, t), first = split(lane, 4), first + 16 * warp
+
+        def stage_queries(step: jax.Array, own_heads: list[jax.Array]) -> list[jax.Array]:
+            """Registers cannot hold the queries beside the sums. Each thread keeps its own, so no barrier is needed."""
+            q = [load_floats(queries, head * (size // 4) + 4 * step + t, 4) for head in own_heads]
+            store(staged, step * THREADS + me, [pair(*row[i : i + 2], keys.operand) for i in (0, 2) for row in q])
+            return own_heads
+
+        def add_page(positions: list[jax.Array], page: jax.Array, state: Any) -> Any:
+            sheet = load(tables, sequence * tables.shape[1] + page)[0] * kv_heads + kv_head
+
+            def add_keys(start: jax.Array, scores: Any) -> Any:
+                for step in (start, start + 1):
+                    k = keys.keys(sheet, 16 * step + 4 * t, g, 4)
+                    q, pairs = load(staged, step * THREADS + me, 16), zip(keys.pairs(*k[:2]), keys.pairs(*k[2:]), strict=True)
+                    scores = [mma(c, q, b, keys.operand) for c, b in zip(scores, pairs, strict=True)]
+                return scores
+
+            def soften(r: int, top: jax.Array, mass: jax.Array) -> Any:
+                """The lane has the scores of tokens 8t to 8t + 7."""
+                last = positions[r] - page * PAGE - 8 * t
+                own = [jnp.where(i <= last, scores[i % 4][2 * r + i // 4], UNSEEN) for i in range(8)]
+                new_top = across(jnp.maximum, functools.reduce(jnp.maximum, own, top), 4)
+                weights, decay = [exp2(score - new_top) for score in own], exp2(top - new_top)
+                return weights, decay, new_top, fma(mass, decay, total(weights))
+
+            scores = loop(0, size // 16, 2, add_keys, [[np.float32(0)] * 4] * 4)
+            weights, decays, tops, masses = map(list, zip(*map(soften, range(2), *state[:2]), strict=True))
+            sums = [[x * decays[i // 2] for i, x in enumerate(c)] for c in state[2]]
+            for four in (0, 4):
+                p = [pair(*own[four + i : four + i + 2], values.operand) for i in (0, 2) for own in weights]
+                # Past the last token a page holds anything, and zero times NaN is not zero.
+                tokens = [jnp.minimum(8 * t + four + i, positions[2] - page * PAGE) for i in range(4)]
+                for start in range(0, size, 64):
+                    v = [values.values(sheet, token, start + 8 * g, 8) for token in tokens]
+                    for i, b in enumerate(zip(values.pairs(*v[:2]), values.pairs(*v[2:]), strict=True), start // 8):
+                        sums[i] = mma(sums[i], p, b, values.operand)
+            return tops, masses, sums
+
+        def write(r: int, head: jax.Array, inverse: jax.Array, sums: Any) -> None:
+            for start, quad in np.ndindex(size // 64, 4):
+                four = [sums[8 * start + 4 * (quad % 2) + i][2 * r + quad // 2] * inverse for i in range(4)]
+                write_four(out, gates, size, head, 16 * start + 4 * t + quad, four)
+
+        @when(first < end)
+        def _() -> None:
+            # The lane's two queries, and the warp's last.
+            own = [split(jnp.minimum(first + index, end - 1), group) for index in (g, g + 8, 15)]
+            positions = [load(places, row, 8)[1] for row, _ in own]
+            own_heads = [row * heads + kv_head * group + head for row, head in own[:2]]
+            loop(0, size // 16, 1, stage_queries, own_heads)
+            start = [np.float32(UNSEEN)] * 2, [np.float32(0)] * 2, [[np.float32(0)] * 4] * (size // 8)
+            _, masses, sums = loop(0, split(positions[2], PAGE)[0] + 1, 1, functools.partial(add_page, positions), start)
+            for r, (head, mass) in enumerate(zip(own_heads, masses, strict=True)):
+                when(first + g + 8 * r < end)(functools.partial(write, r, head, 1 / across(operator.add, mass, 4), sums))
+
+    out, inputs = jax.ShapeDtypeStruct((length, heads * size), jnp.float32), [queries, gates, places, jobs, tables, pools]
+    return launch(attend_tensor_cores, len(jobs) * kv_heads, inputs, [out], target, shared=size // 4 * THREADS)[0]

@@ -1,0 +1,31 @@
+"""What a matmul does with its sums."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from pallas_kernels.threads import Ref, load_floats, store
+from pallas_kernels.threads.arithmetic import sigmoid
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Epilogue:
+    """(sum + bias [N]) * silu(gate [T, N]) + residual [T, N], with the parts that are there."""
+
+    bias: Any = None
+    gate: Any = None
+    residual: Any = None
+
+    def apply(self, sums: jax.Array) -> jax.Array:
+        sums = sums if self.bias is None else sums + self.bias
+        sums = sums if self.gate is None else sums * (self.gate * sigmoid(self.gate))
+        return sums if self.residual is None else sums + self.residual
+
+    def finish(self, out: Ref, token: jax.Array, column: jax.Array, value: jax.Array) -> None:
+        """Inside a kernel: stores one result."""
+        index = token * out.shape[1] + column
+        parts = (self.bias, column), (self.gate, index), (self.residual, index)
+        own = Epilogue(*(None if part is None else load_floats(part, at)[0] for part, at in parts))
+        store(out, index, [own.apply(value)])

@@ -1,0 +1,133 @@
+"""Runs a kernel's jaxpr on the CPU, all threads at once, and checks bounds, races and divergence.
+
+Pallas's own interpreter takes the 128 threads of a block as one and the blocks in turn, so it could neither run
+these kernels nor see a race in them.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
+
+from pallas_kernels.threads.buffer import Buffer, KernelFault, undefined
+from pallas_kernels.threads.control import BLOCK, THREAD, THREADS, WARP
+from pallas_kernels.threads.instruction import Access
+from pallas_kernels.threads.memory import BARRIER
+
+
+def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+
+
+_ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    **{name: getattr(np, name) for name in ("add", "abs", "exp", "log")},
+    **dict(sub=np.subtract, mul=np.multiply, div=_divide, rem=np.fmod, neg=np.negative, max=np.maximum, min=np.minimum),
+    **dict(eq=np.equal, ne=np.not_equal, lt=np.less, le=np.less_equal, gt=np.greater, ge=np.greater_equal),
+    **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor},
+    **dict(shift_left=np.left_shift, shift_right_arithmetic=np.right_shift),
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "select_n": lambda which, no, yes: np.where(which, yes, no),
+    "population_count": lambda x: np.bitwise_count(x.view(np.uint32)),
+    "convert_element_type": lambda x: x,
+}
+
+
+def interpret(
+    body: Callable[..., None], name: str, blocks: int, inputs: Sequence[Any], outputs: Sequence[Any], shared: int
+) -> list[jax.Array]:
+    scratch = [jax.ShapeDtypeStruct((shared,), np.int32)] if shared else []
+    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in outputs]
+    traced = jax.make_jaxpr(lambda *arrays: body(*map(jax.new_ref, arrays)))(*inputs, *shapes, *scratch)
+
+    def run(inputs: Sequence[Any], given: Sequence[Any]) -> list[np.ndarray]:
+        starts = [undefined(shape) if x is None else np.asarray(x) for x, shape in zip(given, shapes, strict=True)]
+        results = [Buffer(start, writable=True) for start in starts]
+        machine = _Machine(blocks, [Buffer(undefined(shape), True, copies=blocks) for shape in scratch])
+        buffers = [*(Buffer(np.asarray(x), writable=False) for x in inputs), *results, *machine.shared]
+        try:
+            with np.errstate(all="ignore"):
+                machine.run(traced.jaxpr, [*traced.consts, *buffers], np.ones(blocks * THREADS, bool))
+        except KernelFault as fault:
+            raise KernelFault(f"{name}: {fault}") from None
+        return [out.bytes.view(s.dtype).reshape(s.shape) for out, s in zip(results, shapes, strict=True)]
+
+    given = [None if isinstance(x, jax.ShapeDtypeStruct) else x for x in outputs]
+    return jax.pure_callback(run, shapes, inputs, given, vmap_method="sequential")
+
+
+class _Machine:
+    """A value is an array with an element for each thread. Only the threads that are `active` have any effect."""
+
+    def __init__(self, blocks: int, shared: list[Buffer]) -> None:
+        self.shared, self._threads = shared, np.arange(blocks * THREADS, dtype=np.int32)
+
+    def run(self, jaxpr: Jaxpr, arguments: Sequence[Any], active: np.ndarray) -> list[Any]:
+        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], arguments, strict=True))
+
+        def read(atom: Any) -> Any:
+            return np.asarray(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else values[atom]
+
+        for equation in jaxpr.eqns:
+            results = self._step(equation, list(map(read, equation.invars)), active)
+            for variable, result in zip(equation.outvars, results, strict=True):
+                values[variable] = result if isinstance(result, Buffer) else np.asarray(result, variable.aval.dtype)
+        return list(map(read, jaxpr.outvars))
+
+    def _step(self, equation: JaxprEqn, operands: list[Any], active: np.ndarray) -> Sequence[Any]:
+        name, params = equation.primitive.name, equation.params
+        if name in _ELEMENTWISE:
+            return [_ELEMENTWISE[name](*operands)]
+        if name == "inline_mgpu_p":
+            return self._execute(params["mgpu_fn"], operands, active)
+        if name == "bitcast_convert_type":
+            return [operands[0].view(params["new_dtype"])]
+        if name == "jit":
+            return self.run(params["jaxpr"].jaxpr, operands, active)
+        if name == "new_ref":
+            return operands
+        if name == "cond":
+            results = [np.zeros((), variable.aval.dtype) for variable in equation.outvars]
+            for index, branch in enumerate(params["branches"]):
+                results = self._run_some(branch.jaxpr, operands[1:], active & (operands[0] == index), results)
+            return results
+        if name == "while":
+            first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+            test, body, carry = params["cond_jaxpr"].jaxpr, params["body_jaxpr"].jaxpr, operands[second:]
+            while (active := active & self.run(test, operands[:first] + carry, active)[0]).any():
+                carry = self._run_some(body, operands[first:second] + carry, active, carry)
+            return carry
+        raise NotImplementedError(f"the interpreter does not know {name}")
+
+    def _run_some(self, jaxpr: Jaxpr, arguments: list[Any], active: np.ndarray, others: list[Any]) -> list[Any]:
+        if not active.any():
+            return others
+        return [np.where(active, *both) for both in zip(self.run(jaxpr, arguments, active), others, strict=True)]
+
+    def _execute(self, instruction: Any, operands: list[Any], active: np.ndarray) -> Sequence[Any]:
+        if instruction in (THREAD, BLOCK):
+            return [self._threads % THREADS if instruction is THREAD else self._threads // THREADS]
+        if isinstance(instruction, Access):
+            return self._access(instruction, operands[0], operands[1:], active)
+        if instruction.collective:
+            groups = active.reshape(-1, THREADS if instruction is BARRIER else WARP)
+            if (groups != groups[:, :1]).any():
+                raise KernelFault(f"divergence: only some threads reach {instruction.ptx}")
+        if instruction is BARRIER:
+            for buffer in self.shared:
+                buffer.synchronise(active[::THREADS])
+            return []
+        results = instruction.meaning(*(np.broadcast_to(x, active.shape) for x in operands))
+        return results if len(instruction.results) > 1 else [results]
+
+    def _access(self, access: Access, buffer: Buffer, operands: list[Any], active: np.ndarray) -> Sequence[Any]:
+        threads = self._threads[active]
+        index, *values = (np.broadcast_to(x, active.shape)[active] for x in operands)
+        where = threads, threads // THREADS, index.view(np.uint32).astype(np.int64) * access.size + access.offset
+        if values:
+            buffer.write(*where, np.stack([x.view(np.int32) for x in values], axis=1).view(np.uint8)[:, : access.size])
+            return []
+        words = np.zeros((len(access.results), len(active)), np.int32)
+        words[:, active] = buffer.read(*where, access.size).view({1: "u1", 2: "u2"}.get(access.size, "i4")).T
+        return list(words.view(access.results[0]))

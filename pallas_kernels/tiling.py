@@ -1,0 +1,107 @@
+"""How a matrix lies in a GPU's memory.
+
+Eight rows make a tile. A unit's fields are cut into pieces of 16 bytes, and smaller ones for what is left. A tile
+holds the first piece of all its units, as [unit, row], then the second, and so on, and last its blocks' own field.
+So threads that take consecutive rows and units read consecutive memory, 128 bits each.
+"""
+
+import functools
+import itertools
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.formats import FORMATS
+from pallas_kernels.formats.format import BLOCK, UNIT, Codes, Fields, Floats
+from pallas_kernels.threads import load, split
+
+TILE = 8
+
+
+class Piece(NamedTuple):
+    start: int  # among the unit's bytes
+    size: int
+    offset: int  # of its plane in the tile
+    units: int  # that share it
+
+
+class Layout(NamedTuple):
+    units: int  # of a row
+    places: dict[str, range]
+    pieces: list[Piece]
+    tile_bytes: int
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Tiled:
+    """A matrix of `rows` rows. In a stack of them, number e starts at row `first + e * stride` of the data."""
+
+    data: Any  # uint8 [tiles, bytes]
+    format: str = field(metadata={"static": True})
+    rows: int = field(metadata={"static": True})
+    columns: int = field(metadata={"static": True})
+    first: int = field(default=0, metadata={"static": True})
+    stride: int = field(default=0, metadata={"static": True})
+
+    @property
+    def units(self) -> int:
+        return -(-self.columns // UNIT)
+
+    @property
+    def table(self) -> np.ndarray | None:
+        return FORMATS[self.format].table()
+
+    def read(self, table: Any, row: jax.Array, unit: jax.Array) -> Codes | Floats:
+        """Inside a kernel: a unit of a row of the data."""
+        layout, registers = layout_of(self.format, self.columns), {}
+        tile, within = split(row, TILE)
+        for start, size, offset, units in layout.pieces:
+            index = tile * (layout.tile_bytes // size) + split(unit, units)[0] * TILE + within
+            registers |= dict(zip(itertools.count(start, 4), load(self.data, index, size, offset // size, once=True)))
+        return FORMATS[self.format].unpack(Fields(layout.places, registers, table))
+
+
+@functools.cache
+def layout_of(name: str, columns: int) -> Layout:
+    format, units, sizes = FORMATS[name], -(-columns // UNIT), {}
+
+    def measure(block: jax.Array) -> None:  # a result would come back with its keys sorted
+        sizes.update({key: value.shape[1] for key, value in format.split(block).items()})
+
+    jax.eval_shape(measure, jax.ShapeDtypeStruct((1, format.block_bytes), np.uint8))
+    shared, places, end = sizes.pop(BLOCK, 0), {}, 0
+    for key, size in sizes.items():
+        places[key] = range(end, end := end + size * UNIT // format.block_size)
+    places[BLOCK] = range(end, end + shared)
+    cuts = [(size, 1) for size in [16] * (end // 16) + [size for size in (8, 4, 2, 1) if end & size]]
+    pieces, start, offset = [], 0, 0
+    for size, sharing in cuts + [(shared, format.block_size // UNIT)] * bool(shared):
+        pieces.append(Piece(start, size, offset, sharing))
+        start, offset = start + size, offset + units // sharing * TILE * size
+    return Layout(units, places, pieces, -(-offset // 16) * 16)
+
+
+def tiled_shape(name: str, rows: int, columns: int) -> tuple[int, int]:
+    return -(-rows // TILE), layout_of(name, columns).tile_bytes
+
+
+def tile(blocks: jax.Array, name: str, columns: int) -> jax.Array:
+    """uint8 [rows, bytes of a row in the file] -> uint8 [tiles, bytes]"""
+    format, layout = FORMATS[name], layout_of(name, columns)
+    row_bytes = layout.units * UNIT * format.block_bytes // format.block_size
+    blocks = jnp.pad(blocks, ((0, -len(blocks) % TILE), (0, row_bytes - blocks.shape[1])))
+    tiles, fields = len(blocks) // TILE, format.split(blocks.reshape(-1, format.block_bytes))
+    shared = fields.pop(BLOCK, blocks)
+    units = jnp.concatenate([x.reshape(len(blocks), layout.units, -1) for x in fields.values()], axis=2)
+    planes = [shared if sharing > 1 else units[..., start : start + size] for start, size, _, sharing in layout.pieces]
+    data = jnp.hstack(
+        [
+            plane.reshape(tiles, TILE, -1, piece.size).swapaxes(1, 2).reshape(tiles, -1)
+            for plane, piece in zip(planes, layout.pieces, strict=True)
+        ]
+    )
+    return jnp.pad(data, ((0, 0), (0, layout.tile_bytes - data.shape[1])))
