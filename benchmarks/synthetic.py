@@ -1,6 +1,7 @@
 """Writes a GGUF file with the shapes and tensor types of a real model, and random weights. It is good for timing."""
 
 import argparse
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from jinfer.errors import ModelError
 from jinfer.hub.architectures import ARCHITECTURES
 from jinfer.hub.checkpoint import Config
 from jinfer.hub.weights import HEAD, Weight
-from jinfer.hub.writer import write_gguf
+from jinfer.hub.writer import write_gguf, write_header
 
 
 def _shape(layers: int, width: int, heads: int, kv_heads: int, value_heads: int, **rest: int) -> dict[str, Any]:
@@ -68,6 +69,14 @@ def write(path: Path, shape: str, mix: str, layers: int | None = None) -> None:
         for seed, (weight, type) in enumerate(tensors)
     ]
     write_gguf(writer, Path(path), contents, "Generating")
+
+
+def write_hollow(path: Path, shape: str, mix: str) -> None:
+    """The whole model's header, with a hole in place of its weights, which takes no room on the disk."""
+    writer, tensors = describe(shape, mix)
+    synthetic_vocabulary.add_vocabulary(writer)
+    size = write_header(writer, path, [(weight, gguf.GGMLQuantizationType[type]) for weight, type in tensors])
+    os.truncate(path, path.stat().st_size + size + (len(tensors) + 1) * writer.data_alignment)
 
 
 def main() -> None:

@@ -10,9 +10,10 @@ import numpy as np
 
 from pallas_kernels.formats.format import UNIT
 from pallas_kernels.target import Target
-from pallas_kernels.threads import THREADS, WARP, WARPS, Ref, across, barrier, block, launch, load, load_floats, loop
-from pallas_kernels.threads import split, store, thread, when
-from pallas_kernels.threads.arithmetic import dot, nearest, pair, total
+from pallas_kernels.threads.arithmetic import dot, larger, nearest, pair, peak, total
+from pallas_kernels.threads.control import THREADS, WARP, WARPS, across, block, loop, split, thread, when
+from pallas_kernels.threads.launch import launch
+from pallas_kernels.threads.memory import Ref, barrier, load, load_floats, store
 
 # floats:    [row, column]
 # bytes:     [row, unit, RECORD words]: 64 codes, the scales of two groups of 32, and 16-bit sums of four groups of 16
@@ -42,16 +43,16 @@ def prepare(
 
         def measure(quad: jax.Array, state: Any) -> Any:
             raw, values = read(quad)
-            return dot(raw, raw, state[0]), jnp.maximum(state[1], _peak(values))
+            return dot(raw, raw, state[0]), peak([state[1], *values])
 
         @when(source >= 0)
         def _() -> None:
-            factor = peak = np.float32(1)
+            factor = largest = np.float32(1)
             if weight is not None or form == "fragments":
-                squares, peak = _over_block(*loop(me, quads, THREADS, measure, (np.float32(0),) * 2), shared, me)
+                squares, largest = _over_block(*loop(me, quads, THREADS, measure, (np.float32(0),) * 2), shared, me)
                 factor = factor if weight is None else jax.lax.rsqrt(squares / columns + epsilon)
             if form == "fragments":  # scaled to a peak of 256, so that F16 neither overflows nor loses small numbers
-                scale = jnp.maximum(peak, 1e-30) / 256
+                scale = larger(largest, np.float32(1e-30)) / 256
                 when(me == 0)(functools.partial(store, out[1], row, [scale * factor]))
                 factor = 1 / scale
 
@@ -62,11 +63,11 @@ def prepare(
 
             loop(part * THREADS, quads, parts * THREADS, write, None)
 
-    shape = jax.ShapeDtypeStruct
+    shape, overrun = jax.ShapeDtypeStruct, max(target.tensor_tokens, target.expert_tokens)
     out = {
         "floats": shape((rows, width), jnp.float32),
         "bytes": shape((rows, width // UNIT, 2 * RECORD), jnp.int16),
-        "fragments": (shape((-(-rows // 8), 8 * width), jnp.float16), shape((rows,), jnp.float32)),
+        "fragments": (shape((-(-(rows + overrun) // 8), 8 * width), jnp.float16), shape((rows,), jnp.float32)),
     }[form]
     return launch(prepare_rows, rows * parts, [x, weight, sources], [out], target, shared=2 * WARPS)[0]
 
@@ -77,17 +78,13 @@ def fragment_start(row: jax.Array, units: int) -> jax.Array:
     return tile * (-(-units // 4) * 256) + within * 4
 
 
-def _peak(values: list[jax.Array]) -> jax.Array:
-    return functools.reduce(jnp.maximum, map(jnp.abs, values))
-
-
-def _over_block(squares: jax.Array, peak: jax.Array, shared: Ref, me: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _over_block(squares: jax.Array, largest: jax.Array, shared: Ref, me: jax.Array) -> tuple[jax.Array, jax.Array]:
     index, lane = split(me, WARP)
-    both = [across(operator.add, squares), across(jnp.maximum, peak)]
+    both = [across(operator.add, squares), peak([largest], WARP)]
     when(lane == 0)(lambda: store(shared, index, both))
     barrier()
     found = load_floats(shared, 0, 2 * WARPS)
-    return total(found[::2]), _peak(found[1::2])
+    return total(found[::2]), peak(found[1::2])
 
 
 def _write_floats(out: Ref, row: jax.Array, quad: jax.Array, quads: int, values: list[jax.Array]) -> None:
@@ -95,7 +92,7 @@ def _write_floats(out: Ref, row: jax.Array, quad: jax.Array, quads: int, values:
 
 
 def _write_bytes(out: Ref, row: jax.Array, quad: jax.Array, quads: int, values: list[jax.Array]) -> None:
-    scale = across(jnp.maximum, _peak(values), 8) / 127
+    scale = peak(values, 8) / 127
     inverse = jnp.where(scale > 1e-30, 1 / scale, 0)
     codes = [nearest(value * inverse) for value in values]
     sixteen = across(operator.add, total(codes), 4)

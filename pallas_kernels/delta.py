@@ -13,8 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.target import Target
-from pallas_kernels.threads import WARP, WARPS, Ref, across, launch, load, load_floats, loop, split, store, warp, when
 from pallas_kernels.threads.arithmetic import dot, fma, sigmoid
+from pallas_kernels.threads.control import WARP, WARPS, across, loop, split, warp, when
+from pallas_kernels.threads.launch import launch
+from pallas_kernels.threads.memory import Ref, load, load_floats, store
 
 HEAD_SIZES = (32, 64, 128)
 
@@ -61,7 +63,9 @@ def delta_net(
             found.append(jnp.where(position < back, 0, jnp.where(row - back < first, old, new)))
         return [*found, *load_floats(mixed, row * channels + channel)]
 
-    def convolve(mixed: Ref, beta: Ref, alpha: Ref, rule: Rule, windows: Ref, spans: Ref, places: Ref, out: Ref, rates: Ref) -> None:
+    def convolve(
+        mixed: Ref, beta: Ref, alpha: Ref, rule: Rule, windows: Ref, spans: Ref, places: Ref, out: Ref, rates: Ref
+    ) -> None:
         def body(row: Any, head: Any, lane: Any, position: Any, first: Any, _: Any, __: Any, slot: Any) -> None:
             own = []
             for start in range(0, size, WARP):
@@ -78,7 +82,7 @@ def delta_net(
             def _() -> None:
                 index = row * heads + head
                 x = load_floats(alpha, index)[0] + load_floats(rule.alpha_bias, head)[0]
-                softplus = jnp.maximum(x, 0) + jnp.log(1 + jnp.exp(-jnp.abs(x)))
+                softplus = jnp.where(x < 0, 0, x) + jnp.log(1 + jnp.exp(-jnp.abs(x)))
                 decay = jnp.exp(load_floats(rule.decay, head)[0] * softplus)
                 store(rates, index, [decay, sigmoid(load_floats(beta, index)[0])])
 
@@ -116,7 +120,9 @@ def delta_net(
             for skip, *both in zip(skips, *columns, strict=True):
                 store(matrices, corner, both, skip=skip)
 
-    def gate_and_slide(raw: Ref, mixed: Ref, gate: Ref, rule: Rule, spans: Ref, places: Ref, out: Ref, windows: Ref) -> None:
+    def gate_and_slide(
+        raw: Ref, mixed: Ref, gate: Ref, rule: Rule, spans: Ref, places: Ref, out: Ref, windows: Ref
+    ) -> None:
         def body(row: Any, head: Any, lane: Any, position: Any, first: Any, count: Any, _: Any, slot: Any) -> None:
             @when(head < heads)
             def _() -> None:
@@ -137,9 +143,15 @@ def delta_net(
 
     blocks, like = -(-rows * all_heads // WARPS), functools.partial(jax.ShapeDtypeStruct, dtype=np.float32)
     convolved = launch(
-        convolve, blocks, [mixed, beta, alpha, rule, windows, spans, places], [like(mixed.shape), like((rows, heads, 2))], target
+        convolve,
+        blocks,
+        [mixed, beta, alpha, rule, windows, spans, places],
+        [like(mixed.shape), like((rows, heads, 2))],
+        target,
     )
     strips = len(spans) * heads * size // 8 // WARPS
     raw, matrices = launch(recur, strips, [*convolved, spans], [like(gate.shape), matrices], target)
-    out, windows = launch(gate_and_slide, blocks, [raw, mixed, gate, rule, spans, places], [like(gate.shape), windows], target)
+    out, windows = launch(
+        gate_and_slide, blocks, [raw, mixed, gate, rule, spans, places], [like(gate.shape), windows], target
+    )
     return out, [windows, matrices]

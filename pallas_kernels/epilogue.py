@@ -5,8 +5,8 @@ from typing import Any
 
 import jax
 
-from pallas_kernels.threads import Ref, load_floats, store
 from pallas_kernels.threads.arithmetic import sigmoid
+from pallas_kernels.threads.memory import Ref, load_floats, store
 
 
 @jax.tree_util.register_dataclass
@@ -18,7 +18,7 @@ class Epilogue:
     gate: Any = None
     residual: Any = None
 
-    def apply(self, sums: jax.Array) -> jax.Array:
+    def apply(self, sums: jax.Array, sigmoid: Any = jax.nn.sigmoid) -> jax.Array:
         sums = sums if self.bias is None else sums + self.bias
         sums = sums if self.gate is None else sums * (self.gate * sigmoid(self.gate))
         return sums if self.residual is None else sums + self.residual
@@ -28,4 +28,4 @@ class Epilogue:
         index = token * out.shape[1] + column
         parts = (self.bias, column), (self.gate, index), (self.residual, index)
         own = Epilogue(*(None if part is None else load_floats(part, at)[0] for part, at in parts))
-        store(out, index, [own.apply(value)])
+        store(out, index, [own.apply(value, sigmoid)])

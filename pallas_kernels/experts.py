@@ -8,8 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.target import Target
-from pallas_kernels.threads import THREADS, Ref, block, launch, load, load_floats, split, store, thread, when
 from pallas_kernels.threads.arithmetic import dot, fma, sigmoid, total
+from pallas_kernels.threads.control import THREADS, block, split, thread, when
+from pallas_kernels.threads.launch import launch
+from pallas_kernels.threads.memory import Ref, load, load_floats, store
 
 
 class Groups(NamedTuple):
@@ -30,7 +32,9 @@ def group(chosen: jax.Array, experts: int, decoding: Any, count: Any) -> Groups:
     keys = jnp.where(token < decoding, -1, jnp.where(token < count, chosen, experts)).ravel()
     order, bounds = jnp.argsort(keys, stable=True), (keys < jnp.arange(experts + 1)[:, None]).sum(axis=1)
     rows = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)), unique_indices=True)
-    return Groups(jnp.where(order < count * used, order // used, -1), rows.reshape(chosen.shape), bounds[:-1], bounds[1:])
+    return Groups(
+        jnp.where(order < count * used, order // used, -1), rows.reshape(chosen.shape), bounds[:-1], bounds[1:]
+    )
 
 
 @functools.partial(jax.jit, static_argnames="target")
@@ -48,7 +52,9 @@ def combine(
     (length, width), used = x.shape, rows.shape[1]
     parts = -(-width // THREADS)
 
-    def combine_experts(x: Ref, shared: Ref, shared_logit: Ref, outputs: Ref, rows: Ref, logits: Ref, count: Ref, out: Ref) -> None:
+    def combine_experts(
+        x: Ref, shared: Ref, shared_logit: Ref, outputs: Ref, rows: Ref, logits: Ref, count: Ref, out: Ref
+    ) -> None:
         token, part = split(block(), parts)
         column = part * THREADS + thread()
 
@@ -57,7 +63,9 @@ def combine(
             own = [load_floats(logits, token * used, skip=rank)[0] for rank in range(used)]
             weights, index = [jnp.exp(logit - own[0]) for logit in own], token * width + column
             found = [load_floats(outputs, load(rows, token * used, skip=i)[0] * width + column)[0] for i in range(used)]
-            start = fma(sigmoid(load_floats(shared_logit, token)[0]), *load_floats(shared, index), *load_floats(x, index))
+            start = fma(
+                sigmoid(load_floats(shared_logit, token)[0]), *load_floats(shared, index), *load_floats(x, index)
+            )
             store(out, index, [start + dot(weights, found) / total(weights)])
 
     inputs = [x, shared, shared_logit, outputs, rows, logits, jnp.reshape(count, 1)]

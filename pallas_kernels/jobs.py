@@ -5,7 +5,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.threads import Ref, block, load, split
+from pallas_kernels.threads.control import block, split
+from pallas_kernels.threads.memory import Ref, load
 
 
 def cut(firsts: Any, ends: Any, size: int, most: int) -> jax.Array:

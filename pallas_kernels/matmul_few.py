@@ -16,9 +16,11 @@ from pallas_kernels.epilogue import Epilogue
 from pallas_kernels.formats.format import UNIT, Codes
 from pallas_kernels.jobs import own_job
 from pallas_kernels.target import Target
-from pallas_kernels.threads import THREADS, Ref, barrier, launch, load, load_floats, loop, split, store, thread, when
 from pallas_kernels.threads.arithmetic import dot, dot_bytes, fma, total
+from pallas_kernels.threads.control import THREADS, loop, split, thread, when
 from pallas_kernels.threads.instruction import as_float
+from pallas_kernels.threads.launch import launch
+from pallas_kernels.threads.memory import Ref, barrier, load, load_floats, store
 from pallas_kernels.tiling import TILE, Tiled
 
 
@@ -60,7 +62,9 @@ def matmul_few(
 
         @when(first < end)
         def _() -> None:
-            for token, totals in enumerate(loop(slice, matrix.units, slices, add_unit, [[np.float32(0)] * depth] * tokens)):
+            for token, totals in enumerate(
+                loop(slice, matrix.units, slices, add_unit, [[np.float32(0)] * depth] * tokens)
+            ):
                 for place, value in zip(places, totals, strict=True):
                     store(sums, place * slices + slice, [value], skip=token * height * slices)
             barrier()
@@ -78,7 +82,10 @@ def _add_floats(weights: list[Any], x: Ref, index: jax.Array, totals: list[Any])
 
 def _add_codes(weights: list[Any], x: Ref, index: jax.Array, totals: list[Any]) -> list[Any]:
     *words, scale_0, scale_1, sums_0, sums_1 = load(x, index, 4 * RECORD)
-    scales, sixteens = [as_float(scale_0), as_float(scale_1)], [s for w in (sums_0, sums_1) for s in (w << 16 >> 16, w >> 16)]
+    scales, sixteens = (
+        [as_float(scale_0), as_float(scale_1)],
+        [s for w in (sums_0, sums_1) for s in (w << 16 >> 16, w >> 16)],
+    )
 
     def add(unit: Codes, result: jax.Array) -> jax.Array:
         size = 16 // len(unit.scales)

@@ -6,7 +6,6 @@ no barrier in the loop, and every card runs the same instructions. Shared memory
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,41 +14,50 @@ import numpy as np
 
 from pallas_kernels.activations import fragment_start
 from pallas_kernels.epilogue import Epilogue
+from pallas_kernels.formats import FORMATS
 from pallas_kernels.formats.format import Codes, Floats
 from pallas_kernels.jobs import own_job
 from pallas_kernels.target import Target
-from pallas_kernels.threads import WARP, WARPS, Ref, barrier, launch, load, load_floats, loop, split, store, thread, when
 from pallas_kernels.threads.arithmetic import fma_pairs, mma, pair, permute, subtract_pairs, widen
+from pallas_kernels.threads.control import WARP, WARPS, loop, own_warp, rolled, split, thread, when
+from pallas_kernels.threads.launch import launch
+from pallas_kernels.threads.memory import Ref, barrier, load, load_floats, store
 from pallas_kernels.tiling import Tiled
 
 
 @functools.partial(jax.jit, static_argnames=("tokens", "target"))
 def matmul_tensor(matrix: Tiled, x: Any, jobs: jax.Array, epilogue: Epilogue, tokens: int, target: Target) -> jax.Array:
     """x [T, K] in the form of fragments; jobs of up to `tokens` rows -> [T, N], undefined in the other rows."""
-    depth, tiles = target.tensor_depth, tokens // 8
+    depth, tiles = target.tensor_depth if FORMATS[matrix.format].quantized else 1, tokens // 8
     height = WARPS * 16 * depth
     pitch = height + 4  # so that the lanes of a warp store to different banks
 
-    def matmul_tensor_cores(matrix: Tiled, table: Ref, x: Any, jobs: Ref, epilogue: Epilogue, out: Ref, sums: Ref) -> None:
-        (band, expert, first, end), me = own_job(jobs), thread()
-        warp, lane = split(me, WARP)
+    def matmul_tensor_cores(
+        matrix: Tiled, table: Ref, x: Any, jobs: Ref, epilogue: Epilogue, out: Ref, sums: Ref
+    ) -> None:
+        (band, expert, first, end), me, (warp, lane) = own_job(jobs), thread(), own_warp()
         g, t = split(lane, 4)
         places = [warp * 16 * depth + 8 * i + g for i in range(2 * depth)]
         rows = [matrix.first + expert * matrix.stride + jnp.minimum(band * height + p, matrix.rows - 1) for p in places]
-        starts = [fragment_start(jnp.minimum(first + 8 * n + g, end - 1), matrix.units) + t for n in range(tiles)]
+        # Rows past the job's end hold anything, which reaches only their own sums.
+        start, tile = fragment_start(first + g, matrix.units) + t, x[0].shape[1] // 8
+
+        def add_sixteen(piece: jax.Array, state: Any) -> Any:
+            """The weights' registers shift along, since they cannot be indexed."""
+            c, weights = list(state[0]), [_pairs(sixteens[0], matrix.format) for sixteens in state[1]]
+            for step in range(2):
+                inputs = [load(x[0], piece, 16, n * tile + 32 * step) for n in range(tiles)]
+                for half, m in np.ndindex(2, depth):
+                    (a0, a2), (a1, a3) = (row[4 * step + 2 * half :][:2] for row in weights[2 * m : 2 * m + 2])
+                    for n, b in enumerate(inputs):
+                        c[m * tiles + n] = mma(c[m * tiles + n], (a0, a1, a2, a3), b[2 * half : 2 * half + 2])
+            return c, [[*sixteens[1:], sixteens[-1]] for sixteens in state[1]]
 
         def add_four_units(index: jax.Array, c: list[Any]) -> list[Any]:
             # Past the end of a row the input is zero.
-            weights = [_pairs(matrix.read(table, row, jnp.minimum(4 * index + t, matrix.units - 1))) for row in rows]
-            here, c = [start + 256 * index for start in starts], list(c)
-            for step in range(8):
-                inputs = [load(x[0], start, 16, 32 * step) for start in here]
-                for half in range(2):
-                    for m in range(depth):
-                        (a0, a2), (a1, a3) = (row(2 * step + half) for row in weights[2 * m : 2 * m + 2])
-                        for n, b in enumerate(inputs):
-                            c[m * tiles + n] = mma(c[m * tiles + n], (a0, a1, a2, a3), b[2 * half : 2 * half + 2])
-            return c
+            units = [matrix.read(table, row, jnp.minimum(4 * index + t, matrix.units - 1)) for row in rows]
+            here, state = start + 256 * index, (c, list(map(_sixteens, units)))
+            return loop(0, rolled(256, first), 64, lambda offset, state: add_sixteen(here + offset, state), state)[0]
 
         def finish(index: jax.Array, _: None) -> None:
             token, place = split(index, height)
@@ -71,20 +79,20 @@ def matmul_tensor(matrix: Tiled, x: Any, jobs: jax.Array, epilogue: Epilogue, to
     return launch(matmul_tensor_cores, blocks, inputs, [out], target, shared=tokens * pitch)[0]
 
 
-def _pairs(unit: Codes | Floats) -> Callable[[int], list[jax.Array]]:
-    """Gives a unit's weights four at a time, as two pairs of F16 numbers."""
+def _sixteens(unit: Codes | Floats) -> list[Any]:
+    """The words of each 16 weights; for codes, with their zero and the pair of their scale and offset."""
     if isinstance(unit, Floats):
-        return lambda index: [
-            word if unit.type == "f16" else pair(widen(word, 0, unit.type), widen(word, 1, unit.type))
-            for word in unit.words[2 * index : 2 * index + 2]
-        ]
-    scales = [pair(scale, scale) for scale in unit.scales]
-    offsets = [pair(-floor, -floor) for floor in unit.floors] if unit.floors else [0] * len(scales)
+        return [(unit.words[start : start + 8], None, None) for start in range(0, 32, 8)]
+    factors = [pair(scale, -unit.floors[i] if unit.floors else np.float32(0)) for i, scale in enumerate(unit.scales)]
+    return [(unit.words[4 * i : 4 * i + 4], np.int32(unit.zero), factors[i * len(factors) // 4]) for i in range(4)]
 
-    def four(index: int) -> list[jax.Array]:
-        # A byte set into the mantissa of 1024 is that much more than 1024.
-        group, zero = index * len(scales) // 16, (0x6400 + unit.zero) * 0x10001
-        codes = [subtract_pairs(permute(unit.words[index], 0x64, selector), zero) for selector in (0x4140, 0x4342)]
-        return [fma_pairs(code, scales[group], offsets[group]) for code in codes]
 
-    return four
+def _pairs(sixteen: Any, format: str) -> list[jax.Array]:
+    """As pairs of F16 numbers."""
+    words, zero, factors = sixteen
+    if factors is None:
+        return [x if format == "F16" else pair(widen(x, 0, "bf16"), widen(x, 1, "bf16")) for x in words]
+    # A byte set into the mantissa of 1024 is that much more than 1024.
+    zero, scale, offset = (0x6400 + zero) * 0x10001, permute(factors, 0, 0x1010), permute(factors, 0, 0x3232)
+    codes = [subtract_pairs(permute(x, 0x64, selector), zero) for x in words for selector in (0x4140, 0x4342)]
+    return [fma_pairs(code, scale, offset) for code in codes]

@@ -16,7 +16,8 @@ import numpy as np
 
 from pallas_kernels.formats import FORMATS
 from pallas_kernels.formats.format import BLOCK, UNIT, Codes, Fields, Floats
-from pallas_kernels.threads import load, split
+from pallas_kernels.threads.control import split
+from pallas_kernels.threads.memory import load
 
 TILE = 8
 

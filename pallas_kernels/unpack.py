@@ -7,8 +7,10 @@ import jax.numpy as jnp
 
 from pallas_kernels.formats.format import UNIT
 from pallas_kernels.target import Target
-from pallas_kernels.threads import THREADS, Ref, block, launch, load, split, store, thread, when
 from pallas_kernels.threads.arithmetic import narrow
+from pallas_kernels.threads.control import THREADS, block, split, thread, when
+from pallas_kernels.threads.launch import launch
+from pallas_kernels.threads.memory import Ref, load, store
 from pallas_kernels.tiling import TILE, Tiled
 
 

@@ -84,10 +84,11 @@ MODELS["qwen35moe"] = _hybrid(*_MOE, 0.5, head_dim=32) | _delta_net(2, 4, 32) | 
 MODELS["qwen35moe-wide"] = _hybrid(*_MOE, 0.25, hidden_size=256) | _delta_net(2, 8, 32) | _experts(4, 2, 256, 256)
 
 
-def write_checkpoint(folder, name):
+def write_checkpoint(folder, name, **changes):
     """Writes the model `name` into `folder`, which it returns. Models that differ only in RoPE share their weights."""
     folder.mkdir(parents=True, exist_ok=True)
-    weights = (_hybrid_weights if "linear_num_key_heads" in MODELS[name] else _weights)(MODELS[name])
+    config = MODELS[name] | changes
+    weights = (_hybrid_weights if "linear_num_key_heads" in config else _weights)(config)
     weights = {key: values.astype(np.float32) for key, values in weights.items()}
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
     tokenizer_config = {
@@ -99,7 +100,7 @@ def write_checkpoint(folder, name):
         "chat_template": CHAT_TEMPLATE,
     }
     for stem, content in [
-        ("config", MODELS[name]),
+        ("config", config),
         ("tokenizer", _tokenizer()),
         ("tokenizer_config", tokenizer_config),
     ]:

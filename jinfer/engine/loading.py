@@ -12,6 +12,7 @@ from jinfer.options.declare import refuse_unknown
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
 from jinfer.options.sampling import Sampling
+from jinfer.placement.cuda import allocate_on_demand
 from jinfer.placement.devices import default_device
 from jinfer.placement.plan import make_plan
 from jinfer.weights.header import Header, read_header
@@ -32,6 +33,7 @@ def load(model: str | os.PathLike[str] | None = None, **options: Any) -> Model:
     """Loads a GGUF file, a folder or a hub name as a pure function. The keywords are the model options."""
     refuse_unknown(options, [ModelOptions])
     settings = ModelOptions().take({**options, "model": model})
+    allocate_on_demand()
     return load_model(find_header(settings), settings)
 
 

@@ -17,17 +17,9 @@ Contents = tuple[Weight, gguf.GGMLQuantizationType, Iterator[np.ndarray]]
 
 def write_gguf(writer: gguf.GGUFWriter, out: Path, tensors: list[Contents], activity: str) -> None:
     """`writer` holds the metadata. Each tensor comes with its type and its encoded data, in pieces."""
-    size = 0
-    for weight, type, _ in tensors:
-        nbytes = math.prod(gguf.quant_shape_to_byte_shape(weight.shape, type))
-        writer.add_tensor_info(weight.name, weight.shape, np.dtype("f4"), nbytes, type)
-        size += nbytes
     with replacing(out) as temporary:
+        size = write_header(writer, temporary, [(weight, type) for weight, type, _ in tensors])
         require_room(out, size)
-        with closing(writer):
-            writer.write_header_to_file(temporary)
-            writer.write_kv_data_to_file()
-            writer.write_ti_data_to_file()
         # The writer takes only whole tensors, so the data is appended here.
         with temporary.open("ab") as file, progress(f"{activity} {out.name}", size) as advance:
             for _, _, pieces in tensors:
@@ -35,3 +27,17 @@ def write_gguf(writer: gguf.GGUFWriter, out: Path, tensors: list[Contents], acti
                 for data in pieces:
                     advance(file.write(data.data))
             writer.write_padding(file, file.tell())
+
+
+def write_header(writer: gguf.GGUFWriter, out: Path, tensors: list[tuple[Weight, gguf.GGMLQuantizationType]]) -> int:
+    """Gives the bytes of the tensors, which are still to be written."""
+    size = 0
+    for weight, type in tensors:
+        nbytes = math.prod(gguf.quant_shape_to_byte_shape(weight.shape, type))
+        writer.add_tensor_info(weight.name, weight.shape, np.dtype("f4"), nbytes, type)
+        size += nbytes
+    with closing(writer):
+        writer.write_header_to_file(out)
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+    return size

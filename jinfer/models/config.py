@@ -94,3 +94,8 @@ def trunk_tensors(header: Header, config: Config) -> list[Tensor]:
     """The tensors that running the model needs: all but those of MTP blocks."""
     drafting = tuple(f"blk.{config.layers + index}." for index in range(config.draft_blocks))
     return [tensor for name, tensor in header.tensors.items() if not name.startswith(drafting)]
+
+
+def is_matrix(name: str) -> bool:
+    """Whether the tensor of this name is multiplied by, or looked up in."""
+    return name.endswith(".weight") and not name.endswith(("norm.weight", "conv1d.weight", "rope_freqs.weight"))

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 
-from jinfer.models.config import Config, trunk_tensors
+from jinfer.models.config import Config, is_matrix, trunk_tensors
 from jinfer.ops.backend import Backend
 from jinfer.ops.gpu.catalogue import EXPERTS, Kernel, attention, delta, matmul
 from jinfer.ops.self_check import prove
@@ -16,21 +16,23 @@ log = logging.getLogger(__name__)
 _OTHER_PREFILLS = {"matmul": "XLA's matmul on unpacked weights", "attention": "the few-row kernel"}
 
 
-def choose_kernels(header: Header, config: Config, kv_types: tuple[str, str], backend: Backend) -> tuple[Backend, bool]:
-    """The backend with the Pallas kernels that pass their check, and whether all of a prefill runs on kernels."""
+def choose_kernels(
+    header: Header, config: Config, kv_types: tuple[str, str], backend: Backend
+) -> tuple[Backend, list[str]]:
+    """The backend with those Pallas kernels that pass their check, and what is left to the reference."""
     log.info("%s: %s, %s kernels, %d threads", header.path.name, config.architecture, backend.kernels, backend.threads)
-    if not backend.target:
-        slow = [format.name for format in _formats(header, config) if not backend.has_kernels(format)]
-        _warn([f"{', '.join(slow)} weights"] if slow and backend.native else [] if backend.native else ["all operations"])
-        return backend, not slow
-
-    kernels = needed_kernels(header, config, kv_types)
-    proven = prove([form for kernel in kernels for form in (kernel, kernel.for_prefill) if backend.runs(form)], backend)
-    backend = dataclasses.replace(backend, proven=proven)
-    for kernel in filter(backend.runs, kernels):
-        log.info("%s: %s", kernel, _describe(kernel, backend))
-    _warn([str(kernel) for kernel in kernels if not backend.runs(kernel)])
-    return backend, all(map(backend.runs, kernels)) and not any("XLA" in _describe(k, backend) for k in kernels)
+    if backend.native:
+        slow = [str(matmul(format)) for format in _formats(header, config) if not backend.has_kernels(format)]
+    else:
+        kernels = needed_kernels(header, config, kv_types)
+        if forms := [form for kernel in kernels for form in (kernel, kernel.for_prefill) if backend.runs(form)]:
+            backend = dataclasses.replace(backend, proven=prove(forms, backend))
+        for kernel in filter(backend.runs, kernels):
+            log.info("%s: %s", kernel, _describe(kernel, backend))
+        slow = [str(kernel) for kernel in kernels if not backend.runs(kernel)]
+    if slow:
+        log.warning("these run through the plain-JAX reference, which is slow: %s", ", ".join(slow))
+    return backend, slow
 
 
 def needed_kernels(header: Header, config: Config, kv_types: tuple[str, str]) -> list[Kernel]:
@@ -45,17 +47,8 @@ def _formats(header: Header, config: Config) -> list[Format]:
     return sorted({tensor.format for tensor in matrices}, key=lambda format: format.name)
 
 
-def is_matrix(name: str) -> bool:
-    return name.endswith(".weight") and not name.endswith(("norm.weight", "conv1d.weight", "rope_freqs.weight"))
-
-
 def _describe(kernel: Kernel, backend: Backend) -> str:
     if kernel.operation not in _OTHER_PREFILLS or kernel.details == ("F32",):
         return "one Pallas kernel for decoding and prefill"
     prefill = "the tensor-core kernel" if backend.runs(kernel.for_prefill) else _OTHER_PREFILLS[kernel.operation]
     return f"the few-row Pallas kernel for decoding, and {prefill} for prefill"
-
-
-def _warn(slow: list[str]) -> None:
-    if slow:
-        log.warning("%s: through the plain-JAX reference, which is slow", ", ".join(slow))

@@ -30,7 +30,12 @@ class Model:
     tokenizer: Tokenizer = field(repr=False)
     header: Header = field(repr=False)
     backend: Backend
-    skips_padding: bool  # if not, XLA computes some of a prefill, and its padding too
+    fallbacks: list[str]  # the operations that run through the reference
+
+    @property
+    def skips_padding(self) -> bool:
+        """XLA, unlike the kernels, computes every row of its bucket."""
+        return not self.fallbacks and (not self.backend.target or self.backend.target.tensor_cores)
 
     def apply(self, params: Params, token_ids: Any) -> jax.Array:
         """token_ids [T] -> logits [T, V], with keys and values in F32. It works under `jax.jit` and `jax.vmap`."""
@@ -46,8 +51,8 @@ class Model:
 
 def load_model(header: Header, options: ModelOptions, kv_types: tuple[str, str] = ("f32", "f32")) -> Model:
     config = config_of(header)
-    backend, skips_padding = choose_kernels(header, config, kv_types, choose_backend(options.threads))
+    backend, fallbacks = choose_kernels(header, config, kv_types, choose_backend(options.threads))
     source = Source(header, config, backend)
     params = ARCHITECTURES[config.architecture].load_params(source, options)
     source.finish(params)
-    return Model(config, params, Tokenizer(header), header, backend, skips_padding)
+    return Model(config, params, Tokenizer(header), header, backend, fallbacks)

@@ -11,6 +11,7 @@ from jinfer.models.config import Config, trunk_tensors
 from jinfer.ops.backend import Backend
 from jinfer.ops.matrix import Dense, Matrix, Norm, place_matrix
 from jinfer.weights.decode import DECODERS, dequantize
+from jinfer.weights.formats import Format
 from jinfer.weights.header import Header, Tensor
 from jinfer.weights.mapping import MappedFiles
 
@@ -33,7 +34,10 @@ class Source:
         start = rows.start * row_bytes
         offset = (tensor.offset + start) % _ALIGNMENT if self._backend.has_kernels(tensor.format) else 0
         data = self._files.view(tensor, start - offset, offset + len(rows) * row_bytes)
-        matrix = place_matrix(data, tensor.format, (len(rows), columns), self._backend, offset)
+        return self.place(data, tensor.format, (len(rows), columns), offset)
+
+    def place(self, data: np.ndarray, format: Format, shape: tuple[int, int], offset: int) -> Matrix:
+        matrix = place_matrix(data, format, shape, self._backend, offset)
         if not self._backend.native:  # it has been copied
             jax.block_until_ready(matrix)
             self._files.release()

@@ -44,7 +44,9 @@ class Backend:
 
     def runs(self, kernel: Kernel) -> bool:
         """Whether this Pallas kernel is in use."""
-        return self.target is not None and exists(kernel, self.target) and (self.proven is None or kernel in self.proven)
+        return (
+            self.target is not None and exists(kernel, self.target) and (self.proven is None or kernel in self.proven)
+        )
 
 
 def choose_backend(threads: int = -1) -> Backend:
@@ -64,6 +66,7 @@ def choose_backend(threads: int = -1) -> Backend:
     return Backend(wanted or available[0], threads, target)
 
 
+@functools.cache
 def target_of(device: Any) -> Target | None:
     """What the Pallas kernels are built for on an accelerator. If they cannot run there, the log says why."""
     capability = str(getattr(device, "compute_capability", ""))  # such as 8.6, or gfx1100 on AMD's cards

@@ -47,7 +47,9 @@ def delta_net(
     if (target := batch.rows.backend.target) and batch.rows.backend.runs(delta(size, len(rule.convolution))):
         from pallas_kernels import delta as kernels
 
-        plain = kernels.Rule(rule.convolution, rule.decay, rule.alpha_bias, rule.norm.weight, rule.norm.epsilon, rule.key_heads)
+        plain = kernels.Rule(
+            rule.convolution, rule.decay, rule.alpha_bias, rule.norm.weight, rule.norm.epsilon, rule.key_heads
+        )
         inputs, stored = [mixed, gate, beta, alpha], [states.windows, states.matrices]
         out, stored = kernels.delta_net(inputs, plain, stored, batch.spans, batch.places(), target)
         return out, States(*stored)

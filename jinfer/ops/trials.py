@@ -90,12 +90,16 @@ def _attention(random: _Random, batch: Batch, size: str, group: str, *types: Any
     def twice(qkv: Any, norms: Any, rotation: Rotation, pool: Any, batch: Batch) -> list[jax.Array]:
         """The plain queries are the gated ones' first half."""
         gated, _ = attend(*qkv, norms, rotation, pool, batch, True)  # type: ignore[call-arg]
-        plain, _ = attend(qkv[0][:, : gated.shape[1]], *qkv[1:], (Norm(), Norm()), rotation.replace(interleaved=True), pool, batch)  # type: ignore[call-arg]
+        plain, _ = attend(
+            qkv[0][:, : gated.shape[1]], *qkv[1:], (Norm(), Norm()), rotation.replace(interleaved=True), pool, batch
+        )  # type: ignore[call-arg]
         return [gated, plain]
 
     head = int(size)
     pool = pool_shapes(len(_COUNTS) * _PAGES, 2, head, types)
-    pool = jax.tree_util.tree_map_with_path(lambda path, x: random.filled(x) / x.dtype.type(32) if "scales" in str(path) else random.filled(x), pool)
+    pool = jax.tree_util.tree_map_with_path(
+        lambda path, x: random.filled(x) / x.dtype.type(32) if "scales" in str(path) else random.filled(x), pool
+    )
     qkv, angles = [random(_ROWS, heads * head) for heads in (4 * int(group), 2, 2)], 3 * random(_ROWS, head // 4)
     rotation = Rotation(jax.device_put(np.stack([np.cos(angles), np.sin(angles)], axis=1)), False)
     return twice, (qkv, (random.norm(head), random.norm(head)), rotation, pool, batch)

@@ -7,6 +7,10 @@ from pathlib import Path
 import jax
 import psutil
 
+from jinfer.ops.backend import target_of
+from jinfer.placement.cuda import allocate_on_demand, free_bytes
+from pallas_kernels.target import Target
+
 # For each version of control groups: where memory's tree is, the file with a limit, and the count of private memory.
 _CONTROL_GROUPS = {"": ("", "memory.max", "anon"), "memory": ("memory", "memory.limit_in_bytes", "total_rss")}
 
@@ -17,14 +21,15 @@ class Device:
     is_host: bool
     free_bytes: int
     free_host_bytes: int
+    target: Target | None = None  # of the Pallas kernels, if they run on it
 
 
 def default_device() -> Device:
+    allocate_on_demand()
     device, host = jax.local_devices()[0], min([psutil.virtual_memory().available, *room_in_control_groups()])
     if device.platform == "cpu":
         return Device("CPU", True, host, host)
-    stats = device.memory_stats()
-    return Device(device.device_kind, False, stats["bytes_limit"] - stats["bytes_in_use"], host)
+    return Device(device.device_kind, False, free_bytes(device), host, target_of(device))
 
 
 def room_in_control_groups(root: Path = Path("/")) -> Iterator[int]:

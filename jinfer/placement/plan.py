@@ -8,13 +8,14 @@ import jax
 
 from jinfer.errors import RequestError
 from jinfer.models.architectures import config_of
-from jinfer.models.config import Config, trunk_tensors
+from jinfer.models.config import Config, is_matrix, trunk_tensors
 from jinfer.models.decoder import Cache, cache_shapes
+from jinfer.ops.gpu.catalogue import exists, matmul
 from jinfer.ops.pool import pages_for
 from jinfer.options.declare import MAX_CONTEXT
 from jinfer.options.engine import EngineOptions
 from jinfer.placement.devices import Device
-from jinfer.weights.header import Header
+from jinfer.weights.header import Header, Tensor
 
 MIB = 1 << 20
 ENOUGH_SNAPSHOTS = 8  # for one conversation, and a side request between its turns
@@ -88,7 +89,7 @@ def make_plan(header: Header, device: Device, options: EngineOptions) -> Plan:
         kv_types=types,
         snapshots=0,
         snapshot_step=options.checkpoint_min_step,
-        weight_bytes=sum(tensor.nbytes for tensor in trunk_tensors(header, config)),
+        weight_bytes=sum(_held_bytes(tensor, device) for tensor in trunk_tensors(header, config)),
         page_bytes=_bytes(one.pools),
         state_bytes=_bytes(one.states),
         cache_ram_bytes=max(0, options.cache_ram or 0) * MIB,
@@ -120,6 +121,14 @@ def make_plan(header: Header, device: Device, options: EngineOptions) -> Plan:
     return plan
 
 
+def _held_bytes(tensor: Tensor, device: Device) -> int:
+    if device.target and is_matrix(tensor.name) and exists(matmul(tensor.format), device.target):
+        from pallas_kernels.tiling import tiled_shape
+
+        return math.prod(tiled_shape(tensor.format.name, math.prod(tensor.shape[:-1]), tensor.shape[-1]))
+    return tensor.nbytes
+
+
 def _need(plan: Plan) -> int:
     return sum(plan.parts.values())
 
@@ -136,4 +145,8 @@ def _working_bytes(plan: Plan) -> int:
     widths += [c.experts.used * 2 * (c.width + c.experts.width) + c.experts.count] if c.experts else []
     activations = plan.step_tokens * (4 * c.width + 2 * max(widths))
     sampling = (LOGIT_ROWS + 5 * plan.parallel) * c.vocab_size + 2 * plan.parallel * plan.context
-    return 4 * (activations + sampling)
+    scratch = 0
+    if target := plan.device.target:  # attention's parts, and without tensor cores one matrix in F16
+        scratch = plan.parallel * target.attention_warps * 8 * (c.head_size + 2)
+        scratch += 0 if target.tensor_cores else c.width * max(widths[:2]) // 2
+    return 4 * (activations + sampling + scratch)

@@ -15,9 +15,10 @@ import numpy as np
 from pallas_kernels.attention.output import UNSEEN, write_four
 from pallas_kernels.attention.pages import BLOCK, PAGE, Pages
 from pallas_kernels.target import Target
-from pallas_kernels.threads import WARP, WARPS, Ref, across, launch, load, load_floats, loop, split, store, warp, when
-from pallas_kernels.threads.arithmetic import dot, exp2, fma, total
-from pallas_kernels.threads.control import shuffle
+from pallas_kernels.threads.arithmetic import dot, exp2, fma, larger, total
+from pallas_kernels.threads.control import WARP, WARPS, across, loop, shuffle, split, warp, when
+from pallas_kernels.threads.launch import launch
+from pallas_kernels.threads.memory import Ref, load, load_floats, store
 
 _MOST_HEADS = 8  # of a warp, whose registers hold 16 sums for each
 
@@ -53,15 +54,19 @@ def attend_few(
             sheet = load(tables, sequence * tables.shape[1] + page)[0] * kv_heads + split(team, teams // kv_heads)[0]
             last = position - page * PAGE
 
-            def add_keys(dimension: jax.Array, scores: Any) -> Any:
-                k = list(zip(*map(keys.floats, keys.keys(sheet, dimension, octet, 8)), strict=True))
-                quad = first_head * (size // 4) + (dimension >> 2)
-                q = [load_floats(queries, quad, 4, skip=h * size // 4) for h in range(together)]
+            def add_keys(start: jax.Array, scores: Any) -> Any:
+                dimensions = [start + 4 * slice, start + 4 * slice + BLOCK]
+                runs = [run for dimension in dimensions for run in keys.keys(sheet, dimension, octet, 8)]
+                k, quad = list(zip(*map(keys.floats, runs), strict=True)), (first_head * size + dimensions[0]) >> 2
+                q = [
+                    [x for i in (0, BLOCK) for x in load_floats(queries, quad, 4, (h * size + i) // 4)]
+                    for h in range(together)
+                ]
                 return [[dot(q[h], k[i], scores[h][i]) for i in range(8)] for h in range(together)]
 
             def soften(scores: Any, top: jax.Array, mass: jax.Array, sums: Any) -> Any:
                 scores = [jnp.where(seen[i], across(operator.add, x, 8, 4), UNSEEN) for i, x in enumerate(scores)]
-                new_top = across(jnp.maximum, functools.reduce(jnp.maximum, scores, top), 4)
+                new_top = across(larger, functools.reduce(larger, scores, top), 4)
                 weights, decay = [exp2(score - new_top) for score in scores], exp2(top - new_top)
                 return weights, new_top, fma(mass, decay, total(weights)), [x * decay for x in sums]
 
@@ -73,7 +78,7 @@ def attend_few(
                 p = [[shuffle(weight, eight) for weight in own] for own in weights]
                 return [[dot(p[h], v[i], sums[h][i]) for i in range(width)] for h in range(together)]
 
-            scores = loop(4 * slice, size, BLOCK, add_keys, [[np.float32(0)] * 8] * together)
+            scores = loop(0, size, 2 * BLOCK, add_keys, [[np.float32(0)] * 8] * together)
             seen = [8 * octet + i <= last for i in range(8)]
             weights, tops, masses, sums = map(list, zip(*map(soften, scores, *state), strict=True))
             return tops, masses, loop(0, 4, 1, add_values, sums)
@@ -102,9 +107,9 @@ def attend_few(
                 return [fma(weight, x, before) for x, before in zip(found, state, strict=True)]
 
             def raise_top(place: jax.Array, top: jax.Array) -> jax.Array:
-                return jnp.maximum(top, load_floats(masses, 2 * place)[0])
+                return larger(top, load_floats(masses, 2 * place)[0])
 
-            top = across(jnp.maximum, loop(head * parts + lane, end, WARP, raise_top, np.float32(UNSEEN)))
+            top = across(larger, loop(head * parts + lane, end, WARP, raise_top, np.float32(UNSEEN)))
             state = loop(head * parts + slice, end, 8, add_part, [np.float32(0)] * 5)
             mass, *four = (across(operator.add, x, 8, 4) for x in state)
             when(slice == 0)(lambda: write_four(out, gates, size, head, quad, [x / mass for x in four]))

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import jax
 
-from pallas_kernels.threads import Ref, load_floats, store
 from pallas_kernels.threads.arithmetic import sigmoid
+from pallas_kernels.threads.memory import Ref, load_floats, store
 
 UNSEEN = -1e30  # the score of what a token may not see; an infinity would give NaN in a difference
 

@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.threads import WARP, across, load, split, store, when
-from pallas_kernels.threads.arithmetic import byte_value, narrow, nearest, pair, permute, widen
-from pallas_kernels.threads.control import shuffle, swap
+from pallas_kernels.threads.arithmetic import byte_value, narrow, nearest, pair, peak, permute, widen
+from pallas_kernels.threads.control import WARP, across, shuffle, split, swap, when
 from pallas_kernels.threads.instruction import as_float, word
+from pallas_kernels.threads.memory import load, store
 
 PAGE = 32  # tokens
 BLOCK = 32  # numbers of a token that share a scale
@@ -74,11 +74,11 @@ class Pages:
         if self.scales is None:
             put(self.data, self._element, narrow(value, self.type) if self._halves else value)
             return
-        lane, peak = dimension & (BLOCK - 1), across(jnp.maximum, jnp.abs(value))
+        lane, largest = dimension & (BLOCK - 1), peak([value], WARP)
         if self.type == "q8_0":
-            scale = peak / 127
+            scale = largest / 127
         else:
-            scale = shuffle(value, across(jnp.minimum, jnp.where(jnp.abs(value) < peak, WARP - 1, lane))) / -8
+            scale = shuffle(value, across(jnp.minimum, jnp.where(jnp.abs(value) < largest, WARP - 1, lane))) / -8
         code = nearest(value * jnp.where(jnp.abs(scale) > 1e-30, 1 / scale, 0))
         when(lane == 0)(lambda: put(self.scales, self._block, narrow(scale)))
         if self.type == "q8_0":

@@ -10,8 +10,10 @@ import jax.numpy as jnp
 
 from pallas_kernels.attention.pages import PAGE, Pages
 from pallas_kernels.target import Target
-from pallas_kernels.threads import WARP, WARPS, Ref, across, launch, load, load_floats, loop, split, store, warp, when
 from pallas_kernels.threads.arithmetic import dot
+from pallas_kernels.threads.control import WARP, WARPS, across, loop, split, warp, when
+from pallas_kernels.threads.launch import launch
+from pallas_kernels.threads.memory import Ref, load, load_floats, store
 
 
 @functools.partial(jax.jit, static_argnames=("heads", "epsilons", "interleaved", "target"))
@@ -34,7 +36,9 @@ def store_rows(
     """
     rows, pairs, size, kv_heads = len(places), angles.shape[2], pools[0].size, pools[0].heads
 
-    def store_keys_and_values(qkv: Any, norms: Any, angles: Ref, places: Ref, tables: Ref, out: Ref, pools: Any) -> None:
+    def store_keys_and_values(
+        qkv: Any, norms: Any, angles: Ref, places: Ref, tables: Ref, out: Ref, pools: Any
+    ) -> None:
         index, lane = warp()
         row, head = split(index, heads + 2 * kv_heads)
         sequence, position = load(places, jnp.minimum(row, rows - 1), 8)
@@ -54,10 +58,13 @@ def store_rows(
                 turning = jnp.minimum(dimension, 2 * pairs - 1)
                 second, pair = split(turning, 2)[::-1] if interleaved else split(turning, pairs)
                 cos, sin = (load_floats(angles, row * 2 * pairs + pair, skip=i)[0] for i in (0, pairs))
-                value, other = normalised(dimension), normalised(turning + (1 - 2 * second) * (1 if interleaved else pairs))
+                value, other = (
+                    normalised(dimension),
+                    normalised(turning + (1 - 2 * second) * (1 if interleaved else pairs)),
+                )
                 return jnp.where(dimension == turning, dot([value, other], [cos, jnp.where(second, sin, -sin)]), value)
 
-            loop(lane, size, WARP, lambda d, _: write(d, (rotated if which < 2 else normalised)(d)), None)
+            loop(0, size, WARP, lambda d, _: write(d + lane, (rotated if which < 2 else normalised)(d + lane)), None)
 
         def write_query(dimension: jax.Array, value: jax.Array) -> None:
             store(out, (row * heads + head) * size + dimension, [value * (size**-0.5 / math.log(2))])

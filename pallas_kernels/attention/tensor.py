@@ -16,9 +16,10 @@ from pallas_kernels.attention.output import UNSEEN, write_four
 from pallas_kernels.attention.pages import PAGE, Pages
 from pallas_kernels.jobs import cut, own_job
 from pallas_kernels.target import Target
-from pallas_kernels.threads import THREADS, WARP, WARPS, Ref, across, launch, load, load_floats, loop, split, store
-from pallas_kernels.threads import thread, when
-from pallas_kernels.threads.arithmetic import exp2, fma, mma, pair, total
+from pallas_kernels.threads.arithmetic import exp2, fma, larger, mma, pair, total
+from pallas_kernels.threads.control import THREADS, WARPS, across, loop, own_warp, rolled, split, thread, when
+from pallas_kernels.threads.launch import launch
+from pallas_kernels.threads.memory import Ref, load, load_floats, store
 
 
 @functools.partial(jax.jit, static_argnames="target")
@@ -34,14 +35,15 @@ def attend_tensor(
 ) -> jax.Array:
     """For each sequence's rows from `firsts` up to `ends` -> [T, heads * size], undefined in the other rows."""
     (length, heads, size), kv_heads = queries.shape, pools[0].heads
-    group = heads // kv_heads
+    # The loads that overlap: steps of 16 dimensions of keys, and dimensions of values. F32 takes twice the registers.
+    group, steps, reach = heads // kv_heads, 2 if pools[0].type == "f32" else 4, 128 if pools[1].type == "f32" else 256
     jobs = cut(firsts * group, ends * group, 16 * WARPS, length * group // (16 * WARPS) + len(firsts))
 
     def attend_tensor_cores(
         queries: Ref, gates: Ref, places: Ref, jobs: Ref, tables: Ref, pools: Any, out: Ref, staged: Ref
     ) -> None:
         (kv_head, sequence, first, end), me, (keys, values) = own_job(jobs), thread(), pools
-        warp, lane = split(me, WARP)
+        warp, lane = own_warp()
         (g, t), first = split(lane, 4), first + 16 * warp
 
         def stage_queries(step: jax.Array, own_heads: list[jax.Array]) -> list[jax.Array]:
@@ -54,9 +56,12 @@ def attend_tensor(
             sheet = load(tables, sequence * tables.shape[1] + page)[0] * kv_heads + kv_head
 
             def add_keys(start: jax.Array, scores: Any) -> Any:
-                for step in (start, start + 1):
+                for step in (start + i for i in range(steps)):
                     k = keys.keys(sheet, 16 * step + 4 * t, g, 4)
-                    q, pairs = load(staged, step * THREADS + me, 16), zip(keys.pairs(*k[:2]), keys.pairs(*k[2:]), strict=True)
+                    q, pairs = (
+                        load(staged, step * THREADS + me, 16),
+                        zip(keys.pairs(*k[:2]), keys.pairs(*k[2:]), strict=True),
+                    )
                     scores = [mma(c, q, b, keys.operand) for c, b in zip(scores, pairs, strict=True)]
                 return scores
 
@@ -64,21 +69,28 @@ def attend_tensor(
                 """The lane has the scores of tokens 8t to 8t + 7."""
                 last = positions[r] - page * PAGE - 8 * t
                 own = [jnp.where(i <= last, scores[i % 4][2 * r + i // 4], UNSEEN) for i in range(8)]
-                new_top = across(jnp.maximum, functools.reduce(jnp.maximum, own, top), 4)
+                new_top = across(larger, functools.reduce(larger, own, top), 4)
                 weights, decay = [exp2(score - new_top) for score in own], exp2(top - new_top)
                 return weights, decay, new_top, fma(mass, decay, total(weights))
 
-            scores = loop(0, size // 16, 2, add_keys, [[np.float32(0)] * 4] * 4)
+            scores = loop(0, rolled(size // 16, first), steps, add_keys, [[np.float32(0)] * 4] * 4)
             weights, decays, tops, masses = map(list, zip(*map(soften, range(2), *state[:2]), strict=True))
             sums = [[x * decays[i // 2] for i, x in enumerate(c)] for c in state[2]]
-            for four in (0, 4):
-                p = [pair(*own[four + i : four + i + 2], values.operand) for i in (0, 2) for own in weights]
+            p = [pair(*own[i : i + 2], values.operand) for i in range(0, 8, 2) for own in weights]
+
+            def add_values(starts: range, four: jax.Array, sums: list[Any]) -> list[Any]:
                 # Past the last token a page holds anything, and zero times NaN is not zero.
                 tokens = [jnp.minimum(8 * t + four + i, positions[2] - page * PAGE) for i in range(4)]
-                for start in range(0, size, 64):
+                a, sums = [jnp.where(four == 0, p[i], p[4 + i]) for i in range(4)], list(sums)
+                for start in starts:
                     v = [values.values(sheet, token, start + 8 * g, 8) for token in tokens]
                     for i, b in enumerate(zip(values.pairs(*v[:2]), values.pairs(*v[2:]), strict=True), start // 8):
-                        sums[i] = mma(sums[i], p, b, values.operand)
+                        sums[i] = mma(sums[i], a, b, values.operand)
+                return sums
+
+            for start in range(0, size, reach):
+                starts = range(start, min(start + reach, size), 64)
+                sums = loop(0, rolled(8, first), 4, functools.partial(add_values, starts), sums)
             return tops, masses, sums
 
         def write(r: int, head: jax.Array, inverse: jax.Array, sums: Any) -> None:
@@ -94,9 +106,16 @@ def attend_tensor(
             own_heads = [row * heads + kv_head * group + head for row, head in own[:2]]
             loop(0, size // 16, 1, stage_queries, own_heads)
             start = [np.float32(UNSEEN)] * 2, [np.float32(0)] * 2, [[np.float32(0)] * 4] * (size // 8)
-            _, masses, sums = loop(0, split(positions[2], PAGE)[0] + 1, 1, functools.partial(add_page, positions), start)
+            _, masses, sums = loop(
+                0, split(positions[2], PAGE)[0] + 1, 1, functools.partial(add_page, positions), start
+            )
             for r, (head, mass) in enumerate(zip(own_heads, masses, strict=True)):
-                when(first + g + 8 * r < end)(functools.partial(write, r, head, 1 / across(operator.add, mass, 4), sums))
+                when(first + g + 8 * r < end)(
+                    functools.partial(write, r, head, 1 / across(operator.add, mass, 4), sums)
+                )
 
-    out, inputs = jax.ShapeDtypeStruct((length, heads * size), jnp.float32), [queries, gates, places, jobs, tables, pools]
+    out, inputs = (
+        jax.ShapeDtypeStruct((length, heads * size), jnp.float32),
+        [queries, gates, places, jobs, tables, pools],
+    )
     return launch(attend_tensor_cores, len(jobs) * kv_heads, inputs, [out], target, shared=size // 4 * THREADS)[0]

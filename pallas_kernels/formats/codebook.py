@@ -11,9 +11,9 @@ from gguf import quants
 
 from pallas_kernels.formats.format import BLOCK, Codes, Fields, Format, cut, packed, unpacked
 from pallas_kernels.formats.linear import Read, Scales, signed_groups, two_scales
-from pallas_kernels.threads import load
-from pallas_kernels.threads.arithmetic import permute
+from pallas_kernels.threads.arithmetic import count_ones, permute
 from pallas_kernels.threads.instruction import as_float, word
+from pallas_kernels.threads.memory import load
 
 _ONES = 0x01010101
 
@@ -80,7 +80,7 @@ def _signed(f: Fields, indices: list[jax.Array], signs: list[jax.Array], scales:
 
 def _with_parity(seven: jax.Array) -> jax.Array:
     """The eighth sign makes the number of negative weights even."""
-    return seven | jax.lax.population_count(seven) << 7
+    return seven | count_ones(seven) << 7
 
 
 def _odd(f: Fields, share: float, name: str, places: Sequence[int], bits: int = 4) -> list[jax.Array]:

@@ -69,7 +69,9 @@ def _q4_k_or_q5_k(blocks: jax.Array) -> Any:
     codes = unpacked(rest[:, -128:], 4, 32)
     if rest.shape[1] > 128:
         codes |= unpacked(rest[:, :32], 1, 32) << 4
-    groups, floors = (jnp.hstack([x & 63, late | x >> 6 << 4]) for x, late in [(groups, nibbles & 15), (floors, nibbles >> 4)])
+    groups, floors = (
+        jnp.hstack([x & 63, late | x >> 6 << 4]) for x, late in [(groups, nibbles & 15), (floors, nibbles >> 4)]
+    )
     return codes, {"groups": groups, "floors": floors, BLOCK: scales}
 
 
@@ -99,7 +101,9 @@ def _nibble_groups(f: Fields) -> Any:
 
 
 def _byte_groups(f: Fields) -> Any:
-    return tuple([f.half(BLOCK, j) * f.number(x, 8 * i, 8) for i in range(2)] for j, x in enumerate(("groups", "floors")))
+    return tuple(
+        [f.half(BLOCK, j) * f.number(x, 8 * i, 8) for i in range(2)] for j, x in enumerate(("groups", "floors"))
+    )
 
 
 LINEAR = {

@@ -1,5 +1,7 @@
 """The instructions that JAX has no name for. A word holds four bytes or two 16-bit floats, the first one lowest."""
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.threads.instruction import Instruction, as_float, word
+from pallas_kernels.threads.control import across
+from pallas_kernels.threads.instruction import Instruction, as_float, as_word, word
 
 _HALVES = {"f16": np.float16, "bf16": jnp.bfloat16}
 
@@ -34,6 +37,10 @@ def _permute(low: np.ndarray, high: np.ndarray, selector: np.ndarray) -> np.ndar
 # Rounded once, where the compiler might or might not fuse a * b + c.
 fma = _one("fma.rn.f32 $0, $1, $2, $3;", np.float32, lambda a, b, c: a.astype(np.float64) * b + c)
 exp2 = _one("ex2.approx.ftz.f32 $0, $1;", np.float32, np.exp2)
+_reciprocal = _one("rcp.approx.ftz.f32 $0, $1;", np.float32, np.reciprocal)
+# Unlike JAX's maximum, which needs sm_80, this ignores a NaN.
+larger = _one("max.f32 $0, $1, $2;", np.float32, np.fmax)
+count_ones = _one("popc.b32 $0, $1;", np.int32, lambda x: np.bitwise_count(x.view(np.uint32)))
 nearest = _one("cvt.rni.s32.f32 $0, $1;", np.int32, lambda x: np.rint(np.nan_to_num(x)))
 # Unsigned bytes, signed bytes, and a sum that their products are added to.
 dot_bytes = _one(
@@ -76,7 +83,7 @@ def narrow(value: jax.Array, type: str = "f16") -> jax.Array:
     """The nearest 16-bit float, in the low half of a word."""
     if type == "f16":
         return _to_half(value)
-    bits = jax.lax.bitcast_convert_type(value, jnp.int32)
+    bits = as_word(value)
     return jax.lax.select(value == value, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 & 0xFFFF, np.int32(0x7FC0))
 
 
@@ -108,8 +115,14 @@ def mma(c: Sequence[jax.Array], a: Sequence[jax.Array], b: Sequence[jax.Array], 
     return list(Instruction(ptx, (np.float32,) * 4, meaning, collective=True).apply(*a, *b, *c))
 
 
+def peak(values: Sequence[jax.Array], lanes: int = 1) -> jax.Array:
+    """The largest magnitude among these values of so many lanes. Compared as bits, a NaN is the largest of all."""
+    own = functools.reduce(jnp.maximum, (as_word(value) & 0x7FFFFFFF for value in values))
+    return as_float(across(jnp.maximum, own, lanes))
+
+
 def sigmoid(x: jax.Array) -> jax.Array:
-    return 1 / (1 + jnp.exp(-x))
+    return _reciprocal(1 + exp2(x * -math.log2(math.e)))
 
 
 def total(values: Sequence[jax.Array]) -> jax.Array:

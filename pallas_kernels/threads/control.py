@@ -25,9 +25,16 @@ def block() -> jax.Array:
     return BLOCK.apply()[0]
 
 
+def own_warp() -> tuple[jax.Array, jax.Array]:
+    """The warp's index in its block, and the thread's lane. The shuffle tells ptxas that all lanes agree."""
+    index, lane = split(thread(), WARP)
+    return shuffle(index, np.int32(0)), lane
+
+
 def warp() -> tuple[jax.Array, jax.Array]:
-    """The index of the thread's warp among all, and its lane."""
-    return split(block() * THREADS + thread(), WARP)
+    """The warp's index among all, and the thread's lane."""
+    index, lane = own_warp()
+    return block() * WARPS + index, lane
 
 
 def split(index: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
@@ -41,6 +48,14 @@ def loop(start: Any, stop: Any, step: Any, body: Callable[[jax.Array, Carry], Ca
     """`carry = body(i, carry) for i in range(start, stop, step)`, whose bounds may differ between threads."""
     first = np.int32(start) if isinstance(start, int) else start
     return lax.while_loop(lambda s: s[0] < stop, lambda s: (s[0] + step, body(*s)), (first, carry))[1]
+
+
+def rolled(stop: int, natural: jax.Array) -> jax.Array:
+    """`stop`, hidden from the compiler by any number from memory that is not negative, so that a loop stays one.
+
+    In long straight code ptxas starts loads so early that registers run out.
+    """
+    return stop + (natural >> 31)
 
 
 def when(condition: jax.Array) -> Callable[[Callable[[], None]], None]:

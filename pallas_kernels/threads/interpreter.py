@@ -4,6 +4,7 @@ Pallas's own interpreter takes the 128 threads of a block as one and the blocks 
 these kernels nor see a race in them.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,14 +23,17 @@ def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
-    **{name: getattr(np, name) for name in ("add", "abs", "exp", "log")},
-    **dict(sub=np.subtract, mul=np.multiply, div=_divide, rem=np.fmod, neg=np.negative, max=np.maximum, min=np.minimum),
-    **dict(eq=np.equal, ne=np.not_equal, lt=np.less, le=np.less_equal, gt=np.greater, ge=np.greater_equal),
-    **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor},
-    **dict(shift_left=np.left_shift, shift_right_arithmetic=np.right_shift),
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "eq", "ne", "lt", "le", "gt", "ge")},
+    **{name: getattr(np, name) for name in ("abs", "exp", "log")},
+    **{name: getattr(np, f"bitwise_{name}") for name in ("and", "or", "xor")},
+    "div": _divide,
+    "rem": np.fmod,
+    "max": np.maximum,
+    "min": np.minimum,
+    "shift_left": np.left_shift,
+    "shift_right_arithmetic": np.right_shift,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "select_n": lambda which, no, yes: np.where(which, yes, no),
-    "population_count": lambda x: np.bitwise_count(x.view(np.uint32)),
     "convert_element_type": lambda x: x,
 }
 
@@ -119,7 +123,7 @@ class _Machine:
                 buffer.synchronise(active[::THREADS])
             return []
         results = instruction.meaning(*(np.broadcast_to(x, active.shape) for x in operands))
-        return results if len(instruction.results) > 1 else [results]
+        return [results] if len(instruction.results) == 1 else results
 
     def _access(self, access: Access, buffer: Buffer, operands: list[Any], active: np.ndarray) -> Sequence[Any]:
         threads = self._threads[active]

@@ -17,7 +17,12 @@ _PARAMS = plgpu.CompilerParams(
 
 
 def launch(
-    body: Callable[..., None], blocks: int, inputs: Sequence[Any], outputs: Sequence[Any], target: Target, shared: int = 0
+    body: Callable[..., None],
+    blocks: int,
+    inputs: Sequence[Any],
+    outputs: Sequence[Any],
+    target: Target,
+    shared: int = 0,
 ) -> list[Any]:
     """Runs `body(*inputs, *outputs)`, with a last argument of `shared` words of shared memory if there are any.
 

@@ -25,7 +25,9 @@ def attend_paged(
     assert target
     pools = [Pages(side.data, side.scales, side.type, size) for side in (pool.keys, pool.values)]
     weights, epsilons = [norm.weight for norm in norms], tuple(norm.epsilon for norm in norms)
-    queries, pools = store_rows(qkv, weights, rotation.table, places, tables, pools, heads, epsilons, rotation.interleaved, target)
+    queries, pools = store_rows(
+        qkv, weights, rotation.table, places, tables, pools, heads, epsilons, rotation.interleaved, target
+    )
 
     count, most = rows.decoders(len(places))
     decodes = jnp.arange(len(places))[:, None] < count
@@ -36,5 +38,7 @@ def attend_paged(
         out = attend_tensor(queries, gates, places, firsts, ends, tables, pools, target)
     else:  # there are rows enough to fill the card, so no context is split
         out = attend_few(queries, gates, jnp.where(decodes, -1, places), tables, pools, None, 1, target)
-    out = attend_few(queries, gates, jnp.where(decodes, places, -1)[:most], tables, pools, out, target.attention_warps, target)
+    out = attend_few(
+        queries, gates, jnp.where(decodes, places, -1)[:most], tables, pools, out, target.attention_warps, target
+    )
     return out, Pool(*(Paged(side.data, side.scales, side.type) for side in pools), size)

@@ -66,7 +66,9 @@ class Products:
             return cut(rows.firsts, rows.ends, tokens, -(-length // tokens) + min(length, jnp.size(rows.ends)) - 1)
 
         if self.backend.runs(Kernel("matmul", (matrix.format,)).for_prefill):
-            return matmul_tensor(matrix, self._form("fragments", False), jobs(rows.tokens), epilogue, rows.tokens, target)
+            return matmul_tensor(
+                matrix, self._form("fragments", False), jobs(rows.tokens), epilogue, rows.tokens, target
+            )
         if matrix.stride or matrix.format == "F32":
             tokens = target.few_tokens
             return matmul_few(matrix, self._form(form, False), jobs(tokens), epilogue, None, tokens, length, target)
@@ -83,7 +85,9 @@ class Products:
         if (form, decoding) not in self._forms:
             wanted = (jnp.arange(len(self.sources)) < self.decoding.count) == decoding
             sources = jnp.where(wanted, self.sources, -1)[: self.decoding.most if decoding else None]
-            self._forms[form, decoding] = prepare(self.x, self.norm.weight, self.norm.epsilon, sources, form, self.backend.target)
+            self._forms[form, decoding] = prepare(
+                self.x, self.norm.weight, self.norm.epsilon, sources, form, self.backend.target
+            )
         return self._forms[form, decoding]
 
 

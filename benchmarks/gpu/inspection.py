@@ -1,0 +1,80 @@
+"""Reads what the compilers made."""
+
+import contextlib
+import ctypes
+import math
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+
+from benchmarks.gpu.cards import CARDS
+from jinfer.ops.gpu.isolation import Result
+
+
+def require(condition: bool, complaint: str) -> None:
+    if not condition:
+        raise AssertionError(complaint)
+
+
+@contextlib.contextmanager
+def captured_output() -> Iterator[Callable[[], str]]:
+    """Mosaic prints its reports, partly from C++. Given a folder instead, it would dump every pass, which is slow."""
+    with tempfile.TemporaryFile("a+") as file:
+
+        def read() -> str:
+            sys.stdout.flush()
+            ctypes.CDLL(None).fflush(None)
+            file.seek(0)
+            return file.read()
+
+        before = os.dup(1)
+        os.dup2(file.fileno(), 1)
+        try:
+            yield read
+        finally:
+            read()
+            os.dup2(before, 1)
+            os.close(before)
+
+
+def inspect_kernels(output: str, architecture: str) -> Result:
+    """`output` has each kernel's shared memory, its PTX, and the report of ptxas."""
+    codes = re.findall(
+        r"^\.target (\w+?)a?$.*?\.entry (\w+)_mosaic_gpu_kernel(.*?)^}", output, re.DOTALL | re.MULTILINE
+    )
+    reports = re.findall(
+        r"properties for (\w+)_mosaic_gpu_kernel\s+(\d+) bytes stack.*\n.*Used (\d+) registers", output
+    )
+    shared = max(map(int, re.findall(r"smem_scratch_bytes=(\d+)", output)))
+    require(len(codes) == len(reports) > 0, f"there is PTX for {len(codes)} kernels, and a report for {len(reports)}")
+    require(shared < CARDS[architecture].shared_kib << 10, f"a kernel needs {shared} bytes of shared memory")
+    for name, stack, _ in reports:
+        require(stack == "0", f"{name} spills {stack} bytes")
+    for target, name, ptx in codes:
+        require(target == architecture, f"{name} was compiled for {target}")
+        if name == "matmul_few_rows":
+            inspect_few_rows(ptx)
+    return {"kernels": len(codes), "most registers": max(int(n) for *_, n in reports), "most shared KiB": shared / 1024}
+
+
+def inspect_few_rows(ptx: str) -> None:
+    """Weights are the loads that bypass the cache. A unit has at most one of each narrower size, and its block's."""
+    widths = re.findall(r"ld\.global\.nc\.L1::no_allocate\.(\S+)", ptx)
+    narrow = [width for width in widths if width != "v4.b32"]
+    require(bool(widths) and len(narrow) <= len(set(narrow)) + 1, f"the few-row matmul loads its weights as {widths}")
+    require("mma." not in ptx, "the few-row matmul uses the tensor cores")
+    # No unpacked weight reaches memory: the stores are a partial sum for each token, and the result.
+    stores = re.findall(r"\bst\.(\w+)\.(\S+)", ptx)
+    require(set(stores) == {("shared", "b32"), ("global", "b32")} and len(stores) <= 8, f"its stores are {stores}")
+
+
+def largest_made(hlo: str) -> int:
+    """The bytes of the largest array that comes from anything but a kernel or an argument."""
+    entry, sizes = hlo[hlo.index("\nENTRY") :], [0]
+    for shapes, operation in re.findall(r"^ +(?:ROOT )?\S+ = (.*?) ([a-z][\w-]*)\(", entry, re.MULTILINE):
+        if operation not in ("parameter", "get-tuple-element", "tuple", "bitcast", "custom-call", "opt-barrier"):
+            for bits, sides in re.findall(r"[a-z](\d+)\[([\d,]+)\]", shapes):
+                sizes.append(int(bits) // 8 * math.prod(map(int, sides.split(","))))
+    return max(sizes)

@@ -1,0 +1,33 @@
+"""The names of the tasks."""
+
+from jinfer.ops.gpu.catalogue import EXPERTS, Kernel, attention, delta, exists, matmul
+from jinfer.options.engine import KV_TYPES
+from jinfer.weights.formats import BY_NAME
+from pallas_kernels.attention import HEAD_SIZES
+from pallas_kernels.delta import HEAD_SIZES as DELTA_SIZES
+from pallas_kernels.formats import FORMATS
+from pallas_kernels.target import Target
+
+TINY_MODELS = ["tiny llama", "tiny qwen2", "tiny qwen3", "tiny qwen35", "tiny qwen35moe"]
+STEPS = ["27B decode Q4", "27B decode Q6", "27B decode IQ3", "27B prefill Q6"]
+TIMINGS = [
+    *(f"few {name}" for name in ("Q8_0", "Q6_K", "Q4_K", "Q5_K", "IQ4_XS", "IQ3_S")),
+    *(f"prefill {name}" for name in ("Q8_0", "Q6_K", "Q4_K")),
+    *("few Q4_K 4", "attention f16", "attention q8_0", "attention f16 512", "delta 1", "delta 512"),
+    *("experts 1", "experts 512"),
+]
+SWEEPS = [
+    *(f"few Q4_K {sizes}" for sizes in ("few_depth=2", "few_slices=8", "few_slices=4", "4 few_depth=2")),
+    *(f"prefill Q6_K {sizes}" for sizes in ("tensor_depth=1", "tensor_tokens=32", "tensor_depth=1 tensor_tokens=128")),
+    *(f"attention f16 attention_warps={warps}" for warps in (512, 2048)),
+    *(f"experts 512 expert_tokens={tokens}" for tokens in (16, 64)),
+]
+
+
+def kernels(target: Target) -> list[Kernel]:
+    """Every kernel for this card. A tensor-core form stands for both, since its trial has rows that decode too."""
+    found = [matmul(BY_NAME[name]) for name in FORMATS]
+    groups = dict(zip(HEAD_SIZES, (3, 4, 6), strict=True))
+    found += [attention(size, group, (type, type)) for size, group in groups.items() for type in KV_TYPES]
+    found += [attention(256, 8, ("f16", "f16")), *(delta(size, 4) for size in DELTA_SIZES), EXPERTS]
+    return [kernel.for_prefill if exists(kernel.for_prefill, target) else kernel for kernel in found]

@@ -1,0 +1,84 @@
+"""Whole models through `LLM`: a tiny one of each architecture against the reference, and the synthetic 27B's speed."""
+
+import os
+import tempfile
+import time
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+import jinfer
+from benchmarks import synthetic
+from jinfer.hub.convert import convert
+from jinfer.ops.gpu.isolation import Result, serve
+from jinfer.placement.devices import default_device
+from jinfer.weights.header import read_header
+from tests import tiny
+
+GREEDY = {"temperature": 0, "ignore_eos": True, "cache_prompt": False}
+
+
+def tiny_model(folder: Path, name: str, type: str = "q8_0") -> Path:
+    """Its heads are of sizes that have kernels."""
+    changes = {"head_dim": 64} | ({"linear_key_head_dim": 32, "linear_value_head_dim": 32} if "35" in name else {})
+    convert(tiny.write_checkpoint(folder, name, **changes), folder / "model.gguf", type)
+    return folder / "model.gguf"
+
+
+def check_tiny(folder: Path, name: str) -> Result:
+    path, prompt = tiny_model(folder, name), np.random.default_rng(0).integers(256, size=45).tolist()
+    with jinfer.LLM(path, ctx_size=256, ubatch_size=32) as llm:
+        if llm._engine.model.fallbacks:
+            return {"error": f"these ran on the reference: {llm._engine.model.fallbacks}"}
+        prefilled, reply = llm.logits(prompt), llm.generate(prompt, max_tokens=6, logprobs=0, **GREEDY)
+        same = same_beside_neighbours(llm, prompt, 6)
+    with mock.patch.dict(os.environ, JINFER_KERNELS="reference"), jinfer.LLM(path, ctx_size=256) as llm:
+        logits = np.asarray(llm.logits(prompt + reply.token_ids[:-1]))
+    # A near-tie between experts may fall either way, so it is the typical row that counts.
+    distance = float(np.median(np.linalg.norm(prefilled - logits[:45], axis=1) / np.linalg.norm(logits[:45], axis=1)))
+    logprobs = (logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))[range(44, 50), reply.token_ids]
+    decoded = float(np.median(np.abs(logprobs - [each.logprob for each in reply.logprobs])))
+    result = {"prefill's distance": distance, "decoding's log-probabilities": decoded, "same with neighbours": same}
+    return result if distance < 0.02 and decoded < 0.1 and same else {"error": str(result)}
+
+
+def same_beside_neighbours(llm: jinfer.LLM, prompt: list[int], count: int) -> bool:
+    """The neighbours decode beside it, and the last of them is still in its prefill."""
+    settings = {"max_tokens": count, "logprobs": 100, **GREEDY}
+    alone, beside = (
+        llm.generate(prompt, **settings),
+        llm.generate([prompt, prompt[:3], prompt[:1], prompt * 3], **settings),
+    )
+    return alone.logprobs == beside[0].logprobs
+
+
+def time_27b(folder: Path) -> Result:
+    """As many layers as fit the card. A token reads every tensor but the embedding."""
+    layers = min(64, (default_device().free_bytes - (7 << 30)) // (1500 << 20) * 4)
+    synthetic.write(path := folder / "27B.gguf", "27B", "Q6", layers)
+    size = sum(tensor.nbytes for name, tensor in read_header(path).tensors.items() if name != "token_embd.weight")
+    start, prompt = time.perf_counter(), list(range(1000, 3048))
+    with jinfer.LLM(path, ctx_size=8192, ctx_checkpoints=0) as llm:
+        ready, same = time.perf_counter() - start, same_beside_neighbours(llm, prompt[:600], 8)
+        prefill = llm.generate(prompt, max_tokens=1, **GREEDY).timings.prompt_per_second
+        decode = llm.generate(prompt[:32], max_tokens=128, **GREEDY).timings.predicted_per_second
+        fallbacks = llm._engine.model.fallbacks
+    result = {
+        "layers": layers,
+        "seconds to start": ready,
+        "prefill": prefill,
+        "decode": decode,
+        "GB/s": size * decode / 1e9,
+    }
+    result |= {"same with neighbours": same, "fallbacks": fallbacks}
+    return result if same and not fallbacks else {"error": str(result)}
+
+
+def task(name: str) -> Result:
+    with tempfile.TemporaryDirectory(dir=os.environ.get("JINFER_CACHE")) as folder:
+        return time_27b(Path(folder)) if name == "synthetic 27B" else check_tiny(Path(folder), name.split()[1])
+
+
+if __name__ == "__main__":
+    serve(task)
