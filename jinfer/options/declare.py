@@ -53,6 +53,12 @@ def _parse_switch(text: str) -> bool:
     return require(text.lower() in on + off, text.lower()) in on
 
 
+def _check_names(value: Any) -> tuple[str, ...]:
+    names = tuple(name.strip() for name in (value.split(",") if isinstance(value, str) else value) if name.strip())
+    return require(bool(names), names)
+
+
+NAMES = Kind("a comma-separated list", _check_names)
 TEXT = Kind("text or a path", lambda value: require(isinstance(os.fspath(value), str), os.fspath(value)))
 SWITCH = Kind("true or false", lambda value: require(isinstance(value, bool), value), _parse_switch)
 
@@ -105,8 +111,8 @@ class Option:
 
 
 def option(default: Any, kind: Kind, help: str, *aliases: str, env: str | None = None) -> Any:
-    """Declares a field. Its long flag is its name, and `env` follows the prefix LLAMA_ARG_."""
-    variable = env and "LLAMA_ARG_" + env
+    """Declares a field. Its long flag is its name, and `env` follows the prefix LLAMA_ARG_ unless it has one."""
+    variable = env if env is None or env.startswith("LLAMA_") else "LLAMA_ARG_" + env
     return dataclasses.field(
         default=default, metadata={"kind": kind, "help": help, "aliases": aliases, "variable": variable}
     )

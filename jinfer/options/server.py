@@ -1,0 +1,33 @@
+"""Where the server listens, and whom it lets in."""
+
+from dataclasses import dataclass
+
+from jinfer.options.declare import NAMES, SWITCH, TEXT, Group, integer, option
+
+PORT = integer(0, 65535)
+SECONDS = integer(-1, 2**31 - 1)
+
+
+@dataclass(frozen=True)
+class ServerOptions(Group):
+    """Server"""
+
+    host: tuple[str, ...] = option(
+        ("127.0.0.1",), NAMES, "addresses to listen on; one that ends in .sock is a Unix socket", env="HOST"
+    )
+    port: int = option(8080, PORT, "the HTTP port; 0 takes a free one", env="PORT")
+    grpc_port: int = option(50051, PORT, "the gRPC port; 0 turns gRPC off", env="GRPC_PORT")
+    alias: tuple[str, ...] = option((), NAMES, "the model's names in the API", "-a", env="ALIAS")
+    api_key: tuple[str, ...] = option((), NAMES, "keys, of which a request needs one", env="LLAMA_API_KEY")
+    api_key_file: str | None = option(None, TEXT, "a file with more keys, one a line", env="API_KEY_FILE")
+    ssl_cert_file: str | None = option(None, TEXT, "a PEM certificate, which turns TLS on", env="SSL_CERT_FILE")
+    ssl_key_file: str | None = option(None, TEXT, "the certificate's PEM private key", env="SSL_KEY_FILE")
+    cors_origins: tuple[str, ...] = option(("*",), NAMES, "origins whose web pages may call", env="CORS_ORIGINS")
+    timeout: int = option(
+        3600, SECONDS, "seconds that a client may stall a read or a write; 0 is no limit", "-to", env="TIMEOUT"
+    )
+    sse_ping_interval: int = option(
+        30, SECONDS, "seconds between comments in a silent stream; 0 sends none", env="SSE_PING_INTERVAL"
+    )
+    metrics: bool = option(False, SWITCH, "serve /metrics", env="ENDPOINT_METRICS")
+    slots: bool = option(True, SWITCH, "the flag turns /slots off", env="ENDPOINT_SLOTS")
