@@ -11,3 +11,22 @@ class ModelError(JinferError):
 
 class RequestError(JinferError, ValueError):
     """An option, a prompt or a conversation is not valid."""
+
+
+class ContextError(RequestError):
+    """A prompt leaves no room for a reply."""
+
+    def __init__(self, prompt_tokens: int, context: int) -> None:
+        super().__init__(prompt_tokens, context)
+        self.prompt_tokens, self.context = prompt_tokens, context
+
+    def __str__(self) -> str:
+        # Clients know an overflow by the words "exceeds the available context size".
+        return (
+            f"the prompt ({self.prompt_tokens} tokens) exceeds the available context size ({self.context} tokens, "
+            "which must hold the reply too); raise ctx_size (-c) or shorten it"
+        )
+
+
+class BusyError(JinferError):
+    """The queue is full. The same request may succeed later."""

@@ -21,7 +21,8 @@ from jinfer.engine.request import Event, FinishReason, Logits, Logprob, Progress
 from jinfer.engine.runner import Runner
 from jinfer.engine.sampler import Sampler
 from jinfer.engine.scheduler import Scheduler, Sequence, Work
-from jinfer.errors import JinferError, RequestError
+from jinfer.engine.statistics import Statistics
+from jinfer.errors import ContextError, JinferError, RequestError
 from jinfer.models.model import Model
 from jinfer.ops.batch import Chunk
 from jinfer.ops.pool import PAGE_TOKENS
@@ -33,6 +34,8 @@ log = logging.getLogger(__name__)
 class Engine:
     def __init__(self, model: Model, plan: Plan) -> None:
         self.model, self.plan = model, plan
+        self.context = plan.context  # the most tokens of one request, with its reply
+        self.max_queue: int | None = None  # a server sets it: with so many waiting, `submit` raises BusyError
         with cached_compilation():
             self._runner, self._sampler = Runner(model, plan), Sampler(model, plan)
         spill, slots = Spill(plan.cache_ram_bytes), plan.parallel
@@ -52,11 +55,8 @@ class Engine:
         count, vocab_size = len(request.prompt), self.model.config.vocab_size
         if not count:
             raise RequestError("the prompt is empty")
-        if count + (request.logits_from is None) > self.plan.context:
-            raise RequestError(
-                f"the prompt ({count} tokens) exceeds the available context size ({self.plan.context} tokens, "
-                "which must hold the reply too); raise ctx_size (-c) or shorten it"
-            )
+        if count + (request.logits_from is None) > self.context:
+            raise ContextError(count, self.context)
         for token in itertools.chain(request.prompt, (token for token, _ in request.sampling.logit_bias)):
             if not 0 <= token < vocab_size:
                 raise RequestError(f"token id {token} is outside the vocabulary of {vocab_size} tokens")
@@ -81,6 +81,15 @@ class Engine:
                 raise JinferError(self._stopped)
             self._inbox.put(sequence)
         return sequence
+
+    @property
+    def stopped(self) -> str | None:
+        """Why the engine has ended, if it has."""
+        return self._stopped
+
+    def statistics(self) -> Statistics:
+        """It may be called from any thread, and never waits for a step."""
+        return Statistics(slots=(None,) * self.plan.parallel)
 
     def close(self) -> None:
         """Ends after the step that is running. Open requests get an error."""
