@@ -24,7 +24,7 @@ file's suggested sampling, and the default. `logprobs` is a keyword only.
 
 
 def row(option: Option) -> str:
-    default = f"`{option.default}`" if option.shows_default else ""
+    default = f"`{option.default_text}`" if option.shows_default else ""
     flags, variable = ", ".join(f"`{flag}`" for flag in option.flags), f"`{option.variable}`" if option.variable else ""
     return (
         f"| {flags} | {option.help} | {'' if option.kind is SWITCH else option.kind.wants} | {default} | {variable} |"

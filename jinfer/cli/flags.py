@@ -1,6 +1,7 @@
 """Command-line flags, from the declaration of the options."""
 
 import argparse
+import collections
 import difflib
 import re
 from collections.abc import Sequence
@@ -25,24 +26,23 @@ class Parser(argparse.ArgumentParser):
             for option in (option for option in group.options() if option.name not in LIBRARY_ONLY):
                 form: dict[str, Any] = {"action": "store_true"} if option.kind is SWITCH else {"metavar": "V"}
                 section.add_argument(*option.flags, default=argparse.SUPPRESS, help=_help(option), **form)
-                self._options |= dict.fromkeys(option.flags, option)
+                self._options |= dict.fromkeys(option.spellings, option)
 
     def keywords(self, arguments: Sequence[str]) -> dict[str, Any]:
         """The positional arguments, and the options that a flag or, failing that, an environment variable sets."""
         given: dict[str, Any] = {}
-        others, words = [], iter(arguments)
-        for word in words:
+        others, words = [], collections.deque(arguments)
+        while words:
+            word = words.popleft()
             if word in ("-h", "--help") or not re.match(r"--?[A-Za-z]", word):
                 others.append(word)
                 continue
             flag, equals, text = word.partition("=")
-            option = self._option(flag.replace("_", "-"))
+            option = self._option(flag := flag.replace("_", "-"))
             if option.kind is SWITCH:
-                value = (option.parse(text, flag) if equals else True) != option.default
-            elif equals or (text := next(words, None)) is not None:  # type: ignore[assignment]
-                value = option.parse(text, flag)
+                value = option.switch(flag, text if equals else "on")
             else:
-                self.error(f"{flag} needs a value")
+                value = option.parse(text if equals else self._next_value(option, flag, words), flag)
             given[option.name] = [*given.get(option.name, []), value] if option.kind.repeats else value
         given |= vars(self.parse_args(others))
         settled = given.keys() | (_SOURCES if given.keys() & _SOURCES else set())
@@ -55,11 +55,24 @@ class Parser(argparse.ArgumentParser):
             self.error(f"unknown flag {flag!r}{''.join(hints)}")
         return self._options[flag]
 
+    def _next_value(self, option: Option, flag: str, words: collections.deque[str]) -> str:
+        if option.kind.bare is not None and not (words and _is_value(option, words[0])):
+            return option.kind.bare
+        return words.popleft() if words else self.error(f"{flag} needs a value")
+
     def error(self, message: str) -> NoReturn:
         raise RequestError(f"{message} (see `{self.prog} --help`)")
 
 
+def _is_value(option: Option, word: str) -> bool:
+    try:
+        option.parse(word, option.name)
+    except RequestError:
+        return False
+    return True
+
+
 def _help(option: Option) -> str:
-    default = [f"default {option.default}"] if option.shows_default else []
+    default = [f"default {option.default_text}"] if option.shows_default else []
     notes = ", ".join(default + ([option.variable] if option.variable else []))
     return f"{option.help} ({notes})" if notes else option.help

@@ -11,16 +11,23 @@ from typing import Any, Self
 from jinfer.errors import RequestError
 
 MAX_CONTEXT = 1 << 24
+_BAD_VALUE = ValueError, TypeError, OverflowError
+_NEGATIONS = "--no-", "-no-"
+
+
+class UnsupportedError(Exception):
+    """A value that llama-server takes and jinfer does not. The message says why."""
 
 
 @dataclass(frozen=True)
 class Kind:
-    """A kind of value. `check` gives its normal form, or raises ValueError, TypeError or OverflowError."""
+    """A kind of value. `check` gives its normal form, or raises UnsupportedError or one of `_BAD_VALUE`."""
 
     wants: str
     check: Callable[[Any], Any]
     parse: Callable[[str], Any] = str  # from a flag's or a variable's text
     repeats: bool = False  # the flag may be given several times, which makes a list
+    bare: str | None = None  # what the flag means when no such value follows it
 
 
 def require(condition: bool, value: Any) -> Any:
@@ -54,13 +61,23 @@ def _parse_switch(text: str) -> bool:
 
 
 def _check_names(value: Any) -> tuple[str, ...]:
-    names = tuple(name.strip() for name in (value.split(",") if isinstance(value, str) else value) if name.strip())
-    return require(bool(names), names)
+    names = (value if isinstance(value, str) else ",".join(value)).split(",")
+    return tuple(require(any(map(str.strip, names)), filter(None, map(str.strip, names))))
+
+
+def _check_on_off(value: Any) -> bool:
+    return _parse_switch(value) if isinstance(value, str) else require(isinstance(value, bool), value)
+
+
+def _check_on_off_auto(value: Any) -> bool | None:
+    return None if str(value).lower() in ("auto", "-1") else _check_on_off(value)
 
 
 NAMES = Kind("a comma-separated list", _check_names)
 TEXT = Kind("text or a path", lambda value: require(isinstance(os.fspath(value), str), os.fspath(value)))
 SWITCH = Kind("true or false", lambda value: require(isinstance(value, bool), value), _parse_switch)
+ON_OFF = Kind("on or off", _check_on_off, bare="on")
+ON_OFF_AUTO = Kind("on, off or auto", _check_on_off_auto, bare="on")
 
 
 @dataclass(frozen=True)
@@ -79,28 +96,49 @@ class Option:
         return sorted([*self.aliases, own], key=lambda flag: flag.startswith("--"))
 
     @property
+    def spellings(self) -> list[str]:
+        """The flags, and the one that sets a switch to its default."""
+        name = self.name.replace("_", "-")
+        return self.flags + ([f"--{name}", f"--no-{name}"] if self.kind is SWITCH else [])
+
+    @property
     def keywords(self) -> list[str]:
-        return [self.name, *(alias[2:].replace("-", "_") for alias in self.aliases if alias.startswith("--"))]
+        long = (alias for alias in self.aliases if alias.startswith("--") and not alias.startswith(_NEGATIONS))
+        return [self.name, *(alias[2:].replace("-", "_") for alias in long)]
 
     @property
     def shows_default(self) -> bool:
         """Whether help should name the default: a switch's and an empty one say nothing."""
         return self.default not in (None, ()) and self.kind is not SWITCH
 
+    @property
+    def default_text(self) -> str:
+        if isinstance(self.default, tuple):
+            return ",".join(map(str, self.default))
+        return ("on" if self.default else "off") if isinstance(self.default, bool) else str(self.default)
+
     def check(self, value: Any) -> Any:
         try:
             return self.kind.check(value)
-        except (ValueError, TypeError, OverflowError):
+        except _BAD_VALUE:
             raise self.refusal(self.name, value) from None
+        except UnsupportedError as reason:
+            raise RequestError(f"{self.name}: {reason}") from None
 
     def parse(self, text: str, source: str) -> Any:
         """The value that `text` spells. `source` names the flag or variable that it came from."""
         try:
             value = self.kind.parse(text)
             self.kind.check([value] if self.kind.repeats else value)
-        except (ValueError, TypeError, OverflowError):
+        except _BAD_VALUE:
             raise self.refusal(source, text) from None
+        except UnsupportedError as reason:
+            raise RequestError(f"{source}: {reason}") from None
         return value
+
+    def switch(self, flag: str, text: str) -> bool:
+        """What a switch becomes when `flag`, which may be a negation, is given `text`."""
+        return bool(self.parse(text, flag) != flag.startswith(_NEGATIONS))
 
     def from_environment(self) -> Any:
         text = os.environ.get(self.variable) if self.variable else None
