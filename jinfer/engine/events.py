@@ -1,12 +1,16 @@
-"""Reading the engine's events on the caller's thread."""
+"""Reading the engine's events on the caller's thread, or in its event loop."""
 
+import asyncio
+import contextlib
 import functools
 import queue
+from collections import deque
 from collections.abc import Iterator, Sequence
+from typing import Self
 
 from jinfer.engine.engine import Engine
-from jinfer.engine.reply import Delta, ReplyBuilder
-from jinfer.engine.request import Event, Progress
+from jinfer.engine.reply import Delta, Reply, ReplyBuilder
+from jinfer.engine.request import Event, Prefilled, Progress
 from jinfer.errors import JinferError
 
 
@@ -35,3 +39,76 @@ def deltas(engine: Engine, builders: Sequence[ReplyBuilder]) -> Iterator[Delta]:
     finally:
         for sequence in open_sequences.values():
             sequence.cancelled = True
+
+
+class AsyncDeltas:
+    """One builder's deltas in an event loop. Making it submits the request, and raises if that is refused.
+
+    Use it in a `with` block: leaving that, closing, or cancelling a wait stops the work.
+    """
+
+    def __init__(self, engine: Engine, builder: ReplyBuilder, *, progress: bool = False) -> None:
+        """With `progress`, the prompt's `Prefilled` events come before the deltas."""
+        self._builder, self._wanted = builder, (Progress, JinferError, *([Prefilled] if progress else []))
+        self._loop, self._arrived = asyncio.get_running_loop(), asyncio.Event()
+        self._events: deque[Event] = deque()
+        self._closed = False
+        self._sequence = engine.submit(builder.request, self._post)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Delta | Prefilled:
+        await self.ready()
+        if self._closed:
+            raise StopAsyncIteration
+        event = self._events.popleft()
+        if isinstance(event, Prefilled):
+            return event
+        if isinstance(event, JinferError):
+            self.close()
+            raise event
+        assert isinstance(event, Progress)
+        delta = self._builder.feed(event)
+        if delta.finish_reason:
+            self.close()
+        return delta
+
+    async def ready(self, timeout: float | None = None) -> bool:
+        """Waits until the next item needs no waiting. If `timeout` seconds pass first it is False, and work goes on."""
+        try:
+            async with asyncio.timeout(timeout):
+                while not (self._events or self._closed):
+                    self._arrived.clear()
+                    await self._arrived.wait()
+        except TimeoutError:
+            return False
+        except asyncio.CancelledError:
+            self.close()
+            raise
+        return True
+
+    async def reply(self) -> Reply:
+        """Runs to the end."""
+        with self:
+            async for _ in self:
+                pass
+        if self._builder.reply is None:
+            raise JinferError("the request was cancelled")
+        return self._builder.reply
+
+    def close(self) -> None:
+        self._sequence.cancelled = self._closed = True
+        self._arrived.set()
+
+    def _post(self, event: Event) -> None:
+        if isinstance(event, self._wanted):
+            self._events.append(event)
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self._arrived.set)

@@ -1,11 +1,15 @@
 """Turns a request's events into text: as deltas while they come, and as one reply at the end."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
-from jinfer.engine.request import FinishReason, Logprob, Progress, Request
+from jinfer.engine.request import Logprob, Progress, Request
+from jinfer.text.calls import CallDelta, ToolCall
 from jinfer.text.reasoning import ReasoningSplitter
 from jinfer.text.stream import TextStream
 from jinfer.text.tokenizer import Tokenizer
+
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,7 @@ class Timings:
 
     @property
     def prompt_per_second(self) -> float:
-        return 1000 * self.prompt_n / self.prompt_ms
+        return 1000 * self.prompt_n / self.prompt_ms if self.prompt_ms else 0.0
 
     @property
     def predicted_per_second(self) -> float:
@@ -49,6 +53,18 @@ class Reply:
     finish_reason: FinishReason
     usage: Usage
     timings: Timings
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    stop_string: str | None = None  # the one that ended the reply
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply as an assistant message in OpenAI's shape, to append to the conversation."""
+        calls = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in self.tool_calls
+        ]
+        extras = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text} | {key: value for key, value in extras.items() if value}
 
 
 @dataclass(frozen=True)
@@ -61,6 +77,7 @@ class Delta:
     logprobs: list[Logprob]
     finish_reason: FinishReason | None = None
     reply: Reply | None = None
+    tool_calls: list[CallDelta] = field(default_factory=list)
 
 
 class ReplyBuilder:
@@ -69,11 +86,20 @@ class ReplyBuilder:
         self.reply: Reply | None = None
         self._stream, self._splitter = TextStream(tokenizer, request.sampling.stop), splitter
         self._deltas: list[Delta] = []
-        self._prompt_seconds = 0.0
+        self._prompt_seconds, self._predicted = 0.0, 0
+        self._last = Progress(None, None, None, 0.0, 0)
+
+    @property
+    def timings(self) -> Timings:
+        """Up to the last delta."""
+        last, computed = self._last, len(self.request.prompt) - self._last.cached
+        prompt_ms, predicted_ms = 1000 * self._prompt_seconds, 1000 * (last.seconds - self._prompt_seconds)
+        return Timings(last.cached, computed, prompt_ms, self._predicted, predicted_ms)
 
     def feed(self, event: Progress) -> Delta:
-        self._prompt_seconds = self._prompt_seconds or event.seconds
         token_ids = [] if event.token_id is None else [event.token_id]
+        self._prompt_seconds, self._last = self._prompt_seconds or event.seconds, event
+        self._predicted += len(token_ids)
         text = "" if event.finish_reason == "stop" else "".join(map(self._stream.push, token_ids))
         if event.finish_reason:
             text += self._stream.finish()
@@ -89,19 +115,17 @@ class ReplyBuilder:
         self._deltas.append(Delta(text, reasoning, token_ids, logprobs))
         if not finish_reason:
             return self._deltas[-1]
-        self.reply = self._whole(finish_reason, event)
+        self.reply = self._whole(finish_reason)
         return Delta(text, reasoning, token_ids, logprobs, finish_reason, self.reply)
 
-    def _whole(self, finish_reason: FinishReason, last: Progress) -> Reply:
-        token_ids = [token for delta in self._deltas for token in delta.token_ids]
-        prompt, predicted = len(self.request.prompt), len(token_ids)
-        prompt_ms, predicted_ms = 1000 * self._prompt_seconds, 1000 * (last.seconds - self._prompt_seconds)
+    def _whole(self, finish_reason: FinishReason) -> Reply:
         return Reply(
             text="".join(delta.text for delta in self._deltas),
             reasoning="".join(delta.reasoning for delta in self._deltas),
-            token_ids=token_ids,
+            token_ids=[token for delta in self._deltas for token in delta.token_ids],
             logprobs=[logprob for delta in self._deltas for logprob in delta.logprobs],
             finish_reason=finish_reason,
-            usage=Usage(prompt, predicted, last.cached),
-            timings=Timings(last.cached, prompt - last.cached, prompt_ms, predicted, predicted_ms),
+            usage=Usage(len(self.request.prompt), self._predicted, self._last.cached),
+            timings=self.timings,
+            stop_string=self._stream.stopped_by,
         )
