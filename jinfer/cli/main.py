@@ -14,6 +14,8 @@ from jinfer.errors import JinferError, RequestError
 
 COMMANDS = {
     "chat": "one reply, or a conversation",
+    "serve": "HTTP and gRPC, in place of llama-server",
+    "batch": "a file of requests to a file of results",
     "convert": "a safetensors repository or folder to GGUF",
     "plan": "how much memory a model would take",
     "bench": "the speed of prefill and decode",
@@ -29,6 +31,10 @@ def _unwind(number: int, _: object) -> NoReturn:
     raise _Signalled(number)
 
 
+def version() -> str:
+    return f"jinfer {importlib.metadata.version('jinfer')}"
+
+
 def run(arguments: list[str]) -> None:
     command = arguments[0] if arguments else "--help"
     if command in ("-h", "--help"):
@@ -36,7 +42,7 @@ def run(arguments: list[str]) -> None:
         print(*(f"  {name:<12}{job}" for name, job in COMMANDS.items()), sep="\n")
         print("\n`jinfer COMMAND --help` lists a command's options.")
     elif command == "--version":
-        print("jinfer", importlib.metadata.version("jinfer"))
+        print(version())
     elif command in COMMANDS:
         importlib.import_module(f"jinfer.cli.{command}").run(arguments[1:])
     else:

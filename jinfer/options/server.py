@@ -1,10 +1,11 @@
 """Where the server listens, and whom it lets in."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jinfer.options.declare import NAMES, SWITCH, TEXT, Group, integer, option
 
 PORT = integer(0, 65535)
+KEYS = replace(NAMES, repeats=True)
 SECONDS = integer(-1, 2**31 - 1)
 
 
@@ -18,11 +19,12 @@ class ServerOptions(Group):
     port: int = option(8080, PORT, "the HTTP port; 0 takes a free one", env="PORT")
     grpc_port: int = option(50051, PORT, "the gRPC port; 0 turns gRPC off", env="GRPC_PORT")
     alias: tuple[str, ...] = option((), NAMES, "the model's names in the API", "-a", env="ALIAS")
-    api_key: tuple[str, ...] = option((), NAMES, "keys, of which a request needs one", env="LLAMA_API_KEY")
+    api_key: tuple[str, ...] = option((), KEYS, "keys, of which a request needs one", env="LLAMA_API_KEY")
     api_key_file: str | None = option(None, TEXT, "a file with more keys, one a line", env="API_KEY_FILE")
     ssl_cert_file: str | None = option(None, TEXT, "a PEM certificate, which turns TLS on", env="SSL_CERT_FILE")
     ssl_key_file: str | None = option(None, TEXT, "the certificate's PEM private key", env="SSL_KEY_FILE")
     cors_origins: tuple[str, ...] = option(("*",), NAMES, "origins whose web pages may call", env="CORS_ORIGINS")
+    max_queue: int = option(128, integer(0, 1 << 20), "most requests that wait for a slot; one more gets a 429")
     timeout: int = option(
         3600, SECONDS, "seconds that a client may stall a read or a write; 0 is no limit", "-to", env="TIMEOUT"
     )

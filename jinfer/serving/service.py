@@ -23,23 +23,22 @@ class Service:
         self.options = options
         self.names = options.alias or (model,)
         self._digests = [_digest(key) for key in _keys(options)]
-        self._state: Prompter | str = "Loading model"
+        self._prompter: Prompter | None = None
 
     @property
     def ready(self) -> bool:
-        return not isinstance(self._state, str)
+        return self._prompter is not None and not self._prompter.engine.stopped
 
     @property
     def prompter(self) -> "Prompter":
-        if isinstance(state := self._state, str):
-            raise UnavailableError(state)
-        return state
+        if self._prompter is None:
+            raise UnavailableError("Loading model")
+        if reason := self._prompter.engine.stopped:
+            raise UnavailableError(reason)
+        return self._prompter
 
     def open(self, prompter: "Prompter") -> None:
-        self._state = prompter
-
-    def close(self, reason: str) -> None:
-        self._state = reason
+        self._prompter = prompter
 
     def admits(self, key: str | None) -> bool:
         """Digests are compared, and all of them, so the time tells nothing of a key or its length."""

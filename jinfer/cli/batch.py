@@ -1,0 +1,92 @@
+"""`jinfer batch`"""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jinfer.cli import launch
+from jinfer.cli.flags import Parser
+from jinfer.errors import RequestError
+from jinfer.options.declare import Group, Kind, option, require
+from jinfer.serving.batch.lines import read_lines
+from jinfer.serving.batch.results import open_results
+
+log = logging.getLogger(__name__)
+
+REPORT_SECONDS = 10  # between lines of progress, where there is no terminal for a bar
+
+
+def _check_shard(value: Any) -> tuple[int, int]:
+    index, count = map(int, value.split("/"))
+    return require(count > 0 and 0 <= index <= count, (index % count, count))
+
+
+@dataclass(frozen=True)
+class Job(Group):
+    """Batch"""
+
+    shard: tuple[int, int] | None = option(
+        None, Kind("I/N, with I from 0 to N", _check_shard), "answer line I and every Nth after it; 0/N is N/N"
+    )
+
+
+GROUPS = Job, *launch.GROUPS
+
+
+def run(arguments: list[str]) -> None:
+    parser = Parser("batch", "Answers a file of requests. Run it again to resume.", GROUPS)
+    parser.usage = "%(prog)s -m MODEL IN.jsonl OUT.jsonl [options]"
+    parser.add_argument("source", metavar="IN.jsonl", type=Path, nargs="?", help="one request a line")
+    parser.add_argument("out", metavar="OUT.jsonl", type=Path, nargs="?", help="one result a line, as each ends")
+    keywords = parser.keywords(arguments)
+    source, out = keywords.pop("source"), keywords.pop("out")
+    index, count = Job().take(keywords).shard or (0, 1)
+    model = launch.Launch(keywords)
+    if model.inform():
+        return
+    if out is None:
+        parser.error("name the input and the output")
+    every = read_lines(source)
+    if out.is_file() and out.samefile(source):
+        raise RequestError(f"{out}: the output must not be the input")
+
+    lines = [line for line in every if line.number % count == index]
+    with open_results(out, {line.id for line in every}) as results:
+        left = [line for line in lines if line.id not in results.failed]
+        if len(left) < len(lines):
+            log.info("%s already answers %d of the %d lines", out, len(lines) - len(left), len(lines))
+        for other in results.models - {model.model_name}:
+            log.warning("%s has results from the model %r, and they are kept", out, other)
+        if left:
+            from jinfer.serving.batch.job import answer_lines
+
+            prompter = model.start()
+            with _progress(len(lines) - len(left), len(lines)) as advance:
+                asyncio.run(answer_lines(prompter, model.model_name, left, results, advance))
+            prompter.engine.close()
+    log.info("%d lines answered, %d of them with an error", len(lines), sum(results.failed[line.id] for line in lines))
+
+
+@contextlib.contextmanager
+def _progress(done: int, total: int) -> Iterator[Callable[[], None]]:
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    console, reported = Console(stderr=True), 0.0
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    with Progress(*columns, console=console, redirect_stdout=False, disable=not console.is_terminal) as bar:
+        task = bar.add_task("Answering", total=total, completed=done)
+
+        def advance() -> None:
+            nonlocal reported
+            bar.advance(task)
+            if bar.disable and time.monotonic() > reported + REPORT_SECONDS:
+                reported = time.monotonic()
+                log.info("%d of %d lines", bar.tasks[0].completed, total)
+
+        yield advance

@@ -1,0 +1,63 @@
+"""What `serve` and `batch` do alike: from llama-server's flags to a running model."""
+
+import dataclasses
+import logging
+from typing import TYPE_CHECKING, Any
+
+from jinfer.cli import devices
+from jinfer.cli.log import LogOptions, set_up_log
+from jinfer.cli.main import version
+from jinfer.options.chat import ChatOptions
+from jinfer.options.compatibility import DeviceOptions, Noted, Unsupported
+from jinfer.options.engine import EngineOptions
+from jinfer.options.model import ModelOptions
+from jinfer.options.sampling import Sampling
+from jinfer.text.files import read_text
+
+if TYPE_CHECKING:
+    from jinfer.engine.prompts import Prompter
+
+log = logging.getLogger(__name__)
+
+GROUPS = ModelOptions, EngineOptions, ChatOptions, Sampling, LogOptions, DeviceOptions, Noted, Unsupported
+
+
+class Launch:
+    """Making one checks every option, so that a mistake is refused before any download."""
+
+    def __init__(self, keywords: dict[str, Any]) -> None:
+        self._log, self._devices = LogOptions().take(keywords), DeviceOptions().take(keywords)
+        self._model, self._engine = ModelOptions().take(keywords), EngineOptions().take(keywords)
+        self._chat, noted = ChatOptions().take(keywords), Noted().take(keywords)
+        Unsupported().take(keywords)
+        self._sampling = dict(keywords)
+        Sampling().take(keywords)
+        if self._chat.chat_template_file:
+            read_text(self._chat.chat_template_file)
+        if not self._devices.fit and self._engine.ctx_size is None:
+            self._engine = dataclasses.replace(self._engine, ctx_size=0)
+        set_up_log(self._log)
+        devices.choose_platform(self._devices)
+        for option in Noted.options():
+            if getattr(noted, option.name) is not None:
+                log.info("--%s has no effect: %s", option.name.replace("_", "-"), option.help)
+
+    @property
+    def model_name(self) -> str:
+        return self._model.model or self._model.hf_repo or ""
+
+    def inform(self) -> bool:
+        """Answers the flags that only ask a question. True if there was one."""
+        if self._log.version:
+            print(version())
+        if self._devices.list_devices:
+            devices.print_devices()
+        return self._log.version or self._devices.list_devices
+
+    def start(self) -> "Prompter":
+        from jinfer.engine.loading import start_engine, suggested_sampling
+        from jinfer.engine.prompts import Prompter
+
+        devices.check_placement(self._devices, devices.accelerators())
+        engine = start_engine(self._model, self._engine)
+        return Prompter(engine, self._chat, suggested_sampling(engine.model.header).take(self._sampling))

@@ -1,0 +1,1 @@
+"""A file of requests to a file of results, in the formats of OpenAI's batch API."""

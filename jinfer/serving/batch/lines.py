@@ -1,0 +1,66 @@
+"""The input: one request a line."""
+
+import codecs
+import collections
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from jinfer.errors import RequestError
+from jinfer.serving.dialects.fields import MAX_BODY_BYTES, Fields, encode, parse
+
+CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
+ID_PREFIX = "batch_req_"
+
+_PROMPT_FIELDS = "tools", "instructions", "messages", "input", "prompt"  # in the order that they reach a prompt
+
+
+@dataclass(frozen=True, slots=True)
+class Line:
+    """Empty lines and line ends count for nothing, so they change neither a number nor an id."""
+
+    number: int
+    id: str  # follows from the line's text, so a result shows which line it answers
+    custom_id: str | int
+    text: bytes
+    order: bytes  # in this order, prompts that begin alike are neighbours
+    fault: str | None
+
+
+def read_lines(path: Path) -> list[Line]:
+    try:
+        texts = [text.removeprefix(codecs.BOM_UTF8).strip() for text in path.read_bytes().splitlines()]
+    except OSError as error:
+        raise RequestError(f"{path}: {error.strerror}") from None
+    lines, uses = [], collections.Counter[str | int]()
+    for number, text in enumerate(filter(None, texts), 1):
+        custom_id, order, fault = _inspect(text, f"line-{number}")
+        if uses[custom_id] and not fault:
+            fault = f"an earlier line has the custom_id {custom_id!r:.80} too"
+        uses[custom_id] += 1
+        digest = hashlib.sha256(encode([custom_id, uses[custom_id]]) + text).hexdigest()
+        lines.append(Line(number, ID_PREFIX + digest[:24], custom_id, text, b"" if fault else order, fault))
+    return lines
+
+
+def request_of(line: Fields) -> tuple[str, Fields]:
+    """The route and the body. A line with no body is one itself."""
+    body = line.part("body") if "body" in line.values else line
+    line.one_of("method", "POST", default="POST")
+    if "url" not in line.values and ("messages" in body.values) == ("prompt" in body.values):
+        raise RequestError("a line needs either messages or a prompt")
+    url = line.one_of("url", CHAT, COMPLETIONS, RESPONSES, default=CHAT if "messages" in body.values else COMPLETIONS)
+    body.values.pop("stream", None)
+    return url, body
+
+
+def _inspect(text: bytes, custom_id: str | int) -> tuple[str | int, bytes, str | None]:
+    try:
+        if len(text) > MAX_BODY_BYTES:
+            raise RequestError(f"the line is larger than the limit of {MAX_BODY_BYTES >> 20} MiB")
+        line = parse(text)
+        custom_id = line.get("custom_id", str, int, default=custom_id)
+        _, body = request_of(line)
+    except RequestError as error:
+        return custom_id, b"", str(error)
+    return custom_id, encode([body.get(name) for name in _PROMPT_FIELDS], sort_keys=True), None

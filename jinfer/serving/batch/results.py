@@ -1,0 +1,86 @@
+"""The output: one result a line, only ever appended, so that the file is its own record of progress."""
+
+import contextlib
+import fcntl
+import json
+import os
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from jinfer.errors import RequestError
+from jinfer.serving.batch.lines import ID_PREFIX, Line
+from jinfer.serving.dialects.fields import Json, encode
+
+_RECORD_START = b'{"id":"' + ID_PREFIX.encode()
+
+
+class Results:
+    def __init__(self, file: BinaryIO) -> None:
+        self.failed: dict[str, bool] = {}  # for the id of each line that has been answered
+        self.models: set[str] = set()  # that gave the results which were there before
+        self._file = file
+
+    def add(self, line: Line, body: object, error: Json | None = None) -> None:
+        response = {"status_code": error["code"] if error else 200, "request_id": line.id, "body": body}
+        summary = error and {"code": error["type"], "message": error["message"], "line": line.number}
+        record = {"id": line.id, "custom_id": line.custom_id, "response": response, "error": summary}
+        self._file.write(encode(record) + b"\n")
+        self._file.flush()
+        self.failed[line.id] = bool(error)
+
+    def resume(self, path: Path, ids: Collection[str]) -> None:
+        """Nothing is changed unless all that is there answers these lines. Then a record that was cut is dropped."""
+        with path.open("rb") as file:
+            text = b"\n"
+            for number, text in enumerate(file, 1):
+                if not text.strip() or self._recall(text, ids):
+                    continue
+                if text.endswith(b"\n") or not _RECORD_START.startswith(text[: len(_RECORD_START)]) or _load(text):
+                    raise RequestError(
+                        f"{path}: line {number:,} is no result of this input; name another output, or remove that line"
+                    )
+                self._file.truncate(file.tell() - len(text))
+                return
+        if not text.endswith(b"\n"):
+            self._file.write(b"\n")
+
+    def _recall(self, text: bytes, ids: Collection[str]) -> bool:
+        try:
+            record = _load(text)
+            if record["id"] not in ids:
+                return False
+            self.failed[record["id"]] = bool(record["error"])
+            self.models |= set() if record["error"] else {record["response"]["body"]["model"]}
+        except (TypeError, KeyError):
+            return False
+        return True
+
+
+@contextlib.contextmanager
+def open_results(path: Path, ids: Collection[str]) -> Iterator[Results]:
+    """`ids` are those of the input's lines. What is no file, such as a pipe, is written but not resumed."""
+    with path.open("ab") as file:
+        results = Results(file)
+        if is_file := path.is_file():
+            _lock(file, path)
+            results.resume(path, ids)
+        yield results
+        if is_file:
+            os.fsync(file)
+
+
+def _lock(file: BinaryIO, path: Path) -> None:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise RequestError(f"{path}: another job is writing it; give each job an output of its own") from None
+    except OSError:  # some clusters' file systems have no locks
+        pass
+
+
+def _load(text: bytes) -> Json:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return {}

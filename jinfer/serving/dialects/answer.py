@@ -1,0 +1,76 @@
+"""What every dialect makes of a body, and how that is run."""
+
+import asyncio
+import contextlib
+import secrets
+import time
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+
+from jinfer.engine.events import AsyncDeltas
+from jinfer.engine.prompts import Prompter
+from jinfer.engine.reply import Delta, Reply, ReplyBuilder
+from jinfer.engine.request import Prefilled
+from jinfer.serving.dialects.fields import Fields, Json, encode
+
+
+class Answer:
+    """Making one checks the body, renders and tokenizes, so it is done off the event loop.
+
+    The methods give a stream's events. They are called for an unstreamed answer too, and `whole` after them.
+    """
+
+    builders: Sequence[ReplyBuilder]  # one for each choice
+    ending = b""
+
+    def __init__(self, prompter: Prompter, body: Fields, model: str) -> None:
+        self.prompter, self.model, self.created = prompter, model, int(time.time())
+        self.streams: bool = body.get("stream", bool, default=False)
+
+    def opening(self) -> Iterable[Json]:
+        return ()
+
+    def progress(self, index: int, event: Prefilled) -> Iterable[Json]:
+        return ()
+
+    def delta(self, index: int, delta: Delta) -> Iterable[Json]:
+        raise NotImplementedError
+
+    def closing(self) -> Iterable[Json]:
+        return ()
+
+    def whole(self) -> Json | list[Json]:
+        raise NotImplementedError
+
+    def failure(self, error: Json) -> Json:
+        """The event that ends a stream that has gone wrong."""
+        return {"error": error}
+
+    def frame(self, event: Json) -> bytes:
+        return b"data: %b\n\n" % encode(event)
+
+    @property
+    def replies(self) -> list[Reply]:
+        return [builder.reply for builder in self.builders if builder.reply]
+
+    async def run(self, emit: Callable[[list[Json]], Awaitable[None]] | None = None) -> None:
+        """A refusal comes before the first `emit`, and that before any waiting. Cancelling this stops the work."""
+
+        async def pass_on(events: Iterable[Json]) -> None:
+            events = list(events)
+            if emit:
+                await emit(events)
+
+        async def follow(index: int, items: AsyncDeltas) -> None:
+            async for item in items:
+                await pass_on(self.delta(index, item) if isinstance(item, Delta) else self.progress(index, item))
+
+        with contextlib.ExitStack() as stack:
+            engine = self.prompter.engine
+            running = [stack.enter_context(AsyncDeltas(engine, builder, progress=True)) for builder in self.builders]
+            await pass_on(self.opening())
+            await asyncio.gather(*(follow(*each) for each in enumerate(running)))
+        await pass_on(self.closing())
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)

@@ -1,0 +1,170 @@
+"""Anthropic's messages."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from jinfer.engine.prompts import Prompter
+from jinfer.engine.request import Prefilled
+from jinfer.serving.dialects.answer import new_id
+from jinfer.serving.dialects.blocks import Block, Blocks
+from jinfer.serving.dialects.fields import Fields, Json
+from jinfer.serving.dialects.settings import read_chat, read_constraint, read_sampling
+from jinfer.text.chat import Chat
+
+DEFAULT_MAX_TOKENS = 4096
+
+# Claude Code changes this stamp with every request, which would void the prefix cache.
+_STAMP = re.compile(r"\A(x-anthropic-billing-header:[^\n]*?\bcch=)\w+")
+_ERROR_TYPES = {413: "request_too_large", 500: "api_error", 501: "api_error", 503: "overloaded_error"}
+_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+_DELTAS = {
+    "thinking": ("thinking_delta", "thinking"),
+    "text": ("text_delta", "text"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+def conversation(body: Fields) -> Chat:
+    body.need("messages", list)
+    body.refuse(mcp_servers=([],), container=())
+    system = [{"role": "system", "content": _STAMP.sub(r"\1fffff", text)} for text in _texts(body, "system")]
+    thinking, output, choice = body.part("thinking"), body.part("output_config"), body.part("tool_choice")
+    mode = thinking.one_of("type", "enabled", "disabled", "adaptive", default="adaptive")
+    return read_chat(
+        body,
+        system + [message for turn in body.parts("messages") for message in _messages(turn)],
+        read_constraint(body, output.part("format") if output.get("format") else body.part("output_format")),
+        tools=[_tool(tool) for tool in body.parts("tools")] or None,
+        tool_choice=_tool_choice(choice),
+        parallel_tool_calls=False if choice.get("disable_parallel_tool_use", bool) else None,
+        reasoning={"enabled": True, "disabled": False}.get(mode),
+        reasoning_budget=thinking.get("budget_tokens", int),
+        reasoning_effort="high" if output.get("effort") == "max" else output.get("effort", str),
+    )
+
+
+def _texts(holder: Fields, name: str) -> list[str]:
+    if isinstance(text := holder.get(name, str, list), str):
+        return [text]
+    return [block.need("text", str) for block in holder.parts(name) if block.one_of("type", "text")]
+
+
+def _messages(turn: Fields) -> Iterator[Json]:
+    """A turn's tool results are messages of their own, before the rest of it."""
+    role, content = turn.need("role", str), turn.need("content", str, list)
+    if isinstance(content, str):
+        yield {"role": role, "content": content}
+        return
+    kinds = ("thinking", "redacted_thinking", "tool_use") if role == "assistant" else ("tool_result",)
+    blocks: dict[str, list[Fields]] = {kind: [] for kind in ("text", *kinds)}
+    for block in turn.parts("content"):
+        blocks[block.one_of("type", *blocks)].append(block)
+    for result in blocks.get("tool_result", []):
+        text = "\n".join(_texts(result, "content"))
+        yield {"role": "tool", "tool_call_id": result.need("tool_use_id", str), "content": text}
+    if blocks["text"] or not blocks.get("tool_result"):
+        yield {
+            "role": role,
+            "content": "".join(block.need("text", str) for block in blocks["text"]),
+            "reasoning_content": "".join(block.need("thinking", str) for block in blocks.get("thinking", [])) or None,
+            "tool_calls": [_call(block) for block in blocks.get("tool_use", [])],
+        }
+
+
+def _call(block: Fields) -> Json:
+    function = {"name": block.need("name", str), "arguments": block.get("input", dict, default={})}
+    return {"id": block.need("id", str), "type": "function", "function": function}
+
+
+def _tool(tool: Fields) -> Json:
+    tool.one_of("type", "custom", default="custom")
+    function = {"name": tool.need("name", str), "description": tool.get("description", str, default="")}
+    return {"type": "function", "function": function | {"parameters": tool.need("input_schema", dict)}}
+
+
+def _tool_choice(choice: Fields) -> str | Json:
+    kind = choice.one_of("type", "auto", "any", "tool", "none", default="auto")
+    if kind == "tool":
+        return {"type": "function", "function": {"name": choice.need("name", str)}}
+    return "required" if kind == "any" else kind
+
+
+def error_body(error: Json) -> Json:
+    details = error | {"type": _ERROR_TYPES.get(error["code"], error["type"])}
+    if "n_ctx" in error:  # Claude Code knows an overflow by these words
+        overflow = f"prompt is too long: {error['n_prompt_tokens']} tokens > {error['n_ctx'] - 1} maximum"
+        details |= {"type": "invalid_request_error", "message": f"{overflow}; {error['message']}"}
+    return {"type": "error", "error": details}
+
+
+class Message(Blocks):
+    def __init__(self, prompter: Prompter, body: Fields, model: str) -> None:
+        super().__init__(prompter, body, model)
+        body.refuse(n_probs=(0,))
+        fallback = DEFAULT_MAX_TOKENS if prompter.sampling.max_tokens < 0 else None
+        own = {"max_tokens": body.get("max_tokens", default=fallback), "stop": body.get("stop_sequences", list)}
+        self.ask(conversation(body), read_sampling(prompter, body, **own))
+        self._id, self._started = new_id("msg_"), False
+
+    def progress(self, index: int, event: Prefilled) -> Iterable[Json]:
+        """The first event waits for a slot, since only then is it known how much is cached."""
+        if not self._started:
+            self._started = True
+            yield {"type": "message_start", "message": self._message(_usage(event.total, event.cached, 0))}
+
+    def opened(self, block: Block) -> Iterable[Json]:
+        yield self._event("content_block_start", content_block=_content(block))
+
+    def grown(self, block: Block, piece: str) -> Iterable[Json]:
+        kind, key = _DELTAS[block.kind]
+        yield self._event("content_block_delta", delta={"type": kind, key: piece})
+
+    def closed(self, block: Block) -> Iterable[Json]:
+        if block.kind == "thinking":
+            yield self._event("content_block_delta", delta={"type": "signature_delta", "signature": ""})
+        yield self._event("content_block_stop")
+
+    def closing(self) -> Iterable[Json]:
+        whole = self.whole()
+        end = {name: whole[name] for name in ("stop_reason", "stop_sequence")}
+        yield {"type": "message_delta", "delta": end, "usage": whole["usage"]}
+        yield {"type": "message_stop"}
+
+    def whole(self) -> Json:
+        (reply,) = self.replies
+        usage = _usage(reply.usage.prompt_tokens, reply.usage.cached_tokens, reply.usage.completion_tokens)
+        by_string = reply.stop_string and reply.finish_reason == "stop"
+        return self._message(usage) | {
+            "content": [_content(block) for block in self.blocks],
+            "stop_reason": "stop_sequence" if by_string else _STOP_REASONS[reply.finish_reason],
+            "stop_sequence": reply.stop_string if by_string else None,
+        }
+
+    def failure(self, error: Json) -> Json:
+        return error_body(error)
+
+    def _event(self, kind: str, **fields: Json) -> Json:
+        return {"type": kind, "index": len(self.blocks) - 1} | fields
+
+    def _message(self, usage: Json) -> Json:
+        head = {"id": self._id, "type": "message", "role": "assistant", "model": self.model}
+        return head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+
+
+def _usage(prompt: int, cached: int, output: int) -> Json:
+    return {"input_tokens": prompt - cached, "cache_read_input_tokens": cached, "output_tokens": output}
+
+
+def _content(block: Block) -> Json:
+    if block.kind == "call":
+        return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": _input(block.text)}
+    return {"type": block.kind, block.kind: block.text} | ({"signature": ""} if block.kind == "thinking" else {})
+
+
+def _input(arguments: str) -> Any:
+    try:
+        return json.loads(arguments)
+    except (ValueError, RecursionError):  # the call has only begun, or was cut short
+        return {}

@@ -1,0 +1,96 @@
+"""Reading a JSON body. Null is the same as a missing field, and unknown fields are ignored."""
+
+import json
+from typing import Any, NoReturn
+
+from jinfer.errors import RequestError
+
+MAX_BODY_BYTES = 16 << 20
+MAX_NESTING = 200
+
+Json = dict[str, Any]
+
+_TYPE_NAMES = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "a string",
+    list: "a list",
+    dict: "an object",
+    type(None): "null",
+}
+
+
+class Fields:
+    """A JSON object, which knows where in the body it lies so that errors can say."""
+
+    def __init__(self, values: object, path: str = "") -> None:
+        if not isinstance(values, dict):
+            raise RequestError(f"{path or 'the body'} must be an object, not {_TYPE_NAMES[type(values)]}")
+        self.values: Json = {name: value for name, value in values.items() if value is not None}
+        self._prefix = path and path + "."
+
+    def get(self, name: str, *types: type, default: Any = None) -> Any:
+        if name not in self.values:
+            return default
+        if types and (found := type(self.values[name])) not in types:
+            wanted = " or ".join(_TYPE_NAMES[each] for each in types)
+            raise self.error(name, f"must be {wanted}, not {_TYPE_NAMES[found]}")
+        return self.values[name]
+
+    def need(self, name: str, *types: type) -> Any:
+        if name not in self.values:
+            raise self.error(name, "is missing")
+        return self.get(name, *types)
+
+    def first(self, *names: str) -> Any:
+        """Of a field that has several names."""
+        return next((self.values[name] for name in names if name in self.values), None)
+
+    def one_of(self, name: str, *choices: str, default: str | None = None) -> str:
+        value: str = self.need(name, str) if default is None else self.get(name, str, default=default)
+        if value not in choices:
+            raise self.error(name, f"is {value!r:.80}, and only these are supported: {', '.join(choices)}")
+        return value
+
+    def part(self, name: str) -> "Fields":
+        return Fields(self.values.get(name, {}), self._prefix + name)
+
+    def parts(self, name: str) -> list["Fields"]:
+        return [Fields(part, f"{self._prefix}{name}[{i}]") for i, part in enumerate(self.get(name, list, default=[]))]
+
+    def refuse(self, **harmless: tuple[Any, ...]) -> None:
+        """For fields that would change the reply but are not implemented, with the values that ask for nothing."""
+        for name, values in harmless.items():
+            if name in self.values and self.values[name] not in values:
+                raise self.error(name, "is not supported")
+
+    def error(self, name: str, problem: str) -> RequestError:
+        return RequestError(f"{self._prefix}{name} {problem}")
+
+
+def parse(data: bytes) -> Fields:
+    try:
+        values = json.loads(data.decode("utf-8-sig"), parse_constant=_refuse_constant)
+    except RecursionError:
+        _refuse_nesting()
+    except ValueError as error:
+        raise RequestError(f"not valid JSON: {error}") from None
+    level: list[Any] = [values] if isinstance(values, dict) else []
+    for _ in range(MAX_NESTING):
+        inside = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [child for children in inside for child in children if isinstance(child, dict | list)]
+    return _refuse_nesting() if level else Fields(values)
+
+
+def encode(value: object, *, sort_keys: bool = False) -> bytes:
+    """As ASCII, so that no reader finds a line break in it and a lone surrogate does no harm."""
+    return json.dumps(value, separators=(",", ":"), sort_keys=sort_keys).encode()
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is no JSON value")
+
+
+def _refuse_nesting() -> NoReturn:
+    raise RequestError(f"the JSON is nested more than {MAX_NESTING} levels deep") from None

@@ -1,0 +1,190 @@
+"""OpenAI's responses, without stored state."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from jinfer.engine.prompts import Prompter
+from jinfer.engine.reply import Delta
+from jinfer.serving.dialects.answer import new_id
+from jinfer.serving.dialects.blocks import Block, Blocks
+from jinfer.serving.dialects.choices import report_logprobs
+from jinfer.serving.dialects.fields import Fields, Json
+from jinfer.serving.dialects.settings import read_chat, read_constraint, read_sampling
+from jinfer.text.chat import Chat
+
+# For each kind of block: how its item's id begins, and the name of its events.
+_NAMES = {
+    "thinking": ("rs", "reasoning_text"),
+    "text": ("msg", "output_text"),
+    "call": ("fc", "function_call_arguments"),
+}
+
+
+def conversation(body: Fields) -> Chat:
+    for name in body.values.keys() & {"previous_response_id", "conversation", "prompt"}:
+        raise body.error(name, "is not supported, since nothing is stored; send the whole conversation as input")
+    body.refuse(background=(False,), truncation=("disabled",), context_management=([],))
+    body.part("text").refuse(verbosity=("medium",))
+    messages = [{"role": "system", "content": text}] if (text := body.get("instructions", str)) else []
+    if isinstance(given := body.need("input", str, list), str):
+        messages.append({"role": "user", "content": given})
+    else:
+        for item in body.parts("input"):
+            _add(messages, item)
+    choice = body.get("tool_choice", str, dict)
+    return read_chat(
+        body,
+        messages,
+        read_constraint(body, body.part("text").part("format")),
+        tools=[_function(tool, "description", "parameters") for tool in body.parts("tools")] or None,
+        tool_choice=_tool_choice(body.part("tool_choice")) if isinstance(choice, dict) else choice,
+        reasoning_effort=body.part("reasoning").get("effort", str),
+    )
+
+
+def _add(messages: list[Json], item: Fields) -> None:
+    """An assistant's thinking, text and calls are items of their own, and together one message."""
+    kind = item.one_of("type", "message", "reasoning", "function_call", "function_call_output", default="message")
+    if kind == "function_call_output":
+        messages.append({"role": "tool", "tool_call_id": item.need("call_id", str), "content": _text(item, "output")})
+        return
+    if kind == "message" and item.need("role", str) != "assistant":
+        messages.append({"role": item.get("role"), "content": _text(item, "content")})
+        return
+    if not messages or messages[-1]["role"] != "assistant":
+        messages.append({"role": "assistant", "content": "", "reasoning_content": None, "tool_calls": []})
+    if kind == "message":
+        messages[-1]["content"] += _text(item, "content")
+    elif kind == "reasoning":
+        thought = _text(item, "content") or _text(item, "summary")
+        messages[-1]["reasoning_content"] = (messages[-1]["reasoning_content"] or "") + thought or None
+    else:
+        function = {"name": item.need("name", str), "arguments": item.need("arguments", str)}
+        messages[-1]["tool_calls"].append({"id": item.need("call_id", str), "type": "function", "function": function})
+
+
+def _text(item: Fields, name: str) -> str:
+    if isinstance(text := item.get(name, str, list), str):
+        return text
+    kinds = "input_text", "output_text", "reasoning_text", "summary_text", "text"
+    return "".join(part.need("text", str) for part in item.parts(name) if part.one_of("type", *kinds))
+
+
+def _function(tool: Fields, *optional: str) -> Json:
+    tool.one_of("type", "function")
+    details = {name: tool.values[name] for name in optional if name in tool.values}
+    return {"type": "function", "function": {"name": tool.need("name", str)} | details}
+
+
+def _tool_choice(choice: Fields) -> Json:
+    if choice.one_of("type", "function", "allowed_tools") == "function":
+        return _function(choice)
+    allowed = {"mode": choice.get("mode", str, default="auto"), "tools": list(map(_function, choice.parts("tools")))}
+    return {"type": "allowed_tools", "allowed_tools": allowed}
+
+
+class Response(Blocks):
+    def __init__(self, prompter: Prompter, body: Fields, model: str) -> None:
+        super().__init__(prompter, body, model)
+        included = "message.output_text.logprobs" in body.get("include", list, default=[])
+        top = body.get("top_logprobs", int) or (0 if included else None)
+        self.ask(
+            conversation(body), read_sampling(prompter, body, max_tokens=body.get("max_output_tokens"), logprobs=top)
+        )
+        self._echoed = {
+            "instructions": body.get("instructions"),
+            "tools": body.get("tools", default=[]),
+            "tool_choice": body.get("tool_choice", default="auto"),
+            "parallel_tool_calls": body.get("parallel_tool_calls", default=True),
+        }
+        self._token, self._numbers = new_id(""), itertools.count()
+        self._items: list[Json] = []
+        self._tokens = self._reasoning_tokens = 0
+        self._unsent_logprobs: list[Json] = []  # of tokens whose text is held back
+        self._block_logprobs: list[Json] = []
+
+    def opening(self) -> Iterable[Json]:
+        return (self._event(name, response=self._response("in_progress")) for name in ("created", "in_progress"))
+
+    def delta(self, index: int, delta: Delta) -> Iterator[Json]:
+        self._tokens += len(delta.token_ids)
+        self._reasoning_tokens = self._tokens if delta.reasoning else self._reasoning_tokens
+        self._unsent_logprobs += report_logprobs(self.prompter.tokenizer, delta.logprobs)
+        return super().delta(index, delta)
+
+    def opened(self, block: Block) -> Iterable[Json]:
+        self._block_logprobs = []
+        item: Json = self._item(block, "in_progress") | ({} if block.kind == "call" else {"content": []})
+        yield self._event("output_item.added", output_index=len(self._items), item=item)
+        if block.kind != "call":
+            yield self._within(block, "content_part.added", part=self._part(block))
+
+    def grown(self, block: Block, piece: str) -> Iterable[Json]:
+        logprobs, self._unsent_logprobs = self._unsent_logprobs, []
+        self._block_logprobs += logprobs
+        more = {"logprobs": logprobs} if block.kind == "text" else {}
+        yield self._within(block, f"{_NAMES[block.kind][1]}.delta", delta=piece, **more)
+
+    def closed(self, block: Block) -> Iterable[Json]:
+        done = f"{_NAMES[block.kind][1]}.done"
+        if block.kind == "call":
+            yield self._within(block, done, name=block.name, arguments=block.text)
+        else:
+            part = self._part(block)
+            yield self._within(block, done, **{name: part[name] for name in ("text", "logprobs") if name in part})
+            yield self._within(block, "content_part.done", part=part)
+        item = self._item(block, self._status() if self.replies else "completed")
+        yield self._event("output_item.done", output_index=len(self._items), item=item)
+        self._items.append(item)
+
+    def closing(self) -> Iterable[Json]:
+        yield self._event("completed", response=self.whole())
+
+    def whole(self) -> Json:
+        status, usage = self._status(), self.replies[0].usage
+        return self._response(status) | {
+            "output": self._items,
+            "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
+            "usage": {
+                "input_tokens": usage.prompt_tokens,
+                "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+                "output_tokens": usage.completion_tokens,
+                "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
+                "total_tokens": usage.total_tokens,
+            },
+        }
+
+    def failure(self, error: Json) -> Json:
+        own = {"type": "error", "sequence_number": next(self._numbers), "code": error["type"]}
+        return own | {"message": error["message"], "error": error}
+
+    def _status(self) -> str:
+        return "incomplete" if self.replies[0].finish_reason == "length" else "completed"
+
+    def _response(self, status: str) -> Json:
+        head = {"id": f"resp_{self._token}", "object": "response", "created_at": self.created, "model": self.model}
+        return head | {"status": status, "output": [], "error": None} | self._echoed
+
+    def _item_id(self, block: Block) -> str:
+        return f"{_NAMES[block.kind][0]}_{self._token}{len(self._items)}"
+
+    def _item(self, block: Block, status: str) -> Json:
+        item = {"id": self._item_id(block), "status": status}
+        if block.kind == "call":
+            call = {"call_id": block.call_id, "name": block.name, "arguments": block.text}
+            return item | {"type": "function_call"} | call
+        if block.kind == "thinking":
+            return item | {"type": "reasoning", "summary": [], "content": [self._part(block)]}
+        return item | {"type": "message", "role": "assistant", "content": [self._part(block)]}
+
+    def _part(self, block: Block) -> Json:
+        more = {"annotations": [], "logprobs": list(self._block_logprobs)} if block.kind == "text" else {}
+        return {"type": _NAMES[block.kind][1], "text": block.text} | more
+
+    def _within(self, block: Block, name: str, /, **fields: Any) -> Json:
+        place = {} if block.kind == "call" else {"content_index": 0}
+        return self._event(name, item_id=self._item_id(block), output_index=len(self._items), **place, **fields)
+
+    def _event(self, name: str, /, **fields: Any) -> Json:
+        return {"type": f"response.{name}", "sequence_number": next(self._numbers)} | fields

@@ -1,0 +1,1 @@
+"""The HTTP server, for the clients of llama-server, OpenAI and Anthropic."""

@@ -1,0 +1,38 @@
+"""What every request passes: the check of its key, and errors put in its dialect's shape."""
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from jinfer.serving.dialects import anthropic
+from jinfer.serving.dialects.errors import StatusError, describe
+from jinfer.serving.http.exchange import json_response
+from jinfer.serving.service import Service
+
+OPEN_PATHS = "/health", "/v1/health"
+_HEADERS = {401: {"www-authenticate": "Bearer"}, 408: {"connection": "close"}, 429: {"retry-after": "1"}}
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, service: Service) -> None:
+        self._app, self._service = app, service
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            if scope["path"] not in OPEN_PATHS and not any(map(self._service.admits, _keys(Headers(scope=scope)))):
+                raise StatusError(401, "Invalid API Key")
+            await self._app(scope, receive, send)
+        except ClientDisconnect:
+            pass
+        except Exception as error:
+            described = describe(error)
+            body = anthropic.error_body(described) if scope["path"].startswith("/v1/messages") else {"error": described}
+            await json_response(body, described["code"], _HEADERS.get(described["code"]))(scope, receive, send)
+
+
+def _keys(headers: Headers) -> list[str]:
+    """Anthropic's clients may send both headers, with a real key in only one."""
+    authorization = headers.get("authorization", "")
+    scheme, _, token = authorization.partition(" ")
+    offered = token.strip() if scheme.lower() == "bearer" else authorization, headers.get("x-api-key", "")
+    return [key.encode("latin-1").decode(errors="surrogateescape") for key in offered]

@@ -1,0 +1,135 @@
+"""The routes that describe the server: health, models, properties, slots and metrics."""
+
+import dataclasses
+import importlib.metadata
+import math
+import time
+
+from fastapi import APIRouter, Request, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+
+from jinfer.engine.prompts import Prompter
+from jinfer.engine.statistics import Task
+from jinfer.errors import JinferError
+from jinfer.serving.dialects.errors import StatusError
+from jinfer.serving.dialects.fields import Json
+from jinfer.serving.dialects.settings import report_sampling
+from jinfer.serving.http.exchange import json_response
+from jinfer.serving.http.metrics import report_metrics
+from jinfer.serving.service import Service
+from jinfer.text.chat import Chat
+
+
+def routes(service: Service) -> APIRouter:
+    router, started = APIRouter(), int(time.time())
+
+    @router.api_route("/health", methods=["GET", "HEAD"])
+    @router.api_route("/v1/health", methods=["GET", "HEAD"])
+    async def health() -> Response:
+        _ = service.prompter  # raises unless it is ready
+        return json_response({"status": "ok"})
+
+    @router.get("/models")
+    @router.get("/v1/models")
+    async def models() -> Response:
+        return json_response({"object": "list", "data": [_model(service, started)]})
+
+    @router.get("/v1/models/{name:path}")
+    async def model() -> Response:
+        return json_response(_model(service, started))
+
+    @router.get("/props")
+    def props() -> Response:  # it renders the template, so it runs in a thread
+        return json_response(_properties(service))
+
+    @router.get("/slots")
+    async def slots(request: Request) -> Response:
+        if not service.options.slots:
+            raise StatusError(501, "/slots is turned off by --no-slots")
+        engine = service.prompter.engine
+        tasks = engine.statistics().slots
+        if request.query_params.get("fail_on_no_slot", "0") not in ("0", "false", "") and all(tasks):
+            raise StatusError(503, "no slot available")
+        return json_response([{"id": id, "n_ctx": engine.context} | _slot(service, t) for id, t in enumerate(tasks)])
+
+    @router.get("/metrics")
+    async def metrics() -> Response:
+        if not service.options.metrics:
+            raise StatusError(501, "/metrics needs the flag --metrics")
+        return Response(report_metrics(service.prompter.engine.statistics()), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    return router
+
+
+def _model(service: Service, started: int) -> Json:
+    engine = service.prompter.engine
+    config, tensors = engine.model.config, engine.model.header.tensors.values()
+    return {
+        "id": service.names[0],
+        "aliases": service.names,
+        "object": "model",
+        "created": started,
+        "owned_by": "jinfer",
+        "architecture": {"input_modalities": ["text"], "output_modalities": ["text"]},
+        "meta": {
+            "n_ctx": engine.context,
+            "n_ctx_train": config.context_length,
+            "n_vocab": config.vocab_size,
+            "n_embd": config.width,
+            "n_params": sum(math.prod(tensor.shape) for tensor in tensors),
+            "size": engine.plan.weight_bytes,
+        },
+    }
+
+
+def _properties(service: Service) -> Json:
+    prompter = service.prompter
+    return {
+        "default_generation_settings": {"n_ctx": prompter.engine.context, "params": report_sampling(prompter.sampling)},
+        "total_slots": prompter.engine.plan.parallel,
+        "model_alias": service.names[0],
+        "model_path": str(prompter.engine.model.header.path),
+        "chat_template": prompter.template.source,
+        "chat_template_caps": _capabilities(prompter),
+        "modalities": {"vision": False, "audio": False},
+        "endpoint_slots": service.options.slots,
+        "endpoint_metrics": service.options.metrics,
+        "build_info": f"jinfer-{importlib.metadata.version('jinfer')}",
+        "is_sleeping": False,
+    }
+
+
+def _capabilities(prompter: Prompter) -> Json:
+    """A thing is supported if a word put there reaches the prompt."""
+    word, user = "xyzzy", {"role": "user", "content": "Hi"}
+
+    def shows(*turns: Json, tool: str = "f") -> bool:
+        tools = [{"type": "function", "function": {"name": tool, "description": "", "parameters": {"type": "object"}}}]
+        try:
+            return word in prompter.render(Chat([user, *turns, user], tools))
+        except JinferError:
+            return False
+
+    def calling(*names: str) -> Json:
+        calls = [{"id": "0" * 9, "type": "function", "function": {"name": name, "arguments": "{}"}} for name in names]
+        return {"role": "assistant", "tool_calls": calls}
+
+    return {
+        "supports_system_role": shows({"role": "system", "content": word}, {"role": "assistant", "content": "Hi"}),
+        "supports_tools": shows({"role": "assistant", "content": "Hi"}, tool=word),
+        "supports_tool_calls": shows(calling(word)),
+        "supports_parallel_tool_calls": shows(calling("f", word)),
+        "supports_preserve_reasoning": shows({"role": "assistant", "content": "Hi", "reasoning_content": word}),
+    }
+
+
+def _slot(service: Service, task: Task | None) -> Json:
+    sampling, predicted = (task.sampling, task.predicted_tokens) if task else (service.prompter.sampling, 0)
+    remaining = sampling.max_tokens - predicted if sampling.max_tokens >= 0 else -1
+    return {
+        "id_task": task.id if task else -1,
+        "is_processing": task is not None,
+        "speculative": False,
+        "params": report_sampling(dataclasses.replace(sampling, stop=(), logit_bias=())),  # no other user's text
+        "next_token": [{"has_next_token": task is not None, "n_remain": remaining, "n_decoded": predicted}],
+    }

@@ -1,0 +1,77 @@
+"""Running the HTTP and gRPC servers, on one event loop in a thread of its own."""
+
+import asyncio
+import contextlib
+import socket
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future
+
+import uvicorn
+
+from jinfer.errors import RequestError
+from jinfer.serving.http.app import make_app
+from jinfer.serving.http.sockets import BACKLOG
+from jinfer.serving.service import Service
+
+GRACE_SECONDS = 3  # for open requests to be told that the server ends
+
+
+@contextlib.contextmanager
+def serving(service: Service, sockets: list[socket.socket]) -> Iterator[Future[None]]:
+    """The servers answer inside the block. The future is done early only if they fail."""
+    http = uvicorn.Server(_configure(service))
+    started, ended = threading.Event(), Future[None]()
+
+    async def serve() -> None:
+        async with contextlib.AsyncExitStack() as stack:
+            if service.options.grpc_port:
+                from jinfer.serving.grpc.server import start
+
+                stack.push_async_callback((await start(service)).stop, GRACE_SECONDS)
+            started.set()
+            await http.serve(sockets)
+
+    def run() -> None:
+        try:
+            ended.set_result(asyncio.run(serve()))
+        except BaseException as error:
+            ended.set_exception(error)
+        started.set()
+
+    threading.Thread(target=run, name="jinfer-servers", daemon=True).start()
+    started.wait()
+    try:
+        if ended.done():
+            ended.result()
+        yield ended
+    finally:
+        http.should_exit = True
+        with contextlib.suppress(TimeoutError):
+            ended.result(3 * GRACE_SECONDS)
+
+
+def _configure(service: Service) -> uvicorn.Config:
+    options = service.options
+    if options.ssl_key_file and not options.ssl_cert_file:
+        raise RequestError("--ssl-key-file needs --ssl-cert-file")
+    config = uvicorn.Config(
+        make_app(service),
+        ssl_certfile=options.ssl_cert_file,
+        ssl_keyfile=options.ssl_key_file,
+        timeout_keep_alive=options.timeout if options.timeout > 0 else 2**31,
+        timeout_graceful_shutdown=GRACE_SECONDS,
+        backlog=BACKLOG,
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+    )
+    try:
+        config.load()
+    except OSError as error:
+        files = " and ".join(filter(None, (options.ssl_cert_file, options.ssl_key_file)))
+        raise RequestError(f"cannot use {files} as a PEM certificate and its key: {error.strerror}") from None
+    return config
