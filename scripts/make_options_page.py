@@ -3,17 +3,21 @@
 import importlib
 
 from jinfer.cli.main import COMMANDS
-from jinfer.options.declare import SWITCH, Group, Option
+from jinfer.options.declare import Group, Option
 
 INTRODUCTION = """\
 # Options
 
 <!-- Made by: .venv/bin/python scripts/make_options_page.py > docs/options.md -->
 
-A long flag with `_` for `-` is a keyword of `jinfer.LLM`, except in the sections that belong to one command.
+A long flag with `_` for `-` is a keyword of `jinfer.LLM`, in the sections Model, Engine, Chat and Sampling.
 `jinfer.load` takes the model options, and `chat`, `generate` and `stream` take the sampling options.
 A call's keyword wins over a flag or the constructor's keyword, then come the environment (for commands only), the
 file's suggested sampling, and the default. `logprobs` is a keyword only.
+
+In a long flag, `_` is the same as `-`, and `--flag=value` works too. A switch answers to both `--name` and `--no-name`,
+and its variable takes `on`, `enabled`, `true` or `1`, and `off`, `disabled`, `false` or `0`. A flag that takes on or
+off means on if it has no value.
 
 | Variable | Meaning |
 |---|---|
@@ -26,9 +30,7 @@ file's suggested sampling, and the default. `logprobs` is a keyword only.
 def row(option: Option) -> str:
     default = f"`{option.default_text}`" if option.shows_default else ""
     flags, variable = ", ".join(f"`{flag}`" for flag in option.flags), f"`{option.variable}`" if option.variable else ""
-    return (
-        f"| {flags} | {option.help} | {'' if option.kind is SWITCH else option.kind.wants} | {default} | {variable} |"
-    )
+    return f"| {flags} | {option.help} | {'' if option.is_switch else option.kind.wants} | {default} | {variable} |"
 
 
 def main() -> None:

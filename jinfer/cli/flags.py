@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from jinfer.errors import RequestError
-from jinfer.options.declare import SWITCH, Group, Option
+from jinfer.options.declare import Group, Option
 
 LIBRARY_ONLY = {"logprobs"}  # no command has a place to show them
 _SOURCES = {"model", "hf_repo"}  # a flag for one overrides a variable for the other
@@ -24,7 +24,7 @@ class Parser(argparse.ArgumentParser):
         for group in groups:
             section = self.add_argument_group(group.__doc__)
             for option in (option for option in group.options() if option.name not in LIBRARY_ONLY):
-                form: dict[str, Any] = {"action": "store_true"} if option.kind is SWITCH else {"metavar": "V"}
+                form: dict[str, Any] = {"action": "store_true"} if option.is_switch else {"metavar": "V"}
                 section.add_argument(*option.flags, default=argparse.SUPPRESS, help=_help(option), **form)
                 self._options |= dict.fromkeys(option.spellings, option)
 
@@ -39,7 +39,7 @@ class Parser(argparse.ArgumentParser):
                 continue
             flag, equals, text = word.partition("=")
             option = self._option(flag := flag.replace("_", "-"))
-            if option.kind is SWITCH:
+            if option.is_switch:
                 value = option.switch(flag, text if equals else "on")
             else:
                 value = option.parse(text if equals else self._next_value(option, flag, words), flag)

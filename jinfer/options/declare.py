@@ -90,16 +90,20 @@ class Option:
     variable: str | None
 
     @property
+    def is_switch(self) -> bool:
+        return self.kind.parse is _parse_switch
+
+    @property
     def flags(self) -> list[str]:
         """A switch that is on by default has the flag that turns it off."""
-        own = ("--no-" if self.default is True else "--") + self.name.replace("_", "-")
+        own = ("--no-" if self.is_switch and self.default else "--") + self.name.replace("_", "-")
         return sorted([*self.aliases, own], key=lambda flag: flag.startswith("--"))
 
     @property
     def spellings(self) -> list[str]:
         """The flags, and the one that sets a switch to its default."""
         name = self.name.replace("_", "-")
-        return self.flags + ([f"--{name}", f"--no-{name}"] if self.kind is SWITCH else [])
+        return self.flags + ([f"--{name}", f"--no-{name}"] if self.is_switch else [])
 
     @property
     def keywords(self) -> list[str]:
@@ -109,7 +113,7 @@ class Option:
     @property
     def shows_default(self) -> bool:
         """Whether help should name the default: a switch's and an empty one say nothing."""
-        return self.default not in (None, ()) and self.kind is not SWITCH
+        return self.default not in (None, ()) and not self.is_switch
 
     @property
     def default_text(self) -> str:

@@ -33,7 +33,7 @@ class NativeCompletion(Choices):
             "tokens_predicted": self._predicted[index],
             "tokens_evaluated": len(self.builders[index].request.prompt),
         }
-        return {"index": index, "content": "", "tokens": [], "stop": False} | counts
+        return {"index": index, "content": "", "tokens": [], "stop": False, "id_slot": -1} | counts
 
     def chunks(self, index: int, delta: Delta) -> Iterable[Json]:
         self._predicted[index] += len(delta.token_ids)
@@ -61,6 +61,7 @@ class NativeCompletion(Choices):
             "prompt": self._prompts[index],
             "generation_settings": report_sampling(self.builders[index].request.sampling),
             "stop_type": "limit" if cut else "word" if reply.stop_string else "eos",
+            "has_new_line": "\n" in reply.text,
             "stopping_word": reply.stop_string or "",
             "truncated": cut and reply.usage.total_tokens >= self.prompter.engine.context,
             "tokens_predicted": reply.usage.completion_tokens,

@@ -22,6 +22,7 @@ def read_sampling(prompter: Prompter, body: Fields, **own: Any) -> Sampling:
     body.refuse(lora=([],), n_indent=(0,), t_max_predict_ms=(0, -1), post_sampling_probs=(False,))
     given = {name: body.get(name) for name in _SAMPLING_FIELDS}
     given["max_tokens"] = body.first("n_predict", "max_completion_tokens", "max_tokens")
+    given["seed"] = -1 if given["seed"] == 2**32 - 1 else given["seed"]  # how llama-server writes -1
     given["logprobs"] = body.get("n_probs", int) or None
     given["logit_bias"] = _biases(prompter.tokenizer, body)
     given |= {name: value for name, value in own.items() if value is not None}

@@ -1,0 +1,188 @@
+"""Every flag that llama-server's users have in their start scripts."""
+
+import logging
+import os
+from pathlib import Path
+
+import pytest
+
+from jinfer.cli import devices, serve
+from jinfer.cli.flags import Parser
+from jinfer.cli.launch import Launch
+from jinfer.errors import RequestError
+from jinfer.options.compatibility import DeviceOptions
+
+# Spellings | a value | the variable after LLAMA_ARG_ | the option and what it becomes, or words of the refusal.
+TABLE = """\
+-m --model | a.gguf | MODEL | model='a.gguf'
+-a --alias | a,b | ALIAS | alias=('a', 'b')
+-hf --hf-repo | a/b:Q4 | HF_REPO | hf_repo='a/b:Q4'
+--offline | | OFFLINE | offline=True
+--host | ::1,a.sock | HOST | host=('::1', 'a.sock')
+--port | 9931 | PORT | port=9931
+--api-key | a,b | | api_key=('a', 'b')
+--api-key-file | keys | API_KEY_FILE | api_key_file='keys'
+-c --ctx-size --ctx_size | 0 | CTX_SIZE | ctx_size=0
+-np --parallel | 2 | N_PARALLEL | parallel=2
+-kvu --kv-unified | | KV_UNIFIED | kv_unified=True
+-no-kvu --no-kv-unified | | | kv_unified=False
+-b --batch-size | 4096 | BATCH | batch_size=4096
+-ub --ubatch-size | 1024 | UBATCH | ubatch_size=1024
+-n --predict --n-predict | -1 | N_PREDICT | max_tokens=-1
+-t --threads | 46 | THREADS | threads=46
+-tb --threads-batch | 8 | | threads_batch=8
+-fa --flash-attn | off | FLASH_ATTN | flash_attn=False
+-fa --flash-attn | | | flash_attn=True
+-fa --flash-attn | -1 | FLASH_ATTN | flash_attn=None
+-ctk --cache-type-k | q8_0 | CACHE_TYPE_K | cache_type_k='q8_0'
+-ctv --cache-type-v | bf16 | CACHE_TYPE_V | cache_type_v='bf16'
+-ctk -ctv | iq4_nl | CACHE_TYPE_V | q4_0
+-dev --device | CUDA0,CUDA1 | DEVICE | device=('CUDA0', 'CUDA1')
+--list-devices | | | list_devices=True
+-ngl --gpu-layers --n-gpu-layers | 999 | N_GPU_LAYERS | n_gpu_layers=999
+-ngl | all | N_GPU_LAYERS | n_gpu_layers=-1
+-sm --split-mode | tensor | SPLIT_MODE | split_mode='tensor'
+-ts --tensor-split | 3,1 | TENSOR_SPLIT | tensor_split=(3.0, 1.0)
+-mg --main-gpu | 1 | MAIN_GPU | main_gpu=1
+-cmoe --cpu-moe | | CPU_MOE | cpu_moe=True
+-ncmoe --n-cpu-moe | 9 | N_CPU_MOE | n_cpu_moe=9
+-ot --override-tensor | exps=CPU | OVERRIDE_TENSOR | override_tensor=('exps=CPU',)
+-fit --fit | off | FIT | fit=False
+-fitt --fit-target | 0 | FIT_TARGET | fit_target=0
+-fitt | 512,256 | FIT_TARGET | fit_target=512
+-fitc --fit-ctx | 99 | FIT_CTX | fit_ctx=99
+-lm --load-mode | mmap+mlock | LOAD_MODE | load_mode='mmap+mlock'
+--no-mmap | | | mmap=False
+--mlock | | | mlock=True
+-lzm --lazy-mode | off | LAZY_MODE | lazy_mode=False
+-lzm | on | LAZY_MODE | on demand yet
+-mm --mmproj | p.gguf | MMPROJ | pictures yet
+--no-mmproj | | MMPROJ_AUTO | mmproj_auto=False
+--no-mmproj-offload | | MMPROJ_OFFLOAD | mmproj_offload=False
+--image-min-tokens | 64 | IMAGE_MIN_TOKENS | pictures yet
+--image-max-tokens | 64 | IMAGE_MAX_TOKENS | pictures yet
+--spec-type | none | SPEC_TYPE | spec_type=('none',)
+--spec-type | ngram-map-k4v,draft-mtp | SPEC_TYPE | speculatively yet
+--spec-type | draft-eagle3 | SPEC_TYPE | no draft-eagle3 drafter
+--spec-draft-n-max | 3 | SPEC_DRAFT_N_MAX | speculatively yet
+--spec-draft-n-min | 0 | SPEC_DRAFT_N_MIN | spec_draft_n_min=0
+--spec-draft-p-min | 0.5 | SPEC_DRAFT_P_MIN | speculatively yet
+--draft-max --draft-min | 3 | | replaced it with --spec-draft-n-m
+-md --spec-draft-model | d.gguf | SPEC_DRAFT_MODEL | speculatively yet
+-devd --spec-draft-device | CUDA0 | | speculatively yet
+-ngld | all | N_GPU_LAYERS_DRAFT | speculatively yet
+--spec-ngram-map-k4v-size-n --spec-ngram-map-k4v-size-m --spec-ngram-map-k4v-min-hits | 8 | | speculatively yet
+--spec-ngram-map-k-size-n --spec-ngram-map-k-size-m --spec-ngram-map-k-min-hits | 8 | | speculatively yet
+--spec-ngram-simple-size-n --spec-ngram-simple-size-m --spec-ngram-simple-min-hits | 8 | | speculatively yet
+--spec-ngram-mod-n-match --spec-ngram-mod-n-min --spec-ngram-mod-n-max | 8 | | speculatively yet
+--no-cache-prompt | | CACHE_PROMPT | cache_prompt=False
+--cache-reuse | 256 | CACHE_REUSE | cache_reuse=256
+-ctxcp --ctx-checkpoints | 8 | CTX_CHECKPOINTS | ctx_checkpoints=8
+-cms --checkpoint-min-step | 256 | CHECKPOINT_MIN_SPACING_NT | checkpoint_min_step=256
+-cram --cache-ram | -1 | CACHE_RAM | cache_ram=-1
+-sps --slot-prompt-similarity | 0.5 | | slot_prompt_similarity=0.5
+--context-shift | | CONTEXT_SHIFT | raise -c
+--no-context-shift | | CONTEXT_SHIFT | context_shift=False
+--slot-save-path | slots | SLOT_SAVE_PATH | save conversations yet
+--jinja | | JINJA | jinja=True
+--chat-template-file | t.jinja | CHAT_TEMPLATE_FILE | chat_template_file='t.jinja'
+--chat-template-kwargs | {"a":1} | CHAT_TEMPLATE_KWARGS | chat_template_kwargs={'a': 1}
+-rea --reasoning | off | REASONING | reasoning=False
+--reasoning-effort | low | REASONING_EFFORT | reasoning_effort='low'
+--reasoning-format | none | THINK | reasoning_format='none'
+--reasoning-budget | 0 | THINK_BUDGET | reasoning_budget=0
+--reasoning-budget-message | Enough | THINK_BUDGET_MESSAGE | reasoning_budget_message='Enough'
+--no-reasoning-preserve | | REASONING_PRESERVE | reasoning_preserve=False
+--sleep-idle-seconds | -1 | | sleep_idle_seconds=-1
+--sleep-idle-seconds | 60 | | sleep yet
+--metrics | | ENDPOINT_METRICS | metrics=True
+--no-slots | | ENDPOINT_SLOTS | slots=False
+--no-webui --no-ui | | UI | ui=False
+-to --timeout | 60 | TIMEOUT | timeout=60
+--sse-ping-interval | -1 | SSE_PING_INTERVAL | sse_ping_interval=-1
+--models-dir | models | MODELS_DIR | no router mode
+--models-preset | m.ini | MODELS_PRESET | no router mode
+--models-max | 4 | MODELS_MAX | no router mode
+-lv | 4 | LOG_VERBOSITY | log_verbosity=4
+-v | | | verbose=True
+--log-file | log | LOG_FILE | log_file='log'
+--no-warmup | | | warmup=False
+--version | | | version=True"""
+ROWS = [[cell.strip() for cell in row.split("|")] for row in TABLE.splitlines()]
+PARSER = Parser("serve", "", serve.GROUPS)
+PAGE = (Path(__file__).parents[2] / "docs/options.md").read_text()
+
+
+def outcome(*arguments):
+    try:
+        keywords = PARSER.keywords(arguments)
+        groups = [group().take(keywords) for group in serve.GROUPS]
+    except RequestError as error:
+        return str(error)
+    assert not keywords
+    return [f"{name}={value!r}" for group in groups for name, value in vars(group).items()]
+
+
+@pytest.mark.parametrize(("flags", "value", "variable", "expected"), ROWS, ids=[" ".join(row[:2]) for row in ROWS])
+def test_a_flag_sets_its_option_or_is_refused_with_the_reason(monkeypatch, flags, value, variable, expected):
+    for flag in flags.split():
+        assert expected in outcome(flag, *value.split(), "--temp", "0")
+    assert f"`{flags.split()[0]}`" in PAGE or flags == "--no-context-shift"
+    if variable:
+        monkeypatch.setenv(f"LLAMA_ARG_{variable}", value or ("0" if flags.startswith("--no-") else "1"))
+        assert expected in outcome() and f"`LLAMA_ARG_{variable}`" in PAGE
+
+
+def test_defaults_can_be_spelled_out(monkeypatch):
+    monkeypatch.setenv("LLAMA_ARG_ENDPOINT_METRICS", "1")
+    flags = "--no-metrics --slots --cache-prompt -np -1 -t -1 -s -1 -ngl -1 -fa auto -fit -lm auto -lzm auto -rea auto"
+    found = outcome(*flags.split(), "--api-key", "a", "--api-key", "b,c")
+    assert {"metrics=False", "slots=True", "parallel=4", "fit=True", "api_key=('a', 'b', 'c')"} <= set(found)
+
+
+def test_flags_with_nothing_to_do_are_noted(caplog):
+    with caplog.at_level(logging.INFO, "jinfer"):
+        Launch(PARSER.keywords(["-fa", "--jinja", "--cache-reuse", "256", "-sps", "0.5", "--no-webui"]))
+    assert len(caplog.messages) == 5 and all("has no effect: " in message for message in caplog.messages)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cards", "refusal"),
+    [
+        ("-ngl 20 -sm tensor -ts 1,1 -cmoe -ot a=CPU -dev none", 0, None),
+        ("-ngl 99 -sm layer -ts 1,1 -mg 0 -ncmoe 0", 1, None),
+        ("-ngl all -dev CUDA0 -sm layer", 2, None),
+        ("-sm none -ts 1,0", 2, None),
+        ("-dev Vulkan1", 1, "there is no Vulkan1; the devices are CUDA0, CPU"),
+        ("-dev CUDA0", 0, "there is no CUDA0"),
+        ("-dev CUDA0,CUDA1", 2, "--device: this version cannot split"),
+        ("-dev CUDA1", 2, "CUDA_VISIBLE_DEVICES"),
+        ("-mg 1", 2, "CUDA_VISIBLE_DEVICES"),
+        ("-sm layer", 2, "--split-mode: this version cannot split"),
+        ("-ts 3,1", 2, "--tensor-split: this version cannot split"),
+        ("-ngl 20", 1, "--n-gpu-layers: .* on the CPU yet"),
+        ("-cmoe", 1, "--cpu-moe: .* on the CPU yet"),
+        ("-ncmoe 2", 1, "--n-cpu-moe: .* on the CPU yet"),
+        ("-ot a=CPU", 1, "--override-tensor: .* on the CPU yet"),
+    ],
+)
+def test_a_placement_is_accepted_only_if_it_is_what_happens(flags, cards, refusal):
+    options, present = DeviceOptions().take(PARSER.keywords(flags.split())), ["CUDA0", "CUDA1"][:cards]
+    if refusal is None:
+        devices.check_placement(options, present)
+    else:
+        with pytest.raises(RequestError, match=refusal):
+            devices.check_placement(options, present)
+
+
+@pytest.mark.parametrize(("flags", "platforms"), [("-ngl 0", "cpu"), ("-dev none", "cpu"), ("-ngl 99", "")])
+def test_the_cpu_can_be_chosen(monkeypatch, flags, platforms):
+    monkeypatch.setenv("JAX_PLATFORMS", "")
+    devices.choose_platform(DeviceOptions().take(PARSER.keywords(flags.split())))
+    assert os.environ["JAX_PLATFORMS"] == platforms
+
+
+def test_questions_are_answered_without_a_model(capsys):
+    serve.run(["--version", "--list-devices"])
+    version, *_, last = capsys.readouterr().out.splitlines()
+    assert version.startswith("jinfer 0.") and last.startswith("  CPU: ")
