@@ -25,6 +25,9 @@ _SUGGESTED = {
     "temperature": "temp",
     "repeat_last_n": "penalty_last_n",
     "repeat_penalty": "penalty_repeat",
+    "samplers": "sequence",
+    "xtc_probability": "xtc_probability",
+    "xtc_threshold": "xtc_threshold",
 }
 
 

@@ -13,6 +13,7 @@ from jinfer.models.layers import Head
 from jinfer.models.model import Model
 from jinfer.ops.batch import Array, Batch, Chunk, Rows, pack
 from jinfer.ops.buffers import reserve
+from jinfer.ops.feed import feed
 from jinfer.placement.plan import LOGIT_ROWS, Plan
 
 Arrays = list[jax.Array]
@@ -44,20 +45,28 @@ class Runner:
         # Native kernels skip the padding, so it costs them only memory; the reference computes it.
         sizes = [plan.parallel, plan.step_tokens] + ([64] if model.slow_formats else [])
         self._buckets = sorted({min(size, plan.step_tokens) for size in sizes})
-        self._trunks, self._heads = {}, {}
+        self._trunks, self._heads, self._feeds = {}, {}, {}
+        complete = jax.jit(functools.partial(feed, end_ids=model.tokenizer.end_ids, spare_slot=plan.state_slots - 1))
+        history = jax.ShapeDtypeStruct((plan.parallel, plan.context), np.int32)
         for size in self._buckets:
             batch = self._pack([], size)
             self._trunks[size] = step.lower(self._weights, pools, states, batch).compile()
+            if plan.lag:
+                self._feeds[size] = complete.lower(batch.tokens, batch.spans, history).compile()
             hidden = jax.ShapeDtypeStruct((size, model.config.width), np.float32)
             for width in {self._width(1), self._width(min(size, LOGIT_ROWS))}:
                 chosen = np.zeros(width, np.int32)
                 self._heads[size, width] = _logits.lower(model.params.head, batch.rows, hidden, chosen).compile()
 
-    def forward(self, chunks: Sequence[Chunk]) -> jax.Array:
-        """The hidden states of the chunks' tokens, one after the other, then padding."""
+    def forward(self, chunks: Sequence[Chunk], history: jax.Array | None = None) -> jax.Array:
+        """The hidden states of the chunks' tokens, one after the other, then padding. `history` has the unread ones."""
         size = self._buckets[bisect.bisect_left(self._buckets, sum(len(chunk.tokens) for chunk in chunks))]
+        batch = self._pack(chunks, size)
+        if history is not None:
+            tokens, spans = self._feeds[size](batch.tokens, batch.spans, history)
+            batch = batch.replace(tokens=tokens, spans=spans)
         hidden, self.pools.arrays, self.states.arrays = self._trunks[size](
-            self._weights, self.pools.arrays, self.states.arrays, self._pack(chunks, size)
+            self._weights, self.pools.arrays, self.states.arrays, batch
         )
         return hidden
 

@@ -2,37 +2,13 @@
 
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from jinfer.cache.prefix import Hit, Lease, PrefixCache
-from jinfer.engine.request import Event, Request
+from jinfer.cache.prefix import Lease, PrefixCache
+from jinfer.engine.sequence import Sequence
 
-
-@dataclass(eq=False)
-class Sequence:
-    """A request inside the engine. Other threads may only set `cancelled`."""
-
-    request: Request
-    deliver: Callable[[Event], object]
-    tokens: list[int]
-    marks: set[int] = field(default_factory=set)  # positions at which recurrent state is worth keeping
-    landmarks: list[int] = field(default_factory=list)  # those of them that the next turn needs, in order
-    computed: int = 0  # tokens that the pool and the state have taken in
-    reported: int = 0  # prompt tokens whose logits have been sent, or are not wanted
-    cached: int | None = None  # prompt tokens that the cache had at the start
-    lease: Lease = field(default_factory=Lease)
-    slot: int = -1
-    started: float | None = None
-    cancelled: bool = False
-
-    @property
-    def pending(self) -> int:
-        return len(self.tokens) - self.computed
-
-    @property
-    def shares(self) -> bool:
-        return self.request.sampling.cache_prompt
+STALL_SECONDS = 0.25  # the aim for a step in which some decode and others prefill
+LEAST_SHARE = 32  # the tokens of prefill that such a step may always take
 
 
 class Work(NamedTuple):
@@ -44,56 +20,90 @@ class Work(NamedTuple):
 
 
 class Scheduler:
-    """First come, first served, with the sequences that are decoding ahead of any prefill.
+    """Slots go first come, first served. A step takes a token from each sequence that decodes, and the prefills share
+    the rest equally.
 
     When the pool runs out, the newest sequence gives its pages back, and later resumes from what the cache has kept.
     The oldest always goes on, so a sequence that fits the pool alone always finishes.
     """
 
     def __init__(
-        self, slots: int, step_tokens: int, cache: PrefixCache, on_admission: Callable[[Sequence], None]
+        self,
+        slots: int,
+        step_tokens: int,
+        cache: PrefixCache,
+        on_admission: Callable[[Sequence], None],
+        on_exit: Callable[[Sequence], None],
     ) -> None:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self.cache, self.free_slots = cache, list(range(slots))[::-1]
-        self._step_tokens, self._on_admission = step_tokens, on_admission
+        self._slots, self._step_tokens, self._share = slots, step_tokens, LEAST_SHARE
+        self._on_admission, self._on_exit = on_admission, on_exit
         self._starved: Sequence | None = None  # it found too few pages, and none have come back since
 
-    def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+    def add(self, *sequences: Sequence) -> None:
+        """Also drops the cancelled from the queue, which could otherwise grow without end while no slot comes free."""
+        for sequence in [sequence for sequence in self.waiting if sequence.cancelled]:
+            self._drop(sequence)
+        self.waiting += sequences
 
-    def next_step(self) -> list[Work]:
-        """There is no work only if no sequence is left."""
+    def next_step(self, unsettled: bool = False) -> list[Work]:
+        """There is no work only if no sequence is left, or if a step is `unsettled` and its tokens are needed.
+
+        Nobody loses a slot while a step is unsettled, since the tokens must be known to which the state belongs.
+        """
         for sequence in [sequence for sequence in self.running if sequence.cancelled]:
-            self.release(sequence)
-        self._grow()
-        while self.waiting and (self.waiting[0].cancelled or self._admit(self.waiting[0])):
-            self.waiting.popleft()
-        step, budget = [], self._step_tokens
-        for sequence in sorted(self.running, key=lambda sequence: sequence.pending > 1):
-            start = sequence.computed
-            end = min(len(sequence.tokens), start + budget, *(mark for mark in sequence.marks if mark > start))
-            if end > start:
-                step.append(Work(sequence, start, end))
-                budget -= end - start
-        return step
+            if unsettled:
+                return []
+            self.finish(sequence)
+        while not all(self.cache.grow(sequence.lease, sequence.length) for sequence in self.running):
+            if unsettled:
+                return []
+            self.waiting.appendleft(self.running[-1])
+            self.release(self.running[-1])
+        self._fill_slots()
+        return self._share_out()
 
     def complete(self, step: list[Work]) -> None:
         """Records that the step has been given to the device."""
         for sequence, _, end in step:
             sequence.computed = end
+            sequence.unread += end >= len(sequence.tokens)
             if sequence.shares:
-                self.cache.publish(sequence.lease, sequence.tokens, end)
+                self.cache.publish(sequence.lease, sequence.tokens, min(end, len(sequence.tokens)))
                 if end in sequence.marks:
                     self._snapshot(sequence)
 
+    def timed(self, step: list[Work], seconds: float) -> None:
+        """Learns how much prefill the device does in STALL_SECONDS."""
+        if (tokens := sum(end - start for _, start, end in step if end - start > 1)) >= LEAST_SHARE:
+            self._share = max(LEAST_SHARE, int(tokens * STALL_SECONDS / seconds))
+
+    def finish(self, sequence: Sequence) -> None:
+        self.release(sequence)
+        self._on_exit(sequence)
+
     def release(self, sequence: Sequence) -> None:
         if sequence.shares and sequence.computed:
+            self.cache.publish(sequence.lease, sequence.tokens, sequence.computed)
             self._snapshot(sequence)
         self.cache.close(sequence.lease)
         self.running.remove(sequence)
         self.free_slots.append(sequence.slot)
         sequence.lease, sequence.slot, sequence.computed, self._starved = Lease(), -1, 0, None
+
+    def _share_out(self) -> list[Work]:
+        ready = sorted((s for s in self.running if s.pending), key=lambda sequence: sequence.pending)
+        decoding = sum(sequence.pending == 1 for sequence in ready)
+        step, budget = [], min(self._step_tokens, decoding + self._share) if decoding else self._step_tokens
+        for index, sequence in enumerate(ready):
+            start, share = sequence.computed, -(-budget // (len(ready) - index))
+            end = min(sequence.length, start + share, *(mark for mark in sequence.marks if mark > start))
+            if end > start:
+                step.append(Work(sequence, start, end))
+                budget -= end - start
+        return step
 
     def _snapshot(self, sequence: Sequence) -> None:
         """The sequence's own landmarks are the last that this may displace."""
@@ -101,38 +111,48 @@ class Scheduler:
         self.cache.refresh(sequence.lease, sequence.tokens, passed)
         self.cache.snapshot(sequence.lease, sequence.tokens, sequence.computed, sequence.slot)
 
-    def _grow(self) -> None:
-        index = 0
-        while index < len(self.running):
-            if self.cache.grow(self.running[index].lease, len(self.running[index].tokens)):
-                index += 1
-            else:
-                self.waiting.appendleft(self.running[-1])
-                self.release(self.running[-1])
+    def _drop(self, sequence: Sequence) -> None:
+        self.waiting.remove(sequence)
+        self._on_exit(sequence)
+
+    def _fill_slots(self) -> None:
+        """A few sequences that wait for another's prefill may be passed, but not one that waits for pages."""
+        passed = 0
+        while self.free_slots and passed < min(len(self.waiting), 2 * self._slots):
+            sequence = self.waiting[passed]
+            if sequence.cancelled:
+                self._drop(sequence)
+            elif sequence is self._starved:
+                return
+            elif any(self._will_compute(other, sequence) for other in self.running):
+                passed += 1
+            elif not self._admit(sequence):
+                self._starved = sequence
+                return
 
     def _admit(self, sequence: Sequence) -> bool:
-        if not self.free_slots or sequence is self._starved:
-            return False
-        hit = Hit()
-        if sequence.shares:
-            unreported = sequence.reported < len(sequence.request.prompt)
-            reusable = sequence.tokens[: sequence.reported if unreported else -1]
-            if any(self._will_compute(other, reusable) for other in self.running):
-                return False
-            hit = self.cache.find(reusable)
+        hit = self.cache.find(sequence.tokens[: _reusable(sequence)])
         if (lease := self.cache.open(hit, len(sequence.tokens), self.free_slots[-1])) is None:
-            self._starved = sequence
             return False
         if hit.shared >= hit.length + self.cache.page_tokens:  # two prompts part here, so a third may
             sequence.marks.add(hit.shared)
         sequence.lease, sequence.slot, sequence.computed = lease, self.free_slots.pop(), hit.length
         sequence.cached = hit.length if sequence.cached is None else sequence.cached
         self.running.append(sequence)
+        self.waiting.remove(sequence)
         self._on_admission(sequence)
         return True
 
     @staticmethod
-    def _will_compute(other: Sequence, tokens: list[int]) -> bool:
-        """Whether a running prefill is about to put more of `tokens` in the cache, which is worth waiting for."""
-        next_end = other.computed + 1
-        return other.shares and other.pending > 1 and other.tokens[:next_end] == tokens[:next_end]
+    def _will_compute(other: Sequence, sequence: Sequence) -> bool:
+        """Whether a running prefill is about to put more of the sequence in the cache, which is worth waiting for."""
+        end = other.computed + 1
+        is_useful = other.shares and other.pending > 1 and end <= _reusable(sequence)
+        return is_useful and other.tokens[:end] == sequence.tokens[:end]
+
+
+def _reusable(sequence: Sequence) -> int:
+    """The tokens that may come from the cache: none whose logits are wanted."""
+    if not sequence.shares:
+        return 0
+    return sequence.reported if sequence.reported < len(sequence.request.prompt) else len(sequence.tokens) - 1

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from jinfer.engine.engine import Engine
-from jinfer.engine.request import Event, Logits, Request
+from jinfer.engine.request import Event, Logits, Progress, Request
 from jinfer.errors import JinferError
 from jinfer.options.sampling import Sampling
 
@@ -18,10 +18,11 @@ def logit_rows(engine: Engine, tokens: Sequence[int], first: int = 0) -> Iterato
         Request(tuple(tokens), Sampling(max_tokens=0, cache_prompt=False), logits_from=first), events.put
     )
     try:
-        while isinstance(event := events.get(), Logits):
-            yield event.rows
-        if isinstance(event, JinferError):
-            raise event
+        while not isinstance(event := events.get(), Progress):
+            if isinstance(event, JinferError):
+                raise event
+            if isinstance(event, Logits):
+                yield event.rows
     finally:
         sequence.cancelled = True
 

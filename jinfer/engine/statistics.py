@@ -1,7 +1,9 @@
 """What the engine has done and is doing, for monitoring."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+from jinfer.engine.sequence import Sequence
 from jinfer.options.sampling import Sampling
 
 
@@ -17,13 +19,10 @@ class Task:
     predicted_tokens: int
 
 
-@dataclass(frozen=True)
-class Statistics:
-    """The counters run from the engine's start. A step's time is shared out among its tokens."""
+@dataclass
+class Counters:
+    """They run from the engine's start. A step's time is shared out among its tokens."""
 
-    slots: tuple[Task | None, ...] = ()
-    queued: int = 0
-    pages_in_use: int = 0  # by running requests; the prefix cache may hold the rest
     prompt_tokens: int = 0  # only those that were computed
     cached_tokens: int = 0
     prompt_seconds: float = 0.0
@@ -33,6 +32,30 @@ class Statistics:
     busy_slots: int = 0  # summed over the steps
     longest_sequence: int = 0
 
+
+@dataclass
+class Statistics(Counters):
+    """A copy, which the engine does not change."""
+
+    slots: tuple[Task | None, ...] = ()
+    queued: int = 0
+    pages_in_use: int = 0  # by running requests; the prefix cache may hold the rest
+
     @property
     def running(self) -> int:
         return sum(task is not None for task in self.slots)
+
+
+def take_statistics(counters: Counters, sequences: Iterable[Sequence], slot_count: int) -> Statistics:
+    """The engine's thread may be changing the open `sequences`, so each field of theirs is read once."""
+    slots: list[Task | None] = [None] * slot_count
+    queued, pages = 0, set()
+    for sequence in sequences:
+        if (slot := sequence.slot) < 0:
+            queued += 1
+            continue
+        prompt, sampling = len(sequence.request.prompt), sequence.request.sampling
+        processed, predicted = min(prompt, sequence.computed), len(sequence.tokens) - prompt
+        slots[slot] = Task(sequence.id, sampling, prompt, sequence.cached or 0, processed, predicted)
+        pages.update(sequence.lease.places)
+    return Statistics(**vars(counters), slots=tuple(slots), queued=queued, pages_in_use=len(pages))

@@ -1,100 +1,152 @@
-"""Drawing tokens, in llama-server's order: logit bias, penalties, top-k, top-p, min-p, temperature.
+"""Drawing tokens: the logit bias and a mask, then llama-server's chain of samplers, then one draw.
 
-The draw takes the largest of logit / temperature + Gumbel noise. The noise is a hash of the seed, the position and
-the token, so a draw depends on nothing else.
+The draw takes the largest of logit + Gumbel noise. The noise is a hash of the seed, the position and the token, so a
+draw depends on nothing else.
 """
 
-from typing import NamedTuple
+import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
+from jinfer.ops import stages
 from jinfer.ops.backend import Backend
 from jinfer.ops.batch import Array
-from jinfer.options.sampling import MAX_LOGPROBS
+from jinfer.ops.stages import Past, by_rank
+from jinfer.options.sampling import MAX_LOGPROBS, SAMPLERS, Sampling
+
+NOT_FINITE, NONE_ALLOWED = -1, -2  # in place of a token
+SHORTLIST, SHORT_WINDOW = 128, 256
+_BLOCK = 32
 
 # One sequence's settings, as the words of `Settings` in sample.h.
-SETTINGS = np.dtype(
-    [(name, "f4") for name in ("repeat_penalty", "presence_penalty", "frequency_penalty", "top_p", "min_p")]
-    + [("temperature", "f4"), ("repeat_last_n", "i4"), ("top_k", "i4"), ("logprobs", "i4")]
-    + [("seed_low", "u4"), ("seed_high", "u4")]
+_REALS = (
+    *("repeat_penalty", "presence_penalty", "frequency_penalty", "dry_multiplier", "dry_base", "top_n_sigma"),
+    *("typical_p", "top_p", "min_p", "xtc_probability", "xtc_threshold"),
+    *("temperature", "dynatemp_range", "dynatemp_exponent"),
 )
+_WHOLES = "repeat_last_n", "dry_allowed_length", "dry_penalty_last_n", "top_k", "min_keep"
+SETTINGS = np.dtype(
+    [(name, "f4") for name in _REALS]
+    + [(name, "i4") for name in _WHOLES]
+    + [("stage_count", "i4"), ("seed_low", "u4"), ("seed_high", "u4"), ("stages", "i4", len(SAMPLERS))]
+)
+
+_RANKED = {"top_k": stages.top_k, "top_p": stages.top_p, "min_p": stages.min_p}
+_CHAIN = {name: by_rank(stage) for name, stage in (_RANKED | {"typ_p": stages.typical, "xtc": stages.xtc}).items()} | {
+    "penalties": stages.penalties,
+    "dry": stages.dry,
+    "top_n_sigma": stages.top_n_sigma,
+    "temperature": stages.temperature,
+}
+_SHORT_CHAIN = ["penalties", *_RANKED, "temperature"]
 
 
 class Slots(struct.PyTreeNode):
-    """What the sampler knows of each running sequence."""
+    """What the sampler knows of each running sequence. A set of tokens is bit t % 32 of word t // 32."""
 
-    settings: Array  # int32 [S, len(SETTINGS)]
+    settings: Array  # int32 [S, words of SETTINGS]
     biases: Array  # float32 [S, V]
+    breakers: Array  # int32 [S, V / 32]: the tokens that DRY spares
     history: Array  # int32 [S, context]
 
 
-class Samples(NamedTuple):
-    """Column 0 is the drawn token, or -1 if the logits are not finite or all tokens are banned.
+def settings_of(sampling: Sampling) -> np.ndarray:
+    chain = [SAMPLERS.index(name) for name in sampling.chain]
+    values = [getattr(sampling, name) for name in _REALS + _WHOLES]
+    high, low = divmod(sampling.seed, 1 << 32)
+    padded = chain + [-1] * (len(SAMPLERS) - len(chain))
+    return np.array([(*values, len(chain), low, high, padded)], SETTINGS).view(np.int32)
 
-    Where a slot's `logprobs` is n >= 0, the next n columns are the likeliest tokens, and the log-probabilities of
-    these n + 1 columns are those of the raw logits. The rest holds anything.
+
+def is_short(sampling: Sampling) -> bool:
+    """Whether the best SHORTLIST tokens and the last SHORT_WINDOW of the history settle a draw."""
+    chain = sampling.chain
+    narrow = sampling.top_k <= SHORTLIST if "top_k" in chain else sampling.is_greedy
+    recent = "penalties" not in chain or 0 <= sampling.repeat_last_n <= SHORT_WINDOW
+    return narrow and recent and chain == [name for name in _SHORT_CHAIN if name in chain]
+
+
+def sample(
+    logits: jax.Array, draws: Array, masks: Array, slots: Slots, backend: Backend, short: bool = False
+) -> tuple[jax.Array, jax.Array]:
+    """logits [R, V] and the allowed tokens, masks [R, V / 32] -> tokens [R], and the history with them in it.
+
+    draws [R, 3] holds each row's slot, the position to fill and DRY's reach. A slot of -1 skips the row; the kernel
+    wants those rows last. `short` promises that `is_short` holds for every other row. The reference then neither
+    sorts the vocabulary nor branches, which on an accelerator would wait for the device.
     """
-
-    tokens: jax.Array  # int32 [R, 1 + alternatives]
-    logprobs: jax.Array  # float32 [R, 1 + alternatives]
-
-
-def sample(logits: jax.Array, draws: Array, slots: Slots, backend: Backend) -> tuple[Samples, jax.Array]:
-    """logits [R, V]; draws [R, 2] holds each row's slot and the position to fill, then -1 for the unused rows.
-
-    Gives the samples, and the history with them in it.
-    """
-    alternatives = min(MAX_LOGPROBS, logits.shape[1])
     if backend.native:
-        history, tokens, logprobs = backend.kernel("sample")(
-            [slots.history, logits, draws, slots.settings, slots.biases],
-            [jax.ShapeDtypeStruct((len(logits), 1 + alternatives), dtype) for dtype in (jnp.int32, jnp.float32)],
-            integers=[alternatives],
+        history, tokens = backend.kernel("sample")(
+            [slots.history, logits, draws, masks, slots.settings, slots.biases, slots.breakers],
+            [jax.ShapeDtypeStruct((len(logits),), jnp.int32)],
             updated=1,
         )
-        return Samples(tokens, logprobs), history
+        return tokens, history
 
-    slots, (slot, position) = jax.tree.map(jnp.asarray, slots), draws.T
-    drawn = jax.vmap(_draw)(logits, position, jax.tree.map(lambda array: array[slot], slots))
-    tokens = jnp.column_stack([drawn, jax.lax.top_k(logits, alternatives)[1]])
-    history = jnp.asarray(slots.history).at[slot, position].set(drawn, mode="drop", wrap_negative_indices=False)
-    return Samples(tokens, jnp.take_along_axis(jax.nn.log_softmax(logits), tokens, 1)), history
-
-
-def _draw(raw: jax.Array, position: jax.Array, slot: Slots) -> jax.Array:
-    setting = {name: jnp.asarray(slot.settings[i]).view(SETTINGS[name]) for i, name in enumerate(SETTINGS.names or ())}
-    logits = raw + slot.biases
-
-    age = position - jnp.arange(len(slot.history))
-    recent = (age > 0) & ((age <= setting["repeat_last_n"]) | (setting["repeat_last_n"] < 0))
-    uses = jnp.zeros_like(raw).at[slot.history].add(recent)
-    penalised = jnp.where(logits > 0, logits / setting["repeat_penalty"], logits * setting["repeat_penalty"])
-    logits = jnp.where(
-        uses > 0, penalised - (setting["presence_penalty"] + uses * setting["frequency_penalty"]), logits
-    )
-
-    order = jnp.argsort(-logits, stable=True)
-    ranked, rank = logits[order] - logits.max(), jnp.arange(len(raw))
-    kept = (rank < setting["top_k"]) | (setting["top_k"] <= 0)
-    shares = jax.nn.softmax(ranked, where=kept)
-    kept &= (jnp.cumsum(shares) - shares < setting["top_p"]) | (setting["top_p"] >= 1) | (rank == 0)
-    kept &= ranked >= jnp.log(setting["min_p"])
-
-    noisy = ranked / setting["temperature"] + _gumbel(setting["seed_low"], setting["seed_high"], position, order)
-    token = order[jnp.where(setting["temperature"] > 0, jnp.where(kept, noisy, -jnp.inf).argmax(), 0)]
-    return jnp.where(jnp.isfinite(raw).all() & jnp.isfinite(logits.max()), token, -1)
+    slots = jax.tree.map(jnp.asarray, slots)
+    draw, rows = functools.partial(_draw, slots=slots, short=short), (logits, draws, masks)
+    if short:
+        tokens = jax.vmap(draw)(*rows)
+    else:
+        tokens = jax.lax.map(lambda row: jax.lax.cond(row[1][0] < 0, lambda *_: row[1][0], draw, *row), rows)
+    filled = jnp.asarray(slots.history).at[draws[:, 0], draws[:, 1]]
+    return tokens, filled.set(tokens, mode="drop", wrap_negative_indices=False)
 
 
-def _gumbel(seed_low: jax.Array, seed_high: jax.Array, position: jax.Array, tokens: jax.Array) -> jax.Array:
-    def mix(x: jax.Array) -> jax.Array:  # the finalizer of MurmurHash3
-        x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
-        x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
-        return x ^ x >> 16
+def logprobs(logits: jax.Array, draws: Array, history: Array, backend: Backend) -> tuple[jax.Array, jax.Array]:
+    """Each row's drawn token and then the likeliest, [R, 1 + alternatives], and their raw log-probabilities."""
+    alternatives = min(MAX_LOGPROBS, logits.shape[1])
+    if backend.native:
+        shapes = [jax.ShapeDtypeStruct((len(logits), 1 + alternatives), dtype) for dtype in (jnp.int32, jnp.float32)]
+        tokens, values = backend.kernel("logprobs")([history, logits, draws], shapes, integers=[alternatives])
+        return tokens, values
+    likeliest = jax.vmap(lambda row: _best(row, alternatives)[1])(logits)
+    tokens = jnp.column_stack([jnp.asarray(history)[draws[:, 0], draws[:, 1]], likeliest])
+    return tokens, jnp.take_along_axis(jax.nn.log_softmax(logits), tokens, 1)
 
-    golden = np.uint32(0x9E3779B9)
-    key = mix(mix(mix(seed_low + golden) + seed_high) + position.astype(jnp.uint32))
-    bits = mix(mix(key + tokens.astype(jnp.uint32) * golden) ^ mix(key + seed_low))
-    return -jnp.log(-jnp.log(((bits >> 9).astype(jnp.float32) + 0.5) * 2.0**-23))
+
+def _draw(raw: jax.Array, draw: jax.Array, mask: jax.Array, slots: Slots, short: bool) -> jax.Array:
+    slot, position, reach = draw
+    words = jnp.asarray(slots.settings)[slot]
+    settings = {name: words[i].view(SETTINGS[name]) for i, name in enumerate((SETTINGS.names or ())[:-1])}
+    chain, ages = words[-len(SAMPLERS) :], jnp.arange(SHORT_WINDOW if short else slots.history.shape[1])
+    recent = jnp.asarray(slots.history)[slot, jnp.maximum(position - 1 - ages, 0)]
+    past = Past(settings, position, recent, reach, _members(jnp.asarray(slots.breakers)[slot], len(raw)))
+    allowed = jnp.where(_members(mask, len(raw)), raw + jnp.asarray(slots.biases)[slot], -jnp.inf)
+
+    logits, tokens = (_short_chain if short else _any_chain)(allowed, chain, past)
+    token = tokens[(logits - logits.max() - jnp.log(-jnp.log(past.uniform(tokens)))).argmax()]
+    token = jnp.where(allowed.max() > -jnp.inf, token, NONE_ALLOWED)
+    return jnp.where(jnp.isfinite(raw).all(), token, NOT_FINITE).astype(jnp.int32)
+
+
+def _any_chain(logits: jax.Array, chain: jax.Array, past: Past) -> tuple[jax.Array, jax.Array]:
+    def run(index: jax.Array, logits: jax.Array) -> jax.Array:
+        return jax.lax.switch(chain[index], [_CHAIN[name] for name in SAMPLERS], logits, past)
+
+    return jax.lax.fori_loop(0, past.settings["stage_count"], run, logits), jnp.arange(len(logits))
+
+
+def _short_chain(logits: jax.Array, chain: jax.Array, past: Past) -> tuple[jax.Array, jax.Array]:
+    def run(name: str, logits: jax.Array) -> jax.Array:
+        return jnp.where((chain == SAMPLERS.index(name)).any(), (_CHAIN | _RANKED)[name](logits, past), logits)
+
+    ranked, tokens = _best(run("penalties", logits), min(SHORTLIST, len(logits)))
+    for name in _SHORT_CHAIN[1:]:
+        ranked = run(name, ranked)
+    return ranked, tokens
+
+
+def _best(logits: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    """`lax.top_k`, which may sort all that it is given, on only the blocks whose maxima are the best."""
+    blocks = jnp.pad(logits, (0, -len(logits) % _BLOCK), constant_values=-jnp.inf).reshape(-1, _BLOCK)
+    chosen = jnp.sort(jax.lax.top_k(blocks.max(axis=1), min(count, len(blocks)))[1])
+    values, places = jax.lax.top_k(blocks[chosen].ravel(), count)
+    return values, chosen[places // _BLOCK] * _BLOCK + places % _BLOCK
+
+
+def _members(words: jax.Array, size: int) -> jax.Array:
+    return (words[:, None] >> jnp.arange(32, dtype=jnp.int32) & 1).ravel()[:size] > 0

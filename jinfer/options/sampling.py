@@ -1,6 +1,7 @@
 """How tokens are drawn, and when a reply ends."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,9 @@ from jinfer.options.declare import MAX_CONTEXT, SWITCH, Group, Kind, integer, nu
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 4096
 MAX_LOGPROBS = 100
+MAX_BREAKERS, MAX_BREAKER_LENGTH, MAX_DRY_RUN = 64, 40, 2048
+SAMPLERS = "penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"
+_SAMPLER_ALIASES = {"typ": "typ_p", "typical": "typ_p", "typical_p": "typ_p", "nucleus": "top_p", "temp": "temperature"}
 
 
 def _check_stops(value: Any) -> tuple[str, ...]:
@@ -29,6 +33,24 @@ def _parse_bias(text: str) -> tuple[int, float]:
     return int(text[:sign]), float(text[sign:])
 
 
+def _check_samplers(value: Any) -> tuple[str, ...]:
+    given = [
+        str(name).strip().replace("-", "_") for name in (re.split("[;,]", value) if isinstance(value, str) else value)
+    ]
+    names = tuple(_SAMPLER_ALIASES.get(name, name) for name in given if name)
+    return tuple(require(len(set(names) & set(SAMPLERS)) == len(names), names))
+
+
+def _check_breakers(value: Any) -> tuple[str, ...]:
+    texts = (value,) if isinstance(value, str) else tuple(value)
+    require(all(isinstance(text, str) and text.encode() and len(text) <= MAX_BREAKER_LENGTH for text in texts), texts)
+    return () if texts == ("none",) else tuple(require(len(texts) <= MAX_BREAKERS, texts))
+
+
+ORDER = Kind(f"some of {';'.join(SAMPLERS)}, each once", _check_samplers)
+BREAKERS = Kind(
+    f"up to {MAX_BREAKERS} strings of 1 to {MAX_BREAKER_LENGTH} characters, or none", _check_breakers, repeats=True
+)
 STOPS = Kind(f"up to {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH:,} characters", _check_stops, repeats=True)
 BIASES = Kind("token ids with biases (a mapping; as a flag, ID+BIAS or ID-BIAS)", _check_biases, _parse_bias, True)
 
@@ -43,17 +65,61 @@ class Sampling(Group):
     )  # fmt: skip
     logit_bias: tuple[tuple[int, float], ...] = option((), BIASES, "added to logits; -inf or False bans a token", "-l")
     ignore_eos: bool = option(False, SWITCH, "ban the tokens that end a reply")
+    samplers: tuple[str, ...] = option(SAMPLERS, ORDER, "the samplers to apply, in order")
     repeat_last_n: int = option(64, integer(-1, MAX_CONTEXT), "tokens that penalties look back over; -1 is all")
     repeat_penalty: float = option(1.0, number(0.001, 1e6), "divides recent tokens' logits", env="REPEAT_PENALTY")
     presence_penalty: float = option(0.0, number(-1e6, 1e6), "taken off recent tokens' logits", env="PRESENCE_PENALTY")
     frequency_penalty: float = option(0.0, number(-1e6, 1e6), "taken off once per use", env="FREQUENCY_PENALTY")
+    dry_multiplier: float = option(0.0, number(0, 1e6), "DRY's penalty for extending a repeated run; 0 is off")
+    dry_base: float = option(1.75, number(1, 1e6), "its growth with each further token of the run")
+    dry_allowed_length: int = option(2, integer(1, MAX_DRY_RUN), "the shortest run that it punishes")
+    dry_penalty_last_n: int = option(-1, integer(-1, MAX_CONTEXT), "tokens that DRY looks back over; -1 is all")
+    dry_sequence_breakers: tuple[str, ...] = option(
+        ("\n", ":", '"', "*"), BREAKERS, "texts that end a run for DRY", "--dry-sequence-breaker"
+    )
+    top_n_sigma: float = option(
+        -1.0, number(-1, 1e6), "keep logits within so many deviations of the best; -1 or 0 is off", "--top-nsigma"
+    )
     top_k: int = option(40, integer(-1, 2**31 - 1), "keep so many of the likeliest tokens; 0 is off", env="TOP_K")
+    typical_p: float = option(1.0, number(0, 1), "keep the most typical tokens up to this mass; 1 is off", "--typical")
     top_p: float = option(0.95, number(0, 1), "keep the likeliest tokens up to this mass; 1 is off", env="TOP_P")
     min_p: float = option(0.05, number(0, 1), "drop tokens under this share of the best; 0 is off", env="MIN_P")
-    temperature: float = option(0.8, number(0, 1e6), "applied last; 0 is greedy", "--temp", env="TEMPERATURE")
+    min_keep: int = option(0, integer(0, 2**31 - 1), "the fewest tokens that typical-p, top-p, min-p and XTC leave")
+    xtc_probability: float = option(0.0, number(0, 1), "the chance that XTC drops the leading tokens; 0 is off")
+    xtc_threshold: float = option(0.1, number(0, 1), "the probability that makes a token a leading one")
+    temperature: float = option(0.8, number(0, 1e6), "divides the logits; 0 is greedy", "--temp", env="TEMPERATURE")
+    dynatemp_range: float = option(0.0, number(0, 1e6), "the temperature varies by so much with the entropy; 0 is off")
+    dynatemp_exponent: float = option(1.0, number(0, 1e6), "the power of the entropy in that", "--dynatemp-exp")
     seed: int = option(-1, integer(-1, 2**64 - 1), "the same seed gives the same reply; -1 is random", "-s")
     stop: tuple[str, ...] = option((), STOPS, "end the reply before this text")
     cache_prompt: bool = option(True, SWITCH, "the flag, or False, bypasses the prefix cache", env="CACHE_PROMPT")
     logprobs: int | None = option(
         None, integer(0, MAX_LOGPROBS), "report each token's log-probability, with so many alternatives"
     )
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature == self.dynatemp_range == 0 and "temperature" in self.samplers
+
+    @property
+    def chain(self) -> list[str]:
+        """The samplers that have an effect, in order."""
+        penalises = (self.repeat_penalty, self.presence_penalty, self.frequency_penalty) != (1, 0, 0)
+        acts = {
+            "penalties": penalises and self.repeat_last_n != 0,
+            "dry": self.dry_multiplier > 0 and self.dry_penalty_last_n != 0,
+            "top_n_sigma": self.top_n_sigma > 0,
+            "top_k": self.top_k > 0,
+            "typ_p": self.typical_p < 1,
+            "top_p": self.top_p < 1,
+            "min_p": self.min_p > 0,
+            "xtc": self.xtc_probability > 0 and self.xtc_threshold <= 0.5,
+            "temperature": True,
+        }
+        chain = [name for name in self.samplers if acts[name]]
+        if self.is_greedy:  # nothing matters after the best token is taken, nor what only drops others just before
+            del chain[chain.index("temperature") :]
+            while chain and chain[-1] in ("top_n_sigma", "top_k", "top_p", "min_p"):
+                chain.pop()
+            chain.append("temperature")
+        return chain

@@ -38,6 +38,12 @@ class Plan:
     page_bytes: int
     state_bytes: int
     cache_ram_bytes: int
+    lag: int  # steps that are dispatched before the one ahead of them is read
+
+    @property
+    def state_slots(self) -> int:
+        """Those of the sequences, then the snapshots, then a spare one for a step that runs past the end of a reply."""
+        return self.parallel + self.snapshots + self.lag
 
     @property
     def pages(self) -> int:
@@ -48,7 +54,7 @@ class Plan:
         """All but the weights that the device holds."""
         return {
             "keys and values": self.pages * self.page_bytes,
-            "recurrent state": self.parallel * self.state_bytes,
+            "recurrent state": (self.parallel + self.lag) * self.state_bytes,
             "snapshots": (self.snapshots + bool(self.snapshots)) * self.state_bytes,  # and one on the move
             "working memory": _working_bytes(self),
             "displaced prompts": self.cache_ram_bytes if self.device.is_host else 0,
@@ -72,7 +78,7 @@ class Plan:
         return found
 
     def cache_shapes(self) -> Cache:
-        return cache_shapes(self.config, self.pages, self.parallel + self.snapshots, self.kv_types)
+        return cache_shapes(self.config, self.pages, self.state_slots, self.kv_types)
 
 
 def make_plan(header: Header, device: Device, options: EngineOptions) -> Plan:
@@ -92,6 +98,7 @@ def make_plan(header: Header, device: Device, options: EngineOptions) -> Plan:
         page_bytes=_bytes(one.pools),
         state_bytes=_bytes(one.states),
         cache_ram_bytes=max(0, options.cache_ram or 0) * MIB,
+        lag=int(not device.is_host),
     )
 
     margin = min(DEFAULT_MARGIN, device.free_bytes // 4) if options.fit_target is None else options.fit_target * MIB
@@ -135,5 +142,5 @@ def _working_bytes(plan: Plan) -> int:
     widths += [3 * c.delta.channels] if c.delta else []
     widths += [c.experts.used * 2 * (c.width + c.experts.width) + c.experts.count] if c.experts else []
     activations = plan.step_tokens * (4 * c.width + 2 * max(widths))
-    sampling = (LOGIT_ROWS + 5 * plan.parallel) * c.vocab_size + 2 * plan.parallel * plan.context
+    sampling = (LOGIT_ROWS + 5 * plan.parallel) * c.vocab_size + 4 * plan.parallel * plan.context
     return 4 * (activations + sampling)

@@ -8,7 +8,8 @@ import pytest
 from jinfer.cache.prefix import PrefixCache
 from jinfer.cache.shelf import Shelf, Spill
 from jinfer.engine.request import Request
-from jinfer.engine.scheduler import Scheduler, Sequence
+from jinfer.engine.scheduler import LEAST_SHARE, STALL_SECONDS, Scheduler
+from jinfer.engine.sequence import Sequence
 from jinfer.options.sampling import Sampling
 
 PAGE = 4
@@ -29,24 +30,28 @@ class Memory(dict):
 
 
 class Machine:
-    def __init__(self, slots=2, pages=100, budget=8, snapshots=None, spill=0):
+    def __init__(self, slots=2, pages=100, budget=8, snapshots=None, spill=0, lag=0):
         self.keys, self.states, self.spill = Memory(2), Memory(3), Spill(spill)
         shelf = None if snapshots is None else Shelf(range(slots, slots + snapshots), self.states, self.spill)
         self.cache = PrefixCache(PAGE, Shelf(range(pages), self.keys, self.spill), shelf)
-        self.scheduler = Scheduler(slots, budget, self.cache, lambda _: None)
+        self.scheduler = Scheduler(
+            slots, budget, self.cache, lambda _: None, lambda sequence: self.open.remove(sequence)
+        )
+        self.lag, self.flights, self.open = lag, [], set()
         self.slots, self.pages, self.budget, self.snapshots, self.computed = slots, pages, budget, snapshots, 0
 
     def add(self, prompt, reply=1, marks=(), **sampling):
         request = Request(tuple(prompt), Sampling(max_tokens=reply, **sampling))
-        sequence = Sequence(request, print, list(prompt), set(marks), reported=len(prompt))
+        sequence = Sequence(request, print, list(prompt), len(prompt) + reply, set(marks), reported=len(prompt))
+        self.open.add(sequence)
         self.scheduler.add(sequence)
         return sequence
 
     def step(self):
-        step = self.scheduler.next_step()
+        step = self.scheduler.next_step(unsettled=bool(self.flights))
         assert sum(end - start for _, start, end in step) <= self.budget
         for sequence, start, end in step:
-            tokens, places = sequence.tokens, sequence.lease.places
+            tokens, places = sequence.tokens + [sum(sequence.tokens) % 2] * sequence.unread, sequence.lease.places
             if self.snapshots is not None:
                 assert start == 0 or self.states[sequence.slot] == tokens[:start]
                 self.states[sequence.slot] = tokens[:end]
@@ -55,16 +60,22 @@ class Machine:
             assert all(self.keys[places[at // PAGE]][at % PAGE] == tokens[: at + 1] for at in range(end))
             self.computed += end - start
         self.scheduler.complete(step)
+        self.flights += [step] if step else []
+        while len(self.flights) > (self.lag if step else 0):
+            self.settle(self.flights.pop(0))
+        return step
+
+    def settle(self, step):
         for sequence, _, end in step:
             if end == len(sequence.tokens):
                 sequence.tokens.append(sum(sequence.tokens) % 2)
-                if len(sequence.tokens) == len(sequence.request.prompt) + sequence.request.sampling.max_tokens:
-                    self.scheduler.release(sequence)
-        return step
+                sequence.unread -= 1
+                if len(sequence.tokens) == sequence.limit:
+                    self.scheduler.finish(sequence)
 
     def finish(self):
         for _ in range(20_000):
-            if not self.step():
+            if not self.step() and not self.open:
                 break
         assert not self.scheduler.running and not self.scheduler.waiting
         self.audit()
@@ -91,9 +102,8 @@ class Machine:
 def test_random_arrivals_prefixes_cancellations_preemptions_and_evictions(seed):
     rng = random.Random(seed)
     pages = rng.randint(2, 14)
-    machine = Machine(
-        rng.randint(1, 4), pages, rng.choice([1, 3, 16]), rng.choice([None, 0, 1, 5]), rng.choice([0, 2, 9, 60])
-    )
+    snapshots, spill = rng.choice([None, 0, 1, 5]), rng.choice([0, 2, 9, 60])
+    machine = Machine(rng.randint(1, 4), pages, rng.choice([1, 3, 16]), snapshots, spill, lag=seed % 2)
     everyone = []
     while len(everyone) < 30:
         if rng.random() < 0.2:
@@ -119,6 +129,36 @@ def test_decoding_goes_on_beside_a_long_prefill():
     long, short = machine.add([0] * 100), machine.add([1], 5)
     assert machine.step() == [(short, 0, 1), (long, 0, 7)]
     assert machine.step() == [(short, 1, 2), (long, 7, 14)]
+
+
+def test_prefill_takes_a_bounded_time_beside_decoding_and_the_whole_step_alone():
+    machine = Machine(pages=2000, budget=300)
+    long = machine.add([0] * 5000)
+    step = machine.step()
+    assert step == [(long, 0, 300)]
+    machine.add([1], 99)
+    for seconds, share in [(3 * STALL_SECONDS, 100), (100 * STALL_SECONDS, LEAST_SHARE), (STALL_SECONDS / 9, 299)]:
+        machine.scheduler.timed(step, seconds)
+        assert [end - start for _, start, end in machine.step()] == [1, share]
+
+
+def test_a_short_prompt_does_not_wait_for_a_long_one_nor_for_its_twin():
+    machine = Machine(slots=3)
+    long = machine.add([0] * 100)
+    machine.step()
+    twin, short = machine.add([0] * 100), machine.add([0, 0] + [1] * 12)
+    for _ in range(3):
+        machine.step()
+    assert len(short.tokens) == 15 and long.computed == 20 and twin.slot < 0
+
+
+def test_the_cancelled_leave_a_queue_that_does_not_move():
+    machine = Machine(slots=1)
+    machine.add([0], 99)
+    for _ in range(20):
+        machine.step()
+        machine.add([1]).cancelled = True
+    assert len(machine.scheduler.waiting) == 1
 
 
 @pytest.mark.parametrize(("snapshots", "times"), [(None, 1), (4, 2)])

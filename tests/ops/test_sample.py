@@ -1,36 +1,82 @@
 """The sampler. It is the same C++ at every level, so one level stands for all."""
 
+import dataclasses
+import os
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
 
 from jinfer.ops.backend import REFERENCE, Backend
-from jinfer.ops.sample import SETTINGS, Slots, sample
+from jinfer.ops.sample import NONE_ALLOWED, NOT_FINITE, Slots, is_short, logprobs, sample, settings_of
+from jinfer.ops.stages import Past
+from jinfer.options.sampling import SAMPLERS, Sampling
+from tests.ops.chain import distribution, shares_of
+from tests.ops.llama_samplers import Chain
 
-OFF = {"repeat_penalty": 1, "top_p": 1, "temperature": 1, "repeat_last_n": 64, "logprobs": -1}
+OFF = Sampling(top_k=0, top_p=1.0, min_p=0.0, temperature=1.0, seed=0)
 SHARES = np.array([0.05, 0.4, 0.02, 0.25, 0.15, 0.1, 0.03])
-jitted = jax.jit(sample, static_argnums=3)
+jitted = jax.jit(sample, static_argnums=(4, 5))
 
 
-@pytest.fixture(params=["portable", REFERENCE])
+@pytest.fixture(params=["portable", pytest.param(REFERENCE, marks=pytest.mark.slow)])
 def backend(request):
     return Backend(request.param, threads=2)
 
 
-def draw(backend, logits, count=1, history=(), biases=0, **settings):
-    """Draws `count` times from the same logits, with a slot and a seed for each draw."""
-    records = np.zeros(count, SETTINGS)
-    for name, value in (OFF | {"seed_low": np.arange(count)} | settings).items():
-        records[name] = value
-    logits = np.tile(np.float32(logits), (count, 1))
-    slots = Slots(
-        records.view(np.int32).reshape(count, -1),
-        np.zeros_like(logits) + np.float32(biases),
-        np.tile(np.int32([*history, 0]), (count, 1)),
-    )
-    draws = np.column_stack([np.arange(count), np.full(count, len(history))]).astype(np.int32)
-    samples, history = jitted(logits, draws, slots, backend)
-    return np.asarray(samples.tokens), np.asarray(samples.logprobs), np.asarray(history)
+def bits(tokens, size):
+    return np.packbits(np.isin(range(size + -size % 32), tokens), bitorder="little").view(np.int32)
+
+
+def inputs(logits, settings, history=(), biases=0, allowed=None, breakers=(), reach=2048):
+    """A row and a slot for each of `settings`, all with the same logits."""
+    size, count = len(logits), len(settings)
+
+    def each(row, dtype):
+        return np.tile(np.array(row, dtype), (count, 1))
+
+    past = each([*history, *[0] * (4 - len(history) % 4)], np.int32)
+    slots = Slots(np.array(settings), each(np.zeros(size) + biases, np.float32), each(bits(breakers, size), "i4"), past)
+    draws = np.column_stack([np.arange(count), each([len(history), reach], np.int32)]).astype(np.int32)
+    return each(logits, np.float32), draws, each(bits(range(size) if allowed is None else allowed, size), "i4"), slots
+
+
+def draw(backend, logits, count=1, **keywords):
+    """Draws `count` times, with a seed for each draw."""
+    settings = np.tile(settings_of(OFF.take(keywords)), (count, 1))
+    settings[:, -len(SAMPLERS) - 2] = np.arange(count)
+    return np.asarray(jitted(*inputs(logits, settings, **keywords), backend, False)[0])
+
+
+def random_sampling(rng, usual=False):
+    choices = {
+        "top_k": [0, 1, 40, 128, 2999], "top_p": [0.5, 0.95, 1.0], "min_p": [0.0, 0.05], "min_keep": [0, 0, 5],
+        "temperature": [0.0, 0.7, 3.0], "dynatemp_range": [0.0, 0.0, 0.5], "dynatemp_exponent": [1.0, 2.0],
+        "repeat_penalty": [1.0, 1.3], "frequency_penalty": [0.0, -0.2], "presence_penalty": [0.0, 1.5],
+        "repeat_last_n": [-1, 9, 64],
+    }  # fmt: skip
+    unusual = {
+        "dry_multiplier": [0.0, 0.8], "dry_allowed_length": [1, 2, 4], "dry_penalty_last_n": [-1, 30],
+        "dry_base": [1.1, 1.75], "top_n_sigma": [-1.0, -1.0, 1.5], "typical_p": [1.0, 1.0, 0.6],
+        "xtc_probability": [0.0, 1.0], "xtc_threshold": [0.02, 0.1, 0.6],
+        "samplers": [SAMPLERS, tuple(rng.permutation(SAMPLERS)[: rng.integers(10)].tolist())],
+    }  # fmt: skip
+    chosen = {name: some[rng.integers(len(some))] for name, some in (choices | ({} if usual else unusual)).items()}
+    return Sampling(seed=int(rng.integers(2**63)), **chosen)
+
+
+def case(rng, size):
+    """Logits, and a history that repeats itself among the likeliest tokens."""
+    logits = np.float32(3 * rng.standard_normal(size))
+    history = rng.choice(np.argsort(-logits)[:4], 60).tolist()
+    return logits, history + history[20:27]
+
+
+def expected_token(shares, sampling, position):
+    seeds = dict(zip(("seed_high", "seed_low"), map(jax.numpy.uint32, divmod(sampling.seed, 1 << 32)), strict=True))
+    uniform = np.asarray(Past(seeds, np.int32(position), None, None, None).uniform(np.arange(len(shares))))
+    return (shares / -np.log(uniform.astype(np.float64))).argmax()
 
 
 @pytest.mark.parametrize(
@@ -47,12 +93,18 @@ def draw(backend, logits, count=1, history=(), biases=0, **settings):
         ({"min_p": 1}, [1]),
         ({"top_k": 3, "top_p": 0.8}, [1, 3]),  # the mass is measured over what top-k left
         ({"top_p": 0.7, "min_p": 0.2, "temperature": 4}, [1, 3, 4]),  # temperature comes last
+        ({"top_p": 0, "min_keep": 2}, [1, 3]),
+        ({"top_n_sigma": 1}, [1, 3, 4]),
+        ({"typical_p": 0.3}, [3, 4]),
+        ({"xtc_probability": 1, "xtc_threshold": 0.12}, [0, 2, 4, 5, 6]),
+        ({"top_p": 0.7, "temperature": 4, "samplers": "temperature;top_p"}, [0, 1, 3, 4, 5]),
+        ({"allowed": [0, 2, 6], "top_k": 2}, [0, 6]),  # the mask comes first
     ],
     ids=str,
 )
 def test_draws_follow_the_filtered_distribution(backend, settings, kept):
     count = 8000
-    shares = np.bincount(draw(backend, np.log(SHARES) + 3, count, **settings)[0][:, 0], minlength=7) / count
+    shares = np.bincount(draw(backend, np.log(SHARES) + 3, count, **settings), minlength=7) / count
     expected = np.isin(range(7), kept) * SHARES ** (1 / (settings.get("temperature") or 1))
     assert np.flatnonzero(shares).tolist() == list(kept)
     np.testing.assert_allclose(shares, expected / expected.sum(), atol=0.02)
@@ -70,45 +122,91 @@ def test_draws_follow_the_filtered_distribution(backend, settings, kept):
         ([3, 2.5, 0], {"frequency_penalty": 1}, 1),
         ([3, 2, 1], {"biases": [0, 0, 2.5]}, 2),
         ([3, 2, 1], {"biases": [-np.inf, 0, 0]}, 1),
-        ([3, 2, 1], {"biases": -np.inf}, -1),
-        ([3, np.nan, 1], {}, -1),
-        ([3, np.inf, 1], {}, -1),
+        ([3, 2, 1], {"biases": -np.inf}, NONE_ALLOWED),
+        ([3, 2, 1], {"allowed": [2]}, 2),
+        ([3, 2, 1], {"allowed": []}, NONE_ALLOWED),
+        ([3, 2, 1], {"allowed": [0], "biases": -3e38, "repeat_penalty": 1e6}, 0),
+        ([3, 2, 1], {"dry_multiplier": 5, "dry_allowed_length": 1}, 1),
+        ([3, 2, 1], {"dry_multiplier": 5, "dry_allowed_length": 1, "breakers": [0]}, 0),
+        ([3, 2, 1], {"dry_multiplier": 5, "dry_allowed_length": 1, "reach": 0}, 0),
+        ([3, 2, 1], {"dry_multiplier": 5}, 0),
+        ([3, np.nan, 1], {}, NOT_FINITE),
+        ([3, np.inf, 1], {}, NOT_FINITE),
     ],
 )
 def test_penalties_and_biases(backend, logits, settings, token):
-    assert draw(backend, logits, history=[1, 0, 0], temperature=0, **settings)[0][0, 0] == token
+    assert draw(backend, logits, history=[1, 0, 0], temperature=0, **settings)[0] == token
 
 
 def test_logprobs_are_those_of_the_raw_logits(backend):
-    tokens, logprobs, history = draw(backend, np.log(SHARES) + 5, biases=[0, 0, 50, 0, 0, 0, 0], top_k=1, logprobs=3)
-    assert tokens[0, :4].tolist() == [2, 1, 3, 4] and history.tolist() == [[2]]
-    np.testing.assert_allclose(np.exp(logprobs[0, :4]), [0.02, 0.4, 0.25, 0.15], rtol=1e-5)
+    logits, draws, masks, slots = inputs(np.log(SHARES) + 5, [settings_of(OFF)], biases=[0, 0, 50, 0, 0, 0, 0])
+    history = jitted(logits, draws, masks, slots, backend, False)[1]
+    tokens, values = jax.jit(logprobs, static_argnums=3)(logits, draws, history, backend)
+    assert tokens[0, :4].tolist() == [2, 1, 3, 4] and history[0, 0] == 2
+    np.testing.assert_allclose(np.exp(values[0, :4]), [0.02, 0.4, 0.25, 0.15], rtol=1e-5)
 
 
-def test_the_kernel_draws_what_the_reference_draws():
-    rng, count = np.random.default_rng(0), 300
-    logits, history = 3 * rng.standard_normal(3000), rng.integers(0, 3000, 500)
-    settings = {
-        "top_k": rng.choice([0, 1, 40, 2999], count),
-        "top_p": rng.choice([0.5, 0.95, 1], count),
-        "min_p": rng.choice([0, 0.05], count),
-        "temperature": rng.choice([0, 0.7, 3], count),
-        "repeat_penalty": rng.choice([1, 1.3], count),
-        "frequency_penalty": rng.choice([0, -1], count),
-        "repeat_last_n": rng.choice([-1, 64], count),
-        "seed_high": rng.integers(0, 2**32, count),
-    }
-    ours, theirs = (
-        draw(Backend(name), logits, count, history, **settings)[0][:, 0] for name in ("portable", REFERENCE)
-    )
-    np.testing.assert_array_equal(ours, theirs)
-    assert len(set(ours)) > 30
+def test_xtc_acts_as_often_as_it_is_asked_to(backend):
+    tokens = draw(backend, np.log(SHARES), 8000, temperature=0, xtc_probability=0.3, xtc_threshold=0.2)
+    assert set(tokens) == {1, 3} and (tokens == 3).mean() == pytest.approx(0.3, abs=0.02)
+
+
+def test_any_chain_draws_what_numpy_draws(backend):
+    rng = np.random.default_rng(0)
+    (logits, history), samplings = case(rng, 500), [random_sampling(rng) for _ in range(120)]
+    allowed, dry = np.flatnonzero(rng.random(500) < 0.9), {"reach": 6, "breakers": history[:1]}
+    arguments = inputs(logits, list(map(settings_of, samplings)), history, allowed=allowed, **dry)
+    masked = np.where(np.isin(range(500), allowed), logits, -np.inf)
+    expected = [expected_token(distribution(masked, s, history, **dry), s, len(history)) for s in samplings]
+    assert jitted(*arguments, backend, False)[0].tolist() == expected and len(set(expected)) > 15
+
+
+def test_numpys_chain_is_that_of_llama_cpp(llama_cpp):
+    theirs, rng = Chain(Path(os.environ["JINFER_LLAMA_CPP"]).parent / "lib/libllama.so"), np.random.default_rng(1)
+    for _ in range(200):
+        (logits, history), sampling = case(rng, 200), random_sampling(rng)
+        if sampling.top_n_sigma > 0 or sampling.temperature == 0:
+            # There, these two set the logits that they drop to -inf, and the samplers after them count those.
+            late = [name for name in sampling.samplers if name in ("top_n_sigma", "temperature")][:1]
+            early = [name for name in sampling.samplers if name not in ("top_n_sigma", "temperature")]
+            sampling = dataclasses.replace(sampling, samplers=(*early, *late))
+        shares = shares_of(theirs.logits(logits, sampling, history))
+        np.testing.assert_allclose(distribution(logits, sampling, history), shares, atol=1e-4, err_msg=str(sampling))
+
+
+@pytest.mark.slow
+def test_the_short_program_draws_what_the_kernel_draws():
+    rng = np.random.default_rng(2)
+    logits, history = case(rng, 9001)
+    samplings = list(filter(is_short, (random_sampling(rng, usual=True) for _ in range(400))))
+    arguments = inputs(logits.round(1), list(map(settings_of, samplings)), history)  # with ties
+    short, native = jitted(*arguments, Backend(), True), jitted(*arguments, Backend("portable"), False)
+    assert len(samplings) > 150 and len(set(short[0].tolist())) > 20
+    np.testing.assert_array_equal(short[0], native[0])
+    np.testing.assert_array_equal(short[1], native[1])
+
+
+def test_usual_settings_neither_sort_the_vocabulary_nor_read_the_history_nor_branch():
+    qwen = Sampling(top_k=20, min_p=0, presence_penalty=1.5)
+    assert all(map(is_short, [Sampling(), qwen, Sampling(temperature=0, top_k=0, repeat_last_n=-1)]))
+    logits, draws, masks, slots = inputs(np.zeros(248_320), [settings_of(OFF)] * 4, [0] * 262_143)
+
+    def equations(jaxpr):
+        for equation in jaxpr.eqns:
+            inner = [getattr(value, "jaxpr", None) for value in equation.params.values()]
+            yield from (each for some in filter(None, inner) for each in equations(some)) if any(inner) else [equation]
+            assert equation.primitive.name not in ("while", "cond", "scan")
+
+    found = list(equations(jitted.trace(logits, draws, masks, slots, Backend(), True).jaxpr.jaxpr))
+    ordered = [each.invars[0].aval.shape[-1] for each in found if each.primitive.name in ("sort", "top_k")]
+    assert max(ordered) < 8000
+    assert [each.primitive.name for each in found if 262_144 in each.outvars[0].aval.shape] == ["scatter"]
 
 
 def test_each_word_of_the_key_changes_the_noise(backend):
-    def tokens(**settings):
-        return draw(backend, np.zeros(50), 40, **settings)[0][:, 0]
+    def tokens(**keywords):
+        return draw(backend, np.zeros(50), 40, **keywords)
 
     assert (tokens() == tokens()).all()
-    assert (tokens() == tokens(seed_high=1)).mean() < 0.2
+    assert (tokens() == tokens(seed=1 << 32)).mean() < 0.2
     assert (tokens() == tokens(history=[0])).mean() < 0.2

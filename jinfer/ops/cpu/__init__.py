@@ -23,6 +23,7 @@ KERNELS = (
     "take_row",
     "put_row",
     "sample",
+    "logprobs",
 )
 
 

@@ -132,8 +132,14 @@ void put_row(Call& call) {
 
 void sample(Call& call) {
   const Buffer history = call.input(), logits = call.input();
-  sample_rows({call.threads, logits.dimension(0), logits.dimension(1), history.dimension(1), call.integer(), logits,
-               call.input(), call.input(), call.input(), call.output(), call.output(), call.output()});
+  sample_rows({call.threads, logits.dimension(0), logits.dimension(1), history.dimension(1), logits, call.input(),
+               call.input(), call.input(), call.input(), call.input(), call.output(), call.output()});
+}
+
+void logprobs(Call& call) {
+  const Buffer history = call.input(), logits = call.input();
+  logprob_rows({call.threads, logits.dimension(0), logits.dimension(1), history.dimension(1), call.integer(), logits,
+                call.input(), history, call.output(), call.output()});
 }
 
 template <void (*kKernel)(Call&)>
@@ -172,6 +178,7 @@ HANDLER(experts);
 HANDLER(take_row);
 HANDLER(put_row);
 HANDLER(sample);
+HANDLER(logprobs);
 
 extern "C" const char* jinfer_level_name(int index) { return level(index) ? level(index)->name : nullptr; }
 extern "C" int jinfer_has_format(int format) { return level(0)->has_format(format); }

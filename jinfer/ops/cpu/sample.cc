@@ -1,22 +1,13 @@
 #include "sample.h"
 
-#include <algorithm>
-#include <cmath>
-#include <cstring>
-
+#include "candidates.h"
 #include "threads.h"
 
 namespace jinfer {
 namespace {
 
-struct Candidate {
-  float logit;
-  int32_t token;
-
-  bool operator<(const Candidate& other) const {  // better first
-    return logit != other.logit ? logit > other.logit : token < other.token;
-  }
-};
+constexpr int32_t kNotFinite = -1, kNoneAllowed = -2;
+constexpr float kMostDryPenalty = 1e30f;
 
 uint32_t mix(uint32_t x) {
   x = (x ^ x >> 16) * 0x85ebca6bu;
@@ -24,110 +15,119 @@ uint32_t mix(uint32_t x) {
   return x ^ x >> 16;
 }
 
-float gumbel_noise(const Settings& settings, uint32_t position, uint32_t token) {
+float uniform(const Settings& settings, uint32_t position, uint32_t token) {
   const uint32_t key = mix(mix(mix(settings.seed_low + 0x9e3779b9u) + settings.seed_high) + position);
   const uint32_t bits = mix(mix(key + token * 0x9e3779b9u) ^ mix(key + settings.seed_low));
-  return -std::log(-std::log(((bits >> 9) + 0.5f) * 0x1p-23f));
+  return ((bits >> 9) + 0.5f) * 0x1p-23f;
 }
 
-// Puts the best `count` tokens in order at the front of `out`, which has room for all.
-void select_best(const float* logits, int size, int count, Candidate* out) {
-  constexpr int kRun = 32;
-  for (int i = 0; i < count; ++i) out[i] = {logits[i], i};
-  std::make_heap(out, out + count);
-  for (int start = count; start < size; start += kRun) {
-    const int end = std::min(size, start + kRun);
-    int better = 0;
-    for (int i = start; i < end; ++i) better |= logits[i] > out[0].logit;
-    for (int i = start; better && i < end; ++i) {
-      if (logits[i] <= out[0].logit) continue;
-      std::pop_heap(out, out + count);
-      out[count - 1] = {logits[i], i};
-      std::push_heap(out, out + count);
-    }
-  }
-  std::sort_heap(out, out + count);
-}
+int words_for(int tokens) { return (tokens + 31) / 32; }
+bool has(const uint32_t* bits, int token) { return bits[token / 32] >> token % 32 & 1; }
 
-double mass(const float* logits, int size, float top) {
-  double sum = 0;
-  for (int i = 0; i < size; ++i) sum += std::exp(logits[i] - top);
-  return sum;
-}
+// One draw's view of its sequence. `spare` has room for three numbers for each token of the history.
+struct Past {
+  const Settings& settings;
+  const int32_t* history;
+  int length, reach;
+  const uint32_t* breakers;
+  int32_t* spare;
 
-// `window` is scratch memory for as many tokens as the penalties look back over.
-void penalise(const Settings& settings, const int32_t* history, int length, int32_t* window, float* logits) {
-  if (settings.repeat_penalty == 1 && settings.presence_penalty == 0 && settings.frequency_penalty == 0) return;
-  const int size = settings.repeat_last_n < 0 ? length : std::min(length, settings.repeat_last_n);
-  std::sort(window, std::copy(history + length - size, history + length, window));
+  int window(int last_n) const { return last_n < 0 ? length : std::min(length, last_n); }
+  int32_t back(int age) const { return history[length - 1 - age]; }
+};
+
+void penalise(const Past& past, float* logits) {
+  const Settings& settings = past.settings;
+  const int size = past.window(settings.repeat_last_n);
+  int32_t* window = past.spare;
+  std::sort(window, std::copy_n(past.history + past.length - size, size, window));
   for (int32_t *run = window, *end; run < window + size; run = end) {
     end = std::upper_bound(run, window + size, *run);
     float& logit = logits[*run];
+    if (logit == -INFINITY) continue;
     logit = logit > 0 ? logit / settings.repeat_penalty : logit * settings.repeat_penalty;
     logit -= settings.presence_penalty + float(end - run) * settings.frequency_penalty;
+    logit = std::clamp(logit, -FLT_MAX, FLT_MAX);
   }
 }
 
-int32_t draw(const Settings& settings, int position, const float* logits, int size, Candidate* candidates) {
-  const bool has_top_k = settings.top_k > 0 && settings.top_k < size, greedy = settings.temperature == 0;
-  int count = has_top_k && !greedy ? settings.top_k : 1;
-  select_best(logits, size, count, candidates);
-  const float top = candidates[0].logit, least = std::log(settings.min_p);
-  if (!std::isfinite(top)) return -1;
-  if (greedy) return candidates[0].token;
-
-  double total = 0;
-  if (has_top_k) {
-    for (int i = 0; i < count; ++i) total += std::exp(candidates[i].logit - top);
-  } else {
-    // Tokens under the second bound have too little mass, all together, to reach into the top-p set.
-    if (settings.top_p < 1) total = mass(logits, size, top);
-    const float bound = std::max(least, std::log((1 - settings.top_p) / size));
-    count = 0;
-    for (int i = 0; i < size; ++i) {
-      if (logits[i] - top >= bound) candidates[count++] = {logits[i], i};
-    }
-    if (settings.top_p < 1) std::sort(candidates, candidates + count);
+// The Z algorithm, over the history read backwards: `runs[age]` tokens before that age equal the newest ones.
+void dry(const Past& past, float* logits) {
+  const Settings& settings = past.settings;
+  const int size = past.window(settings.dry_penalty_last_n);
+  int32_t* runs = past.spare;
+  Candidate *repeats = reinterpret_cast<Candidate*>(runs + size), *end = repeats;  // the "logit" is a run's length
+  for (int age = 1, start = 0, stop = 0; age < size; ++age) {
+    int run = age < stop ? std::min(stop - age, runs[age - start]) : 0;
+    while (age + run < size && past.back(run) == past.back(age + run)) ++run;
+    if (age + run > stop) start = age, stop = age + run;
+    runs[age] = run;
+    run = std::min(run, past.reach);
+    const int32_t next = past.back(age - 1);
+    if (run >= settings.dry_allowed_length && !has(past.breakers, next)) *end++ = {float(run), next};
   }
+  std::sort(repeats, end, [](const Candidate& a, const Candidate& b) {
+    return a.token != b.token ? a.token < b.token : a < b;
+  });
+  for (const Candidate* each = repeats; each < end; ++each) {
+    if (each > repeats && each[-1].token == each->token) continue;
+    const float power = std::pow(settings.dry_base, each->logit - settings.dry_allowed_length);
+    logits[each->token] -= std::min(settings.dry_multiplier * power, kMostDryPenalty);
+  }
+}
 
-  Candidate winner{-INFINITY, -1};
-  double before = 0;
-  for (int i = 0; i < count; ++i) {
-    const float logit = candidates[i].logit - top;
-    if (logit < least) break;
-    const Candidate noisy{logit / settings.temperature + gumbel_noise(settings, position, candidates[i].token),
-                          candidates[i].token};
-    winner = std::min(winner, noisy);
-    if (settings.top_p < 1 && (before += std::exp(logit)) >= settings.top_p * total) break;
+void apply(Stage stage, const Past& past, Candidates& candidates) {
+  const Settings& s = past.settings;
+  switch (stage) {
+    case kPenalties: return candidates.adjust([&](float* logits) { penalise(past, logits); });
+    case kDry: return candidates.adjust([&](float* logits) { dry(past, logits); });
+    case kTopNSigma: return candidates.top_n_sigma(s.top_n_sigma);
+    case kTopK: return candidates.top_k(s.top_k);
+    case kTypical: return candidates.typical(s.typical_p);
+    case kTopP: return candidates.top_p(s.top_p);
+    case kMinP: return candidates.min_p(s.min_p);
+    case kXtc:
+      if (uniform(s, past.length, -1) < s.xtc_probability) candidates.exclude_top(s.xtc_threshold);
+      return;
+    default: return candidates.temperature(s.temperature, s.dynatemp_range, s.dynatemp_exponent);
+  }
+}
+
+int32_t draw(const Past& past, Candidates candidates) {
+  for (int i = 0; i < past.settings.stage_count; ++i) apply(past.settings.stages[i], past, candidates);
+  const float top = candidates.top();
+  Candidate winner{-INFINITY, INT32_MAX};
+  for (const auto [logit, token] : candidates) {
+    winner = std::min(winner, {logit - top - std::log(-std::log(uniform(past.settings, past.length, token))), token});
   }
   return winner.token;
 }
 
-void sample_row(const SampleJob& job, int row, uint8_t* memory) {
-  const int size = job.vocabulary;
-  const auto [slot, position] = job.draws[row];
-  const Settings& settings = job.settings[slot];
+void ban_masked(const uint32_t* mask, int size, float* logits) {
+  for (int start = 0; start < size; start += 32) {
+    if (mask[start / 32] == ~0u) continue;
+    for (int i = start; i < std::min(size, start + 32); ++i) logits[i] = has(mask, i) ? logits[i] : -INFINITY;
+  }
+}
+
+int32_t sample_row(const SampleJob& job, int row, uint8_t* memory) {
+  const int size = job.vocabulary, words = words_for(size);
+  const auto [slot, position, reach] = job.draws[row];
   const float *raw = job.logits + size_t(row) * size, *biases = job.biases + size_t(slot) * size;
-  int32_t *history = job.history + size_t(slot) * job.context, *tokens = job.tokens + row * (1 + job.alternatives);
-  auto* candidates = reinterpret_cast<Candidate*>(memory);
-  auto* logits = reinterpret_cast<float*>(candidates + size);
+  auto* list = reinterpret_cast<Candidate*>(memory);
+  auto* logits = reinterpret_cast<float*>(list + size);
 
   int broken = 0;
   for (int i = 0; i < size; ++i) {
     broken |= !(std::fabs(raw[i]) < INFINITY);
     logits[i] = raw[i] + biases[i];
   }
-  penalise(settings, history, position, reinterpret_cast<int32_t*>(logits + size), logits);
-  tokens[0] = broken ? -1 : draw(settings, position, logits, size, candidates);
-  if (tokens[0] < 0) return;
-  if (position < job.context) history[position] = tokens[0];
-
-  if (settings.logprobs < 0) return;
-  const int count = std::min(settings.logprobs, job.alternatives);
-  select_best(raw, size, std::max(count, 1), candidates);
-  const float top = candidates[0].logit, log_mass = std::log(mass(raw, size, top));
-  for (int i = 0; i < count; ++i) tokens[1 + i] = candidates[i].token;
-  for (int i = 0; i <= count; ++i) job.logprobs[row * (1 + job.alternatives) + i] = raw[tokens[i]] - top - log_mass;
+  if (broken) return kNotFinite;
+  ban_masked(job.masks + size_t(row) * words, size, logits);
+  if (std::all_of(logits, logits + size, [](float logit) { return logit == -INFINITY; })) return kNoneAllowed;
+  const Past past{job.settings[slot], job.history + size_t(slot) * job.context, position,
+                  reach, job.breakers + size_t(slot) * words, reinterpret_cast<int32_t*>(logits + size)};
+  return draw(past, Candidates(logits, size, past.settings.min_keep, list));
 }
 
 }  // namespace
@@ -136,9 +136,32 @@ void sample_rows(const SampleJob& job) {
   int rows = 0;
   while (rows < job.rows && job.draws[rows].slot >= 0) ++rows;
   const int threads = std::min(job.threads, rows);
-  const size_t each = (sizeof(Candidate) + sizeof(float)) * job.vocabulary + sizeof(int32_t) * job.context;
+  const size_t each = (sizeof(Candidate) + sizeof(float)) * job.vocabulary + 3 * sizeof(int32_t) * job.context;
   uint8_t* memory = scratch(threads * each);
-  parallel(threads, rows, [&](int row, int thread) { sample_row(job, row, memory + thread * each); });
+  parallel(threads, rows, [&](int row, int thread) {
+    const Draw& at = job.draws[row];
+    job.history[size_t(at.slot) * job.context + at.position] = job.tokens[row] =
+        sample_row(job, row, memory + thread * each);
+  });
+}
+
+void logprob_rows(const LogprobJob& job) {
+  const int size = job.vocabulary, columns = 1 + job.alternatives;
+  auto* memory = reinterpret_cast<Candidate*>(scratch(sizeof(Candidate) * job.rows * columns));
+  parallel(job.threads, job.rows, [&](int row, int) {
+    const Draw& at = job.draws[row];
+    const int32_t token = at.slot < 0 ? -1 : job.history[size_t(at.slot) * job.context + at.position];
+    if (token < 0) return;
+    const float* raw = job.logits + size_t(row) * size;
+    Candidate* list = memory + row * columns;
+    list[0] = {raw[token], token};
+    select_best(raw, size, job.alternatives, list + 1);
+    const float top = list[1].logit, log_mass = std::log(mass(raw, size, top));
+    for (int i = 0; i < columns; ++i) {
+      job.tokens[row * columns + i] = list[i].token;
+      job.logprobs[row * columns + i] = list[i].logit - top - log_mass;
+    }
+  });
 }
 
 }  // namespace jinfer

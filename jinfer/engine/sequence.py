@@ -1,0 +1,50 @@
+"""A request inside the engine."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from jinfer.cache.prefix import Lease
+from jinfer.engine.breakers import Breakers
+from jinfer.engine.request import Event, Request
+
+
+@dataclass(eq=False)
+class Sequence:
+    """Other threads may only set `cancelled`."""
+
+    request: Request
+    deliver: Callable[[Event], object]
+    tokens: list[int]  # those that the host has accepted
+    limit: int  # it ends when it has so many
+    marks: set[int] = field(default_factory=set)  # positions at which recurrent state is worth keeping
+    landmarks: list[int] = field(default_factory=list)  # those of them that the next turn needs, in order
+    breakers: Breakers | None = None  # with DRY
+    id: int = field(default_factory=itertools.count().__next__)
+    computed: int = 0  # tokens that have been given to the device
+    unread: int = 0  # tokens that the device is drawing
+    reported: int = 0  # prompt tokens whose logits have been sent, or are not wanted
+    cached: int | None = None  # prompt tokens that the cache had at the start
+    lease: Lease = field(default_factory=Lease)
+    slot: int = -1
+    started: float | None = None
+    cancelled: bool = False
+
+    @property
+    def length(self) -> int:
+        """The tokens to compute. An unread one counts, unless it is sure to be the last."""
+        known = len(self.tokens)
+        return known + (self.unread > 0 and known + 1 < self.limit)
+
+    @property
+    def pending(self) -> int:
+        return self.length - self.computed
+
+    @property
+    def shares(self) -> bool:
+        return self.request.sampling.cache_prompt
+
+    @property
+    def is_steered(self) -> bool:
+        """Whether the host must see each token before the next is drawn."""
+        return self.request.guide is not None or self.breakers is not None
