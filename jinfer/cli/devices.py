@@ -42,7 +42,7 @@ def check_placement(options: DeviceOptions, present: Collection[str]) -> None:
         if name.lower() not in {*known, *_CPU_NAMES}:
             raise RequestError(f"--device: there is no {name}; the devices are {', '.join([*present, 'CPU'])}")
     if not present:
-        if options.n_gpu_layers > 0 or options.tensor_split or options.split_mode != "none":
+        if options != DeviceOptions(fit=options.fit):
             log.info("no accelerator is in use, so the whole model runs on the CPU")
         return
     choose = "this version can use only the first accelerator yet; choose it with CUDA_VISIBLE_DEVICES"

@@ -30,15 +30,15 @@ _ROUTER = "there is no router mode; start one server for each model"
 _UNPLANNED_DRAFTERS = "draft-eagle3", "draft-dspark", "draft-lilicorr"
 
 
-def _only(kind: Kind, reason: str, *harmless: Any) -> Kind:
+def _only(kind: Kind, reason: str, *harmless: str) -> Kind:
     """Values other than the `harmless` ones, which ask for what happens anyway, are refused with the `reason`."""
 
     def check(value: Any) -> Any:
-        if (value := kind.check(value)) not in harmless:
+        if (value := kind.check(value)) not in [kind.check(kind.parse(text)) for text in harmless]:
             raise UnsupportedError(reason)
         return value
 
-    return dataclasses.replace(kind, check=check)
+    return dataclasses.replace(kind, check=check, wants=" or ".join(harmless) or "left out")
 
 
 def _check_drafters(value: Any) -> tuple[str, ...]:
@@ -59,7 +59,7 @@ def _parse_layers(text: str) -> int:
 
 LAYERS = Kind("a count, auto or all", COUNT.check, _parse_layers)
 SHARES = Kind("a comma-separated list of ratios", _check_shares)
-DRAFTERS = _only(Kind("none", _check_drafters), _SPECULATION, ("none",))
+DRAFTERS = Kind(NAMES.wants, _check_drafters)
 
 
 @dataclass(frozen=True)
@@ -90,9 +90,9 @@ class DeviceOptions(Group):
     fit: bool = option(True, ON_OFF, "off keeps an unset context at the trained length", "-fit", env="FIT")
 
 
-def _later(kind: Kind, reason: str, *harmless: Any) -> Callable[..., Any]:
+def _later(kind: Kind, reason: str, *harmless: str) -> Callable[..., Any]:
     def declare(*aliases: str, env: str | None = None) -> Any:
-        return option(None, _only(kind, reason, *harmless), f"refused: {reason}", *aliases, env=env)
+        return option(None, _only(kind, reason, *harmless), reason, *aliases, env=env)
 
     return declare
 
@@ -104,10 +104,10 @@ _drafting = _later(COUNT, _SPECULATION)
 class Unsupported(Group):
     """Recognised, but refused unless they ask for nothing"""
 
-    spec_type: str | None = option(None, DRAFTERS, f"{_SPECULATION}; none is accepted", env="SPEC_TYPE")
-    spec_draft_n_max: int | None = _later(COUNT, _SPECULATION, 0)(env="SPEC_DRAFT_N_MAX")
-    spec_draft_n_min: int | None = _later(COUNT, _SPECULATION, 0)(env="SPEC_DRAFT_N_MIN")
-    spec_draft_p_min: float | None = _later(number(0, 1), _SPECULATION, 0)("--draft-p-min", env="SPEC_DRAFT_P_MIN")
+    spec_type: str | None = _later(DRAFTERS, _SPECULATION, "none")(env="SPEC_TYPE")
+    spec_draft_n_max: int | None = _later(COUNT, _SPECULATION, "0")(env="SPEC_DRAFT_N_MAX")
+    spec_draft_n_min: int | None = _later(COUNT, _SPECULATION, "0")(env="SPEC_DRAFT_N_MIN")
+    spec_draft_p_min: float | None = _later(number(0, 1), _SPECULATION, "0")("--draft-p-min", env="SPEC_DRAFT_P_MIN")
     spec_draft_model: str | None = _later(TEXT, _SPECULATION)("-md", "--model-draft", env="SPEC_DRAFT_MODEL")
     spec_draft_device: str | None = _later(NAMES, _SPECULATION)("-devd", "--device-draft")
     spec_draft_ngl: int | None = _later(LAYERS, _SPECULATION)(
@@ -131,16 +131,16 @@ class Unsupported(Group):
     mmproj: str | None = _later(TEXT, _PICTURES)("-mm", env="MMPROJ")
     mmproj_auto: bool = option(True, SWITCH, "no projector is picked up in any case", "--no-mmproj", env="MMPROJ_AUTO")
     mmproj_offload: bool = option(True, SWITCH, "no projector is on an accelerator in any case", env="MMPROJ_OFFLOAD")
-    image_min_tokens: int | None = _later(COUNT, _PICTURES, -1)(env="IMAGE_MIN_TOKENS")
-    image_max_tokens: int | None = _later(COUNT, _PICTURES, -1)(env="IMAGE_MAX_TOKENS")
-    lazy_mode: bool | None = _later(ON_OFF_AUTO, "this version cannot read look-up tensors on demand yet", None, False)(
-        "-lzm", env="LAZY_MODE"
-    )
+    image_min_tokens: int | None = _later(COUNT, _PICTURES, "-1")(env="IMAGE_MIN_TOKENS")
+    image_max_tokens: int | None = _later(COUNT, _PICTURES, "-1")(env="IMAGE_MAX_TOKENS")
+    lazy_mode: bool | None = _later(
+        ON_OFF_AUTO, "this version cannot read look-up tensors on demand yet", "auto", "off"
+    )("-lzm", env="LAZY_MODE")
 
-    sleep_idle_seconds: int | None = _later(COUNT, "this version cannot sleep yet", -1)()
+    sleep_idle_seconds: int | None = _later(COUNT, "this version cannot sleep yet", "-1")()
     slot_save_path: str | None = _later(TEXT, "this version cannot save conversations yet")(env="SLOT_SAVE_PATH")
     context_shift: bool | None = _later(
-        SWITCH, "dropping old tokens changes replies unseen, and recurrent state cannot be shifted; raise -c", False
+        SWITCH, "dropping old tokens changes replies unseen, and recurrent state cannot be shifted; raise -c", "off"
     )(env="CONTEXT_SHIFT")
     models_dir: str | None = _later(TEXT, _ROUTER)(env="MODELS_DIR")
     models_preset: str | None = _later(TEXT, _ROUTER)(env="MODELS_PRESET")
@@ -157,4 +157,4 @@ class Noted(Group):
         None, COUNT, "only prefixes are reused, which keeps replies exact", env="CACHE_REUSE"
     )
     slot_prompt_similarity: float | None = option(None, number(0, 1), "all slots share one prefix cache", "-sps")
-    ui: bool | None = option(None, SWITCH, "there is no web page", "--webui", "--no-webui", env="UI")
+    ui: bool | None = option(None, SWITCH, "there is no web page", "--webui", "--no-webui", "--no-ui", env="UI")

@@ -23,8 +23,9 @@ from jinfer.text.chat import Chat
 def routes(service: Service) -> APIRouter:
     router, started = APIRouter(), int(time.time())
 
-    @router.api_route("/health", methods=["GET", "HEAD"])
-    @router.api_route("/v1/health", methods=["GET", "HEAD"])
+    @router.get("/health")
+    @router.head("/health")
+    @router.get("/v1/health")
     async def health() -> Response:
         _ = service.prompter  # raises unless it is ready
         return json_response({"status": "ok"})

@@ -4,6 +4,7 @@ import contextlib
 import json
 import time
 import types
+import warnings
 from dataclasses import dataclass, field
 
 import anthropic
@@ -22,6 +23,7 @@ from tests import tiny
 
 HI = [{"role": "user", "content": "Hi"}]
 CHATS = "chat", "responses", "messages"
+PATHS = "/v1/chat/completions", "/v1/responses", "/v1/messages", "/v1/completions", "/completion"
 ROUTES = *CHATS, "completions", "native"
 
 
@@ -31,6 +33,13 @@ def until(condition):
         assert time.monotonic() < deadline
         time.sleep(0.005)
     return result
+
+
+def asking(path, text="a"):
+    """The least body of a route."""
+    if path.endswith(("chat/completions", "messages")):
+        return {"messages": [{"role": "user", "content": text}]}
+    return {"input" if path.endswith("responses") else "prompt": text}
 
 
 def events(response):
@@ -92,6 +101,10 @@ class Server:
 
     def post(self, path, **body):
         return self.http.post(path, json=body)
+
+    def complete(self, **request):
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # OpenAI's view of this route
+            return self.openai.completions.create(model="m", **request)
 
     def ask(self, route, stream=False, *, messages=HI, tools=(), choice=None, schema=None, **fields):
         """`tools` are in the shape of chat completions, and `choice` is "required" or a name."""
@@ -161,7 +174,7 @@ class Server:
         return Said(text, reasoning, calls, result.stop_reason == "max_tokens")
 
     def _completions(self, stream, prompt, fields):
-        result = self.openai.completions.create(model="m", prompt=prompt, stream=stream, extra_body=fields)
+        result = self.complete(prompt=prompt, stream=stream, extra_body=fields)
         choices = [chunk.choices[0] for chunk in result] if stream else result.choices
         return Said("".join(choice.text for choice in choices), cut=choices[-1].finish_reason == "length")
 

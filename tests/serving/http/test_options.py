@@ -6,7 +6,7 @@ from jinfer.cli import serve
 from jinfer.cli.flags import Parser
 from jinfer.options.sampling import Sampling
 from tests import tiny
-from tests.serving.http.support import HI, ROUTES
+from tests.serving.http.support import HI, PATHS, ROUTES, asking
 
 pytestmark = pytest.mark.slow
 
@@ -72,12 +72,10 @@ def test_an_extreme_has_its_effect_by_request_and_by_flag_on_each_route(server, 
     assert [server.ask(route, True).text for route in ROUTES] == [expected] * len(ROUTES)
 
 
-@pytest.mark.parametrize(
-    "path", ["/v1/chat/completions", "/v1/responses", "/v1/messages", "/v1/completions", "/completion"]
-)
+@pytest.mark.parametrize("path", PATHS)
 def test_a_sampler_that_jinfer_lacks_is_refused(server, path):
     for name, value in REFUSED.items():
-        response = server.post(path, messages=HI, input="a", prompt="a", **{name: value})
+        response = server.post(path, **asking(path), **{name: value})
         assert response.status_code == 400 and name in response.text
 
 

@@ -8,7 +8,7 @@ import pytest
 from jinfer.errors import JinferError
 from jinfer.serving.dialects.fields import MAX_BODY_BYTES, MAX_NESTING
 from jinfer.serving.http.app import make_app
-from tests.serving.http.support import HI, ROUTES, events, running, tool
+from tests.serving.http.support import HI, PATHS, ROUTES, asking, events, running, tool
 
 
 def user(part):
@@ -74,7 +74,7 @@ def test_no_wrong_value_is_a_server_error(server, path):
     ],
 )  # fmt: skip
 def test_a_refusal_names_its_cause(server, path, fields, cause):
-    response = server.post(path, **{"messages": HI, "prompt": "a", "input": "a", "stream": True} | fields)
+    response = server.post(path, **asking(path) | {"stream": True} | fields)
     error = response.json()["error"]
     assert (response.status_code, error["code"], error["type"]) == (400, 400, "invalid_request_error")
     assert cause in error["message"]
@@ -108,13 +108,12 @@ def test_limits_on_the_body(server):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("path", [CHAT, "/v1/completions", "/v1/responses", "/v1/messages", "/completion"])
+@pytest.mark.parametrize("path", PATHS)
 def test_a_prompt_that_fills_the_context_is_refused_with_true_counts(server, path, stream):
     server.script("a")
     frame = server.post(f"{CHAT}/input_tokens", messages=[{"role": "user", "content": ""}]).json()["input_tokens"]
     for count in (8191, 8192, 9000):
-        text = "x" * (count - frame)
-        body = {"messages": [{"role": "user", "content": text}], "input": text, "prompt": "x" * count}
+        body = asking(path, "x" * (count if "prompt" in asking(path) else count - frame))
         response = server.post(path, **body, stream=stream, max_tokens=32000)
         assert response.status_code == (200 if count < 8192 else 400)
         if count >= 8192:

@@ -74,9 +74,7 @@ def test_log_probabilities_are_those_of_the_raw_logits(server, llm):
     assert server.post("/v1/chat/completions", **chat).json()["choices"][0]["logprobs"]["content"] == native
     *chunks, _ = events(server.post("/v1/chat/completions", **chat, stream=True))
     assert [entry for c in chunks[1:-1] for entry in c["choices"][0]["logprobs"]["content"]] == native
-    legacy = (
-        server.openai.completions.create(model="m", prompt=prompt, logprobs=3, extra_body=SHORT).choices[0].logprobs
-    )
+    legacy = server.complete(prompt=prompt, logprobs=3, extra_body=SHORT).choices[0].logprobs
     assert legacy.token_logprobs == [entry["logprob"] for entry in native] and len(legacy.text_offset) == 4
     output = server.post("/v1/responses", input="Hi", top_logprobs=3, **SHORT).json()["output"]
     assert output[0]["content"][0]["logprobs"] == native
@@ -93,7 +91,7 @@ def test_prompts_are_text_ids_a_mix_or_several(server, llm):
     assert server.post("/completion", prompt="abc", **SHORT).json()["tokens"] == []
     sampled = [each["tokens"] for each in complete("abc", n=2, seed=5, temperature=2)]
     assert sampled == [llm.generate("abc", **SHORT | {"temperature": 2}, seed=seed).token_ids for seed in (5, 6)]
-    several = server.openai.completions.create(model="m", prompt=["abc", "xy"], n=2, extra_body=SHORT)
+    several = server.complete(prompt=["abc", "xy"], n=2, extra_body=SHORT)
     assert [choice.index for choice in several.choices] == [0, 1, 2, 3]
     assert (several.usage.prompt_tokens, several.usage.completion_tokens) == (5, 16)
 
