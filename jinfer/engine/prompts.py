@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -15,8 +16,11 @@ from jinfer.options.chat import ChatOptions
 from jinfer.options.sampling import Sampling
 from jinfer.text.chat import Chat, Constraint
 from jinfer.text.files import read_text
-from jinfer.text.reasoning import ReasoningSplitter
+from jinfer.text.forms import form_of
+from jinfer.text.grammars import Grammars
+from jinfer.text.parser import Syntax
 from jinfer.text.template import ChatTemplate
+from jinfer.text.turn import completion_guide, make_guide, make_turn
 
 
 class Prompter:
@@ -27,18 +31,22 @@ class Prompter:
         self.tokenizer = engine.model.tokenizer
         source = read_text(options.chat_template_file) if options.chat_template_file else None
         self.template = ChatTemplate.of(engine.model.header, self.tokenizer, source)
+        self.form = form_of(self.template.source)
+        self._grammars = Grammars(self.tokenizer, self.form)
 
     def render(self, chat: Chat) -> str:
-        variables = self.options.take({"chat_template_kwargs": chat.chat_template_kwargs}).chat_template_kwargs
-        return self.template.render(chat.messages, **variables or {})
+        return make_turn(chat, self.options, self.template, self.form).prompt
 
     def chat(self, chat: Chat, sampling: Sampling) -> ReplyBuilder:
-        text = self.render(chat)
-        return ReplyBuilder(self._request(text, sampling), self.tokenizer, ReasoningSplitter(text))
+        turn = make_turn(chat, self.options, self.template, self.form)
+        request = replace(self._request(turn.prompt, sampling), guide=make_guide(turn, self._grammars))
+        return ReplyBuilder(request, self.tokenizer, turn.syntax)
 
     def completion(self, prompt: Any, sampling: Sampling, constraint: Constraint | None = None) -> ReplyBuilder:
-        """`prompt` is text or token ids."""
-        return ReplyBuilder(self._request(prompt, sampling), self.tokenizer)
+        """`prompt` is text or token ids. Nothing in the reply is parsed."""
+        request = self._request(prompt, sampling)
+        guide = completion_guide(constraint, self._grammars) if constraint else None
+        return ReplyBuilder(replace(request, guide=guide), self.tokenizer, Syntax("answer"))
 
     def _request(self, prompt: Any, sampling: Sampling) -> Request:
         tokens = self.tokenizer.encode(prompt, add_special=True) if isinstance(prompt, str) else as_token_ids(prompt)

@@ -1,11 +1,11 @@
 """Turns a request's events into text: as deltas while they come, and as one reply at the end."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from jinfer.engine.request import Logprob, Progress, Request
 from jinfer.text.calls import CallDelta, ToolCall
-from jinfer.text.reasoning import ReasoningSplitter
+from jinfer.text.parser import ReplyParser, Syntax
 from jinfer.text.stream import TextStream
 from jinfer.text.tokenizer import Tokenizer
 
@@ -81,10 +81,10 @@ class Delta:
 
 
 class ReplyBuilder:
-    def __init__(self, request: Request, tokenizer: Tokenizer, splitter: ReasoningSplitter | None = None) -> None:
+    def __init__(self, request: Request, tokenizer: Tokenizer, syntax: Syntax) -> None:
         self.request = request
         self.reply: Reply | None = None
-        self._stream, self._splitter = TextStream(tokenizer, request.sampling.stop), splitter
+        self._stream, self._parser = TextStream(tokenizer, request.sampling.stop), ReplyParser(syntax)
         self._deltas: list[Delta] = []
         self._prompt_seconds, self._predicted = 0.0, 0
         self._last = Progress(None, None, None, 0.0, 0)
@@ -103,20 +103,17 @@ class ReplyBuilder:
         text = "" if event.finish_reason == "stop" else "".join(map(self._stream.push, token_ids))
         if event.finish_reason:
             text += self._stream.finish()
-        finish_reason = "stop" if self._stream.stopped_by else event.finish_reason
-
-        reasoning = ""
-        if self._splitter:
-            reasoning, text = self._splitter.push(text)
-            if finish_reason:
-                more_reasoning, more_text = self._splitter.finish()
-                reasoning, text = reasoning + more_reasoning, text + more_text
-        logprobs = [event.logprob] if event.logprob else []
-        self._deltas.append(Delta(text, reasoning, token_ids, logprobs))
+        finish_reason: FinishReason | None = "stop" if self._stream.stopped_by else event.finish_reason
+        cut = finish_reason == "length" or self._stream.stopped_by is not None
+        reasoning, text, calls = self._parser.push(text, last=finish_reason is not None, cut=cut)
+        delta = Delta(text, reasoning, token_ids, [event.logprob] if event.logprob else [], tool_calls=calls)
+        self._deltas.append(delta)
         if not finish_reason:
-            return self._deltas[-1]
+            return delta
+        if finish_reason == "stop" and self._parser.log and not self._parser.log.unfinished:
+            finish_reason = "tool_calls"
         self.reply = self._whole(finish_reason)
-        return Delta(text, reasoning, token_ids, logprobs, finish_reason, self.reply)
+        return replace(delta, finish_reason=finish_reason, reply=self.reply)
 
     def _whole(self, finish_reason: FinishReason) -> Reply:
         return Reply(
@@ -127,5 +124,6 @@ class ReplyBuilder:
             finish_reason=finish_reason,
             usage=Usage(len(self.request.prompt), self._predicted, self._last.cached),
             timings=self.timings,
+            tool_calls=self._parser.log.calls,
             stop_string=self._stream.stopped_by,
         )

@@ -1,5 +1,6 @@
 """Tool calls, whole and in pieces."""
 
+import secrets
 from dataclasses import dataclass
 
 
@@ -18,3 +19,42 @@ class CallDelta:
     arguments: str
     id: str | None = None
     name: str | None = None
+
+
+class CallLog:
+    """Collects a reply's calls as a parser reads them."""
+
+    def __init__(self) -> None:
+        self.unfinished = False
+        self._calls: list[tuple[str, str, list[str]]] = []
+        self._sent: list[int] = []  # for each call that a delta has announced, how many of its parts have gone
+
+    def __len__(self) -> int:
+        return len(self._calls)
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        return [ToolCall(id, name, "".join(parts)) for id, name, parts in self._calls]
+
+    def open(self, name: str) -> None:
+        self._calls.append((f"call_{secrets.token_hex(12)}", name, []))
+        self.unfinished = True
+
+    def write(self, arguments: str) -> None:
+        if arguments:
+            self._calls[-1][2].append(arguments)
+
+    def close(self) -> None:
+        self.unfinished = False
+
+    def deltas(self) -> list[CallDelta]:
+        """What is new since the last time."""
+        deltas = []
+        for index in range(max(len(self._sent) - 1, 0), len(self._calls)):
+            id, name, parts = self._calls[index]
+            if index == len(self._sent):
+                deltas.append(CallDelta(index, "".join(parts), id, name))
+            elif new := parts[self._sent[index] :]:
+                deltas.append(CallDelta(index, "".join(new)))
+            self._sent[index:] = [len(parts)]
+        return deltas

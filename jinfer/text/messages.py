@@ -42,7 +42,7 @@ def _message(message: object, where: str, other_roles: Collection[str]) -> dict[
     if calls := message.get("tool_calls"):
         if not isinstance(calls, list | tuple) or not all(isinstance(call, Mapping) for call in calls):
             raise RequestError(f"{where}.tool_calls must be a list of mappings")
-        result["tool_calls"] = [_call(call) for call in calls]
+        result["tool_calls"] = [_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)]
     return result
 
 
@@ -59,15 +59,17 @@ def _text(content: object, where: str) -> str:
     return "".join(part["text"] for part in content)
 
 
-def _call(call: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Clients send a call's arguments as JSON text, and templates want a mapping."""
-    function = call.get("function")
-    if not isinstance(function, Mapping) or not isinstance(text := function.get("arguments"), str):
-        return call
+def _call(call: Mapping[str, Any], where: str) -> dict[str, Any]:
+    function = call.get("function", call)
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise RequestError(f'{where} must be {{"function": {{"name": ..., "arguments": ...}}}}')
+    return {**call, "function": {**function, "arguments": _arguments(function.get("arguments") or {})}}
+
+
+def _arguments(given: object) -> Mapping[str, Any]:
+    """Clients send JSON text, and templates want a mapping. A call that was cut short must not fail later turns."""
     try:
-        arguments = json.loads(text or "{}")
+        parsed = json.loads(given) if isinstance(given, str) else given
     except (ValueError, RecursionError):
-        arguments = None
-    if not isinstance(arguments, dict):
-        arguments = {"arguments": text}  # a call that was cut short must not fail every later turn
-    return {**call, "function": {**function, "arguments": arguments}}
+        parsed = None
+    return parsed if isinstance(parsed, Mapping) else {"arguments": given}

@@ -39,11 +39,14 @@ class ChatTemplate:
         )
         return cls(CHATML if source in ("", "chatml") else source, bos_token=bos, eos_token=eos)
 
+    def normalize(self, messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+        return normalize(messages, self._quoted_words)
+
     def render(
-        self, messages: Sequence[Mapping[str, Any]], *, add_generation_prompt: bool = True, **variables: Any
+        self, messages: Sequence[Mapping[str, Any]], /, *, add_generation_prompt: bool = True, **variables: Any
     ) -> str:
         """The prompt for `messages`. The template also sees `variables`, such as `tools` and `enable_thinking`."""
-        conversation = normalize(messages, self._quoted_words)
+        conversation = self.normalize(messages)
         context = (
             self._defaults | variables | {"messages": conversation, "add_generation_prompt": add_generation_prompt}
         )

@@ -18,6 +18,8 @@ _END_SPELLINGS = (
     *("<end_of_turn>", "<end_of_utterance>", "</s>", "<eos>"),
     *("<|fim_pad|>", "<fim_pad>", "<fim-pad>", "<|repo_name|>", "<|fim_repo|>", "<reponame>", "<|file_sep|>"),
 )
+# Some files mark these as control tokens, but a reply cannot be parsed without them.
+_TAGS = frozenset(["<think>", "</think>", "<tool_call>", "</tool_call>"])
 
 
 class Tokenizer:
@@ -96,7 +98,8 @@ class Tokenizer:
             return self._encoder.spell(token)
         if kind == BYTE:
             return bytes.fromhex(token[3:5])
-        return token.encode() if kind == USER_DEFINED or (special and kind in (UNKNOWN, CONTROL)) else b""
+        shown = kind == USER_DEFINED or token in _TAGS or (special and kind in (UNKNOWN, CONTROL))
+        return token.encode() if shown else b""
 
     def _cut_literals(self, text: str, parse_special: bool) -> list[str | int]:
         """Runs of plain text, none empty, and the ids of the literal tokens between them. The longest is cut first."""

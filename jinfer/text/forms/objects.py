@@ -1,0 +1,188 @@
+"""Calls as JSON objects, `{"name": ..., "arguments": {...}}`, in three wrappings."""
+
+import functools
+import itertools
+import json
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from jinfer.text import lark
+from jinfer.text.calls import CallLog
+from jinfer.text.forms.form import CLOSE, OPEN, Form, Messages, enforceable
+from jinfer.text.scanner import Markers, Reading, Scanner, Write
+from jinfer.text.schemas import standalone
+from jinfer.text.tools import Tool, Toolbox
+
+_NAME = r'\s*\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"]*)"'
+_FIRST, _NEXT = re.compile(rf"(?:{OPEN})?\s*\[?{_NAME}"), re.compile(_NAME)
+_ARGUMENTS = re.compile(r'\s*(?:,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)|(?=\}))')
+_NO_CALLS = re.compile(rf"{OPEN}\s*\[\s*\]")
+_IN_STRING, _OUTSIDE = re.compile(r'["\\]'), re.compile(r'["{}]')
+_BRACE, _COMMA, _BRACKET, _CLOSE = (Markers([text]) for text in ("}", ",", "]", CLOSE))
+
+_TERMINALS = [f"SPACE: /{lark.SPACE}/", 'COLON: ":" SPACE?', 'COMMA: "," SPACE?', 'OPEN: "{" SPACE?', 'END: SPACE? "}"']
+
+_INSTRUCTIONS = """You can call functions. These are your tools:
+<tools>{tools}</tools>
+
+To call one or more, reply with nothing but a list in this format, and give each argument the right type:
+<tool_call>[
+{{"name": "function_name", "arguments": {{"argument_name": "value"}}}}
+]</tool_call>
+Results come back in <tool_response> tags. When no call is needed, answer in plain text."""
+
+
+class _Objects(Form):
+    key = "arguments"
+
+    def read(self, scanner: Scanner, tools: Mapping[str, Tool], log: CallLog) -> Reading[bool]:
+        before, head = len(log), (yield from scanner.match(_FIRST))
+        while head and head[1] in tools:
+            scanner.take(head.end())
+            log.open(head[1])
+            yield from _read_arguments(scanner, log)
+            yield from scanner.skip(_BRACE)
+            head = (yield from scanner.match(_NEXT)) if (yield from scanner.skip(_COMMA)) else None
+        if len(log) == before:
+            if not (empty := _NO_CALLS.match(scanner.text)):
+                return False
+            scanner.take(empty.end())
+        yield from scanner.skip(_BRACKET)
+        yield from scanner.skip(_CLOSE)
+        return True
+
+    def _call_rules(self, toolbox: Toolbox, opening: str = "OPEN") -> Iterator[str]:
+        yield from _TERMINALS
+        yield f'call: {opening} "\\"name\\"" COLON named END'
+        yield "named: " + " | ".join(
+            f"{_quoted(name)} COMMA {_quoted(self.key)} COLON t{index}" for index, name in enumerate(toolbox.callable)
+        )
+        for index, tool in enumerate(toolbox.callable.values()):
+            yield from _argument_rules(f"t{index}", tool)
+
+
+class TaggedObjects(_Objects):
+    """Qwen2.5 and Qwen3: each object has its own pair of tags."""
+
+    def heads(self, name: str) -> list[str]:
+        return [f'{OPEN}\n{{"name": "{name}"']
+
+    def rules(self, toolbox: Toolbox) -> Iterator[str]:
+        yield "calls: tagged " + ("(SPACE? tagged)* SPACE?" if toolbox.parallel else "")
+        yield f'tagged: "{OPEN}" SPACE? call SPACE? "{CLOSE}"'
+        yield from self._call_rules(toolbox)
+
+
+class BareObject(_Objects):
+    """Llama 3.1: one object is the whole answer."""
+
+    tag, key = None, "parameters"
+
+    def present(self, messages: Messages, tools: list[Any]) -> tuple[Messages, list[Any]]:
+        """The template takes one call to a message."""
+        each = [[m | {"tool_calls": [call]} for call in m.get("tool_calls", ())] or [m] for m in messages]
+        return list(itertools.chain(*each)), tools
+
+    def heads(self, name: str) -> list[str]:
+        layouts = [("", ":", ","), ("", ": ", ", "), ("\n  ", ": ", ",\n  "), ("\n    ", ": ", ",\n    ")]
+        return [
+            f'{{{indent}{kind}"name"{colon}"{name}"'
+            for indent, colon, comma in layouts
+            for kind in ("", f'"type"{colon}"function"{comma}')
+        ]
+
+    def rules(self, toolbox: Toolbox) -> Iterator[str]:
+        yield "calls: call"
+        yield from self._call_rules(toolbox, f"OPEN ({_quoted('type')} COLON {_quoted('function')} COMMA)?")
+
+
+class ListedObjects(_Objects):
+    """SmolLM2: one pair of tags holds a list. Its template knows nothing of tools, so they become plain messages."""
+
+    def present(self, messages: Messages, tools: list[Any]) -> tuple[Messages, list[Any]]:
+        plain: Messages = []
+        for are_results, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+            group = list(run)
+            plain += [_results(group)] if are_results else map(_with_calls_as_text, group)
+        if tools:
+            plain.append({"role": "system", "content": _INSTRUCTIONS.format(tools=_json(tools))})
+        return plain, []
+
+    def heads(self, name: str) -> list[str]:
+        return [f'{OPEN}[{space}{{"name": "{name}"' for space in ("", "\n")]
+
+    def rules(self, toolbox: Toolbox) -> Iterator[str]:
+        listed = f"call {'(COMMA call)*' * toolbox.parallel} SPACE?"
+        yield f'calls: "{OPEN}" SPACE? "[" SPACE? ({listed}){"" if toolbox.required else "?"} "]" SPACE? "{CLOSE}"'
+        yield from self._call_rules(toolbox)
+
+
+def _read_arguments(scanner: Scanner, log: CallLog) -> Reading[None]:
+    key = yield from scanner.match(_ARGUMENTS)
+    scanner.take(key.end() if key else 0)
+    if key and scanner.text.startswith("{"):
+        if (yield from _copy_object(scanner, log.write)):
+            log.close()
+    elif key or not (scanner.ended and scanner.cut):
+        log.write("{}")
+        log.close()
+    else:
+        scanner.take()
+
+
+def _copy_object(scanner: Scanner, write: Write) -> Reading[bool]:
+    """Passes on the JSON object that comes next. False means that the text ended first."""
+    depth, in_string = 0, False
+    while (yield from scanner.more()):
+        found = (_IN_STRING if in_string else _OUTSIDE).search(scanner.text)
+        write(scanner.take(found.end() if found else None))
+        mark = found[0] if found else ""
+        if mark == "\\" and (yield from scanner.more()):
+            write(scanner.take(1))
+        in_string ^= mark == '"'
+        depth += (mark == "{") - (mark == "}")
+        if not depth:
+            return True
+    return False
+
+
+def _argument_rules(rule: str, tool: Tool) -> Iterator[str]:
+    def value(schema: Any) -> str:
+        return lark.json_value(standalone(schema, tool.schema))
+
+    def entry(key: str, index: int, state: str) -> str:
+        return f"{_quoted(key)} COLON {rule}_v{index} {rule}_after::{state}"
+
+    arguments, required = tool.arguments, len(tool.required)
+    if not tool.is_plain or len(arguments) > lark.MAX_UNORDERED:
+        whole = {"allOf": [tool.schema, {"type": "object"}]}
+        yield f"{rule}: {enforceable(tool, whole, value, value({'type': 'object'}))}"
+        return
+    yield f"{rule}: " + " | ".join([f"OPEN {rule}_next::0"] * bool(arguments) + ["OPEN END"] * (not required))
+    if arguments:
+        entries = lark.in_any_order([functools.partial(entry, key, index) for index, key in enumerate(arguments)])
+        yield f"{rule}_next::_: {' | '.join(entries)}"
+        yield f"{rule}_after::_: COMMA {rule}_next::_ {lark.unless_all(len(arguments))} | END {lark.if_all(required)}"
+    for index, schema in enumerate(arguments.values()):
+        yield f"{rule}_v{index}: {enforceable(tool, schema, value, value({}))}"
+
+
+def _with_calls_as_text(message: dict[str, Any]) -> dict[str, Any]:
+    if not (calls := message.get("tool_calls")):
+        return message
+    listed = _json([{key: call["function"][key] for key in ("name", "arguments")} for call in calls])
+    rest = {key: value for key, value in message.items() if key != "tool_calls"}
+    return rest | {"content": f"{message['content']}{OPEN}{listed}{CLOSE}"}
+
+
+def _results(messages: Messages) -> dict[str, Any]:
+    return {"role": "user", "content": "\n".join(f"<tool_response>{m['content']}</tool_response>" for m in messages)}
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _quoted(text: str) -> str:
+    return lark.literal(_json(text))

@@ -1,0 +1,100 @@
+"""llama.cpp's GBNF as llguidance's Lark. The converter in llguidance misreads `.` and some escapes."""
+
+import re
+from contextlib import suppress
+from graphlib import CycleError, TopologicalSorter
+
+from jinfer.errors import RequestError
+from jinfer.text.lark import literal
+
+MAX_CHARACTERS = 1 << 20
+MAX_NESTING = 24  # of brackets, of which llguidance takes 30
+MAX_CHAIN = 32  # rules within rules that merge into one terminal
+
+_TOKEN = re.compile(
+    r"""(?P<space>(?:\s|\#[^\n]*)++) | (?P<head>[\w-]++)[ \t]*::= | (?P<name>[\w-]+)
+    | "(?P<text>(?:[^"\\]|\\.)*+)" | \[(?P<set>(?:[^\]\\]|\\.)++)\]
+    | (?P<repeat>[*+?]|\{\s*\d+\s*(?:,\s*\d*\s*)?\}) | (?P<mark>[()|.])""",
+    re.VERBOSE | re.DOTALL | re.ASCII,
+)
+_CHARACTER = re.compile(r"\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\\.|.", re.DOTALL)
+_ESCAPES = {"n": "\n", "r": "\r", "t": "\t", **{character: character for character in '\\"[]-'}}
+
+Token = tuple[str, str]  # its kind, and its text
+
+
+def to_lark(source: str) -> list[str]:
+    """Rules of which `answer` is the root. Those without recursion become terminals, which are far faster."""
+    if len(source) > MAX_CHARACTERS:
+        raise RequestError(f"the grammar has {len(source):,} characters, over the limit of {MAX_CHARACTERS:,}")
+    rules = _rules(source.removeprefix("\ufeff"))
+    uses = {name: {text for kind, text in body if kind == "name"} for name, body in rules.items()}
+    if missing := {"root"}.union(*uses.values()) - rules.keys():
+        raise RequestError(f"the grammar has no rule {min(missing)[:80]!r}")
+    terminals = _terminals(uses)
+    names = {name: f"{'R' if name in terminals else 'r'}{index}" for index, name in enumerate(rules)}
+    return [f"answer: {names['root']}", *(f"{names[name]}: {_body(name, body, names)}" for name, body in rules.items())]
+
+
+def _rules(source: str) -> dict[str, list[Token]]:
+    rules: dict[str, list[Token]] = {}
+    at, body = 0, None
+    while at < len(source):
+        token = _TOKEN.match(source, at)
+        if not token or (body is None and token.lastgroup not in ("space", "head")):
+            line = source.count("\n", 0, at) + 1
+            raise RequestError(f"the grammar is not GBNF at line {line}: {source[at : at + 40]!r}")
+        at, kind = token.end(), str(token.lastgroup)
+        if kind == "head":
+            body = rules[token[kind]] = []
+        elif kind != "space" and body is not None:
+            body.append((kind, token[kind]))
+    return rules
+
+
+def _terminals(uses: dict[str, set[str]]) -> set[str]:
+    sorter, terminals = TopologicalSorter(uses), set[str]()
+    with suppress(CycleError):  # the sorter still gives all the rules that lead to no cycle
+        sorter.prepare()
+    for _ in range(MAX_CHAIN):
+        terminals.update(ready := sorter.get_ready())
+        sorter.done(*ready)
+    return terminals
+
+
+def _body(name: str, body: list[Token], names: dict[str, str]) -> str:
+    parts, depth, last = [], 0, "("
+    for kind, text in [*body, ("mark", "")]:
+        mark = text if kind == "mark" else kind
+        depth += (mark == "(") - (mark == ")")
+        if depth > MAX_NESTING:
+            raise RequestError(f"the grammar's rule {name[:80]!r} is nested over the limit of {MAX_NESTING} levels")
+        if depth < 0 or (depth and not mark) or (kind == "repeat" and last in ("(", "|", "repeat")):
+            raise RequestError(f"the grammar's rule {name[:80]!r} has a bracket or a repetition out of place")
+        parts += ['""'] * (mark in (")", "|", "") and last in ("(", "|")) + [_part(kind, text, names)]
+        last = mark
+    return " ".join(parts)
+
+
+def _part(kind: str, text: str, names: dict[str, str]) -> str:
+    if kind == "name":
+        return names[text]
+    if kind == "text":
+        return literal("".join(map(_character, _CHARACTER.findall(text))))
+    if kind == "set":
+        spelled = _CHARACTER.findall(text.removeprefix("^"))
+        inner = (
+            "-" if each == "-" and 0 < index < len(spelled) - 1 else f"\\x{{{ord(_character(each)):x}}}"
+            for index, each in enumerate(spelled)
+        )
+        return f"/[{'^' * text.startswith('^')}{''.join(inner)}]/"
+    return "/(?s:.)/" if text == "." else "".join(text.split())
+
+
+def _character(spelled: str) -> str:
+    if len(spelled) == 2 and spelled[1] in _ESCAPES:
+        return _ESCAPES[spelled[1]]
+    code = ord(spelled) if len(spelled) == 1 else int(spelled[2:] or "-1", 16)
+    if not 0 <= code < 0x110000 or 0xD800 <= code < 0xE000:
+        raise RequestError(f"the grammar has the unknown character {spelled!a}")
+    return chr(code)

@@ -1,0 +1,106 @@
+"""Compiles constraints and tools into llguidance's matchers, for one model's vocabulary."""
+
+import bisect
+import functools
+import json
+import threading
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+
+from jinfer.errors import RequestError
+from jinfer.text import gbnf, lark
+from jinfer.text.chat import Constraint
+from jinfer.text.forms.form import Form
+from jinfer.text.parser import THINK
+from jinfer.text.schemas import plain_json
+from jinfer.text.tokenizer import Tokenizer
+from jinfer.text.tools import Tool, Toolbox
+
+KEPT_GRAMMARS = 8  # an agent sends the same tools with every turn
+
+_GAP = r"GAP: /\n{1,2}/"  # between thinking and what follows it
+_CONTROL = b"\xff"  # llguidance's mark of a token that is no text
+
+
+class Vocabulary:
+    """The model's tokens as llguidance sees them. Tags that are tokens count as their text, however it is spelled."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.size, self.end_ids = tokenizer.vocab_size, sorted(tokenizer.end_ids)
+        if not self.end_ids:
+            raise RequestError("the model has no token that ends a reply, so it cannot follow a grammar")
+        pieces = [b"" if token in tokenizer.end_ids else tokenizer.piece(token) for token in range(self.size)]
+        self.tokens = [piece or _CONTROL + b"<%d>" % token for token, piece in enumerate(pieces)]
+        self.eos_token_id = self.end_ids[0]
+        self._sorted = sorted(range(self.size), key=self.tokens.__getitem__)
+        self._bytes = {piece[0]: token for token, piece in enumerate(pieces) if len(piece) == 1}
+        self.compiled = LLTokenizer(TokenizerWrapper(self), eos_token=self.end_ids)
+
+    def __call__(self, text: bytes) -> list[int]:
+        """A token for each byte. A byte that has none is left out, as the tokenizer would."""
+        return [self._bytes[byte] for byte in text if byte in self._bytes]
+
+    def longer_than(self, start: bytes) -> Iterator[int]:
+        """The tokens that begin with `start` and go on."""
+        for index in range(bisect.bisect_right(self._sorted, start, key=self.tokens.__getitem__), self.size):
+            if not self.tokens[token := self._sorted[index]].startswith(start):
+                return
+            yield token
+
+
+def bitmask(size: int, tokens: Iterable[int], *, allowed: bool) -> np.ndarray:
+    """A mask in which `tokens` are the only ones allowed, or the only ones not."""
+    bits = np.zeros(-(-size // 32) * 32, bool)
+    bits[:size] = not allowed
+    bits[list(tokens)] = allowed
+    return np.packbits(bits, bitorder="little").view(np.int32)
+
+
+class Grammars:
+    """Threads can share it, and each gets matchers of its own. The vocabulary is built at the first need."""
+
+    def __init__(self, tokenizer: Tokenizer, form: Form) -> None:
+        self.tokenizer, self._form = tokenizer, form
+        self._lock, self._vocabulary = threading.Lock(), list[Vocabulary]()
+        self._compile = functools.lru_cache(KEPT_GRAMMARS)(self._compile_anew)
+        self._call_rules = functools.lru_cache(KEPT_GRAMMARS)(self._call_rules_anew)
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        with self._lock:
+            if not self._vocabulary:
+                self._vocabulary.append(Vocabulary(self.tokenizer))
+        return self._vocabulary[0]
+
+    def opening(self) -> LLMatcher:
+        """Thinking, for a model that opens it by itself."""
+        return self._matcher("thinking", f'start: "{THINK}" /(?s:.*)/')
+
+    def answer(self, constraint: Constraint, *, after_thinking: bool) -> LLMatcher:
+        start = f"start: GAP? answer\n{_GAP}" if after_thinking else "start: answer"
+        if constraint.grammar is not None:
+            return self._matcher("the grammar", "\n".join([start, *gbnf.to_lark(constraint.grammar)]))
+        rules = f"{start}\nanswer: {lark.json_value(plain_json(constraint.json_schema, 'json_schema'))}"
+        return self._matcher("json_schema", rules, exact=True)
+
+    def calls(self, toolbox: Toolbox) -> LLMatcher:
+        tools = json.dumps([[tool.name, tool.schema, tool.strict] for tool in toolbox.callable.values()])
+        return self._matcher("the tools", self._call_rules(tools, toolbox.required, toolbox.parallel))
+
+    def _call_rules_anew(self, tools: str, required: bool, parallel: bool) -> str:
+        toolbox = Toolbox([], {fields[0]: Tool(*fields) for fields in json.loads(tools)}, required, parallel)
+        return "\n".join(["start: GAP? calls", _GAP, *self._form.rules(toolbox)])
+
+    def _matcher(self, what: str, rules: str, exact: bool = False) -> LLMatcher:
+        return self._compile(what, rules, exact).deep_copy()
+
+    def _compile_anew(self, what: str, rules: str, exact: bool) -> LLMatcher:
+        matcher = LLMatcher(self.vocabulary.compiled, lark.grammar([rules]), log_level=0, limits=lark.LIMITS)
+        faults = [matcher.get_error()] if matcher.is_error() else lark.serious(matcher.get_grammar_warnings()) * exact
+        if faults:
+            raise RequestError(f"{what} cannot be enforced: {lark.one_line(faults[0])}")
+        return matcher

@@ -1,0 +1,150 @@
+"""Parts a reply into thinking, answer and tool calls as it comes. Where the text is cut never changes the result."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+from jinfer.text.calls import CallDelta, CallLog
+from jinfer.text.forms.form import Form
+from jinfer.text.scanner import NOTHING, Markers, Reading, Scanner, Trimmer
+from jinfer.text.tools import Tool
+
+THINK, END_THINK = "<think>", "</think>"
+_THINK, _END_THINK = Markers([THINK]), Markers([END_THINK])
+
+Phase = Literal["start", "thinking", "answer", "calls"]
+
+
+@dataclass(frozen=True)
+class Syntax:
+    """What a reply may hold, and where its prompt leaves off.
+
+    The reply is free to open its thinking (`free`), starts in thinking that is new (`opened`) or that it continues
+    (`thinking`), or is all `answer`.
+    """
+
+    start: Literal["free", "opened", "thinking", "answer"] = "free"
+    reasoning_format: str = "auto"
+    form: Form | None = None
+    tools: Mapping[str, Tool] = field(default_factory=dict)
+    constrained: bool = False  # the answer follows a grammar, so tags inside it are its own text
+
+    @cached_property
+    def heads(self) -> Markers:
+        return Markers(head for name in self.tools for head in self.form.heads(name)) if self.form else NOTHING
+
+    @cached_property
+    def tag(self) -> Markers:
+        """What starts a call anywhere in the answer."""
+        return Markers([self.form.tag]) if self.tools and self.form and self.form.tag else NOTHING
+
+    @cached_property
+    def ends_of_thinking(self) -> Markers:
+        """Thinking may merely mention a tag, so it takes a call's whole head to end it."""
+        return Markers([END_THINK, *(self.heads.all if self.tag.all else ())])
+
+
+class ReplyParser:
+    def __init__(self, syntax: Syntax) -> None:
+        self.scanner, self.log = Scanner(), CallLog()
+        self.phase: Phase = "start"
+        self.entered: list[tuple[Phase, str]] = []  # each change of phase, with the text that was then unread
+        self._syntax, self._inline = syntax, syntax.reasoning_format in ("none", "deepseek-legacy")
+        self._reasoning: list[str] = []
+        self._text: list[str] = []
+        self._thoughts, self._answer = Trimmer(self._reasoning.append), Trimmer(self._text.append)
+        self._reading = self._read()
+        next(self._reading)
+
+    def push(self, text: str, *, last: bool = False, cut: bool = False) -> tuple[str, str, list[CallDelta]]:
+        """The reasoning, answer and calls that `text` makes certain. A reply is `cut` if the model did not end it."""
+        self.scanner.text += text
+        self.scanner.ended, self.scanner.cut = last, cut
+        next(self._reading, None)
+        parts = "".join(self._reasoning), "".join(self._text), self.log.deltas()
+        self._reasoning.clear()
+        self._text.clear()
+        return parts
+
+    def _read(self) -> Reading[None]:
+        scanner, start = self.scanner, self._syntax.start
+        if start == "free":
+            spaces = yield from scanner.spaces()
+            if (yield from scanner.peek(_THINK)):
+                self._markup(spaces)
+                start = "opened"
+            else:
+                scanner.text = spaces + scanner.text
+        if start in ("opened", "thinking"):
+            yield from self._read_thinking(is_new=start == "opened")
+        else:
+            self._enter("answer")
+        yield from self._read_answer()
+
+    def _read_thinking(self, is_new: bool) -> Reading[None]:
+        scanner = self.scanner
+        self._enter("thinking")
+        if is_new:
+            yield from scanner.spaces()
+            if (yield from scanner.peek(_THINK)):
+                scanner.take(len(THINK))
+                yield from scanner.spaces()
+            self._markup(f"{THINK}\n")
+        end = yield from scanner.until(self._syntax.ends_of_thinking, self._think)
+        if end is None:
+            self._think(scanner.take())
+            self._thoughts.flush()
+            return
+        self._markup(END_THINK)
+        if end == END_THINK:
+            scanner.take(len(END_THINK))
+            self._enter("answer")
+            self._markup((yield from scanner.spaces()))
+        else:
+            while (yield from self._read_calls()):
+                yield from scanner.skip(_END_THINK)
+                yield from scanner.spaces()
+                if not (yield from scanner.peek(self._syntax.tag)):
+                    break
+
+    def _read_answer(self) -> Reading[None]:
+        scanner, syntax = self.scanner, self._syntax
+        anywhere = NOTHING if syntax.constrained else syntax.tag
+        if syntax.tools and not anywhere.all:
+            self._answer.write((yield from scanner.spaces()))
+            while (yield from scanner.peek(syntax.tag if syntax.tag.all else syntax.heads)):
+                if not (yield from self._read_calls()):
+                    break
+        while (yield from scanner.until(anywhere, self._say)):
+            if not (yield from self._read_calls()):
+                self._say(scanner.take(1))
+        self._say(scanner.take())
+        self._answer.flush()
+
+    def _read_calls(self) -> Reading[bool]:
+        assert self._syntax.form
+        self._enter("calls")
+        if found := (yield from self._syntax.form.read(self.scanner, self._syntax.tools, self.log)):
+            self._answer.drop()
+            yield from self.scanner.spaces()
+        return found
+
+    def _enter(self, phase: Phase) -> None:
+        self.phase = phase
+        self.entered.append((phase, self.scanner.text))
+
+    def _think(self, text: str) -> None:
+        self._markup(text)
+        if self._syntax.reasoning_format != "none":
+            self._thoughts.write(text)
+
+    def _markup(self, text: str) -> None:
+        if self._inline:
+            self._text.append(text)
+
+    def _say(self, text: str) -> None:
+        """White space waits only where a call could follow it."""
+        self._answer.write(text)
+        if not self._syntax.tag.all:
+            self._answer.flush()

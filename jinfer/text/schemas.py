@@ -1,0 +1,144 @@
+"""JSON schemas: their limits, and what they say of a value's type. A reference is only ever looked up in its schema."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+from urllib.parse import unquote
+
+from jinfer.errors import RequestError
+
+MAX_BYTES = 1 << 21  # of a schema, or of all tools together
+MAX_DEPTH = 100  # of objects and arrays
+MAX_REFERENCES = 1024  # different ones, in a schema
+MAX_BRANCHES = 4096  # steps in finding one value's alternatives
+
+Schema = dict[str, Any]
+TYPES = {
+    "string": str,
+    "boolean": bool,
+    "integer": int,
+    "number": float,
+    "null": type(None),
+    "array": list,
+    "object": dict,
+}
+_TYPE_NAMES = {kind: name for name, kind in TYPES.items()}
+_APPLICATORS = "$ref", "allOf", "anyOf", "oneOf"
+
+
+def plain_json(value: Any, name: str) -> Any:
+    """A copy of `value` that is within the limits and made of JSON's own types."""
+    too_deep = RequestError(f"{name} is nested more than the limit of {MAX_DEPTH} levels deep")
+    try:
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False, default=_as_dict).encode()
+        if len(text) > MAX_BYTES:
+            raise RequestError(f"{name} takes {len(text):,} bytes, over the limit of {MAX_BYTES:,}")
+        copy = json.loads(text)
+    except RecursionError:
+        raise too_deep from None
+    except RequestError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise RequestError(f"{name} is not JSON: {str(error)[:200]}") from None
+    level = [copy]
+    for _ in range(MAX_DEPTH):
+        level = [child for node in level for child in _children(node) if isinstance(child, dict | list)]
+    if level:
+        raise too_deep
+    return copy
+
+
+def _as_dict(value: Any) -> dict[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"it holds a {type(value).__name__}")
+    return dict(value)
+
+
+def _children(node: Any) -> Any:
+    return node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
+
+
+def references(node: Any) -> Iterator[str]:
+    if isinstance(node, dict) and isinstance(node.get("$ref"), str):
+        yield node["$ref"]
+    for child in _children(node):
+        yield from references(child)
+
+
+def standalone(part: Any, root: Schema) -> Schema:
+    """A part of `root` as a schema of its own, in which its references still hold."""
+    if not any(references(part)):
+        return {"allOf": [part]}
+    return {"allOf": [_moved(part)], "$defs": {"root": _moved({k: v for k, v in root.items() if k != "$id"})}}
+
+
+def _moved(node: Any) -> Any:
+    if isinstance(node, dict):
+        local = isinstance(node.get("$ref"), str) and node["$ref"].startswith("#")
+        moved = {key: _moved(value) for key, value in node.items()}
+        return moved | {"$ref": "#/$defs/root" + node["$ref"][1:]} if local else moved
+    return [_moved(child) for child in node] if isinstance(node, list) else node
+
+
+def without_patterns(node: Any) -> Any:
+    if isinstance(node, dict):
+        return {k: without_patterns(v) for k, v in node.items() if not (k == "pattern" and isinstance(v, str))}
+    return [without_patterns(child) for child in node] if isinstance(node, list) else node
+
+
+def type_of(value: Any) -> str:
+    return _TYPE_NAMES[type(value)]
+
+
+def types_of(branch: Schema) -> set[str]:
+    """The types that one of `branches` allows. A number may be an integer."""
+    stated = branch.get("type")
+    types = {kind for kind in TYPES if kind == stated or (isinstance(stated, list) and kind in stated)} or set(TYPES)
+    types |= {"integer"} if "number" in types else set()
+    listed = constants(branch)
+    return types if listed is None else types & set(map(type_of, listed))
+
+
+def constants(branch: Schema) -> list[Any] | None:
+    listed = [branch["const"]] if "const" in branch else branch.get("enum")
+    return listed if isinstance(listed, list) else None
+
+
+def branches(schema: Any, root: Schema) -> list[Schema]:
+    """The alternatives of `schema`, with $ref, allOf, anyOf and oneOf worked out at its top level."""
+    found, pending = [], [(dict[str, Any](), [schema])]
+    for _ in range(MAX_BRANCHES):
+        if not pending:
+            return found
+        branch, parts = pending.pop()
+        if not parts:
+            found.append(branch)
+        elif (part := parts[0]) is not False:
+            part = part if isinstance(part, dict) else {}
+            rest = [*_list(part.get("allOf")), *parts[1:], *([_target(part["$ref"], root)] if "$ref" in part else [])]
+            choices = [[choice] for choice in _list(part.get("anyOf") or part.get("oneOf"))] or [[]]
+            merged = _merge(branch, {key: value for key, value in part.items() if key not in _APPLICATORS})
+            pending += [(merged, choice + rest) for choice in reversed(choices)]
+    raise RequestError(f"a schema refers to itself, or has more than the limit of {MAX_BRANCHES:,} alternatives")
+
+
+def _merge(first: Schema, second: Schema) -> Schema:
+    merged = first | second
+    if isinstance(ours := first.get("properties"), dict) and isinstance(theirs := second.get("properties"), dict):
+        both = {key: {"allOf": [ours[key], theirs[key]]} for key in ours if key in theirs}
+        merged["properties"] = ours | theirs | both
+    return merged | {"required": _list(first.get("required")) + _list(second.get("required"))}
+
+
+def _list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
+def _target(reference: Any, root: Schema) -> Any:
+    """What a reference points to. One that leads outside the schema, or nowhere, says nothing of the value."""
+    start, *steps = unquote(str(reference)).split("/")
+    node: Any = root if start == "#" else {}
+    for step in steps:
+        named = node if isinstance(node, dict) else {str(index): child for index, child in enumerate(_list(node))}
+        node = named.get(step.replace("~1", "/").replace("~0", "~"), {})
+    return node

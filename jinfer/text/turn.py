@@ -1,0 +1,114 @@
+"""A conversation's next turn: its prompt, and what its reply may or must hold."""
+
+from dataclasses import dataclass, fields
+from typing import Any, Literal
+
+from jinfer.errors import RequestError
+from jinfer.options.chat import ChatOptions
+from jinfer.text.chat import Chat, Constraint
+from jinfer.text.forms.form import Form
+from jinfer.text.grammars import Grammars
+from jinfer.text.guide import ReplyGuide, Rules
+from jinfer.text.parser import END_THINK, THINK, Syntax
+from jinfer.text.template import ChatTemplate
+from jinfer.text.tools import Toolbox
+
+_OVERRIDES = {field.name for field in fields(Chat)} & {field.name for field in fields(ChatOptions)}
+
+
+@dataclass(frozen=True)
+class Turn:
+    prompt: str
+    syntax: Syntax
+    options: ChatOptions
+    toolbox: Toolbox
+    constraint: Constraint | None
+    begun: str  # the part of the answer that the prompt already holds
+
+
+def make_turn(chat: Chat, defaults: ChatOptions, template: ChatTemplate, form: Form) -> Turn:
+    given = {name: getattr(chat, name) for name in _OVERRIDES}
+    options, toolbox = defaults.take(dict(given)), Toolbox.of(chat.tools, chat.tool_choice, chat.parallel_tool_calls)
+    messages = template.normalize(chat.messages)
+    final = messages.pop() if _continues(chat, messages) else None
+    messages, tools = form.present(messages, toolbox.offered)
+    variables = {"preserve_thinking": options.reasoning_preserve} | _variables(defaults, ChatOptions().take(given))
+    if final or chat.add_generation_prompt is not None:
+        variables["add_generation_prompt"] = bool(final or chat.add_generation_prompt)
+    prompt = template.render(messages, **variables | ({"tools": tools} if tools else {}))
+
+    start: Literal["free", "opened", "thinking", "answer"] = "opened" if prompt.rstrip().endswith(THINK) else "free"
+    thoughts, begun = _parts(final) if final else ("", None)
+    if thoughts and not prompt.rstrip().endswith(END_THINK):
+        prompt, start = prompt + ("" if start == "opened" else f"{THINK}\n") + thoughts, "thinking"
+    if begun is not None:
+        prompt, start = prompt + ("" if start == "free" else f"\n{END_THINK}\n\n") + begun, "answer"
+    may_think = THINK in template.source and not prompt.rstrip().endswith(END_THINK)
+    if start == "free" and (chat.constraint or toolbox.required) and not may_think:
+        start = "answer"
+    syntax = Syntax(start, options.reasoning_format, form, toolbox.callable, chat.constraint is not None)
+    return Turn(prompt, syntax, options, toolbox, chat.constraint, begun or "")
+
+
+def make_guide(turn: Turn, grammars: Grammars) -> ReplyGuide | None:
+    start, toolbox, budget = turn.syntax.start, turn.toolbox, turn.options.reasoning_budget
+
+    def answers(*, after_thinking: bool) -> list[Any]:
+        if toolbox.required or not turn.constraint:
+            return [grammars.calls(toolbox)] if toolbox.required else []
+        answer = grammars.answer(turn.constraint, after_thinking=after_thinking)
+        if not answer.consume_tokens(grammars.vocabulary(turn.begun.encode())):
+            raise RequestError("the final assistant message does not fit the start of the schema or grammar")
+        return [answer, *([grammars.calls(toolbox)] if toolbox.callable and not turn.begun else [])]
+
+    first = answers(after_thinking=False) if start in ("free", "answer") else []
+    closing = f"{turn.options.reasoning_budget_message or ''}\n{END_THINK}"
+    rules = Rules(
+        first=[*first, grammars.opening()] if first and start == "free" else first,
+        answers=answers(after_thinking=True) if start != "answer" else [],
+        calls=grammars.calls(toolbox) if toolbox.callable else None,
+        budget=budget,
+        closing=grammars.tokenizer.encode(closing) if budget >= 0 and start != "answer" else (),
+    )
+    needed = rules.first or rules.answers or rules.calls or rules.closing
+    return ReplyGuide(grammars, turn.syntax, rules) if needed else None
+
+
+def completion_guide(constraint: Constraint, grammars: Grammars) -> ReplyGuide:
+    return ReplyGuide(grammars, Syntax("answer"), Rules([grammars.answer(constraint, after_thinking=False)]))
+
+
+def _continues(chat: Chat, messages: list[dict[str, Any]]) -> bool:
+    for name in ("continue_final_message", "add_generation_prompt"):
+        if not isinstance(value := getattr(chat, name), bool | None):
+            raise RequestError(f"{name} must be true or false, not {value!r:.80}")
+    possible = len(messages) > 1 and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
+    if chat.continue_final_message and not possible:
+        raise RequestError("continue_final_message needs a final assistant message, after another and without calls")
+    wanted = chat.add_generation_prompt is None if chat.continue_final_message is None else chat.continue_final_message
+    return possible and wanted
+
+
+def _parts(message: dict[str, Any]) -> tuple[str, str | None]:
+    """An unfinished message's thinking, and its answer if that has begun."""
+    content = message["content"]
+    if content.lstrip().startswith(THINK):
+        thoughts, closed, answer = content.lstrip().removeprefix(THINK).lstrip().partition(END_THINK)
+        return (thoughts.rstrip(), answer.lstrip()) if closed else (thoughts, None)
+    thoughts = str(message.get("reasoning_content", ""))
+    return (thoughts.strip(), content) if content else (thoughts.lstrip(), None)
+
+
+def _variables(*layers: ChatOptions) -> dict[str, Any]:
+    """The flags, then the request. Within each, the named options win over chat_template_kwargs."""
+    variables: dict[str, Any] = {}
+    for layer in layers:
+        named = {"enable_thinking": layer.reasoning, "reasoning_effort": layer.reasoning_effort or None}
+        given = dict(layer.chat_template_kwargs or {}) | {key: v for key, v in named.items() if v is not None}
+        if given.get("enable_thinking") and variables.get("reasoning_effort") == "none":
+            del variables["reasoning_effort"]
+        variables |= {key: value for key, value in given.items() if value is not None or key not in named}
+    if variables.get("reasoning_effort") == "none":
+        del variables["reasoning_effort"]
+        variables["enable_thinking"] = False
+    return variables
