@@ -4,6 +4,7 @@ import dataclasses
 import gc
 import itertools
 import logging
+import queue
 import secrets
 import threading
 from collections.abc import Callable
@@ -16,8 +17,9 @@ from jinfer.engine.request import Event, Request
 from jinfer.engine.sequence import Sequence
 from jinfer.engine.statistics import Counters, Statistics, take_statistics
 from jinfer.engine.steps import Steps
-from jinfer.errors import ContextError, RequestError
+from jinfer.errors import ContextError, JinferError, RequestError
 from jinfer.models.model import Model
+from jinfer.options.sampling import Sampling
 from jinfer.placement.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -28,7 +30,7 @@ class Engine:
 
     def __init__(self, model: Model, plan: Plan) -> None:
         self.model, self.plan = model, plan
-        self.context = plan.context  # the most tokens of one request, with its reply
+        self.context = plan.request_context
         self.max_queue: int | None = None  # a server sets it: with so many waiting, `submit` raises BusyError
         self._inbox, self._counters, self._spellings = Inbox(), Counters(), Spellings(model.tokenizer)
         with cached_compilation():
@@ -46,6 +48,8 @@ class Engine:
         for token in itertools.chain(request.prompt, (token for token, _ in request.sampling.logit_bias)):
             if not 0 <= token < vocab_size:
                 raise RequestError(f"token id {token} is outside the vocabulary of {vocab_size} tokens")
+        if request.sampling.mirostat:
+            raise RequestError("the model's file suggests Mirostat, which jinfer does not have; set mirostat to 0")
         banned = {token for token, bias in request.sampling.logit_bias if bias < -1e30}
         if len(banned | (self.model.tokenizer.end_ids if request.sampling.ignore_eos else set())) == vocab_size:
             raise RequestError("logit_bias bans every token")
@@ -64,9 +68,20 @@ class Engine:
             sequence.landmarks = sorted(landmarks(request.prompt, self.model.tokenizer))
             sequence.marks = {*sequence.landmarks, *range(step, count, step)}
         if "dry" in sampling.chain:
-            sequence.breakers = Breakers(self._spellings, sampling.dry_sequence_breakers, request.prompt)
+            sequence.breakers = Breakers(self._spellings, sampling.breakers, request.prompt)
         self._inbox.put(sequence, None if self.max_queue is None else self.plan.parallel + self.max_queue)
         return sequence
+
+    def warm_up(self) -> None:
+        """A dry run of a prefill and of decoding, before any request. A device that fails does so here."""
+        events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        if self.context > 2:
+            self.submit(Request((0, 0), Sampling(max_tokens=2, cache_prompt=False, ignore_eos=True)), events.put)
+            while not (isinstance(event := events.get(), JinferError) or getattr(event, "finish_reason", None)):
+                pass
+        if self.stopped:
+            raise JinferError(self.stopped)
+        vars(self._counters).update(vars(Counters()))
 
     @property
     def stopped(self) -> str | None:

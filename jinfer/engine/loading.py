@@ -45,19 +45,26 @@ def find_header(options: ModelOptions) -> Header:
 def start_engine(model_options: ModelOptions, options: EngineOptions) -> Engine:
     header = find_header(model_options)
     plan = make_plan(header, default_device(), options)
+    if model_options.loading != "mmap" and plan.device.is_host and not plan.weights_fit:
+        raise RequestError(
+            f"the weights do not fit in memory, as the load mode {model_options.loading} needs; use mmap"
+        )
     if options.ctx_size is None and plan.context < plan.config.context_length:
         log.warning(
             "the context is %d tokens, since the trained %d do not fit", plan.context, plan.config.context_length
         )
     for warning in plan.warnings:
         log.warning(warning)
-    return Engine(load_model(header, model_options), plan)
+    engine = Engine(load_model(header, model_options), plan)
+    if options.warmup:
+        engine.warm_up()
+    return engine
 
 
 def suggested_sampling(header: Header) -> Sampling:
-    """The built-in defaults, under those that the file suggests."""
+    """The built-in defaults, under those that the file suggests. Its Mirostat is refused later, unless overridden."""
     try:
-        return Sampling().take(
+        return Sampling(mirostat=header.metadata.get("general.sampling.mirostat", 0)).take(
             {name: header.metadata.get(f"general.sampling.{key}") for name, key in _SUGGESTED.items()}
         )
     except RequestError as error:

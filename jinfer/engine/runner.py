@@ -55,8 +55,8 @@ class Runner:
                 self._feeds[size] = complete.lower(batch.tokens, batch.spans, history).compile()
             hidden = jax.ShapeDtypeStruct((size, model.config.width), np.float32)
             for width in {self._width(1), self._width(min(size, LOGIT_ROWS))}:
-                chosen = np.zeros(width, np.int32)
-                self._heads[size, width] = _logits.lower(model.params.head, batch.rows, hidden, chosen).compile()
+                chosen, count = np.zeros(width, np.int32), Rows(np.array(0, np.int32), model.backend)
+                self._heads[size, width] = _logits.lower(model.params.head, count, hidden, chosen).compile()
 
     def forward(self, chunks: Sequence[Chunk], history: jax.Array | None = None) -> jax.Array:
         """The hidden states of the chunks' tokens, one after the other, then padding. `history` has the unread ones."""
@@ -81,4 +81,5 @@ class Runner:
         return self._plan.parallel if rows <= self._plan.parallel else LOGIT_ROWS
 
     def _pack(self, chunks: Sequence[Chunk], size: int) -> Batch:
-        return pack(chunks, size, self._plan.parallel, self._plan.pages, self._model.backend)
+        backend = self._model.prefill_backend if size > self._plan.parallel else self._model.backend
+        return pack(chunks, size, self._plan.parallel, self._plan.pages, backend)

@@ -32,6 +32,7 @@ class Model:
     tokenizer: Tokenizer = field(repr=False)
     header: Header = field(repr=False)
     backend: Backend
+    prefill_backend: Backend  # with the threads of -tb
 
     @property
     def slow_formats(self) -> list[str]:
@@ -53,12 +54,12 @@ class Model:
 
 def load_model(header: Header, options: ModelOptions) -> Model:
     config, backend = config_of(header), choose_backend(options.threads)
-    source = Source(header, config, backend)
+    source = Source(header, config, backend, options.loading)
     params = ARCHITECTURES[config.architecture].load_params(source, options)
     source.finish(params)
 
     log.info("%s: %s, %s kernels, %d threads", header.path.name, config.architecture, backend.kernels, backend.threads)
-    model = Model(config, params, Tokenizer(header), header, backend)
+    model = Model(config, params, Tokenizer(header), header, backend, backend.with_threads(options.threads_batch))
     if slow := model.slow_formats:
         log.warning("%s weights run through the plain-JAX reference, which is slow", ", ".join(slow))
     return model

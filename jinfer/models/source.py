@@ -18,9 +18,9 @@ _ALIGNMENT = 64  # JAX copies a host array that starts anywhere else
 
 
 class Source:
-    def __init__(self, header: Header, config: Config, backend: Backend) -> None:
+    def __init__(self, header: Header, config: Config, backend: Backend, load_mode: str = "mmap") -> None:
         self.header, self.config, self._backend = header, config, backend
-        self._files = MappedFiles()
+        self._files = MappedFiles(load_mode if backend.native else load_mode.removesuffix("+mlock"))
         self._unused = dict.fromkeys(tensor.name for tensor in trunk_tensors(header, config))
 
     def __contains__(self, name: str) -> bool:

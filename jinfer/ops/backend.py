@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -30,9 +30,17 @@ class Backend:
     def has_kernels(self, *formats: Format) -> bool:
         return self.native and all(cpu.has_format(format.id) for format in formats)
 
+    def with_threads(self, threads: int) -> "Backend":
+        return replace(self, threads=min(threads, _usable_processors())) if threads > 0 else self
+
     def kernel(self, name: str) -> Callable[..., Sequence[Any]]:
         """`cpu.call`, given all before its inputs."""
         return functools.partial(cpu.call, name, self.kernels, self.threads)
+
+
+def _usable_processors() -> int:
+    """Threads beyond these could only take turns."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def choose_backend(threads: int = -1) -> Backend:
@@ -41,6 +49,5 @@ def choose_backend(threads: int = -1) -> Backend:
     kernels = os.environ.get("JINFER_KERNELS") or available[0]
     if kernels not in available:
         raise RequestError(f"JINFER_KERNELS is {kernels!r}, but this machine runs only {', '.join(available)}")
-    # Threads beyond the processors that we may use could only take turns.
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    usable = _usable_processors()
     return Backend(kernels, min(usable, threads if threads > 0 else psutil.cpu_count(logical=False) or usable))

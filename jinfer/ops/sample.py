@@ -108,7 +108,7 @@ def logprobs(logits: jax.Array, draws: Array, history: Array, backend: Backend) 
     return tokens, jnp.take_along_axis(jax.nn.log_softmax(logits), tokens, 1)
 
 
-def _draw(raw: jax.Array, draw: jax.Array, mask: jax.Array, slots: Slots, short: bool) -> jax.Array:
+def _draw(raw: Array, draw: Array, mask: Array, slots: Slots, short: bool) -> jax.Array:
     slot, position, reach = draw
     words = jnp.asarray(slots.settings)[slot]
     settings = {name: words[i].view(SETTINGS[name]) for i, name in enumerate((SETTINGS.names or ())[:-1])}
@@ -148,5 +148,5 @@ def _best(logits: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     return values, chosen[places // _BLOCK] * _BLOCK + places % _BLOCK
 
 
-def _members(words: jax.Array, size: int) -> jax.Array:
-    return (words[:, None] >> jnp.arange(32, dtype=jnp.int32) & 1).ravel()[:size] > 0
+def _members(words: Array, size: int) -> jax.Array:
+    return (jnp.asarray(words)[:, None] >> jnp.arange(32, dtype=jnp.int32) & 1).ravel()[:size] > 0

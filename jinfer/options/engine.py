@@ -1,12 +1,28 @@
 """The engine's memory and scheduling."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
-from jinfer.options.declare import MAX_CONTEXT, Group, choice, integer, option
+from jinfer.options.declare import MAX_CONTEXT, SWITCH, Group, Kind, UnsupportedError, choice, integer, option
 
 KV_TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0")
-KV_TYPE = choice(*KV_TYPES)
 MEBIBYTES = integer(0, 1 << 30)
+AUTO_SLOTS = 4
+
+
+def _check_kv_type(value: Any) -> str:
+    if value in ("f8_e4m3", "q5_1", "q5_0", "q4_1", "iq4_nl"):
+        raise UnsupportedError(f"jinfer has no kernels for a {value} cache; use one of {', '.join(KV_TYPES)}")
+    return choice(*KV_TYPES).check(value)
+
+
+KV_TYPE = replace(choice(*KV_TYPES), check=_check_kv_type)
+SLOTS = Kind(
+    f"a whole number from 1 to 256, or -1 for {AUTO_SLOTS}",
+    lambda value: AUTO_SLOTS if value == -1 else integer(1, 256).check(value),
+    int,
+)
+MARGIN = replace(MEBIBYTES, parse=lambda text: max(map(int, text.split(","))))
 
 
 @dataclass(frozen=True)
@@ -17,12 +33,21 @@ class EngineOptions(Group):
         None, integer(0, MAX_CONTEXT), "tokens in the shared pool; 0 is the trained length, and unset as much of that "
         "as fits", "-c", env="CTX_SIZE",
     )  # fmt: skip
-    parallel: int = option(4, integer(1, 256), "sequences that run at once", "-np", env="N_PARALLEL")
+    parallel: int = option(AUTO_SLOTS, SLOTS, "sequences that run at once", "-np", env="N_PARALLEL")
+    kv_unified: bool = option(
+        True, SWITCH, "a request may use the whole pool; with `-no-kvu`, only its share", "-kvu", "-no-kvu",
+        env="KV_UNIFIED",
+    )  # fmt: skip
+    batch_size: int | None = option(None, integer(1, MAX_CONTEXT), "lowers -ub to this", "-b", env="BATCH")
     ubatch_size: int = option(512, integer(1, 16384), "most tokens in one step", "-ub", env="UBATCH")
     cache_type_k: str = option("f16", KV_TYPE, "type of the cached keys", "-ctk", env="CACHE_TYPE_K")
     cache_type_v: str = option("f16", KV_TYPE, "type of the cached values", "-ctv", env="CACHE_TYPE_V")
     fit_target: int | None = option(
-        None, MEBIBYTES, "MiB that the plan leaves free; unset is up to 1024", "-fitt", env="FIT_TARGET"
+        None,
+        MARGIN,
+        "MiB that the plan leaves free (of a list, the most); unset is up to 1024",
+        "-fitt",
+        env="FIT_TARGET",
     )
     fit_ctx: int = option(
         4096, integer(1, MAX_CONTEXT), "the least that an unset context shrinks to", "-fitc", env="FIT_CTX"
@@ -40,3 +65,4 @@ class EngineOptions(Group):
         "-cms",
         env="CHECKPOINT_MIN_SPACING_NT",
     )
+    warmup: bool = option(True, SWITCH, "the flag, or False, skips the dry run that brings the weights into memory")

@@ -24,6 +24,14 @@ class ModelOptions(Group):
     hf_repo: str | None = option(None, TEXT, "REPO[:QUANT] on the Hugging Face hub", "-hf", env="HF_REPO")
     offline: bool = option(False, SWITCH, "use only models that are already cached", env="OFFLINE")
     threads: int = option(-1, integer(-1, 4096), "CPU threads; -1 or 0 is one a physical core", "-t", env="THREADS")
+    threads_batch: int = option(-1, integer(-1, 4096), "CPU threads in a step with a prefill; -1 or 0 is as -t", "-tb")
+    load_mode: str = option(
+        "auto", choice("auto", "none", "mmap", "mlock", "mmap+mlock", "dio"), "`mmap` or `auto` maps the weights, "
+        "`none` reads them, `dio` reads them past the system's cache, and `mlock` keeps them from being swapped", "-lm",
+        env="LOAD_MODE",
+    )  # fmt: skip
+    mmap: bool = option(True, SWITCH, "the flag, or False, is the same as `-lm none`", env="MMAP")
+    mlock: bool = option(False, SWITCH, "the same as `-lm mlock`", env="MLOCK")
     rope_scaling: str | None = option(
         None, choice("none", "linear", "yarn"), "RoPE scaling, in place of the file's", env="ROPE_SCALING_TYPE"
     )
@@ -31,3 +39,10 @@ class ModelOptions(Group):
     yarn_orig_ctx: int | None = option(
         None, integer(1, MAX_CONTEXT), "the context that YaRN scales from", env="YARN_ORIG_CTX"
     )
+
+    @property
+    def loading(self) -> str:
+        """The load mode, with `auto` settled by its older spellings."""
+        if self.load_mode != "auto":
+            return self.load_mode
+        return "mlock" if self.mlock else "mmap" if self.mmap else "none"

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from jinfer.options.declare import MAX_CONTEXT, SWITCH, Group, Kind, integer, number, option, require
+from jinfer.options.declare import MAX_CONTEXT, SWITCH, Group, Kind, UnsupportedError, integer, number, option, require
 
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 4096
@@ -38,6 +38,8 @@ def _check_samplers(value: Any) -> tuple[str, ...]:
         str(name).strip().replace("-", "_") for name in (re.split("[;,]", value) if isinstance(value, str) else value)
     ]
     names = tuple(_SAMPLER_ALIASES.get(name, name) for name in given if name)
+    for name in {"adaptive_p", "infill"}.intersection(names):
+        raise UnsupportedError(f"jinfer has no {name} sampler")
     return tuple(require(len(set(names) & set(SAMPLERS)) == len(names), names))
 
 
@@ -47,9 +49,23 @@ def _check_breakers(value: Any) -> tuple[str, ...]:
     return () if texts == ("none",) else tuple(require(len(texts) <= MAX_BREAKERS, texts))
 
 
+def _parse_breaker(text: str) -> str:
+    return re.sub(r"\\([nrt\\])", lambda match: {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}[match[1]], text)
+
+
+def _check_mirostat(value: Any) -> int:
+    if integer(0, 2).check(value):
+        raise UnsupportedError("jinfer has no Mirostat sampler; use top_p, min_p or top_n_sigma")
+    return 0
+
+
+MIROSTAT = Kind("0", _check_mirostat, int)
 ORDER = Kind(f"some of {';'.join(SAMPLERS)}, each once", _check_samplers)
 BREAKERS = Kind(
-    f"up to {MAX_BREAKERS} strings of 1 to {MAX_BREAKER_LENGTH} characters, or none", _check_breakers, repeats=True
+    f"up to {MAX_BREAKERS} strings of 1 to {MAX_BREAKER_LENGTH} characters, or none",
+    _check_breakers,
+    _parse_breaker,
+    True,
 )
 STOPS = Kind(f"up to {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH:,} characters", _check_stops, repeats=True)
 BIASES = Kind("token ids with biases (a mapping; as a flag, ID+BIAS or ID-BIAS)", _check_biases, _parse_bias, True)
@@ -74,8 +90,8 @@ class Sampling(Group):
     dry_base: float = option(1.75, number(1, 1e6), "its growth with each further token of the run")
     dry_allowed_length: int = option(2, integer(1, MAX_DRY_RUN), "the shortest run that it punishes")
     dry_penalty_last_n: int = option(-1, integer(-1, MAX_CONTEXT), "tokens that DRY looks back over; -1 is all")
-    dry_sequence_breakers: tuple[str, ...] = option(
-        ("\n", ":", '"', "*"), BREAKERS, "texts that end a run for DRY", "--dry-sequence-breaker"
+    dry_sequence_breakers: tuple[str, ...] | None = option(
+        None, BREAKERS, 'texts that end a run for DRY; unset is `\\n`, `:`, `"` and `*`', "--dry-sequence-breaker"
     )
     top_n_sigma: float = option(
         -1.0, number(-1, 1e6), "keep logits within so many deviations of the best; -1 or 0 is off", "--top-nsigma"
@@ -90,12 +106,17 @@ class Sampling(Group):
     temperature: float = option(0.8, number(0, 1e6), "divides the logits; 0 is greedy", "--temp", env="TEMPERATURE")
     dynatemp_range: float = option(0.0, number(0, 1e6), "the temperature varies by so much with the entropy; 0 is off")
     dynatemp_exponent: float = option(1.0, number(0, 1e6), "the power of the entropy in that", "--dynatemp-exp")
+    mirostat: int = option(0, MIROSTAT, "jinfer has no Mirostat; 0 overrides a file that suggests it")
     seed: int = option(-1, integer(-1, 2**64 - 1), "the same seed gives the same reply; -1 is random", "-s")
     stop: tuple[str, ...] = option((), STOPS, "end the reply before this text")
     cache_prompt: bool = option(True, SWITCH, "the flag, or False, bypasses the prefix cache", env="CACHE_PROMPT")
     logprobs: int | None = option(
         None, integer(0, MAX_LOGPROBS), "report each token's log-probability, with so many alternatives"
     )
+
+    @property
+    def breakers(self) -> tuple[str, ...]:
+        return ("\n", ":", '"', "*") if self.dry_sequence_breakers is None else self.dry_sequence_breakers
 
     @property
     def is_greedy(self) -> bool:

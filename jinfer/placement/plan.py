@@ -38,7 +38,13 @@ class Plan:
     page_bytes: int
     state_bytes: int
     cache_ram_bytes: int
+    unified: bool
     lag: int  # steps that are dispatched before the one ahead of them is read
+
+    @property
+    def request_context(self) -> int:
+        """The most tokens of one request, with its reply."""
+        return self.context if self.unified else self.context // self.parallel
 
     @property
     def state_slots(self) -> int:
@@ -90,7 +96,7 @@ def make_plan(header: Header, device: Device, options: EngineOptions) -> Plan:
         device=device,
         context=min(trained, options.fit_ctx) if options.ctx_size is None else options.ctx_size or trained,
         parallel=options.parallel,
-        step_tokens=options.ubatch_size,
+        step_tokens=min(options.ubatch_size, options.batch_size or options.ubatch_size),
         kv_types=types,
         snapshots=0,
         snapshot_step=options.checkpoint_min_step,
@@ -98,6 +104,7 @@ def make_plan(header: Header, device: Device, options: EngineOptions) -> Plan:
         page_bytes=_bytes(one.pools),
         state_bytes=_bytes(one.states),
         cache_ram_bytes=max(0, options.cache_ram or 0) * MIB,
+        unified=options.kv_unified,
         lag=int(not device.is_host),
     )
 

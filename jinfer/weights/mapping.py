@@ -1,6 +1,9 @@
-"""Tensors' bytes, straight from the memory map."""
+"""Tensors' bytes: straight from the memory map, or read into memory."""
 
+import ctypes
+import logging
 import mmap
+import os
 from pathlib import Path
 
 import numpy as np
@@ -8,24 +11,53 @@ import numpy as np
 from jinfer.errors import ModelError
 from jinfer.weights.header import Tensor
 
+log = logging.getLogger(__name__)
+
 
 class MappedFiles:
-    """Maps each file once. A map lives for as long as any view of it."""
+    """Maps each file once. A map lives for as long as any view of it. `mode` is a value of --load-mode."""
 
-    def __init__(self) -> None:
+    def __init__(self, mode: str = "mmap") -> None:
         self._maps: dict[Path, mmap.mmap] = {}
+        self._mode, self._locks = mode, "mlock" in mode
 
     def view(self, tensor: Tensor, start: int, size: int) -> np.ndarray:
-        """`size` read-only bytes of the tensor's file, from `start` bytes into the tensor on."""
-        if tensor.path not in self._maps:
-            try:
-                with tensor.path.open("rb") as file:
-                    self._maps[tensor.path] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            except OSError as error:
-                raise ModelError(f"{tensor.path}: {error.strerror}") from None
-        return np.frombuffer(self._maps[tensor.path], np.uint8, size, tensor.offset + start)
+        """`size` bytes of the tensor's file, from `start` bytes into the tensor on. They are not to be written."""
+        try:
+            data = (self._map if "mmap" in self._mode else self._read)(tensor.path, tensor.offset + start, size)
+        except OSError as error:
+            direct = " (with --load-mode dio)" if self._mode == "dio" else ""
+            raise ModelError(f"{tensor.path}: {error.strerror}{direct}") from None
+        if self._locks:
+            self._lock(data)
+        return data
 
     def release(self) -> None:
         """Lets go of the pages read so far, so that what was copied is not resident twice. Views stay valid."""
-        for file in self._maps.values():
+        for file in self._maps.values() if self._mode == "mmap" else []:
             file.madvise(mmap.MADV_DONTNEED)
+
+    def _map(self, path: Path, start: int, size: int) -> np.ndarray:
+        if path not in self._maps:
+            with path.open("rb") as file:
+                self._maps[path] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return np.frombuffer(self._maps[path], np.uint8, size, start)
+
+    def _read(self, path: Path, start: int, size: int) -> np.ndarray:
+        """Whole pages are read, as direct input needs, and that keeps the alignment that the map would have."""
+        lead, done = start % mmap.PAGESIZE, 0
+        pages = memoryview(mmap.mmap(-1, lead + size + -(lead + size) % mmap.PAGESIZE, flags=mmap.MAP_PRIVATE))
+        file = os.open(path, os.O_RDONLY | (getattr(os, "O_DIRECT", 0) if self._mode == "dio" else 0))
+        try:
+            while done < lead + size:
+                if not (count := os.preadv(file, [pages[done:]], start - lead + done)):
+                    raise ModelError(f"{path}: the file was cut while it was being read")
+                done += count
+        finally:
+            os.close(file)
+        return np.frombuffer(pages, np.uint8, size, lead)
+
+    def _lock(self, data: np.ndarray) -> None:
+        if ctypes.CDLL(None, use_errno=True).mlock(ctypes.c_void_p(data.ctypes.data), ctypes.c_size_t(data.nbytes)):
+            self._locks, cause = False, os.strerror(ctypes.get_errno())
+            log.warning("the weights cannot all be locked in memory (%s); raise `ulimit -l` or LimitMEMLOCK", cause)
