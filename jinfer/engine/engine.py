@@ -77,8 +77,12 @@ class Engine:
         events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         if self.context > 2:
             self.submit(Request((0, 0), Sampling(max_tokens=2, cache_prompt=False, ignore_eos=True)), events.put)
-            while not (isinstance(event := events.get(), JinferError) or getattr(event, "finish_reason", None)):
-                pass
+            try:
+                while not (isinstance(event := events.get(), JinferError) or getattr(event, "finish_reason", None)):
+                    pass
+            except KeyboardInterrupt:  # nobody has the engine yet, so nobody else could close it
+                self.close()
+                raise
         if self.stopped:
             raise JinferError(self.stopped)
         vars(self._counters).update(vars(Counters()))
