@@ -9,17 +9,24 @@ if TYPE_CHECKING:
     from jinfer.engine.llm import LLM
     from jinfer.engine.loading import load
     from jinfer.engine.reply import Delta, Reply
+    from jinfer.serving.grpc.client import Client
 
-__all__ = ["LLM", "Delta", "JinferError", "ModelError", "Reply", "RequestError", "load"]
+__all__ = ["LLM", "Client", "Delta", "JinferError", "ModelError", "Reply", "RequestError", "load"]
 
-# Imported at first use, so that `jinfer --help` does not wait for JAX.
-_MODULES = {"LLM": "llm", "load": "loading", "Delta": "reply", "Reply": "reply"}
+# Imported at first use, so that neither `jinfer --help` nor the client waits for JAX.
+_MODULES = {
+    "LLM": "engine.llm",
+    "load": "engine.loading",
+    "Delta": "engine.reply",
+    "Reply": "engine.reply",
+    "Client": "serving.grpc.client",
+}
 
 
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'jinfer' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"jinfer.engine.{_MODULES[name]}"), name)
+    return getattr(importlib.import_module(f"jinfer.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -52,11 +52,14 @@ class _Objects(Form):
         yield from scanner.skip(_CLOSE)
         return True
 
-    def _call_rules(self, toolbox: Toolbox, opening: str = "OPEN") -> Iterator[str]:
+    def _head_rule(self, name: str) -> str:
+        return f"OPEN {_quoted('name')} COLON {_quoted(name)}"
+
+    def _call_rules(self, toolbox: Toolbox) -> Iterator[str]:
         yield from _TERMINALS
-        yield f'call: {opening} "\\"name\\"" COLON named END'
-        yield "named: " + " | ".join(
-            f"{_quoted(name)} COMMA {_quoted(self.key)} COLON t{index}" for index, name in enumerate(toolbox.callable)
+        yield "call: " + " | ".join(
+            f"{self._head_rule(name)} COMMA {_quoted(self.key)} COLON t{index} END"
+            for index, name in enumerate(toolbox.callable)
         )
         for index, tool in enumerate(toolbox.callable.values()):
             yield from _argument_rules(f"t{index}", tool)
@@ -94,7 +97,11 @@ class BareObject(_Objects):
 
     def rules(self, toolbox: Toolbox) -> Iterator[str]:
         yield "calls: call"
-        yield from self._call_rules(toolbox, f"OPEN ({_quoted('type')} COLON {_quoted('function')} COMMA)?")
+        yield from self._call_rules(toolbox)
+
+    def _head_rule(self, name: str) -> str:
+        """Only these tell a call from an answer in JSON."""
+        return lark.any_of(map(lark.literal, self.heads(name)))
 
 
 class ListedObjects(_Objects):

@@ -36,9 +36,12 @@ class Parameters(Form):
         scanner.take(head.end())
         log.open(head[1])
         given: set[str] = set()
-        while (yield from scanner.skip(_TAGS[_PARAMETER])) and (key := (yield from scanner.match(_KEY))):
-            scanner.take(key.end())
-            yield from _read_argument(scanner, tools[head[1]], key[1], given, log)
+        while (yield from scanner.skip(_TAGS[_PARAMETER])):
+            if key := (yield from scanner.match(_KEY)):
+                scanner.take(key.end())
+                yield from _read_argument(scanner, tools[head[1]], key[1], given, log)
+            elif scanner.ended and _KEY.fullmatch(scanner.text + ">"):
+                scanner.take()
         closed = yield from scanner.skip(_TAGS[_END_FUNCTION])
         if closed or not (scanner.ended and scanner.cut):
             log.write("}" if given else "{}")

@@ -1,0 +1,1 @@
+"""The gRPC server and its client. scripts/make_stubs.py writes the files named inference_pb2."""

@@ -1,0 +1,78 @@
+"""From the engine's results to the proto's messages."""
+
+import importlib.metadata
+import math
+from typing import Any
+
+from jinfer.engine.prompts import Prompter
+from jinfer.engine.reply import Delta, Reply
+from jinfer.engine.request import Logprob, Prefilled
+from jinfer.engine.statistics import Statistics
+from jinfer.options.sampling import Sampling
+from jinfer.serving.grpc import inference_pb2 as pb
+from jinfer.text.tokenizer import Tokenizer
+
+
+def write_reply(reply: Reply, tokenizer: Tokenizer) -> pb.Reply:
+    return pb.Reply(**_content(reply, tokenizer), **_ending(reply))
+
+
+def write_delta(delta: Delta | Prefilled, tokenizer: Tokenizer) -> pb.Delta:
+    if isinstance(delta, Prefilled):
+        return pb.Delta(prompt_progress=vars(delta))
+    return pb.Delta(**_content(delta, tokenizer), **(_ending(delta.reply) if delta.reply else {}))
+
+
+def write_model_info(prompter: Prompter, names: tuple[str, ...]) -> pb.ModelInfo:
+    engine, header = prompter.engine, prompter.engine.model.header
+    return pb.ModelInfo(
+        names=[name.encode(errors="replace").decode() for name in names],  # a path need not be Unicode
+        architecture=header.get("general.architecture", str),
+        context=engine.context,
+        trained_context=engine.model.config.context_length,
+        vocabulary_size=engine.model.config.vocab_size,
+        parameters=sum(math.prod(tensor.shape) for tensor in header.tensors.values()),
+        weight_bytes=engine.plan.weight_bytes,
+        slots=engine.plan.parallel,
+        input_modalities=["text"],
+        chat_template=prompter.template.source,
+        default_sampling=_sampling(prompter.sampling),
+        server_version=importlib.metadata.version("jinfer"),
+    )
+
+
+def write_statistics(statistics: Statistics) -> pb.Statistics:
+    return pb.Statistics(**{name: getattr(statistics, name, None) for name in pb.Statistics.DESCRIPTOR.fields_by_name})
+
+
+def _sampling(sampling: Sampling) -> pb.Sampling:
+    values = {name: getattr(sampling, name) for name in pb.Sampling.DESCRIPTOR.fields_by_name}
+    seed, limit = sampling.seed if sampling.seed >= 0 else None, min(sampling.max_tokens, 2**31 - 1)
+    return pb.Sampling(**values | {"logit_bias": dict(sampling.logit_bias), "seed": seed, "max_tokens": limit})
+
+
+def _content(part: Reply | Delta, tokenizer: Tokenizer) -> dict[str, Any]:
+    return {
+        "text": part.text,
+        "reasoning": part.reasoning,
+        "tool_calls": [vars(call) for call in part.tool_calls],
+        "token_ids": part.token_ids,
+        "logprobs": [_logprob(logprob, tokenizer) for logprob in part.logprobs],
+    }
+
+
+def _ending(reply: Reply) -> dict[str, Any]:
+    return {
+        "finish_reason": f"FINISH_REASON_{reply.finish_reason.upper()}",
+        "stop_string": reply.stop_string,
+        "usage": vars(reply.usage),
+        "timings": vars(reply.timings),
+    }
+
+
+def _logprob(logprob: Logprob, tokenizer: Tokenizer) -> pb.Logprob:
+    def entry(token: int, value: float, **more: Any) -> pb.Logprob:
+        piece = tokenizer.piece(token, special=True) if token < tokenizer.vocab_size else b""
+        return pb.Logprob(token_id=token, piece=piece, logprob=value, **more)
+
+    return entry(logprob.token_id, logprob.logprob, top=[entry(*pair) for pair in logprob.top])

@@ -1,0 +1,108 @@
+"""The gRPC server: its ports, its keys, and the standard services."""
+
+import asyncio
+import os
+import socket
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from jinfer.errors import JinferError
+from jinfer.options.server import ServerOptions
+from jinfer.serving.dialects.fields import MAX_BODY_BYTES
+from jinfer.serving.grpc import inference_pb2, inference_pb2_grpc
+from jinfer.serving.grpc.inference import Context, Inference
+from jinfer.serving.service import Service
+
+INFERENCE = inference_pb2.DESCRIPTOR.services_by_name["Inference"].full_name
+HEALTH = health_pb2.DESCRIPTOR.services_by_name["Health"].full_name
+WATCH_SECONDS = 0.1
+
+_OPTIONS = {
+    "grpc.so_reuseport": 0,  # or a second server would start on the same port, and take half of the calls
+    "grpc.max_receive_message_length": MAX_BODY_BYTES,
+}
+
+
+async def start(service: Service) -> grpc.aio.Server:
+    """Listens on --grpc-port. Until the model has loaded, health is NOT_SERVING and calls are UNAVAILABLE."""
+    server = grpc.aio.server(interceptors=[_Gate(service)], options=list(_OPTIONS.items()))
+    inference_pb2_grpc.add_InferenceServicer_to_server(Inference(service), server)
+    health_pb2_grpc.add_HealthServicer_to_server(_Health(service), server)
+    reflection.enable_server_reflection([INFERENCE, HEALTH, reflection.SERVICE_NAME], server)
+    options = service.options
+    for host in [host for host in dict.fromkeys(options.host) if not host.endswith(".sock")] or ["127.0.0.1"]:
+        try:
+            _listen(server, host, options)
+        except (OSError, RuntimeError) as error:
+            cause = os.strerror(error.errno) if isinstance(error, OSError) and (error.errno or 0) > 0 else error
+            raise JinferError(
+                f"cannot listen for gRPC on {host} port {options.grpc_port}: {cause}; "
+                "choose another with --grpc-port, or 0 for none"
+            ) from None
+    await server.start()
+    return server
+
+
+def _listen(server: grpc.aio.Server, host: str, options: ServerOptions) -> None:
+    """Given a name, gRPC is content with any one of its addresses, and it never says why a port failed."""
+    family, *_, where = min(socket.getaddrinfo(host.strip("[]"), options.grpc_port, type=socket.SOCK_STREAM))
+    socket.create_server(where, family=family).close()
+    address = f"[{where[0]}]:{where[1]}" if family == socket.AF_INET6 else f"{where[0]}:{where[1]}"
+    if options.ssl_cert_file:
+        files = options.ssl_key_file or options.ssl_cert_file, options.ssl_cert_file
+        server.add_secure_port(address, grpc.ssl_server_credentials([tuple(Path(f).read_bytes() for f in files)]))
+    else:
+        server.add_insecure_port(address)
+
+
+class _Gate(grpc.aio.ServerInterceptor):  # type: ignore[misc]
+    """Every method but health's needs a key. A refused call's message is never parsed."""
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
+        metadata = dict(handler_call_details.invocation_metadata)
+        scheme, _, token = metadata.get("authorization", "").partition(" ")
+        keys = token.strip() if scheme.lower() == "bearer" else None, metadata.get("x-api-key")
+        if handler_call_details.method.startswith(f"/{HEALTH}/") or any(map(self._service.admits, keys)):
+            return await continuation(handler_call_details)
+        return grpc.stream_stream_rpc_method_handler(_refuse)
+
+
+async def _refuse(requests: Any, context: Context) -> None:
+    await context.abort(
+        grpc.StatusCode.UNAUTHENTICATED, 'the API key is missing or wrong: send "authorization: Bearer KEY"'
+    )
+
+
+class _Health:
+    """It asks the service each time, so nothing has to tell it of a change."""
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    async def Check(self, request: Any, context: Context) -> Any:
+        response = self._status(request.service)
+        if response.status == response.SERVICE_UNKNOWN:
+            await context.abort(grpc.StatusCode.NOT_FOUND, "unknown service")
+        return response
+
+    async def List(self, request: Any, context: Context) -> Any:
+        return health_pb2.HealthListResponse(statuses={name: self._status(name) for name in ("", INFERENCE)})
+
+    async def Watch(self, request: Any, context: Context) -> AsyncIterator[Any]:
+        last = None
+        while True:
+            if (response := self._status(request.service)) != last:
+                yield (last := response)
+            await asyncio.sleep(WATCH_SECONDS)
+
+    def _status(self, name: str) -> Any:
+        known = "SERVING" if self._service.ready else "NOT_SERVING"
+        return health_pb2.HealthCheckResponse(status=known if name in ("", INFERENCE) else "SERVICE_UNKNOWN")

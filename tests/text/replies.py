@@ -1,0 +1,123 @@
+"""Templates that teach each form of call, tools with awkward schemas, and ways to read and to draw a reply."""
+
+import functools
+import json
+import random
+
+import numpy as np
+
+from jinfer.options.chat import ChatOptions
+from jinfer.text.chat import Chat
+from jinfer.text.forms import form_of
+from jinfer.text.grammars import Grammars
+from jinfer.text.parser import ReplyParser
+from jinfer.text.template import CHATML, ChatTemplate
+from jinfer.text.tokenizer import NORMAL
+from jinfer.text.turn import make_guide, make_turn
+from tests.text.vocabularies import byte_level, spelled, tokenizer_of
+
+HI = [{"role": "user", "content": "Hi"}]
+TAGGED_TEMPLATE = """\
+{% for turn in messages %}{{ turn.reasoning_content }}{{ turn.content }}
+{% for call in turn.tool_calls or [] %}<function={{ call.function.name }}>
+{% for key, value in call.function.arguments | items %}<parameter={{ key }}>
+{{ value }}
+{% endfor %}{% endfor %}{% endfor %}<think>
+{% if enable_thinking is false %}{{ '\\n</think>\\n\\n' }}{% endif %}"""
+TEMPLATES = {
+    "tagged": TAGGED_TEMPLATE,
+    "json": "{# tools <tool_call> <think> #}" + CHATML,
+    "bare": '{# ipython "parameters": #}' + CHATML,
+    "listed": CHATML,
+}
+
+
+def tool(name, required=(), extra=None, **properties):
+    schema = {"type": "object", "properties": properties, "required": list(required)} | (extra or {})
+    return {"type": "function", "function": {"name": name, "parameters": schema}}
+
+
+POINT = {"type": "object", "properties": {"x": {"type": "integer"}}, "required": ["x"], "additionalProperties": False}
+TOOLS = [
+    tool("run", ["command"], command={"type": "string"}, timeout={"type": "integer", "exclusiveMinimum": 0}),
+    tool(
+        "mix",
+        ["code", "on"],
+        {"$defs": {"code": {"type": "string"}, "point": POINT}},
+        note={"anyOf": [{"type": "string"}, {"type": "null"}]},
+        code={"$ref": "#/$defs/code"},
+        on={"type": "boolean"},
+        size={"type": ["integer", "string"], "minimum": 5},
+        path={"type": "array", "items": {"$ref": "#/$defs/point"}, "maxItems": 2},
+        mode={"enum": ["1", 2, None, "a b"]},
+        short={"type": "string", "maxLength": 3, "pattern": "^[a-c1]+$"},
+        again={"$ref": "#/properties/on"},
+    ),
+    {"type": "function", "function": {"name": "now"}},
+    tool("open", extra={"additionalProperties": {"type": "integer"}}, known={"type": "boolean"}),
+]
+SCHEMAS = {each["function"]["name"]: each["function"].get("parameters", {"maxProperties": 0}) for each in TOOLS}
+
+
+def turn_of(form, messages=HI, options=None, **fields):
+    source = TEMPLATES.get(form, form)
+    return make_turn(Chat(messages, **fields), ChatOptions().take(options or {}), ChatTemplate(source), form_of(source))
+
+
+def read(syntax, chunks, cut=False):
+    """Reasoning, answer and calls, put together from the deltas as a client would."""
+    parser = ReplyParser(syntax)
+    reasoning, text, deltas = zip(*map(parser.push, chunks), parser.push("", last=True, cut=cut), strict=True)
+    calls = []
+    for delta in (delta for each in deltas for delta in each):
+        assert bool(delta.id) == bool(delta.name) == (delta.index == len(calls))
+        calls += [[delta.name, ""]] if delta.id else []
+        calls[delta.index][1] += delta.arguments
+    assert calls == [[call.name, call.arguments] for call in parser.log.calls]
+    return "".join(reasoning), "".join(text), [(name, text if cut else json.loads(text)) for name, text in calls]
+
+
+@functools.cache
+def grammars(form):
+    """Some of its tokens run on past the end of a tag."""
+    vocabulary = byte_level()
+    extra = ["<tool_call>", "</tool_call>", ">[", ">{", '>"', ">x", ">\n", ">\n\n", "<function=", "</parameter>", '",']
+    extra = [token for token in map(spelled, extra) if token not in vocabulary["tokens"]]
+    vocabulary["tokens"] += extra
+    vocabulary["token_type"] = np.append(vocabulary["token_type"], [NORMAL] * len(extra))
+    return Grammars(tokenizer_of(vocabulary), form_of(TEMPLATES[form]))
+
+
+def allowed(guide, size):
+    mask = guide.allowed()
+    return np.ones(size, bool) if mask is None else np.unpackbits(mask.view(np.uint8), bitorder="little")[:size] > 0
+
+
+def follows(form, text, **fields):
+    """Whether the guide lets a model write `text`, byte by byte, and then end."""
+    guide, vocabulary = make_guide(turn_of(form, **fields), grammars(form)), grammars(form).vocabulary
+    for token in vocabulary(text.encode()):
+        if not allowed(guide, vocabulary.size)[token]:
+            return False
+        guide.accept(token)
+    return allowed(guide, vocabulary.size)[vocabulary.eos_token_id]
+
+
+def draw(form, turn, seed, start=""):
+    """What a random model writes after `start`. It is fond of closing things, so that it comes to an end."""
+    guide, tokenizer, vocabulary = make_guide(turn, grammars(form)), grammars(form).tokenizer, grammars(form).vocabulary
+    rng, wish, written = random.Random(seed), vocabulary(start.encode()), b""
+    wishes = ["\n</parameter>\n", "\n</parameter>\n</parameter>", "\n<parameter=", "\n</function>\n</tool_call>"]
+    wishes += ["</think>", "</think", '"', "}", "]", ",", "1", "7", "null", "True", "[", "{", "<", "\n", ">"]
+    for _ in range(5000):
+        mask = allowed(guide, vocabulary.size)
+        if not wish and rng.random() < 0.8:
+            wish = vocabulary(rng.choice(wishes).encode()) if rng.random() < 0.8 else [vocabulary.eos_token_id]
+        token = wish.pop(0) if wish else -1
+        if token < 0 or not mask[token]:
+            wish, token = [], int(rng.choice(np.flatnonzero(mask)))
+        if token in tokenizer.end_ids:
+            return written.decode(errors="replace")
+        guide.accept(token)
+        written += tokenizer.piece(token)
+    raise AssertionError(f"no end: {written!r}")

@@ -1,0 +1,249 @@
+"""Grammars: what they let a model write, judged by jsonschema and by Python's regular expressions."""
+
+import itertools
+import json
+import re
+import socket
+
+import jsonschema
+import pytest
+
+from jinfer.errors import RequestError
+from jinfer.text.chat import Constraint
+from jinfer.text.turn import make_guide
+from tests.text.replies import (
+    HI,
+    POINT,
+    SCHEMAS,
+    TEMPLATES,
+    TOOLS,
+    allowed,
+    draw,
+    follows,
+    grammars,
+    read,
+    tool,
+    turn_of,
+)
+from tests.text.test_parser import LS, MENTION, tagged
+
+NO_THINKING = {"reasoning": False}
+OPENINGS = {"tagged": "a</think>b<tool_call", "json": "a<tool_call", "listed": "<tool_call", "bare": '{"name": "mix'}
+
+
+def named(name):
+    return {"type": "function", "function": {"name": name}}
+
+
+def written(form, name, arguments):
+    call = json.dumps({"name": name, "parameters" if form == "bare" else "arguments": arguments})
+    texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in arguments.items()}
+    return {
+        "tagged": "</think>\n\n" + tagged(name, **texts),
+        "json": f"<tool_call>\n{call}\n</tool_call>",
+        "listed": f"<tool_call>[{call}]</tool_call>",
+        "bare": call,
+    }[form]
+
+
+@pytest.mark.parametrize("form", TEMPLATES)
+@pytest.mark.parametrize("choice", ["auto", "required", named("mix")], ids=["auto", "required", "named"])
+def test_whatever_a_random_model_calls_is_valid(form, choice):
+    turn, names = turn_of(form, tools=TOOLS, tool_choice=choice), []
+    for seed in range(10):
+        start = OPENINGS[form] + (">" if form != "bare" else '"') if choice == "auto" else ""
+        _, text, calls = read(turn.syntax, draw(form, turn, seed, start))
+        for name, arguments in calls:
+            jsonschema.validate(arguments, SCHEMAS[name])
+        assert choice == "auto" or (calls and not text)
+        names += [name for name, _ in calls]
+    assert names == ["mix"] * 10 if isinstance(choice, dict) else names
+
+
+@pytest.mark.parametrize("form", TEMPLATES)
+def test_arguments_come_in_any_order_once_each_and_typed(form):
+    good = {"code": "007", "on": True, "path": [{"x": 1}]}
+    for order in itertools.permutations(good):
+        assert follows(form, written(form, "mix", {key: good[key] for key in order}), tools=TOOLS)
+    for bad in [{"code": "a"}, good | {"on": 1}, good | {"other": 1}, good | {"short": "abca"}, good | {"mode": 1.5}]:
+        assert not follows(form, written(form, "mix", bad), tools=TOOLS)
+    assert not follows(form, written(form, "mix", good | {"note": "a"}).replace("note", "code"), tools=TOOLS)
+    assert follows(form, written(form, "open", {"known": True, "other": 1}), tools=TOOLS)
+    assert not follows(form, written(form, "open", {"other": "a"}), tools=TOOLS)
+    assert follows(form, written(form, "invented", {}), tools=TOOLS) == (form == "bare")  # where it is plain text
+
+
+@pytest.mark.parametrize(
+    ("text", "fields", "expected"),
+    [
+        (f"{MENTION}</think>No call.", {}, True),
+        (f"Hm.\n{LS}", {}, True),
+        ("Hm.\n" + tagged("run"), {}, False),
+        (tagged("mix", code="<a>\n</function>\n</parameter>\nb", on="True", note=None), {}, True),
+        (tagged("run", command="ls", timeout=1).replace("</parameter>\n", "", 1), {}, True),
+        (LS.replace("</parameter>\n", ""), {}, True),
+        (LS.replace("\n</tool_call>", ""), {}, False),
+        (f"{LS}\n{LS}", {}, True),
+        (f"{LS}\n{LS}", {"parallel_tool_calls": False}, False),
+        ("Hm.", {"tool_choice": "required"}, False),
+        ("</think>No.", {"tool_choice": "required"}, False),
+        (f"</think>{LS}", {"tool_choice": named("now")}, False),
+        *(
+            (f"</think>{call}", {"tool_choice": {"type": "allowed_tools", "allowed_tools": allowed}}, call != LS)
+            for allowed in [{"mode": "auto", "tools": [named("now"), named("mix")]}]
+            for call in (LS, tagged("now"), "No.")
+        ),
+        *((text, {"constraint": Constraint(POINT)}, True) for text in (LS, f"</think>\n\n{LS}", '</think>\n\n{"x":1}')),
+        ("</think>No.", {"constraint": Constraint(POINT)}, False),
+    ],
+)
+def test_choices(text, fields, expected):
+    assert follows("tagged", text, tools=TOOLS, **fields) == expected
+
+
+def test_free_text_costs_no_mask_and_no_token_overruns_a_tag():
+    vocabulary = grammars("listed").vocabulary
+    assert make_guide(turn_of("listed", tools=TOOLS, tool_choice="none"), grammars("listed")) is None
+    guide = make_guide(turn_of("listed", tools=TOOLS), grammars("listed"))
+    for token in vocabulary(b"Some \xff text <tool_call"):
+        assert guide.allowed() is None
+        guide.accept(token)
+    mask = allowed(guide, vocabulary.size)
+    assert [mask[vocabulary.tokens.index(piece)] for piece in (b">[", b">x", b"s", b">")] == [True, False, True, True]
+
+
+def test_many_arguments_and_combined_schemas():
+    keys = [f"k{index}" for index in range(70)]
+    either = {"anyOf": [{"properties": {key: {"type": "integer"}}, "required": [key]} for key in "ab"]}
+    tools = [tool("wide", keys[-1:], **{key: {"type": "integer"} for key in keys}), tool("either", extra=either)]
+    for form in ("tagged", "json"):
+        assert follows(form, written(form, "wide", {"k3": 1, "k68": 1, "k69": 2}), tools=tools)
+        assert not follows(form, written(form, "wide", {"k3": 1}), tools=tools)
+        assert follows(form, written(form, "either", {"b": 1}), tools=tools)
+
+
+@pytest.mark.parametrize("form", ["tagged", "json"])
+def test_what_cannot_be_enforced_loosens_only_its_own_argument(form):
+    tools = [tool("f", ["n"], mail={"type": "string", "pattern": r"^(?!\.)"}, n={"type": "integer"}, x={"$ref": "#/x"})]
+    assert follows(form, written(form, "f", {"mail": "a", "n": 1, "x": 2}), tools=tools)
+    assert not follows(form, written(form, "f", {"mail": "a", "n": "b"}), tools=tools)
+    tools[0]["function"]["strict"] = True
+    with pytest.raises(RequestError, match=r"strict tool 'f'.*look-around"):
+        follows(form, "", tools=tools)
+
+
+@pytest.mark.parametrize(("form", "fields"), [("tagged", {}), ("tagged", NO_THINKING), ("json", {}), ("listed", {})])
+def test_a_schema_binds_after_thinking(form, fields):
+    turn = turn_of(form, constraint=Constraint(SCHEMAS["mix"]), **fields)
+    replies = [read(turn.syntax, draw(form, turn, seed, "<think>Hm" * (seed % 2))) for seed in range(6)]
+    for _, text, _ in replies:
+        jsonschema.validate(json.loads(text), SCHEMAS["mix"])
+    assert any(reasoning for reasoning, _, _ in replies) == (form != "listed" and not fields)
+
+
+def test_a_schema_goes_on_from_a_final_assistant_message():
+    def following(begun, text):
+        return follows(
+            "json", text, messages=[*HI, {"role": "assistant", "content": begun}], constraint=Constraint(POINT)
+        )
+
+    assert following('{"x":', "1}") and not following('{"x":', '{"x":1}')
+    with pytest.raises(RequestError, match="does not fit"):
+        following("Well", "")
+
+
+@pytest.mark.parametrize(
+    ("form", "budget", "wish", "thoughts"),
+    [
+        ("tagged", 3, "abcdef", "abc"),
+        ("tagged", 0, "a", ""),
+        ("json", 2, "<think>abc", "ab"),
+        ("tagged", 2, "a日b", "a日"),
+    ],
+)
+def test_the_budget_closes_the_thinking(form, budget, wish, thoughts):
+    turn = turn_of(form, reasoning_budget=budget, reasoning_budget_message=" Enough.", constraint=Constraint(POINT))
+    reasoning, text, _ = read(turn.syntax, draw(form, turn, 0, wish))
+    assert reasoning == f"{thoughts} Enough.".strip()
+    jsonschema.validate(json.loads(text), POINT)
+
+
+@pytest.mark.parametrize(
+    ("grammar", "pattern"),
+    [
+        ('root ::= word "ab"\nword ::= [a-b]+', "[ab]+ab"),
+        ('\ufeff# note\r\nroot ::= ( "a" |\r\n  "\\u00e9" | ) . # "b"\r\n', "(?s)[aé]?."),
+        (r'root ::= [^\]a-b\n]{1,2} | "\x5d"{ 3 } | [-\n]', r"[^]ab\n]{1,2}|]{3}|\n"),
+        ('root ::= "a" root "b" | my-Rule\nmy-Rule ::= "]"?', "]?|a]?b"),
+    ],
+)
+def test_gbnf(grammar, pattern):
+    matcher = grammars("listed").answer(Constraint(grammar=grammar), after_thinking=False)
+    for text in ("".join(letters) for size in range(4) for letters in itertools.product("ab]é\n", repeat=size)):
+        trial = matcher.deep_copy()
+        matches = trial.consume_tokens(grammars("listed").vocabulary(text.encode())) and trial.is_accepting()
+        assert matches == bool(re.fullmatch(pattern, text)), text
+
+
+def nested(depth):
+    return {"items": nested(depth - 1)} if depth else {}
+
+
+def chain(count):
+    return {
+        "$ref": "#/$defs/0",
+        "$defs": {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(count)} | {str(count): {}},
+    }
+
+
+@pytest.mark.parametrize(
+    ("constraint", "cause"),
+    [
+        (Constraint({"type": "text"}), "Invalid type: text"),
+        (Constraint({"uniqueItems": True}), "uniqueItems"),
+        (Constraint({"$ref": "#/missing"}), "does not exist"),
+        (Constraint({"const": float("nan")}), "is not JSON"),
+        (Constraint({"const": "\ud800"}), "is not JSON"),
+        (Constraint(nested(100)), "limit of 100 levels"),
+        (Constraint(chain(2000)), "limit of 1,024"),
+        (Constraint({"description": "a" * 2**21}), "limit of 2,097,152"),
+        (Constraint(grammar='a ::= "a"'), "no rule 'root'"),
+        (Constraint(grammar="root ::= a"), "no rule 'a'"),
+        (Constraint(grammar='start: %json {"type": "object"}'), "not GBNF at line 1"),
+        (Constraint(grammar='root ::= "a"\nb ::= "b'), "not GBNF at line 2"),
+        (Constraint(grammar='root ::= ("a"'), "bracket"),
+        (Constraint(grammar=r'root ::= "\q"'), "unknown character"),
+        (Constraint(grammar="root ::= [z-a]"), "cannot be enforced"),
+        (Constraint(grammar="root ::= " + "(" * 25 + ")" * 25), "limit of 24 levels"),
+        (Constraint(grammar="#" * (2**20 + 1)), "limit of 1,048,576"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_constraint_is_refused_in_one_line(constraint, cause):
+    with pytest.raises(RequestError, match=rf"\A.*{cause}.*\Z"):
+        follows("json", "", constraint=constraint)
+
+
+def test_constraints_just_within_the_limits_work():
+    rules = "root ::= r0\n" + "".join(f"r{n} ::= r{n + 1}\n" for n in range(2000)) + 'r2000 ::= "1"'
+    brackets = "root ::= " + "(" * 24 + '"1"' + ")" * 24
+    for constraint in (
+        Constraint(nested(99)),
+        Constraint(chain(1000)),
+        Constraint(grammar=rules),
+        Constraint(grammar=brackets),
+    ):
+        assert follows("json", "1", constraint=constraint)
+
+
+def test_a_reference_neither_fetches_nor_reads(tmp_path):
+    (path := tmp_path / "schema.json").write_text('{"const": 1}')
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        for reference in path.as_uri(), f"http://127.0.0.1:{listener.getsockname()[1]}/schema.json":
+            for keyword in "$ref", "$schema":
+                with pytest.raises(RequestError, match="does not fetch"):
+                    follows("json", "1", constraint=Constraint({keyword: reference}))
+            assert follows("json", written("json", "f", {"a": 2}), tools=[tool("f", a={"$ref": reference})])
+        listener.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            listener.accept()

@@ -1,0 +1,204 @@
+"""Reading a reply: thinking, answer and each form of call, wherever the stream is cut."""
+
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jinfer.text.parser import ReplyParser, Syntax
+from tests.text.replies import TEMPLATES, TOOLS, read, turn_of
+
+PROPERTY = settings(derandomize=True, deadline=None, database=None, max_examples=150)
+SYNTAX = {form: turn_of(form, tools=TOOLS).syntax for form in TEMPLATES}
+
+
+def tagged(name, **values):
+    parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
+    return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
+
+
+def at_every_split(syntax, reply, cut=False):
+    whole = read(syntax, [reply], cut)
+    assert read(syntax, reply, cut) == whole
+    for at in range(len(reply)):
+        assert read(syntax, [reply[:at], reply[at:]], cut) == whole
+    return whole
+
+
+@pytest.mark.parametrize(
+    ("start", "reply", "expected"),
+    [
+        ("free", "\n<think>\nOne.\n\nTwo.\n</think>\n\nYes.\n", ("One.\n\nTwo.", "Yes.\n")),
+        ("free", "<think>\n\n</think>\n\nYes.", ("", "Yes.")),
+        ("free", "  Yes. ", ("", "  Yes. ")),
+        ("free", "Use <think>a</think>.", ("", "Use <think>a</think>.")),
+        ("free", " <thin", ("", " <thin")),
+        ("free", tagged("now"), ("", tagged("now"))),
+        ("opened", "Hmm.\n</think>\n\nSay </think>.", ("Hmm.", "Say </think>.")),
+        ("opened", "<think>Hmm.</think>Yes.", ("Hmm.", "Yes.")),
+        ("opened", "Cut at </thi", ("Cut at </thi", "")),
+        ("thinking", " on.</think>Yes.", (" on.", "Yes.")),
+        ("answer", " <think>a", ("", " <think>a")),
+    ],
+)
+def test_thinking(start, reply, expected):
+    assert at_every_split(Syntax(start), reply) == (*expected, [])
+
+
+@pytest.mark.parametrize(("format", "reasoning"), [("none", ""), ("deepseek-legacy", "Hm.")])
+@pytest.mark.parametrize(("start", "opening"), [("opened", ""), ("free", "<think>\n")])
+def test_thinking_inline(format, reasoning, start, opening):
+    result = at_every_split(Syntax(start, format), f"{opening}Hm.\n</think>\n\nYes.")
+    assert result == (reasoning, "<think>\nHm.\n</think>\n\nYes.", [])
+
+
+LS, RUN_LS = tagged("run", command="ls"), ("run", {"command": "ls"})
+MENTION = "Use <tool_call> with <function=run>, as in <tool_call><function=run> or\n<tool_call>\n<function=other>"
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected"),
+    [
+        (f"Hm.\n</think>\n\nOn it.\n\n{LS}\n{tagged('now')}\n", ("Hm.", "On it.", [RUN_LS, ("now", {})])),
+        (f"Hm.\n{LS}\n{LS}", ("Hm.", "", [RUN_LS, RUN_LS])),
+        (f"Hm.{LS}\n</think>\n\nDone.", ("Hm.", "Done.", [RUN_LS])),
+        (f"{MENTION}</think>{LS}", (MENTION, "", [RUN_LS])),
+        (f"</think>{tagged('other')} <tool_call>", ("", f"{tagged('other')} <tool_call>", [])),
+        *(
+            ("</think>" + LS.replace(missing, ""), ("", "", [RUN_LS]))
+            for missing in ["</parameter>\n", "</function>\n", "\n</tool_call>", "\n</function>\n</tool_call>"]
+        ),
+        (
+            tagged("run", timeout=5, command="ls").replace("</parameter>\n", ""),
+            ("", "", [("run", {"timeout": 5, "command": "ls"})]),
+        ),
+        (LS.replace("ls\n", "ls"), ("", "", [RUN_LS])),
+        (LS.replace("</function>", "<parameter=command>\nrm\n</parameter>\n</function>"), ("", "", [RUN_LS])),
+    ],
+)
+def test_tagged_calls(reply, expected):
+    assert at_every_split(SYNTAX["tagged"], reply) == expected
+
+
+@pytest.mark.parametrize(
+    ("key", "written", "value"),
+    [
+        *(
+            ("code", text, text)
+            for text in [
+                "007",
+                "123",
+                "true",
+                "",
+                '  a && b > "c\\n" <div>日🙂</div>\n\n',
+                "\n\tindented",
+                "<a>\n  <parameter>x</parameter>\n<parameter>y</parameter>\n</function>\n</parameter>\nz </think>",
+            ]
+        ),
+        *(("on", text, value) for text, value in [("True", True), ("false", False), (" true ", True)]),
+        *(("note", text, value) for text, value in [("None", None), ("null", None), ("12", "12"), ('"a"', '"a"')]),
+        *(("size", text, value) for text, value in [("7", 7), ("007", "007"), ("3", "3"), ("NaN", "NaN")]),
+        *(("mode", text, value) for text, value in [("1", "1"), ("2", 2), ("None", None)]),
+        ("path", '[{"x": 1}]', [{"x": 1}]),
+        ("again", "False", False),
+        ("unknown", '{"a": [1]}', {"a": [1]}),
+        ("unknown", "[1, 2", "[1, 2"),
+    ],
+)
+def test_the_schema_gives_a_value_its_type(key, written, value):
+    [(_, arguments)] = read(SYNTAX["tagged"], tagged("mix", **{key: written}))[2]
+    assert json.dumps(arguments) == json.dumps({key: value})
+
+
+ARGUMENTS = {"timeout": 1, "command": '}" \\</tool_call>é'}
+CALL = json.dumps({"name": "run", "arguments": ARGUMENTS})
+RUN = "run", ARGUMENTS
+
+
+@pytest.mark.parametrize(
+    ("form", "reply", "expected"),
+    [
+        ("json", f"Sure.\n<tool_call>\n{CALL}\n</tool_call>\n<tool_call>{CALL}</tool_call>", ("", "Sure.", [RUN, RUN])),
+        ("json", f"<think>A <tool_call> tag.\n<tool_call>\n{CALL}", ("A <tool_call> tag.", "", [RUN])),
+        ("json", '<tool_call>{"name": "now"}</tool_call>', ("", "", [("now", {})])),
+        ("json", '<tool_call>{"name": "x"}', ("", '<tool_call>{"name": "x"}', [])),
+        ("listed", f"<tool_call>[\n{CALL},\n{CALL}\n]</tool_call>", ("", "", [RUN, RUN])),
+        ("listed", "<tool_call>[]</tool_call>", ("", "", [])),
+        ("bare", "\n" + CALL.replace("arguments", "parameters"), ("", "", [RUN])),
+        ("bare", '{"type": "function", "name": "now", "parameters": {}}', ("", "", [("now", {})])),
+        ("bare", ' {"name": "Ann"}', ("", ' {"name": "Ann"}', [])),
+        ("bare", f"Like {CALL}", ("", f"Like {CALL}", [])),
+    ],
+)
+def test_calls_as_json(form, reply, expected):
+    assert at_every_split(SYNTAX[form], reply) == expected
+
+
+def test_tags_inside_a_constrained_answer_are_its_text():
+    syntax = Syntax(**vars(turn_of("json", tools=TOOLS).syntax) | {"constrained": True})
+    assert read(syntax, f"[<tool_call>{CALL}") == ("", f"[<tool_call>{CALL}", [])
+    assert read(syntax, f"<tool_call>{CALL}") == ("", "", [RUN])
+
+
+@pytest.mark.parametrize(("form", "reply"), [("tagged", tagged("run", **ARGUMENTS)), ("json", f"<tool_call>{CALL}")])
+def test_a_cut_call_is_a_start_of_the_whole_one(form, reply):
+    [(_, whole)] = read(SYNTAX[form], [reply], cut=True)[2]
+    for end in range(reply.index("run") + 4, len(reply)):
+        _, text, [(_, arguments)] = read(SYNTAX[form], [reply[:end]], cut=True)
+        assert whole.startswith(arguments) and not text
+
+
+PIECES = [
+    *("<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_call>\n<function=mix>\n", "</function>", "<", "\n"),
+    *("<parameter=code>", "<parameter=size>\n", "<parameter=path>\n", "\n</parameter>\n", "</parameter>", " ", "7"),
+    *('\n{"name": "run"', ', "arguments": ', "{", "}", "[", "]", ",", '"', "\\", "a" * 70),
+]
+
+
+@PROPERTY
+@given(st.lists(st.sampled_from(PIECES), max_size=16).map("".join), st.lists(st.integers(0, 200)).map(sorted))
+def test_cuts_change_nothing(reply, cuts):
+    chunks = [reply[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
+    for syntax in SYNTAX.values():
+        assert read(syntax, chunks, cut=True) == read(syntax, [reply], cut=True) == read(syntax, reply, cut=True)
+
+
+@pytest.mark.parametrize("filler", ["a", " ", "<", "\n</parameter"])
+@pytest.mark.parametrize(
+    ("form", "start"),
+    [
+        ("tagged", ""),
+        ("tagged", "</think>"),
+        ("tagged", "</think><tool_call>"),
+        ("tagged", "<tool_call>\n<function=mix>\n<parameter=note>\n"),
+        ("json", '<tool_call>{"name": "run", "arguments": {"command": "'),
+        ("bare", ""),
+    ],
+)
+def test_work_is_linear_since_little_is_ever_read_twice(form, start, filler):
+    parser = ReplyParser(SYNTAX[form])
+    for text in [start, *[filler * 5] * 300]:
+        parser.push(text)
+        assert len(parser.scanner.text) < 512
+
+
+@pytest.mark.parametrize(
+    ("form", "start"),
+    [
+        ("tagged", "<tool_call>\n<function=run>\n<parameter=command>\na"),
+        ("tagged", "<tool_call>\n<function=mix>\n<parameter=note>\n" + "a" * 70),
+        ("tagged", '<tool_call>\n<function=mix>\n<parameter=path>\n["'),
+        ("listed", '<tool_call>[{"name": "run", "arguments": {"command": "'),
+    ],
+)
+def test_a_long_value_is_sent_as_it_comes(form, start):
+    parser = ReplyParser(SYNTAX[form])
+    parser.push(start)
+    assert all([delta.arguments for delta in parser.push("word ")[2]] == ["word "] for _ in range(1000))
+
+
+def test_text_is_sent_as_soon_as_it_is_known():
+    parser = ReplyParser(Syntax("opened"))
+    deltas = [parser.push(text)[:2] for text in ["a <", "b\n", "</think>", "\nc "]]
+    assert deltas == [("a", ""), (" <b", ""), ("", ""), ("", "c ")]

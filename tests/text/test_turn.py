@@ -1,0 +1,118 @@
+"""From a request to its prompt."""
+
+import json
+
+import pytest
+
+from jinfer.errors import RequestError
+from jinfer.text.turn import make_guide
+from tests.text.replies import HI, TOOLS, follows, grammars, read, tool, turn_of
+
+PUBLISHED = {
+    "Qwen3.5-4B": "tagged",
+    "Qwen-Qwen2.5-7B-Instruct": "json",
+    "Qwen-Qwen3-0.6B": "json",
+    "meta-llama-Llama-3.1-8B-Instruct": "bare",
+    None: "listed",
+}
+VARIABLES = "{{ enable_thinking }},{{ reasoning_effort }},{{ preserve_thinking }},{{ other }}"
+
+
+@pytest.fixture
+def published(shared_data):
+    return lambda name: (shared_data / "templates" / f"{name}.jinja").read_text() if name else "listed"
+
+
+def calling(*calls):
+    listed = [{"function": {"name": name, "arguments": json.dumps(arguments)}} for name, arguments in calls]
+    return {"role": "assistant", "content": None, "tool_calls": listed}
+
+
+@pytest.mark.parametrize(("name", "form"), PUBLISHED.items())
+def test_what_a_published_template_writes_is_allowed_and_read_back(published, name, form):
+    call = "mix", {"path": [{"x": 1}], "on": True, "code": "  007 && <b>\n", "note": None, "size": 8}
+    turn = turn_of(published(name), tools=TOOLS)
+    whole = turn_of(published(name), [*HI, calling(call)], tools=TOOLS, add_generation_prompt=False).prompt
+    assert whole.startswith(turn.prompt) and '"name": "mix"' in turn.prompt
+    reply = whole.removeprefix(turn.prompt).rpartition("<|")[0]
+    assert read(turn.syntax, reply) == ("", "", [call])
+    assert follows(form, reply, tools=TOOLS, tool_choice="required")
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_parallel_calls_and_their_results_reach_the_prompt(published, name):
+    results = [{"role": "tool", "content": word} for word in ("Gamma", "Delta")]
+    history = [*HI, calling(("invalid", {"a": "Alpha"}), ("run", {"command": "Beta"})), *results]
+    for tools in (TOOLS, None):
+        prompt = turn_of(published(name), history, tools=tools).prompt
+        assert all(word in prompt for word in ("Alpha", "Beta", "Gamma", "Delta"))
+
+
+def test_tool_choice_leaves_the_prompt_and_so_the_cache_alone():
+    assert len({turn_of("listed", tools=TOOLS, tool_choice=each).prompt for each in ("auto", "none", "required")}) == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "fields", "expected"),
+    [
+        ({}, {}, ",,True,"),
+        ({"reasoning": "off", "reasoning_preserve": False}, {}, "False,,False,"),
+        ({"reasoning": "off"}, {"chat_template_kwargs": {"enable_thinking": True}}, "True,,True,"),
+        ({"reasoning_effort": "none"}, {}, "False,,True,"),
+        ({"reasoning_effort": "none"}, {"reasoning_effort": "low"}, ",low,True,"),
+        ({"reasoning_effort": "none"}, {"reasoning": True}, "True,,True,"),
+        ({"reasoning": "on"}, {"reasoning_effort": "none"}, "False,,True,"),
+        (
+            {"chat_template_kwargs": {"other": 1, "reasoning_effort": "low"}},
+            {"chat_template_kwargs": {"other": 2, "preserve_thinking": False, "self": 0, "enable_thinking": None}},
+            ",low,False,2",
+        ),
+    ],
+)
+def test_the_request_wins_over_the_flags(options, fields, expected):
+    assert turn_of(VARIABLES, options=options, **fields).prompt == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "message", "ending", "start"),
+    [
+        ("Qwen3.5-4B", {"content": "It is "}, "<think>\n\n</think>\n\nIt is ", "answer"),
+        ("Qwen3.5-4B", {"content": "It", "reasoning_content": "Hm"}, "<think>\nHm\n</think>\n\nIt", "answer"),
+        ("Qwen3.5-4B", {"reasoning_content": "Hm, "}, "<think>\nHm, ", "thinking"),
+        ("Qwen3.5-4B", {"content": "<think>Hm"}, "<think>\nHm", "thinking"),
+        ("Qwen3.5-4B", {"content": ""}, "<think>\n", "opened"),
+        ("Qwen-Qwen3-0.6B", {"content": "<think>\nHm\n</think>\n\nIt"}, "<think>\nHm\n</think>\n\nIt", "answer"),
+        (None, {"content": "It"}, "It", "answer"),
+    ],
+)
+def test_a_final_assistant_message_is_continued(published, name, message, ending, start):
+    messages = [*HI, {"role": "assistant"} | message]
+    turn = turn_of(published(name), messages)
+    assert (turn.prompt.endswith("Hi<|im_end|>\n<|im_start|>assistant\n" + ending), turn.syntax.start) == (True, start)
+    assert turn_of(published(name), messages, continue_final_message=False).prompt.count("assistant") == 2
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"tools": "run"}, "tools must be a list"),
+        ({"tools": [{"type": "web_search"}]}, r"tools\[0\] must be"),
+        ({"tools": [tool("a b")]}, "needs a name"),
+        ({"tools": [tool("a"), tool("a")]}, "two tools are named 'a'"),
+        ({"tools": [{"function": {"name": "a", "parameters": []}}]}, "must be a JSON schema"),
+        ({"tools": [tool("a")] * 1025}, "limit of 1,024"),
+        ({"tools": [tool("a", extra={"$ref": "#"})]}, "refers to itself"),
+        ({"tools": TOOLS, "tool_choice": "any"}, "tool_choice must be"),
+        ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": [1]}}}, "not among the tools"),
+        ({"tool_choice": "required"}, "there are no tools"),
+        ({"parallel_tool_calls": "no"}, "true or false"),
+        ({"continue_final_message": True}, "needs a final assistant message"),
+        ({"chat_template_kwargs": {"enable_thinking": "false"}}, "enable_thinking as true or false"),
+        ({"reasoning_format": "xml"}, "reasoning_format must be one of"),
+        ({"reasoning_budget": -2}, "reasoning_budget must be"),
+        ({"messages": [*HI, {"role": "assistant", "tool_calls": [{"id": "1"}]}]}, r"tool_calls\[0\] must be"),
+    ],
+)
+def test_bad_requests_are_named(fields, cause):
+    with pytest.raises(RequestError, match=cause):
+        make_guide(turn_of("json", **fields), grammars("json"))
