@@ -24,8 +24,8 @@ from benchmarks.compare import HERE, processor
 from benchmarks.models import MODELS
 from jinfer.engine.engine import Engine
 from jinfer.engine.events import AsyncDeltas
-from jinfer.engine.reply import ReplyBuilder
-from jinfer.engine.request import Request
+from jinfer.engine.prompts import Prompter
+from jinfer.options.chat import ChatOptions
 from jinfer.options.sampling import Sampling
 
 PROMPT, STREAMS, CLIENTS, CONTEXT = 16, 4, 200, 4096
@@ -96,8 +96,8 @@ def python_time(args: argparse.Namespace) -> Iterator[Row]:
         return result
 
     async def run(engine: Engine) -> None:
-        requests = [Request(tuple(prompt(seed)), Sampling(**fixed(args.tokens))) for seed in range(STREAMS)]
-        builders = [ReplyBuilder(request, engine.model.tokenizer) for request in requests]
+        prompter = Prompter(engine, ChatOptions(), Sampling(**fixed(args.tokens)))
+        builders = [prompter.completion(prompt(seed), prompter.sampling) for seed in range(STREAMS)]
         await asyncio.gather(*(AsyncDeltas(engine, builder).reply() for builder in builders))
 
     with jinfer.LLM(model_path(args.large), threads=args.threads, ctx_size=CONTEXT) as llm:
