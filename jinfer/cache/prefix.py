@@ -3,7 +3,8 @@
 A path is let go from its leaf up, so a page is always displaced and forgotten before its parent.
 """
 
-from collections.abc import Iterable, Sequence
+from array import array
+from collections.abc import Iterable, MutableSequence, Sequence
 from dataclasses import dataclass, field
 
 from jinfer.cache.shelf import Item, Shelf
@@ -65,7 +66,7 @@ class Hit:
 class Lease:
     """The places of a running sequence's pages. The first of them are in the tree, as `path`."""
 
-    places: list[int] = field(default_factory=list)
+    places: MutableSequence[int] = field(default_factory=lambda: array("i"))  # NumPy copies this whole, at every step
     path: list[Page] = field(default_factory=list)
 
 
@@ -110,7 +111,7 @@ class PrefixCache:
             hit.snapshot.shelf.let_go(hit.snapshot)
         for page in hit.pages:
             self._use(page)
-        lease = Lease([self.pages.restore(page) for page in hit.pages], list(hit.pages))
+        lease = Lease(array("i", map(self.pages.restore, hit.pages)), list(hit.pages))
         self.grow(lease, length)
         if hit.partial:
             self.pages.storage.write(lease.places[len(hit.pages)], partial)
@@ -119,7 +120,8 @@ class PrefixCache:
     def grow(self, lease: Lease, length: int) -> bool:
         if (lacking := self._pages_for(length) - len(lease.places)) > self.pages.available:
             return False
-        lease.places += [self.pages.take() for _ in range(lacking)]
+        for _ in range(lacking):
+            lease.places.append(self.pages.take())
         return True
 
     def publish(self, lease: Lease, tokens: Sequence[int], computed: int) -> None:
