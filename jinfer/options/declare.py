@@ -142,7 +142,8 @@ class Option:
 
     def switch(self, flag: str, text: str) -> bool:
         """What a switch becomes when `flag`, which may be a negation, is given `text`."""
-        return bool(self.parse(text, flag) != flag.startswith(_NEGATIONS))
+        given = dataclasses.replace(self, kind=SWITCH).parse(text, flag)
+        return bool(self.parse(str(given != flag.startswith(_NEGATIONS)), flag))
 
     def from_environment(self) -> Any:
         text = os.environ.get(self.variable) if self.variable else None

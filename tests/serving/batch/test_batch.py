@@ -138,7 +138,7 @@ def test_lines_that_begin_alike_share_their_prefix(job):
 
 
 def test_a_failed_engine_records_nothing(job, llm, monkeypatch, tmp_path):
-    monkeypatch.setattr(llm._prompter.engine, "_stopped", "the engine failed: gone")
+    monkeypatch.setattr(llm._prompter.engine._inbox, "stopped", "the engine failed: gone")
     with pytest.raises(JinferError, match="gone"):
         job(b"\n".join(LINES))
     assert records(tmp_path / "out.jsonl") == []

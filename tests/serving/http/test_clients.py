@@ -13,6 +13,7 @@ import pytest
 
 from jinfer.engine.reply import ReplyBuilder
 from jinfer.engine.request import Progress
+from jinfer.engine.runner import Runner
 from tests.serving.http.support import HI, running, until
 
 ENDLESS = {"ignore_eos": True, "temperature": 0, "cache_prompt": False}
@@ -23,7 +24,7 @@ class Stepper:
 
     def __init__(self, engine, monkeypatch):
         self.submitted, self.arrivals, self._free, self._passes = [], 0, False, threading.Semaphore(0)
-        forward, submit = engine._runner.forward, engine.submit
+        forward, submit = Runner.forward, engine.submit
 
         def held(*arguments):
             self.arrivals += 1
@@ -36,7 +37,7 @@ class Stepper:
             self.submitted.append((sequence, seen))
             return sequence
 
-        monkeypatch.setattr(engine._runner, "forward", held)
+        monkeypatch.setattr(Runner, "forward", held)
         monkeypatch.setattr(engine, "submit", spied)
 
     def step(self):
