@@ -80,4 +80,4 @@ def _answer(llm: "jinfer.LLM", messages: list[dict[str, str]]) -> dict[str, str]
         f"reply: {timings.predicted_n} tokens, {timings.predicted_per_second:.1f}/s{note}]",
         file=sys.stderr,
     )
-    return {"role": "assistant", "content": delta.reply.text, "reasoning_content": delta.reply.reasoning}
+    return delta.reply.message

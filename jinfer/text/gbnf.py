@@ -9,7 +9,10 @@ from jinfer.text.lark import literal
 
 MAX_CHARACTERS = 1 << 20
 MAX_NESTING = 24  # of brackets, of which llguidance takes 30
-MAX_CHAIN = 32  # rules within rules that merge into one terminal
+MAX_PARTS = 1 << 14  # rules, brackets and repetitions together
+
+# Terminals are written out in full, so past these bounds rules stay rules.
+_CHAIN, _TERMINAL_SIZES = 32, 1 << 21
 
 _TOKEN = re.compile(
     r"""(?P<space>(?:\s|\#[^\n]*)++) | (?P<head>[\w-]++)[ \t]*::= | (?P<name>[\w-]+)
@@ -28,10 +31,12 @@ def to_lark(source: str) -> list[str]:
     if len(source) > MAX_CHARACTERS:
         raise RequestError(f"the grammar has {len(source):,} characters, over the limit of {MAX_CHARACTERS:,}")
     rules = _rules(source.removeprefix("\ufeff"))
+    if len(rules) + sum(map(_parts, rules.values())) > MAX_PARTS:
+        raise RequestError(f"the grammar has more than the limit of {MAX_PARTS:,} rules, brackets and repetitions")
     uses = {name: {text for kind, text in body if kind == "name"} for name, body in rules.items()}
     if missing := {"root"}.union(*uses.values()) - rules.keys():
         raise RequestError(f"the grammar has no rule {min(missing)[:80]!r}")
-    terminals = _terminals(uses)
+    terminals = _terminals(rules, uses)
     names = {name: f"{'R' if name in terminals else 'r'}{index}" for index, name in enumerate(rules)}
     return [f"answer: {names['root']}", *(f"{names[name]}: {_body(name, body, names)}" for name, body in rules.items())]
 
@@ -52,14 +57,22 @@ def _rules(source: str) -> dict[str, list[Token]]:
     return rules
 
 
-def _terminals(uses: dict[str, set[str]]) -> set[str]:
-    sorter, terminals = TopologicalSorter(uses), set[str]()
+def _parts(body: list[Token]) -> int:
+    return sum(kind == "repeat" or (kind, text) == ("mark", "(") for kind, text in body)
+
+
+def _terminals(rules: dict[str, list[Token]], uses: dict[str, set[str]]) -> set[str]:
+    sorter, sizes, total = TopologicalSorter(uses), dict[str, int](), 0
     with suppress(CycleError):  # the sorter still gives all the rules that lead to no cycle
         sorter.prepare()
-    for _ in range(MAX_CHAIN):
-        terminals.update(ready := sorter.get_ready())
-        sorter.done(*ready)
-    return terminals
+    for _ in range(_CHAIN):
+        for name in sorter.get_ready():
+            size = sum(sizes[text] if kind == "name" else len(text) for kind, text in rules[name])
+            size += _parts(rules[name]) * MAX_CHARACTERS // MAX_PARTS
+            if (total := total + size) <= _TERMINAL_SIZES:
+                sizes[name] = size
+                sorter.done(name)
+    return set(sizes)
 
 
 def _body(name: str, body: list[Token], names: dict[str, str]) -> str:

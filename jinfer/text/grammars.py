@@ -89,7 +89,7 @@ class Grammars:
 
     def calls(self, toolbox: Toolbox) -> LLMatcher:
         tools = json.dumps([[tool.name, tool.schema, tool.strict] for tool in toolbox.callable.values()])
-        return self._matcher("the tools", self._call_rules(tools, toolbox.required, toolbox.parallel))
+        return self._matcher("the tools' grammar", self._call_rules(tools, toolbox.required, toolbox.parallel))
 
     def _call_rules_anew(self, tools: str, required: bool, parallel: bool) -> str:
         toolbox = Toolbox([], {fields[0]: Tool(*fields) for fields in json.loads(tools)}, required, parallel)
@@ -99,8 +99,7 @@ class Grammars:
         return self._compile(what, rules, exact).deep_copy()
 
     def _compile_anew(self, what: str, rules: str, exact: bool) -> LLMatcher:
-        matcher = LLMatcher(self.vocabulary.compiled, lark.grammar([rules]), log_level=0, limits=lark.LIMITS)
-        faults = [matcher.get_error()] if matcher.is_error() else lark.serious(matcher.get_grammar_warnings()) * exact
-        if faults:
-            raise RequestError(f"{what} cannot be enforced: {lark.one_line(faults[0])}")
+        matcher = lark.compile_rules(rules, self.vocabulary.compiled)
+        if fault := lark.fault(matcher, exact=exact):
+            raise RequestError(f"{what} cannot be enforced: {fault}")
         return matcher

@@ -61,16 +61,20 @@ class ReplyGuide:
         elif self._must_close():
             self._closing.popleft()
         self._thought += self._parser.phase == "thinking"
-        self._parser.push(
-            self._utf8.decode(self._tokenizer.piece(token) if token < self._tokenizer.vocab_size else b"")
-        )
+        self._parser.push(self._utf8.decode(self._tokenizer.piece(token)))
         for phase, unread in self._parser.entered:
             if phase == "thinking":
                 self._live = []
             elif not self._live and (matchers := self._matchers(is_call=phase == "calls")):
-                assert self._vocabulary
-                self._live = _advance(matchers, self._vocabulary(unread.encode() + self._utf8.getstate()[0]))
+                self._bind(matchers, unread.encode() + self._utf8.getstate()[0])
         self._parser.entered.clear()
+
+    def _bind(self, matchers: list[LLMatcher], begun: bytes) -> None:
+        """If a tag in the middle of a token has begun no call, and none is due, the text stays free."""
+        assert self._vocabulary
+        tokens = self._vocabulary(begun)
+        if self._rules.answers or _takes(matchers[0], tokens):
+            self._live = _advance(matchers, tokens)
 
     def _matchers(self, *, is_call: bool) -> list[LLMatcher]:
         return [self._rules.calls] if is_call and self._rules.calls else list(self._rules.answers)

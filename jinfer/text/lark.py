@@ -3,16 +3,23 @@
 import functools
 import json
 import re
+import threading
 from collections.abc import Callable, Iterable
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from jinfer.errors import RequestError
-from jinfer.text.schemas import MAX_REFERENCES, Schema, references
+from jinfer.text.schemas import MAX_UNFOLDED_DEPTH, Schema, depth, references
 
-LIMITS = LLParserLimits(max_items_in_row=20_000, initial_lexer_fuel=10_000_000, verbose_errors=False)
+_LIMITS = LLParserLimits(max_items_in_row=20_000, initial_lexer_fuel=10_000_000, verbose_errors=False)
 MAX_UNORDERED = 64  # a rule's parameter has a bit for each argument that has been given
+
+_STACK_BYTES = 1 << 28
+_stack_lock = threading.Lock()
+
+T = TypeVar("T")
 
 # Bounded, or a model that the grammar holds back can write white space for ever.
 SPACE = r"( |\n{1,2}[ \t]{0,40})"
@@ -29,29 +36,29 @@ def any_of(alternatives: Iterable[str]) -> str:
 
 
 def json_value(schema: Schema) -> str:
-    if len(set(references(schema))) > MAX_REFERENCES:
-        raise RequestError(f"a schema has more than the limit of {MAX_REFERENCES:,} different references")
+    if len(set(references(schema))) * depth(schema) > MAX_UNFOLDED_DEPTH:
+        raise RequestError(
+            f"a schema's depth times its different references is over the limit of {MAX_UNFOLDED_DEPTH:,}"
+        )
     return "%json " + json.dumps(schema | {"x-guidance": _JSON_OPTIONS}, ensure_ascii=False)
 
 
-def grammar(rules: Iterable[str]) -> str:
-    """Without forcing, the model chooses how fixed text is cut into tokens."""
-    return "\n".join(['%llguidance {"no_forcing": true}', *rules])
+def compile_rules(rules: str, vocabulary: LLTokenizer | None = None) -> LLMatcher:
+    """A matcher, perhaps in error, over bytes or a vocabulary. The model may cut fixed text as it likes."""
+    grammar = '%llguidance {"no_forcing": true}\n' + rules
+    return _on_deep_stack(lambda: LLMatcher(vocabulary or _bytes(), grammar, log_level=0, limits=_LIMITS))
 
 
-def fault(rules: str, *, exact: bool) -> str | None:
-    """Why `rules` do not compile or, if `exact`, would let through what their schemas forbid."""
-    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar([rules]), limits=LIMITS)
-    faults = messages if failed else serious(messages) * exact
-    return one_line(faults[0]) if faults else None
-
-
-def serious(warnings: list[str]) -> list[str]:
-    return [warning for warning in warnings if not warning.startswith(_HARMLESS)]
+def fault(matcher: LLMatcher, *, exact: bool) -> str | None:
+    """Why a grammar did not compile or, if it must be `exact`, would let through what its schemas forbid."""
+    if matcher.is_error():
+        error = matcher.get_error()
+        return "it is too large" if "symbols.len()" in error else one_line(error)
+    return next((one_line(w) for w in matcher.get_grammar_warnings() if exact and not w.startswith(_HARMLESS)), None)
 
 
 def fits(schema: Schema, text: bytes) -> bool:
-    matcher = LLMatcher(_bytes(), grammar([f"start: {json_value(schema)}"]), log_level=0, limits=LIMITS)
+    matcher = compile_rules(f"start: {json_value(schema)}")
     return matcher.consume_tokens(list(text)) and matcher.is_accepting()
 
 
@@ -61,7 +68,7 @@ def one_line(message: str) -> str:
     return " ".join(re.sub(r"^at \d+\(\d+\): |\^\^+", "", cause).split())[:300]
 
 
-def in_any_order(entries: list[Callable[[str], str]]) -> list[str]:
+def in_any_order(entries: Iterable[Callable[[str], str]]) -> list[str]:
     """Alternatives that each take one of `entries` not yet taken. An entry is told the parameter to go on with."""
     return [
         f"{entry(f'set_bit({bit})')} %if bit_clear({bit})" if bit < MAX_UNORDERED else entry("_")
@@ -76,6 +83,18 @@ def if_all(count: int) -> str:
 
 def unless_all(count: int) -> str:
     return f"%if not(is_ones([0:{count}]))" if count <= MAX_UNORDERED else ""
+
+
+def _on_deep_stack(function: Callable[[], T]) -> T:
+    """llguidance recurses along rules and references, and a usual stack overflows, fatally, after some 2,000."""
+    with ThreadPoolExecutor(1, "jinfer-grammar") as thread:
+        with _stack_lock:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                result = thread.submit(function)
+            finally:
+                threading.stack_size(usual)
+        return result.result()
 
 
 @functools.cache

@@ -9,8 +9,8 @@ from jinfer.errors import RequestError
 
 MAX_BYTES = 1 << 21  # of a schema, or of all tools together
 MAX_DEPTH = 100  # of objects and arrays
-MAX_REFERENCES = 1024  # different ones, in a schema
-MAX_BRANCHES = 4096  # steps in finding one value's alternatives
+MAX_UNFOLDED_DEPTH = 1 << 14  # a schema's depth times its different references
+MAX_BRANCHES = 2048  # steps in finding one value's alternatives
 
 Schema = dict[str, Any]
 TYPES = {
@@ -23,6 +23,7 @@ TYPES = {
     "object": dict,
 }
 _TYPE_NAMES = {kind: name for name, kind in TYPES.items()}
+_NOTES = "description", "title", "default", "examples"
 _APPLICATORS = "$ref", "allOf", "anyOf", "oneOf"
 
 
@@ -40,12 +41,16 @@ def plain_json(value: Any, name: str) -> Any:
         raise
     except (TypeError, ValueError) as error:
         raise RequestError(f"{name} is not JSON: {str(error)[:200]}") from None
-    level = [copy]
-    for _ in range(MAX_DEPTH):
-        level = [child for node in level for child in _children(node) if isinstance(child, dict | list)]
-    if level:
+    if depth(copy) > MAX_DEPTH:
         raise too_deep
     return copy
+
+
+def depth(value: Any) -> int:
+    count, level = 0, [value]
+    while level := [node for node in level if isinstance(node, dict | list)]:
+        count, level = count + 1, [child for node in level for child in _children(node)]
+    return count
 
 
 def _as_dict(value: Any) -> dict[Any, Any]:
@@ -67,6 +72,7 @@ def references(node: Any) -> Iterator[str]:
 
 def standalone(part: Any, root: Schema) -> Schema:
     """A part of `root` as a schema of its own, in which its references still hold."""
+    part = {key: value for key, value in part.items() if key not in _NOTES} if isinstance(part, dict) else part
     if not any(references(part)):
         return {"allOf": [part]}
     return {"allOf": [_moved(part)], "$defs": {"root": _moved({k: v for k, v in root.items() if k != "$id"})}}
@@ -106,7 +112,7 @@ def constants(branch: Schema) -> list[Any] | None:
 
 def branches(schema: Any, root: Schema) -> list[Schema]:
     """The alternatives of `schema`, with $ref, allOf, anyOf and oneOf worked out at its top level."""
-    found, pending = [], [(dict[str, Any](), [schema])]
+    found, pending = list[Schema](), [(dict[str, Any](), [schema])]
     for _ in range(MAX_BRANCHES):
         if not pending:
             return found

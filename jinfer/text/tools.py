@@ -1,5 +1,6 @@
 """The tools that a request offers, and which of them the model may or must call."""
 
+import itertools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from jinfer.errors import RequestError
 from jinfer.text.schemas import Schema, branches, plain_json, types_of
 
 MAX_TOOLS = 1024
+MAX_ARGUMENTS = 8192  # of all tools together
 _NAME = re.compile(r'[^\s\x00-\x1f<>"\\]{1,128}')
 _CHOICES = 'auto, none, required, {"type": "function", "function": {"name": ...}} or of the type allowed_tools'
 
@@ -80,6 +82,8 @@ class Toolbox:
             tool = _tool(entry, f"tools[{index}]")
             if known.setdefault(tool.name, tool) is not tool:
                 raise RequestError(f"two tools are named {tool.name!r}")
+        if any(count > MAX_ARGUMENTS for count in itertools.accumulate(len(tool.arguments) for tool in known.values())):
+            raise RequestError(f"the tools have more than the limit of {MAX_ARGUMENTS:,} arguments")
 
         mode, names = _choice(choice, list(known))
         if unknown := [name for name in names if not isinstance(name, str) or name not in known]:

@@ -35,7 +35,9 @@ def make_turn(chat: Chat, defaults: ChatOptions, template: ChatTemplate, form: F
     variables = {"preserve_thinking": options.reasoning_preserve} | _variables(defaults, ChatOptions().take(given))
     if final or chat.add_generation_prompt is not None:
         variables["add_generation_prompt"] = bool(final or chat.add_generation_prompt)
-    prompt = template.render(messages, **variables | ({"tools": tools} if tools else {}))
+    if tools:
+        variables["tools"] = tools
+    prompt = template.render(messages, **variables)
 
     start: Literal["free", "opened", "thinking", "answer"] = "opened" if prompt.rstrip().endswith(THINK) else "free"
     thoughts, begun = _parts(final) if final else ("", None)

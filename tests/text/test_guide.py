@@ -185,15 +185,13 @@ def test_gbnf(grammar, pattern):
         assert matches == bool(re.fullmatch(pattern, text)), text
 
 
-def nested(depth):
-    return {"items": nested(depth - 1)} if depth else {}
+def nested(depth, inner=None):
+    return {"items": nested(depth - 1, inner)} if depth else inner or {}
 
 
-def chain(count):
-    return {
-        "$ref": "#/$defs/0",
-        "$defs": {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(count)} | {str(count): {}},
-    }
+def chain(count, depth=0):
+    links = {str(n): nested(depth, {"$ref": f"#/$defs/{n + 1}"}) for n in range(count)}
+    return {"$ref": "#/$defs/0", "$defs": links | {str(count): {}}}
 
 
 @pytest.mark.parametrize(
@@ -205,7 +203,7 @@ def chain(count):
         (Constraint({"const": float("nan")}), "is not JSON"),
         (Constraint({"const": "\ud800"}), "is not JSON"),
         (Constraint(nested(100)), "limit of 100 levels"),
-        (Constraint(chain(2000)), "limit of 1,024"),
+        (Constraint(chain(6000)), "limit of 16,384"),
         (Constraint({"description": "a" * 2**21}), "limit of 2,097,152"),
         (Constraint(grammar='a ::= "a"'), "no rule 'root'"),
         (Constraint(grammar="root ::= a"), "no rule 'a'"),
@@ -215,6 +213,7 @@ def chain(count):
         (Constraint(grammar=r'root ::= "\q"'), "unknown character"),
         (Constraint(grammar="root ::= [z-a]"), "cannot be enforced"),
         (Constraint(grammar="root ::= " + "(" * 25 + ")" * 25), "limit of 24 levels"),
+        (Constraint(grammar="root ::= " + '"a"?' * 2**14), "limit of 16,384"),
         (Constraint(grammar="#" * (2**20 + 1)), "limit of 1,048,576"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -224,16 +223,25 @@ def test_a_bad_constraint_is_refused_in_one_line(constraint, cause):
         follows("json", "", constraint=constraint)
 
 
-def test_constraints_just_within_the_limits_work():
-    rules = "root ::= r0\n" + "".join(f"r{n} ::= r{n + 1}\n" for n in range(2000)) + 'r2000 ::= "1"'
-    brackets = "root ::= " + "(" * 24 + '"1"' + ")" * 24
-    for constraint in (
+def rules(count, body):
+    lines = (f"r{n} ::= " + body.replace("next", f"r{n + 1}") for n in range(count))
+    return Constraint(grammar="\n".join(["root ::= r0", *lines, f'r{count} ::= "1"']))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "constraint",
+    [
         Constraint(nested(99)),
-        Constraint(chain(1000)),
-        Constraint(grammar=rules),
-        Constraint(grammar=brackets),
-    ):
-        assert follows("json", "1", constraint=constraint)
+        Constraint(chain(5400)),
+        Constraint(chain(60, depth=96)),
+        rules(8000, '"1" | "a" next'),
+        rules(640, '"1" | ' + '("a"' * 24 + "next" + ")" * 24),
+        rules(60, '"1" | next next'),
+    ],
+)
+def test_constraints_just_within_the_limits_work(constraint):
+    assert follows("listed", "1", constraint=constraint)
 
 
 def test_a_reference_neither_fetches_nor_reads(tmp_path):

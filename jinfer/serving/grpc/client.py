@@ -146,7 +146,7 @@ def _tool(function: Mapping[str, Any]) -> pb.Tool:
 
 
 def _choice(choice: Any) -> pb.ToolChoice:
-    named = {"mode": choice} if isinstance(choice, str) else choice.get("allowed_tools", {"tools": [choice]})
+    named: Any = {"mode": choice} if isinstance(choice, str) else choice.get("allowed_tools", {"tools": [choice]})
     names = [tool["function"]["name"] for tool in named.get("tools", ())]
     return pb.ToolChoice(mode=f"MODE_{named.get('mode', 'required').upper()}", names=names)
 

@@ -48,7 +48,8 @@ def write_statistics(statistics: Statistics) -> pb.Statistics:
 def _sampling(sampling: Sampling) -> pb.Sampling:
     values = {name: getattr(sampling, name) for name in pb.Sampling.DESCRIPTOR.fields_by_name}
     seed, limit = sampling.seed if sampling.seed >= 0 else None, min(sampling.max_tokens, 2**31 - 1)
-    return pb.Sampling(**values | {"logit_bias": dict(sampling.logit_bias), "seed": seed, "max_tokens": limit})
+    values |= {"logit_bias": dict(sampling.logit_bias), "seed": seed, "max_tokens": limit}
+    return pb.Sampling(**values)
 
 
 def _content(part: Reply | Delta, tokenizer: Tokenizer) -> dict[str, Any]:
@@ -72,7 +73,6 @@ def _ending(reply: Reply) -> dict[str, Any]:
 
 def _logprob(logprob: Logprob, tokenizer: Tokenizer) -> pb.Logprob:
     def entry(token: int, value: float, **more: Any) -> pb.Logprob:
-        piece = tokenizer.piece(token, special=True) if token < tokenizer.vocab_size else b""
-        return pb.Logprob(token_id=token, piece=piece, logprob=value, **more)
+        return pb.Logprob(token_id=token, piece=tokenizer.piece(token, special=True), logprob=value, **more)
 
     return entry(logprob.token_id, logprob.logprob, top=[entry(*pair) for pair in logprob.top])

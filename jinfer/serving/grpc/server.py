@@ -39,7 +39,8 @@ async def start(service: Service) -> grpc.aio.Server:
         try:
             _listen(server, host, options)
         except (OSError, RuntimeError) as error:
-            cause = os.strerror(error.errno) if isinstance(error, OSError) and (error.errno or 0) > 0 else error
+            number = getattr(error, "errno", None) or 0
+            cause = os.strerror(number) if number > 0 else error
             raise JinferError(
                 f"cannot listen for gRPC on {host} port {options.grpc_port}: {cause}; "
                 "choose another with --grpc-port, or 0 for none"
@@ -52,7 +53,7 @@ def _listen(server: grpc.aio.Server, host: str, options: ServerOptions) -> None:
     """Given a name, gRPC is content with any one of its addresses, and it never says why a port failed."""
     family, *_, where = min(socket.getaddrinfo(host.strip("[]"), options.grpc_port, type=socket.SOCK_STREAM))
     socket.create_server(where, family=family).close()
-    address = f"[{where[0]}]:{where[1]}" if family == socket.AF_INET6 else f"{where[0]}:{where[1]}"
+    address = ("[{}]:{}" if family == socket.AF_INET6 else "{}:{}").format(*where)
     if options.ssl_cert_file:
         files = options.ssl_key_file or options.ssl_cert_file, options.ssl_cert_file
         server.add_secure_port(address, grpc.ssl_server_credentials([tuple(Path(f).read_bytes() for f in files)]))

@@ -1,5 +1,6 @@
 """What every form of tool call provides."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -8,8 +9,10 @@ from jinfer.errors import RequestError
 from jinfer.text import lark
 from jinfer.text.calls import CallLog
 from jinfer.text.scanner import Reading, Scanner
-from jinfer.text.schemas import without_patterns
+from jinfer.text.schemas import standalone, without_patterns
 from jinfer.text.tools import Tool, Toolbox
+
+MAX_UNFOLDED_BYTES = 1 << 24
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 Messages = list[dict[str, Any]]
@@ -35,12 +38,37 @@ class Form(ABC):
         """The grammar of a reply's calls, as the rule `calls`."""
 
 
-def enforceable(tool: Tool, schema: Any, rule: Callable[[Any], str], fallback: str) -> str:
-    """`rule(schema)`, loosened until it compiles: one tool with a look-ahead in a pattern must not stop an agent."""
-    exact = rule(schema)
-    if not (fault := lark.fault(f"start: {exact}", exact=tool.strict)):
-        return exact
-    if tool.strict:
-        raise RequestError(f"the schema of the strict tool {tool.name!r} cannot be enforced: {fault}")
-    loose = rule(without_patterns(schema))
-    return fallback if lark.fault(f"start: {loose}", exact=False) else loose
+class ValueRules:
+    """The rules for the arguments' values. Those that are alike share one, which keeps a large toolbox's grammar small.
+
+    `write` gives a rule's body from its name, a tool, and a part of that tool's schema. An empty body is no rule.
+    """
+
+    def __init__(self, write: Callable[[str, Tool, Any], str]) -> None:
+        self.rules: list[str] = []
+        self._write, self._size = write, 0
+        self._names: dict[str, str] = {}
+
+    def name(self, tool: Tool, schema: Any, fallback: Any) -> str:
+        key = json.dumps([standalone(schema, tool.schema), tool.strict])
+        self._size += len(key)
+        if self._size > MAX_UNFOLDED_BYTES:
+            raise RequestError(
+                f"with references written out, the tools are over the limit of {MAX_UNFOLDED_BYTES:,} bytes"
+            )
+        if key not in self._names:
+            name = f"v{len(self._names)}"
+            body = self._enforceable(name, tool, [schema, without_patterns(schema), fallback])
+            self._names[key] = name if body else ""
+            self.rules += [f"{name}: {body}"] if body else []
+        return self._names[key]
+
+    def _enforceable(self, name: str, tool: Tool, schemas: list[Any]) -> str:
+        """From the first schema that compiles: one tool with a look-ahead in a pattern must not stop an agent."""
+        for schema in schemas:
+            body = self._write(name, tool, schema)
+            if not body or not (fault := lark.fault(lark.compile_rules(f"start: {body}"), exact=tool.strict)):
+                break
+            if tool.strict:
+                raise RequestError(f"the schema of the strict tool {tool.name!r} cannot be enforced: {fault}")
+        return body

@@ -9,7 +9,7 @@ from typing import Any
 
 from jinfer.text import lark
 from jinfer.text.calls import CallLog
-from jinfer.text.forms.form import CLOSE, OPEN, Form, Messages, enforceable
+from jinfer.text.forms.form import CLOSE, OPEN, Form, Messages, ValueRules
 from jinfer.text.scanner import Markers, Reading, Scanner, Write
 from jinfer.text.schemas import standalone
 from jinfer.text.tools import Tool, Toolbox
@@ -21,16 +21,18 @@ _NO_CALLS = re.compile(rf"{OPEN}\s*\[\s*\]")
 _IN_STRING, _OUTSIDE = re.compile(r'["\\]'), re.compile(r'["{}]')
 _BRACE, _COMMA, _BRACKET, _CLOSE = (Markers([text]) for text in ("}", ",", "]", CLOSE))
 
+_OBJECT = {"type": "object"}
 _TERMINALS = [f"SPACE: /{lark.SPACE}/", 'COLON: ":" SPACE?', 'COMMA: "," SPACE?', 'OPEN: "{" SPACE?', 'END: SPACE? "}"']
 
-_INSTRUCTIONS = """You can call functions. These are your tools:
+_INSTRUCTIONS = """You are a helpful assistant. You can call these tools:
 <tools>{tools}</tools>
 
-To call one or more, reply with nothing but a list in this format, and give each argument the right type:
+To call them, reply in this format:
 <tool_call>[
 {{"name": "function_name", "arguments": {{"argument_name": "value"}}}}
 ]</tool_call>
-Results come back in <tool_response> tags. When no call is needed, answer in plain text."""
+
+Call a tool only if the question needs it. Otherwise answer the question yourself."""
 
 
 class _Objects(Form):
@@ -61,8 +63,10 @@ class _Objects(Form):
             f"{self._head_rule(name)} COMMA {_quoted(self.key)} COLON t{index} END"
             for index, name in enumerate(toolbox.callable)
         )
+        values = ValueRules(lambda _, tool, schema: lark.json_value(standalone(schema, tool.schema)))
         for index, tool in enumerate(toolbox.callable.values()):
-            yield from _argument_rules(f"t{index}", tool)
+            yield from _argument_rules(f"t{index}", tool, values)
+        yield from values.rules
 
 
 class TaggedObjects(_Objects):
@@ -113,7 +117,7 @@ class ListedObjects(_Objects):
             group = list(run)
             plain += [_results(group)] if are_results else map(_with_calls_as_text, group)
         if tools:
-            plain.append({"role": "system", "content": _INSTRUCTIONS.format(tools=_json(tools))})
+            plain.insert(0, {"role": "system", "content": _INSTRUCTIONS.format(tools=_json(tools))})
         return plain, []
 
     def heads(self, name: str) -> list[str]:
@@ -154,25 +158,19 @@ def _copy_object(scanner: Scanner, write: Write) -> Reading[bool]:
     return False
 
 
-def _argument_rules(rule: str, tool: Tool) -> Iterator[str]:
-    def value(schema: Any) -> str:
-        return lark.json_value(standalone(schema, tool.schema))
+def _argument_rules(rule: str, tool: Tool, values: ValueRules) -> Iterator[str]:
+    def entry(key: str, state: str) -> str:
+        return f"{_quoted(key)} COLON {values.name(tool, tool.arguments[key], {})} {rule}_after::{state}"
 
-    def entry(key: str, index: int, state: str) -> str:
-        return f"{_quoted(key)} COLON {rule}_v{index} {rule}_after::{state}"
-
-    arguments, required = tool.arguments, len(tool.required)
-    if not tool.is_plain or len(arguments) > lark.MAX_UNORDERED:
-        whole = {"allOf": [tool.schema, {"type": "object"}]}
-        yield f"{rule}: {enforceable(tool, whole, value, value({'type': 'object'}))}"
+    count, required = len(tool.arguments), len(tool.required)
+    if not tool.is_plain or count > lark.MAX_UNORDERED:
+        yield f"{rule}: {values.name(tool, {'allOf': [tool.schema, _OBJECT]}, _OBJECT)}"
         return
-    yield f"{rule}: " + " | ".join([f"OPEN {rule}_next::0"] * bool(arguments) + ["OPEN END"] * (not required))
-    if arguments:
-        entries = lark.in_any_order([functools.partial(entry, key, index) for index, key in enumerate(arguments)])
+    yield f"{rule}: " + " | ".join([f"OPEN {rule}_next::0"] * bool(count) + ["OPEN END"] * (not required))
+    if count:
+        entries = lark.in_any_order(functools.partial(entry, key) for key in tool.arguments)
         yield f"{rule}_next::_: {' | '.join(entries)}"
-        yield f"{rule}_after::_: COMMA {rule}_next::_ {lark.unless_all(len(arguments))} | END {lark.if_all(required)}"
-    for index, schema in enumerate(arguments.values()):
-        yield f"{rule}_v{index}: {enforceable(tool, schema, value, value({}))}"
+        yield f"{rule}_after::_: COMMA {rule}_next::_ {lark.unless_all(count)} | END {lark.if_all(required)}"
 
 
 def _with_calls_as_text(message: dict[str, Any]) -> dict[str, Any]:
@@ -184,7 +182,7 @@ def _with_calls_as_text(message: dict[str, Any]) -> dict[str, Any]:
 
 
 def _results(messages: Messages) -> dict[str, Any]:
-    return {"role": "user", "content": "\n".join(f"<tool_response>{m['content']}</tool_response>" for m in messages)}
+    return {"role": "user", "content": "\n".join(f"Tool result: {m['content']}" for m in messages)}
 
 
 def _json(value: Any) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 from jinfer.text import lark
 from jinfer.text.calls import CallLog
-from jinfer.text.forms.form import CLOSE, OPEN, Form, enforceable
+from jinfer.text.forms.form import CLOSE, OPEN, Form, ValueRules
 from jinfer.text.forms.values import ValueWriter, json_rules, string_terminals
 from jinfer.text.scanner import Markers, Reading, Scanner
 from jinfer.text.tools import Tool, Toolbox
@@ -59,8 +59,10 @@ class Parameters(Form):
         yield "named: " + " | ".join(
             lark.literal(f"{name}>") + f' "\\n" t{index}::0' for index, name in enumerate(toolbox.callable)
         )
+        values = ValueRules(_value_rule)
         for index, tool in enumerate(toolbox.callable.values()):
-            yield from _argument_rules(f"t{index}", tool)
+            yield from _argument_rules(f"t{index}", tool, values)
+        yield from values.rules
 
 
 def _read_argument(scanner: Scanner, tool: Tool, key: str, given: set[str], log: CallLog) -> Reading[None]:
@@ -75,16 +77,12 @@ def _read_argument(scanner: Scanner, tool: Tool, key: str, given: set[str], log:
         value.close()
 
 
-def _argument_rules(rule: str, tool: Tool) -> Iterator[str]:
+def _argument_rules(rule: str, tool: Tool, values: ValueRules) -> Iterator[str]:
     """`rule` is the place between arguments. Free text ends with the next tag, so it has a rule like it."""
-    values: list[str] = []
 
     def entry(key: str, schema: Any, state: str) -> str:
-        name = f"{rule}_v{len(values)}"
-        if not (body := enforceable(tool, schema, functools.partial(_value_rule, name, tool), "")):
-            return f"{key} {rule}_text::{state}"
-        values.append(f"{name}: {body}")
-        return f"{key} {name} {rule}::{state}"
+        value = values.name(tool, schema, {})
+        return f"{key} {value} {rule}::{state}" if value else f"{key} {rule}_text::{state}"
 
     keys = [lark.literal(f"{key}>") for key in tool.arguments]
     named = [functools.partial(entry, *pair) for pair in zip(keys, tool.arguments.values(), strict=True)]
@@ -100,7 +98,6 @@ def _argument_rules(rule: str, tool: Tool) -> Iterator[str]:
         yield f"{name}::_: {to_end} {done}" + (f" | {to_key} {rule}_key::_ {more}" if choices else "")
     if choices:
         yield f"{rule}_key::_: {' | '.join(choices)}"
-    yield from values
 
 
 def _value_rule(name: str, tool: Tool, schema: Any) -> str:
