@@ -1,7 +1,10 @@
-"""llama.cpp's GBNF as llguidance's Lark. The converter in llguidance misreads `.` and some escapes."""
+"""llama.cpp's GBNF as llguidance's Lark.
+
+Terminals are greedy and GBNF is not, so llguidance's own converter, which makes terminals of some rules, changes
+what a grammar means. Here the whole grammar is one terminal, which is fastest, or else each character is.
+"""
 
 import re
-from contextlib import suppress
 from graphlib import CycleError, TopologicalSorter
 
 from jinfer.errors import RequestError
@@ -11,8 +14,8 @@ MAX_CHARACTERS = 1 << 20
 MAX_NESTING = 24  # of brackets, of which llguidance takes 30
 MAX_PARTS = 1 << 14  # rules, brackets and repetitions together
 
-# Terminals are written out in full, so past these bounds rules stay rules.
-_CHAIN, _TERMINAL_SIZES = 32, 1 << 21
+# A terminal is written out in full, so it has these bounds on rules within rules and on its size.
+_CHAIN, _TERMINAL_SIZE = 32, 1 << 20
 
 _TOKEN = re.compile(
     r"""(?P<space>(?:\s|\#[^\n]*)++) | (?P<head>[\w-]++)[ \t]*::= | (?P<name>[\w-]+)
@@ -27,7 +30,7 @@ Token = tuple[str, str]  # its kind, and its text
 
 
 def to_lark(source: str) -> list[str]:
-    """Rules of which `answer` is the root. Those without recursion become terminals, which are far faster."""
+    """Rules of which `answer` is the root."""
     if len(source) > MAX_CHARACTERS:
         raise RequestError(f"the grammar has {len(source):,} characters, over the limit of {MAX_CHARACTERS:,}")
     rules = _rules(source.removeprefix("\ufeff"))
@@ -36,9 +39,10 @@ def to_lark(source: str) -> list[str]:
     uses = {name: {text for kind, text in body if kind == "name"} for name, body in rules.items()}
     if missing := {"root"}.union(*uses.values()) - rules.keys():
         raise RequestError(f"the grammar has no rule {min(missing)[:80]!r}")
-    terminals = _terminals(rules, uses)
-    names = {name: f"{'R' if name in terminals else 'r'}{index}" for index, name in enumerate(rules)}
-    return [f"answer: {names['root']}", *(f"{names[name]}: {_body(name, body, names)}" for name, body in rules.items())]
+    whole = _can_be_one_terminal(rules, uses)
+    names = {name: f"{'R' if whole else 'r'}{index}" for index, name in enumerate(rules)}
+    bodies = (f"{names[name]}: {_body(name, body, names, whole)}" for name, body in rules.items())
+    return [f"answer: {names['root']}", *bodies]
 
 
 def _rules(source: str) -> dict[str, list[Token]]:
@@ -61,21 +65,21 @@ def _parts(body: list[Token]) -> int:
     return sum(kind == "repeat" or (kind, text) == ("mark", "(") for kind, text in body)
 
 
-def _terminals(rules: dict[str, list[Token]], uses: dict[str, set[str]]) -> set[str]:
-    sorter, sizes, total = TopologicalSorter(uses), dict[str, int](), 0
-    with suppress(CycleError):  # the sorter still gives all the rules that lead to no cycle
+def _can_be_one_terminal(rules: dict[str, list[Token]], uses: dict[str, set[str]]) -> bool:
+    sorter, sizes = TopologicalSorter(uses), dict[str, int]()
+    try:
         sorter.prepare()
+    except CycleError:
+        return False
     for _ in range(_CHAIN):
         for name in sorter.get_ready():
             size = sum(sizes[text] if kind == "name" else len(text) for kind, text in rules[name])
-            size += _parts(rules[name]) * MAX_CHARACTERS // MAX_PARTS
-            if (total := total + size) <= _TERMINAL_SIZES:
-                sizes[name] = size
-                sorter.done(name)
-    return set(sizes)
+            sizes[name] = size + _parts(rules[name]) * _TERMINAL_SIZE // MAX_PARTS
+            sorter.done(name)
+    return not sorter.is_active() and max(sizes.values()) <= _TERMINAL_SIZE
 
 
-def _body(name: str, body: list[Token], names: dict[str, str]) -> str:
+def _body(name: str, body: list[Token], names: dict[str, str], whole: bool) -> str:
     parts, depth, last = [], 0, "("
     for kind, text in [*body, ("mark", "")]:
         mark = text if kind == "mark" else kind
@@ -84,16 +88,17 @@ def _body(name: str, body: list[Token], names: dict[str, str]) -> str:
             raise RequestError(f"the grammar's rule {name[:80]!r} is nested over the limit of {MAX_NESTING} levels")
         if depth < 0 or (depth and not mark) or (kind == "repeat" and last in ("(", "|", "repeat")):
             raise RequestError(f"the grammar's rule {name[:80]!r} has a bracket or a repetition out of place")
-        parts += ['""'] * (mark in (")", "|", "") and last in ("(", "|")) + [_part(kind, text, names)]
+        parts += ['""'] * (mark in (")", "|", "") and last in ("(", "|")) + [_part(kind, text, names, whole)]
         last = mark
     return " ".join(parts)
 
 
-def _part(kind: str, text: str, names: dict[str, str]) -> str:
+def _part(kind: str, text: str, names: dict[str, str], whole: bool) -> str:
     if kind == "name":
         return names[text]
     if kind == "text":
-        return literal("".join(map(_character, _CHARACTER.findall(text))))
+        plain = "".join(map(_character, _CHARACTER.findall(text)))
+        return literal(plain) if whole or len(plain) < 2 else f"({' '.join(map(literal, plain))})"
     if kind == "set":
         spelled = _CHARACTER.findall(text.removeprefix("^"))
         inner = (

@@ -13,7 +13,9 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from jinfer.errors import RequestError
 from jinfer.text.schemas import MAX_UNFOLDED_DEPTH, Schema, depth, references
 
-_LIMITS = LLParserLimits(max_items_in_row=20_000, initial_lexer_fuel=10_000_000, verbose_errors=False)
+_LIMITS = LLParserLimits(
+    max_items_in_row=20_000, step_max_items=500_000, initial_lexer_fuel=10_000_000, verbose_errors=False
+)
 MAX_UNORDERED = 64  # a rule's parameter has a bit for each argument that has been given
 
 _STACK_BYTES = 1 << 28
