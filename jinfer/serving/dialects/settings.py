@@ -20,7 +20,7 @@ _SAMPLING_FIELDS = [option.name for option in Sampling.options() if option.name 
 def read_sampling(prompter: Prompter, body: Fields, **own: Any) -> Sampling:
     """`own` has the options that a dialect spells in its own way, as None if they were not given."""
     body.refuse(lora=([],), n_indent=(0,), t_max_predict_ms=(0, -1), post_sampling_probs=(False,))
-    body.refuse(mirostat=(0,), adaptive_target=(-1,))
+    body.refuse(adaptive_target=(-1,))
     given = {name: body.get(name) for name in _SAMPLING_FIELDS}
     given["max_tokens"] = body.first("n_predict", "max_completion_tokens", "max_tokens")
     given["seed"] = -1 if given["seed"] == 2**32 - 1 else given["seed"]  # how llama-server writes -1
