@@ -49,7 +49,7 @@ class Statistics(Counters):
 def take_statistics(counters: Counters, sequences: Iterable[Sequence], slot_count: int) -> Statistics:
     """The engine's thread may be changing the open `sequences`, so each field of theirs is read once."""
     slots: list[Task | None] = [None] * slot_count
-    queued, pages = 0, set()
+    queued, pages = 0, set[int]()
     for sequence in sequences:
         if (slot := sequence.slot) < 0:
             queued += 1
