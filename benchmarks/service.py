@@ -16,7 +16,6 @@ from unittest import mock
 
 import jax
 import psutil
-from jinfer.serving.grpc.client import Client
 
 import jinfer
 from benchmarks.clients import HOST, Server, serving
@@ -27,6 +26,7 @@ from jinfer.engine.events import AsyncDeltas
 from jinfer.engine.prompts import Prompter
 from jinfer.options.chat import ChatOptions
 from jinfer.options.sampling import Sampling
+from jinfer.serving.grpc.client import Client
 
 PROMPT, STREAMS, CLIENTS, CONTEXT = 16, 4, 200, 4096
 Row = tuple[str, str]

@@ -12,7 +12,7 @@ FinishReason = Literal["stop", "length"]
 
 
 class Guide(Protocol):
-    """Narrows one request's choice of tokens. It is called only on the engine's thread, and its errors end that request.
+    """Narrows one request's choice of tokens. It runs only on the engine's thread, and its errors end that request.
 
     `allowed` is called once before each draw, and `accept` after it, unless the token ends the reply.
     """
