@@ -12,6 +12,7 @@ from jinfer.models.layers import Head
 from jinfer.models.model import Model
 from jinfer.ops.batch import Array, Batch, Chunk, Rows, count_decoding, pack
 from jinfer.ops.buffers import reserve
+from jinfer.ops.feed import feed
 from jinfer.placement.plan import LOGIT_ROWS, Plan
 
 Arrays = list[jax.Array]
@@ -44,22 +45,31 @@ class Runner:
         sizes = [plan.step_tokens] + ([] if model.skips_padding else [64])
         self._decoding = min(plan.parallel, plan.step_tokens), False
         self._prefills = sorted({(min(size, plan.step_tokens), True) for size in sizes})
-        self._trunks, self._heads = {}, {}
+        self._trunks, self._heads, self._feeds = {}, {}, {}
+        complete = jax.jit(functools.partial(feed, end_ids=model.tokenizer.end_ids, spare_slot=plan.state_slots - 1))
+        history = jax.ShapeDtypeStruct((plan.parallel, plan.context), np.int32)
         for bucket in (self._decoding, *self._prefills):
-            self._trunks[bucket] = step.lower(self._weights, pools, states, self._pack([], *bucket)).compile()
-            hidden = jax.ShapeDtypeStruct((size := bucket[0], model.config.width), np.float32)
+            batch, size = self._pack([], *bucket), bucket[0]
+            self._trunks[bucket] = step.lower(self._weights, pools, states, batch).compile()
+            if plan.lag:
+                self._feeds[bucket] = complete.lower(batch.tokens, batch.spans, history).compile()
+            hidden = jax.ShapeDtypeStruct((size, model.config.width), np.float32)
             for width in {self._width(1), self._width(min(size, LOGIT_ROWS))}:
                 chosen, count = np.zeros(width, np.int32), Rows(np.array(0, np.int32), model.backend)
                 self._heads[size, width] = _logits.lower(model.params.head, count, hidden, chosen).compile()
 
-    def forward(self, chunks: Sequence[Chunk]) -> jax.Array:
-        """The hidden states of the chunks' tokens, one after the other, then padding."""
+    def forward(self, chunks: Sequence[Chunk], history: jax.Array | None = None) -> jax.Array:
+        """The hidden states of the chunks' tokens, one after the other, then padding. `history` has the unread ones."""
         bucket = self._decoding
         if count_decoding(chunks) < len(chunks):
             count = sum(len(chunk.tokens) for chunk in chunks)
             bucket = next(bucket for bucket in self._prefills if bucket[0] >= count)
+        batch = self._pack(chunks, *bucket)
+        if history is not None:
+            tokens, spans = self._feeds[bucket](batch.tokens, batch.spans, history)
+            batch = batch.replace(tokens=tokens, spans=spans)
         hidden, self.pools.arrays, self.states.arrays = self._trunks[bucket](
-            self._weights, self.pools.arrays, self.states.arrays, self._pack(chunks, *bucket)
+            self._weights, self.pools.arrays, self.states.arrays, batch
         )
         return hidden
 
@@ -74,4 +84,5 @@ class Runner:
         return self._plan.parallel if rows <= self._plan.parallel else LOGIT_ROWS
 
     def _pack(self, chunks: Sequence[Chunk], size: int, prefill: bool) -> Batch:
-        return pack(chunks, size, self._plan.parallel, self._plan.pages, self._model.backend, prefill)
+        backend = self._model.prefill_backend if prefill else self._model.backend
+        return pack(chunks, size, self._plan.parallel, self._plan.pages, backend, prefill)

@@ -30,6 +30,7 @@ class Model:
     tokenizer: Tokenizer = field(repr=False)
     header: Header = field(repr=False)
     backend: Backend
+    prefill_backend: Backend  # with the threads of -tb
     fallbacks: list[str]  # the operations that run through the reference
 
     @property
@@ -52,7 +53,7 @@ class Model:
 def load_model(header: Header, options: ModelOptions, kv_types: tuple[str, str] = ("f32", "f32")) -> Model:
     config = config_of(header)
     backend, fallbacks = choose_kernels(header, config, kv_types, choose_backend(options.threads))
-    source = Source(header, config, backend)
+    source = Source(header, config, backend, options.loading)
     params = ARCHITECTURES[config.architecture].load_params(source, options)
     source.finish(params)
-    return Model(config, params, Tokenizer(header), header, backend, fallbacks)
+    return Model(config, params, Tokenizer(header), header, backend, backend.with_threads(options.threads_batch), fallbacks)

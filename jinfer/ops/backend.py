@@ -4,7 +4,7 @@ import functools
 import logging
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -38,6 +38,9 @@ class Backend:
     def has_kernels(self, *formats: Format) -> bool:
         return self.native and all(cpu.has_format(format.id) for format in formats)
 
+    def with_threads(self, threads: int) -> "Backend":
+        return replace(self, threads=min(threads, _usable_processors())) if threads > 0 else self
+
     def kernel(self, name: str) -> Callable[..., Sequence[Any]]:
         """`cpu.call`, given all before its inputs."""
         return functools.partial(cpu.call, name, self.kernels, self.threads)
@@ -49,11 +52,15 @@ class Backend:
         )
 
 
+def _usable_processors() -> int:
+    """Threads beyond these could only take turns."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def choose_backend(threads: int = -1) -> Backend:
     """The fastest kernels for JAX's default device, unless JINFER_KERNELS names others."""
     device, wanted = jax.local_devices()[0], os.environ.get("JINFER_KERNELS")
-    # Threads beyond the processors that we may use could only take turns.
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    usable = _usable_processors()
     threads = min(usable, threads if threads > 0 else psutil.cpu_count(logical=False) or usable)
     if wanted == REFERENCE:
         return Backend(REFERENCE, threads)

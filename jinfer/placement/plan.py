@@ -39,6 +39,18 @@ class Plan:
     page_bytes: int
     state_bytes: int
     cache_ram_bytes: int
+    unified: bool
+    lag: int  # steps that are dispatched before the one ahead of them is read
+
+    @property
+    def request_context(self) -> int:
+        """The most tokens of one request, with its reply."""
+        return self.context if self.unified else self.context // self.parallel
+
+    @property
+    def state_slots(self) -> int:
+        """Those of the sequences, then the snapshots, then a spare one for a step that runs past the end of a reply."""
+        return self.parallel + self.snapshots + self.lag
 
     @property
     def pages(self) -> int:
@@ -49,7 +61,7 @@ class Plan:
         """All but the weights that the device holds."""
         return {
             "keys and values": self.pages * self.page_bytes,
-            "recurrent state": self.parallel * self.state_bytes,
+            "recurrent state": (self.parallel + self.lag) * self.state_bytes,
             "snapshots": (self.snapshots + bool(self.snapshots)) * self.state_bytes,  # and one on the move
             "working memory": _working_bytes(self),
             "displaced prompts": self.cache_ram_bytes if self.device.is_host else 0,
@@ -73,7 +85,7 @@ class Plan:
         return found
 
     def cache_shapes(self) -> Cache:
-        return cache_shapes(self.config, self.pages, self.parallel + self.snapshots, self.kv_types)
+        return cache_shapes(self.config, self.pages, self.state_slots, self.kv_types)
 
 
 def make_plan(header: Header, device: Device, options: EngineOptions) -> Plan:
@@ -85,7 +97,7 @@ def make_plan(header: Header, device: Device, options: EngineOptions) -> Plan:
         device=device,
         context=min(trained, options.fit_ctx) if options.ctx_size is None else options.ctx_size or trained,
         parallel=options.parallel,
-        step_tokens=options.ubatch_size,
+        step_tokens=min(options.ubatch_size, options.batch_size or options.ubatch_size),
         kv_types=types,
         snapshots=0,
         snapshot_step=options.checkpoint_min_step,
@@ -93,6 +105,8 @@ def make_plan(header: Header, device: Device, options: EngineOptions) -> Plan:
         page_bytes=_bytes(one.pools),
         state_bytes=_bytes(one.states),
         cache_ram_bytes=max(0, options.cache_ram or 0) * MIB,
+        unified=options.kv_unified,
+        lag=int(not device.is_host),
     )
 
     margin = min(DEFAULT_MARGIN, device.free_bytes // 4) if options.fit_target is None else options.fit_target * MIB
@@ -144,7 +158,7 @@ def _working_bytes(plan: Plan) -> int:
     widths += [3 * c.delta.channels] if c.delta else []
     widths += [c.experts.used * 2 * (c.width + c.experts.width) + c.experts.count] if c.experts else []
     activations = plan.step_tokens * (4 * c.width + 2 * max(widths))
-    sampling = (LOGIT_ROWS + 5 * plan.parallel) * c.vocab_size + 2 * plan.parallel * plan.context
+    sampling = (LOGIT_ROWS + 5 * plan.parallel) * c.vocab_size + 4 * plan.parallel * plan.context
     scratch = 0
     if target := plan.device.target:  # attention's parts, and without tensor cores one matrix in F16
         scratch = plan.parallel * target.attention_warps * 8 * (c.head_size + 2)

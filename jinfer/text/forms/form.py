@@ -1,0 +1,74 @@
+"""What every form of tool call provides."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from jinfer.errors import RequestError
+from jinfer.text import lark
+from jinfer.text.calls import CallLog
+from jinfer.text.scanner import Reading, Scanner
+from jinfer.text.schemas import standalone, without_patterns
+from jinfer.text.tools import Tool, Toolbox
+
+MAX_UNFOLDED_BYTES = 1 << 24
+
+OPEN, CLOSE = "<tool_call>", "</tool_call>"
+Messages = list[dict[str, Any]]
+
+
+class Form(ABC):
+    tag: str | None = OPEN  # starts a call anywhere in an answer; without one, a call is the whole answer
+
+    def present(self, messages: Messages, tools: list[Any]) -> tuple[Messages, list[Any]]:
+        """The conversation and the tools that the template should get."""
+        return messages, tools
+
+    @abstractmethod
+    def heads(self, name: str) -> list[str]:
+        """The ways in which a call starts, up to the end of the tool's name. Thinking needs all that to end."""
+
+    @abstractmethod
+    def read(self, scanner: Scanner, tools: Mapping[str, Tool], log: CallLog) -> Reading[bool]:
+        """Reads the calls that start at the scanner. If none does, it reads nothing and gives False."""
+
+    @abstractmethod
+    def rules(self, toolbox: Toolbox) -> Iterator[str]:
+        """The grammar of a reply's calls, as the rule `calls`."""
+
+
+class ValueRules:
+    """The rules for the arguments' values. Those that are alike share one, which keeps a large toolbox's grammar small.
+
+    `write` gives a rule's body from its name, a tool, and a part of that tool's schema. An empty body is no rule.
+    """
+
+    def __init__(self, write: Callable[[str, Tool, Any], str]) -> None:
+        self.rules: list[str] = []
+        self._write, self._size = write, 0
+        self._names: dict[str, str] = {}
+
+    def name(self, tool: Tool, schema: Any, fallback: Any) -> str:
+        key = json.dumps([standalone(schema, tool.schema), tool.strict])
+        self._size += len(key)
+        if self._size > MAX_UNFOLDED_BYTES:
+            raise RequestError(
+                f"with references written out, the tools are over the limit of {MAX_UNFOLDED_BYTES:,} bytes"
+            )
+        if key not in self._names:
+            name = f"v{len(self._names)}"
+            body = self._enforceable(name, tool, [schema, without_patterns(schema), fallback])
+            self._names[key] = name if body else ""
+            self.rules += [f"{name}: {body}"] if body else []
+        return self._names[key]
+
+    def _enforceable(self, name: str, tool: Tool, schemas: list[Any]) -> str:
+        """From the first schema that compiles: one tool with a look-ahead in a pattern must not stop an agent."""
+        for schema in schemas:
+            body = self._write(name, tool, schema)
+            if not body or not (fault := lark.fault(lark.compile_rules(f"start: {body}"), exact=tool.strict)):
+                break
+            if tool.strict:
+                raise RequestError(f"the schema of the strict tool {tool.name!r} cannot be enforced: {fault}")
+        return body
