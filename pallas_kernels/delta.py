@@ -41,10 +41,14 @@ def delta_net(
     """`inputs` are mixed [T, channels], gate [T, heads * size], beta and alpha [T, heads]. `states` are windows
     [slots, taps - 1, channels] and matrices [slots, heads, size, size]. `spans` [S, 4] has each sequence's first row,
     count, position and slot, and `places` [T, 2] each row's sequence and position, or -1.
+
+    Spans whose results are not wanted may share a slot. Only the first of them runs.
     """
     (mixed, gate, beta, alpha), (windows, matrices) = inputs, states
     rows, (taps, channels), (_, heads, size, _) = len(mixed), rule.convolution.shape, matrices.shape
     key_heads, all_heads = rule.key_heads, channels // size
+    repeats = jnp.tril((spans[:, 3:] == spans[:, 3]) & (spans[:, 1] > 0), -1).any(axis=1)
+    spans, places = jnp.where(repeats[:, None], 0, spans), jnp.where(repeats[places[:, :1]], jnp.array([0, -1]), places)
 
     def for_each_head(places: Ref, spans: Ref, body: Any) -> None:
         """A warp has one head of one row, and a lane every 32nd of its channels."""

@@ -41,12 +41,8 @@ def captured_output() -> Iterator[Callable[[], str]]:
 
 def inspect_kernels(output: str, architecture: str) -> Result:
     """`output` has each kernel's shared memory, its PTX, and the report of ptxas."""
-    codes = re.findall(
-        r"^\.target (\w+?)a?$.*?\.entry (\w+)_mosaic_gpu_kernel(.*?)^}", output, re.DOTALL | re.MULTILINE
-    )
-    reports = re.findall(
-        r"properties for (\w+)_mosaic_gpu_kernel\s+(\d+) bytes stack.*\n.*Used (\d+) registers", output
-    )
+    codes = re.findall(r"(?ms)^\.target (\w+?)a?$.*?\.entry (\w+)_mosaic_gpu_kernel(.*?)^}", output)
+    reports = re.findall(r"for (\w+)_mosaic_gpu_kernel\s+(\d+) bytes stack.*\n.*Used (\d+) registers", output)
     shared = max(map(int, re.findall(r"smem_scratch_bytes=(\d+)", output)))
     require(len(codes) == len(reports) > 0, f"there is PTX for {len(codes)} kernels, and a report for {len(reports)}")
     require(shared < CARDS[architecture].shared_kib << 10, f"a kernel needs {shared} bytes of shared memory")

@@ -101,7 +101,8 @@ def compile_step(compile: Callable[..., Any], backend: Backend, kind: str, mix: 
     limit = min(map(_bytes, jax.tree.leaves(cache.pools))) if prefill else 1024 * config.width
     require(largest < limit, f"XLA makes or copies an array of {largest:,} bytes")
     temporaries = memory.temp_size_in_bytes / MIB
-    require(prefill or temporaries < 32, f"the temporaries take {temporaries:.0f} MiB")
+    others = memory.temp_size_in_bytes - 4 * plan.parallel * backend.target.attention_warps * 6 * (256 + 2)
+    require(prefill or others < 1024 * config.width // 4, f"temporaries but attention's take {others:,} bytes")
     return {
         "temporaries MiB": temporaries,
         "largest XLA array MiB": largest / MIB,

@@ -1,5 +1,6 @@
 """The engine: one thread that owns the pools and runs step after step."""
 
+import contextlib
 import dataclasses
 import gc
 import itertools
@@ -8,6 +9,8 @@ import queue
 import secrets
 import threading
 from collections.abc import Callable
+
+import jax
 
 from jinfer.cache.landmarks import landmarks
 from jinfer.engine.breakers import Breakers, Spellings
@@ -20,6 +23,7 @@ from jinfer.engine.steps import Steps
 from jinfer.errors import ContextError, JinferError, RequestError
 from jinfer.models.model import Model
 from jinfer.options.sampling import Sampling
+from jinfer.placement.cuda import give_back
 from jinfer.placement.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -115,3 +119,8 @@ class Engine:
         self._inbox.stop(reason)
         del self._steps
         gc.collect()  # the prefix tree has cycles, and it holds the pools
+        if not self.plan.device.is_host:
+            for array in jax.tree.leaves(self.model.params):
+                array.delete()
+            with contextlib.suppress(JinferError):  # a device that has failed has nothing to give
+                give_back(jax.local_devices()[0])

@@ -56,4 +56,6 @@ def load_model(header: Header, options: ModelOptions, kv_types: tuple[str, str] 
     source = Source(header, config, backend, options.loading)
     params = ARCHITECTURES[config.architecture].load_params(source, options)
     source.finish(params)
-    return Model(config, params, Tokenizer(header), header, backend, backend.with_threads(options.threads_batch), fallbacks)
+    return Model(
+        config, params, Tokenizer(header), header, backend, backend.with_threads(options.threads_batch), fallbacks
+    )

@@ -48,7 +48,8 @@ def interpret(
     def run(inputs: Sequence[Any], given: Sequence[Any]) -> list[np.ndarray]:
         starts = [undefined(shape) if x is None else np.asarray(x) for x, shape in zip(given, shapes, strict=True)]
         results = [Buffer(start, writable=True) for start in starts]
-        machine = _Machine(blocks, [Buffer(undefined(shape), True, copies=blocks) for shape in scratch])
+        threads = np.arange(blocks * THREADS, dtype=np.int32)
+        machine = _Machine(threads, [Buffer(undefined(shape), True, copies=blocks) for shape in scratch])
         buffers = [*(Buffer(np.asarray(x), writable=False) for x in inputs), *results, *machine.shared]
         try:
             with np.errstate(all="ignore"):
@@ -64,8 +65,8 @@ def interpret(
 class _Machine:
     """A value is an array with an element for each thread. Only the threads that are `active` have any effect."""
 
-    def __init__(self, blocks: int, shared: list[Buffer]) -> None:
-        self.shared, self._threads = shared, np.arange(blocks * THREADS, dtype=np.int32)
+    def __init__(self, threads: np.ndarray, shared: list[Buffer]) -> None:
+        self.shared, self._threads = shared, threads
 
     def run(self, jaxpr: Jaxpr, arguments: Sequence[Any], active: np.ndarray) -> list[Any]:
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], arguments, strict=True))
@@ -105,9 +106,15 @@ class _Machine:
         raise NotImplementedError(f"the interpreter does not know {name}")
 
     def _run_some(self, jaxpr: Jaxpr, arguments: list[Any], active: np.ndarray, others: list[Any]) -> list[Any]:
-        if not active.any():
+        """In a machine of only those blocks that take part. The other threads keep their values in `others`."""
+        if not (kept := active.reshape(-1, THREADS).any(axis=1).repeat(THREADS)).any():
             return others
-        return [np.where(active, *both) for both in zip(self.run(jaxpr, arguments, active), others, strict=True)]
+        arguments = [x[kept] if np.ndim(x) else x for x in arguments]
+        results = [np.broadcast_to(x, active.shape).copy() for x in others]
+        found = _Machine(self._threads[kept], self.shared).run(jaxpr, arguments, active[kept])
+        for result, new in zip(results, found, strict=True):
+            result[kept] = np.where(active[kept], new, result[kept])
+        return results
 
     def _execute(self, instruction: Any, operands: list[Any], active: np.ndarray) -> Sequence[Any]:
         if instruction in (THREAD, BLOCK):
@@ -120,7 +127,7 @@ class _Machine:
                 raise KernelFault(f"divergence: only some threads reach {instruction.ptx}")
         if instruction is BARRIER:
             for buffer in self.shared:
-                buffer.synchronise(active[::THREADS])
+                buffer.synchronise(self._threads[active][::THREADS] // THREADS)
             return []
         results = instruction.meaning(*(np.broadcast_to(x, active.shape) for x in operands))
         return [results] if len(instruction.results) == 1 else results

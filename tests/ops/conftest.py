@@ -1,15 +1,20 @@
 import pytest
 
-from jinfer.ops.backend import Backend
 from tests import levels
 
 
 @pytest.fixture(params=levels.NATIVE)
 def native(request):
     """Each instruction set that this processor has."""
-    return Backend(request.param, threads=2)
+    return levels.backend_named(request.param)
+
+
+@pytest.fixture(params=levels.EXACT)
+def exact(request):
+    """The kernels on which a row's bits do not depend on its batch."""
+    return levels.backend_named(request.param)
 
 
 @pytest.fixture(params=levels.ALL)
 def backend(request):
-    return Backend(request.param, threads=2)
+    return levels.backend_named(request.param)

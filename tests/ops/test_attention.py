@@ -20,6 +20,10 @@ def step(q, k, v, norms, rope, pool, batch, gated):
     return attend(q, k, v, norms, rotation_of(rope, batch), pool, batch, gated)
 
 
+def on_tensor_cores(backend):
+    return backend.target and backend.target.tensor_cores
+
+
 def stored(x, type):
     """What is left of `x` in a cache of this type, by the `gguf` package."""
     type = gguf.GGMLQuantizationType[type.upper()]
@@ -101,6 +105,8 @@ class Case:
         {"types": ("bf16", "f16"), "gated": True},
         {"types": ("q8_0", "q4_0"), "size": 96, "heads": 4},
         {"types": ("q4_0", "q8_0"), "size": 256, "gated": True},
+        {"types": ("q8_0", "q8_0"), "size": 128, "heads": 12, "kv_heads": 1},
+        {"types": ("q4_0", "q4_0")},
     ],
     ids=str,
 )
@@ -108,13 +114,21 @@ def test_prefill_and_decode_side_by_side(backend, shape):
     case = Case((70, 34, 1), **shape)
     # A key that lies between two 16-bit numbers may round either way.
     tolerance = 1e-2 if "bf16" in case.types else 1e-3 if "f16" in case.types else 2e-5
-    for sequence, out in enumerate(case.run(backend, [(31, 0, 0), (1, 33, 0), (38, 1, 1)])):
-        np.testing.assert_allclose(out, case.expected(sequence), atol=tolerance)
+    in_prefill = 6e-2 if "bf16" in case.types else 1e-2  # where tensor cores round queries and weights to 16 bits
+    outs = case.run(backend, [(31, 0, 0), (1, 32, 0), (37, 1, 0), (1, 1, 1)])
+    for sequence, out in enumerate(outs):
+        expected = case.expected(sequence)
+        np.testing.assert_allclose(out, expected, atol=in_prefill if on_tensor_cores(backend) else tolerance)
+        np.testing.assert_allclose(out[-1], expected[-1], atol=tolerance)
 
 
 def test_a_context_of_several_segments(backend):
     case = Case((1100,), heads=2, kv_heads=1)
-    np.testing.assert_allclose(case.run(backend, [(500,), (520,), (9,), (70,), (1,)])[0], case.expected(0), atol=2e-5)
+    np.testing.assert_allclose(
+        case.run(backend, [(500,), (520,), (9,), (70,), (1,)])[0],
+        case.expected(0),
+        atol=1e-2 if on_tensor_cores(backend) else 2e-5,
+    )
 
 
 @pytest.mark.parametrize(("heads", "types"), [(2, ("f16", "f16")), (10, ("q8_0", "q4_0"))])
@@ -125,6 +139,16 @@ def test_the_bits_depend_on_neither_chunks_nor_neighbours_nor_threads(native, he
     for threads in (1, 2, 7):
         for ours, theirs in zip(case.run(dataclasses.replace(native, threads=threads), cuts), whole, strict=True):
             np.testing.assert_array_equal(ours, theirs)
+
+
+@pytest.mark.parametrize("types", [("f16", "f16"), ("q8_0", "q4_0")])
+def test_a_decoding_token_has_the_same_bits_in_any_company(exact, types):
+    if exact.target:  # so few warps that each has several pages
+        exact = dataclasses.replace(exact, target=dataclasses.replace(exact.target, attention_warps=6))
+    case = Case((260, 40), types=types)
+    alone = case.run(exact, [(257, 0), (1, 0), (1, 0), (1, 0), (0, 40)])[0]
+    np.testing.assert_array_equal(case.run(exact, [(257, 0), (1, 38), (1, 1), (1, 1)])[0], alone)
+    np.testing.assert_allclose(alone[-3:], case.expected(0)[-3:], atol=1e-3)
 
 
 @pytest.mark.parametrize("type", ["f16", "bf16"])

@@ -70,9 +70,18 @@ def test_two_sequences_in_chunks(backend, size):
         np.testing.assert_allclose(out, expected(rule, *sequence), rtol=1e-3, atol=1e-4)
 
 
-def test_steps_and_chunks_have_the_same_bits(native):
-    rule, inputs = make(48)
-    whole = run(dataclasses.replace(native, threads=1), rule, inputs, [(23, 0), (0, 9)])
+def test_steps_and_chunks_have_the_same_bits(exact):
+    rule, inputs = make(64 if exact.target else 48)
+    whole = run(dataclasses.replace(exact, threads=1), rule, inputs, [(23, 0), (0, 9)])
     for steps in ([(1, 1)] * 9 + [(1, 0)] * 14, [(2, 3), (3, 2), (18, 4)]):
-        for ours, theirs in zip(run(native, rule, inputs, steps), whole, strict=True):
+        for ours, theirs in zip(run(exact, rule, inputs, steps), whole, strict=True):
             np.testing.assert_array_equal(ours, theirs)
+
+
+def test_spans_that_share_a_slot_touch_no_other(backend):
+    rule, (inputs, _) = make(32)
+    states = States(np.ones((3, TAPS - 1, 320), "f4"), np.ones((3, HEADS, 32, 32), "f4"))
+    batches = [pack([Chunk([0], 5, [], slot) for slot in slots], 23, 3, 1, backend) for slots in ((0, 2, 2), (0,))]
+    (out, shared), (alone, own) = (jax.jit(delta_net)(*inputs, rule, states, batch) for batch in batches)
+    np.testing.assert_array_equal(out[0], alone[0])
+    np.testing.assert_array_equal(shared.matrices[:2], own.matrices[:2])

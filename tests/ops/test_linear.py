@@ -15,6 +15,7 @@ from jinfer.ops.matrix import NO_NORM, Dense, Matrix, Norm
 from jinfer.weights.decode import dequantize
 from jinfer.weights.formats import BY_NAME
 from tests.blocks import F16_SCALES, random_blocks, set_scales
+from tests.levels import placed
 
 QUANTIZED = [
     *("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_0", "Q1_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"),
@@ -53,13 +54,15 @@ def whole_bytes(tokens, columns):
     return (codes * rng.uniform(0.001, 0.02, (*codes.shape[:2], 1))).reshape(tokens, columns).astype(np.float32)
 
 
-def rows_of(count, backend):
-    return Rows(np.int32(count), backend)
+def rows_of(count, backend, decoding=None):
+    """On a GPU all rows decode, or only so many, of up to four."""
+    kinds = (np.int32(decoding), 4) if backend.target and decoding is not None else ()
+    return Rows(np.int32(count), backend, *kinds)
 
 
-def product(x, weight, backend, count=None):
-    count = len(x) if count is None else count
-    return np.asarray(jax.jit(project)(x, NO_NORM, [Dense(weight)], rows_of(count, backend))[0])[:count]
+def product(x, weight, backend, count=None, decoding=None):
+    count, layers = len(x) if count is None else count, placed([Dense(weight)], backend)
+    return np.asarray(jax.jit(project)(x, NO_NORM, layers, rows_of(count, backend, decoding))[0])[:count]
 
 
 def assert_close(actual, expected, share):
@@ -76,20 +79,25 @@ def test_product(backend, name):
     x = whole_bytes(TOKENS, COLUMNS)
     for count in (1, 19):
         assert_close(product(x, weight, backend, count), x[:count] @ values.T, 5e-6)
+    if backend.target:
+        beside = product(x, weight, backend, decoding=3)
+        assert_close(beside, x @ values.T, 1e-3)  # a prefill multiplies in F16
+        np.testing.assert_array_equal(beside[:3], product(x, weight, backend, 3))
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_a_row_has_the_same_bits_in_every_tile_and_on_every_thread(native, name):
+def test_a_row_has_the_same_bits_in_every_tile_and_on_every_thread(exact, name):
     weight, _ = matrix(name, ROWS, COLUMNS, offset=OFFSET)
-    x = normal(100, COLUMNS)  # enough for whole rows to be unpacked; fewer take bands, and the fewest neither
-    together = product(x, weight, native)
-    for count in range(1, 20):
-        np.testing.assert_array_equal(product(np.roll(x, -7, 0), weight, native, count), together[7 : 7 + count])
-    np.testing.assert_array_equal(product(x, weight, dataclasses.replace(native, threads=46)), together)
+    # On the CPU, 100 are enough for whole rows to be unpacked; fewer take bands, and the fewest neither.
+    x, counts = (normal(TOKENS, COLUMNS), (1, 6)) if exact.target else (normal(100, COLUMNS), range(1, 20))
+    together = product(x, weight, exact)
+    for count in counts:
+        np.testing.assert_array_equal(product(np.roll(x, -7, 0), weight, exact, count), together[7 : 7 + count])
+    np.testing.assert_array_equal(product(x, weight, dataclasses.replace(exact, threads=46)), together)
 
 
 @pytest.mark.parametrize("name", QUANTIZED)
-def test_the_largest_codes_do_not_saturate(native, name):
+def test_the_largest_codes_do_not_saturate(exact, name):
     """Row n has the byte n everywhere but in its scales."""
     format = BY_NAME[name]
     blocks = np.arange(ROWS).astype(np.uint8).repeat(format.size(COLUMNS)).reshape(-1, format.block_bytes)
@@ -101,7 +109,7 @@ def test_the_largest_codes_do_not_saturate(native, name):
     weight, values = holding(name, blocks.reshape(ROWS, -1), COLUMNS, OFFSET)
     x = np.resize(np.float32([1, -1]), (TOKENS, 1)).repeat(COLUMNS, axis=1)
     for count in (2, 19):
-        assert_close(product(x, weight, native, count), x[:count] @ values.T, 1e-5)
+        assert_close(product(x, weight, exact, count), x[:count] @ values.T, 1e-5)
 
 
 @pytest.mark.parametrize("name", ["F32", "F16", "BF16"])
@@ -110,18 +118,24 @@ def test_floats_of_any_width(backend, name):
     x = normal(14, 45)
     for count in (2, 14):
         assert_close(product(x, weight, backend, count), x[:count] @ values.T, 5e-6)
-    np.testing.assert_array_equal(jax.jit(embed)(weight, np.int32([4, 0]), rows_of(2, backend)), values[[4, 0]])
+    np.testing.assert_array_equal(
+        jax.jit(embed)(placed(weight, backend), np.int32([4, 0]), rows_of(2, backend)), values[[4, 0]]
+    )
 
 
 @pytest.mark.parametrize("tokens", [2, 15])
 @pytest.mark.parametrize("names", [("F32", "F16", "F32"), ("Q4_K", "Q6_K", "Q8_0"), ("Q4_0", "Q4_0", "TQ2_0")])
 def test_norms_biases_gates_and_residuals_with_mixed_formats(backend, names, tokens):
-    x, norm, rows = 3 * normal(tokens, 256), Norm(normal(256, seed=3), 1e-5), rows_of(tokens, backend)
+    x, norm, rows = (
+        3 * normal(tokens, 256),
+        Norm(normal(256, seed=3), 1e-5),
+        rows_of(tokens, backend, None if tokens < 4 else 1),
+    )
     normed = x / np.sqrt((x.astype(np.float64) ** 2).mean(-1, keepdims=True) + 1e-5) * norm.weight
     pairs = [matrix(name, size, 256, seed) for seed, (name, size) in enumerate(zip(names, (70, 70, 33), strict=True))]
     layers = [Dense(weight, normal(weight.shape[0], seed=seed)) for seed, (weight, _) in enumerate(pairs)]
     a, b, c = (normed @ values.T + layer.bias for (_, values), layer in zip(pairs, layers, strict=True))
-    share = 1e-5 if names[0] == "F32" else 0.03
+    share, layers = 0.03 if names[0] != "F32" else 1e-3 if backend.target else 1e-5, placed(layers, backend)
 
     for actual, expected in zip(jax.jit(project)(x, norm, layers, rows), (a, b, c), strict=True):
         assert_close(actual, expected, share)
@@ -134,14 +148,21 @@ def test_norms_biases_gates_and_residuals_with_mixed_formats(backend, names, tok
 def test_a_nan_reaches_its_own_row_and_no_other(backend, name):
     x = normal(9, 64)
     x[3, 40] = np.nan
-    broken = np.isnan(product(x, matrix(name, 20, 64)[0], backend))
-    assert broken[3].all() and broken.sum() == 20
+    for decoding in (None, 0):
+        broken = np.isnan(product(x, matrix(name, 20, 64)[0], backend, decoding=decoding))
+        assert broken[3].all() and broken.sum() == 20
+
+
+@pytest.mark.parametrize("size", [1e-12, 1e12])
+def test_inputs_beyond_the_range_of_f16(backend, size):
+    (weight, values), x = matrix("Q8_0", 20, 320), size * whole_bytes(70, 320)
+    assert_close(product(x, weight, backend, decoding=1), x @ values.T, 1e-3)
 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_embed(backend, name):
     table, values = matrix(name, 11, 512, offset=32)
-    rows = np.asarray(jax.jit(embed)(table, np.int32([10, 0, 3, 11, -1]), rows_of(5, backend)))
+    rows = np.asarray(jax.jit(embed)(placed(table, backend), np.int32([10, 0, 3, 11, -1]), rows_of(5, backend)))
     assert_close(rows[:3], values[[10, 0, 3]], 1e-6)
     assert np.isnan(rows[3:]).all()
 

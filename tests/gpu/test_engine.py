@@ -1,0 +1,142 @@
+"""Whole models on the interpreted kernels, and the check that comes before their first use."""
+
+import dataclasses
+import logging
+import os
+import sys
+import time
+
+import numpy as np
+import pytest
+
+import jinfer
+from benchmarks.gpu import whole
+from jinfer.engine import loading
+from jinfer.models import model
+from jinfer.ops import self_check, trials
+from jinfer.ops.gpu.catalogue import Kernel
+from jinfer.ops.gpu.isolation import run_apart
+from jinfer.placement.devices import Device
+from pallas_kernels.threads import arithmetic
+from tests import levels
+
+AMPERE = levels.backend_named("ampere")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JINFER_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.mark.parametrize("card", levels.TARGETS)
+def test_a_hybrid_moe_matches_the_reference(card, tmp_path, monkeypatch, caplog):
+    """The engine takes the CPU for a card, so each step is dispatched before the last is read."""
+    backend, choose = levels.backend_named(card), model.choose_backend
+    monkeypatch.setattr(loading, "default_device", lambda: Device(card, False, 1 << 32, 1 << 32, backend.target))
+    monkeypatch.setattr(model, "choose_backend", lambda n: backend if (found := choose(n)).target else found)
+    if card == "turing":  # whose kernels are some of the others
+        monkeypatch.setattr("jinfer.models.kernels.prove", lambda kernels, _: frozenset(kernels))
+    with caplog.at_level(logging.INFO, "jinfer"):
+        assert "error" not in whole.check_tiny(tmp_path, "qwen35moe")
+    prefill = "the tensor-core kernel" if card == "ampere" else "XLA's matmul on unpacked weights"
+    assert f"matmul Q8_0: the few-row Pallas kernel for decoding, and {prefill} for prefill" in caplog.messages
+    for operation in ("matmul F32", "attention 64 2 f16 f16", "delta-net 32 4", "experts"):
+        assert any(line.startswith(f"{operation}: ") and "Pallas" in line for line in caplog.messages)
+
+
+def test_closing_frees_the_weights(tmp_path, monkeypatch):
+    monkeypatch.setenv("JINFER_KERNELS", "reference")
+    monkeypatch.setattr(loading, "default_device", lambda: Device("card", False, 1 << 32, 1 << 32))
+    with jinfer.LLM(whole.tiny_model(tmp_path, "llama"), ctx_size=64) as llm:
+        weights = llm._engine.model.params.embedding.data
+        assert not weights.is_deleted()
+    assert weights.is_deleted()
+
+
+def in_children(monkeypatch, folder, code):
+    (folder / "sitecustomize.py").write_text(code)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(folder), *sys.path]))
+
+
+def test_kernels_that_are_wrong_or_abort_are_replaced_by_the_reference(tmp_path, monkeypatch, caplog):
+    code = """
+import os
+from jinfer.ops.gpu import attention
+from pallas_kernels import matmul_few
+matmul_few.dot_bytes = lambda a, b, c: c
+attention.attend_tensor = lambda *_: os.abort()
+"""
+    in_children(monkeypatch, tmp_path, code)
+    monkeypatch.setenv("JINFER_CACHE", str(tmp_path / "cache"))
+    # In this process the broken kernels would fail the test, if they were used.
+    monkeypatch.setattr("jinfer.ops.gpu.products.matmul_few", None)
+    monkeypatch.setattr("jinfer.ops.gpu.attention.attend_tensor", None)
+    path, prompt = whole.tiny_model(tmp_path, "qwen3"), list(range(40))
+    loaded = jinfer.load(path)
+    assert loaded.fallbacks == ["matmul Q8_0"]
+    assert "the kernel 'matmul Q8_0' failed its check and is not used: a row is" in caplog.text
+    assert "'tensor-core attention 64 2 f32 f32' failed its check and is not used: its process ended" in caplog.text
+    assert "plain-JAX reference, which is slow: matmul Q8_0" in caplog.text
+    monkeypatch.setenv("JINFER_KERNELS", "reference")
+    reference = jinfer.load(path)
+    np.testing.assert_allclose(
+        loaded.apply(loaded.params, prompt), reference.apply(reference.params, prompt), atol=1e-4
+    )
+
+
+def test_a_pass_is_remembered_for_one_card_and_version(monkeypatch):
+    asked = []
+
+    def run(module, names, *_):
+        asked.extend(names)
+        return [(name, {"error": "out of memory"} if "Q5_0" in name else {}) for name in names]
+
+    monkeypatch.setattr(self_check, "run_apart", run)
+    good, bad = kernels = [Kernel.named("tensor-core matmul Q4_1"), Kernel.named("matmul Q5_0")]
+    assert self_check.prove(kernels, AMPERE) == self_check.prove(kernels, AMPERE) == {good}
+    assert asked == [str(good), str(bad), str(bad)]
+    monkeypatch.setattr("jax.__version__", "99")
+    self_check.prove([good], AMPERE)
+    assert asked[3:] == [str(good)]
+
+
+@pytest.mark.parametrize(
+    ("name", "module", "function"),
+    [
+        ("tensor-core matmul Q5_1", "matmul_tensor", "fma_pairs"),
+        ("attention 64 1 f16 q4_0", "attention.few", "fma"),
+        ("tensor-core attention 64 5 bf16 q8_0", "attention.tensor", "fma"),
+        ("delta-net 32 2", "delta", "fma"),
+    ],
+)
+def test_a_trial_sees_one_wrong_instruction(name, module, function, monkeypatch):
+    right = getattr(arithmetic, function)
+    monkeypatch.setattr(f"pallas_kernels.{module}.{function}", lambda a, b, c: right(a, c, b))
+    # No other test has these tiles, so that none shares a traced kernel with this one.
+    backend = dataclasses.replace(AMPERE, target=dataclasses.replace(AMPERE.target, attention_warps=8))
+    assert "away from the reference" in trials.compare(Kernel.named(name), backend)["error"]
+
+
+def test_tasks_go_on_past_every_kind_of_failure(tmp_path):
+    code = """
+import os, sys, time
+from jinfer.ops.gpu.isolation import serve
+def abort():
+    print("LLVM ERROR: Cannot select", file=sys.stderr, flush=True)
+    os._exit(134)
+tasks = {"good": lambda: print("noise", end="") or {"n": 1}, "raises": lambda: 1 / 0, "aborts": abort}
+serve(lambda name: tasks.get(name, lambda: time.sleep(600))())
+"""
+    (tmp_path / "tasks.py").write_text(code)
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    names = ["raises", "good", "aborts", "hangs", "good"]
+    assert [result for _, result in run_apart("tasks", names, 8, environment)] == [
+        {"error": "ZeroDivisionError: division by zero"},
+        {"n": 1},
+        {"error": "its process ended with status 134: LLVM ERROR: Cannot select"},
+        {"error": "it took over 8 s"},
+        {"n": 1},
+    ]
+    assert "no time left" in dict(run_apart("tasks", ["good"], 8, environment, time.monotonic()))["good"]["error"]

@@ -1,0 +1,93 @@
+"""The interpreter must see what it claims to, and its instructions must mean what the hardware's do."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental.mosaic import gpu as mgpu
+
+from pallas_kernels.target import Target
+from pallas_kernels.threads.arithmetic import mma
+from pallas_kernels.threads.control import block, loop, swap, thread, when
+from pallas_kernels.threads.launch import launch
+from pallas_kernels.threads.memory import barrier, load, load_floats, store
+
+NUMBERS = np.arange(256, dtype=np.int32)
+
+
+def run(body):
+    out = jax.ShapeDtypeStruct((256,), np.int32)
+    return np.asarray(launch(body, 2, [NUMBERS], [out], Target(interpret=True), shared=128)[0])
+
+
+def own():
+    return block() * 128 + thread()
+
+
+def reverse(x, out, shared, wait=barrier):
+    store(shared, thread(), load(x, own()))
+    wait()
+    store(out, own(), load(shared, 127 - thread()))
+
+
+def test_a_barrier_orders_shared_memory():
+    np.testing.assert_array_equal(run(reverse), NUMBERS.reshape(2, -1)[:, ::-1].ravel())
+
+
+def test_each_thread_runs_its_own_loop():
+    def triangle(x, out, shared):
+        store(out, own(), [loop(0, own() & 7, 1, lambda i, total: total + i, np.int32(0))])
+
+    np.testing.assert_array_equal(run(triangle), NUMBERS % 8 * (NUMBERS % 8 - 1) // 2)
+
+
+def overwrite_too_early(x, out, shared):
+    reverse(x, out, shared)
+    store(shared, thread(), [thread()])
+
+
+FAULTS = [
+    ("reads what another writes", lambda *refs: reverse(*refs, wait=lambda: None)),
+    ("writes what another reads", overwrite_too_early),
+    ("writes what another writes", lambda x, out, _: store(out, thread(), [block()])),
+    ("reads what another writes", lambda x, out, _: (store(out, own(), [own()]), barrier(), load(out, own() ^ 128))),
+    ("out of bounds", lambda x, out, _: store(out, own(), load(x, own() + 1))),
+    ("out of bounds", lambda x, out, _: store(out, own(), load(x, own() - 1))),
+    ("out of bounds", lambda x, out, shared: store(shared, own(), [own()])),
+    ("writes to an input", lambda x, out, _: store(x, own(), [own()])),
+    ("divergence", lambda *_: when(thread() < 64)(barrier)),
+    ("divergence", lambda x, out, _: when(thread() < 48)(lambda: store(out, own(), [swap(own(), 1)]))),
+]
+
+
+@pytest.mark.parametrize(("complaint", "body"), FAULTS)
+def test_faults_are_found(complaint, body):
+    def faulty(*refs):
+        body(*refs)
+
+    with pytest.raises(Exception, match=f"faulty: .*{complaint}"):
+        run(faulty)
+
+
+def registers_of(array, layout):
+    """[thread, what it holds], by Mosaic's own description of a layout."""
+    tiled = np.zeros(layout.tiling.tile_shape(array.shape), array.dtype)
+    for index in np.ndindex(array.shape):
+        tiled[layout.tiling.tile_indices(index)] = array[index]
+    warps = [axis for axis in layout.warp_dims if isinstance(axis, int)]
+    ordered = np.moveaxis(tiled, [*warps, *layout.lane_dims], range(len(warps) + len(layout.lane_dims)))
+    return np.tile(ordered.reshape(128 if warps else 32, -1), (1 if warps else 4, 1))
+
+
+def test_mma_spreads_its_operands_as_mosaic_does():
+    rng, layouts = np.random.default_rng(0), mgpu.MMALayouts(jnp.float16)
+    a, b, c = (
+        rng.integers(-9, 9, shape).astype(t) for shape, t in [((64, 16), "f2"), ((16, 8), "f2"), ((64, 8), "f4")]
+    )
+
+    def multiply(a, b, c, out):
+        store(out, thread(), mma(load_floats(c, thread(), 4), load(a, thread(), 16), load(b, thread(), 8)))
+
+    inputs = [registers_of(a, layouts.lhs), registers_of(b, layouts.rhs), registers_of(c, layouts.acc)]
+    (out,) = launch(multiply, 1, inputs, [jax.ShapeDtypeStruct((128, 4), "f4")], Target(interpret=True))
+    np.testing.assert_array_equal(out, registers_of(c + a @ b, layouts.acc))
