@@ -1,5 +1,6 @@
 """Anthropic's messages."""
 
+import dataclasses
 import json
 import re
 from collections.abc import Iterable, Iterator
@@ -103,9 +104,10 @@ class Message(Blocks):
     def __init__(self, prompter: Prompter, body: Fields, model: str) -> None:
         super().__init__(prompter, body, model)
         body.refuse(n_probs=(0,))
-        fallback = DEFAULT_MAX_TOKENS if prompter.sampling.max_tokens < 0 else None
-        own = {"max_tokens": body.get("max_tokens", default=fallback), "stop": body.get("stop_sequences", list)}
-        self.ask(conversation(body), read_sampling(prompter, body, **own))
+        sampling = read_sampling(prompter, body, stop=body.get("stop_sequences", list))
+        if sampling.max_tokens < 0 and body.get("max_tokens") is None:
+            sampling = dataclasses.replace(sampling, max_tokens=DEFAULT_MAX_TOKENS)
+        self.ask(conversation(body), sampling)
         self._id, self._started = new_id("msg_"), False
 
     def progress(self, index: int, event: Prefilled) -> Iterable[Json]:

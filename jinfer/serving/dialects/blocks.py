@@ -5,10 +5,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
+from jinfer.engine.prompts import Prompter
 from jinfer.engine.reply import Delta
 from jinfer.options.sampling import Sampling
 from jinfer.serving.dialects.answer import Answer
-from jinfer.serving.dialects.fields import Json, encode
+from jinfer.serving.dialects.fields import Fields, Json, encode
 from jinfer.text.chat import Chat
 
 
@@ -27,12 +28,15 @@ class Block:
 class Blocks(Answer):
     """The hooks concern the last of `blocks`. The whole answer is made of the same blocks as the stream."""
 
-    blocks: list[Block]
+    def __init__(self, prompter: Prompter, body: Fields, model: str) -> None:
+        super().__init__(prompter, body, model)
+        body.refuse(n=(1,), n_cmpl=(1,))
+        self.blocks: list[Block] = []
 
     def ask(self, chat: Chat, sampling: Sampling) -> None:
         if (chat.reasoning_format or self.prompter.options.reasoning_format) == "deepseek-legacy":
             chat = dataclasses.replace(chat, reasoning_format="deepseek")  # a token cannot be in two blocks
-        self.builders, self.blocks = [self.prompter.chat(chat, sampling)], []
+        self.builders = [self.prompter.chat(chat, sampling)]
 
     def opened(self, block: Block) -> Iterable[Json]:
         raise NotImplementedError

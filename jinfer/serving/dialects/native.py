@@ -21,8 +21,9 @@ class NativeCompletion(Choices):
         super().__init__(prompter, body, model)
         body.refuse(response_fields=([],), image_data=([],))
         self._returns_tokens = body.get("return_tokens", bool, default=False)
+        sampling = read_sampling(prompter, body, logprobs=body.get("logprobs", int) or None)
         prompts, constraint = read_prompts(prompter.tokenizer, body), read_constraint(body)
-        choices = read_choices(body, read_sampling(prompter, body), len(prompts))
+        choices = read_choices(body, sampling, len(prompts))
         self.builders = [prompter.completion(prompt, each, constraint) for prompt in prompts for each in choices]
         self._predicted = [0] * len(self.builders)
         texts = [prompter.tokenizer.decode(prompt, special=True) for prompt in prompts]

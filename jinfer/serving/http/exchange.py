@@ -1,7 +1,6 @@
 """One POST: reading its body, working while the client waits, and sending the answer whole or as events."""
 
 import asyncio
-import contextlib
 from collections.abc import Callable, Coroutine
 from typing import Any
 
@@ -44,7 +43,7 @@ class Exchange(Response):
             if not isinstance(result, Answer):
                 await json_response(result)(scope, receive, send)
             elif result.streams:
-                await EventStream(result, send, self._patience).run(self._service.options.sse_ping_interval)
+                await EventStream(result, send).run(self._service.options.sse_ping_interval)
             else:
                 await result.run()
                 await json_response(await asyncio.to_thread(result.whole))(scope, receive, send)
@@ -66,8 +65,8 @@ class Exchange(Response):
 
 
 class EventStream:
-    def __init__(self, answer: Answer, send: Send, patience: int | None) -> None:
-        self._answer, self._send, self._patience = answer, send, patience
+    def __init__(self, answer: Answer, send: Send) -> None:
+        self._answer, self._send = answer, send
         self._clock = asyncio.get_running_loop().time
         self._last_write: float | None = None  # None until the headers have gone
 
@@ -76,16 +75,13 @@ class EventStream:
         try:
             await self._answer.run(self._emit)
             last = self._answer.ending
-        except TimeoutError:  # the client has stopped reading
-            return
         except Exception as error:
             if self._last_write is None:
                 raise
             last = self._answer.frame(self._answer.failure(describe(error)))
         finally:
             pings.cancel()
-        with contextlib.suppress(TimeoutError):
-            await self._write(last, more=False)
+        await self._write(last, more=False)
 
     async def _emit(self, events: list[Json]) -> None:
         if self._last_write is None:
@@ -96,14 +92,12 @@ class EventStream:
 
     async def _write(self, data: bytes, more: bool = True) -> None:
         self._last_write = self._clock()
-        async with asyncio.timeout(self._patience):
-            await self._send({"type": "http.response.body", "body": data, "more_body": more})
+        await self._send({"type": "http.response.body", "body": data, "more_body": more})
 
     async def _keep_alive(self, interval: int) -> None:
-        with contextlib.suppress(TimeoutError):
-            while interval > 0:
-                silence = self._clock() - (self._last_write or self._clock())
-                await (self._write(b":\n\n") if silence >= interval else asyncio.sleep(interval - silence))
+        while interval > 0:
+            silence = 0 if self._last_write is None else self._clock() - self._last_write
+            await (self._write(b":\n\n") if silence >= interval else asyncio.sleep(interval - silence))
 
 
 async def _unless_hung_up(work: Coroutine[Any, Any, None], receive: Receive) -> None:

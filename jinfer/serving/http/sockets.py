@@ -19,7 +19,7 @@ def listen(options: ServerOptions) -> Iterator[list[socket.socket]]:
         for host in dict.fromkeys(options.host):
             is_file = host.endswith(".sock")
             try:
-                sockets.append(stack.enter_context(_unix(Path(host)) if is_file else _tcp(host, port)))
+                sockets.append(stack.enter_context(_unix(Path(host)) if is_file else _tcp(host, port, options.timeout)))
             except (OSError, UnicodeError) as error:
                 number = getattr(error, "errno", None) or 0
                 cause = os.strerror(number) if number > 0 else error
@@ -35,10 +35,12 @@ def address(listener: socket.socket, scheme: str) -> str:
     return f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
 
 
-def _tcp(host: str, port: int) -> socket.socket:
+def _tcp(host: str, port: int, timeout: int) -> socket.socket:
     family, *_, where = min(socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM))  # IPv4 if it has both
     listener = socket.create_server(where, family=family, backlog=BACKLOG)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it, so no token waits
+    if timeout > 0 and hasattr(socket, "TCP_USER_TIMEOUT"):  # a client that stops reading, or vanishes, has hung up
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, min(1000 * timeout, 2**31 - 1))
     return listener
 
 

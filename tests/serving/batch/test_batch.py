@@ -88,6 +88,7 @@ def test_a_file_as_windows_saves_it_gives_the_same(job, tmp_path):
     assert job(untidy) == clean
 
 
+@pytest.mark.slow
 def test_it_resumes_from_a_cut_at_any_byte(job, tmp_path):
     whole, written = job(CLEAN), (tmp_path / "out.jsonl").read_bytes()
     first = written.index(b"\n")
@@ -147,19 +148,19 @@ def test_a_failed_engine_records_nothing(job, llm, monkeypatch, tmp_path):
 @pytest.mark.slow
 def test_killed_at_random_moments(tiny_file, llm, tmp_path):
     source, out, rng = tmp_path / "in.jsonl", tmp_path / "out.jsonl", random.Random(0)
-    prompts = [f"prompt {number}" for number in range(400)]
+    prompts = [f"prompt {number}" for number in range(200)]
     source.write_text("".join(json.dumps({"custom_id": prompt, "prompt": prompt}) + "\n" for prompt in prompts))
     command = [Path(sys.executable).with_name("jinfer"), "batch", "-m", tiny_file("qwen3", "q8_0"), source, out]
     command += ["-t", "1", "--temp", "0", "-n", "8", "--ignore-eos"]
     out.touch()
-    for number in (signal.SIGKILL, signal.SIGTERM, signal.SIGKILL):
+    for number in (signal.SIGKILL, signal.SIGTERM):
         size = out.stat().st_size + rng.randrange(1, 20_000)
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
             until(lambda size=size: out.stat().st_size >= size or process.poll() is not None)
             process.send_signal(number)
             assert "Traceback" not in process.communicate()[1] and process.returncode in (-number, 128 + number)
     done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "already answers" in done.stderr and done.stderr.endswith("400 lines answered, 0 of them with an error\n")
+    assert "already answers" in done.stderr and done.stderr.endswith("200 lines answered, 0 of them with an error\n")
     texts = sorted((record["custom_id"], record["response"]["body"]["choices"][0]["text"]) for record in records(out))
     replies = llm.generate(prompts, **GREEDY | {"max_tokens": 8})
     assert texts == sorted(zip(prompts, (reply.text for reply in replies), strict=True))

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import json
 import socket
+import sys
 import threading
 
 import httpx
@@ -24,6 +25,7 @@ class Stepper:
 
     def __init__(self, engine, monkeypatch):
         self.submitted, self.arrivals, self._free, self._passes = [], 0, False, threading.Semaphore(0)
+        self._engine = engine
         forward, submit = Runner.forward, engine.submit
 
         def held(*arguments):
@@ -43,7 +45,7 @@ class Stepper:
     def step(self):
         before = until(lambda: self.arrivals)
         self._passes.release()
-        until(lambda: self.arrivals > before)
+        until(lambda: self.arrivals > before or is_idle(self._engine))
 
     def free(self):
         self._free = True
@@ -138,10 +140,16 @@ def test_rendering_does_not_hold_up_other_requests(server, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_stalled_body_times_out(engine):
+def test_a_client_that_stalls_is_dropped(engine, stepper):
     with running(engine, timeout=1) as server:
         server.load()
-        assert read_all(send(server, "/tokenize", missing=5)).startswith(b"HTTP/1.1 408")
+        with submit(server, stepper, prompt="a", n_probs=100, stream=True, **ENDLESS) as reader:
+            reader.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+            for _ in range(40):  # more than the reader's buffer holds
+                stepper.step()
+            assert read_all(send(server, "/tokenize", missing=5)).startswith(b"HTTP/1.1 408")
+            if sys.platform == "linux":
+                until(lambda: stepper.submitted[0][0].cancelled)
 
 
 @pytest.mark.slow

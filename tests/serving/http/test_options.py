@@ -79,6 +79,14 @@ def test_a_sampler_that_jinfer_lacks_is_refused(server, path):
         assert response.status_code == 400 and name in response.text
 
 
+def test_a_message_has_a_default_length(server):
+    engine = server.script("")
+    server.post("/v1/messages", messages=HI)
+    server.load(engine, Sampling(max_tokens=9))
+    server.post("/v1/messages", messages=HI)
+    assert [request.sampling.max_tokens for request in engine.requests] == [4096, 9]
+
+
 def test_a_request_wins_over_a_flag_even_with_zero_and_null_does_not(server):
     server.load(engine := server.script(""), Sampling(min_p=0.5, top_k=7, max_tokens=9, stop=("x",)))
     server.post("/v1/chat/completions", messages=HI, min_p=0, top_k=None, max_completion_tokens=3.0, stop=[], unknown=1)

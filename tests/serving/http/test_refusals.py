@@ -68,6 +68,7 @@ def test_no_wrong_value_is_a_server_error(server, path):
         ("/completion", {"post_sampling_probs": True}, "post_sampling_probs"),
         ("/completion", {"prompt": ""}, "the prompt is empty"),
         ("/completion", {"grammar": "root ::= missing"}, "missing"),
+        ("/v1/responses", {"n": 2}, "n is not supported"),
         ("/v1/responses", {"previous_response_id": "resp_1"}, "nothing is stored"),
         ("/v1/responses", {"tools": [{"type": "web_search"}]}, "tools[0].type is 'web_search'"),
         ("/v1/messages", {"messages": user({"type": "image"})}, "content[0].type is 'image'"),
