@@ -1,7 +1,9 @@
 """A conversation's next turn: its prompt, and what its reply may or must hold."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
+
+from llguidance import LLMatcher
 
 from jinfer.errors import RequestError
 from jinfer.options.chat import ChatOptions
@@ -55,13 +57,14 @@ def make_turn(chat: Chat, defaults: ChatOptions, template: ChatTemplate, form: F
 def make_guide(turn: Turn, grammars: Grammars) -> ReplyGuide | None:
     start, toolbox, budget = turn.syntax.start, turn.toolbox, turn.options.reasoning_budget
 
-    def answers(*, after_thinking: bool) -> list[Any]:
+    def answers(*, after_thinking: bool) -> list[LLMatcher]:
+        real_calls = replace(toolbox, required=True)  # an empty list of calls is no answer
         if toolbox.required or not turn.constraint:
             return [grammars.calls(toolbox)] if toolbox.required else []
         answer = grammars.answer(turn.constraint, after_thinking=after_thinking)
         if not answer.consume_tokens(grammars.vocabulary(turn.begun.encode())):
             raise RequestError("the final assistant message does not fit the start of the schema or grammar")
-        return [answer, *([grammars.calls(toolbox)] if toolbox.callable and not turn.begun else [])]
+        return [answer, *([grammars.calls(real_calls)] if toolbox.callable and not turn.begun else [])]
 
     first = answers(after_thinking=False) if start in ("free", "answer") else []
     closing = f"{turn.options.reasoning_budget_message or ''}\n{END_THINK}"

@@ -46,6 +46,7 @@ def written(form, name, arguments):
     }[form]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", TEMPLATES)
 @pytest.mark.parametrize("choice", ["auto", "required", named("mix")], ids=["auto", "required", "named"])
 def test_whatever_a_random_model_calls_is_valid(form, choice):
@@ -99,6 +100,11 @@ def test_arguments_come_in_any_order_once_each_and_typed(form):
 )
 def test_choices(text, fields, expected):
     assert follows("tagged", text, tools=TOOLS, **fields) == expected
+
+
+def test_an_empty_list_of_calls_is_allowed_only_where_nothing_is_due():
+    for fields in {}, {"tool_choice": "required"}, {"constraint": Constraint(POINT)}:
+        assert follows("listed", "<tool_call>[]</tool_call>", tools=TOOLS, **fields) == (not fields)
 
 
 def test_free_text_costs_no_mask_and_no_token_overruns_a_tag():

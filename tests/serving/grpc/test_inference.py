@@ -127,6 +127,7 @@ def test_tokens_information_statistics_and_progress(server, llm):
     assert client.statistics().prompt_tokens == before.prompt_tokens + 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["deadline", "unary", "stream", "dropped"])
 def test_a_deadline_or_a_cancellation_stops_the_work(server, how):
     server.load(engine := Slow(server.engine))
@@ -144,6 +145,7 @@ def test_a_deadline_or_a_cancellation_stops_the_work(server, how):
     assert engine.sequence.cancelled and len(engine.sequence.tokens) < 500
 
 
+@pytest.mark.slow
 def test_a_full_queue_is_refused(server, monkeypatch):
     server.load(Slow(server.engine))
     monkeypatch.setattr(server.engine, "max_queue", 0)

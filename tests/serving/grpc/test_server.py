@@ -16,6 +16,8 @@ from jinfer.serving.grpc import inference_pb2 as pb
 from tests.serving.grpc.support import refused, running
 from tests.serving.http.support import HI
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[3]
 SERVING, NOT_SERVING = health_pb2.HealthCheckResponse.SERVING, health_pb2.HealthCheckResponse.NOT_SERVING
 SERVICE = pb.DESCRIPTOR.services_by_name["Inference"]
@@ -87,7 +89,6 @@ def test_tls(llm, tmp_path):
                 client.tokenize("a")
 
 
-@pytest.mark.slow
 def test_grpcurl_needs_nothing_but_reflection(locked, llm):
     def grpcurl(*words, request=None):
         data = ["-d", json.dumps(request)] if request else []
