@@ -1,6 +1,5 @@
 """Running the HTTP and gRPC servers, on one event loop in a thread of its own."""
 
-import asyncio
 import contextlib
 import socket
 import threading
@@ -8,6 +7,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 
 import uvicorn
+import uvloop
 
 from jinfer.errors import RequestError
 from jinfer.serving.http.app import make_app
@@ -34,7 +34,7 @@ def serving(service: Service, sockets: list[socket.socket]) -> Iterator[Future[N
 
     def run() -> None:
         try:
-            ended.set_result(asyncio.run(serve()))
+            ended.set_result(uvloop.run(serve()))  # each token wakes the loop, on a core that the kernels want
         except BaseException as error:
             ended.set_exception(error)
         started.set()

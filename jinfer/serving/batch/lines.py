@@ -3,6 +3,7 @@
 import codecs
 import collections
 import hashlib
+import json
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -63,4 +64,4 @@ def _inspect(text: bytes, custom_id: str | int) -> tuple[str | int, bytes, str |
         _, body = request_of(line)
     except RequestError as error:
         return custom_id, b"", str(error)
-    return custom_id, encode([body.get(name) for name in _PROMPT_FIELDS], sort_keys=True), None
+    return custom_id, json.dumps([body.get(name) for name in _PROMPT_FIELDS], sort_keys=True).encode(), None

@@ -10,6 +10,7 @@ MAX_NESTING = 200
 
 Json = dict[str, Any]
 
+_ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 _TYPE_NAMES = {
     bool: "true or false",
     int: "a whole number",
@@ -83,9 +84,9 @@ def parse(data: bytes) -> Fields:
     return _refuse_nesting() if level else Fields(values)
 
 
-def encode(value: object, *, sort_keys: bool = False) -> bytes:
+def encode(value: object) -> bytes:
     """As ASCII, so that no reader finds a line break in it and a lone surrogate does no harm."""
-    return json.dumps(value, separators=(",", ":"), sort_keys=sort_keys).encode()
+    return _ENCODER.encode(value).encode()
 
 
 def _refuse_constant(name: str) -> NoReturn:
