@@ -7,6 +7,7 @@ from typing import Any
 
 from jinfer.errors import RequestError
 from jinfer.options.compatibility import ALL_LAYERS, DeviceOptions
+from jinfer.placement.cuda import allocate_on_demand
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +25,7 @@ def accelerators() -> dict[str, str]:
     """Each one's name, as in llama-server, and what it is."""
     import jax
 
+    allocate_on_demand()
     found = [device for device in jax.local_devices() if device.platform != "cpu"]
     return {f"{_family(device)}{index}": device.device_kind for index, device in enumerate(found)}
 

@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 import os
-import sys
 import time
 
 import numpy as np
@@ -55,11 +54,6 @@ def test_closing_frees_the_weights(tmp_path, monkeypatch):
     assert weights.is_deleted()
 
 
-def in_children(monkeypatch, folder, code):
-    (folder / "sitecustomize.py").write_text(code)
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(folder), *sys.path]))
-
-
 def test_kernels_that_are_wrong_or_abort_are_replaced_by_the_reference(tmp_path, monkeypatch, caplog):
     code = """
 import os
@@ -68,7 +62,8 @@ from pallas_kernels import matmul_few
 matmul_few.dot_bytes = lambda a, b, c: c
 attention.attend_tensor = lambda *_: os.abort()
 """
-    in_children(monkeypatch, tmp_path, code)
+    (tmp_path / "sitecustomize.py").write_text(code)
+    monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("JINFER_CACHE", str(tmp_path / "cache"))
     # In this process the broken kernels would fail the test, if they were used.
     monkeypatch.setattr("jinfer.ops.gpu.products.matmul_few", None)
@@ -119,7 +114,7 @@ def test_a_trial_sees_one_wrong_instruction(name, module, function, monkeypatch)
     assert "away from the reference" in trials.compare(Kernel.named(name), backend)["error"]
 
 
-def test_tasks_go_on_past_every_kind_of_failure(tmp_path):
+def test_tasks_go_on_past_every_kind_of_failure(tmp_path, monkeypatch):
     code = """
 import os, sys, time
 from jinfer.ops.gpu.isolation import serve
@@ -130,13 +125,13 @@ tasks = {"good": lambda: print("noise", end="") or {"n": 1}, "raises": lambda: 1
 serve(lambda name: tasks.get(name, lambda: time.sleep(600))())
 """
     (tmp_path / "tasks.py").write_text(code)
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    monkeypatch.syspath_prepend(tmp_path)
     names = ["raises", "good", "aborts", "hangs", "good"]
-    assert [result for _, result in run_apart("tasks", names, 8, environment)] == [
+    assert [result for _, result in run_apart("tasks", names, 8, os.environ)] == [
         {"error": "ZeroDivisionError: division by zero"},
         {"n": 1},
         {"error": "its process ended with status 134: LLVM ERROR: Cannot select"},
         {"error": "it took over 8 s"},
         {"n": 1},
     ]
-    assert "no time left" in dict(run_apart("tasks", ["good"], 8, environment, time.monotonic()))["good"]["error"]
+    assert "no time left" in dict(run_apart("tasks", ["good"], 8, os.environ, time.monotonic()))["good"]["error"]

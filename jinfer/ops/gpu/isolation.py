@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import subprocess
 import sys
 import tempfile
@@ -22,7 +23,7 @@ def run_apart(
 
     Tasks that `time.monotonic()` reaches the `deadline` before are given up.
     """
-    left = list(names)
+    left, environment = list(names), {**environment, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     while left and time.monotonic() < deadline:
         command = [sys.executable, "-P", "-m", module, *left]
         with (
