@@ -47,9 +47,9 @@ def prepare(
 
         @when(source >= 0)
         def _() -> None:
-            factor = largest = np.float32(1)
+            factor: Any = np.float32(1)
             if weight is not None or form == "fragments":
-                squares, largest = _over_block(*loop(me, quads, THREADS, measure, (np.float32(0),) * 2), shared, me)
+                squares, largest = _over_block(loop(me, quads, THREADS, measure, (np.float32(0),) * 2), shared, me)
                 factor = factor if weight is None else jax.lax.rsqrt(squares / columns + epsilon)
             if form == "fragments":  # scaled to a peak of 256, so that F16 neither overflows nor loses small numbers
                 scale = larger(largest, np.float32(1e-30)) / 256
@@ -78,9 +78,9 @@ def fragment_start(row: jax.Array, units: int) -> jax.Array:
     return tile * (-(-units // 4) * 256) + within * 4
 
 
-def _over_block(squares: jax.Array, largest: jax.Array, shared: Ref, me: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _over_block(own: Any, shared: Ref, me: jax.Array) -> tuple[jax.Array, jax.Array]:
     index, lane = split(me, WARP)
-    both = [across(operator.add, squares), peak([largest], WARP)]
+    both = [across(operator.add, own[0]), peak(own[1:], WARP)]
     when(lane == 0)(lambda: store(shared, index, both))
     barrier()
     found = load_floats(shared, 0, 2 * WARPS)
@@ -109,7 +109,9 @@ def _write_bytes(out: Ref, row: jax.Array, quad: jax.Array, quads: int, values: 
 def _write_fragments(out: Ref, row: jax.Array, quad: jax.Array, quads: int, values: list[jax.Array]) -> None:
     unit, within = split(quad, 16)
     piece = fragment_start(row, quads // 16) + (unit >> 2) * 256 + (within >> 1) * 32 + (unit & 3)
-    when(quad < quads)(lambda: store(out[0], 2 * piece + (within & 1), [pair(*values[:2]), pair(*values[2:])]))
+    when(quad < quads)(
+        lambda: store(out[0], 2 * piece + (within & 1), [pair(values[i], values[i + 1]) for i in (0, 2)])
+    )
 
 
 _WRITERS = {"floats": _write_floats, "bytes": _write_bytes, "fragments": _write_fragments}

@@ -6,7 +6,7 @@ A prefill runs the same recurrence as a step, with the state in registers, so a 
 import functools
 import operator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -34,6 +34,19 @@ class Rule:
     key_heads: int = field(metadata={"static": True})
 
 
+class _Place(NamedTuple):
+    """A warp has one head of one row, and a lane every 32nd of its channels. The last four are of the row's span."""
+
+    row: jax.Array
+    head: jax.Array
+    lane: jax.Array
+    position: jax.Array
+    first: jax.Array
+    rows: jax.Array
+    start: jax.Array
+    slot: jax.Array
+
+
 @functools.partial(jax.jit, static_argnames="target")
 def delta_net(
     inputs: list[jax.Array], rule: Rule, states: list[jax.Array], spans: jax.Array, places: jax.Array, target: Target
@@ -51,31 +64,33 @@ def delta_net(
     spans, places = jnp.where(repeats[:, None], 0, spans), jnp.where(repeats[places[:, :1]], jnp.array([0, -1]), places)
 
     def for_each_head(places: Ref, spans: Ref, body: Any) -> None:
-        """A warp has one head of one row, and a lane every 32nd of its channels."""
         index, lane = warp()
         row, head = split(index, all_heads)
         sequence, position = load(places, jnp.minimum(row, rows - 1), 8)
-        when((row < rows) & (position >= 0))(lambda: body(row, head, lane, position, *load(spans, sequence, 16)))
+        when((row < rows) & (position >= 0))(
+            lambda: body(_Place(row, head, lane, position, *load(spans, sequence, 16)))
+        )
 
-    def recent(mixed: Ref, windows: Ref, row: Any, position: Any, first: Any, slot: Any, channel: Any) -> list[Any]:
+    def recent(mixed: Ref, windows: Ref, at: _Place, channel: Any) -> list[Any]:
         """A channel's last inputs, up to this row's. Both places are read, so that no load waits for a branch."""
-        found = []
+        found, row, first = [], at.row, at.first
         for back in range(taps - 1, 0, -1):
             tap = jnp.minimum(row - first + taps - 1 - back, taps - 2)
-            (old,) = load_floats(windows, (slot * (taps - 1) + tap) * channels + channel)
+            (old,) = load_floats(windows, (at.slot * (taps - 1) + tap) * channels + channel)
             (new,) = load_floats(mixed, jnp.maximum(row - back, first) * channels + channel)
-            found.append(jnp.where(position < back, 0, jnp.where(row - back < first, old, new)))
+            found.append(jnp.where(at.position < back, 0, jnp.where(row - back < first, old, new)))
         return [*found, *load_floats(mixed, row * channels + channel)]
 
     def convolve(
         mixed: Ref, beta: Ref, alpha: Ref, rule: Rule, windows: Ref, spans: Ref, places: Ref, out: Ref, rates: Ref
     ) -> None:
-        def body(row: Any, head: Any, lane: Any, position: Any, first: Any, _: Any, __: Any, slot: Any) -> None:
+        def body(at: _Place) -> None:
+            row, head, lane = at[:3]
             own = []
             for start in range(0, size, WARP):
                 channel = head * size + lane + start
                 weights = [load_floats(rule.convolution, channel, skip=tap * channels)[0] for tap in range(taps)]
-                value = dot(weights, recent(mixed, windows, row, position, first, slot, channel))
+                value = dot(weights, recent(mixed, windows, at, channel))
                 own.append(value * sigmoid(value))
             unit = jax.lax.rsqrt(across(operator.add, dot(own, own)) + rule.epsilon)
             factor = jnp.where(head < key_heads, unit * size**-0.5, jnp.where(head < 2 * key_heads, unit, 1))
@@ -127,7 +142,9 @@ def delta_net(
     def gate_and_slide(
         raw: Ref, mixed: Ref, gate: Ref, rule: Rule, spans: Ref, places: Ref, out: Ref, windows: Ref
     ) -> None:
-        def body(row: Any, head: Any, lane: Any, position: Any, first: Any, count: Any, _: Any, slot: Any) -> None:
+        def body(at: _Place) -> None:
+            row, head, lane = at[:3]
+
             @when(head < heads)
             def _() -> None:
                 start = (row * heads + head) * size + lane
@@ -138,10 +155,10 @@ def delta_net(
                     store(out, start, [value * factor * weight * (z * sigmoid(z))], skip=i)
 
             def slide(channel: jax.Array, _: None) -> None:
-                for tap, value in enumerate(recent(mixed, windows, row, position, first, slot, channel)[1:]):
-                    store(windows, slot * (taps - 1) * channels + channel, [value], skip=tap * channels)
+                for tap, value in enumerate(recent(mixed, windows, at, channel)[1:]):
+                    store(windows, at.slot * (taps - 1) * channels + channel, [value], skip=tap * channels)
 
-            when(row == first + count - 1)(lambda: loop(head * size + lane, (head + 1) * size, WARP, slide, None))
+            when(row == at.first + at.rows - 1)(lambda: loop(head * size + lane, (head + 1) * size, WARP, slide, None))
 
         for_each_head(places, spans, body)
 

@@ -58,7 +58,7 @@ class Tiled:
 
     def read(self, table: Any, row: jax.Array, unit: jax.Array) -> Codes | Floats:
         """Inside a kernel: a unit of a row of the data."""
-        layout, registers = layout_of(self.format, self.columns), {}
+        layout, registers = layout_of(self.format, self.columns), dict[int, jax.Array]()
         tile, within = split(row, TILE)
         for start, size, offset, units in layout.pieces:
             index = tile * (layout.tile_bytes // size) + split(unit, units)[0] * TILE + within

@@ -21,7 +21,9 @@ GREEDY = {"temperature": 0, "ignore_eos": True, "cache_prompt": False}
 
 def tiny_model(folder: Path, name: str, type: str = "q8_0") -> Path:
     """Its heads are of sizes that have kernels."""
-    changes = {"head_dim": 64} | ({"linear_key_head_dim": 32, "linear_value_head_dim": 32} if "35" in name else {})
+    rope, changes = tiny.MODELS["qwen35"]["rope_parameters"], {"head_dim": 64}
+    if "35" in name:
+        changes |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "rope_parameters": rope}
     convert(tiny.write_checkpoint(folder, name, **changes), folder / "model.gguf", type)
     return folder / "model.gguf"
 

@@ -76,7 +76,7 @@ def _read(q: jax.Array, membership: jax.Array, positions: jax.Array, pool: Pool,
 
         def add_pages(index: jax.Array, state: Any) -> Any:
             top, mass, total = state
-            pages = batch.pages.at[span, index * _PAGES_AT_ONCE + jnp.arange(_PAGES_AT_ONCE)].get(mode="clip")
+            pages = jnp.take(batch.pages[span], index * _PAGES_AT_ONCE + jnp.arange(_PAGES_AT_ONCE), mode="clip")
             stored = index * stride + jnp.arange(stride)
             keys = decode(jax.tree.map(lambda array: jnp.hstack(array[pages].mT), pool.keys))
             values = decode(jax.tree.map(lambda array: jnp.hstack(array[pages]), pool.values))

@@ -16,7 +16,7 @@ from jinfer.ops.experts import Experts, add_mixture
 from jinfer.ops.gpu.catalogue import Kernel, matmul
 from jinfer.ops.gpu.isolation import Result, serve
 from jinfer.ops.linear import add_projection, project_gated
-from jinfer.ops.matrix import Dense, Matrix, Norm, Stack, place_matrix
+from jinfer.ops.matrix import NO_NORM, Dense, Matrix, Norm, Stack, place_matrix
 from jinfer.ops.pool import pool_shapes
 from jinfer.ops.rope import Rotation
 from jinfer.weights.decode import dequantize
@@ -37,8 +37,7 @@ def trial(kernel: Kernel, backend: Backend) -> Trial:
     pages = np.random.default_rng(0).permutation(len(_COUNTS) * _PAGES).reshape(-1, _PAGES).tolist()
     chunks = [Chunk([0] * _COUNTS[i], _POSITIONS[i], own, len(pages) - 1 - i) for i, own in enumerate(pages)]
     batch = pack(chunks, _ROWS, len(chunks), _PAGES, backend)
-    make = {"matmul": _matmul, "attention": _attention, "delta-net": _delta_net, "experts": _experts}[kernel.operation]
-    return make(_Random(backend), batch, *kernel.details)
+    return _TRIALS[kernel.operation](_Random(backend), batch, *kernel.details)
 
 
 def compare(kernel: Kernel, backend: Backend) -> Result:
@@ -87,27 +86,27 @@ def _matmul(random: _Random, batch: Batch, name: str) -> Trial:
 
 
 def _attention(random: _Random, batch: Batch, size: str, group: str, *types: Any) -> Trial:
-    def twice(qkv: Any, norms: Any, rotation: Rotation, pool: Any, batch: Batch) -> list[jax.Array]:
-        """The plain queries are the gated ones' first half."""
-        gated, _ = attend(*qkv, norms, rotation, pool, batch, True)  # type: ignore[call-arg]
+    def twice(q: Any, k: Any, v: Any, norms: Any, rotation: Rotation, pool: Any, batch: Batch) -> list[jax.Array]:
+        gated, _ = attend(q, k, v, norms, rotation, pool, batch, gated=True)
         plain, _ = attend(
-            qkv[0][:, : gated.shape[1]], *qkv[1:], (Norm(), Norm()), rotation.replace(interleaved=True), pool, batch
-        )  # type: ignore[call-arg]
+            q[:, : gated.shape[1]], k, v, (NO_NORM, NO_NORM), rotation.replace(interleaved=True), pool, batch
+        )
         return [gated, plain]
 
     head = int(size)
-    pool = pool_shapes(len(_COUNTS) * _PAGES, 2, head, types)
-    pool = jax.tree_util.tree_map_with_path(
-        lambda path, x: random.filled(x) / x.dtype.type(32) if "scales" in str(path) else random.filled(x), pool
-    )
+    pool = jax.tree.map(random.filled, pool_shapes(len(_COUNTS) * _PAGES, 2, head, types))
+    for side in (pool.keys, pool.values):
+        if side.scales is not None:
+            side.scales[:] /= 64 if side.type == "q8_0" else 4
     qkv, angles = [random(_ROWS, heads * head) for heads in (4 * int(group), 2, 2)], 3 * random(_ROWS, head // 4)
     rotation = Rotation(jax.device_put(np.stack([np.cos(angles), np.sin(angles)], axis=1)), False)
-    return twice, (qkv, (random.norm(head), random.norm(head)), rotation, pool, batch)
+    return twice, (*qkv, (random.norm(head), random.norm(head)), rotation, pool, batch)
 
 
 def _delta_net(random: _Random, batch: Batch, size: str, taps: str) -> Trial:
     def with_state(inputs: Any, rule: DeltaRule, states: States, batch: Batch) -> list[jax.Array]:
-        out, states = delta_net(*inputs, rule, states, batch)  # type: ignore[call-arg]
+        mixed, gate, beta, alpha = inputs
+        out, states = delta_net(mixed, gate, beta, alpha, rule, states, batch)
         return [out, states.windows, states.matrices]
 
     head, slots = int(size), len(_COUNTS)
@@ -122,6 +121,13 @@ def _experts(random: _Random, batch: Batch) -> Trial:
     arguments = x, random.norm(256), router, Experts(gate, up, down, 3), shared, logit, batch.rows
     return lambda *arguments: [add_mixture(*arguments)], arguments
 
+
+_TRIALS: dict[str, Callable[..., Trial]] = {
+    "matmul": _matmul,
+    "attention": _attention,
+    "delta-net": _delta_net,
+    "experts": _experts,
+}
 
 if __name__ == "__main__":
     serve(lambda name: compare(Kernel.named(name), choose_backend()))

@@ -49,7 +49,7 @@ def attend_tensor(
         def stage_queries(step: jax.Array, own_heads: list[jax.Array]) -> list[jax.Array]:
             """Registers cannot hold the queries beside the sums. Each thread keeps its own, so no barrier is needed."""
             q = [load_floats(queries, head * (size // 4) + 4 * step + t, 4) for head in own_heads]
-            store(staged, step * THREADS + me, [pair(*row[i : i + 2], keys.operand) for i in (0, 2) for row in q])
+            store(staged, step * THREADS + me, [pair(row[i], row[i + 1], keys.operand) for i in (0, 2) for row in q])
             return own_heads
 
         def add_page(positions: list[jax.Array], page: jax.Array, state: Any) -> Any:
@@ -76,7 +76,7 @@ def attend_tensor(
             scores = loop(0, rolled(size // 16, first), steps, add_keys, [[np.float32(0)] * 4] * 4)
             weights, decays, tops, masses = map(list, zip(*map(soften, range(2), *state[:2]), strict=True))
             sums = [[x * decays[i // 2] for i, x in enumerate(c)] for c in state[2]]
-            p = [pair(*own[i : i + 2], values.operand) for i in range(0, 8, 2) for own in weights]
+            p = [pair(own[i], own[i + 1], values.operand) for i in range(0, 8, 2) for own in weights]
 
             def add_values(starts: range, four: jax.Array, sums: list[Any]) -> list[Any]:
                 # Past the last token a page holds anything, and zero times NaN is not zero.

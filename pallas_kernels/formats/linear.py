@@ -25,7 +25,7 @@ def _linear(size: int, bytes: int, planes: tuple[int, ...], zero: int, read: Rea
         return {f"bit {low}": packed(codes >> low, bits, 4) for low, bits in zip(lowest, planes, strict=True)} | others
 
     def four(f: Fields, index: int) -> jax.Array:
-        result = None
+        result: Any = None
         for low, bits in zip(lowest, planes, strict=True):
             which, field = divmod(index, 8 // bits)
             word, shift = f.words(f"bit {low}")[which], field * bits - low

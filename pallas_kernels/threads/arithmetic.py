@@ -87,7 +87,7 @@ def narrow(value: jax.Array, type: str = "f16") -> jax.Array:
     return jax.lax.select(value == value, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 & 0xFFFF, np.int32(0x7FC0))
 
 
-def pair(first: jax.Array, second: jax.Array, type: str = "f16") -> jax.Array:
+def pair(first: jax.Array, second: Any, type: str = "f16") -> jax.Array:
     """Two `narrow` numbers in a word. It needs sm_80."""
     return _pair[type](first, second)
 

@@ -1,8 +1,7 @@
 """Who a thread is, where it goes, and what it learns from the others in its warp."""
 
-import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,8 +11,6 @@ from pallas_kernels.threads.instruction import Instruction
 
 THREADS, WARP, WARPS = 128, 32, 4
 THREAD, BLOCK = (Instruction(f"mov.u32 $0, %{name}.x;", (np.int32,)) for name in ("tid", "ctaid"))
-
-Carry = TypeVar("Carry")
 
 
 def thread() -> jax.Array:
@@ -44,7 +41,7 @@ def split(index: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
     return index >> (size.bit_length() - 1), index & (size - 1)
 
 
-def loop(start: Any, stop: Any, step: Any, body: Callable[[jax.Array, Carry], Carry], carry: Carry) -> Carry:
+def loop(start: Any, stop: Any, step: Any, body: Callable[[Any, Any], Any], carry: Any) -> Any:
     """`carry = body(i, carry) for i in range(start, stop, step)`, whose bounds may differ between threads."""
     first = np.int32(start) if isinstance(start, int) else start
     return lax.while_loop(lambda s: s[0] < stop, lambda s: (s[0] + step, body(*s)), (first, carry))[1]
@@ -75,7 +72,9 @@ def shuffle(value: jax.Array, lane: Any) -> jax.Array:
 
 def swap(value: jax.Array, distance: int) -> jax.Array:
     """The value of the lane whose index is this one's, exclusive-or `distance`."""
-    return _swap(value.dtype.type, distance).apply(value)[0]
+    ptx = f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, 0xffffffff;"
+    instruction = Instruction(ptx, (value.dtype.type,), lambda x: x[np.arange(len(x)) ^ distance], collective=True)
+    return instruction.apply(value)[0]
 
 
 def across(combine: Callable[[Any, Any], Any], value: jax.Array, lanes: int = WARP, stride: int = 1) -> jax.Array:
@@ -83,9 +82,3 @@ def across(combine: Callable[[Any, Any], Any], value: jax.Array, lanes: int = WA
     for level in range(lanes.bit_length() - 1):
         value = combine(value, swap(value, stride << level))
     return value
-
-
-@functools.cache
-def _swap(dtype: type, distance: int) -> Instruction:
-    ptx = f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, 0xffffffff;"
-    return Instruction(ptx, (dtype,), lambda value: value[np.arange(len(value)) ^ distance], collective=True)

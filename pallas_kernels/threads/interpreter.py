@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn, Literal
+from jax.extend.core import Literal
 
 from pallas_kernels.threads.buffer import Buffer, KernelFault, undefined
 from pallas_kernels.threads.control import BLOCK, THREAD, THREADS, WARP
@@ -68,11 +68,12 @@ class _Machine:
     def __init__(self, threads: np.ndarray, shared: list[Buffer]) -> None:
         self.shared, self._threads = shared, threads
 
-    def run(self, jaxpr: Jaxpr, arguments: Sequence[Any], active: np.ndarray) -> list[Any]:
+    def run(self, jaxpr: Any, arguments: Sequence[Any], active: np.ndarray) -> list[Any]:
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], arguments, strict=True))
 
         def read(atom: Any) -> Any:
-            return np.asarray(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else values[atom]
+            dtype = atom.aval.dtype
+            return np.asarray(atom.val, dtype) if isinstance(atom, Literal) else values[atom]
 
         for equation in jaxpr.eqns:
             results = self._step(equation, list(map(read, equation.invars)), active)
@@ -80,7 +81,7 @@ class _Machine:
                 values[variable] = result if isinstance(result, Buffer) else np.asarray(result, variable.aval.dtype)
         return list(map(read, jaxpr.outvars))
 
-    def _step(self, equation: JaxprEqn, operands: list[Any], active: np.ndarray) -> Sequence[Any]:
+    def _step(self, equation: Any, operands: list[Any], active: np.ndarray) -> Sequence[Any]:
         name, params = equation.primitive.name, equation.params
         if name in _ELEMENTWISE:
             return [_ELEMENTWISE[name](*operands)]
@@ -105,7 +106,7 @@ class _Machine:
             return carry
         raise NotImplementedError(f"the interpreter does not know {name}")
 
-    def _run_some(self, jaxpr: Jaxpr, arguments: list[Any], active: np.ndarray, others: list[Any]) -> list[Any]:
+    def _run_some(self, jaxpr: Any, arguments: list[Any], active: np.ndarray, others: list[Any]) -> list[Any]:
         """In a machine of only those blocks that take part. The other threads keep their values in `others`."""
         if not (kept := active.reshape(-1, THREADS).any(axis=1).repeat(THREADS)).any():
             return others

@@ -33,10 +33,14 @@ def launch(
 
     def flat(*refs: Any) -> None:
         end = len(ins) + len(outs)
-        body(*in_tree.unflatten(refs[: len(ins)]), *out_tree.unflatten(refs[len(ins) : end]), *refs[end:])
+        body(
+            *jax.tree.unflatten(in_tree, refs[: len(ins)]),
+            *jax.tree.unflatten(out_tree, refs[len(ins) : end]),
+            *refs[end:],
+        )
 
     if target.interpret:
-        return out_tree.unflatten(interpret(flat, body.__name__, blocks, ins, outs, shared))
+        return jax.tree.unflatten(out_tree, interpret(flat, body.__name__, blocks, ins, outs, shared))
 
     def merged(new: Sequence[Any], old: Sequence[Any]) -> list[Any]:
         sources = iter(old), iter(new)
@@ -56,4 +60,4 @@ def launch(
         grid_names=("block",),
         kernel_name=body.__name__,
     )(*ins)
-    return out_tree.unflatten(merged(made, [jax.freeze(ref) for ref in updated]))
+    return jax.tree.unflatten(out_tree, merged(made, [jax.freeze(ref) for ref in updated]))

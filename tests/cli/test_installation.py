@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.fixture
 def checkout(tmp_path):
-    for folder in ("scripts", "jinfer"):
+    for folder in ("scripts", "jinfer", "pallas_kernels"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
     return tmp_path
@@ -26,6 +26,31 @@ def test_a_missing_tool_is_one_line(checkout, variable, message):
     done = subprocess.run([checkout / "scripts/jinfer", "--help"], env=environment, capture_output=True, text=True)
     assert done.returncode == 1 and done.stderr.count("\n") == 1 and message in done.stderr
     assert not (checkout / ".venv").exists()
+
+
+@pytest.mark.parametrize(
+    ("driver", "newest", "python", "install"),
+    [(False, 12, "python3", ".[dev]"), (True, 12, "python3.12", ".[cuda,dev]"), (True, 11, "python3", ".[cuda,dev]")],
+)
+def test_a_driver_brings_the_cuda_extra_and_a_newer_python(checkout, driver, newest, python, install):
+    """These Pythons only note what they are asked to do."""
+    if not driver and Path("/proc/driver/nvidia").exists():
+        pytest.skip("this machine has a driver")
+    (tools := checkout / "tools").mkdir()
+    for name in ("python3", "python3.14", "python3.13", "python3.12", "python3.11", "python"):
+        minor = newest if name == "python3.12" else 11
+        (tools / name).write_text(
+            f'#!/bin/sh\ncase "$1 $2" in\n-c*"(3, 12)"*) [ {minor} = 12 ];;\n'
+            '"-m venv") mkdir -p .venv/bin; cp "$0" .venv/bin/python;;\n'
+            f'*) echo {name} "$@" >>calls;;\nesac\n'
+        )
+    (tools / "nvidia-smi").write_text(f"#!/bin/sh\nexit {int(not driver)}\n")
+    for tool in tools.iterdir():
+        tool.chmod(0o755)
+    environment = {"PATH": f"{tools}:{os.environ['PATH']}", "HOME": str(checkout)}
+    done = subprocess.run([checkout / "scripts/setup", "dev"], env=environment, capture_output=True, text=True)
+    assert (checkout / "calls").read_text().endswith(f"{python} -m pip install --no-input --editable {install}\n")
+    assert ("the GPU will be slow: its kernels need Python 3.12" in done.stderr) == (newest == 11)
 
 
 @pytest.mark.slow

@@ -41,4 +41,5 @@ def attend_paged(
     out = attend_few(
         queries, gates, jnp.where(decodes, places, -1)[:most], tables, pools, out, target.attention_warps, target
     )
-    return out, Pool(*(Paged(side.data, side.scales, side.type) for side in pools), size)
+    keys, values = (Paged(side.data, side.scales, side.type) for side in pools)
+    return out, Pool(keys, values, size)

@@ -32,7 +32,8 @@ def add_experts(
         dataclasses.replace(tiled(s.weights), rows=s.rows, first=s.first_row, stride=s.weights.shape[0] // experts)
         for s in stacks
     )
-    count, most = (tokens * chosen.shape[1] for tokens in rows.decoders(len(x)))
+    (count, most), used = rows.decoders(len(x)), chosen.shape[1]
+    count, most = count * used, most * used
     pair = jnp.arange(most)
     decoding = Decoding(count, most, jobs_of(chosen.ravel()[:most], pair, pair + (pair < count)), 1)
     prefill = None if rows.decoding is None else Prefill(groups.firsts, groups.ends, backend.target.expert_tokens)

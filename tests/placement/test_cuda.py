@@ -1,0 +1,107 @@
+"""Cards, as far as stand-ins for JAX's devices and NVIDIA's driver can show them."""
+
+import ctypes
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+
+from jinfer.errors import JinferError
+from jinfer.ops import backend
+from jinfer.placement import cuda
+
+GIB = 1 << 30
+# With the signatures of cuda.h. Card 1 has 20 GiB free, and 2 more once its pool is trimmed.
+DRIVER = """
+#include <cstddef>
+static int depth, retained; static size_t unused = size_t(2) << 30; static char context, pool;
+extern "C" {
+int cuDeviceGet(int* card, int ordinal) { *card = 7; return ordinal == 1 ? 0 : 101; }
+int cuDevicePrimaryCtxRetain(void** out, int card) { *out = &context; ++retained; return card != 7; }
+int cuDevicePrimaryCtxRelease_v2(int card) { --retained; return card != 7; }
+int cuCtxPushCurrent_v2(void* given) { ++depth; return given != &context; }
+int cuCtxPopCurrent_v2(void** out) { *out = &context; return --depth; }
+int cuCtxSynchronize() { return depth != 1; }
+int cuDeviceGetDefaultMemPool(void** out, int card) { *out = &pool; return card != 7; }
+int cuMemPoolTrimTo(void* given, size_t kept) { unused = kept; return given != &pool; }
+int cuMemGetInfo_v2(size_t* free, size_t* total) { *free = (size_t(22) << 30) - unused; *total = 0; return depth != 1; }
+int held() { return depth + retained; }
+}
+"""
+
+
+@pytest.fixture(autouse=True)
+def environment():
+    with mock.patch.dict(os.environ, {k: v for k, v in os.environ.items() if not k.startswith("XLA_")}, clear=True):
+        yield
+
+
+@pytest.fixture
+def driver(tmp_path, monkeypatch):
+    command = [os.environ.get("CXX", "c++"), "-shared", "-fPIC", "-x", "c++", "-", "-o", tmp_path / "libcuda.so.1"]
+    subprocess.run(command, input=DRIVER, text=True, check=True)
+    monkeypatch.setattr(cuda, "_driver", lambda: ctypes.CDLL(tmp_path / "libcuda.so.1"))
+    return cuda._driver()
+
+
+def card(ordinal=1, version="cuda 13000", **stats):
+    client = SimpleNamespace(platform_version=version)
+    return SimpleNamespace(platform="gpu", client=client, local_hardware_id=ordinal, memory_stats=lambda: stats)
+
+
+def test_free_memory_is_the_drivers_once_the_pool_has_given_back(driver):
+    stats = {"bytes_limit": 24 * GIB, "bytes_in_use": GIB}
+    assert cuda.free_bytes(card(**stats)) == 20 * GIB
+    assert cuda.free_bytes(card(**stats, pool_bytes=3 * GIB)) == 22 * GIB
+    cuda.allocate_on_demand()
+    assert os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] == "cuda_async"
+    assert cuda.free_bytes(card(**stats)) == cuda.free_bytes(card()) == 22 * GIB
+    assert cuda.free_bytes(card(bytes_limit=18 * GIB, bytes_in_use=GIB)) == 17 * GIB
+    assert cuda.free_bytes(card(version="rocm 7", **stats)) == 23 * GIB
+    assert driver.held() == 0
+    with pytest.raises(JinferError, match="cuDeviceGet, with error 101"):
+        cuda.free_bytes(card(ordinal=5))
+
+
+def test_the_users_own_allocator_settings_stay():
+    os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = ".5"
+    cuda.allocate_on_demand()
+    assert [name for name in os.environ if name.startswith("XLA_")] == ["XLA_PYTHON_CLIENT_MEM_FRACTION"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("start", ["jinfer.load(path)", "jinfer.LLM(path)", "run(['serve', '--list-devices'])"])
+def test_the_allocator_is_chosen_before_jax_starts(start, tiny_file):
+    code = f"""
+import os, sys, jinfer
+from jax._src import xla_bridge
+from jinfer.cli.main import run
+xla_bridge._init_backend = lambda _: os._exit(40 + (os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE") == "false"))
+path = sys.argv[1]
+{start}
+"""
+    assert subprocess.run([sys.executable, "-c", code, tiny_file("qwen3")]).returncode == 41
+
+
+@pytest.mark.parametrize(
+    ("capability", "recent", "outcome"),
+    [
+        ("7.5", True, False),
+        ("8.6", True, True),
+        ("12.0", True, True),
+        ("6.1", True, "from the RTX 20 series on"),
+        ("gfx1100", True, "for NVIDIA cards"),
+        ("8.6", False, "need JAX 0.11.2 or later, and so Python 3.12"),
+    ],
+)
+def test_what_a_card_gets(capability, recent, outcome, monkeypatch, caplog):
+    monkeypatch.setattr(backend, "_HAS_PALLAS", recent)
+    monkeypatch.setattr("jax.local_devices", lambda: [mock.Mock(platform="gpu", compute_capability=capability)])
+    chosen = backend.choose_backend()
+    if isinstance(outcome, str):
+        assert chosen.kernels == "reference" and "will be slow" in caplog.text and outcome in caplog.text
+    else:
+        assert (chosen.kernels, chosen.target.tensor_cores, caplog.text) == ("pallas", outcome, "")
