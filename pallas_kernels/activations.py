@@ -37,19 +37,21 @@ def prepare(
         (row, part), me = split(block(), parts), thread()
         (source,) = load(sources, row)
 
-        def read(quad: jax.Array) -> tuple[list[jax.Array], list[jax.Array]]:
+        def read(start: jax.Array) -> tuple[list[jax.Array], list[jax.Array]]:
+            """Threads past the end read the last numbers again, so that all make the same loops and shuffles."""
+            quad = jnp.minimum(start + me, quads - 1)
             raw = load_floats(x, source * quads + quad, 4)
             return raw, raw if weight is None else list(map(operator.mul, raw, load_floats(weight, quad, 4)))
 
-        def measure(quad: jax.Array, state: Any) -> Any:
-            raw, values = read(quad)
-            return dot(raw, raw, state[0]), peak([state[1], *values])
+        def measure(start: jax.Array, state: Any) -> Any:
+            raw, values = read(start)
+            return jnp.where(start + me < quads, dot(raw, raw, state[0]), state[0]), peak([state[1], *values])
 
         @when(source >= 0)
         def _() -> None:
             factor: Any = np.float32(1)
             if weight is not None or form == "fragments":
-                squares, largest = _over_block(loop(me, quads, THREADS, measure, (np.float32(0),) * 2), shared, me)
+                squares, largest = _over_block(loop(0, quads, THREADS, measure, (np.float32(0),) * 2), shared, me)
                 factor = factor if weight is None else jax.lax.rsqrt(squares / columns + epsilon)
             if form == "fragments":  # scaled to a peak of 256, so that F16 neither overflows nor loses small numbers
                 scale = larger(largest, np.float32(1e-30)) / 256
@@ -57,9 +59,7 @@ def prepare(
                 factor = 1 / scale
 
             def write(start: jax.Array, _: None) -> None:
-                quad = start + me  # the threads past the end still take part in shuffles
-                values = [value * factor for value in read(jnp.minimum(quad, quads - 1))[1]]
-                _WRITERS[form](out, row, quad, quads, values)
+                _WRITERS[form](out, row, start + me, quads, [value * factor for value in read(start)[1]])
 
             loop(part * THREADS, quads, parts * THREADS, write, None)
 

@@ -22,7 +22,7 @@ off means on if it has no value.
 | Variable | Meaning |
 |---|---|
 | `JINFER_CACHE` | The folder for models and compiled programs. The default is `~/.cache/jinfer`. |
-| `JINFER_KERNELS` | Forces `avx512`, `avx2`, `avx`, `neon`, `portable` or `reference` (plain JAX). |
+| `JINFER_KERNELS` | Forces one of the sets of kernels in [Architecture](architecture.md), such as `reference`. |
 | `HF_TOKEN`, `HF_ENDPOINT`, `HF_HUB_OFFLINE` | As in `huggingface_hub`. |
 | `CXX`, `PYTHON` | The compiler and the Python that the scripts set up with. |"""
 

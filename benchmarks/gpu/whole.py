@@ -1,6 +1,7 @@
 """Whole models through `LLM`: a tiny one of each architecture against the reference, and the synthetic 27B's speed."""
 
 import os
+import queue
 import tempfile
 import time
 from pathlib import Path
@@ -10,8 +11,10 @@ import numpy as np
 
 import jinfer
 from benchmarks import synthetic
+from jinfer.engine.request import Event, Progress, Request
 from jinfer.hub.convert import convert
 from jinfer.ops.gpu.isolation import Result, serve
+from jinfer.options.sampling import Sampling
 from jinfer.placement.devices import default_device
 from jinfer.weights.header import read_header
 from tests import tiny
@@ -37,22 +40,30 @@ def check_tiny(folder: Path, name: str) -> Result:
         same = same_beside_neighbours(llm, prompt, 6)
     with mock.patch.dict(os.environ, JINFER_KERNELS="reference"), jinfer.LLM(path, ctx_size=256) as llm:
         logits = np.asarray(llm.logits(prompt + reply.token_ids[:-1]))
-    # A near-tie between experts may fall either way, so it is the typical row that counts.
+    # A near-tie between experts may fall either way, so it is the typical row that counts. 8-bit inputs cost 2%.
     distance = float(np.median(np.linalg.norm(prefilled - logits[:45], axis=1) / np.linalg.norm(logits[:45], axis=1)))
     logprobs = (logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))[range(44, 50), reply.token_ids]
     decoded = float(np.median(np.abs(logprobs - [each.logprob for each in reply.logprobs])))
     result = {"prefill's distance": distance, "decoding's log-probabilities": decoded, "same with neighbours": same}
-    return result if distance < 0.02 and decoded < 0.1 and same else {"error": str(result)}
+    return result if distance < 0.05 and decoded < 0.1 and same else {"error": str(result)}
 
 
 def same_beside_neighbours(llm: jinfer.LLM, prompt: list[int], count: int) -> bool:
-    """The neighbours decode beside it, and the last of them is still in its prefill."""
-    settings = {"max_tokens": count, "logprobs": 100, **GREEDY}
-    alone, beside = (
-        llm.generate(prompt, **settings),
-        llm.generate([prompt, prompt[:3], prompt[:1], prompt * 3], **settings),
-    )
-    return alone.logprobs == beside[0].logprobs
+    """They arrive with its first token, so it decodes beside their prefills and then beside their decoding."""
+    engine, events = llm._engine, queue.SimpleQueue()
+    alone = llm.generate(prompt, max_tokens=count, logprobs=100, **GREEDY).logprobs
+    sampling, neighbours, beside = Sampling(max_tokens=count, logprobs=100, **GREEDY), [prompt, prompt[:3], [7]], []
+
+    def deliver(event: Event) -> None:
+        while isinstance(event, Progress) and neighbours:
+            engine.submit(Request(tuple(neighbours.pop()), sampling), events.put if not neighbours else lambda _: None)
+        beside.extend([event.logprob] if isinstance(event, Progress) else [])
+
+    engine.submit(Request(tuple(prompt), sampling), deliver)
+    while not getattr(event := events.get(), "finish_reason", None):  # the last neighbour ends after all the others
+        if isinstance(event, Exception):
+            raise event
+    return beside == alone
 
 
 def time_27b(folder: Path) -> Result:

@@ -13,7 +13,7 @@ from jinfer.weights.header import Header
 log = logging.getLogger(__name__)
 
 # Without its tensor-core form, an operation's prefill runs on these.
-_OTHER_PREFILLS = {"matmul": "XLA's matmul on unpacked weights", "attention": "the few-row kernel"}
+_OTHER_PREFILLS = {"matmul": "XLA's matmul on unpacked weights", "attention": "the same"}
 
 
 def choose_kernels(
@@ -49,6 +49,6 @@ def _formats(header: Header, config: Config) -> list[Format]:
 
 def _describe(kernel: Kernel, backend: Backend) -> str:
     if kernel.operation not in _OTHER_PREFILLS or kernel.details == ("F32",):
-        return "one Pallas kernel for decoding and prefill"
-    prefill = "the tensor-core kernel" if backend.runs(kernel.for_prefill) else _OTHER_PREFILLS[kernel.operation]
-    return f"the few-row Pallas kernel for decoding, and {prefill} for prefill"
+        return "Pallas"
+    prefill = "tensor-core Pallas" if backend.runs(kernel.for_prefill) else _OTHER_PREFILLS[kernel.operation]
+    return f"few-row Pallas for decoding, {prefill} for prefill"

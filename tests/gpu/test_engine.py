@@ -39,8 +39,8 @@ def test_a_hybrid_moe_matches_the_reference(card, tmp_path, monkeypatch, caplog)
         monkeypatch.setattr("jinfer.models.kernels.prove", lambda kernels, _: frozenset(kernels))
     with caplog.at_level(logging.INFO, "jinfer"):
         assert "error" not in whole.check_tiny(tmp_path, "qwen35moe")
-    prefill = "the tensor-core kernel" if card == "ampere" else "XLA's matmul on unpacked weights"
-    assert f"matmul Q8_0: the few-row Pallas kernel for decoding, and {prefill} for prefill" in caplog.messages
+    prefill = "tensor-core Pallas" if card == "ampere" else "XLA's matmul on unpacked weights"
+    assert f"matmul Q8_0: few-row Pallas for decoding, {prefill} for prefill" in caplog.messages
     for operation in ("matmul F32", "attention 64 2 f16 f16", "delta-net 32 4", "experts"):
         assert any(line.startswith(f"{operation}: ") and "Pallas" in line for line in caplog.messages)
 
