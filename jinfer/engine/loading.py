@@ -4,6 +4,7 @@ import logging
 import os
 from typing import Any
 
+from jinfer.engine.compilation import cached_compilation
 from jinfer.engine.engine import Engine
 from jinfer.errors import RequestError
 from jinfer.hub.resolve import resolve
@@ -57,7 +58,9 @@ def start_engine(model_options: ModelOptions, options: EngineOptions) -> Engine:
         )
     for warning in plan.warnings:
         log.warning(warning)
-    engine = Engine(load_model(header, model_options, plan.kv_types), plan)
+    with cached_compilation():  # a GPU rearranges the matrices
+        model = load_model(header, model_options, plan.kv_types)
+    engine = Engine(model, plan)
     if options.warmup:
         engine.warm_up()
     return engine

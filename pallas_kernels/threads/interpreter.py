@@ -39,10 +39,16 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
 
 
 def interpret(
-    body: Callable[..., None], name: str, blocks: int, inputs: Sequence[Any], outputs: Sequence[Any], shared: int
-) -> list[jax.Array]:
+    body: Callable[..., None],
+    name: str,
+    blocks: int,
+    inputs: list[Any],
+    shapes: list[Any],
+    given: list[Any],
+    shared: int,
+) -> list[Any]:
+    """The outputs have these `shapes`, and start as the arrays that are `given`."""
     scratch = [jax.ShapeDtypeStruct((shared,), np.int32)] if shared else []
-    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in outputs]
     traced = jax.make_jaxpr(lambda *arrays: body(*map(jax.new_ref, arrays)))(*inputs, *shapes, *scratch)
 
     def run(inputs: Sequence[Any], given: Sequence[Any]) -> list[np.ndarray]:
@@ -58,8 +64,7 @@ def interpret(
             raise KernelFault(f"{name}: {fault}") from None
         return [out.bytes.view(s.dtype).reshape(s.shape) for out, s in zip(results, shapes, strict=True)]
 
-    given = [None if isinstance(x, jax.ShapeDtypeStruct) else x for x in outputs]
-    return jax.pure_callback(run, shapes, inputs, given, vmap_method="sequential")
+    return jax.pure_callback(run, shapes, inputs, given)
 
 
 class _Machine:

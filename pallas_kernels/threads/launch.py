@@ -29,35 +29,39 @@ def launch(
     Each argument is a pytree. An output that is an array changes in place; one that is a shape starts out undefined.
     """
     (ins, in_tree), (outs, out_tree) = jax.tree.flatten(list(inputs)), jax.tree.flatten(list(outputs))
-    fresh = [isinstance(out, jax.ShapeDtypeStruct) for out in outs]
+    shapes = [jax.ShapeDtypeStruct(out.shape, out.dtype) for out in outs]
 
     def flat(*refs: Any) -> None:
         end = len(ins) + len(outs)
-        body(
-            *jax.tree.unflatten(in_tree, refs[: len(ins)]),
-            *jax.tree.unflatten(out_tree, refs[len(ins) : end]),
-            *refs[end:],
-        )
+        trees = jax.tree.unflatten(in_tree, refs[: len(ins)]) + jax.tree.unflatten(out_tree, refs[len(ins) : end])
+        body(*trees, *refs[end:])
 
-    if target.interpret:
-        return jax.tree.unflatten(out_tree, interpret(flat, body.__name__, blocks, ins, outs, shared))
+    @jax.custom_batching.sequential_vmap  # a kernel addresses whole buffers, so it cannot take a slice of each
+    def run(ins: list[Any], given: list[Any]) -> list[Any]:
+        return (interpret if target.interpret else _compile)(flat, body.__name__, blocks, ins, shapes, given, shared)
 
-    def merged(new: Sequence[Any], old: Sequence[Any]) -> list[Any]:
-        sources = iter(old), iter(new)
-        return [next(sources[is_new]) for is_new in fresh]
+    return jax.tree.unflatten(out_tree, run(ins, [None if isinstance(x, jax.ShapeDtypeStruct) else x for x in outs]))
+
+
+def _compile(
+    body: Callable[..., None], name: str, blocks: int, ins: list[Any], shapes: list[Any], given: list[Any], shared: int
+) -> list[Any]:
+    updated = [None if array is None else jax.new_ref(array) for array in given]
 
     def kernel(*refs: Any) -> None:
-        end = len(ins) + sum(fresh)
-        flat(*refs[: len(ins)], *merged(refs[len(ins) : end], updated), *refs[end:])
+        rest = iter(refs[len(ins) :])
+        outs = [next(rest) if ref is None else ref for ref in updated]
+        body(*refs[: len(ins)], *outs, *rest)
 
-    updated = [jax.new_ref(out) for out, is_new in zip(outs, fresh, strict=True) if not is_new]
-    made = plgpu.kernel(
-        kernel,
-        out_type=[out for out, is_new in zip(outs, fresh, strict=True) if is_new],
-        scratch_types=[plgpu.SMEM((shared,), jnp.int32)] if shared else [],
-        compiler_params=_PARAMS,
-        grid=(blocks,),
-        grid_names=("block",),
-        kernel_name=body.__name__,
-    )(*ins)
-    return jax.tree.unflatten(out_tree, merged(made, [jax.freeze(ref) for ref in updated]))
+    made = iter(
+        plgpu.kernel(
+            kernel,
+            out_type=[shape for shape, array in zip(shapes, given, strict=True) if array is None],
+            scratch_types=[plgpu.SMEM((shared,), jnp.int32)] if shared else [],
+            compiler_params=_PARAMS,
+            grid=(blocks,),
+            grid_names=("block",),
+            kernel_name=name,
+        )(*ins)
+    )
+    return [next(made) if ref is None else jax.freeze(ref) for ref in updated]

@@ -5,6 +5,7 @@ import logging
 import os
 import time
 
+import jax
 import numpy as np
 import pytest
 
@@ -13,9 +14,11 @@ from benchmarks.gpu import whole
 from jinfer.engine import loading
 from jinfer.models import model
 from jinfer.ops import self_check, trials
+from jinfer.ops.backend import PALLAS, Backend
 from jinfer.ops.gpu.catalogue import Kernel
 from jinfer.ops.gpu.isolation import run_apart
 from jinfer.placement.devices import Device
+from pallas_kernels.target import Target
 from pallas_kernels.threads import arithmetic
 from tests import levels
 
@@ -135,3 +138,12 @@ serve(lambda name: tasks.get(name, lambda: time.sleep(600))())
         {"n": 1},
     ]
     assert "no time left" in dict(run_apart("tasks", ["good"], 8, os.environ, time.monotonic()))["good"]["error"]
+
+
+@pytest.mark.parametrize(
+    "name", ["tensor-core matmul IQ3_XXS", "tensor-core attention 64 3 q4_0 bf16", "delta-net 32 4", "experts"]
+)
+def test_mosaic_lowers_what_is_interpreted(name):
+    """Machine code is for `scripts/gpu-check --compile-only`, which needs NVIDIA's compiler."""
+    function, arguments = trials.trial(Kernel.named(name), Backend(PALLAS, target=Target()))
+    assert "mosaic_gpu" in jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()

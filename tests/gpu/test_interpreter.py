@@ -91,3 +91,17 @@ def test_mma_spreads_its_operands_as_mosaic_does():
     inputs = [registers_of(a, layouts.lhs), registers_of(b, layouts.rhs), registers_of(c, layouts.acc)]
     (out,) = launch(multiply, 1, inputs, [jax.ShapeDtypeStruct((128, 4), "f4")], Target(interpret=True))
     np.testing.assert_array_equal(out, registers_of(c + a @ b, layouts.acc))
+
+
+def test_a_kernel_can_be_mapped_and_lowers_for_a_card():
+    def add_reversed(x, out, shared):
+        store(shared, thread(), load(x, own()))
+        barrier()
+        store(out, own(), [load(out, own())[0] + load(shared, 127 - thread())[0]])
+
+    def mapped(target):
+        return jax.jit(jax.vmap(lambda x: launch(add_reversed, 2, [x], [x], target, shared=128)[0]))
+
+    rows = np.stack([NUMBERS, 2 * NUMBERS])
+    np.testing.assert_array_equal(mapped(Target(interpret=True))(rows), np.outer([1, 2], np.repeat([127, 383], 128)))
+    assert "mosaic_gpu" in mapped(Target()).trace(rows).lower(lowering_platforms=("cuda",)).as_text()
