@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
+from jinfer.cli.signals import Signalled, unwind_on_signals
 from jinfer.errors import JinferError, RequestError
 
 COMMANDS = {
@@ -21,14 +22,6 @@ COMMANDS = {
     "bench": "the speed of prefill and decode",
     "perplexity": "the quality of a model on a text",
 }
-
-
-class _Signalled(KeyboardInterrupt):
-    """SIGTERM or SIGHUP, which unwind like Ctrl-C so that half-written files are removed."""
-
-
-def _unwind(number: int, _: object) -> NoReturn:
-    raise _Signalled(number)
 
 
 def version() -> str:
@@ -55,19 +48,16 @@ def main() -> NoReturn:
             setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     faulthandler.enable()
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) == signal.SIG_DFL:
-            signal.signal(number, _unwind)
     log = logging.getLogger("jinfer")
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
     try:
+        unwind_on_signals()
         run(sys.argv[1:])
         sys.stdout.flush()
-    except _Signalled as signalled:
-        _leave(f"ended by {signal.Signals(signalled.args[0]).name}", 128 + signalled.args[0])
-    except KeyboardInterrupt:
-        _leave("interrupted", 128 + signal.SIGINT)
+    except KeyboardInterrupt as interruption:
+        number = signal.Signals(interruption.args[0]) if isinstance(interruption, Signalled) else signal.SIGINT
+        _leave("interrupted" if number == signal.SIGINT else f"ended by {number.name}", 128 + number)
     except BrokenPipeError:
         _leave(None, 128 + signal.SIGPIPE)
     except (JinferError, OSError) as error:

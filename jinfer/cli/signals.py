@@ -1,0 +1,39 @@
+"""Ctrl-C, SIGTERM and SIGHUP unwind the main thread, so that half-written files are removed."""
+
+import signal
+import sys
+import traceback
+from types import FrameType
+
+RETRY_SECONDS = 0.05
+
+
+class Signalled(KeyboardInterrupt):
+    """Its argument is the signal's number."""
+
+
+def unwind_on_signals() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
+            signal.signal(number, _unwind)
+    sys.unraisablehook = _recover
+
+
+def _unwind(number: int, frame: FrameType | None) -> None:
+    """An import is let finish, since an extension would turn the exception into an ImportError."""
+    if not any("<frozen importlib" in each.f_code.co_filename for each, _ in traceback.walk_stack(frame)):
+        raise Signalled(number)
+    _retry(number)
+
+
+def _recover(lost: "sys.UnraisableHookArgs") -> None:
+    """Python drops what is raised in a finalizer, or in the callback that JAX runs at every garbage collection."""
+    if isinstance(lost.exc_value, Signalled):
+        _retry(lost.exc_value.args[0])
+    else:
+        sys.__unraisablehook__(lost)
+
+
+def _retry(number: int) -> None:
+    signal.signal(signal.SIGALRM, lambda _, frame: _unwind(number, frame))
+    signal.setitimer(signal.ITIMER_REAL, RETRY_SECONDS)
