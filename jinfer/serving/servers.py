@@ -11,10 +11,9 @@ import uvloop
 
 from jinfer.errors import RequestError
 from jinfer.serving.http.app import make_app
+from jinfer.serving.http.connection import GRACE_SECONDS, Connection
 from jinfer.serving.http.sockets import BACKLOG
 from jinfer.serving.service import Service
-
-GRACE_SECONDS = 3  # for open requests to be told that the server ends
 
 
 @contextlib.contextmanager
@@ -60,8 +59,8 @@ def _configure(service: Service) -> uvicorn.Config:
         ssl_certfile=options.ssl_cert_file,
         ssl_keyfile=options.ssl_key_file,
         timeout_keep_alive=options.timeout if options.timeout > 0 else 2**31,
-        timeout_graceful_shutdown=GRACE_SECONDS,
         backlog=BACKLOG,
+        http=Connection,
         lifespan="off",
         ws="none",
         log_config=None,

@@ -65,9 +65,12 @@ def is_idle(engine):
     return not (statistics.running or statistics.queued or statistics.pages_in_use)
 
 
+def connect(server):
+    return socket.create_connection(("127.0.0.1", httpx.URL(server.url).port), timeout=120)
+
+
 def send(server, path, missing=0, **body):
-    data = json.dumps(body).encode()
-    connection = socket.create_connection(("127.0.0.1", httpx.URL(server.url).port), timeout=120)
+    data, connection = json.dumps(body).encode(), connect(server)
     head = f"POST {path} HTTP/1.1\r\nHost: a\r\nConnection: close\r\nContent-Length: {len(data) + missing}\r\n\r\n"
     connection.sendall(head.encode() + data)
     return connection
@@ -143,6 +146,8 @@ def test_rendering_does_not_hold_up_other_requests(server, monkeypatch):
 def test_a_client_that_stalls_is_dropped(engine, stepper):
     with running(engine, timeout=1) as server:
         server.load()
+        silent, halfway = connect(server), connect(server)
+        halfway.sendall(b"POST /completion HTTP/1.1\r\nHost")
         with submit(server, stepper, prompt="a", n_probs=100, stream=True, **ENDLESS) as reader:
             reader.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
             for _ in range(40):  # more than the reader's buffer holds
@@ -150,6 +155,16 @@ def test_a_client_that_stalls_is_dropped(engine, stepper):
             assert read_all(send(server, "/tokenize", missing=5)).startswith(b"HTTP/1.1 408")
             if sys.platform == "linux":
                 until(lambda: stepper.submitted[0][0].cancelled)
+        assert read_all(silent) == read_all(halfway) == b""
+
+
+def test_a_stalled_upload_does_not_spoil_the_end(engine, monkeypatch, caplog):
+    monkeypatch.setattr("jinfer.serving.http.connection.GRACE_SECONDS", 0)
+    with running(engine) as server:
+        server.load()
+        stalled = send(server, "/tokenize", missing=5)
+        assert server.http.get("/health").is_success
+    assert read_all(stalled) == b"" and not [record for record in caplog.records if record.exc_info]
 
 
 @pytest.mark.slow
