@@ -27,6 +27,7 @@ class Launch:
 
     def __init__(self, keywords: dict[str, Any]) -> None:
         self._log, self._devices = LogOptions().take(keywords), DeviceOptions().take(keywords)
+        set_up_log(self._log)
         self._model, self._engine = ModelOptions().take(keywords), EngineOptions().take(keywords)
         self._chat, noted = ChatOptions().take(keywords), Noted().take(keywords)
         Unsupported().take(keywords)
@@ -36,7 +37,6 @@ class Launch:
             read_text(self._chat.chat_template_file)
         if not self._devices.fit and self._engine.ctx_size is None:
             self._engine = dataclasses.replace(self._engine, ctx_size=0)
-        set_up_log(self._log)
         devices.choose_platform(self._devices)
         for option in Noted.options():
             if getattr(noted, option.name) is not None:

@@ -13,6 +13,8 @@ from typing import NoReturn
 from jinfer.cli.signals import Signalled, unwind_on_signals
 from jinfer.errors import JinferError, RequestError
 
+log = logging.getLogger("jinfer")
+
 COMMANDS = {
     "chat": "one reply, or a conversation",
     "serve": "HTTP and gRPC, in place of llama-server",
@@ -48,7 +50,6 @@ def main() -> NoReturn:
             setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     faulthandler.enable()
-    log = logging.getLogger("jinfer")
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
     try:
@@ -68,5 +69,5 @@ def main() -> NoReturn:
 def _leave(message: str | None, status: int) -> NoReturn:
     if message:
         line = "".join(c if c.isprintable() else repr(c)[1:-1] for c in message)  # a file's name can hold anything
-        print(f"jinfer: {line}", file=sys.stderr, flush=True)
+        log.critical("jinfer: %s", line)
     os._exit(status)  # without waiting for a step that may take minutes

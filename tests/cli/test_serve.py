@@ -84,11 +84,13 @@ def test_a_failed_engine_tells_its_clients_and_ends_the_process(tiny_file):
         (f"--api-key-file {os.devnull}", "holds no key"),
     ],
 )
-def test_a_failed_start_is_one_line(jinfer_command, flags, message):
+def test_a_failed_start_is_one_line(jinfer_command, tmp_path, flags, message):
+    log = tmp_path / "log"
     with socket.create_server(("127.0.0.1", 0)) as taken:
         flags, message = (text.replace("TAKEN", str(taken.getsockname()[1])) for text in (flags, message))
         status, _, err = jinfer_command(
-            "serve", "-m", "none.gguf", "--port", 0, "--grpc-port", 0, "-lv", 2, *flags.split()
+            "serve", "-m", "none.gguf", "--port", 0, "--grpc-port", 0, "-lv", 2, "--log-file", log, *flags.split()
         )
     (line,) = err.splitlines()
     assert status and line.startswith("jinfer: error: ") and message in line
+    assert log.read_text().endswith(err)
