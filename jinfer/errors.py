@@ -30,3 +30,7 @@ class ContextError(RequestError):
 
 class BusyError(JinferError):
     """The queue is full. The same request may succeed later."""
+
+
+class UnavailableError(JinferError):
+    """The model is still loading, or the engine has ended."""

@@ -4,7 +4,7 @@ import queue
 import threading
 
 from jinfer.engine.sequence import Sequence
-from jinfer.errors import BusyError, JinferError
+from jinfer.errors import BusyError, UnavailableError
 
 
 class Inbox:
@@ -23,7 +23,7 @@ class Inbox:
         """Refuses it if `most` are open."""
         with self._door:
             if self.stopped:
-                raise JinferError(self.stopped)
+                raise UnavailableError(self.stopped)
             if most is not None and len(self._open) >= most and len(self.open()) >= most:
                 raise BusyError(f"the queue is full, with {most} requests running or waiting; try again later")
             self._open[sequence] = None
@@ -49,4 +49,4 @@ class Inbox:
         with self._door:
             self.stopped = reason
         while self._open:
-            self._open.popitem()[0].deliver(JinferError(reason))
+            self._open.popitem()[0].deliver(UnavailableError(reason))

@@ -4,16 +4,12 @@ import hashlib
 import hmac
 from typing import TYPE_CHECKING
 
-from jinfer.errors import JinferError, RequestError
+from jinfer.errors import RequestError, UnavailableError
 from jinfer.options.server import ServerOptions
 from jinfer.text.files import read_text
 
 if TYPE_CHECKING:
     from jinfer.engine.prompts import Prompter
-
-
-class UnavailableError(JinferError):
-    """The model is still loading, or the engine has ended."""
 
 
 class Service:

@@ -2,9 +2,8 @@
 
 import logging
 
-from jinfer.errors import BusyError, ContextError, JinferError, RequestError
+from jinfer.errors import BusyError, ContextError, JinferError, RequestError, UnavailableError
 from jinfer.serving.dialects.fields import Json
-from jinfer.serving.service import UnavailableError
 
 log = logging.getLogger(__name__)
 

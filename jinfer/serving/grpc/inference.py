@@ -11,11 +11,11 @@ import grpc
 from jinfer.engine.events import AsyncDeltas
 from jinfer.engine.prompts import Prompter
 from jinfer.engine.reply import ReplyBuilder
-from jinfer.errors import BusyError, ContextError, JinferError, RequestError
+from jinfer.errors import BusyError, ContextError, JinferError, RequestError, UnavailableError
 from jinfer.serving.grpc import inference_pb2 as pb
 from jinfer.serving.grpc.requests import read_chat, read_constraint, read_prompt, read_sampling
 from jinfer.serving.grpc.responses import write_delta, write_model_info, write_reply, write_statistics
-from jinfer.serving.service import Service, UnavailableError
+from jinfer.serving.service import Service
 
 log = logging.getLogger(__name__)
 
@@ -38,8 +38,6 @@ def _with_status(method: Method) -> Method:
             return await method(self, request, context)
         except JinferError as error:
             code = next(code for kind, code in _CODES.items() if isinstance(error, kind))
-            if code is grpc.StatusCode.INTERNAL and not self.service.ready:
-                code = grpc.StatusCode.UNAVAILABLE
             await context.abort(code, str(error).encode(errors="backslashreplace").decode())
         except grpc.aio.BaseError:  # a write to a client that has gone
             return None
