@@ -12,7 +12,7 @@ from jinfer.options.compatibility import DeviceOptions, Noted, Unsupported
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
 from jinfer.options.sampling import Sampling
-from jinfer.text.files import read_text
+from jinfer.text.template import read_template
 
 if TYPE_CHECKING:
     from jinfer.engine.prompts import Prompter
@@ -34,7 +34,7 @@ class Launch:
         self._sampling = dict(keywords)
         Sampling().take(keywords)
         if self._chat.chat_template_file:
-            read_text(self._chat.chat_template_file)
+            read_template(self._chat.chat_template_file)
         if not self._devices.fit and self._engine.ctx_size is None:
             self._engine = dataclasses.replace(self._engine, ctx_size=0)
         devices.choose_platform(self._devices)

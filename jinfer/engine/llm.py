@@ -22,7 +22,7 @@ from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
 from jinfer.options.sampling import Sampling
 from jinfer.text.chat import Chat, Constraint
-from jinfer.text.files import read_text
+from jinfer.text.template import read_template
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
@@ -42,7 +42,7 @@ class LLM:
         chat_options = ChatOptions().take(options)
         Sampling().take(dict(options))  # a bad value or file is refused before any download
         if chat_options.chat_template_file:
-            read_text(chat_options.chat_template_file)
+            read_template(chat_options.chat_template_file)
 
         engine = start_engine(model_options, engine_options)
         self._close = weakref.finalize(self, engine.close)

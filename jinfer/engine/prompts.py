@@ -15,11 +15,10 @@ from jinfer.errors import RequestError
 from jinfer.options.chat import ChatOptions
 from jinfer.options.sampling import Sampling
 from jinfer.text.chat import Chat, Constraint
-from jinfer.text.files import read_text
 from jinfer.text.forms import form_of
 from jinfer.text.grammars import Grammars
 from jinfer.text.parser import Syntax
-from jinfer.text.template import ChatTemplate
+from jinfer.text.template import ChatTemplate, read_template
 from jinfer.text.turn import completion_guide, make_guide, make_turn
 
 
@@ -29,7 +28,7 @@ class Prompter:
     def __init__(self, engine: Engine, options: ChatOptions, sampling: Sampling) -> None:
         self.engine, self.options, self.sampling = engine, options, sampling
         self.tokenizer = engine.model.tokenizer
-        source = read_text(options.chat_template_file) if options.chat_template_file else None
+        source = read_template(options.chat_template_file) if options.chat_template_file else None
         self.template = ChatTemplate.of(engine.model.header, self.tokenizer, source)
         self.form = form_of(self.template.source)
         self._grammars = Grammars(self.tokenizer, self.form)

@@ -9,6 +9,7 @@ from jinja2 import Template, TemplateSyntaxError
 from jinja2.exceptions import SecurityError
 
 from jinfer.errors import ModelError, RequestError
+from jinfer.text.files import read_text
 from jinfer.text.messages import normalize
 from jinfer.text.sandbox import Refusal, compile_template, run_template
 from jinfer.text.tokenizer import Tokenizer
@@ -79,6 +80,17 @@ class ChatTemplate:
             ) from None
         except Exception as error:  # Python's own limits on nesting, for one
             raise ModelError(f"the chat template does not compile: {_one_line(error)}") from None
+
+
+def read_template(path: str) -> str:
+    """A template that the user names must work, unlike the one in a model's file."""
+    if not (source := read_text(path)).strip():
+        raise RequestError(f"{path}: the chat template is empty")
+    try:
+        _ = ChatTemplate(source)._compiled
+    except ModelError as error:
+        raise RequestError(f"{path}: {error}") from None
+    return source
 
 
 def _one_line(error: object) -> str:

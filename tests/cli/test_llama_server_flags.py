@@ -186,3 +186,10 @@ def test_questions_are_answered_without_a_model(capsys):
     serve.run(["--version", "--list-devices"])
     version, *_, last = capsys.readouterr().out.splitlines()
     assert version.startswith("jinfer 0.") and last.startswith("  CPU: ")
+
+
+@pytest.mark.parametrize(("source", "cause"), [("\n", "is empty"), ("a\n{% if", "is broken at line 2")])
+def test_a_template_that_cannot_work_stops_the_start(tmp_path, source, cause):
+    (path := tmp_path / "mine.jinja").write_text(source)
+    with pytest.raises(RequestError, match=f"mine.jinja: the chat template {cause}"):
+        Launch({"chat_template_file": path})
