@@ -39,7 +39,6 @@ def conversation(body: Fields) -> Chat:
         read_constraint(body, body.part("text").part("format")),
         tools=[_function(tool, "description", "parameters") for tool in body.parts("tools")] or None,
         tool_choice=_tool_choice(body.part("tool_choice")) if isinstance(choice, dict) else choice,
-        reasoning_effort=body.part("reasoning").get("effort", str),
     )
 
 

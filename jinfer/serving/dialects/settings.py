@@ -59,10 +59,13 @@ def read_constraint(body: Fields, form: Fields | None = None) -> Constraint | No
 
 def read_chat(body: Fields, messages: Any, constraint: Constraint | None, **own: Any) -> Chat:
     """`own` has the rest of the fields of a `Chat`, and those that a dialect spells in its own way."""
+    switch = body.get("reasoning", bool, str, dict)
+    reasoning = body.part("reasoning") if isinstance(switch, dict) else Fields({"enabled": switch})
     given = {
         "parallel_tool_calls": body.get("parallel_tool_calls", bool),
         "chat_template_kwargs": body.get("chat_template_kwargs", dict),
-        "reasoning_effort": body.get("reasoning_effort", str),
+        "reasoning": reasoning.get("enabled"),
+        "reasoning_effort": reasoning.get("effort", str, default=body.get("reasoning_effort", str)),
         "reasoning_format": body.get("reasoning_format", str),
         "reasoning_budget": body.first("reasoning_budget_tokens", "thinking_budget_tokens", "reasoning_budget"),
         "reasoning_budget_message": body.get("reasoning_budget_message", str),

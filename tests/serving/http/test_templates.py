@@ -96,6 +96,9 @@ def test_claude_codes_stamp_does_not_change_the_prompt(server):
     [
         ("/v1/chat/completions", {"chat_template_kwargs": {"enable_thinking": False}}),
         ("/v1/chat/completions", {"reasoning_effort": "none"}),
+        ("/v1/chat/completions", {"reasoning": False}),
+        ("/v1/chat/completions", {"reasoning": {"enabled": False}}),
+        ("/v1/chat/completions", {"reasoning": {"effort": "none"}}),
         ("/v1/messages", {"thinking": {"type": "disabled"}}),
     ],
 )
