@@ -82,7 +82,8 @@ def _call(block: Fields) -> Json:
 def _tool(tool: Fields) -> Json:
     tool.one_of("type", "custom", default="custom")
     function = {"name": tool.need("name", str), "description": tool.get("description", str, default="")}
-    return {"type": "function", "function": function | {"parameters": tool.need("input_schema", dict)}}
+    strict = {"strict": True} if tool.get("strict", bool) else {}
+    return {"type": "function", "function": function | {"parameters": tool.need("input_schema", dict)} | strict}
 
 
 def _tool_choice(choice: Fields) -> str | Json:

@@ -37,7 +37,7 @@ def conversation(body: Fields) -> Chat:
         body,
         messages,
         read_constraint(body, body.part("text").part("format")),
-        tools=[_function(tool, "description", "parameters") for tool in body.parts("tools")] or None,
+        tools=[_function(tool, "description", "parameters", "strict") for tool in body.parts("tools")] or None,
         tool_choice=_tool_choice(body.part("tool_choice")) if isinstance(choice, dict) else choice,
     )
 

@@ -71,6 +71,9 @@ def test_no_wrong_value_is_a_server_error(server, path):
         ("/v1/responses", {"n": 2}, "n is not supported"),
         ("/v1/responses", {"previous_response_id": "resp_1"}, "nothing is stored"),
         ("/v1/responses", {"tools": [{"type": "web_search"}]}, "tools[0].type is 'web_search'"),
+        ("/v1/responses", {"tools": [{"type": "function", "name": "f", "parameters": {"not": {}}, "strict": True}]},
+         "strict tool 'f'"),
+        ("/v1/messages", {"tools": [{"name": "f", "input_schema": {"not": {}}, "strict": True}]}, "strict tool 'f'"),
         ("/v1/messages", {"messages": user({"type": "image"})}, "content[0].type is 'image'"),
     ],
 )  # fmt: skip
