@@ -46,7 +46,7 @@ def read_constraint(body: Fields, form: Fields | None = None) -> Constraint | No
     """`form` is the dialect's own counterpart of response_format."""
     body.refuse(grammar_lazy=(False,), grammar_triggers=([],), preserved_tokens=([],))
     form, schema = form if form and form.values else body.part("response_format"), body.get("json_schema")
-    kind = form.one_of("type", "text", "json_object", "json_schema", default="text")
+    kind = form.one_of("type", "text", "json_object", "json_schema", default=None if form.values else "text")
     if kind != "text":
         inner = form.part("json_schema").get("schema", dict, default=form.get("schema", dict))
         if inner is not None and schema is not None:

@@ -58,6 +58,7 @@ def test_no_wrong_value_is_a_server_error(server, path):
         (CHAT, {"stream": "yes"}, "stream must be true or false"),
         (CHAT, {"chat_template_kwargs": {"enable_thinking": "false"}}, "enable_thinking"),
         (CHAT, {"response_format": {"type": "xml"}}, "response_format.type is 'xml'"),
+        (CHAT, {"response_format": {"json_schema": {"schema": {}}}}, "response_format.type is missing"),
         (CHAT, {"functions": [{"name": "f"}]}, "functions is not supported"),
         (CHAT, {"lora": [{"id": 0}]}, "lora is not supported"),
         (CHAT, {"top_logprobs": 2}, "needs logprobs"),
