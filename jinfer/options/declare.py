@@ -46,7 +46,8 @@ def integer(low: int, high: int) -> Kind:
 
 def number(low: float, high: float) -> Kind:
     def check(value: Any) -> float:
-        return float(require(isinstance(value, numbers.Real) and low <= float(value) <= high, value))
+        real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+        return float(require(real and low <= float(value) <= high, value))
 
     return Kind(f"a number from {low:g} to {high:g}", check, float)
 

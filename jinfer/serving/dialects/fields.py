@@ -34,6 +34,8 @@ class Fields:
     def get(self, name: str, *types: type, default: Any = None) -> Any:
         if name not in self.values:
             return default
+        if int in types and type(value := self.values[name]) is float and value.is_integer():
+            return int(value)
         if types and (found := type(self.values[name])) not in types:
             wanted = " or ".join(_TYPE_NAMES[each] for each in types)
             raise self.error(name, f"must be {wanted}, not {_TYPE_NAMES[found]}")

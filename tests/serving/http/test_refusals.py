@@ -55,6 +55,7 @@ def test_no_wrong_value_is_a_server_error(server, path):
     ("path", "fields", "cause"),
     [
         (CHAT, {"temperature": "hot"}, "temperature must be a number"),
+        (CHAT, {"temperature": True}, "temperature must be a number"),
         (CHAT, {"stream": "yes"}, "stream must be true or false"),
         (CHAT, {"chat_template_kwargs": {"enable_thinking": "false"}}, "enable_thinking"),
         (CHAT, {"response_format": {"type": "xml"}}, "response_format.type is 'xml'"),
@@ -62,7 +63,7 @@ def test_no_wrong_value_is_a_server_error(server, path):
         (CHAT, {"functions": [{"name": "f"}]}, "functions is not supported"),
         (CHAT, {"lora": [{"id": 0}]}, "lora is not supported"),
         (CHAT, {"top_logprobs": 2}, "needs logprobs"),
-        (CHAT, {"n": 129}, "1 to 128 replies"),
+        (CHAT, {"n": 129.0}, "1 to 128 replies"),
         (CHAT, {"logit_bias": {"288": 1}}, "outside the vocabulary"),
         (CHAT, {"messages": user({"type": "image_url", "image_url": {"url": "file:a.png"}})}, "image_url"),
         ("/v1/completions", {"echo": True}, "echo is not supported"),
