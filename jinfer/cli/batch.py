@@ -51,12 +51,15 @@ def run(arguments: list[str]) -> None:
         return
     if out is None:
         parser.error("name the input and the output")
-    every = read_lines(source)
+    ids, lines = set(), []
+    for line in read_lines(source):
+        ids.add(line.id)
+        if line.number % count == index:
+            lines.append(line)
     if out.is_file() and out.samefile(source):
         raise RequestError(f"{out}: the output must not be the input")
 
-    lines = [line for line in every if line.number % count == index]
-    with open_results(out, {line.id for line in every}) as results:
+    with open_results(out, ids) as results:
         left = [line for line in lines if line.id not in results.failed]
         if len(left) < len(lines):
             log.info("%s already answers %d of the %d lines", out, len(lines) - len(left), len(lines))

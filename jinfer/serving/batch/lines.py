@@ -4,6 +4,7 @@ import codecs
 import collections
 import hashlib
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,20 +29,15 @@ class Line:
     fault: str | None
 
 
-def read_lines(path: Path) -> list[Line]:
-    try:
-        texts = [text.removeprefix(codecs.BOM_UTF8).strip() for text in path.read_bytes().splitlines()]
-    except OSError as error:
-        raise RequestError(f"{path}: {error.strerror}") from None
-    lines, uses = [], collections.Counter[str | int]()
-    for number, text in enumerate(filter(None, texts), 1):
+def read_lines(path: Path) -> Iterator[Line]:
+    uses = collections.Counter[str | int]()
+    for number, text in enumerate(filter(None, _texts(path)), 1):
         custom_id, order, fault = _inspect(text, f"line-{number}")
         if uses[custom_id] and not fault:
             fault = f"an earlier line has the custom_id {custom_id!r:.80} too"
         uses[custom_id] += 1
         digest = hashlib.sha256(encode([custom_id, uses[custom_id]]) + text).hexdigest()
-        lines.append(Line(number, ID_PREFIX + digest[:24], custom_id, text, b"" if fault else order, fault))
-    return lines
+        yield Line(number, ID_PREFIX + digest[:24], custom_id, text, b"" if fault else order, fault)
 
 
 def request_of(line: Fields) -> tuple[str, Fields]:
@@ -55,6 +51,14 @@ def request_of(line: Fields) -> tuple[str, Fields]:
     return url, body
 
 
+def _texts(path: Path) -> Iterator[bytes]:
+    try:
+        with path.open("rb") as file:
+            yield from (text.removeprefix(codecs.BOM_UTF8).strip() for part in file for text in part.splitlines())
+    except OSError as error:
+        raise RequestError(f"{path}: {error.strerror}") from None
+
+
 def _inspect(text: bytes, custom_id: str | int) -> tuple[str | int, bytes, str | None]:
     try:
         if len(text) > MAX_BODY_BYTES:
@@ -64,4 +68,5 @@ def _inspect(text: bytes, custom_id: str | int) -> tuple[str | int, bytes, str |
         _, body = request_of(line)
     except RequestError as error:
         return custom_id, b"", str(error)
-    return custom_id, json.dumps([body.get(name) for name in _PROMPT_FIELDS], sort_keys=True).encode(), None
+    prompt = json.dumps([body.get(name) for name in _PROMPT_FIELDS], sort_keys=True, ensure_ascii=False)
+    return custom_id, prompt.encode(errors="surrogatepass"), None

@@ -80,10 +80,12 @@ def parse(data: bytes) -> Fields:
     except ValueError as error:
         raise RequestError(f"not valid JSON: {error}") from None
     level: list[Any] = [values] if isinstance(values, dict) else []
-    for _ in range(MAX_NESTING):
+    for _ in range(MAX_NESTING + 1):
+        if not level:
+            return Fields(values)
         inside = (each.values() if isinstance(each, dict) else each for each in level)
         level = [child for children in inside for child in children if isinstance(child, dict | list)]
-    return _refuse_nesting() if level else Fields(values)
+    _refuse_nesting()
 
 
 def encode(value: object) -> bytes:

@@ -6,6 +6,7 @@ import runpy
 import signal
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -125,6 +126,16 @@ def test_shards_cover_the_file_once(job, first):
     shards = [job(CLEAN, "--shard", f"{index}/3", out=f"{index}.jsonl") for index in range(first, first + 3)]
     assert sorted(map(len, shards)) == [4, 4, 5]
     assert outcomes(record for shard in shards for record in shard) == outcomes(job(CLEAN))
+
+
+def test_a_shard_holds_only_its_own_lines(job, tmp_path):
+    job(b"")  # what the command imports is not counted
+    (path := tmp_path / "in.jsonl").write_bytes(b'{"prompt": "%b"}\n' % (b"x" * 20_000) * 200)
+    tracemalloc.start()
+    batch.run(["-m", "tiny", str(path), str(tmp_path / "out.jsonl"), "--shard", "0/1000"])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < path.stat().st_size / 2
 
 
 @pytest.mark.slow
