@@ -1,13 +1,15 @@
 """A small client for `jinfer serve`, with the keywords of `LLM`. It needs no JAX."""
 
 import json
-import math
+import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import grpc
 
 from jinfer.errors import RequestError
+from jinfer.options.declare import ON_OFF_AUTO, refuse_unknown
+from jinfer.options.sampling import Sampling
 from jinfer.serving.grpc import inference_pb2 as pb
 from jinfer.serving.grpc.inference_pb2_grpc import InferenceStub
 
@@ -86,6 +88,8 @@ class Client:
 def _request(build: Any, prompt: Any, options: dict[str, Any]) -> Any:
     try:
         return build(prompt, {name: value for name, value in options.items() if value is not None})
+    except RequestError:
+        raise
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise RequestError(f"the request does not fit the proto: {type(error).__name__}: {error}") from None
 
@@ -98,13 +102,14 @@ def _generate(prompt: Prompt, options: dict[str, Any]) -> pb.GenerateRequest:
 def _chat(messages: Messages, options: dict[str, Any]) -> pb.ChatRequest:
     choice, parallel = options.pop("tool_choice", "auto"), options.pop("parallel_tool_calls", None)
     reasoning = {name: options.pop(f"reasoning_{name}", None) for name in ("effort", "budget", "budget_message")}
+    enabled = ON_OFF_AUTO.check(options.pop("reasoning", "auto"))
     form = _FORMATS[options.pop("reasoning_format", None)]
     return pb.ChatRequest(
         messages=[_message(message) for message in messages],
         tools=[_tool(tool["function"]) for tool in options.pop("tools", ())],
         tool_choice=_choice(choice),
         parallel_tool_calls=False if "function" in choice else parallel,
-        reasoning=pb.Reasoning(enabled=options.pop("reasoning", None), format=f"FORMAT_{form}", **reasoning),
+        reasoning=pb.Reasoning(enabled=enabled, format=f"FORMAT_{form}", **reasoning),
         chat_template_kwargs=_json(options.pop("chat_template_kwargs", None)),
         continue_final_message=options.pop("continue_final_message", None),
         **_common(options),
@@ -117,14 +122,21 @@ def _common(options: dict[str, Any]) -> dict[str, Any]:
     constraint = pb.Constraint(
         json_schema=_json(options.pop("json_schema", None)), grammar=options.pop("grammar", None)
     )
-    progress, stop, biases = (
-        options.pop("return_progress", None),
-        options.pop("stop", ()),
-        options.pop("logit_bias", {}),
-    )
-    options["logit_bias"] = {int(token): -math.inf if bias is False else bias for token, bias in dict(biases).items()}
-    sampling = pb.Sampling(stop=[stop] if isinstance(stop, str) else stop, **options)
-    return {"constraint": constraint, "return_progress": progress, "sampling": sampling}
+    progress = options.pop("return_progress", None)
+    return {"constraint": constraint, "return_progress": progress, "sampling": _sampling(options)}
+
+
+def _sampling(options: dict[str, Any]) -> pb.Sampling:
+    refuse_unknown(options, [Sampling])
+    names = [option.name for option in Sampling.options() if options.keys() & option.keywords]
+    checked = Sampling().take(options)
+    spelled = {  # an empty list and a missing seed would mean the server's default
+        "samplers": checked.samplers or [""],
+        "dry_sequence_breakers": checked.dry_sequence_breakers or ["none"],
+        "seed": checked.seed if checked.seed >= 0 else secrets.randbits(64),
+        "logit_bias": dict(checked.logit_bias),
+    }
+    return pb.Sampling(**{name: spelled.get(name, getattr(checked, name)) for name in names if name != "mirostat"})
 
 
 def _message(message: Mapping[str, Any] | pb.Reply) -> pb.Message:

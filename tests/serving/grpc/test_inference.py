@@ -74,6 +74,20 @@ def test_every_sampling_option_has_a_field_and_a_zero_is_not_the_default(server)
     assert (reply.text, reply.stop_string, reply.finish_reason) == ("ab", "cd", pb.FINISH_REASON_STOP)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"samplers": "min_p;temperature", "dry_sequence_breakers": "ab", "temp": 0},
+        {"samplers": [], "dry_sequence_breakers": [], "mirostat": 0},
+    ],
+)
+def test_the_client_reads_keywords_as_the_library_does(server, options):
+    server.load(engine := Scripted(server.engine, []), Sampling(seed=5))
+    server.client.chat(HI, seed=-1, reasoning="off", **options)
+    sent = engine.requests[0].sampling
+    assert sent.seed != 5 and dataclasses.replace(sent, seed=-1) == Sampling().take(dict(options))
+
+
 def test_a_tool_loop_with_thinking(server, tagged):
     said = (
         "Hm.</think>Sure.\n\n<tool_call>\n<function=pick>\n<parameter=colour>\n007\n</parameter>\n<parameter=on>\nTrue"
