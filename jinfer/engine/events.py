@@ -65,7 +65,13 @@ class AsyncDeltas:
         return self
 
     async def __anext__(self) -> Delta | Prefilled:
-        await self.ready()
+        try:
+            while not (self._events or self._closed):
+                self._arrived.clear()
+                await self._arrived.wait()
+        except asyncio.CancelledError:
+            self.close()
+            raise
         if self._closed:
             raise StopAsyncIteration
         event = self._events.popleft()
@@ -79,20 +85,6 @@ class AsyncDeltas:
         if delta.finish_reason:
             self.close()
         return delta
-
-    async def ready(self, timeout: float | None = None) -> bool:
-        """Waits until the next item needs no waiting. If `timeout` seconds pass first it is False, and work goes on."""
-        try:
-            async with asyncio.timeout(timeout):
-                while not (self._events or self._closed):
-                    self._arrived.clear()
-                    await self._arrived.wait()
-        except TimeoutError:
-            return False
-        except asyncio.CancelledError:
-            self.close()
-            raise
-        return True
 
     async def reply(self) -> Reply:
         """Runs to the end."""

@@ -14,8 +14,6 @@ class Task:
     id: int
     sampling: Sampling
     prompt_tokens: int
-    cached_tokens: int
-    processed_tokens: int  # of the prompt, the cached ones included
     predicted_tokens: int
 
 
@@ -55,7 +53,6 @@ def take_statistics(counters: Counters, sequences: Iterable[Sequence], slot_coun
             queued += 1
             continue
         prompt, sampling = len(sequence.request.prompt), sequence.request.sampling
-        processed, predicted = min(prompt, sequence.computed), len(sequence.tokens) - prompt
-        slots[slot] = Task(sequence.id, sampling, prompt, sequence.cached or 0, processed, predicted)
+        slots[slot] = Task(sequence.id, sampling, prompt, len(sequence.tokens) - prompt)
         pages.update(sequence.lease.places)
     return Statistics(**vars(counters), slots=tuple(slots), queued=queued, pages_in_use=len(pages))

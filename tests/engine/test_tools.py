@@ -53,7 +53,7 @@ def test_constraints_hold_in_a_batch_as_they_do_alone(thinker):
         thinker.generate("a", json_schema=POINT, grammar='root ::= "a"')
 
 
-def test_a_wait_that_times_out_goes_on_and_one_that_is_cancelled_stops_the_work(llm):
+def test_a_wait_that_is_cancelled_stops_the_work(llm):
     class Silent:
         cancelled = False
 
@@ -62,7 +62,6 @@ def test_a_wait_that_times_out_goes_on_and_one_that_is_cancelled_stops_the_work(
 
     async def wait():
         stream = AsyncDeltas(engine := Silent(), llm._prompter.completion("a", Sampling()))
-        assert not await stream.ready(0) and not engine.cancelled
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(anext(stream), 0.001)
         assert engine.cancelled
