@@ -130,7 +130,7 @@ def _sampling(options: dict[str, Any]) -> pb.Sampling:
     refuse_unknown(options, [Sampling])
     names = [option.name for option in Sampling.options() if options.keys() & option.keywords]
     checked = Sampling().take(options)
-    spelled = {  # an empty list and a missing seed would mean the server's default
+    spelled: dict[str, Any] = {  # an empty list and a missing seed would mean the server's default
         "samplers": checked.samplers or [""],
         "dry_sequence_breakers": checked.dry_sequence_breakers or ["none"],
         "seed": checked.seed if checked.seed >= 0 else secrets.randbits(64),
