@@ -12,7 +12,7 @@ from jinfer.options.compatibility import DeviceOptions, Noted, Unsupported
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
 from jinfer.options.sampling import Sampling
-from jinfer.text.files import read_text
+from jinfer.text.template import read_template
 
 if TYPE_CHECKING:
     from jinfer.engine.prompts import Prompter
@@ -27,16 +27,16 @@ class Launch:
 
     def __init__(self, keywords: dict[str, Any]) -> None:
         self._log, self._devices = LogOptions().take(keywords), DeviceOptions().take(keywords)
+        set_up_log(self._log)
         self._model, self._engine = ModelOptions().take(keywords), EngineOptions().take(keywords)
         self._chat, noted = ChatOptions().take(keywords), Noted().take(keywords)
         Unsupported().take(keywords)
         self._sampling = dict(keywords)
         Sampling().take(keywords)
         if self._chat.chat_template_file:
-            read_text(self._chat.chat_template_file)
+            read_template(self._chat.chat_template_file)
         if not self._devices.fit and self._engine.ctx_size is None:
             self._engine = dataclasses.replace(self._engine, ctx_size=0)
-        set_up_log(self._log)
         devices.choose_platform(self._devices)
         for option in Noted.options():
             if getattr(noted, option.name) is not None:

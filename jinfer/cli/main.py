@@ -10,7 +10,10 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
+from jinfer.cli.signals import Signalled, unwind_on_signals
 from jinfer.errors import JinferError, RequestError
+
+log = logging.getLogger("jinfer")
 
 COMMANDS = {
     "chat": "one reply, or a conversation",
@@ -21,14 +24,6 @@ COMMANDS = {
     "bench": "the speed of prefill and decode",
     "perplexity": "the quality of a model on a text",
 }
-
-
-class _Signalled(KeyboardInterrupt):
-    """SIGTERM or SIGHUP, which unwind like Ctrl-C so that half-written files are removed."""
-
-
-def _unwind(number: int, _: object) -> NoReturn:
-    raise _Signalled(number)
 
 
 def version() -> str:
@@ -55,19 +50,15 @@ def main() -> NoReturn:
             setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     faulthandler.enable()
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) == signal.SIG_DFL:
-            signal.signal(number, _unwind)
-    log = logging.getLogger("jinfer")
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
     try:
+        unwind_on_signals()
         run(sys.argv[1:])
         sys.stdout.flush()
-    except _Signalled as signalled:
-        _leave(f"ended by {signal.Signals(signalled.args[0]).name}", 128 + signalled.args[0])
-    except KeyboardInterrupt:
-        _leave("interrupted", 128 + signal.SIGINT)
+    except KeyboardInterrupt as interruption:
+        number = signal.Signals(interruption.args[0]) if isinstance(interruption, Signalled) else signal.SIGINT
+        _leave("interrupted" if number == signal.SIGINT else f"ended by {number.name}", 128 + number)
     except BrokenPipeError:
         _leave(None, 128 + signal.SIGPIPE)
     except (JinferError, OSError) as error:
@@ -78,5 +69,5 @@ def main() -> NoReturn:
 def _leave(message: str | None, status: int) -> NoReturn:
     if message:
         line = "".join(c if c.isprintable() else repr(c)[1:-1] for c in message)  # a file's name can hold anything
-        print(f"jinfer: {line}", file=sys.stderr, flush=True)
+        log.critical("jinfer: %s", line)
     os._exit(status)  # without waiting for a step that may take minutes

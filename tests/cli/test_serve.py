@@ -70,7 +70,7 @@ def test_a_failed_engine_tells_its_clients_and_ends_the_process(tiny_file):
         body = {"prompt": "x", "ignore_eos": True, "stream": True}
         first, *_, last = events(httpx.post(re.search(r"http://[\d.:]+", log)[0] + "/completion", json=body))
         reason = "the engine failed: ZeroDivisionError: division by zero"
-        assert first["tokens"] and last["error"]["message"] == reason
+        assert first["tokens"] and (last["error"]["code"], last["error"]["message"]) == (503, reason)
         assert (process.communicate(timeout=60)[1], process.returncode) == (f"jinfer: error: {reason}\n", 1)
 
 
@@ -84,11 +84,13 @@ def test_a_failed_engine_tells_its_clients_and_ends_the_process(tiny_file):
         (f"--api-key-file {os.devnull}", "holds no key"),
     ],
 )
-def test_a_failed_start_is_one_line(jinfer_command, flags, message):
+def test_a_failed_start_is_one_line(jinfer_command, tmp_path, flags, message):
+    log = tmp_path / "log"
     with socket.create_server(("127.0.0.1", 0)) as taken:
         flags, message = (text.replace("TAKEN", str(taken.getsockname()[1])) for text in (flags, message))
         status, _, err = jinfer_command(
-            "serve", "-m", "none.gguf", "--port", 0, "--grpc-port", 0, "-lv", 2, *flags.split()
+            "serve", "-m", "none.gguf", "--port", 0, "--grpc-port", 0, "-lv", 2, "--log-file", log, *flags.split()
         )
     (line,) = err.splitlines()
     assert status and line.startswith("jinfer: error: ") and message in line
+    assert log.read_text().endswith(err)

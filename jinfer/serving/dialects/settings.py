@@ -46,7 +46,7 @@ def read_constraint(body: Fields, form: Fields | None = None) -> Constraint | No
     """`form` is the dialect's own counterpart of response_format."""
     body.refuse(grammar_lazy=(False,), grammar_triggers=([],), preserved_tokens=([],))
     form, schema = form if form and form.values else body.part("response_format"), body.get("json_schema")
-    kind = form.one_of("type", "text", "json_object", "json_schema", default="text")
+    kind = form.one_of("type", "text", "json_object", "json_schema", default=None if form.values else "text")
     if kind != "text":
         inner = form.part("json_schema").get("schema", dict, default=form.get("schema", dict))
         if inner is not None and schema is not None:
@@ -59,10 +59,13 @@ def read_constraint(body: Fields, form: Fields | None = None) -> Constraint | No
 
 def read_chat(body: Fields, messages: Any, constraint: Constraint | None, **own: Any) -> Chat:
     """`own` has the rest of the fields of a `Chat`, and those that a dialect spells in its own way."""
+    switch = body.get("reasoning", bool, str, dict)
+    reasoning = body.part("reasoning") if isinstance(switch, dict) else Fields({"enabled": switch})
     given = {
         "parallel_tool_calls": body.get("parallel_tool_calls", bool),
         "chat_template_kwargs": body.get("chat_template_kwargs", dict),
-        "reasoning_effort": body.get("reasoning_effort", str),
+        "reasoning": reasoning.get("enabled"),
+        "reasoning_effort": reasoning.get("effort", str, default=body.get("reasoning_effort", str)),
         "reasoning_format": body.get("reasoning_format", str),
         "reasoning_budget": body.first("reasoning_budget_tokens", "thinking_budget_tokens", "reasoning_budget"),
         "reasoning_budget_message": body.get("reasoning_budget_message", str),
