@@ -34,7 +34,8 @@ def on_card(report: Report, scratch: str, only: str) -> None:
     kernels = list(map(str, lists.kernels(Target(tensor_cores=card["tensor_cores"]))))
     workers = max(1, min(8, (os.cpu_count() or 1) // 2))
     with ThreadPoolExecutor(workers) as pool:
-        shares = [("Tiny models", "benchmarks.gpu.whole", [name]) for name in lists.TINY_MODELS]
+        shares = [("Speed", "benchmarks.gpu.whole", ["writing the synthetic 27B"])]
+        shares += [("Tiny models", "benchmarks.gpu.whole", [name]) for name in lists.TINY_MODELS]
         shares += [("Kernels", "jinfer.ops.trials", kernels[i::workers]) for i in range(workers)]
         list(pool.map(lambda share: report.add(share[0], run(*share[1:], seconds=180)), shares))
     report.add("Speed", run("benchmarks.gpu.timing", lists.TIMINGS))

@@ -32,8 +32,8 @@ class Report:
     def close(self) -> int:
         """The exit status. A speed below its target shows in the report, and is no failure."""
         results = [result for section in self._sections.values() for result in section.values()]
-        failed = sum("error" in result for result in results)
-        print(f"{len(results) - failed} tasks passed and {failed} failed; see {self._paths[1]}")
+        failed, skipped = (sum(key in result for result in results) for key in ("error", "skipped"))
+        print(f"{len(results) - failed - skipped} tasks passed, {failed} failed, {skipped} skipped: {self._paths[1]}")
         return int(failed > 0 or not results)
 
     def _judged(self, name: str, result: Result) -> Result:

@@ -2,6 +2,7 @@
 
 import os
 import queue
+import shutil
 import tempfile
 import time
 from pathlib import Path
@@ -66,10 +67,15 @@ def same_beside_neighbours(llm: jinfer.LLM, prompt: list[int], count: int) -> bo
     return beside == alone
 
 
-def time_27b(folder: Path) -> Result:
-    """As many layers as fit the card. A token reads every tensor but the embedding."""
-    layers = min(64, (default_device().free_bytes - (7 << 30)) // (1500 << 20) * 4)
-    synthetic.write(path := folder / "27B.gguf", "27B", "Q6", layers)
+def write_27b(path: Path) -> Result:
+    """As many layers as fit the card, and the disk."""
+    room = min(default_device().free_bytes, shutil.disk_usage(path.parent).free)
+    synthetic.write(path, "27B", "Q6", layers := min(64, (room - (7 << 30)) // (1500 << 20) * 4))
+    return {"layers": layers}
+
+
+def time_27b(path: Path) -> Result:
+    """A token reads every tensor but the embedding."""
     size = sum(tensor.nbytes for name, tensor in read_header(path).tensors.items() if name != "token_embd.weight")
     start, prompt = time.perf_counter(), list(range(1000, 3048))
     with jinfer.LLM(path, ctx_size=8192, ctx_checkpoints=0) as llm:
@@ -78,7 +84,6 @@ def time_27b(folder: Path) -> Result:
         decode = llm.generate(prompt[:32], max_tokens=128, **GREEDY).timings.predicted_per_second
         fallbacks = llm._engine.model.fallbacks
     result = {
-        "layers": layers,
         "seconds to start": ready,
         "prefill": prefill,
         "decode": decode,
@@ -89,8 +94,10 @@ def time_27b(folder: Path) -> Result:
 
 
 def task(name: str) -> Result:
-    with tempfile.TemporaryDirectory(dir=os.environ.get("JINFER_CACHE")) as folder:
-        return time_27b(Path(folder)) if name == "synthetic 27B" else check_tiny(Path(folder), name.split()[1])
+    scratch = Path(os.environ["JINFER_CACHE"])
+    if name.startswith("tiny"):
+        return check_tiny(Path(tempfile.mkdtemp(dir=scratch)), name.split()[1])
+    return (time_27b if name == "synthetic 27B" else write_27b)(scratch / "27B.gguf")
 
 
 if __name__ == "__main__":

@@ -137,7 +137,7 @@ serve(lambda name: tasks.get(name, lambda: time.sleep(600))())
         {"error": "it took over 8 s"},
         {"n": 1},
     ]
-    assert "no time left" in dict(run_apart("tasks", ["good"], 8, os.environ, time.monotonic()))["good"]["error"]
+    assert "skipped" in dict(run_apart("tasks", ["hangs"], 8, os.environ, time.monotonic() + 1))["hangs"]
 
 
 @pytest.mark.parametrize(

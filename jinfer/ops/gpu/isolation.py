@@ -1,16 +1,17 @@
 """Runs named tasks in another process. A bad kernel may abort it, hang, or spoil its CUDA context."""
 
+import contextlib
 import json
 import math
 import os
-import subprocess
 import sys
 import tempfile
 import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from subprocess import DEVNULL, PIPE, Popen
+from typing import IO, Any
 
 Result = dict[str, Any]  # with an "error" if the task failed
 _MARK = "result of a task: "
@@ -21,34 +22,17 @@ def run_apart(
 ) -> Iterator[tuple[str, Result]]:
     """`module` calls `serve`. A task may take so many `seconds`, and after a failure a new process does the rest.
 
-    Tasks that `time.monotonic()` reaches the `deadline` before are given up.
+    The tasks that have not ended when `time.monotonic()` reaches the `deadline` are "skipped".
     """
     left, environment = list(names), {**environment, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     while left and time.monotonic() < deadline:
-        command = [sys.executable, "-P", "-m", module, *left]
-        with (
-            tempfile.TemporaryFile("w+", errors="replace") as errors,
-            subprocess.Popen(
-                command,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=errors,
-                text=True,
-                errors="replace",
-                env=environment,
-            ) as child,
-        ):
-            try:
-                result: Result = {}
-                while left and "error" not in result:
-                    if (result := _next_result(child, min(seconds, deadline - time.monotonic()))) == {"error": None}:
-                        errors.seek(0)
-                        last = errors.read().strip().splitlines()[-1:]
-                        result = {"error": ": ".join([f"its process ended with status {child.wait()}", *last])}
+        with _started([sys.executable, "-P", "-m", module, *left], environment) as (child, errors):
+            result: Result = {}
+            while left and "error" not in result:
+                result = _next_result(child, errors, min(seconds, deadline - time.monotonic()))
+                if time.monotonic() < deadline:
                     yield left.pop(0), result
-            finally:
-                child.kill()
-    yield from ((name, {"error": "there was no time left for it"}) for name in left)
+    yield from ((name, {"skipped": "for lack of time"}) for name in left)
 
 
 def serve(task: Callable[[str], Result]) -> None:
@@ -62,16 +46,29 @@ def serve(task: Callable[[str], Result]) -> None:
             return
 
 
-def _next_result(child: "subprocess.Popen[str]", seconds: float) -> Result:
-    late = threading.Event()
-    timer = threading.Timer(seconds, lambda: (late.set(), child.kill()))  # type: ignore[func-returns-value]
+@contextlib.contextmanager
+def _started(command: list[str], environment: Mapping[str, str]) -> Iterator[tuple[Any, IO[bytes]]]:
+    with (
+        tempfile.TemporaryFile() as errors,
+        Popen(command, stdin=DEVNULL, stdout=PIPE, stderr=errors, env=environment) as child,
+    ):
+        try:
+            yield child, errors
+        finally:
+            child.kill()
+
+
+def _next_result(child: Any, errors: IO[bytes], seconds: float) -> Result:
+    end, timer = time.monotonic() + seconds, threading.Timer(seconds, child.kill)
     timer.start()
     try:
-        line = next((line for line in child.stdout or () if line.startswith(_MARK)), None)
+        line = next((line for line in child.stdout if line.startswith(_MARK.encode())), None)
     finally:
         timer.cancel()
-    return (
-        json.loads(line[len(_MARK) :])
-        if line
-        else {"error": f"it took over {seconds:.0f} s" if late.is_set() else None}
-    )
+    if line:
+        return json.loads(line[len(_MARK) :])
+    if time.monotonic() >= end:
+        return {"error": f"it took over {seconds:.0f} s"}
+    status, _ = child.wait(), errors.seek(0)
+    last = errors.read().decode(errors="replace").strip().splitlines()[-1:]
+    return {"error": ": ".join([f"its process ended with status {status}", *last])}
