@@ -58,9 +58,7 @@ def delta_net(
     beta, decay = jax.nn.sigmoid(beta), jnp.exp(rule.decay * jax.nn.softplus(alpha + rule.alpha_bias))
 
     def step(row: jax.Array, carry: Any) -> Any:
-        out, states = carry
-        first, _, start, slot = spans[((spans[:, 0] <= row) & (row < spans[:, 0] + spans[:, 1])).argmax()]
-        state = jax.tree.map(lambda array: jnp.where(start + row - first > 0, array[slot], 0), states)
+        out, state = carry
         window = jnp.concatenate([state.windows, mixed[row][None]])
         c = jax.nn.silu((window * rule.convolution).sum(axis=0)).reshape(-1, size)
         unit = c * jax.lax.rsqrt((c * c).sum(axis=-1, keepdims=True) + rule.norm.epsilon)
@@ -68,8 +66,18 @@ def delta_net(
         q, k, v = unit[key_head] * size**-0.5, unit[rule.key_heads + key_head], c[2 * rule.key_heads :]
         s = state.matrices * decay[row, :, None, None]
         s += k[:, :, None] * (beta[row, :, None] * (v - (s * k[:, :, None]).sum(axis=1)))[:, None]
-        states = jax.tree.map(lambda array, new: array.at[slot].set(new), states, States(window[1:], s))
-        return out.at[row].set((s * q[:, :, None]).sum(axis=1)), states
+        return out.at[row].set((s * q[:, :, None]).sum(axis=1)), States(window[1:], s)
 
-    out, states = jax.lax.fori_loop(0, batch.rows.count, step, (jnp.zeros((len(gate), heads, size)), states))
+    def run_span(index: jax.Array, carry: Any) -> Any:
+        (out, flat), (first, count, start, slot) = carry, spans[index]
+        state = jax.tree.map(lambda x, like: jnp.where(start > 0, x[slot], 0).reshape(like.shape[1:]), flat, states)
+        out, state = jax.lax.fori_loop(first, first + count, step, (out, state))
+        return out, jax.tree.map(
+            lambda x, new: jax.lax.dynamic_update_index_in_dim(x, new.ravel(), slot, 0), flat, state
+        )
+
+    # With a slot as one row, XLA cannot choose another layout for the loop, for which it would copy every slot.
+    flat = jax.tree.map(lambda array: array.reshape(len(array), -1), states)
+    out, flat = jax.lax.fori_loop(0, (spans[:, 1] > 0).sum(), run_span, (jnp.reshape(gate, (-1, heads, size)), flat))
+    states = jax.tree.map(lambda array, like: array.reshape(like.shape), flat, states)
     return normalise(out, rule.norm).reshape(gate.shape) * jax.nn.silu(gate), states

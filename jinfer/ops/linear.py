@@ -87,5 +87,6 @@ def _reference(x: jax.Array, layer: Dense) -> jax.Array:
         weights = dequantize(layer.weight.format, jax.lax.dynamic_slice_in_dim(blocks, start, band))
         return jax.lax.dynamic_update_slice_in_dim(y, jnp.dot(x, weights.T, precision="highest"), start, axis=1)
 
-    y = jax.lax.fori_loop(0, -(-outputs // band), add_band, jnp.zeros((len(x), outputs), jnp.float32))
+    # Any start would do, but XLA would make those of all layers at once if they did not depend on x.
+    y = jax.lax.fori_loop(0, -(-outputs // band), add_band, jnp.broadcast_to(x[:, :1], (len(x), outputs)))
     return y if layer.bias is None else y + layer.bias
