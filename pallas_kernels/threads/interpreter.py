@@ -90,7 +90,7 @@ class _Machine:
         name, params = equation.primitive.name, equation.params
         if name in _ELEMENTWISE:
             return [_ELEMENTWISE[name](*operands)]
-        if name == "inline_mgpu_p":
+        if "mgpu_fn" in params:
             return self._execute(params["mgpu_fn"], operands, active)
         if name == "bitcast_convert_type":
             return [operands[0].view(params["new_dtype"])]

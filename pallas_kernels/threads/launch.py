@@ -36,11 +36,12 @@ def launch(
         trees = jax.tree.unflatten(in_tree, refs[: len(ins)]) + jax.tree.unflatten(out_tree, refs[len(ins) : end])
         body(*trees, *refs[end:])
 
-    @jax.custom_batching.sequential_vmap  # a kernel addresses whole buffers, so it cannot take a slice of each
     def run(ins: list[Any], given: list[Any]) -> list[Any]:
         return (interpret if target.interpret else _compile)(flat, body.__name__, blocks, ins, shapes, given, shared)
 
-    return jax.tree.unflatten(out_tree, run(ins, [None if isinstance(x, jax.ShapeDtypeStruct) else x for x in outs]))
+    given = [None if isinstance(out, jax.ShapeDtypeStruct) else out for out in outs]
+    # A kernel addresses whole buffers, so under `vmap` it runs once for each slice.
+    return jax.tree.unflatten(out_tree, jax.custom_batching.sequential_vmap(run)(ins, given))
 
 
 def _compile(

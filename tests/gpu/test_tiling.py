@@ -9,8 +9,11 @@ from jinfer.ops.gpu import upload
 from jinfer.weights.formats import BY_NAME
 from pallas_kernels.formats import FORMATS
 from pallas_kernels.jobs import cut
+from pallas_kernels.threads.buffer import Buffer
 from pallas_kernels.tiling import TILE, layout_of, tile, tiled_shape
 from tests.blocks import random_blocks
+from tests.levels import backend_named
+from tests.ops.test_linear import matrix, normal, product
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -36,3 +39,20 @@ def test_jobs_cover_each_row_once(counts, size):
     assert (jobs[:, 2] - jobs[:, 1] <= size).all()
     found = [(group, row) for group, first, end, _ in jobs for row in range(first, end)]
     assert found == list(zip(np.repeat(range(5), counts), range(3, ends[-1]), strict=True))
+
+
+@pytest.mark.parametrize("name", ["Q8_0", "Q6_K", "Q4_K"])
+def test_a_warp_of_the_few_row_matmul_reads_consecutive_weights_and_each_once(name, monkeypatch):
+    weights, read, loads = matrix(name, 16, 2048)[0], Buffer.read, []
+
+    def note(buffer, threads, blocks, addresses, size):
+        if buffer.size == np.prod(tiled_shape(name, 16, 2048)):
+            loads.extend((size, warp) for warp in addresses.reshape(-1, 32))
+        return read(buffer, threads, blocks, addresses, size)
+
+    monkeypatch.setattr(Buffer, "read", note)
+    product(normal(4, 2048), weights, backend_named("ampere"))
+    assert all((np.diff(np.unique(warp)) == size).all() for size, warp in loads)
+    total = sum(size * len(set(warp)) for size, warp in loads)
+    assert total == np.prod(tiled_shape(name, 16, 2048))
+    assert sum(512 for size, _ in loads if size == 16) > 0.85 * total
