@@ -15,7 +15,7 @@ from jaxlib.mlir.dialects import arith, llvm
 utils: Any = mgpu.utils  # the types that are checked are an older JAX's
 _SCALAR = plgpu.Layout.WG_SPLAT(())
 # Later versions of JAX refuse to write to an input, and take every access for a write unless they are told.
-_READ_ONLY: Any = plgpu.RefType(**dict.fromkeys({"write"} & vars(plgpu.RefType()).keys(), False))
+_NO_WRITE: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType(), "write") else {}
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Instruction:
     collective: bool = False  # every thread of the warp must reach it
 
     def apply(self, *operands: Any) -> tuple[jax.Array, ...]:
-        buffer = _READ_ONLY if self.results else plgpu.RefType()
+        buffer = plgpu.RefType(**_NO_WRITE) if self.results else plgpu.RefType()
         types = [buffer if isinstance(x, jax.Ref) else _SCALAR for x in operands]
         results = tuple(plgpu.ShapeDtypeStruct((), np.dtype(dtype), _SCALAR) for dtype in self.results)
         return plgpu.inline_mgpu(arg_types=types, return_type=results)(self)(*operands)
