@@ -109,9 +109,8 @@ def _write_bytes(out: Ref, row: jax.Array, quad: jax.Array, quads: int, values: 
 def _write_fragments(out: Ref, row: jax.Array, quad: jax.Array, quads: int, values: list[jax.Array]) -> None:
     unit, within = split(quad, 16)
     piece = fragment_start(row, quads // 16) + (unit >> 2) * 256 + (within >> 1) * 32 + (unit & 3)
-    when(quad < quads)(
-        lambda: store(out[0], 2 * piece + (within & 1), [pair(values[i], values[i + 1]) for i in (0, 2)])
-    )
+    pairs = [pair(values[i], values[i + 1]) for i in (0, 2)]
+    when(quad < quads)(lambda: store(out[0], 2 * piece + (within & 1), pairs))
 
 
 _WRITERS = {"floats": _write_floats, "bytes": _write_bytes, "fragments": _write_fragments}

@@ -23,9 +23,12 @@ class Epilogue:
         sums = sums if self.gate is None else sums * (self.gate * sigmoid(self.gate))
         return sums if self.residual is None else sums + self.residual
 
-    def finish(self, out: Ref, token: jax.Array, column: jax.Array, value: jax.Array) -> None:
-        """Inside a kernel: stores one result."""
-        index = token * out.shape[1] + column
-        parts = (self.bias, column), (self.gate, index), (self.residual, index)
-        own = Epilogue(*(None if part is None else load_floats(part, at)[0] for part, at in parts))
-        store(out, index, [own.apply(value, sigmoid)])
+    def finish(self, out: Ref, tokens: list[jax.Array], column: jax.Array, sums: list[jax.Array]) -> None:
+        """Inside a kernel: stores some tokens' results in a column. All the loads come first, so that they overlap."""
+        indices, results = [token * out.shape[1] + column for token in tokens], []
+        for index, value in zip(indices, sums, strict=True):
+            parts = (self.bias, column), (self.gate, index), (self.residual, index)
+            own = Epilogue(*(None if part is None else load_floats(part, at)[0] for part, at in parts))
+            results.append(own.apply(value, sigmoid))
+        for index, result in zip(indices, results, strict=True):
+            store(out, index, [result])

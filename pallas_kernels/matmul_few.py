@@ -58,7 +58,7 @@ def matmul_few(
         def finish(index: jax.Array, _: None) -> None:
             token, place = split(index, height)
             value, column = total(load_floats(sums, index, slices)), band * height + place
-            when(column < matrix.rows)(lambda: epilogue.finish(out, first + token, column, value))
+            when(column < matrix.rows)(lambda: epilogue.finish(out, [first + token], column, [value]))
 
         @when(first < end)
         def _() -> None:

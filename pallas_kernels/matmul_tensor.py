@@ -60,10 +60,11 @@ def matmul_tensor(matrix: Tiled, x: Any, jobs: jax.Array, epilogue: Epilogue, to
             return loop(0, rolled(256, first), 64, lambda offset, state: add_sixteen(here + offset, state), state)[0]
 
         def finish(index: jax.Array, _: None) -> None:
-            token, place = split(index, height)
-            value = load_floats(sums, token * pitch + place)[0] * load_floats(x[1], first + token)[0]
-            column = band * height + place
-            when(column < matrix.rows)(lambda: epilogue.finish(out, first + token, column, value))
+            """Eight tokens of a column. Past the job's end, its last token is stored again."""
+            eight, place = split(index, height)
+            own, column = [jnp.minimum(8 * eight + i, end - first - 1) for i in range(8)], band * height + place
+            values = [load_floats(sums, i * pitch + place)[0] * load_floats(x[1], first + i)[0] for i in own]
+            when(column < matrix.rows)(lambda: epilogue.finish(out, [first + i for i in own], column, values))
 
         @when(first < end)
         def _() -> None:
@@ -72,7 +73,7 @@ def matmul_tensor(matrix: Tiled, x: Any, jobs: jax.Array, epilogue: Epilogue, to
             for m, n, i in np.ndindex(depth, tiles, 4):
                 store(sums, corner, [c[m * tiles + n][i]], skip=(8 * n + i % 2) * pitch + 16 * m + 8 * (i // 2))
             barrier()
-            loop(me, (end - first) * height, WARPS * WARP, finish, None)
+            loop(me, ((end - first + 7) >> 3) * height, WARPS * WARP, finish, None)
 
     out = jax.ShapeDtypeStruct((len(x[1]), matrix.rows), jnp.float32)
     blocks, inputs = len(jobs) * -(-matrix.rows // height), [matrix, matrix.table, x, jobs, epilogue]

@@ -50,9 +50,8 @@ def add_mixture(
     def add_expert(index: jax.Array, total: jax.Array) -> jax.Array:
         def product(stack: Stack, x: jax.Array) -> jax.Array:
             ids = order[index] * (stack.weights.shape[0] // count) + stack.first_row + jnp.arange(stack.rows)
-            return jnp.dot(
-                x, embed(stack.weights, ids, Rows(jnp.int32(stack.rows), rows.backend)).T, precision="highest"
-            )
+            matrix = embed(stack.weights, ids, Rows(jnp.int32(stack.rows), rows.backend))
+            return jnp.dot(x, matrix.T, precision="highest")
 
         out = product(experts.down, jax.nn.silu(product(experts.gate, inputs)) * product(experts.up, inputs))
         return total + jnp.where(picked[..., order[index]], weights, 0).sum(axis=1, keepdims=True) * out

@@ -58,10 +58,8 @@ def attend_tensor(
             def add_keys(start: jax.Array, scores: Any) -> Any:
                 for step in (start + i for i in range(steps)):
                     k = keys.keys(sheet, 16 * step + 4 * t, g, 4)
-                    q, pairs = (
-                        load(staged, step * THREADS + me, 16),
-                        zip(keys.pairs(*k[:2]), keys.pairs(*k[2:]), strict=True),
-                    )
+                    q = load(staged, step * THREADS + me, 16)
+                    pairs = zip(keys.pairs(*k[:2]), keys.pairs(*k[2:]), strict=True)
                     scores = [mma(c, q, b, keys.operand) for c, b in zip(scores, pairs, strict=True)]
                 return scores
 
@@ -106,16 +104,12 @@ def attend_tensor(
             own_heads = [row * heads + kv_head * group + head for row, head in own[:2]]
             loop(0, size // 16, 1, stage_queries, own_heads)
             start = [np.float32(UNSEEN)] * 2, [np.float32(0)] * 2, [[np.float32(0)] * 4] * (size // 8)
-            _, masses, sums = loop(
-                0, split(positions[2], PAGE)[0] + 1, 1, functools.partial(add_page, positions), start
-            )
+            pages = split(positions[2], PAGE)[0] + 1
+            _, masses, sums = loop(0, pages, 1, functools.partial(add_page, positions), start)
             for r, (head, mass) in enumerate(zip(own_heads, masses, strict=True)):
-                when(first + g + 8 * r < end)(
-                    functools.partial(write, r, head, 1 / across(operator.add, mass, 4), sums)
-                )
+                inverse = 1 / across(operator.add, mass, 4)
+                when(first + g + 8 * r < end)(functools.partial(write, r, head, inverse, sums))
 
-    out, inputs = (
-        jax.ShapeDtypeStruct((length, heads * size), jnp.float32),
-        [queries, gates, places, jobs, tables, pools],
-    )
+    out = jax.ShapeDtypeStruct((length, heads * size), jnp.float32)
+    inputs = [queries, gates, places, jobs, tables, pools]
     return launch(attend_tensor_cores, len(jobs) * kv_heads, inputs, [out], target, shared=size // 4 * THREADS)[0]
