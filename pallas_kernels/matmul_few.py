@@ -82,10 +82,8 @@ def _add_floats(weights: list[Any], x: Ref, index: jax.Array, totals: list[Any])
 
 def _add_codes(weights: list[Any], x: Ref, index: jax.Array, totals: list[Any]) -> list[Any]:
     *words, scale_0, scale_1, sums_0, sums_1 = load(x, index, 4 * RECORD)
-    scales, sixteens = (
-        [as_float(scale_0), as_float(scale_1)],
-        [s for w in (sums_0, sums_1) for s in (w << 16 >> 16, w >> 16)],
-    )
+    scales = [as_float(scale_0), as_float(scale_1)]
+    sixteens = [half for word in (sums_0, sums_1) for half in (word << 16 >> 16, word >> 16)]
 
     def add(unit: Codes, result: jax.Array) -> jax.Array:
         size = 16 // len(unit.scales)

@@ -58,10 +58,8 @@ def store_rows(
                 turning = jnp.minimum(dimension, 2 * pairs - 1)
                 second, pair = split(turning, 2)[::-1] if interleaved else split(turning, pairs)
                 cos, sin = (load_floats(angles, row * 2 * pairs + pair, skip=i)[0] for i in (0, pairs))
-                value, other = (
-                    normalised(dimension),
-                    normalised(turning + (1 - 2 * second) * (1 if interleaved else pairs)),
-                )
+                value = normalised(dimension)
+                other = normalised(turning + (1 - 2 * second) * (1 if interleaved else pairs))
                 return jnp.where(dimension == turning, dot([value, other], [cos, jnp.where(second, sin, -sin)]), value)
 
             loop(0, size, WARP, lambda d, _: write(d + lane, (rotated if which < 2 else normalised)(d + lane)), None)
