@@ -43,7 +43,19 @@ def measure(*command: object) -> Run:
 
 
 def seconds_to_first_token(path: Path, threads: int) -> float:
-    command = [JINFER, "chat", "-m", path, "-t", str(threads), "-n", "1", "-p", "What is the capital of France?"]
+    command = [
+        JINFER,
+        "chat",
+        "--no-warmup",
+        "-m",
+        path,
+        "-t",
+        str(threads),
+        "-n",
+        "1",
+        "-p",
+        "What is the capital of France?",
+    ]
     start = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
         process.stdout.read(1)
