@@ -1,5 +1,7 @@
 """The prefix cache on a hybrid model: what it saves, and that it changes no bit."""
 
+import ctypes
+import gc
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -152,8 +154,11 @@ def test_memory_levels_off_under_a_small_cache_ram(start):
         resident = []
         for index in range(60):
             llm.generate(TOKENS[index : index + 200], max_tokens=1)
-            resident.append(psutil.Process().memory_info().rss)
+            if index in (19, 59):
+                gc.collect()
+                ctypes.CDLL(None).malloc_trim(0)  # the holes that earlier tests left in the heap would count as growth
+                resident.append(psutil.Process().memory_info().rss)
         offered = 40 * (6 * llm.plan.page_bytes + 2 * llm.plan.state_bytes)
-        assert resident[-1] - resident[19] < offered / 4
+        assert resident[1] - resident[0] < offered / 4
         assert 2 << 20 < llm._engine._steps.scheduler.cache.pages.spill.used <= 3 << 20
         assert_nothing_leaked(llm)

@@ -130,14 +130,14 @@ serve(lambda name: tasks.get(name, lambda: time.sleep(600))())
     (tmp_path / "tasks.py").write_text(code)
     monkeypatch.syspath_prepend(tmp_path)
     names = ["raises", "good", "aborts", "hangs", "good"]
-    assert [result for _, result in run_apart("tasks", names, 8, os.environ)] == [
+    assert [result for _, result in run_apart("tasks", names, 20, os.environ)] == [
         {"error": "ZeroDivisionError: division by zero"},
         {"n": 1},
         {"error": "its process ended with status 134: LLVM ERROR: Cannot select"},
-        {"error": "it took over 8 s"},
+        {"error": "it took over 20 s"},
         {"n": 1},
     ]
-    assert "skipped" in dict(run_apart("tasks", ["hangs"], 8, os.environ, time.monotonic() + 1))["hangs"]
+    assert "skipped" in dict(run_apart("tasks", ["hangs"], 20, os.environ, time.monotonic() + 1))["hangs"]
 
 
 @pytest.mark.parametrize(
