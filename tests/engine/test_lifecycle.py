@@ -12,6 +12,8 @@ import jinfer
 from jinfer.engine.runner import Runner
 from tests.edit import decoded, edited
 
+pytestmark = pytest.mark.slow
+
 ENDLESS = {"ignore_eos": True}
 
 

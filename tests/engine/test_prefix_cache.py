@@ -10,6 +10,8 @@ import pytest
 
 import jinfer
 
+pytestmark = pytest.mark.slow
+
 TOKENS = random.Random(0).choices(range(256), k=2200)
 EXACT = {"max_tokens": 3, "seed": 1, "logprobs": 20, "ignore_eos": True}
 

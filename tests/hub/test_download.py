@@ -14,6 +14,8 @@ from jinfer.hub.resolve import resolve
 from tests.hub.stand_in import REPO
 from tests.hub.support import refusal, start_python
 
+pytestmark = pytest.mark.slow
+
 NAME, DATA = "m-Q4_K_M.gguf", random.Random(0).randbytes(200_000)
 FETCH = f"print(resolve({REPO!r}))"
 
