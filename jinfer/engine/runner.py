@@ -6,13 +6,13 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from jinfer.engine.storage import DeviceStorage
 from jinfer.models.decoder import Cache, trunk
 from jinfer.models.layers import Head
 from jinfer.models.model import Model
 from jinfer.ops.batch import Array, Batch, Chunk, Rows, count_decoding, pack
 from jinfer.ops.buffers import reserve
 from jinfer.ops.feed import feed
+from jinfer.ops.storage import DeviceStorage
 from jinfer.placement.plan import LOGIT_ROWS, Plan
 
 Arrays = list[jax.Array]
@@ -38,8 +38,8 @@ class Runner:
         @functools.partial(jax.jit, donate_argnames=("pools", "states"))
         def step(weights: Arrays, pools: Arrays, states: Arrays, batch: Batch) -> tuple[jax.Array, Arrays, Arrays]:
             cache = Cache(jax.tree.unflatten(pools_tree, pools), jax.tree.unflatten(states_tree, states))
-            hidden, cache = trunk(jax.tree.unflatten(params_tree, weights), cache, batch)
-            return hidden, jax.tree.leaves(cache.pools), jax.tree.leaves(cache.states)
+            trace, cache = trunk(jax.tree.unflatten(params_tree, weights), cache, batch)
+            return trace.hidden, jax.tree.leaves(cache.pools), jax.tree.leaves(cache.states)
 
         # Kernels skip the padding, so it costs them only memory. A bucket is a size, and whether it takes a prefill.
         sizes = [plan.step_tokens] + ([] if model.skips_padding else [64])

@@ -9,11 +9,11 @@ import jax
 import numpy as np
 
 from jinfer.engine.request import Logprob
-from jinfer.engine.storage import DeviceStorage
 from jinfer.models.model import Model
 from jinfer.ops.batch import Array
 from jinfer.ops.buffers import reserve
 from jinfer.ops.sample import Slots, is_short, logprobs, sample, settings_of
+from jinfer.ops.storage import DeviceStorage
 from jinfer.options.sampling import Sampling
 from jinfer.placement.plan import Plan
 

@@ -1,6 +1,6 @@
 """A model is an embedding, a list of layers and a head."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -19,9 +19,12 @@ from jinfer.ops.rope import Rope, Rotation, rotation_of
 
 
 class Layer(struct.PyTreeNode):
-    """Two blocks: pytrees of weights that can be called, and that add their result to x [T, D]."""
+    """Two blocks: pytrees of weights that can be called, and that add their result to x [T, D].
 
-    mixer: Callable[[jax.Array, Any, Batch, Rotation], tuple[jax.Array, Any]]
+    A mixer also gives its new pool or states and, if it is recurrent, the inputs that moved its states.
+    """
+
+    mixer: Callable[[jax.Array, Any, Batch, Rotation], tuple[Any, ...]]
     feed_forward: Callable[[jax.Array, Rows], jax.Array]
 
 
@@ -37,6 +40,14 @@ class Cache(struct.PyTreeNode):
 
     pools: dict[int, Pool]
     states: dict[int, States]
+
+
+class Trace(struct.PyTreeNode):
+    """What a batch leaves behind, apart from the cache."""
+
+    hidden: jax.Array  # [T, D], for the head
+    taps: dict[int, jax.Array]  # [T, D] after so many layers, for drafters
+    saved: dict[int, list[jax.Array]]  # by recurrent layer: enough to advance its states over a tentative span
 
 
 def load_decoder(source: Source, layer: Callable[[str, bool], Layer], rope: Rope) -> Params:
@@ -58,17 +69,18 @@ def cache_shapes(config: Config, pages: int, slots: int, types: tuple[str, str])
     return cache
 
 
-def trunk(params: Params, cache: Cache, batch: Batch) -> tuple[jax.Array, Cache]:
-    """Everything before the head: the hidden states [T, D], and the cache with the batch in it."""
-    x, rotation = embed(params.embedding, batch.tokens, batch.rows), rotation_of(params.rope, batch)
-    cache = Cache(dict(cache.pools), dict(cache.states))
+def trunk(params: Params, cache: Cache, batch: Batch, taps: Sequence[int] = ()) -> tuple[Trace, Cache]:
+    """Everything before the head. The cache comes back with the batch in it."""
+    xs, rotation = [embed(params.embedding, batch.tokens, batch.rows)], rotation_of(params.rope, batch)
+    cache, saved = Cache(dict(cache.pools), dict(cache.states)), {}
     for index, layer in enumerate(params.layers):
         memory: dict[int, Any] = cache.pools if index in cache.pools else cache.states
-        x, memory[index] = _layer(layer, x, memory[index], batch, rotation)
-    return x, cache
+        x, memory[index], saved[index] = _layer(layer, xs[-1], memory[index], batch, rotation)
+        xs.append(x)
+    return Trace(xs[-1], {tap: xs[tap] for tap in taps}, {index: saved[index] for index in cache.states}), cache
 
 
 @jax.jit  # so that layers of one shape are traced once
-def _layer(layer: Layer, x: jax.Array, memory: Any, batch: Batch, rotation: Rotation) -> tuple[jax.Array, Any]:
-    x, memory = layer.mixer(x, memory, batch, rotation)
-    return layer.feed_forward(x, batch.rows), memory
+def _layer(layer: Layer, x: jax.Array, memory: Any, batch: Batch, rotation: Rotation) -> tuple[jax.Array, Any, Any]:
+    x, memory, *saved = layer.mixer(x, memory, batch, rotation)
+    return layer.feed_forward(x, batch.rows), memory, saved

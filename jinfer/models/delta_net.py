@@ -1,5 +1,7 @@
 """The gated delta net, a mixer with recurrent state in place of keys and values."""
 
+from typing import Any
+
 import jax
 from flax import struct
 
@@ -18,11 +20,11 @@ class DeltaNet(struct.PyTreeNode):
     rule: DeltaRule
     output: Dense
 
-    def __call__(self, x: jax.Array, states: States, batch: Batch, _: Rotation) -> tuple[jax.Array, States]:
+    def __call__(self, x: jax.Array, states: States, batch: Batch, _: Rotation) -> tuple[Any, ...]:
         """x [T, D] -> x + output(norm(S' q) * silu(gate)), where S moves towards k v' at each token."""
         qkv, gate, beta, alpha = project(x, self.norm, self.inputs, batch.rows)
         mixed, states = delta_net(qkv, gate, beta, alpha, self.rule, states, batch)
-        return add_projection(x, mixed, self.output, batch.rows), states
+        return add_projection(x, mixed, self.output, batch.rows), states, qkv, beta, alpha
 
 
 def load_delta_net(source: Source, prefix: str, sizes: DeltaSizes) -> DeltaNet:

@@ -46,8 +46,8 @@ class Model:
         count, pages = len(tokens), pages_for(len(tokens))
         batch = pack([Chunk([0] * count, 0, range(pages))], count, 1, pages, self.backend)
         cache = reserve(cache_shapes(self.config, pages, 1, ("f32", "f32")), self.backend)
-        hidden, _ = trunk(params, cache, batch.replace(tokens=tokens.astype(jnp.int32)))
-        return params.head(hidden, batch.rows)
+        trace, _ = trunk(params, cache, batch.replace(tokens=tokens.astype(jnp.int32)))
+        return params.head(trace.hidden, batch.rows)
 
 
 def load_model(header: Header, options: ModelOptions, kv_types: tuple[str, str] = ("f32", "f32")) -> Model:
