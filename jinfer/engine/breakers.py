@@ -1,5 +1,6 @@
 """DRY's sequence breakers: texts that no repeated run reaches across."""
 
+import copy
 import functools
 import re
 from collections.abc import Sequence
@@ -41,6 +42,14 @@ class Breakers:
         self.reach = 0  # tokens since one ended
         for token in tokens[-MAX_DRY_RUN - self._longest :]:
             self.accept(token)
+
+    def reaches(self, drafts: Sequence[int]) -> list[int]:
+        """`reach` as it is now, and as it would be after each draft in turn."""
+        ahead, reaches = copy.copy(self), [self.reach]
+        for token in drafts:
+            ahead.accept(token)
+            reaches.append(ahead.reach)
+        return reaches
 
     def accept(self, token: int) -> None:
         seen = self._tail + self._spellings.of(token)

@@ -1,6 +1,7 @@
 """What every adapter submits to the engine, and the events that it gets back."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 import numpy as np
@@ -14,11 +15,15 @@ FinishReason = Literal["stop", "length"]
 class Guide(Protocol):
     """Narrows one request's choice of tokens. It runs only on the engine's thread, and its errors end that request.
 
-    `allowed` is called once before each draw, and `accept` after it, unless the token ends the reply.
+    `allowed` is called before each round of draws, and `accept` for each token that is kept, unless it ends the reply.
     """
 
-    def allowed(self) -> np.ndarray | None:
-        """int32 [ceil(vocabulary / 32)], where bit t % 32 of word t // 32 allows token t; None allows all."""
+    def allowed(self, drafts: Sequence[int] = ()) -> list[np.ndarray | None]:
+        """The mask for the next token, then the mask after each draft in turn. It leaves the guide as it was.
+
+        A mask is int32 [ceil(vocabulary / 32)], where bit t % 32 of word t // 32 allows token t; None allows all.
+        The list stops short at a draft that its mask forbids, at an end token, or where the guide cannot look further.
+        """
 
     def accept(self, token: int) -> None: ...
 
@@ -68,6 +73,8 @@ class Progress:
     finish_reason: FinishReason | None
     seconds: float  # since the engine began on the prompt
     cached: int  # tokens of the prompt that were not computed
+    drafted: int = field(default=0, compare=False)  # the request's totals so far, which vary with the load
+    accepted: int = field(default=0, compare=False)
 
 
 # A request ends with an error, or with progress that has a finish reason.

@@ -29,6 +29,10 @@ class Counters:
     steps: int = 0
     busy_slots: int = 0  # summed over the steps
     longest_sequence: int = 0
+    drafts: int = 0  # one for each sequence in each step that verified a draft of it
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
+    accepted_by_position: tuple[int, ...] = ()  # entry i counts the drafts whose token i was accepted
 
 
 @dataclass
