@@ -31,30 +31,61 @@ class States(struct.PyTreeNode):
 def delta_net(
     mixed: jax.Array, gate: jax.Array, beta: jax.Array, alpha: jax.Array, rule: DeltaRule, states: States, batch: Batch
 ) -> tuple[jax.Array, States]:
-    """mixed [T, channels], gate [T, value heads * size], beta and alpha [T, value heads] -> the shape of `gate`."""
-    _, heads, size, _ = states.matrices.shape
-    if batch.rows.backend.native:
-        weights = [rule.convolution, rule.decay, rule.alpha_bias, rule.norm.weight]
-        windows, matrices, out = batch.rows.backend.kernel("delta_net")(
-            [states.windows, states.matrices, batch.spans, mixed, gate, beta, alpha, *weights],
-            [jax.ShapeDtypeStruct(gate.shape, jnp.float32)],
+    """mixed [T, channels], gate [T, value heads * size], beta and alpha [T, value heads] -> the shape of `gate`.
+
+    A span whose slot is negative is tentative: it reads the state of ~slot, and leaves it as it is. Any span may be
+    empty, and rows between spans are skipped. No two spans with rows have one slot.
+    """
+    return _run(mixed, gate, beta, alpha, rule, states, batch)
+
+
+def advance(
+    mixed: jax.Array, beta: jax.Array, alpha: jax.Array, rule: DeltaRule, states: States, batch: Batch
+) -> States:
+    """The states that `delta_net` leaves, without the work for its output."""
+    return _run(mixed, None, beta, alpha, rule, states, batch)[1]
+
+
+def _run(
+    mixed: jax.Array,
+    gate: jax.Array | None,
+    beta: jax.Array,
+    alpha: jax.Array,
+    rule: DeltaRule,
+    states: States,
+    batch: Batch,
+) -> tuple[Any, States]:
+    """Without a gate there is no output."""
+    (_, heads, size, _), backend = states.matrices.shape, batch.rows.backend
+    inputs, stored = [mixed, gate, beta, alpha], [states.windows, states.matrices]
+    weights = [rule.convolution, rule.decay, rule.alpha_bias, rule.norm.weight]
+    if backend.native:
+        windows, matrices, *outs = backend.kernel("delta_net")(
+            [*stored, batch.spans, *inputs, *weights],
+            [] if gate is None else [jax.ShapeDtypeStruct(gate.shape, jnp.float32)],
             integers=[rule.key_heads, heads, size, len(rule.convolution)],
             reals=[rule.norm.epsilon],
             updated=2,
         )
-        return out, States(windows, matrices)
+        return next(iter(outs), None), States(windows, matrices)
 
-    if (target := batch.rows.backend.target) and batch.rows.backend.runs(delta(size, len(rule.convolution))):
+    if backend.runs(delta(size, len(rule.convolution))):
         from pallas_kernels import delta as kernels
 
         plain = kernels.Rule(
             rule.convolution, rule.decay, rule.alpha_bias, rule.norm.weight, rule.norm.epsilon, rule.key_heads
         )
-        inputs, stored = [mixed, gate, beta, alpha], [states.windows, states.matrices]
-        out, stored = kernels.delta_net(inputs, plain, stored, batch.spans, batch.places(), target)
+        out, stored = kernels.delta_net(inputs, plain, stored, batch.spans, batch.places(), backend.target)
         return out, States(*stored)
 
-    spans = jnp.asarray(batch.spans)
+    out, states = _recur(jnp.asarray(mixed), beta, alpha, rule, states, jnp.asarray(batch.spans))
+    return None if gate is None else normalise(out, rule.norm).reshape(gate.shape) * jax.nn.silu(gate), states
+
+
+def _recur(
+    mixed: jax.Array, beta: jax.Array, alpha: jax.Array, rule: DeltaRule, states: States, spans: jax.Array
+) -> tuple[jax.Array, States]:
+    _, heads, size, _ = states.matrices.shape
     beta, decay = jax.nn.sigmoid(beta), jnp.exp(rule.decay * jax.nn.softplus(alpha + rule.alpha_bias))
 
     def step(row: jax.Array, carry: Any) -> Any:
@@ -69,15 +100,16 @@ def delta_net(
         return out.at[row].set((s * q[:, :, None]).sum(axis=1)), States(window[1:], s)
 
     def run_span(index: jax.Array, carry: Any) -> Any:
-        (out, flat), (first, count, start, slot) = carry, spans[index]
-        state = jax.tree.map(lambda x, like: jnp.where(start > 0, x[slot], 0).reshape(like.shape[1:]), flat, states)
+        (out, flat), (first, count, start, slot) = carry, spans[with_rows[index]]
+        own = jnp.maximum(slot, ~slot)
+        state = jax.tree.map(lambda x, like: jnp.where(start > 0, x[own], 0).reshape(like.shape[1:]), flat, states)
         out, state = jax.lax.fori_loop(first, first + count, step, (out, state))
         return out, jax.tree.map(
-            lambda x, new: jax.lax.dynamic_update_index_in_dim(x, new.ravel(), slot, 0), flat, state
+            lambda x, new: x.at[slot].set(new.ravel(), mode="drop", wrap_negative_indices=False), flat, state
         )
 
     # With a slot as one row, XLA cannot choose another layout for the loop, for which it would copy every slot.
     flat = jax.tree.map(lambda array: array.reshape(len(array), -1), states)
-    out, flat = jax.lax.fori_loop(0, (spans[:, 1] > 0).sum(), run_span, (jnp.reshape(gate, (-1, heads, size)), flat))
-    states = jax.tree.map(lambda array, like: array.reshape(like.shape), flat, states)
-    return normalise(out, rule.norm).reshape(gate.shape) * jax.nn.silu(gate), states
+    (with_rows,), out = jnp.nonzero(spans[:, 1], size=len(spans)), jnp.zeros((len(mixed), heads, size), jnp.float32)
+    out, flat = jax.lax.fori_loop(0, (spans[:, 1] > 0).sum(), run_span, (out, flat))
+    return out, jax.tree.map(lambda array, like: array.reshape(like.shape), flat, states)

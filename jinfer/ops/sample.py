@@ -71,41 +71,39 @@ def is_short(sampling: Sampling) -> bool:
 
 def sample(
     logits: jax.Array, draws: Array, masks: Array, slots: Slots, backend: Backend, short: bool = False
-) -> tuple[jax.Array, jax.Array]:
-    """logits [R, V] and the allowed tokens, masks [R, V / 32] -> tokens [R], and the history with them in it.
+) -> jax.Array:
+    """logits [R, V] and the allowed tokens, masks [R, V / 32] -> tokens [R]
 
-    draws [R, 3] holds each row's slot, the position to fill and DRY's reach. A slot of -1 skips the row; the kernel
-    wants those rows last. `short` promises that `is_short` holds for every other row. The reference then neither
-    sorts the vocabulary nor branches, which on an accelerator would wait for the device.
+    draws [R, 3] holds each row's slot, the position to fill and DRY's reach. A row reads its slot's history before that
+    position. A slot of -1 skips the row, whose token is then -1. `short` promises that `is_short` holds for every other
+    row. The reference then neither sorts the vocabulary nor branches, which would make an accelerator's host wait.
     """
     if backend.native:
-        history, tokens = backend.kernel("sample")(
+        (tokens,) = backend.kernel("sample")(
             [slots.history, logits, draws, masks, slots.settings, slots.biases, slots.breakers],
             [jax.ShapeDtypeStruct((len(logits),), jnp.int32)],
-            updated=1,
         )
-        return tokens, history
+        return tokens
 
     slots = jax.tree.map(jnp.asarray, slots)
     draw, rows = functools.partial(_draw, slots=slots, short=short), (logits, draws, masks)
     if short:
-        tokens = jax.vmap(draw)(*rows)
-    else:
-        tokens = jax.lax.map(lambda row: jax.lax.cond(row[1][0] < 0, lambda *_: row[1][0], draw, *row), rows)
-    filled = jnp.asarray(slots.history).at[draws[:, 0], draws[:, 1]]
-    return tokens, filled.set(tokens, mode="drop", wrap_negative_indices=False)
+        return jnp.where(draws[:, 0] < 0, -1, jax.vmap(draw)(*rows))
+    return jax.lax.map(lambda row: jax.lax.cond(row[1][0] < 0, lambda *_: jnp.int32(-1), draw, *row), rows)
 
 
-def logprobs(logits: jax.Array, draws: Array, history: Array, backend: Backend) -> tuple[jax.Array, jax.Array]:
-    """Each row's drawn token and then the likeliest, [R, 1 + alternatives], and their raw log-probabilities."""
+def logprobs(logits: jax.Array, tokens: Array, backend: Backend) -> tuple[jax.Array, jax.Array]:
+    """Each row's token of `tokens` [R] and then the likeliest, [R, 1 + alternatives], and their raw log-probabilities.
+
+    A negative token skips its row, which then holds anything.
+    """
     alternatives = min(MAX_LOGPROBS, logits.shape[1])
     if backend.native:
         shapes = [jax.ShapeDtypeStruct((len(logits), 1 + alternatives), dtype) for dtype in (jnp.int32, jnp.float32)]
-        tokens, values = backend.kernel("logprobs")([history, logits, draws], shapes, integers=[alternatives])
-        return tokens, values
-    likeliest = jax.vmap(lambda row: _best(row, alternatives)[1])(logits)
-    tokens = jnp.column_stack([jnp.asarray(history)[draws[:, 0], draws[:, 1]], likeliest])
-    return tokens, jnp.take_along_axis(jax.nn.log_softmax(logits), tokens, 1)
+        listed, values = backend.kernel("logprobs")([logits, tokens], shapes, integers=[alternatives])
+        return listed, values
+    listed = jnp.column_stack([tokens, jax.vmap(lambda row: _best(row, alternatives)[1])(logits)])
+    return listed, jnp.take_along_axis(jax.nn.log_softmax(logits), listed, 1)
 
 
 def _draw(raw: Array, draw: Array, mask: Array, slots: Slots, short: bool) -> jax.Array:

@@ -8,16 +8,16 @@ import jax
 import numpy as np
 import pytest
 
-from jinfer.ops.attention import attend
+from jinfer.ops.attention import CAUSAL, Sight, attend, store
 from jinfer.ops.batch import Chunk, pack
 from jinfer.ops.matrix import Norm
 from jinfer.ops.pool import pages_for, pool_shapes
 from jinfer.ops.rope import Rope, rotation_of
 
 
-@functools.partial(jax.jit, static_argnums=7)
-def step(q, k, v, norms, rope, pool, batch, gated):
-    return attend(q, k, v, norms, rotation_of(rope, batch), pool, batch, gated)
+@functools.partial(jax.jit, static_argnums=(7, 8))
+def step(q, k, v, norms, rope, pool, batch, gated, sight):
+    return attend(q, k, v, norms, rotation_of(rope, batch), pool, batch, gated, sight)
 
 
 def on_tensor_cores(backend):
@@ -42,6 +42,7 @@ class Case:
     interleaved: bool = False
     types: tuple = ("f32", "f32")
     gated: bool = False
+    sight: Sight = CAUSAL
 
     def __post_init__(self):
         rng = np.random.default_rng(0)
@@ -54,26 +55,42 @@ class Case:
         self.pages = sum(map(pages_for, self.lengths))
         self.tables = np.split(rng.permutation(self.pages), np.cumsum([pages_for(n) for n in self.lengths]))
 
-    def run(self, backend, steps):
-        """Each step says how many more tokens of each sequence it takes."""
+    def unwritten(self):
         shapes = pool_shapes(self.pages, self.kv_heads, self.size, self.types)
-        pool = jax.tree.map(
+        return jax.tree.map(
             lambda x: np.full(x.size * x.dtype.itemsize, 255, "u1").view(x.dtype).reshape(x.shape), shapes
         )
-        size, done, outputs = max(map(sum, steps)) + 3, [0] * len(self.lengths), [[] for _ in self.lengths]
+
+    def batch(self, backend, taken, size, prefill=True):
+        """q, k and v, and the batch, of some (sequence, position, count)."""
+        batch = pack([Chunk([0] * n, at, self.tables[s]) for s, at, n in taken], size, 4, self.pages, backend, prefill)
+        qkv = [np.concatenate([self.inputs[s][i][at : at + n] for s, at, n in taken]) for i in range(3)]
+        return *(np.pad(x, ((0, size - len(x)), (0, 0)), constant_values=np.nan) for x in qkv), batch
+
+    def filled(self, backend):
+        """The pool with all keys and values in it."""
+        _, k, v, batch = self.batch(backend, [(s, 0, n) for s, n in enumerate(self.lengths)], sum(self.lengths))
+        return jax.jit(store)(k, v, self.norms[1], rotation_of(self.rope, batch), self.unwritten(), batch)
+
+    def step(self, backend, pool, taken, size, prefill=True):
+        *qkv, batch = self.batch(backend, taken, size, prefill)
+        out, pool = step(*qkv, self.norms, self.rope, pool, batch, self.gated, self.sight)
+        return [np.asarray(out)[row : row + n] for row, n, _, _ in batch.spans[: len(taken)]], pool
+
+    def run(self, backend, steps):
+        """Each step says how many more tokens of each sequence it takes."""
+        pool, done, outputs = self.unwritten(), [0] * len(self.lengths), [[] for _ in self.lengths]
         for counts in steps:
             taken = [(s, done[s], count) for s, count in enumerate(counts) if count]
-            batch = pack([Chunk([0] * n, at, self.tables[s]) for s, at, n in taken], size, 4, self.pages, backend)
-            qkv = [np.concatenate([self.inputs[s][i][at : at + n] for s, at, n in taken]) for i in range(3)]
-            qkv = [np.pad(x, ((0, size - len(x)), (0, 0)), constant_values=np.nan) for x in qkv]
-            out, pool = step(*qkv, self.norms, self.rope, pool, batch, self.gated)
-            for (s, _, n), row in zip(taken, batch.spans[:, 0], strict=False):
-                outputs[s].append(np.asarray(out)[row : row + n])
+            outs, pool = self.step(backend, pool, taken, max(map(sum, steps)) + 3)
+            for (s, _, n), out in zip(taken, outs, strict=True):
+                outputs[s].append(out)
                 done[s] += n
         assert tuple(done) == self.lengths
         return [np.concatenate(parts) for parts in outputs]
 
     def expected(self, sequence):
+        """Where the sight is not causal, this holds for a span that ends with the sequence."""
         n = self.lengths[sequence]
         q, k, v = (x.reshape(n, -1, self.size).astype(np.float64) for x in self.inputs[sequence])
         q, gates = (q[:, ::2], 1 / (1 + np.exp(-q[:, 1::2].reshape(n, -1)))) if self.gated else (q, 1)
@@ -88,7 +105,9 @@ class Case:
             stored(x, type).astype(np.float64).repeat(self.heads // self.kv_heads, axis=1)
             for x, type in zip((k, v), self.types, strict=True)
         )
-        scores = np.where(np.tri(n), q.transpose(1, 0, 2) @ k.transpose(1, 2, 0) / np.sqrt(self.size), -np.inf)
+        behind = np.arange(n)[:, None] - np.arange(n)
+        seen = ((behind >= 0) | (not self.sight.causal)) & (behind < (self.sight.window or n))
+        scores = np.where(seen, q.transpose(1, 0, 2) @ k.transpose(1, 2, 0) / np.sqrt(self.size), -np.inf)
         weights = np.exp(scores - scores.max(-1, keepdims=True))
         out = weights / weights.sum(-1, keepdims=True) @ v.transpose(1, 0, 2)
         return out.transpose(1, 0, 2).reshape(n, -1) * gates
@@ -149,6 +168,47 @@ def test_a_decoding_token_has_the_same_bits_in_any_company(exact, types):
     alone = case.run(exact, [(257, 0), (1, 0), (1, 0), (1, 0), (0, 40)])[0]
     np.testing.assert_array_equal(case.run(exact, [(257, 0), (1, 38), (1, 1), (1, 1)])[0], alone)
     np.testing.assert_allclose(alone[-3:], case.expected(0)[-3:], atol=1e-3)
+
+
+@pytest.mark.parametrize("sight", [Sight(False), Sight(False, 4), Sight(False, 70), Sight(True, 545)], ids=str)
+def test_a_sight_and_the_pages_that_it_hides(backend, sight):
+    case = Case((1061, 37, 5), heads=4, sight=sight)
+    pool, taken = jax.tree.map(np.array, case.filled(backend)), [(0, 1053, 8), (1, 30, 7), (2, 0, 5)]
+    hidden = case.tables[0][: (1053 + 1 - sight.window) // 32 if sight.window else 0]
+    pool.keys.data[hidden] = pool.values.data[hidden] = np.nan
+    for (sequence, at, _), out in zip(taken, case.step(backend, pool, taken, 32, prefill=False)[0], strict=True):
+        np.testing.assert_allclose(out, case.expected(sequence)[at:], atol=2e-5)
+
+
+def test_the_bits_in_a_window_depend_on_neither_chunks_nor_threads(native):
+    case = Case((1100,), heads=2, kv_heads=1, sight=Sight(window=530))
+    (whole,) = case.run(dataclasses.replace(native, threads=1), [(1100,)])
+    np.testing.assert_allclose(whole, case.expected(0), atol=2e-5)
+    np.testing.assert_array_equal(case.run(native, [(500,), (20,), (515,), (1,), (12,), (1,), (51,)])[0], whole)
+
+
+@pytest.mark.parametrize("types", [("f16", "f16"), ("q8_0", "q4_0")])
+def test_storing_leaves_the_pool_that_attending_leaves_and_skips_gaps(backend, types):
+    case = Case((40, 9, 34), types=types)
+    _, k, v, batch = case.batch(backend, [(0, 0, 40), (1, 0, 9), (2, 0, 34)], 90)
+    batch.spans[:2, 1] = 35, 0
+    ours = jax.jit(store)(k, v, case.norms[1], jax.jit(rotation_of)(case.rope, batch), case.unwritten(), batch)
+    _, theirs = case.step(backend, case.unwritten(), [(0, 0, 35), (2, 0, 34)], 90)
+    assert [np.asarray(x).tobytes() for x in jax.tree.leaves(ours)] == [
+        np.asarray(x).tobytes() for x in jax.tree.leaves(theirs)
+    ]
+
+
+@pytest.mark.parametrize("size", [4, 16, 32])
+def test_a_row_that_verifies_has_the_bits_that_it_has_alone(exact, size):
+    if exact.target:
+        exact = dataclasses.replace(exact, target=dataclasses.replace(exact.target, attention_warps=6))
+    case = Case((530, 40), heads=4, types=("f16", "f16"), gated=True)
+    pool, start = case.filled(exact), 512 - size // 2  # the rows cross into another page, and segment
+    (together, _), _ = case.step(exact, pool, [(0, start, size - 1), (1, 39, 1)], size, prefill=False)
+    for row in (0, size // 2, size - 2):
+        (alone,), _ = case.step(exact, pool, [(0, start + row, 1)], 1, prefill=False)
+        np.testing.assert_array_equal(together[row], alone[0])
 
 
 @pytest.mark.parametrize("type", ["f16", "bf16"])

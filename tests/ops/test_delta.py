@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jinfer.ops.batch import Chunk, pack
-from jinfer.ops.delta import DeltaRule, States, delta_net
+from jinfer.ops.delta import DeltaRule, States, advance, delta_net
 from jinfer.ops.matrix import Norm
 
 KEY_HEADS, HEADS, TAPS, LENGTHS, SLOTS = 2, 6, 4, (23, 9), (2, 0)
@@ -27,22 +27,33 @@ def make(size):
     return rule, inputs
 
 
+def unwritten(rule):
+    size = len(rule.norm.weight)
+    shapes = (TAPS - 1, rule.convolution.shape[1]), (HEADS, size, size)
+    return States(*(np.full((3, *shape), np.nan, "f4") for shape in shapes))
+
+
+def rows_of(inputs, taken):
+    arrays = [np.concatenate([inputs[s][i][at : at + n] for s, at, n in taken]) for i in range(4)]
+    return [np.pad(x, ((0, 40 - len(x)), (0, 0))) for x in arrays]
+
+
+def assert_same(ours, theirs):
+    jax.tree.map(np.testing.assert_array_equal, ours, theirs)
+
+
 def run(backend, rule, inputs, steps):
-    """Each step says how many more tokens of each sequence it takes. The slots start full of NaN."""
-    size, done, outputs = len(rule.norm.weight), [0, 0], [[], []]
-    states = States(
-        *(np.full((3, *s), np.nan, "f4") for s in ((TAPS - 1, rule.convolution.shape[1]), (HEADS, size, size)))
-    )
+    """Each step says how many more tokens of each sequence it takes. Gives their outputs, and the last states."""
+    states, done, outputs = unwritten(rule), [0, 0], [[], []]
     for counts in steps:
         taken = [(s, done[s], n) for s, n in enumerate(counts) if n]
         batch = pack([Chunk([0] * n, at, [], SLOTS[s]) for s, at, n in taken], 40, 3, 1, backend)
-        arrays = [np.concatenate([inputs[s][i][at : at + n] for s, at, n in taken]) for i in range(4)]
-        out, states = jax.jit(delta_net)(*(np.pad(x, ((0, 40 - len(x)), (0, 0))) for x in arrays), rule, states, batch)
+        out, states = jax.jit(delta_net)(*rows_of(inputs, taken), rule, states, batch)
         for (s, _, n), row in zip(taken, batch.spans[:, 0], strict=False):
             outputs[s].append(np.asarray(out)[row : row + n])
             done[s] += n
     assert np.isnan(states.matrices[1]).all()
-    return [np.concatenate(parts) for parts in outputs]
+    return [np.concatenate(parts) for parts in outputs if parts], states
 
 
 def expected(rule, mixed, gate, beta, alpha):
@@ -66,7 +77,7 @@ def expected(rule, mixed, gate, beta, alpha):
 @pytest.mark.parametrize("size", [128, 22])
 def test_two_sequences_in_chunks(backend, size):
     rule, inputs = make(size)
-    for out, sequence in zip(run(backend, rule, inputs, [(2, 0), (1, 8), (20, 1)]), inputs, strict=True):
+    for out, sequence in zip(run(backend, rule, inputs, [(2, 0), (1, 8), (20, 1)])[0], inputs, strict=True):
         np.testing.assert_allclose(out, expected(rule, *sequence), rtol=1e-3, atol=1e-4)
 
 
@@ -74,14 +85,28 @@ def test_steps_and_chunks_have_the_same_bits(exact):
     rule, inputs = make(64 if exact.target else 48)
     whole = run(dataclasses.replace(exact, threads=1), rule, inputs, [(23, 0), (0, 9)])
     for steps in ([(1, 1)] * 9 + [(1, 0)] * 14, [(2, 3), (3, 2), (18, 4)]):
-        for ours, theirs in zip(run(exact, rule, inputs, steps), whole, strict=True):
-            np.testing.assert_array_equal(ours, theirs)
+        assert_same(run(exact, rule, inputs, steps), whole)
 
 
-def test_spans_that_share_a_slot_touch_no_other(backend):
-    rule, (inputs, _) = make(32)
-    states = States(np.ones((3, TAPS - 1, 320), "f4"), np.ones((3, HEADS, 32, 32), "f4"))
-    batches = [pack([Chunk([0], 5, [], slot) for slot in slots], 23, 3, 1, backend) for slots in ((0, 2, 2), (0,))]
-    (out, shared), (alone, own) = (jax.jit(delta_net)(*inputs, rule, states, batch) for batch in batches)
-    np.testing.assert_array_equal(out[0], alone[0])
-    np.testing.assert_array_equal(shared.matrices[:2], own.matrices[:2])
+@pytest.mark.parametrize(("done", "kept"), [((0, 0), (2, 5)), ((4, 1), (0, 1)), ((0, 3), (0, 4)), ((2, 0), (6, 0))])
+def test_a_tentative_run_and_an_advance_over_some_of_it_equal_single_steps(backend, done, kept):
+    rule, inputs = make(64 if backend.target else 48)
+    before, taken = run(backend, rule, inputs, filter(any, [done]))[1], [(0, done[0], 6), (1, done[1], 5)]
+    mixed, gate, beta, alpha = rows_of(inputs, taken)
+    batch = pack([Chunk([0] * n, at, [], ~SLOTS[s]) for s, at, n in taken], 40, 3, 1, backend)
+    out, states = jax.jit(delta_net)(mixed, gate, beta, alpha, rule, before, batch)
+    assert_same(states, before)
+
+    def singly(counts):
+        steps = [tuple(int(i < at + n) for at, n in zip(done, counts, strict=True)) for i in range(10)]
+        return run(backend, rule, inputs, filter(any, steps))
+
+    first, second = singly((6, 5))[0]
+    assert_same(out[:11], np.concatenate([first[done[0] :], second[done[1] :]]))
+
+    spans = np.int32([(0, kept[0], done[0], SLOTS[0]), (0, 0, 0, SLOTS[1]), (6, kept[1], done[1], SLOTS[1])])
+    after, batch = singly(kept)[1], batch.replace(spans=spans)
+    mixed[kept[0] : 6] = np.nan
+    assert_same(jax.jit(advance)(mixed, beta, alpha, rule, before, batch), after)
+    with_gaps, states = jax.jit(delta_net)(mixed, gate, beta, alpha, rule, before, batch)
+    assert_same((with_gaps[6 : 6 + kept[1]], states), (out[6 : 6 + kept[1]], after))

@@ -46,7 +46,7 @@ def draw(backend, logits, count=1, **keywords):
     """Draws `count` times, with a seed for each draw."""
     settings = np.tile(settings_of(OFF.take(keywords)), (count, 1))
     settings[:, -len(SAMPLERS) - 2] = np.arange(count)
-    return np.asarray(jitted(*inputs(logits, settings, **keywords), backend, False)[0])
+    return np.asarray(jitted(*inputs(logits, settings, **keywords), backend, False))
 
 
 def random_sampling(rng, usual=False):
@@ -140,10 +140,18 @@ def test_penalties_and_biases(backend, logits, settings, token):
 
 def test_logprobs_are_those_of_the_raw_logits(backend):
     logits, draws, masks, slots = inputs(np.log(SHARES) + 5, [settings_of(OFF)], biases=[0, 0, 50, 0, 0, 0, 0])
-    history = jitted(logits, draws, masks, slots, backend, False)[1]
-    tokens, values = jax.jit(logprobs, static_argnums=3)(logits, draws, history, backend)
-    assert tokens[0, :4].tolist() == [2, 1, 3, 4] and history[0, 0] == 2
-    np.testing.assert_allclose(np.exp(values[0, :4]), [0.02, 0.4, 0.25, 0.15], rtol=1e-5)
+    drawn = jitted(logits, draws, masks, slots, backend, False)
+    tokens, values = jax.jit(logprobs, static_argnums=2)(logits.repeat(2, axis=0), np.int32([-1, drawn[0]]), backend)
+    assert tokens[1, :4].tolist() == [2, 1, 3, 4]
+    np.testing.assert_allclose(np.exp(values[1, :4]), [0.02, 0.4, 0.25, 0.15], rtol=1e-5)
+
+
+@pytest.mark.parametrize("short", [False, True])
+def test_rows_of_one_slot_each_read_the_history_before_their_position(backend, short):
+    settings = [settings_of(OFF.take({"temperature": 0, "presence_penalty": 9}))] * 6
+    logits, draws, masks, slots = inputs([4, 3, 2, 1], settings, history=[0, 1, 2])
+    draws[:, :2] = (-1, 0), (4, 0), (4, 1), (-1, 2), (4, 3), (4, 2)
+    assert jitted(logits, draws, masks, slots, backend, short).tolist() == [-1, 0, 1, -1, 3, 2]
 
 
 def test_xtc_acts_as_often_as_it_is_asked_to(backend):
@@ -158,7 +166,7 @@ def test_any_chain_draws_what_numpy_draws(backend):
     arguments = inputs(logits, list(map(settings_of, samplings)), history, allowed=allowed, **dry)
     masked = np.where(np.isin(range(500), allowed), logits, -np.inf)
     expected = [expected_token(distribution(masked, s, history, **dry), s, len(history)) for s in samplings]
-    assert jitted(*arguments, backend, False)[0].tolist() == expected and len(set(expected)) > 15
+    assert jitted(*arguments, backend, False).tolist() == expected and len(set(expected)) > 15
 
 
 def test_numpys_chain_is_that_of_llama_cpp(llama_cpp):
@@ -181,9 +189,8 @@ def test_the_short_program_draws_what_the_kernel_draws():
     samplings = list(filter(is_short, (random_sampling(rng, usual=True) for _ in range(400))))
     arguments = inputs(logits.round(1), list(map(settings_of, samplings)), history)  # with ties
     short, native = jitted(*arguments, Backend(), True), jitted(*arguments, Backend("portable"), False)
-    assert len(samplings) > 150 and len(set(short[0].tolist())) > 20
-    np.testing.assert_array_equal(short[0], native[0])
-    np.testing.assert_array_equal(short[1], native[1])
+    assert len(samplings) > 150 and len(set(short.tolist())) > 20
+    np.testing.assert_array_equal(short, native)
 
 
 def test_usual_settings_neither_sort_the_vocabulary_nor_read_the_history_nor_branch():
@@ -200,7 +207,7 @@ def test_usual_settings_neither_sort_the_vocabulary_nor_read_the_history_nor_bra
     found = list(equations(jitted.trace(logits, draws, masks, slots, Backend(), True).jaxpr.jaxpr))
     ordered = [each.invars[0].aval.shape[-1] for each in found if each.primitive.name in ("sort", "top_k")]
     assert max(ordered) < 8000
-    assert [each.primitive.name for each in found if 262_144 in each.outvars[0].aval.shape] == ["scatter"]
+    assert not [each for each in found if 262_144 in each.outvars[0].aval.shape]
 
 
 def test_each_word_of_the_key_changes_the_noise(backend):

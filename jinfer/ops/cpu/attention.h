@@ -1,4 +1,4 @@
-// Causal attention over the paged KV pool, with the heads' norms, RoPE and the store of new keys and values.
+// Attention over the paged KV pool, with the heads' norms, RoPE and the store of new keys and values.
 //
 // A query is a row: one head of one token. It meets the context in segments that start at fixed positions, each with
 // a softmax of its own, and the segments are merged in order. So its result does not depend on how the prompt was
@@ -24,9 +24,9 @@ struct Partial {
   float& mass() const { return data[1]; }
   float* values() const { return data + kHead; }
 
-  // Merges the partial result of `segment` into that of all before it.
-  void merge(Partial next, int segment, int head_size) const {
-    if (segment == 0) return void(memcpy(data, next.data, floats(head_size) * sizeof(float)));
+  // Merges the partial result of the next segment into that of all before it, of which the `first` has none.
+  void merge(Partial next, bool first, int head_size) const {
+    if (first) return void(memcpy(data, next.data, floats(head_size) * sizeof(float)));
     const float new_top = max(top(), next.top());
     const F32 own = exp(splat(top() - new_top)), other = exp(splat(next.top() - new_top));
     top() = new_top;
@@ -37,9 +37,10 @@ struct Partial {
   }
 };
 
-// Turns the first `seen` scores into weights, and the rest of the first `count` into zeros.
-inline void soften(float* scores, int seen, int count, Partial out) {
+// Turns the scores from `hidden` up to `seen` into weights, and the rest of the first `count` into zeros.
+inline void soften(float* scores, int hidden, int seen, int count, Partial out) {
   const float never = -__builtin_inff();
+  for (int i = 0; i < hidden; ++i) scores[i] = never;
   const int whole = ceil_div(seen, kLanes) * kLanes;
   if (seen % kLanes) {
     float* last = scores + whole - kLanes;
@@ -76,13 +77,15 @@ class Attention {
     memory_ = reinterpret_cast<float*>(scratch((job_.threads * thread_floats_ + shared_floats) * sizeof(float)));
 
     parallel(job_.threads, job_.kv_heads, [&](int head, int thread) { store_new(head, memory_of(thread)); });
+    if (!job_.out) return;
     parallel(job_.threads, tasks, [&](int task, int thread) {
       int s = 0;
       while (task >= tasks_of(s)) task -= tasks_of(s++);
       const int per_head = tasks_of(s) / job_.kv_heads, head = task / per_head, index = task % per_head;
-      if (is_split(s)) return attend({s, head, 0, rows_of(s)}, index, index + 1, memory_of(thread));
+      const int first = first_segment(s);
+      if (is_split(s)) return attend({s, head, 0, rows_of(s)}, first + index, first + index + 1, memory_of(thread));
       const Rows block{s, head, index * kBlockRows, min(kBlockRows, rows_of(s) - index * kBlockRows)};
-      attend(block, 0, segments_of(s), memory_of(thread));
+      attend(block, hidden_from(block, 0) / kSegment, first + segments_of(s), memory_of(thread));
     });
     if (shared_floats) {
       parallel(job_.threads, job_.span_count * job_.kv_heads, [&](int task, int) {
@@ -98,7 +101,9 @@ class Attention {
   };
 
   int rows_of(int s) const { return job_.spans[s].count * group_; }
-  int segments_of(int s) const { return ceil_div(job_.spans[s].position + job_.spans[s].count, kSegment); }
+  int end_of(int s) const { return job_.spans[s].position + job_.spans[s].count; }
+  int first_segment(int s) const { return hidden_from({s, 0, 0, 1}, 0) / kSegment; }
+  int segments_of(int s) const { return ceil_div(end_of(s), kSegment) - first_segment(s); }
 
   // Where a span's rows give the threads too little to share, its segments become tasks of their own.
   bool is_split(int s) const {
@@ -115,7 +120,7 @@ class Attention {
   float* shared(int span, int kv_head, int segment) const {
     float* at = memory_of(job_.threads);
     for (int s = 0; s < span; ++s) at += shared_floats_of(s);
-    return at + (size_t(kv_head) * segments_of(span) + segment) * rows_of(span) * partial_;
+    return at + (size_t(kv_head) * segments_of(span) + segment - first_segment(span)) * rows_of(span) * partial_;
   }
 
   size_t page_of(size_t span, int kv_head, int position) const {
@@ -123,7 +128,12 @@ class Attention {
   }
 
   int token_of(Rows rows, int r) const { return job_.spans[rows.span].row + (rows.first + r) / group_; }
-  int seen_by(Rows rows, int r) const { return job_.spans[rows.span].position + (rows.first + r) / group_ + 1; }
+  int position_of(Rows rows, int r) const { return job_.spans[rows.span].position + (rows.first + r) / group_; }
+
+  // A row sees the positions from the first of these up to the second. Neither falls from one row to the next.
+  int hidden_from(Rows rows, int r) const { return job_.window ? max(0, position_of(rows, r) + 1 - job_.window) : 0; }
+  int seen_by(Rows rows, int r) const { return job_.causal ? position_of(rows, r) + 1 : end_of(rows.span); }
+
   size_t offset_of(Rows rows, int r) const {
     return (size_t(token_of(rows, r)) * job_.heads + rows.kv_head * group_ + (rows.first + r) % group_) * size_;
   }
@@ -165,23 +175,26 @@ class Attention {
     }
     const bool split = is_split(rows.span);
     for (int segment = first_segment; segment < end_segment; ++segment) {
-      int r = 0;
-      while (r < rows.count && seen_by(rows, r) <= segment * kSegment) ++r;
-      for (; r < rows.count; r += kTileRows) {
-        const Rows tile{rows.span, rows.kv_head, rows.first + r, min(kTileRows, rows.count - r)};
+      int r = 0, end = rows.count;
+      while (r < end && seen_by(rows, r) <= segment * kSegment) ++r;
+      while (r < end && hidden_from(rows, end - 1) >= (segment + 1) * kSegment) --end;
+      for (; r < end; r += kTileRows) {
+        const Rows tile{rows.span, rows.kv_head, rows.first + r, min(kTileRows, end - r)};
         float* out = split ? shared(rows.span, rows.kv_head, segment) + r * partial_ : parts;
-        attend_segment(tile, segment * kSegment, queries + r * partial_, scores, out);
+        attend_segment(tile, segment, queries + r * partial_, scores, out);
         for (int i = 0; i < tile.count && !split; ++i) {
-          Partial{totals + (r + i) * partial_}.merge({parts + i * partial_}, segment, size_);
+          const bool first = hidden_from(tile, i) >= segment * kSegment;
+          Partial{totals + (r + i) * partial_}.merge({parts + i * partial_}, first, size_);
         }
       }
     }
     for (int r = 0; r < rows.count && !split; ++r) finish(rows, r, {totals + r * partial_});
   }
 
-  // The partial results of one register tile of rows, all of which see the position `start`.
-  void attend_segment(Rows tile, int start, const float* queries, float* scores, float* out) const {
-    const int count = min(kSegment, seen_by(tile, tile.count - 1) - start);
+  // The partial results of one register tile of rows, each of which sees some of the segment.
+  void attend_segment(Rows tile, int segment, const float* queries, float* scores, float* out) const {
+    const int start = max(segment * kSegment, hidden_from(tile, 0) / kPageTokens * kPageTokens);
+    const int count = min((segment + 1) * kSegment, seen_by(tile, tile.count - 1)) - start;
     const auto at = [&](const auto& pages, int i) { return pages[page_of(tile.span, tile.kv_head, start + i)]; };
     for (int i = 0; i < count; i += kPageTokens) {
       const Page next = i + kPageTokens < count ? at(keys_, i + kPageTokens) : at(values_, 0);
@@ -189,7 +202,8 @@ class Attention {
           {queries, partial_, at(keys_, i), next, size_, kPageTokens, scores + i, kScoreStride, false});
     }
     for (int r = 0; r < tile.count; ++r) {
-      soften(scores + r * kScoreStride, min(count, seen_by(tile, r) - start), count, {out + r * partial_});
+      const int hidden = hidden_from(tile, r) - start, seen = min(count, seen_by(tile, r) - start);
+      soften(scores + r * kScoreStride, hidden, seen, count, {out + r * partial_});
     }
     for (int i = 0; i < count; i += kPageTokens) {
       const Page next = at(values_, i + kPageTokens < count ? i + kPageTokens : i);
@@ -200,11 +214,11 @@ class Attention {
 
   void merge_shared(int span, int kv_head) const {
     const Rows rows{span, kv_head, 0, rows_of(span)};
-    float* first = shared(span, kv_head, 0);
     for (int r = 0; r < rows.count; ++r) {
-      const Partial total{first + r * partial_};
-      for (int segment = 1; segment * kSegment < seen_by(rows, r); ++segment) {
-        total.merge({total.data + size_t(segment) * rows.count * partial_}, segment, size_);
+      const int first = hidden_from(rows, r) / kSegment;
+      const Partial total{shared(span, kv_head, first) + r * partial_};
+      for (int segment = first + 1; segment * kSegment < seen_by(rows, r); ++segment) {
+        total.merge({total.data + size_t(segment - first) * rows.count * partial_}, false, size_);
       }
       finish(rows, r, total);
     }

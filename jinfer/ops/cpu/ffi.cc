@@ -33,6 +33,7 @@ class Call {
 
   Buffer input() { return {inputs_.get<ffi::AnyBuffer>(next_input_++).value()}; }
   Buffer output() { return {*outputs_.get<ffi::AnyBuffer>(next_output_++).value()}; }
+  float* output_if_any() { return next_output_ < outputs_.size() ? static_cast<float*>(output()) : nullptr; }
   int integer() { return *integers_++; }
   float real() { return *reals_++; }
 
@@ -101,7 +102,7 @@ void attention(Call& call) {
   call.level.attention({call.threads, call.integer(), call.integer(), call.integer(), call.input(), call.input(),
                         call.input(), call.norm(), call.norm(), rotation, rotation.dimension(2), bool(call.integer()),
                         spans, spans.dimension(0), pages, pages.dimension(1), call.kv_array(), call.kv_array(),
-                        bool(call.integer()), call.output()});
+                        bool(call.integer()), bool(call.integer()), call.integer(), call.output_if_any()});
 }
 
 void delta_net(Call& call) {
@@ -109,7 +110,7 @@ void delta_net(Call& call) {
   const Buffer spans = call.input();
   call.level.delta_net({call.threads, call.integer(), call.integer(), call.integer(), call.integer(), call.input(),
                         call.input(), call.input(), call.input(), call.input(), call.input(), call.input(), call.norm(),
-                        spans, spans.dimension(0), call.output(), call.output(), call.output()});
+                        spans, spans.dimension(0), call.output(), call.output(), call.output_if_any()});
 }
 
 void take_row(Call& call) {
@@ -133,13 +134,13 @@ void put_row(Call& call) {
 void sample(Call& call) {
   const Buffer history = call.input(), logits = call.input();
   sample_rows({call.threads, logits.dimension(0), logits.dimension(1), history.dimension(1), logits, call.input(),
-               call.input(), call.input(), call.input(), call.input(), call.output(), call.output()});
+               call.input(), call.input(), call.input(), call.input(), history, call.output()});
 }
 
 void logprobs(Call& call) {
-  const Buffer history = call.input(), logits = call.input();
-  logprob_rows({call.threads, logits.dimension(0), logits.dimension(1), history.dimension(1), call.integer(), logits,
-                call.input(), history, call.output(), call.output()});
+  const Buffer logits = call.input();
+  logprob_rows({call.threads, logits.dimension(0), logits.dimension(1), call.integer(), logits, call.input(),
+                call.output(), call.output()});
 }
 
 template <void (*kKernel)(Call&)>

@@ -69,7 +69,7 @@ struct KvArray {
 };
 
 // One sequence's share of a batch: `count` rows from `row` on, at the positions from `position` on.
-// `slot` holds its recurrent state. Spans without rows come last.
+// `slot` holds its recurrent state; if it is negative, ~slot does, and is only read. Any span may have no rows.
 struct Span {
   int32_t row, count, position, slot;
 };
@@ -88,7 +88,9 @@ struct AttentionJob {
   KvArray keys;    // [pages, kv_heads, head_size, kPageTokens]
   KvArray values;  // [pages, kv_heads, kPageTokens, head_size]
   bool gated;      // in q, each head's query is followed by a gate for its output
-  float* out;
+  bool causal;     // if not, a row sees all of its span
+  int window;      // if not 0, a row sees no key that is so many positions behind it, or more
+  float* out;      // null, like q, if keys and values are only stored
 };
 
 struct DeltaJob {
@@ -100,7 +102,7 @@ struct DeltaJob {
   int span_count;
   float* windows;  // [slots, taps - 1, channels]
   float* states;   // [slots, value_heads, size, size]
-  float* out;
+  float* out;      // null, like the gate, if only the state is wanted
 };
 
 // The kernels built for one instruction set.

@@ -1,5 +1,7 @@
 #include "sample.h"
 
+#include <vector>
+
 #include "candidates.h"
 #include "threads.h"
 
@@ -133,15 +135,16 @@ int32_t sample_row(const SampleJob& job, int row, uint8_t* memory) {
 }  // namespace
 
 void sample_rows(const SampleJob& job) {
-  int rows = 0;
-  while (rows < job.rows && job.draws[rows].slot >= 0) ++rows;
-  const int threads = std::min(job.threads, rows);
+  std::vector<int> rows;
+  for (int row = 0; row < job.rows; ++row) {
+    if (job.draws[row].slot >= 0) rows.push_back(row);
+    else job.tokens[row] = -1;
+  }
+  const int threads = std::min<int>(job.threads, rows.size());
   const size_t each = (sizeof(Candidate) + sizeof(float)) * job.vocabulary + 3 * sizeof(int32_t) * job.context;
   uint8_t* memory = scratch(threads * each);
-  parallel(threads, rows, [&](int row, int thread) {
-    const Draw& at = job.draws[row];
-    job.history[size_t(at.slot) * job.context + at.position] = job.tokens[row] =
-        sample_row(job, row, memory + thread * each);
+  parallel(threads, rows.size(), [&](int task, int thread) {
+    job.tokens[rows[task]] = sample_row(job, rows[task], memory + thread * each);
   });
 }
 
@@ -149,8 +152,7 @@ void logprob_rows(const LogprobJob& job) {
   const int size = job.vocabulary, columns = 1 + job.alternatives;
   auto* memory = reinterpret_cast<Candidate*>(scratch(sizeof(Candidate) * job.rows * columns));
   parallel(job.threads, job.rows, [&](int row, int) {
-    const Draw& at = job.draws[row];
-    const int32_t token = at.slot < 0 ? -1 : job.history[size_t(at.slot) * job.context + at.position];
+    const int32_t token = job.drawn[row];
     if (token < 0) return;
     const float* raw = job.logits + size_t(row) * size;
     Candidate* list = memory + row * columns;

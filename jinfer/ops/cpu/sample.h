@@ -30,17 +30,16 @@ struct SampleJob {
   const Settings* settings;  // [slots]
   const float* biases;       // [slots, vocabulary]
   const uint32_t* breakers;  // [slots, a bit for each token]
-  int32_t* history;          // [slots, context]
+  const int32_t* history;    // [slots, context]
   int32_t* tokens;           // [rows]
 };
 
 struct LogprobJob {
-  int threads, rows, vocabulary, context, alternatives;
-  const float* logits;  // [rows, vocabulary]
-  const Draw* draws;
-  const int32_t* history;  // [slots, context]
-  int32_t* tokens;         // [rows, 1 + alternatives]: the drawn token, then the likeliest
-  float* logprobs;         // of the same
+  int threads, rows, vocabulary, alternatives;
+  const float* logits;   // [rows, vocabulary]
+  const int32_t* drawn;  // [rows]; negative for no row
+  int32_t* tokens;       // [rows, 1 + alternatives]: the drawn token, then the likeliest
+  float* logprobs;       // of the same
 };
 
 void sample_rows(const SampleJob& job);
