@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jinfer.models import llama, qwen2, qwen3, qwen35
+from jinfer.models import llama, mtp, qwen2, qwen3, qwen35
 from jinfer.models.config import Config, read_config
 from jinfer.models.decoder import Params
 from jinfer.models.source import Source
@@ -27,6 +27,23 @@ ARCHITECTURES = {
 
 
 def config_of(header: Header) -> Config:
+    """The sizes of a model that can run by itself."""
+    if is_dflash(header):
+        raise header.error("a DFlash drafter, which cannot run alone; give it as -md, and its model as -m")
+    if is_sidecar(header, config := sizes_of(header)):
+        raise header.error("an MTP sidecar, which cannot run alone; give it as -md, and its model as -m")
+    return config
+
+
+def is_dflash(header: Header) -> bool:
+    return header.get("general.architecture", str) == "dflash"
+
+
+def is_sidecar(header: Header, config: Config) -> bool:
+    return mtp.has_block(header, config) and "blk.0.attn_norm.weight" not in header.tensors
+
+
+def sizes_of(header: Header) -> Config:
     if (name := header.get("general.architecture", str)) not in ARCHITECTURES:
         raise header.error(f"unknown architecture {name!r:.80}; jinfer knows {', '.join(ARCHITECTURES)}")
     return read_config(header, ARCHITECTURES[name].hybrid, ARCHITECTURES[name].mixture)

@@ -1,5 +1,6 @@
 """The sizes of a model, from its file's header."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -49,14 +50,16 @@ class Config:
         return len(self.recurrent)
 
 
+def read_size(header: Header, key: str, default: int | None = None, least: int = 1, most: int = 2**31 - 1) -> int:
+    """The value of one of the architecture's own keys."""
+    key = f"{header.get('general.architecture', str)}.{key}"
+    if not least <= (value := header.get(key, int, default)) <= most:
+        raise header.error(f"{key} is {value}, outside {least} to {most:,}")
+    return value
+
+
 def read_config(header: Header, hybrid: bool = False, mixture: bool = False) -> Config:
-    architecture = header.get("general.architecture", str)
-
-    def size(key: str, default: int | None = None, least: int = 1, most: int = 2**31 - 1) -> int:
-        if not least <= (value := header.get(f"{architecture}.{key}", int, default)) <= most:
-            raise header.error(f"{architecture}.{key} is {value}, outside {least} to {most:,}")
-        return value
-
+    architecture, size = header.get("general.architecture", str), functools.partial(read_size, header)
     width, heads, blocks = size("embedding_length"), size("attention.head_count"), size("block_count", most=MAX_BLOCKS)
     if heads % (kv_heads := size("attention.head_count_kv", heads)):
         raise header.error(f"{heads} heads cannot share {kv_heads} KV heads evenly")

@@ -2,53 +2,58 @@
 
 import dataclasses
 import logging
+from collections.abc import Sequence
 
-from jinfer.models.config import Config, is_matrix, trunk_tensors
+from jinfer.models.config import Config, is_matrix
 from jinfer.ops.backend import Backend
 from jinfer.ops.gpu.catalogue import EXPERTS, Kernel, attention, delta, matmul
 from jinfer.ops.self_check import prove
 from jinfer.weights.formats import Format
-from jinfer.weights.header import Header
+from jinfer.weights.header import Tensor
 
 log = logging.getLogger(__name__)
 
-# Without its tensor-core form, an operation's prefill runs on these.
-_OTHER_PREFILLS = {"matmul": "XLA's matmul on unpacked weights", "attention": "the same"}
+Part = tuple[Config, Sequence[Tensor]]  # the model, or one of its drafters
+_TENSOR_CORES, _XLA = "tensor-core Pallas", "XLA's matmul on unpacked weights"
 
 
 def choose_kernels(
-    header: Header, config: Config, kv_types: tuple[str, str], backend: Backend
-) -> tuple[Backend, list[str]]:
-    """The backend with those Pallas kernels that pass their check, and what is left to the reference."""
-    log.info("%s: %s, %s kernels, %d threads", header.path.name, config.architecture, backend.kernels, backend.threads)
+    parts: Sequence[Part], kv_types: tuple[str, str], backend: Backend
+) -> tuple[Backend, list[str], bool]:
+    """The backend with those Pallas kernels that pass their check, what is left to the reference, and whether
+    a prefill's padding is skipped throughout."""
+    prefills: list[str | None] = []
     if backend.native:
-        slow = [str(matmul(format)) for format in _formats(header, config) if not backend.has_kernels(format)]
+        slow = [str(matmul(format)) for format in _formats(parts) if not backend.has_kernels(format)]
     else:
-        kernels = needed_kernels(header, config, kv_types)
+        kernels = needed_kernels(parts, kv_types)
         if forms := [form for kernel in kernels for form in (kernel, kernel.for_prefill) if backend.runs(form)]:
             backend = dataclasses.replace(backend, proven=prove(forms, backend))
         for kernel in filter(backend.runs, kernels):
-            log.info("%s: %s", kernel, _describe(kernel, backend))
+            prefills.append(prefill := _prefill(kernel, backend))
+            log.info("%s: %s", kernel, f"few-row Pallas for decoding, {prefill} for prefill" if prefill else "Pallas")
         slow = [str(kernel) for kernel in kernels if not backend.runs(kernel)]
     if slow:
         log.warning("these run through the plain-JAX reference, which is slow: %s", ", ".join(slow))
-    return backend, slow
+    return backend, slow, not slow and _XLA not in prefills
 
 
-def needed_kernels(header: Header, config: Config, kv_types: tuple[str, str]) -> list[Kernel]:
-    kernels = list(map(matmul, _formats(header, config)))
-    kernels += [attention(config.head_size, config.heads // config.kv_heads, kv_types)]
-    kernels += [delta(config.delta.head_size, config.delta.taps)] if config.delta else []
-    return kernels + ([EXPERTS] if config.experts else [])
+def needed_kernels(parts: Sequence[Part], kv_types: tuple[str, str]) -> list[Kernel]:
+    kernels = list(map(matmul, _formats(parts)))
+    for config, _ in parts:
+        kernels += [attention(config.head_size, config.heads // config.kv_heads, kv_types)]
+        kernels += [delta(config.delta.head_size, config.delta.taps)] if config.delta else []
+        kernels += [EXPERTS] if config.experts else []
+    return list(dict.fromkeys(kernels))
 
 
-def _formats(header: Header, config: Config) -> list[Format]:
-    matrices = (tensor for tensor in trunk_tensors(header, config) if is_matrix(tensor.name))
-    return sorted({tensor.format for tensor in matrices}, key=lambda format: format.name)
+def _formats(parts: Sequence[Part]) -> list[Format]:
+    formats = {tensor.format for _, tensors in parts for tensor in tensors if is_matrix(tensor.name)}
+    return sorted(formats, key=lambda format: format.name)
 
 
-def _describe(kernel: Kernel, backend: Backend) -> str:
-    if kernel.operation not in _OTHER_PREFILLS or kernel.details == ("F32",):
-        return "Pallas"
-    prefill = "tensor-core Pallas" if backend.runs(kernel.for_prefill) else _OTHER_PREFILLS[kernel.operation]
-    return f"few-row Pallas for decoding, {prefill} for prefill"
+def _prefill(kernel: Kernel, backend: Backend) -> str | None:
+    """What runs an operation's prefill, unless that is the kernel that decodes."""
+    if backend.runs(kernel.for_prefill):
+        return _TENSOR_CORES
+    return _XLA if kernel.operation == "matmul" and kernel.details != ("F32",) else None

@@ -4,7 +4,7 @@ import jax
 from flax import struct
 
 from jinfer.models.source import Source
-from jinfer.ops.attention import attend
+from jinfer.ops.attention import CAUSAL, Sight, attend, store
 from jinfer.ops.batch import Batch, Rows
 from jinfer.ops.linear import add_projection, project, project_gated
 from jinfer.ops.matrix import NO_NORM, Dense, Norm
@@ -18,12 +18,21 @@ class Attention(struct.PyTreeNode):
     head_norms: tuple[Norm, Norm]  # of queries and of keys
     output: Dense
     gated: bool = struct.field(pytree_node=False)
+    sight: Sight = struct.field(pytree_node=False, default=CAUSAL)
 
     def __call__(self, x: jax.Array, pool: Pool, batch: Batch, rotation: Rotation) -> tuple[jax.Array, Pool]:
         """x [T, D] -> x + output(softmax(q k' / sqrt(d)) v)"""
-        q, k, v = project(x, self.norm, self.qkv, batch.rows)
-        mixed, pool = attend(q, k, v, self.head_norms, rotation, pool, batch, self.gated)
+        mixed, pool = self.mix(x, pool, batch, rotation)
         return add_projection(x, mixed, self.output, batch.rows), pool
+
+    def mix(self, x: jax.Array, pool: Pool, batch: Batch, rotation: Rotation) -> tuple[jax.Array, Pool]:
+        q, k, v = project(x, self.norm, self.qkv, batch.rows)
+        return attend(q, k, v, self.head_norms, rotation, pool, batch, self.gated, self.sight)
+
+    def remember(self, x: jax.Array, pool: Pool, batch: Batch, rotation: Rotation) -> Pool:
+        """Only stores the keys and values of x [T, D]."""
+        k, v = project(x, self.norm, self.qkv[1:], batch.rows)
+        return store(k, v, self.head_norms[1], rotation, pool, batch)
 
 
 def load_attention(source: Source, prefix: str, head_norms: bool = False, gated: bool = False) -> Attention:

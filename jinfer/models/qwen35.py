@@ -2,22 +2,27 @@
 
 from jinfer.models.decoder import Layer, Params, load_decoder
 from jinfer.models.delta_net import load_delta_net
-from jinfer.models.layers import load_attention, load_feed_forward
-from jinfer.models.mixture import load_mixture
+from jinfer.models.layers import Attention, FeedForward, load_attention, load_feed_forward
+from jinfer.models.mixture import Mixture, load_mixture
 from jinfer.models.rope import load_rope
 from jinfer.models.source import Source
 from jinfer.options.model import ModelOptions
 
 
 def load_params(source: Source, options: ModelOptions) -> Params:
-    c, norm = source.config, "post_attention_norm"
-
     def layer(prefix: str, recurrent: bool) -> Layer:
-        return Layer(
-            load_delta_net(source, prefix, c.delta)
-            if recurrent and c.delta
-            else load_attention(source, prefix, head_norms=True, gated=True),
-            load_mixture(source, prefix, norm, c.experts) if c.experts else load_feed_forward(source, prefix, norm),
-        )
+        if recurrent and (sizes := source.config.delta):
+            return Layer(load_delta_net(source, prefix, sizes), _load_feed_forward(source, prefix))
+        return Layer(*load_blocks(source, prefix))
 
     return load_decoder(source, layer, load_rope(source, options, interleaved=False))
+
+
+def load_blocks(source: Source, prefix: str) -> tuple[Attention, FeedForward | Mixture]:
+    """Those of a layer with attention."""
+    return load_attention(source, prefix, head_norms=True, gated=True), _load_feed_forward(source, prefix)
+
+
+def _load_feed_forward(source: Source, prefix: str) -> FeedForward | Mixture:
+    sizes, norm = source.config.experts, "post_attention_norm"
+    return load_mixture(source, prefix, norm, sizes) if sizes else load_feed_forward(source, prefix, norm)

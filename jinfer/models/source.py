@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -16,16 +16,26 @@ from jinfer.weights.header import Header, Tensor
 from jinfer.weights.mapping import MappedFiles
 
 _ALIGNMENT = 64  # JAX copies a host array that starts anywhere else
+_INTEGERS = {"I32": np.int32, "I64": np.int64}
 
 
 class Source:
-    def __init__(self, header: Header, config: Config, backend: Backend, load_mode: str = "mmap") -> None:
+    def __init__(
+        self,
+        header: Header,
+        config: Config,
+        backend: Backend,
+        load_mode: str = "mmap",
+        tensors: Sequence[Tensor] | None = None,
+    ) -> None:
+        """It hands out only `tensors`, which by default are those of the trunk."""
         self.header, self.config, self._backend = header, config, backend
         self._files = MappedFiles(load_mode if backend.native else load_mode.removesuffix("+mlock"))
-        self._unused = dict.fromkeys(tensor.name for tensor in trunk_tensors(header, config))
+        self._tensors = {tensor.name: tensor for tensor in tensors or trunk_tensors(header, config)}
+        self._unused = dict(self._tensors)
 
     def __contains__(self, name: str) -> bool:
-        return name in self.header.tensors
+        return name in self._tensors
 
     def matrix(self, name: str, *shape: int, rows: range | None = None) -> Matrix:
         """The tensor as a matrix, whose rows are all its leading axes; or only some of those rows."""
@@ -53,6 +63,13 @@ class Source:
         )
         return jax.device_put(np.ascontiguousarray(np.reshape(values, shape).T))
 
+    def token_ids(self, name: str, count: int) -> jax.Array:
+        tensor = self._tensor(name, (count,), _INTEGERS)
+        ids = self._files.view(tensor, 0, tensor.nbytes).copy().view(_INTEGERS[tensor.format.name])
+        if ((ids < 0) | (ids >= self.config.vocab_size)).any():
+            raise self.header.error(f"tensor {name!r} names tokens outside the vocabulary")
+        return jax.device_put(ids.astype(np.int32))
+
     def dense(self, name: str, outputs: int, inputs: int) -> Dense:
         bias = self.floats(f"{name}.bias", outputs) if f"{name}.bias" in self else None
         return Dense(self.matrix(f"{name}.weight", outputs, inputs), bias)
@@ -75,13 +92,13 @@ class Source:
         jax.block_until_ready(params)
         self._files.release()
 
-    def _tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
+    def _tensor(self, name: str, shape: tuple[int, ...], types: Container[str] = DECODERS) -> Tensor:
         if name not in self:
             raise self.header.error(f"tensor {name!r} is missing")
-        tensor = self.header.tensors[name]
+        tensor = self._tensors[name]
         if tensor.shape not in (shape, (1, *shape)):
             raise self.header.error(f"tensor {name!r} has the shape {list(tensor.shape)}, not {list(shape)}")
-        if tensor.format.name not in DECODERS:
+        if tensor.format.name not in types:
             raise self.header.error(f"tensor {name!r} has the type {tensor.format.name}, which jinfer cannot run")
         self._unused.pop(name, None)
         return tensor

@@ -66,8 +66,8 @@ def test_pictures_turn_rope_by_row_and_column(tiny_file):
     for backend in (model.backend, Backend()):
         batch = pack([Chunk(TOKENS, 0, range(pages))], len(TOKENS), 1, pages, backend)
         batch = batch.replace(coordinates=EXPECTED["coordinates"].T.astype(np.int32))
-        hidden, _ = trunk(model.params, reserve(cache_shapes(model.config, pages, 1, ("f32", "f32")), backend), batch)
-        assert_matches(model.params.head(hidden, batch.rows), "qwen35-mrope")
+        trace, _ = trunk(model.params, reserve(cache_shapes(model.config, pages, 1, ("f32", "f32")), backend), batch)
+        assert_matches(model.params.head(trace.hidden, batch.rows), "qwen35-mrope")
 
 
 @pytest.mark.parametrize("name", ["qwen35", "qwen35moe"])

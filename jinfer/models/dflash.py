@@ -1,0 +1,121 @@
+"""DFlash: a few Qwen3 layers that fill in a block of masked tokens at once, over keys made from the target's taps."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from jinfer.models.decoder import Cache, Params
+from jinfer.models.dflash2 import Convolutions, Selector, convolved_layer, load_convolutions, load_selector
+from jinfer.models.dflash_sizes import DFlashSizes, read_sizes
+from jinfer.models.layers import Attention, FeedForward, Head, load_attention, load_feed_forward
+from jinfer.models.reader import EXCLUDED
+from jinfer.models.rope import load_rope
+from jinfer.models.source import Source
+from jinfer.ops.attention import Sight
+from jinfer.ops.batch import Batch
+from jinfer.ops.embed import embed
+from jinfer.ops.linear import project
+from jinfer.ops.matrix import NO_NORM, Dense, Matrix, Norm
+from jinfer.ops.pool import Pool
+from jinfer.ops.rope import Rope, Rotation, rotation_of
+from jinfer.options.model import ModelOptions
+
+
+class BlockLayer(struct.PyTreeNode):
+    attention: Attention
+    feed_forward: FeedForward
+    convolutions: tuple[Convolutions, Convolutions] | None
+
+
+class Block(NamedTuple):
+    """A thought. The head runs once for all depths, since reading it costs about as much as reading the layers."""
+
+    firsts: jax.Array  # int32 [S]: the row of each sequence's first draft
+    logits: jax.Array  # [T, outputs]
+    selections: jax.Array | None  # [T, rank], for the selector
+
+
+class DFlash(struct.PyTreeNode):
+    """A `Reader` with a pool for each layer, and no states."""
+
+    embedding: Matrix
+    rope: Rope
+    join: Dense
+    context_norm: Norm
+    layers: tuple[BlockLayer, ...]
+    head: Head
+    ids: jax.Array | None  # int32 [outputs]: the target's token for each row of a reduced head
+    selector: Selector | None
+    sizes: DFlashSizes = struct.field(pytree_node=False)
+
+    def follow(self, cache: Cache, taps: Sequence[jax.Array], batch: Batch) -> Cache:
+        (context,), rotation = (
+            project(jnp.hstack(taps), NO_NORM, [self.join], batch.rows),
+            rotation_of(self.rope, batch),
+        )
+        readers = [layer.attention.replace(norm=self.context_norm) for layer in self.layers]
+        return Cache({i: readers[i].remember(context, pool, batch, rotation) for i, pool in cache.pools.items()}, {})
+
+    def begin(self, cache: Cache, batch: Batch) -> tuple[Block, Cache]:
+        (span, positions), (first, _, start, _) = batch.places().T, jnp.asarray(batch.spans).T
+        ages, rotation, pools = positions - start[span], rotation_of(self.rope, batch), {}
+        x = embed(self.embedding, jnp.where(ages == 0, batch.tokens, self.sizes.mask_token), batch.rows)
+        x *= self.sizes.embedding_scale
+        for index, layer in enumerate(self.layers):
+            x, pools[index] = _layer(layer, x, cache.pools[index], batch, rotation, ages)
+        selections = project(x, self.head.norm, [self.selector.hidden], batch.rows)[0] if self.selector else None
+        return Block(first + 1, self.head(x, batch.rows), selections), Cache(pools, {})
+
+    def guess(self, cache: Cache, thought: Block, batch: Batch, depth: jax.Array) -> tuple[jax.Array, Block, Cache]:
+        rows, cap = thought.firsts + depth, self.sizes.logit_cap
+        logits, tokens = thought.logits[rows] * self.sizes.logit_scale, self.ids
+        if cap:
+            logits = cap * jnp.tanh(logits / cap)
+        if self.selector and thought.selections is not None:
+            logits, tokens = self.selector(logits, self.ids, thought.selections[rows], batch)
+        if tokens is not None:
+            excluded = jnp.full((len(rows), self.embedding.shape[0]), EXCLUDED, logits.dtype)
+            logits = excluded.at[jnp.arange(len(rows))[:, None], tokens].set(logits, mode="drop")
+        return logits, thought, cache
+
+
+@jax.jit  # so that layers of one shape are traced once
+def _layer(
+    layer: BlockLayer, x: jax.Array, pool: Pool, batch: Batch, rotation: Rotation, ages: jax.Array
+) -> tuple[jax.Array, Pool]:
+    if layer.convolutions:
+        blocks = layer.attention, layer.feed_forward
+        return convolved_layer(blocks, layer.convolutions, x, pool, batch, rotation, ages)
+    x, pool = layer.attention(x, pool, batch, rotation)
+    return layer.feed_forward(x, batch.rows), pool
+
+
+def load(source: Source, target: Params, options: ModelOptions) -> DFlash:
+    c, sizes = source.config, read_sizes(source.header, source.config)
+
+    def layer(prefix: str, window: int) -> BlockLayer:
+        attention = load_attention(source, prefix, head_norms=True).replace(sight=Sight(sizes.causal, window))
+        convolutions = None
+        if sizes.second:
+            first, second = (load_convolutions(source, f"{prefix}.{x}_conv", sizes.second) for x in ("attn", "ffn"))
+            convolutions = first, second
+        return BlockLayer(attention, load_feed_forward(source, prefix), convolutions)
+
+    own_embedding, own_head = "token_embd.weight" in source, "output.weight" in source
+    return DFlash(
+        embedding=source.matrix("token_embd.weight", c.vocab_size, c.width) if own_embedding else target.embedding,
+        rope=load_rope(source, options, interleaved=False),
+        join=source.dense("fc", c.width, len(sizes.taps) * c.width),
+        context_norm=source.norm("enc.output_norm", c.width),
+        layers=tuple(layer(f"blk.{index}", window) for index, window in enumerate(sizes.windows)),
+        head=Head(
+            source.norm("output_norm", c.width),
+            source.dense("output", sizes.outputs, c.width) if own_head else target.head.output,
+        ),
+        ids=source.token_ids("d2t", sizes.outputs) if "d2t" in source else None,
+        selector=load_selector(source, sizes.second) if sizes.second else None,
+        sizes=sizes,
+    )

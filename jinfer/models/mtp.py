@@ -1,0 +1,109 @@
+"""The multi-token prediction block of Qwen3.5: one more layer, on a token and the hidden state of the token before."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from jinfer.models.config import Config
+from jinfer.models.decoder import Cache, Params
+from jinfer.models.layers import Attention, FeedForward, Head
+from jinfer.models.mixture import Mixture
+from jinfer.models.qwen35 import load_blocks
+from jinfer.models.source import Source
+from jinfer.ops.batch import Batch
+from jinfer.ops.embed import embed
+from jinfer.ops.linear import project
+from jinfer.ops.matrix import NO_NORM, Dense, Matrix, Norm, normalise
+from jinfer.ops.pool import pool_shapes
+from jinfer.ops.rope import Rope, rotation_of
+from jinfer.weights.header import Header, Tensor
+
+
+class Mtp(struct.PyTreeNode):
+    """A `Reader`. Its state is the target's residual at a sequence's last token, and its thought is h [S, D]."""
+
+    embedding: Matrix
+    rope: Rope
+    target_norm: Norm  # h is the target's last residual after this
+    input_norms: tuple[Norm, Norm]  # of the embedding and of h
+    join: Dense
+    attention: Attention
+    feed_forward: FeedForward | Mixture
+    head: Head
+
+    def follow(self, cache: Cache, taps: Sequence[jax.Array], batch: Batch) -> Cache:
+        (x,), last = taps, jnp.asarray(cache.states[0])
+        first, count, _, slot = jnp.asarray(batch.spans).T
+        starts = jnp.where(count > 0, first, len(x))
+        before = jnp.roll(x, 1, axis=0).at[starts].set(_carried(last, batch), mode="drop")
+        joined = self._join(normalise(before, self.target_norm), batch)
+        pool = self.attention.remember(joined, cache.pools[0], batch, rotation_of(self.rope, batch))
+        last = last.at[jnp.where(count > 0, slot, len(last))].set(x[first + count - 1], mode="drop")
+        return Cache({0: pool}, {0: last})
+
+    def begin(self, cache: Cache, batch: Batch) -> tuple[jax.Array, Cache]:
+        return normalise(_carried(jnp.asarray(cache.states[0]), batch), self.target_norm), cache
+
+    def guess(
+        self, cache: Cache, thought: jax.Array, batch: Batch, depth: jax.Array
+    ) -> tuple[jax.Array, jax.Array, Cache]:
+        x, pool = self.attention(self._join(thought, batch), cache.pools[0], batch, rotation_of(self.rope, batch))
+        x = self.feed_forward(x, batch.rows)
+        return self.head(x, batch.rows), normalise(x, self.head.norm), Cache({0: pool}, cache.states)
+
+    def _join(self, h: jax.Array, batch: Batch) -> jax.Array:
+        """h [T, D] -> join([norm(embedding); norm(h)])"""
+        parts = map(normalise, (embed(self.embedding, batch.tokens, batch.rows), h), self.input_norms)
+        return project(jnp.hstack(list(parts)), NO_NORM, [self.join], batch.rows)[0]
+
+
+def _carried(last: jax.Array, batch: Batch) -> jax.Array:
+    """[S, D]: the residual of the token before each span, which is 0 at the start of a sequence."""
+    _, _, position, slot = jnp.asarray(batch.spans).T
+    return jnp.where(position[:, None] > 0, last[jnp.maximum(slot, ~slot)], 0)
+
+
+def cache_shapes(config: Config, pages: int, slots: int, types: tuple[str, str]) -> Cache:
+    last = jax.ShapeDtypeStruct((slots, config.width), jnp.float32)
+    return Cache({0: pool_shapes(pages, config.kv_heads, config.head_size, types)}, {0: last})
+
+
+def has_block(header: Header, config: Config) -> bool:
+    """A file may declare the block and lack it."""
+    declared = config.draft_blocks > 0 and config.delta is not None
+    return declared and f"blk.{config.layers}.nextn.eh_proj.weight" in header.tensors
+
+
+def tensors(header: Header, config: Config, sidecar: bool) -> list[Tensor]:
+    """The block, and what a sidecar has in place of the target's embedding and head."""
+    names = [name for name in header.tensors if name.startswith(f"blk.{config.layers}.")]
+    if sidecar:
+        names += [f"{usual}.weight" for own, usual in _ends(config) if f"{own}.weight" not in names]
+    return [header.tensors[name] for name in names if name in header.tensors]
+
+
+def load(source: Source, target: Params) -> Mtp:
+    c, prefix = source.config, f"blk.{source.config.layers}"
+    table, norm, output = (next((name for name in names if f"{name}.weight" in source), "") for names in _ends(c))
+    attention, feed_forward = load_blocks(source, prefix)
+    return Mtp(
+        embedding=source.matrix(f"{table}.weight", c.vocab_size, c.width) if table else target.embedding,
+        rope=target.rope,
+        target_norm=target.head.norm,
+        input_norms=(source.norm(f"{prefix}.nextn.enorm", c.width), source.norm(f"{prefix}.nextn.hnorm", c.width)),
+        join=source.dense(f"{prefix}.nextn.eh_proj", c.width, 2 * c.width),
+        attention=attention,
+        feed_forward=feed_forward,
+        head=Head(
+            source.norm(norm, c.width) if norm else target.head.norm,
+            source.dense(output, c.vocab_size, c.width) if output else target.head.output,
+        ),
+    )
+
+
+def _ends(config: Config) -> list[tuple[str, str]]:
+    """The embedding, the last norm and the head: their names in the block, and the names that stand in for them."""
+    names = {"embed_tokens": "token_embd", "shared_head_norm": "output_norm", "shared_head_head": "output"}
+    return [(f"blk.{config.layers}.nextn.{own}", usual) for own, usual in names.items()]
