@@ -7,13 +7,14 @@ from typing import Literal
 
 from jinfer.text.calls import CallDelta, CallLog
 from jinfer.text.forms.form import Form
-from jinfer.text.scanner import NOTHING, Markers, Reading, Scanner, Trimmer
+from jinfer.text.scanner import NOTHING, Markers, Reading, Scanner, Trimmer, Write
 from jinfer.text.tools import Tool
 
 THINK, END_THINK = "<think>", "</think>"
 _THINK, _END_THINK = Markers([THINK]), Markers([END_THINK])
 
 Phase = Literal["start", "thinking", "answer", "calls"]
+Place = Literal["thinking", "text"]  # where what was read before has no bearing on how the rest is read
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,10 @@ class Syntax:
         """What starts a call anywhere in the answer."""
         return Markers([self.form.tag]) if self.tools and self.form and self.form.tag else NOTHING
 
+    @property
+    def tag_in_text(self) -> Markers:
+        return NOTHING if self.constrained else self.tag
+
     @cached_property
     def ends_of_thinking(self) -> Markers:
         """Thinking may merely mention a tag, so it takes a call's whole head to end it."""
@@ -46,15 +51,17 @@ class Syntax:
 
 
 class ReplyParser:
-    def __init__(self, syntax: Syntax) -> None:
+    def __init__(self, syntax: Syntax, place: Place | None = None) -> None:
+        """It starts with the reply, or at a `place` where another parser was `resting`."""
         self.scanner, self.log = Scanner(), CallLog()
         self.phase: Phase = "start"
+        self.resting: Place | None = None
         self.entered: list[tuple[Phase, str]] = []  # each change of phase, with the text that was then unread
         self._syntax, self._inline = syntax, syntax.reasoning_format in ("none", "deepseek-legacy")
         self._reasoning: list[str] = []
         self._text: list[str] = []
         self._thoughts, self._answer = Trimmer(self._reasoning.append), Trimmer(self._text.append)
-        self._reading = self._read()
+        self._reading = self._read(place or syntax.start)
         next(self._reading)
 
     def push(self, text: str, *, last: bool = False, cut: bool = False) -> tuple[str, str, list[CallDelta]]:
@@ -67,8 +74,8 @@ class ReplyParser:
         self._text.clear()
         return parts
 
-    def _read(self) -> Reading[None]:
-        scanner, start = self.scanner, self._syntax.start
+    def _read(self, start: str) -> Reading[None]:
+        scanner = self.scanner
         if start == "free":
             spaces = yield from scanner.spaces()
             if (yield from scanner.peek(_THINK)):
@@ -80,7 +87,9 @@ class ReplyParser:
             yield from self._read_thinking(is_new=start == "opened")
         else:
             self._enter("answer")
-        yield from self._read_answer()
+        if start != "text":
+            yield from self._read_leading_calls()
+        yield from self._read_text()
 
     def _read_thinking(self, is_new: bool) -> Reading[None]:
         scanner = self.scanner
@@ -91,7 +100,7 @@ class ReplyParser:
                 scanner.take(len(THINK))
                 yield from scanner.spaces()
             self._markup(f"{THINK}\n")
-        end = yield from scanner.until(self._syntax.ends_of_thinking, self._think)
+        end = yield from self._rest("thinking", self._syntax.ends_of_thinking, self._think)
         if end is None:
             self._think(scanner.take())
             self._thoughts.flush()
@@ -108,15 +117,17 @@ class ReplyParser:
                 if not (yield from scanner.peek(self._syntax.tag)):
                     break
 
-    def _read_answer(self) -> Reading[None]:
+    def _read_leading_calls(self) -> Reading[None]:
         scanner, syntax = self.scanner, self._syntax
-        anywhere = NOTHING if syntax.constrained else syntax.tag
-        if syntax.tools and not anywhere.all:
+        if syntax.tools and not syntax.tag_in_text.all:
             self._answer.write((yield from scanner.spaces()))
             while (yield from scanner.peek(syntax.tag if syntax.tag.all else syntax.heads)):
                 if not (yield from self._read_calls()):
                     break
-        while (yield from scanner.until(anywhere, self._say)):
+
+    def _read_text(self) -> Reading[None]:
+        scanner = self.scanner
+        while (yield from self._rest("text", self._syntax.tag_in_text, self._say)):
             if not (yield from self._read_calls()):
                 self._say(scanner.take(1))
         self._say(scanner.take())
@@ -129,6 +140,12 @@ class ReplyParser:
             self._answer.drop()
             yield from self.scanner.spaces()
         return found
+
+    def _rest(self, place: Place, markers: Markers, write: Write) -> Reading[str | None]:
+        self.resting = place
+        marker = yield from self.scanner.until(markers, write)
+        self.resting = None
+        return marker
 
     def _enter(self, phase: Phase) -> None:
         self.phase = phase

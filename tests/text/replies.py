@@ -89,7 +89,7 @@ def grammars(form):
 
 
 def allowed(guide, size):
-    mask = guide.allowed()
+    [mask] = guide.allowed()
     return np.ones(size, bool) if mask is None else np.unpackbits(mask.view(np.uint8), bitorder="little")[:size] > 0
 
 

@@ -112,7 +112,7 @@ def test_free_text_costs_no_mask_and_no_token_overruns_a_tag():
     assert make_guide(turn_of("listed", tools=TOOLS, tool_choice="none"), grammars("listed")) is None
     guide = make_guide(turn_of("listed", tools=TOOLS), grammars("listed"))
     for token in vocabulary(b"Some \xff text <tool_call"):
-        assert guide.allowed() is None
+        assert guide.allowed() == [None]
         guide.accept(token)
     mask = allowed(guide, vocabulary.size)
     assert [mask[vocabulary.tokens.index(piece)] for piece in (b">[", b">x", b"s", b">")] == [True, False, True, True]
