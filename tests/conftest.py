@@ -8,7 +8,7 @@ import pytest
 import jinfer
 from jinfer.hub.convert import convert
 from jinfer.hub.resolve import resolve
-from tests import tiny
+from tests import tiny, tiny_drafters
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -59,6 +59,12 @@ def tiny_file(tmp_path_factory):
         return folder / "model.gguf"
 
     return make
+
+
+@pytest.fixture(scope="session")
+def drafter_file(tmp_path_factory):
+    """Gives the path of one of `tiny_drafters.NAMES`."""
+    return tiny_drafters.files_in(tmp_path_factory.mktemp("drafters"))
 
 
 @pytest.fixture(scope="session")

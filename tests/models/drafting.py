@@ -1,0 +1,69 @@
+"""Runs a drafter by hand, as the engine would."""
+
+import jax
+import numpy as np
+
+from jinfer.models.decoder import cache_shapes, trunk
+from jinfer.models.drafters import choose_drafters
+from jinfer.models.model import load_model
+from jinfer.ops.batch import Chunk, pack
+from jinfer.ops.buffers import reserve
+from jinfer.options.model import ModelOptions
+from jinfer.weights.header import read_header
+
+F32, PAGES = ("f32", "f32"), 4  # of one sequence
+
+
+def load(target, draft=None, types=None, **options):
+    header = read_header(target)
+    drafts = choose_drafters(header, draft and read_header(draft), types)
+    return load_model(header, ModelOptions(threads=1, **options), F32, drafts), drafts
+
+
+_trunk = jax.jit(trunk, static_argnums=3)
+_follow = jax.jit(lambda reader, *arguments: reader.follow(*arguments))
+_begin = jax.jit(lambda reader, *arguments: reader.begin(*arguments))
+_guess = jax.jit(lambda reader, *arguments: reader.guess(*arguments))
+
+
+class Drafting:
+    """A reader beside its target, for sequences 0 and 1. The reader's cache starts as rubbish."""
+
+    def __init__(self, target, draft=None):
+        self.model, (self.file,) = load(target, draft)
+        (self.reader,) = self.model.drafters
+        shapes = self.file.cache_shapes(2 * PAGES, 3, F32)
+        self.cache = jax.tree.map(lambda shape: np.full(shape.shape, 7, shape.dtype), shapes)
+
+    def batch(self, spans, size):
+        """`spans` are (sequence, tokens, first position)."""
+        chunks = [Chunk(tokens, at, range(2 * PAGES - 1 - i, -1, -2), 2 - i) for i, tokens, at in spans]
+        return pack(chunks, size, 3, PAGES, self.model.backend)
+
+    def taps(self, tokens):
+        """[taps, T, D]"""
+        cache = reserve(cache_shapes(self.model.config, 2 * PAGES, 3, F32), self.model.backend)
+        trace, _ = _trunk(self.model.params, cache, self.batch([(0, tokens, 0)], 128), self.file.taps)
+        return np.stack([trace.taps[tap][: len(tokens)] for tap in self.file.taps])
+
+    def follow(self, texts, taps, spans):
+        """`spans` are (sequence, first position, rows kept, rows dropped after them)."""
+        batch = self.batch([(i, texts[i][at : at + kept + dropped], at) for i, at, kept, dropped in spans], 48)
+        rows = np.full((len(self.file.taps), 48, self.model.config.width), np.nan, np.float32)
+        for index, (i, at, kept, _) in enumerate(spans):
+            first, batch.spans[index, 1] = batch.spans[index, 0], kept
+            rows[:, first : first + kept] = taps[i][:, at : at + kept]
+        self.cache = _follow(self.reader, self.cache, list(rows), batch)
+
+    def draft(self, drafts):
+        """`drafts` are (sequence, the anchor and all drafts but the last, the anchor's position), the longest first.
+
+        Gives each one's logits [drafts, V].
+        """
+        spans = [(i, [tokens[0], *[99] * len(tokens)], at) for i, tokens, at in drafts]
+        (thought, self.cache), found = _begin(self.reader, self.cache, self.batch(spans, 16)), []
+        for depth in range(len(drafts[0][1])):
+            rows = [(i, [tokens[depth]], at + depth) for i, tokens, at in drafts if depth < len(tokens)]
+            logits, thought, self.cache = _guess(self.reader, self.cache, thought, self.batch(rows, 3), np.int32(depth))
+            found.append(logits)
+        return [np.stack(found)[: len(tokens), row] for row, (_, tokens, _) in enumerate(drafts)]
