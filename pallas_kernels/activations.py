@@ -10,7 +10,7 @@ import numpy as np
 
 from pallas_kernels.formats.format import UNIT
 from pallas_kernels.target import Target
-from pallas_kernels.threads.arithmetic import dot, larger, nearest, pair, peak, total
+from pallas_kernels.threads.arithmetic import dot, nearest, pair, peak, total
 from pallas_kernels.threads.control import THREADS, WARP, WARPS, across, block, loop, split, thread, when
 from pallas_kernels.threads.launch import launch
 from pallas_kernels.threads.memory import Ref, barrier, load, load_floats, store
@@ -53,8 +53,8 @@ def prepare(
             if weight is not None or form == "fragments":
                 squares, largest = _over_block(loop(0, quads, THREADS, measure, (np.float32(0),) * 2), shared, me)
                 factor = factor if weight is None else jax.lax.rsqrt(squares / columns + epsilon)
-            if form == "fragments":  # scaled to a peak of 256, so that F16 neither overflows nor loses small numbers
-                scale = larger(largest, np.float32(1e-30)) / 256
+            if form == "fragments":
+                scale = half_scale(largest)
                 when(me == 0)(functools.partial(store, out[1], row, [scale * factor]))
                 factor = 1 / scale
 
@@ -70,6 +70,11 @@ def prepare(
         "fragments": (shape((-(-(rows + overrun) // 8), 8 * width), jnp.float16), shape((rows,), jnp.float32)),
     }[form]
     return launch(prepare_rows, rows * parts, [x, weight, sources], [out], target, shared=2 * WARPS)[0]
+
+
+def half_scale(largest: jax.Array) -> jax.Array:
+    """Divides a row down to a peak of 256, at which F16 neither overflows nor loses small numbers."""
+    return jnp.where(largest < 1e-30, np.float32(1e-30), largest) / 256
 
 
 def fragment_start(row: jax.Array, units: int) -> jax.Array:

@@ -14,7 +14,7 @@ from jinfer.ops.linear import project, project_gated
 from jinfer.ops.matrix import NO_NORM, Dense, Matrix, Norm, normalise
 from jinfer.ops.pool import Pool
 from jinfer.ops.rope import Rotation
-from jinfer.ops.sample import _best
+from jinfer.ops.sample import best
 
 
 class Convolutions(struct.PyTreeNode):
@@ -69,7 +69,7 @@ class Selector(struct.PyTreeNode):
         self, logits: jax.Array, ids: jax.Array | None, h: jax.Array, batch: Batch
     ) -> tuple[jax.Array, jax.Array]:
         """logits [S, outputs], whose tokens are `ids`, and hidden(h) [S, rank] -> scores and their tokens, [S, k]."""
-        values, tokens = jax.vmap(lambda row: _best(row, self.candidates))(logits)
+        values, tokens = jax.vmap(lambda row: best(row, self.candidates))(logits)
         tokens = tokens if ids is None else ids[tokens]
         link = embed(self.predecessors, batch.tokens, batch.rows) * h
         codes = embed(self.successors, tokens.ravel(), Rows(batch.rows.count * self.candidates, batch.rows.backend))

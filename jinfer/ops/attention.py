@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jinfer.ops.backend import Backend
 from jinfer.ops.batch import Batch
 from jinfer.ops.gpu.catalogue import attention
 from jinfer.ops.matrix import NO_NORM, Norm, normalise
@@ -57,7 +58,7 @@ def attend(
     if backend.runs(kernel):
         from jinfer.ops.gpu.attention import attend_paged
 
-        return attend_paged([q, k, v], norms, rotation, pool, batch, gated, kernel)
+        return attend_paged([q, k, v], norms, rotation, pool, batch, heads, gated, sight, kernel)
 
     q, pool = q.reshape(len(q), heads, -1), _store(k, v, norms[1], rotation, pool, batch)
     out = _read(rotate(normalise(q[..., :size], norms[0]), rotation), pool, jax.tree.map(jnp.asarray, batch), sight)
@@ -68,7 +69,17 @@ def store(k: jax.Array, v: jax.Array, key_norm: Norm, rotation: Rotation, pool: 
     """The pool that `attend` leaves."""
     if batch.rows.backend.native:
         return _natively([None, k, v], (NO_NORM, key_norm), rotation, pool, batch, 0, False, CAUSAL)[0]
+    if _has_pallas_store(pool, batch.rows.backend):
+        from jinfer.ops.gpu.attention import store_paged
+
+        return store_paged(k, v, key_norm, rotation, pool, batch)
     return _store(k, v, key_norm, rotation, pool, batch)
+
+
+def _has_pallas_store(pool: Pool, backend: Backend) -> bool:
+    """The store is checked with each attention kernel for such a pool, whatever its group of heads."""
+    groups = {int(kernel.details[1]) for kernel in backend.proven or () if kernel.operation == "attention"} | {1}
+    return any(backend.runs(attention(pool.head_size, group, (pool.keys.type, pool.values.type))) for group in groups)
 
 
 def _natively(

@@ -102,7 +102,7 @@ def logprobs(logits: jax.Array, tokens: Array, backend: Backend) -> tuple[jax.Ar
         shapes = [jax.ShapeDtypeStruct((len(logits), 1 + alternatives), dtype) for dtype in (jnp.int32, jnp.float32)]
         listed, values = backend.kernel("logprobs")([logits, tokens], shapes, integers=[alternatives])
         return listed, values
-    listed = jnp.column_stack([tokens, jax.vmap(lambda row: _best(row, alternatives)[1])(logits)])
+    listed = jnp.column_stack([tokens, jax.vmap(lambda row: best(row, alternatives)[1])(logits)])
     return listed, jnp.take_along_axis(jax.nn.log_softmax(logits), listed, 1)
 
 
@@ -132,13 +132,13 @@ def _short_chain(logits: jax.Array, chain: jax.Array, past: Past) -> tuple[jax.A
     def run(name: str, logits: jax.Array) -> jax.Array:
         return jnp.where((chain == SAMPLERS.index(name)).any(), (_CHAIN | _RANKED)[name](logits, past), logits)
 
-    ranked, tokens = _best(run("penalties", logits), min(SHORTLIST, len(logits)))
+    ranked, tokens = best(run("penalties", logits), min(SHORTLIST, len(logits)))
     for name in _SHORT_CHAIN[1:]:
         ranked = run(name, ranked)
     return ranked, tokens
 
 
-def _best(logits: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+def best(logits: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     """`lax.top_k`, which may sort all that it is given, on only the blocks whose maxima are the best."""
     blocks = jnp.pad(logits, (0, -len(logits) % _BLOCK), constant_values=-jnp.inf).reshape(-1, _BLOCK)
     chosen = jnp.sort(jax.lax.top_k(blocks.max(axis=1), min(count, len(blocks)))[1])

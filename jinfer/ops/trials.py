@@ -5,12 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jinfer.ops.attention import attend
+from jinfer.ops.attention import Sight, attend, store
 from jinfer.ops.backend import Backend, choose_backend
-from jinfer.ops.batch import Batch, Chunk, pack
-from jinfer.ops.delta import DeltaRule, States, delta_net
+from jinfer.ops.batch import Batch, Chunk, Rows, pack
+from jinfer.ops.delta import DeltaRule, States, advance, delta_net
 from jinfer.ops.embed import embed
 from jinfer.ops.experts import Experts, add_mixture
 from jinfer.ops.gpu.catalogue import Kernel, matmul
@@ -26,6 +27,7 @@ from jinfer.weights.formats import BY_NAME
 Trial = tuple[Callable[..., list[jax.Array]], tuple[Any, ...]]
 # Five sequences decode, and two have a prefill that no tile divides. The first has several pages behind it.
 _COUNTS, _POSITIONS, _PAGES, _ROWS = (1, 1, 1, 1, 1, 70, 3), (150, 31, 32, 0, 7, 21, 0), 5, 80
+_KEPT = 1, 0, 0, 1, 1, 2, 2  # of their rows, where the delta net advances
 # The root mean square of a row's error, against that of the reference. Rounding to 8 bits costs about 1%.
 _TOLERANCES = {"matmul": 0.04, "experts": 0.04, "attention": 0.02, "delta-net": 1e-3}
 
@@ -86,12 +88,14 @@ def _matmul(random: _Random, batch: Batch, name: str) -> Trial:
 
 
 def _attention(random: _Random, batch: Batch, size: str, group: str, *types: Any) -> Trial:
-    def twice(q: Any, k: Any, v: Any, norms: Any, rotation: Rotation, pool: Any, batch: Batch) -> list[jax.Array]:
+    def variants(q: Any, k: Any, v: Any, norms: Any, rotation: Rotation, pool: Any, batch: Batch) -> list[jax.Array]:
         gated, _ = attend(q, k, v, norms, rotation, pool, batch, gated=True)
-        plain, _ = attend(
-            q[:, : gated.shape[1]], k, v, (NO_NORM, NO_NORM), rotation.replace(interleaved=True), pool, batch
-        )
-        return [gated, plain]
+        plain = q[:, : gated.shape[1]], k, v, (NO_NORM, NO_NORM), rotation.replace(interleaved=True)
+        # A drafter's block: rows that all decode, and see the stored rows of another batch through a window.
+        earlier = batch.replace(spans=batch.spans.at[:, 2].set(jnp.maximum(batch.spans[:, 2] - 9, 0)))
+        block = batch.replace(rows=Rows(batch.rows.count, batch.rows.backend))
+        drafted, _ = attend(*plain, store(v, k, norms[1], rotation, pool, earlier), block, sight=Sight(False, 40))
+        return [gated, attend(*plain, pool, batch)[0], drafted]
 
     head = int(size)
     pool = jax.tree.map(random.filled, pool_shapes(len(_COUNTS) * _PAGES, 2, head, types))
@@ -100,13 +104,16 @@ def _attention(random: _Random, batch: Batch, size: str, group: str, *types: Any
             side.scales[:] /= 64 if side.type == "q8_0" else 4
     qkv, angles = [random(_ROWS, heads * head) for heads in (4 * int(group), 2, 2)], 3 * random(_ROWS, head // 4)
     rotation = Rotation(jax.device_put(np.stack([np.cos(angles), np.sin(angles)], axis=1)), False)
-    return twice, (*qkv, (random.norm(head), random.norm(head)), rotation, pool, batch)
+    return variants, (*qkv, (random.norm(head), random.norm(head)), rotation, pool, batch)
 
 
 def _delta_net(random: _Random, batch: Batch, size: str, taps: str) -> Trial:
     def with_state(inputs: Any, rule: DeltaRule, states: States, batch: Batch) -> list[jax.Array]:
         mixed, gate, beta, alpha = inputs
-        out, states = delta_net(mixed, gate, beta, alpha, rule, states, batch)
+        tentative = batch.replace(spans=batch.spans.at[::2, 3].apply(jnp.invert))
+        out, states = delta_net(mixed, gate, beta, alpha, rule, states, tentative)
+        kept = batch.replace(spans=batch.spans.at[:, 1].set(jnp.array(_KEPT)))
+        states = advance(mixed, beta, alpha, rule, states, kept)
         return [out, states.windows, states.matrices]
 
     head, slots = int(size), len(_COUNTS)

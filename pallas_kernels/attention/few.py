@@ -5,6 +5,7 @@ context, and a second kernel merges the warps' parts in a fixed order.
 """
 
 import functools
+import math
 import operator
 from typing import Any
 
@@ -28,6 +29,7 @@ def attend_few(
     queries: jax.Array,
     gates: jax.Array | None,
     places: jax.Array,
+    firsts: jax.Array | None,
     tables: jax.Array,
     pools: list[Pages],
     into: jax.Array | None,
@@ -36,18 +38,27 @@ def attend_few(
 ) -> jax.Array:
     """For the leading rows that `places` [rows, 2] names, with about so many `warps` each -> [T, heads * size].
 
-    The other rows are those of `into`.
+    A row sees its sequence from its position in `firsts`, or from 0, to that in `places`. The other rows are those of
+    `into`.
     """
     (length, heads, size), rows, kv_heads = queries.shape, len(places), pools[0].heads
     together = max(n for n in range(1, _MOST_HEADS + 1) if heads // kv_heads % n == 0)
     teams, width = heads // together, size // WARP
     parts = max(1, warps // teams)
+    abreast = min(parts, WARPS)
 
-    def attend_in_parts(queries: Ref, places: Ref, tables: Ref, pools: Any, masses: Ref, sums: Ref) -> None:
+    def first_page(firsts: Ref, row: jax.Array) -> Any:
+        return 0 if firsts is None else split(load(firsts, row)[0], PAGE)[0]
+
+    def attend_in_parts(
+        queries: Ref, places: Ref, firsts: Ref, tables: Ref, pools: Any, masses: Ref, sums: Ref
+    ) -> None:
+        """A block has some parts of one row. Its neighbours have the same of others, and may share its pages in L2."""
         (index, lane), (keys, values) = warp(), pools
-        team, index = split(index, rows * parts)
-        row, part = split(index, parts)
-        sequence, position = load(places, row, 8)
+        index, within = split(index, abreast)
+        index, row = split(index, rows)
+        team, part = split(index * abreast + within, parts)
+        (sequence, position), own_first = load(places, row, 8), first_page(firsts, row) + part
         first_head, (slice, octet) = row * heads + team * together, split(lane, 4)
 
         def add_page(page: jax.Array, state: Any) -> Any:
@@ -80,24 +91,28 @@ def attend_few(
 
             scores = loop(0, size, 2 * BLOCK, add_keys, [[np.float32(0)] * 8] * together)
             seen = [8 * octet + i <= last for i in range(8)]
+            if firsts is not None:
+                hidden = load(firsts, row)[0] - page * PAGE
+                seen = [before & (8 * octet + i >= hidden) for i, before in enumerate(seen)]
             weights, tops, masses, sums = map(list, zip(*map(soften, scores, *state), strict=True))
             return tops, masses, loop(0, 4, 1, add_values, sums)
 
-        @when((team < teams) & (part * PAGE <= position))
+        @when((team < teams) & (own_first * PAGE <= position))
         def _() -> None:
             start = tuple([x] * together for x in (np.float32(UNSEEN), np.float32(0), [np.float32(0)] * width))
-            state = loop(part, split(position, PAGE)[0] + 1, parts, add_page, start)
+            state = loop(own_first, split(position, PAGE)[0] + 1, parts, add_page, start)
             for h, (top, mass, own) in enumerate(zip(*state, strict=True)):
                 place, step = (first_head + h) * parts + part, min(width, 4)
                 when(lane == 0)(functools.partial(store, masses, place, [top, across(operator.add, mass, 4)]))
                 for i in range(width // step):
                     store(sums, (place * WARP + lane) * (width // step), own[i * step : (i + 1) * step], skip=i)
 
-    def merge_parts(gates: Ref, places: Ref, masses: Ref, sums: Ref, out: Ref) -> None:
+    def merge_parts(gates: Ref, places: Ref, firsts: Ref, masses: Ref, sums: Ref, out: Ref) -> None:
         index, lane = warp()
         (head, sixteen), (slice, quad) = split(index, size // 16), split(lane, 4)
-        position, quad = load(places, split(head, heads)[0], 8)[1], 4 * sixteen + quad
-        end = head * parts + jnp.minimum(split(position, PAGE)[0] + 1, parts)
+        row, quad = split(head, heads)[0], 4 * sixteen + quad
+        position = load(places, row, 8)[1]
+        end = head * parts + jnp.minimum(split(position, PAGE)[0] + 1 - first_page(firsts, row), parts)
 
         @when(position >= 0)
         def _() -> None:
@@ -115,6 +130,7 @@ def attend_few(
             when(slice == 0)(lambda: write_four(out, gates, size, head, quad, [x / mass for x in four]))
 
     shapes = [jax.ShapeDtypeStruct((rows, heads, parts, n), jnp.float32) for n in (2, size)]
-    found = launch(attend_in_parts, -(-teams * rows * parts // WARPS), [queries, places, tables, pools], shapes, target)
+    blocks = math.ceil(math.ceil(teams * parts / abreast) * abreast * rows / WARPS)
+    found = launch(attend_in_parts, blocks, [queries, places, firsts, tables, pools], shapes, target)
     out = jax.ShapeDtypeStruct((length, heads * size), jnp.float32) if into is None else into
-    return launch(merge_parts, rows * heads * size // 16 // WARPS, [gates, places, *found], [out], target)[0]
+    return launch(merge_parts, rows * heads * size // 16 // WARPS, [gates, places, firsts, *found], [out], target)[0]

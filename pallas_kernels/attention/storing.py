@@ -18,7 +18,7 @@ from pallas_kernels.threads.memory import Ref, load, load_floats, store
 
 @functools.partial(jax.jit, static_argnames=("heads", "epsilons", "interleaved", "target"))
 def store_rows(
-    qkv: list[jax.Array],
+    qkv: list[jax.Array | None],
     norms: list[jax.Array | None],
     angles: jax.Array,
     places: jax.Array,
@@ -32,7 +32,8 @@ def store_rows(
     """q, k and v [T, some heads]; `angles` [T, 2, pairs] of cosines and sines; `places` [T, 2] of each row's
     sequence and position, or -1; `tables` [sequences, pages]. A head of q may be followed by as many other numbers.
 
-    Gives the queries [T, heads, size], scaled so that a score is a logarithm to base 2, and the pools.
+    Gives the queries [T, heads, size], scaled so that a score is a logarithm to base 2, and the pools. With 0
+    `heads`, there are no queries.
     """
     rows, pairs, size, kv_heads = len(places), angles.shape[2], pools[0].size, pools[0].heads
 
@@ -73,9 +74,12 @@ def store_rows(
             each_block(1 + which, own, functools.partial(pools[which].write, sheet, token, keys=not which))
 
         used = (row < rows) & (position >= 0)
-        when(used & (head < heads))(lambda: each_block(0, head, write_query))
+        if heads:
+            when(used & (head < heads))(lambda: each_block(0, head, write_query))
         when(used & (head >= heads) & (head < heads + kv_heads))(lambda: store_in_pool(0))
         when(used & (head >= heads + kv_heads))(lambda: store_in_pool(1))
 
     blocks, out = -(-rows * (heads + 2 * kv_heads) // WARPS), jax.ShapeDtypeStruct((rows, heads, size), jnp.float32)
-    return launch(store_keys_and_values, blocks, [qkv, norms, angles, places, tables], [out, pools], target)
+    return launch(
+        store_keys_and_values, blocks, [qkv, norms, angles, places, tables], [out if heads else None, pools], target
+    )

@@ -1,5 +1,8 @@
 """Matrices on their way to the card, and the work lists."""
 
+import collections
+
+import jax
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -13,6 +16,7 @@ from pallas_kernels.threads.buffer import Buffer
 from pallas_kernels.tiling import TILE, layout_of, tile, tiled_shape
 from tests.blocks import random_blocks
 from tests.levels import backend_named
+from tests.ops.test_attention import Case
 from tests.ops.test_linear import matrix, normal, product
 
 
@@ -56,3 +60,32 @@ def test_a_warp_of_the_few_row_matmul_reads_consecutive_weights_and_each_once(na
     total = sum(size * len(set(warp)) for size, warp in loads)
     assert total == np.prod(tiled_shape(name, 16, 2048))
     assert sum(512 for size, _ in loads if size == 16) > 0.85 * total
+
+
+def readers(monkeypatch, size, piece):
+    """Notes the blocks that read each piece of the buffer of this size."""
+    read, found = Buffer.read, collections.defaultdict(set)
+
+    def note(buffer, threads, blocks, addresses, width):
+        if buffer.size == size:
+            for place, block in zip(addresses // piece, blocks, strict=True):
+                found[place].add(block)
+        return read(buffer, threads, blocks, addresses, width)
+
+    monkeypatch.setattr(Buffer, "read", note)
+    return found
+
+
+def test_the_blocks_that_read_the_same_weights_are_neighbours(monkeypatch):
+    tiles, size = tiled_shape("Q8_0", 40, 1024)
+    found = readers(monkeypatch, tiles * size, size)
+    product(normal(12, 1024), matrix("Q8_0", 40, 1024)[0], backend_named("ampere"))
+    assert len(found) == 5 and all(len(blocks) == 3 == max(blocks) + 1 - min(blocks) for blocks in found.values())
+
+
+def test_the_blocks_that_read_the_same_page_are_neighbours(monkeypatch):
+    backend, case = backend_named("ampere"), Case((288,), types=("f32", "f16"))
+    pool = jax.block_until_ready(case.filled(backend))
+    found = readers(monkeypatch, pool.keys.data.nbytes, pool.keys.data[0, 0].nbytes)
+    case.step(backend, pool, [(0, 285, 3)], 4, prefill=False)
+    assert len(found) == 18 and all(len(blocks) == 3 == max(blocks) + 1 - min(blocks) for blocks in found.values())

@@ -1,12 +1,15 @@
 """Chooses the attention kernel for each row, as `products` does the matmul."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
+from jinfer.ops.attention import CAUSAL, Sight
 from jinfer.ops.batch import Batch
 from jinfer.ops.gpu.catalogue import Kernel
-from jinfer.ops.matrix import Norm
-from jinfer.ops.pool import Paged, Pool
+from jinfer.ops.matrix import NO_NORM, Norm
+from jinfer.ops.pool import Paged, Pool, pages_for
 from jinfer.ops.rope import Rotation
 from pallas_kernels.attention import Pages, attend_few, attend_tensor, store_rows
 
@@ -17,29 +20,46 @@ def attend_paged(
     rotation: Rotation,
     pool: Pool,
     batch: Batch,
+    heads: int,
     gated: bool,
+    sight: Sight,
     kernel: Kernel,
 ) -> tuple[jax.Array, Pool]:
-    rows, size, places, tables = batch.rows, pool.head_size, batch.places(), batch.pages
-    target, gates, heads = rows.backend.target, qkv[0] if gated else None, qkv[0].shape[1] // size // (1 + gated)
+    rows, tables, target, gates = batch.rows, batch.pages, batch.rows.backend.target, qkv[0] if gated else None
     assert target
-    pools = [Pages(side.data, side.scales, side.type, size) for side in (pool.keys, pool.values)]
-    weights, epsilons = [norm.weight for norm in norms], tuple(norm.epsilon for norm in norms)
-    queries, pools = store_rows(
-        qkv, weights, rotation.table, places, tables, pools, heads, epsilons, rotation.interleaved, target
-    )
+    queries, pools = _store_rows([*qkv], norms, rotation, pool, batch, heads)
+    (firsts, lasts), (count, most) = sight.bounds(batch), rows.decoders(len(queries))
+    places, decodes = batch.places().at[:, 1].set(lasts), jnp.arange(len(queries))[:, None] < count
 
-    count, most = rows.decoders(len(places))
-    decodes = jnp.arange(len(places))[:, None] < count
+    def few(places: jax.Array, into: jax.Array | None, warps: int) -> jax.Array:
+        return attend_few(queries, gates, places, firsts if sight.window else None, tables, pools, into, warps, target)
+
     if rows.decoding is None:
         out = None
-    elif rows.backend.runs(kernel.for_prefill):
-        firsts, ends = jnp.maximum(batch.spans[:, 0], count), batch.spans[:, 0] + batch.spans[:, 1]
-        out = attend_tensor(queries, gates, places, firsts, ends, tables, pools, target)
+    elif sight == CAUSAL and rows.backend.runs(kernel.for_prefill):
+        starts, ends = jnp.maximum(batch.spans[:, 0], count), batch.spans[:, 0] + batch.spans[:, 1]
+        out = attend_tensor(queries, gates, places, starts, ends, tables, pools, target)
     else:  # there are rows enough to fill the card, so no context is split
-        out = attend_few(queries, gates, jnp.where(decodes, -1, places), tables, pools, None, 1, target)
-    out = attend_few(
-        queries, gates, jnp.where(decodes, places, -1)[:most], tables, pools, out, target.attention_warps, target
+        out = few(jnp.where(decodes, -1, places), None, 1)
+    sheets = pools[0].heads * (pages_for(sight.window) + 1) if sight.window else target.attention_warps
+    return few(jnp.where(decodes, places, -1)[:most], out, min(sheets, target.attention_warps)), _pool_of(pools)
+
+
+def store_paged(k: jax.Array, v: jax.Array, key_norm: Norm, rotation: Rotation, pool: Pool, batch: Batch) -> Pool:
+    return _pool_of(_store_rows([None, k, v], (NO_NORM, key_norm), rotation, pool, batch, 0)[1])
+
+
+def _store_rows(
+    qkv: list[jax.Array | None], norms: tuple[Norm, Norm], rotation: Rotation, pool: Pool, batch: Batch, heads: int
+) -> list[Any]:
+    pools = [Pages(side.data, side.scales, side.type, pool.head_size) for side in (pool.keys, pool.values)]
+    weights, epsilons = [norm.weight for norm in norms], tuple(norm.epsilon for norm in norms)
+    places, target = batch.places(), batch.rows.backend.target
+    return store_rows(
+        qkv, weights, rotation.table, places, batch.pages, pools, heads, epsilons, rotation.interleaved, target
     )
+
+
+def _pool_of(pools: list[Pages]) -> Pool:
     keys, values = (Paged(side.data, side.scales, side.type) for side in pools)
-    return out, Pool(keys, values, size)
+    return Pool(keys, values, pools[0].size)

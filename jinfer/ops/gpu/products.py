@@ -8,9 +8,10 @@ import jax.numpy as jnp
 
 from jinfer.ops.backend import Backend
 from jinfer.ops.batch import Rows
-from jinfer.ops.gpu.catalogue import Kernel
+from jinfer.ops.gpu.catalogue import matmul
 from jinfer.ops.matrix import Dense, Matrix, Norm, normalise
-from pallas_kernels.activations import Form, prepare
+from jinfer.weights.formats import BY_NAME
+from pallas_kernels.activations import Form, half_scale, prepare
 from pallas_kernels.epilogue import Epilogue
 from pallas_kernels.formats import FORMATS
 from pallas_kernels.jobs import cut
@@ -65,7 +66,7 @@ class Products:
         def jobs(tokens: int) -> jax.Array:
             return cut(rows.firsts, rows.ends, tokens, -(-length // tokens) + min(length, jnp.size(rows.ends)) - 1)
 
-        if self.backend.runs(Kernel("matmul", (matrix.format,)).for_prefill):
+        if self.backend.runs(matmul(BY_NAME[matrix.format]).for_prefill):
             return matmul_tensor(
                 matrix, self._form("fragments", False), jobs(rows.tokens), epilogue, rows.tokens, target
             )
@@ -78,7 +79,7 @@ class Products:
         # The barrier keeps XLA from unpacking the matrices of later layers early.
         x, matrix = jax.lax.optimization_barrier((normalise(self.x, self.norm), matrix))
         weights = unpack(matrix, jnp.arange(matrix.rows), jnp.float16, self.backend.target)
-        scale = jnp.maximum(jnp.abs(x).max(axis=1, keepdims=True), 1e-30) / 256
+        scale = half_scale(jnp.abs(x).max(axis=1, keepdims=True))
         return epilogue.apply(jnp.dot((x / scale).astype(jnp.float16), weights.T, preferred_element_type="f4") * scale)
 
     def _form(self, form: Form, decoding: bool) -> Any:

@@ -15,11 +15,9 @@ def upload(blocks: np.ndarray, format: str, columns: int) -> jax.Array:
     """uint8 [rows, bytes of a row] -> uint8 [tiles, bytes]"""
     tiles, height = tiled_shape(format, len(blocks), columns), max(1, _BAND // (columns * TILE))
     data, height = jnp.zeros(tiles, jnp.uint8), min(height, tiles[0])
-    # Bands overlap at the end, and the last tile is filled up, so that one program serves them all.
+    # Bands overlap at the end, so that one program serves them all.
     for start in (min(start, tiles[0] - height) for start in range(0, tiles[0], height)):
         band = blocks[start * TILE : (start + height) * TILE]
-        if lacking := -len(band) % TILE:
-            band = np.pad(band, ((0, lacking), (0, 0)))
         tiled = _tile(band, format, columns)  # the device tiles this band while the last is put in its place
         data = _put(data.block_until_ready(), tiled, np.int32(start))
     return data
