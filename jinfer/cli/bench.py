@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import jinfer
 from jinfer.cli.flags import Parser
 from jinfer.options.declare import MAX_CONTEXT, SWITCH, Group, integer, option
+from jinfer.options.drafts import DraftOptions
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
 
@@ -23,14 +24,18 @@ class Bench(Group):
     json: bool = option(False, SWITCH, "print each run's tokens a second as JSON")
 
 
-GROUPS = Bench, ModelOptions, EngineOptions
+GROUPS = Bench, ModelOptions, EngineOptions, DraftOptions
 
 
 def run(arguments: list[str]) -> None:
-    keywords = Parser("bench", "Measures tokens a second.", GROUPS).keywords(arguments)
+    keywords = Parser(
+        "bench", "Measures tokens a second, without drafts unless a flag asks for them.", GROUPS
+    ).keywords(arguments)
     bench = Bench().take(keywords)
     needed = bench.n_depth + max(bench.n_prompt, bench.n_gen + 1, 32) + 2
     keywords = {"ctx_size": needed, "cache_ram": 0} | keywords
+    if not any(option.name in keywords for option in DraftOptions.options()):
+        keywords["spec_type"] = "none"
     llm = jinfer.LLM(**keywords, ignore_eos=True, seed=0)
     if llm.plan.context < needed:
         raise jinfer.RequestError(f"these tests need a context of {needed} tokens, not {llm.plan.context}")

@@ -9,6 +9,7 @@ from jinfer.cli.flags import Parser
 from jinfer.errors import RequestError
 from jinfer.options.chat import ChatOptions
 from jinfer.options.declare import TEXT, Group, option
+from jinfer.options.drafts import DraftOptions
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
 from jinfer.options.sampling import Sampling
@@ -24,7 +25,7 @@ class Input(Group):
     system_prompt: str | None = option(None, TEXT, "the system message", "-sys")
 
 
-GROUPS = Input, ModelOptions, EngineOptions, ChatOptions, Sampling
+GROUPS = Input, ModelOptions, EngineOptions, DraftOptions, ChatOptions, Sampling
 
 
 def run(arguments: list[str]) -> None:
@@ -75,9 +76,10 @@ def _answer(llm: "jinfer.LLM", messages: list[dict[str, str]]) -> dict[str, str]
     print(flush=True)
     assert delta.reply
     timings, note = delta.reply.timings, "; cut at the token limit" if delta.finish_reason == "length" else ""
+    drafts = f", {timings.draft_n_accepted} of {timings.draft_n} drafted tokens accepted" if timings.draft_n else ""
     print(
         f"[prompt: {timings.cache_n} tokens cached, {timings.prompt_n} computed, {timings.prompt_per_second:.1f}/s; "
-        f"reply: {timings.predicted_n} tokens, {timings.predicted_per_second:.1f}/s{note}]",
+        f"reply: {timings.predicted_n} tokens, {timings.predicted_per_second:.1f}/s{drafts}{note}]",
         file=sys.stderr,
     )
     return delta.reply.message

@@ -43,6 +43,9 @@ def check_placement(options: DeviceOptions, present: Collection[str]) -> None:
     for name in options.device if options.n_gpu_layers else ():
         if name.lower() not in {*known, *_CPU_NAMES}:
             raise RequestError(f"--device: there is no {name}; the devices are {', '.join([*present, 'CPU'])}")
+    together = "a drafter lies on the model's device, which is " + next(iter(present), "the CPU")
+    if not set(known[:1] or _CPU_NAMES).issuperset(map(str.lower, options.spec_draft_device)):
+        raise RequestError(f"--spec-draft-device: {together}")
     if not present:
         if options != DeviceOptions(fit=options.fit):
             log.info("no accelerator is in use, so the whole model runs on the CPU")
@@ -56,13 +59,21 @@ def check_placement(options: DeviceOptions, present: Collection[str]) -> None:
         ("--main-gpu", options.main_gpu > 0, choose),
         ("--tensor-split", any(options.tensor_split[1 : len(named or known)]), split),
         ("--split-mode", options.split_mode != "none" and len(named or known) > 1, split),
-        ("--n-gpu-layers", options.n_gpu_layers != ALL_LAYERS and options.n_gpu_layers < MEANS_ALL, offload),
+        ("--n-gpu-layers", _is_partial(options.n_gpu_layers), offload),
         ("--cpu-moe", options.cpu_moe, offload),
         ("--n-cpu-moe", options.n_cpu_moe > 0, offload),
         ("--override-tensor", options.override_tensor, offload),
+        ("--spec-draft-ngl", _is_partial(options.spec_draft_ngl), together),
+        ("--spec-draft-cpu-moe", options.spec_draft_cpu_moe, together),
+        ("--spec-draft-n-cpu-moe", options.spec_draft_n_cpu_moe > 0, together),
+        ("--spec-draft-override-tensor", options.spec_draft_override_tensor, together),
     ):
         if asked:
             raise RequestError(f"{flag}: {reason}")
+
+
+def _is_partial(layers: int) -> bool:
+    return layers != ALL_LAYERS and layers < MEANS_ALL
 
 
 def _family(device: Any) -> str:

@@ -9,6 +9,7 @@ from jinfer.cli.log import LogOptions, set_up_log
 from jinfer.cli.main import version
 from jinfer.options.chat import ChatOptions
 from jinfer.options.compatibility import DeviceOptions, Noted, Unsupported
+from jinfer.options.drafts import DraftOptions
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
 from jinfer.options.sampling import Sampling
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-GROUPS = ModelOptions, EngineOptions, ChatOptions, Sampling, LogOptions, DeviceOptions, Noted, Unsupported
+GROUPS = ModelOptions, EngineOptions, DraftOptions, ChatOptions, Sampling, LogOptions, DeviceOptions, Noted, Unsupported
 
 
 class Launch:
@@ -29,7 +30,8 @@ class Launch:
         self._log, self._devices = LogOptions().take(keywords), DeviceOptions().take(keywords)
         set_up_log(self._log)
         self._model, self._engine = ModelOptions().take(keywords), EngineOptions().take(keywords)
-        self._chat, noted = ChatOptions().take(keywords), Noted().take(keywords)
+        self._drafts, self._chat = DraftOptions().take(keywords), ChatOptions().take(keywords)
+        noted = Noted().take(keywords)
         Unsupported().take(keywords)
         self._sampling = dict(keywords)
         Sampling().take(keywords)
@@ -59,5 +61,5 @@ class Launch:
         from jinfer.engine.prompts import Prompter
 
         devices.check_placement(self._devices, devices.accelerators())
-        engine = start_engine(self._model, self._engine)
+        engine = start_engine(self._model, self._engine, self._drafts)
         return Prompter(engine, self._chat, suggested_sampling(engine.model.header).take(self._sampling))

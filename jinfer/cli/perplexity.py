@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from jinfer.cli.flags import Parser
 from jinfer.errors import RequestError
 from jinfer.options.declare import TEXT, Group, integer, option
+from jinfer.options.drafts import DraftOptions
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
 from jinfer.text.files import read_text
@@ -37,7 +38,7 @@ def run(arguments: list[str]) -> None:
     from jinfer.engine.loading import start_engine
     from jinfer.engine.scoring import surprisals
 
-    engine = start_engine(ModelOptions().take(keywords), options)
+    engine = start_engine(ModelOptions().take(keywords), options, DraftOptions(spec_type=()))
     tokenizer, size = engine.model.tokenizer, engine.plan.context
     tokens = tokenizer.encode(text, add_special=True, parse_special=False)
     if size < 5:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from jinfer.cli.flags import Parser
 from jinfer.options.declare import SWITCH, Group, option
+from jinfer.options.drafts import DraftOptions
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
 
@@ -16,7 +17,7 @@ class Output(Group):
     json: bool = option(False, SWITCH, "print the plan as JSON, in bytes")
 
 
-GROUPS = Output, ModelOptions, EngineOptions
+GROUPS = Output, ModelOptions, EngineOptions, DraftOptions
 
 
 def run(arguments: list[str]) -> None:
@@ -24,11 +25,10 @@ def run(arguments: list[str]) -> None:
         arguments
     )
 
-    from jinfer.engine.loading import find_header
-    from jinfer.placement.devices import default_device
-    from jinfer.placement.plan import MIB, make_plan
+    from jinfer.engine.loading import plan_for
+    from jinfer.placement.plan import MIB
 
-    plan = make_plan(find_header(ModelOptions().take(keywords)), default_device(), EngineOptions().take(keywords))
+    plan = plan_for(ModelOptions().take(keywords), EngineOptions().take(keywords), DraftOptions().take(keywords))
     parts = {"weights": plan.weight_bytes} | plan.parts
     if Output().take(keywords).json:
         facts = {"device": plan.device.name, "free": plan.device.free_bytes, "ctx_size": plan.context}

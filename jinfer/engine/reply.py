@@ -32,6 +32,8 @@ class Timings:
     prompt_ms: float
     predicted_n: int
     predicted_ms: float
+    draft_n: int = 0  # drafted tokens that were verified
+    draft_n_accepted: int = 0
 
     @property
     def prompt_per_second(self) -> float:
@@ -94,7 +96,7 @@ class ReplyBuilder:
         """Up to the last delta."""
         last, computed = self._last, len(self.request.prompt) - self._last.cached
         prompt_ms, predicted_ms = 1000 * self._prompt_seconds, 1000 * (last.seconds - self._prompt_seconds)
-        return Timings(last.cached, computed, prompt_ms, self._predicted, predicted_ms)
+        return Timings(last.cached, computed, prompt_ms, self._predicted, predicted_ms, last.drafted, last.accepted)
 
     def feed(self, event: Progress) -> Delta:
         token_ids = [] if event.token_id is None else [event.token_id]

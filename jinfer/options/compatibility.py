@@ -24,10 +24,9 @@ from jinfer.options.declare import (
 
 ALL_LAYERS = -1
 COUNT = integer(-1, MAX_CONTEXT)
-_SPECULATION = "this version cannot decode speculatively yet"
 _PICTURES = "this version cannot read pictures yet"
+_OWN_TEXT = "n-grams come only from the request's own text"
 _ROUTER = "there is no router mode; start one server for each model"
-_UNPLANNED_DRAFTERS = "draft-eagle3", "draft-dspark", "draft-lilicorr"
 
 
 def _only(kind: Kind, reason: str, *harmless: str) -> Kind:
@@ -41,13 +40,6 @@ def _only(kind: Kind, reason: str, *harmless: str) -> Kind:
     return dataclasses.replace(kind, check=check, wants=" or ".join(harmless) or "left out")
 
 
-def _check_drafters(value: Any) -> tuple[str, ...]:
-    for name in (names := NAMES.check(value)):
-        if name in _UNPLANNED_DRAFTERS:
-            raise UnsupportedError(f"jinfer has no {name} drafter, whose model it does not implement")
-    return names
-
-
 def _check_shares(value: str) -> tuple[float, ...]:
     shares = tuple(map(float, value.replace("/", ",").split(",")))
     return require(min(shares) >= 0, shares)
@@ -59,7 +51,7 @@ def _parse_layers(text: str) -> int:
 
 LAYERS = Kind("a count, auto or all", COUNT.check, _parse_layers)
 SHARES = Kind("a comma-separated list of ratios", _check_shares)
-DRAFTERS = Kind(NAMES.wants, _check_drafters)
+PATTERNS = dataclasses.replace(NAMES, repeats=True)
 
 
 @dataclass(frozen=True)
@@ -84,10 +76,26 @@ class DeviceOptions(Group):
     cpu_moe: bool = option(False, SWITCH, "experts in host memory; not yet with an accelerator", "-cmoe", env="CPU_MOE")
     n_cpu_moe: int = option(0, COUNT, "the same, for the first so many layers", "-ncmoe", env="N_CPU_MOE")
     override_tensor: tuple[str, ...] = option(
-        (), dataclasses.replace(NAMES, repeats=True), "PATTERN=DEVICE; not yet, unless all is on the CPU", "-ot",
-        env="OVERRIDE_TENSOR",
-    )  # fmt: skip
+        (), PATTERNS, "PATTERN=DEVICE; not yet, unless all is on the CPU", "-ot", env="OVERRIDE_TENSOR"
+    )
     fit: bool = option(True, ON_OFF, "off keeps an unset context at the trained length", "-fit", env="FIT")
+    spec_draft_device: tuple[str, ...] = option(
+        (), NAMES, "a drafter's device, which must be the model's", "-devd", "--device-draft"
+    )
+    spec_draft_ngl: int = option(
+        ALL_LAYERS, LAYERS, "a drafter's layers on the accelerator: all, if the model is there", "-ngld",
+        "--gpu-layers-draft", "--n-gpu-layers-draft", env="N_GPU_LAYERS_DRAFT",
+    )  # fmt: skip
+    spec_draft_cpu_moe: bool = option(
+        False, SWITCH, "as -cmoe, for a drafter", "-cmoed", "--cpu-moe-draft", env="SPEC_DRAFT_CPU_MOE"
+    )
+    spec_draft_n_cpu_moe: int = option(
+        0, COUNT, "as -ncmoe, for a drafter", "-ncmoed", "--spec-draft-ncmoe", "--n-cpu-moe-draft",
+        env="SPEC_DRAFT_N_CPU_MOE",
+    )  # fmt: skip
+    spec_draft_override_tensor: tuple[str, ...] = option(
+        (), PATTERNS, "as -ot, for a drafter", "-otd", "--override-tensor-draft"
+    )
 
 
 def _later(kind: Kind, reason: str, *harmless: str) -> Callable[..., Any]:
@@ -97,36 +105,14 @@ def _later(kind: Kind, reason: str, *harmless: str) -> Callable[..., Any]:
     return declare
 
 
-_drafting = _later(COUNT, _SPECULATION)
-
-
 @dataclass(frozen=True)
 class Unsupported(Group):
     """Recognised, but refused unless they ask for nothing"""
 
-    spec_type: str | None = _later(DRAFTERS, _SPECULATION, "none")(env="SPEC_TYPE")
-    spec_draft_n_max: int | None = _later(COUNT, _SPECULATION, "0")(env="SPEC_DRAFT_N_MAX")
-    spec_draft_n_min: int | None = _later(COUNT, _SPECULATION, "0")(env="SPEC_DRAFT_N_MIN")
-    spec_draft_p_min: float | None = _later(number(0, 1), _SPECULATION, "0")("--draft-p-min", env="SPEC_DRAFT_P_MIN")
-    spec_draft_model: str | None = _later(TEXT, _SPECULATION)("-md", "--model-draft", env="SPEC_DRAFT_MODEL")
-    spec_draft_device: str | None = _later(NAMES, _SPECULATION)("-devd", "--device-draft")
-    spec_draft_ngl: int | None = _later(LAYERS, _SPECULATION)(
-        "-ngld", "--gpu-layers-draft", "--n-gpu-layers-draft", env="N_GPU_LAYERS_DRAFT"
+    draft_max: int | None = _later(COUNT, "llama-server has replaced it with --spec-draft-n-max")(
+        "--draft", "--draft-n"
     )
-    spec_ngram_simple_size_n: int | None = _drafting()
-    spec_ngram_simple_size_m: int | None = _drafting()
-    spec_ngram_simple_min_hits: int | None = _drafting()
-    spec_ngram_map_k_size_n: int | None = _drafting()
-    spec_ngram_map_k_size_m: int | None = _drafting()
-    spec_ngram_map_k_min_hits: int | None = _drafting()
-    spec_ngram_map_k4v_size_n: int | None = _drafting()
-    spec_ngram_map_k4v_size_m: int | None = _drafting()
-    spec_ngram_map_k4v_min_hits: int | None = _drafting()
-    spec_ngram_mod_n_match: int | None = _drafting()
-    spec_ngram_mod_n_min: int | None = _drafting()
-    spec_ngram_mod_n_max: int | None = _drafting()
-    draft_max: int | None = _later(COUNT, "llama-server has replaced it with --spec-draft-n-max")()
-    draft_min: int | None = _later(COUNT, "llama-server has replaced it with --spec-draft-n-min")()
+    draft_min: int | None = _later(COUNT, "llama-server has replaced it with --spec-draft-n-min")("--draft-n-min")
 
     mmproj: str | None = _later(TEXT, _PICTURES)("-mm", env="MMPROJ")
     mmproj_auto: bool = option(True, SWITCH, "no projector is picked up in any case", "--no-mmproj", env="MMPROJ_AUTO")
@@ -158,3 +144,23 @@ class Noted(Group):
     )
     slot_prompt_similarity: float | None = option(None, number(0, 1), "all slots share one prefix cache", "-sps")
     ui: bool | None = option(None, SWITCH, "there is no web page", "--webui", "--no-webui", "--no-ui", env="UI")
+    spec_draft_sampling: str | None = option(
+        None, choice("greedy", "probabilistic"), "drafts are always drawn with the request's own sampler and noise"
+    )
+    spec_draft_p_split: float | None = option(
+        None, number(0, 1), "a draft never branches", "--draft-p-split", env="SPEC_DRAFT_P_SPLIT"
+    )
+    spec_draft_threads: int | None = option(None, COUNT, "a drafter runs on -t threads", "-td", "--threads-draft")
+    spec_draft_threads_batch: int | None = option(
+        None, COUNT, "a drafter reads prompts on -tb threads", "-tbd", "--threads-batch-draft"
+    )
+    spec_draft_type_k: str | None = option(
+        None, TEXT, "a drafter's keys have the type of -ctk", "-ctkd", "--cache-type-k-draft",
+        env="SPEC_DRAFT_CACHE_TYPE_K",
+    )  # fmt: skip
+    spec_draft_type_v: str | None = option(
+        None, TEXT, "a drafter's values have the type of -ctv", "-ctvd", "--cache-type-v-draft",
+        env="SPEC_DRAFT_CACHE_TYPE_V",
+    )  # fmt: skip
+    lookup_cache_static: str | None = option(None, TEXT, _OWN_TEXT, "-lcs")
+    lookup_cache_dynamic: str | None = option(None, TEXT, _OWN_TEXT, "-lcd")

@@ -11,6 +11,7 @@ from jinfer.cli.flags import Parser
 from jinfer.cli.launch import Launch
 from jinfer.errors import RequestError
 from jinfer.options.compatibility import DeviceOptions
+from jinfer.options.drafts import DraftOptions
 
 # Spellings | a value | the variable after LLAMA_ARG_ | the option and what it becomes, or words of the refusal.
 TABLE = """\
@@ -61,20 +62,28 @@ TABLE = """\
 --no-mmproj-offload | | MMPROJ_OFFLOAD | mmproj_offload=False
 --image-min-tokens | 64 | IMAGE_MIN_TOKENS | pictures yet
 --image-max-tokens | 64 | IMAGE_MAX_TOKENS | pictures yet
---spec-type | none | SPEC_TYPE | spec_type=('none',)
---spec-type | ngram-map-k4v,draft-mtp | SPEC_TYPE | speculatively yet
+--spec-type | none | SPEC_TYPE | spec_type=()
+--spec-type | ngram-map-k4v,draft-mtp | SPEC_TYPE | spec_type=('ngram-map-k4v', 'draft-mtp')
 --spec-type | draft-eagle3 | SPEC_TYPE | no draft-eagle3 drafter
---spec-draft-n-max | 3 | SPEC_DRAFT_N_MAX | speculatively yet
---spec-draft-n-min | 0 | SPEC_DRAFT_N_MIN | spec_draft_n_min=0
---spec-draft-p-min | 0.5 | SPEC_DRAFT_P_MIN | speculatively yet
---draft-max --draft-min | 3 | | replaced it with --spec-draft-n-m
--md --spec-draft-model | d.gguf | SPEC_DRAFT_MODEL | speculatively yet
--devd --spec-draft-device | CUDA0 | | speculatively yet
--ngld | all | N_GPU_LAYERS_DRAFT | speculatively yet
---spec-ngram-map-k4v-size-n --spec-ngram-map-k4v-size-m --spec-ngram-map-k4v-min-hits | 8 | | speculatively yet
---spec-ngram-map-k-size-n --spec-ngram-map-k-size-m --spec-ngram-map-k-min-hits | 8 | | speculatively yet
---spec-ngram-simple-size-n --spec-ngram-simple-size-m --spec-ngram-simple-min-hits | 8 | | speculatively yet
---spec-ngram-mod-n-match --spec-ngram-mod-n-min --spec-ngram-mod-n-max | 8 | | speculatively yet
+--spec-type | ngram-mod,mtp | SPEC_TYPE | list from draft-mtp, draft-simple, draft-dflash, draft-dflash2, ngram-simple
+--spec-default | | | spec_default=True
+--spec-draft-n-max | 3 | SPEC_DRAFT_N_MAX | spec_draft_n_max=3
+--spec-draft-n-max | 64 | SPEC_DRAFT_N_MAX | spec_draft_n_max=63
+--spec-draft-n-max | -1 | SPEC_DRAFT_N_MAX | must be a count of tokens
+--spec-draft-n-min | 2 | SPEC_DRAFT_N_MIN | spec_draft_n_min=2
+--spec-draft-p-min --draft-p-min | 0.5 | SPEC_DRAFT_P_MIN | spec_draft_p_min=0.5
+--spec-draft-sampling | probabilistic | | spec_draft_sampling='probabilistic'
+--draft-max --draft --draft-n --draft-min --draft-n-min | 3 | | replaced it with --spec-draft-n-m
+-md --spec-draft-model --model-draft | d.gguf | SPEC_DRAFT_MODEL | spec_draft_model='d.gguf'
+-hfd -hfrd --spec-draft-hf --hf-repo-draft | a/b:Q4 | SPEC_DRAFT_HF_REPO | spec_draft_model='a/b:Q4'
+-devd --spec-draft-device | CUDA0 | | spec_draft_device=('CUDA0',)
+-ngld --spec-draft-ngl | 99 | N_GPU_LAYERS_DRAFT | spec_draft_ngl=99
+--spec-ngram-map-k4v-size-n --spec-ngram-map-k-size-n --spec-ngram-simple-size-n | 8 | | spec_ngram_size_n=8
+--spec-ngram-map-k4v-size-m --spec-ngram-map-k-size-m --spec-ngram-simple-size-m | 8 | | spec_ngram_size_m=8
+--spec-ngram-map-k4v-min-hits --spec-ngram-map-k-min-hits --spec-ngram-simple-min-hits | 2 | | spec_ngram_min_hits=2
+--spec-ngram-mod-n-match | 24 | | spec_ngram_size_n=24
+--spec-ngram-mod-n-min | 48 | | spec_ngram_n_min=48
+--spec-ngram-mod-n-max | 64 | | spec_ngram_size_m=63
 --no-cache-prompt | | CACHE_PROMPT | cache_prompt=False
 --cache-reuse | 256 | CACHE_REUSE | cache_reuse=256
 -ctxcp --ctx-checkpoints | 8 | CTX_CHECKPOINTS | ctx_checkpoints=8
@@ -140,6 +149,20 @@ def test_defaults_can_be_spelled_out(monkeypatch):
     assert {"metrics=False", "slots=True", "parallel=4", "fit=True", "api_key=('a', 'b', 'c')"} <= set(found)
 
 
+@pytest.mark.parametrize(
+    ("flags", "looks_up"),
+    [
+        ("", True),
+        ("--spec-type none", False),
+        ("--spec-type draft-mtp", False),
+        ("--spec-type draft-mtp --spec-default", True),
+        ("--spec-type ngram-cache --spec-type draft-mtp", True),
+    ],
+)
+def test_named_drafters_replace_the_n_grams(flags, looks_up):
+    assert DraftOptions().take(PARSER.keywords(flags.split())).looks_up == looks_up
+
+
 def test_flags_with_nothing_to_do_are_noted(caplog):
     with caplog.at_level(logging.INFO, "jinfer"):
         Launch(PARSER.keywords(["-fa", "--jinja", "--cache-reuse", "256", "-sps", "0.5", "--no-webui"]))
@@ -164,6 +187,13 @@ def test_flags_with_nothing_to_do_are_noted(caplog):
         ("-cmoe", 1, "--cpu-moe: .* on the CPU yet"),
         ("-ncmoe 2", 1, "--n-cpu-moe: .* on the CPU yet"),
         ("-ot a=CPU", 1, "--override-tensor: .* on the CPU yet"),
+        ("-devd CUDA0 -ngld 99", 2, None),
+        ("-devd none -ngld 0 -cmoed", 0, None),
+        ("-devd CUDA1", 2, "--spec-draft-device: a drafter lies on the model's device, which is CUDA0"),
+        ("-devd none", 1, "--spec-draft-device: .* which is CUDA0"),
+        ("-ngl 0 -devd CUDA0", 0, "--spec-draft-device: .* which is the CPU"),
+        ("-ngld 0", 1, "--spec-draft-ngl: a drafter lies on the model's device"),
+        ("-cmoed", 1, "--spec-draft-cpu-moe: a drafter lies on the model's device"),
     ],
 )
 def test_a_placement_is_accepted_only_if_it_is_what_happens(flags, cards, refusal):

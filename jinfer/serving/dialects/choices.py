@@ -72,6 +72,8 @@ def report_timings(timings: Timings) -> Json:
     ):
         report |= {f"{stage}_n": count, f"{stage}_ms": milliseconds}
         report |= {f"{stage}_per_token_ms": 1000 / rate if rate else 0.0, f"{stage}_per_second": rate}
+    if timings.draft_n:
+        report |= {"draft_n": timings.draft_n, "draft_n_accepted": timings.draft_n_accepted}
     return report
 
 

@@ -414,7 +414,7 @@ class GetStatisticsRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Statistics(_message.Message):
-    __slots__ = ("running", "queued", "prompt_tokens", "cached_tokens", "prompt_seconds", "predicted_tokens", "predicted_seconds", "steps", "draft_tokens", "accepted_draft_tokens")
+    __slots__ = ("running", "queued", "prompt_tokens", "cached_tokens", "prompt_seconds", "predicted_tokens", "predicted_seconds", "steps", "draft_tokens", "accepted_draft_tokens", "drafts", "accepted_by_position")
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     QUEUED_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -425,6 +425,8 @@ class Statistics(_message.Message):
     STEPS_FIELD_NUMBER: _ClassVar[int]
     DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     ACCEPTED_DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    DRAFTS_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTED_BY_POSITION_FIELD_NUMBER: _ClassVar[int]
     running: int
     queued: int
     prompt_tokens: int
@@ -435,4 +437,6 @@ class Statistics(_message.Message):
     steps: int
     draft_tokens: int
     accepted_draft_tokens: int
-    def __init__(self, running: _Optional[int] = ..., queued: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., prompt_seconds: _Optional[float] = ..., predicted_tokens: _Optional[int] = ..., predicted_seconds: _Optional[float] = ..., steps: _Optional[int] = ..., draft_tokens: _Optional[int] = ..., accepted_draft_tokens: _Optional[int] = ...) -> None: ...
+    drafts: int
+    accepted_by_position: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, running: _Optional[int] = ..., queued: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., prompt_seconds: _Optional[float] = ..., predicted_tokens: _Optional[int] = ..., predicted_seconds: _Optional[float] = ..., steps: _Optional[int] = ..., draft_tokens: _Optional[int] = ..., accepted_draft_tokens: _Optional[int] = ..., drafts: _Optional[int] = ..., accepted_by_position: _Optional[_Iterable[int]] = ...) -> None: ...

@@ -42,7 +42,8 @@ def write_model_info(prompter: Prompter, names: tuple[str, ...]) -> pb.ModelInfo
 
 
 def write_statistics(statistics: Statistics) -> pb.Statistics:
-    return pb.Statistics(**{name: getattr(statistics, name, None) for name in pb.Statistics.DESCRIPTOR.fields_by_name})
+    values = vars(statistics) | {"running": statistics.running, "accepted_draft_tokens": statistics.accepted_tokens}
+    return pb.Statistics(**{name: values[name] for name in pb.Statistics.DESCRIPTOR.fields_by_name})
 
 
 def _sampling(sampling: Sampling) -> pb.Sampling:

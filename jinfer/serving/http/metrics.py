@@ -26,8 +26,17 @@ class _Snapshot(Collector):
             ("tokens_predicted", "Tokens generated", s.predicted_tokens),
             ("tokens_predicted_seconds", "Time spent on generating", s.predicted_seconds),
             ("n_decode", "Steps of the engine", s.steps),
+            ("spec_decode_num_drafts", "Drafts that were verified", s.drafts),
+            ("spec_decode_num_draft_tokens", "Tokens of those drafts", s.draft_tokens),
+            ("spec_decode_num_accepted_tokens", "Drafted tokens that were accepted", s.accepted_tokens),
         ):
             yield CounterMetricFamily(f"llamacpp:{name}", meaning, value)
+        by_position = CounterMetricFamily(
+            "llamacpp:spec_decode_num_accepted_tokens_per_pos", "Those at each place in a draft", labels=["position"]
+        )
+        for position, count in enumerate(s.accepted_by_position):
+            by_position.add_metric([str(position)], count)
+        yield by_position
         for name, meaning, value in (
             ("n_tokens_max", "The longest sequence so far", s.longest_sequence),
             ("prompt_tokens_seconds", "Mean tokens a second in prompts", _ratio(s.prompt_tokens, s.prompt_seconds)),

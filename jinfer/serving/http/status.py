@@ -130,7 +130,7 @@ def _slot(service: Service, task: Task | None) -> Json:
     return {
         "id_task": task.id if task else -1,
         "is_processing": task is not None,
-        "speculative": False,
+        "speculative": service.prompter.engine.plan.speculates,
         "params": report_sampling(dataclasses.replace(sampling, stop=(), logit_bias=())),  # no other user's text
         "next_token": [{"has_next_token": task is not None, "n_remain": remaining, "n_decoded": predicted}],
     }
