@@ -15,7 +15,8 @@ from statistics import median
 
 import psutil
 
-from benchmarks.models import MODELS
+from benchmarks.models import MODELS, model_path
+from benchmarks.turns import spread
 from jinfer.models.architectures import config_of
 from jinfer.models.config import trunk_tensors
 from jinfer.weights.header import read_header
@@ -47,6 +48,7 @@ def seconds_to_first_token(path: Path, threads: int) -> float:
         JINFER,
         "chat",
         "--no-warmup",
+        "--spec-type=none",
         "-m",
         path,
         "-t",
@@ -81,13 +83,11 @@ def bytes_per_token(path: Path) -> float:
 
 def speeds(ours: list[float], theirs: list[float]) -> str:
     ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
-    return (
-        f"{median(ours):.1f} | {median(theirs):.1f} | **{median(ratios):.2f}** ({min(ratios):.2f} to {max(ratios):.2f})"
-    )
+    return f"{median(ours):.1f} | {median(theirs):.1f} | {spread(ratios)}"
 
 
 def row(name: str, args: argparse.Namespace, bandwidth_program: Path) -> str:
-    path = MODELS[name]() if name in MODELS else Path(name)
+    path = model_path(name)
     peer = ["--peer", args.peer] if args.peer else []
     ours, theirs, bandwidths = [], [], []
     for _ in range(args.rounds):

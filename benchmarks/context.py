@@ -1,10 +1,18 @@
 """Runs the same job with a small and a large --ctx-size, in turns, and prints the ratio of their speeds."""
 
 import argparse
-from statistics import median
+from pathlib import Path
+from typing import Any
 
 import jinfer
-from benchmarks.models import MODELS
+from benchmarks.models import model_path
+from benchmarks.turns import Pair, in_turns, spread
+
+
+def small_and_large(path: Path, rounds: int, **options: Any) -> list[Pair]:
+    options |= {"max_tokens": 17, "ignore_eos": True, "seed": 1}
+    with jinfer.LLM(path, ctx_size=8192, **options) as small, jinfer.LLM(path, ctx_size=196608, **options) as large:
+        return list(in_turns(small, large, ([range(i, i + 128)] for i in range(1 + rounds))))[1:]
 
 
 def main() -> None:
@@ -12,12 +20,10 @@ def main() -> None:
     parser.add_argument("model", nargs="?", default="synthetic-0.8B-Q8_0", help="a GGUF file, or a name as in compare")
     parser.add_argument("--rounds", type=int, default=15)
     args = parser.parse_args()
-    path = MODELS[args.model]() if args.model in MODELS else args.model
-    engines = [jinfer.LLM(path, ctx_size=size, max_tokens=17, ignore_eos=True) for size in (8192, 196608)]
-    rounds = [[llm.generate(range(i, i + 128)).timings for llm in engines] for i in range(1 + args.rounds)][1:]
+    pairs = small_and_large(model_path(args.model), args.rounds, spec_type="none")
     for test, rate in (("prefill", "prompt_per_second"), ("decode", "predicted_per_second")):
-        ratios = [getattr(large, rate) / getattr(small, rate) for small, large in rounds]
-        print(f"{test}: -c 196608 over -c 8192 is {median(ratios):.3f} ({min(ratios):.2f} to {max(ratios):.2f})")
+        ratios = [getattr(large.timings, rate) / getattr(small.timings, rate) for [small], [large] in pairs]
+        print(f"{test}: -c 196608 over -c 8192 is {spread(ratios)}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The files that the benchmark runs by default."""
+"""The files that the benchmarks run."""
 
 import ctypes
 from collections.abc import Callable
@@ -51,3 +51,9 @@ MODELS: dict[str, Callable[[], Path]] = {
         for mix in ("Q4", "Q6", "IQ3")
     },
 }
+_ON_REQUEST = {"synthetic-27B-8L-Q8_0": partial(synthetic, "27B", "Q8_0", 8)}
+
+
+def model_path(name: str) -> Path:
+    """Of a named model, which is fetched or made if need be, or of any file."""
+    return make() if (make := (MODELS | _ON_REQUEST).get(name)) else Path(name)

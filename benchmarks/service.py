@@ -10,7 +10,6 @@ import sys
 import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from statistics import median
 from unittest import mock
 
@@ -20,7 +19,8 @@ import psutil
 import jinfer
 from benchmarks.clients import HOST, Server, serving
 from benchmarks.compare import HERE, processor
-from benchmarks.models import MODELS
+from benchmarks.models import model_path
+from benchmarks.turns import spread
 from jinfer.engine.engine import Engine
 from jinfer.engine.events import AsyncDeltas
 from jinfer.engine.prompts import Prompter
@@ -29,6 +29,7 @@ from jinfer.options.sampling import Sampling
 from jinfer.serving.grpc.client import Client
 
 PROMPT, STREAMS, CLIENTS, CONTEXT = 16, 4, 200, 4096
+FLAGS = "-c", CONTEXT, "--spec-type", "none"
 Row = tuple[str, str]
 
 
@@ -52,15 +53,14 @@ def total_rate(*streams: list[float]) -> float:
 
 def ratio(ours: list[float], theirs: list[float]) -> str:
     ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
-    spread = f"**{median(ratios):.2f}** ({min(ratios):.2f} to {max(ratios):.2f})"
-    return f"{spread}: {median(ours):.1f} against {median(theirs):.1f} tokens a second"
+    return f"{spread(ratios)}: {median(ours):.1f} against {median(theirs):.1f} tokens a second"
 
 
 def one_stream(args: argparse.Namespace) -> Iterator[Row]:
     path, rates = model_path(args.small), collections.defaultdict(list)
     with (
-        serving(path, "-t", args.threads, "-c", CONTEXT) as server,
-        jinfer.LLM(path, threads=args.threads, ctx_size=CONTEXT) as llm,
+        serving(path, "-t", args.threads, *FLAGS) as server,
+        jinfer.LLM(path, threads=args.threads, ctx_size=CONTEXT, spec_type="none") as llm,
         Client(f"{HOST}:{server.grpc_port}") as client,
     ):
         ways = [("library", llm), ("HTTP", server), ("gRPC", client)]
@@ -74,7 +74,7 @@ def one_stream(args: argparse.Namespace) -> Iterator[Row]:
 def four_streams(args: argparse.Namespace) -> Iterator[Row]:
     path, one, four, theirs = model_path(args.large), [], [], []
     peer = [sys.executable, HERE / "peer_streams.py", path, args.threads, STREAMS, PROMPT, args.tokens]
-    with serving(path, "-t", args.threads, "-c", CONTEXT) as server, ThreadPoolExecutor(STREAMS) as pool:
+    with serving(path, "-t", args.threads, *FLAGS) as server, ThreadPoolExecutor(STREAMS) as pool:
         for _ in range(args.rounds):
             for rates, count in ((one, 1), (four, STREAMS)):
                 streams = [server.stream(prompt(seed), **fixed(args.tokens)) for seed in range(count)]
@@ -100,7 +100,7 @@ def python_time(args: argparse.Namespace) -> Iterator[Row]:
         builders = [prompter.completion(prompt(seed), prompter.sampling) for seed in range(STREAMS)]
         await asyncio.gather(*(AsyncDeltas(engine, builder).reply() for builder in builders))
 
-    with jinfer.LLM(model_path(args.large), threads=args.threads, ctx_size=CONTEXT) as llm:
+    with jinfer.LLM(model_path(args.large), threads=args.threads, ctx_size=CONTEXT, spec_type="none") as llm:
         engine, each_step = llm._engine, []
         clock = time.pthread_getcpuclockid(engine._thread.ident)
         for _ in range(args.rounds):
@@ -109,8 +109,8 @@ def python_time(args: argparse.Namespace) -> Iterator[Row]:
             with mock.patch.object(jax.stages.Compiled, "__call__", timed):
                 asyncio.run(run(engine))
             each_step.append((time.clock_gettime(clock) - start - sum(inside)) / (engine.statistics().steps - steps))
-    spread = f"({1000 * min(each_step):.2f} to {1000 * max(each_step):.2f})"
-    yield "Python's time on the engine's thread, four streams", f"**{1000 * median(each_step):.2f} ms** {spread} a step"
+    ends = f"({1000 * min(each_step):.2f} to {1000 * max(each_step):.2f})"
+    yield "Python's time on the engine's thread, four streams", f"**{1000 * median(each_step):.2f} ms** {ends} a step"
 
 
 def visit(server: Server, index: int, expected: list[int]) -> str:
@@ -130,7 +130,7 @@ def visit(server: Server, index: int, expected: list[int]) -> str:
 def crowd(args: argparse.Namespace) -> Iterator[Row]:
     """An answer counts if it is the one that a lone client gets. A request that outlived its client would stay open."""
     path, outcomes, levels = model_path(args.small), collections.Counter(), []
-    with serving(path, "-t", args.threads, "-c", CONTEXT) as server, ThreadPoolExecutor(CLIENTS) as pool:
+    with serving(path, "-t", args.threads, *FLAGS) as server, ThreadPoolExecutor(CLIENTS) as pool:
         lone = [[t for event in server.stream(prompt(seed), **fixed(8)) for t in event["tokens"]] for seed in range(8)]
         for _ in range(args.rounds):
             outcomes.update(pool.map(lambda index: visit(server, index, lone[index % 8]), range(CLIENTS)))
@@ -144,10 +144,6 @@ def crowd(args: argparse.Namespace) -> Iterator[Row]:
 
 
 ROWS = {"one": one_stream, "four": four_streams, "python": python_time, "crowd": crowd}
-
-
-def model_path(name: str) -> Path:
-    return MODELS[name]() if name in MODELS else Path(name)
 
 
 def main() -> None:
