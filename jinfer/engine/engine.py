@@ -77,10 +77,13 @@ class Engine:
         return sequence
 
     def warm_up(self) -> None:
-        """A dry run of a prefill and of decoding, before any request. A device that fails does so here."""
+        """A dry run of a prefill, of decoding and of a draft, before any request. A device that fails does so here."""
         events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         if self.context > 2:
-            self.submit(Request((0, 0), Sampling(max_tokens=2, cache_prompt=False, ignore_eos=True)), events.put)
+            self.submit(
+                Request((0, 0), Sampling(max_tokens=2 + bool(self.plan.drafters), cache_prompt=False, ignore_eos=True)),
+                events.put,
+            )
             try:
                 while not (isinstance(event := events.get(), JinferError) or getattr(event, "finish_reason", None)):
                     pass
@@ -120,7 +123,7 @@ class Engine:
         del self._steps
         gc.collect()  # the prefix tree has cycles, and it holds the pools
         if not self.plan.device.is_host:
-            for array in jax.tree.leaves(self.model.params):
+            for array in jax.tree.leaves([self.model.params, self.model.drafters]):
                 array.delete()
             with contextlib.suppress(JinferError):  # a device that has failed has nothing to give
                 give_back(jax.local_devices()[0])

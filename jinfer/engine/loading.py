@@ -8,14 +8,16 @@ from jinfer.engine.compilation import cached_compilation
 from jinfer.engine.engine import Engine
 from jinfer.errors import RequestError
 from jinfer.hub.resolve import resolve
+from jinfer.models.drafters import choose_drafters
 from jinfer.models.model import Model, load_model
 from jinfer.options.declare import refuse_unknown
+from jinfer.options.drafts import DraftOptions
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
 from jinfer.options.sampling import Sampling
 from jinfer.placement.cuda import allocate_on_demand
 from jinfer.placement.devices import default_device
-from jinfer.placement.plan import make_plan
+from jinfer.placement.plan import NO_DRAFTS, Plan, make_plan
 from jinfer.weights.header import Header, read_header
 
 log = logging.getLogger(__name__)
@@ -45,9 +47,23 @@ def find_header(options: ModelOptions) -> Header:
     return read_header(resolve(options.model, options.hf_repo, offline=options.offline))
 
 
-def start_engine(model_options: ModelOptions, options: EngineOptions) -> Engine:
-    header = find_header(model_options)
-    plan = make_plan(header, default_device(), options)
+def plan_for(model_options: ModelOptions, options: EngineOptions, drafts: DraftOptions) -> Plan:
+    """An MTP block that the user did not ask for gives way to a context that they did."""
+    header, device, name = find_header(model_options), default_device(), drafts.spec_draft_model
+    draft = read_header(resolve(name, offline=model_options.offline)) if name else None
+    drafters = choose_drafters(header, draft, drafts.spec_type)
+    try:
+        return make_plan(header, device, options, drafts, drafters if drafts.spec_draft_n_max != 0 else ())
+    except RequestError:
+        if not drafters or draft or drafts.spec_type:
+            raise
+    plan = make_plan(header, device, options, drafts)
+    log.warning("the file's MTP block is not used, since it does not fit beside %d tokens of context", plan.context)
+    return plan
+
+
+def start_engine(model_options: ModelOptions, options: EngineOptions, drafts: DraftOptions = NO_DRAFTS) -> Engine:
+    plan = plan_for(model_options, options, drafts)
     if model_options.loading != "mmap" and plan.device.is_host and not plan.weights_fit:
         raise RequestError(
             f"the weights do not fit in memory, as the load mode {model_options.loading} needs; use mmap"
@@ -58,8 +74,9 @@ def start_engine(model_options: ModelOptions, options: EngineOptions) -> Engine:
         )
     for warning in plan.warnings:
         log.warning(warning)
+    log.info("drafters: %s", ", ".join(["n-grams"] * drafts.looks_up + [file.kind for file in plan.drafters]) or "none")
     with cached_compilation():  # a GPU rearranges the matrices
-        model = load_model(header, model_options, plan.kv_types)
+        model = load_model(plan.header, model_options, plan.kv_types, plan.drafters)
     engine = Engine(model, plan)
     if options.warmup:
         engine.warm_up()

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,18 +11,18 @@ import numpy as np
 from jinfer.engine.request import Logprob
 from jinfer.models.model import Model
 from jinfer.ops.batch import Array
-from jinfer.ops.buffers import reserve
 from jinfer.ops.sample import Slots, is_short, logprobs, sample, settings_of
 from jinfer.ops.storage import DeviceStorage
+from jinfer.ops.tape import Tape
 from jinfer.options.sampling import Sampling
 from jinfer.placement.plan import Plan
+from jinfer.speculation.verifier import Draw, Sample, guess, verify
 
+Mask = np.ndarray | None
 
-class Draw(NamedTuple):
-    slot: int
-    position: int
-    reach: int = 0  # the longest run that DRY counts
-    mask: np.ndarray | None = None
+_SKIP = Draw(-1)
+_TAPE = -len(Tape._fields)  # where it starts among the sampler's arrays
+_RIVALS = 10  # among which a draft's probability is taken, as llama-server does
 
 
 @dataclass
@@ -31,17 +31,19 @@ class Drawn:
 
     rows: list[tuple[bool, int | None]]  # each one's program, and the alternatives that it wants
     tokens: dict[bool, jax.Array]  # by program
-    alternatives: Sequence[jax.Array]
+    alternatives: dict[bool, Sequence[jax.Array]]
 
     def read(self) -> list[tuple[int, Logprob | None]]:
-        """Waits for them. A negative token is the reason why none could be drawn."""
+        """Waits for them. A negative token is REJECTED, or the reason why none could be drawn."""
         tokens = {short: np.asarray(array).tolist() for short, array in self.tokens.items()}
-        return [(tokens[short][row], self._logprob(row, count)) for row, (short, count) in enumerate(self.rows)]
+        return [
+            (token := tokens[short][row], None if count is None or token < 0 else self._logprob(short, row, count))
+            for row, (short, count) in enumerate(self.rows)
+        ]
 
-    def _logprob(self, row: int, count: int | None) -> Logprob | None:
-        if count is None:
-            return None
-        drawn, *top = zip(*(np.asarray(array)[row, : 1 + count].tolist() for array in self.alternatives), strict=True)
+    def _logprob(self, short: bool, row: int, count: int) -> Logprob:
+        columns = (np.asarray(array)[row, : 1 + count].tolist() for array in self.alternatives[short])
+        drawn, *top = zip(*columns, strict=True)
         return Logprob(drawn[0], drawn[1], tuple(top))
 
 
@@ -52,62 +54,85 @@ class Sampler:
         self._end_ids, self._lag, backend = list(model.tokenizer.end_ids), plan.lag, model.backend
         self._vocab_size, self._context, count = model.config.vocab_size, plan.context, plan.parallel
         rows = self._slot_for(Sampling(seed=0), [], np.zeros(0, int))
-        shapes = [jax.ShapeDtypeStruct((count, *row.shape), row.dtype) for row in rows]
-        self._slots = DeviceStorage(jax.jit(functools.partial(reserve, shapes, backend))(), backend)
+        self._slots = DeviceStorage([jax.ShapeDtypeStruct((count, *row.shape), row.dtype) for row in rows], backend)
         self._wants: list[tuple[bool, int | None]] = [(False, None)] * count
-        self._no_masks = jax.device_put(np.full(shapes[2].shape, -1, np.int32))
+        words, others, end_ids = len(rows[2]), self._slots.arrays[:_TAPE], self._end_ids
+        self._no_masks = {width: jax.device_put(np.full((width, words), -1, np.int32)) for width in plan.decoding_rows}
 
-        @functools.partial(jax.jit, donate_argnames="history", static_argnames="short")
-        def draw(logits: jax.Array, draws: Array, masks: Array, others: Any, history: Array, short: bool) -> Any:
-            return sample(logits, draws, masks, Slots(others[0], others[1], others[2], history), backend, short)
+        def sampling(logits: jax.Array, masks: Array, others: Any, short: bool) -> Sample:
+            return lambda draws, history: sample(
+                logits, draws, masks, Slots(others[0], others[1], others[2], history), backend, short
+            )
 
-        logits, draws = jax.ShapeDtypeStruct((count, self._vocab_size), np.float32), self._table([], [])
-        self._programs = {
-            short: draw.lower(logits, draws, self._no_masks, self._slots.arrays[:-1], self.history, short).compile()
-            for short in {False, not backend.native}
-        }
-        alternatives = jax.jit(functools.partial(logprobs, backend=backend))
-        self._alternatives = alternatives.lower(logits, draws, self.history).compile()
+        @functools.partial(jax.jit, donate_argnames="tape", static_argnames="short")
+        def draw(logits: jax.Array, draws: Array, masks: Array, others: Any, tape: Tape, short: bool) -> Any:
+            return verify(sampling(logits, masks, others, short), draws, tape, end_ids)
+
+        @functools.partial(jax.jit, donate_argnames="tape")
+        def draft(logits: jax.Array, draws: Array, masks: Array, others: Any, tape: Tape) -> Any:
+            return guess(sampling(logits, masks, others, not backend.native), draws, tape)
+
+        self._programs, self._alternatives = {}, {}
+        for width, masks in self._no_masks.items():
+            logits, draws = jax.ShapeDtypeStruct((width, self._vocab_size), np.float32), _table([], width)
+            for short in {False, not backend.native}:
+                self._programs[width, short] = draw.lower(logits, draws, masks, others, self.tape, short).compile()
+            alternatives = jax.jit(functools.partial(logprobs, backend=backend))
+            self._alternatives[width] = alternatives.lower(logits, draws[:, 0]).compile()
+            if plan.drafters and width == count:
+                self._draft = draft.lower(logits, draws, masks, others, self.tape).compile()
+        self._has_short = not backend.native
 
     @property
-    def history(self) -> jax.Array:
-        """[slots, context]: each sequence's tokens, with those that are still being drawn."""
-        return self._slots.arrays[-1]
+    def tape(self) -> Tape:
+        return Tape(*self._slots.arrays[_TAPE:])
 
     def start(self, slot: int, sampling: Sampling, tokens: Sequence[int], breakers: np.ndarray) -> None:
         """Gives a slot to a sequence that has these tokens so far. DRY spares the `breakers`."""
         self._slots.write(slot, self._slot_for(sampling, tokens, breakers))
-        self._wants[slot] = True in self._programs and is_short(sampling), sampling.logprobs
+        self._wants[slot] = self._has_short and is_short(sampling), sampling.logprobs
 
-    def draw(self, logits: jax.Array, draws: Sequence[Draw]) -> Drawn:
-        """Starts on one token for each of the leading rows of `logits`."""
-        rows, masks, slots = [self._wants[draw.slot] for draw in draws], self._masks(draws), self._slots.arrays
-        drawn = Drawn(rows, {}, ())
+    def draw(self, logits: jax.Array, draws: Sequence[Draw], masks: Sequence[Mask]) -> Drawn:
+        """Starts the verifier on the leading rows of `logits`."""
+        rows, slots, width = [self._wants[draw.slot] for draw in draws], self._slots.arrays, len(logits)
+        drawn, allowed = Drawn(rows, {}, {}), self._masks(masks, width)
         for short in {short for short, _ in rows}:
-            table = self._table(draws, [program == short for program, _ in rows])
-            drawn.tokens[short], slots[-1] = self._programs[short](logits, table, masks, slots[:-1], slots[-1])
-        if any(wanted := [count is not None for _, count in rows]):
-            drawn.alternatives = self._alternatives(logits, self._table(draws, wanted), self.history)
+            table = _table([draw if row[0] == short else _SKIP for draw, row in zip(draws, rows, strict=True)], width)
+            program = self._programs[width, short]
+            drawn.tokens[short], slots[_TAPE:] = program(logits, table, allowed, slots[:_TAPE], self.tape)
+        for short in {short for short, count in rows if count is not None}:
+            drawn.alternatives[short] = self._alternatives[width](logits, drawn.tokens[short])
         if self._lag:
-            for array in (*drawn.tokens.values(), *drawn.alternatives):
+            for array in jax.tree.leaves([drawn.tokens, drawn.alternatives]):
                 array.copy_to_host_async()
         return drawn
 
-    def _table(self, draws: Sequence[Draw], chosen: Sequence[bool]) -> np.ndarray:
-        rows = [draw[:3] if wanted else (-1, 0, 0) for draw, wanted in zip(draws, chosen, strict=True)]
-        return np.array(rows + [(-1, 0, 0)] * (len(self._wants) - len(rows)), np.int32)
+    def guess(self, logits: jax.Array, draws: Sequence[Draw]) -> jax.Array:
+        """Starts on a draft for each of the leading rows of a drafter's `logits`, and puts them on the tape."""
+        slots, width = self._slots.arrays, len(logits)
+        drafts: jax.Array
+        drafts, slots[_TAPE:] = self._draft(
+            logits, _table(draws, width), self._no_masks[width], slots[:_TAPE], self.tape
+        )
+        return drafts
 
-    def _masks(self, draws: Sequence[Draw]) -> Array:
-        if all(draw.mask is None for draw in draws):
-            return self._no_masks
-        masks = np.full(self._no_masks.shape, -1, np.int32)
-        for row, draw in zip(masks, draws, strict=False):
-            if draw.mask is not None:
-                row[: len(draw.mask)], row[len(draw.mask) :] = draw.mask[: len(row)], 0
-        return masks
+    def confidence(self, logits: jax.Array, drafts: jax.Array) -> np.ndarray:
+        """Waits for the probability of each row's likeliest token."""
+        best = np.asarray(self._alternatives[len(logits)](logits, drafts)[1])[:, 1 : 1 + _RIVALS]
+        with np.errstate(all="ignore"):  # the padding holds anything
+            return np.asarray(1 / np.exp(best - best[:, :1]).sum(axis=1))
+
+    def _masks(self, masks: Sequence[Mask], width: int) -> Array:
+        if all(mask is None for mask in masks):
+            return self._no_masks[width]
+        table = np.full(self._no_masks[width].shape, -1, np.int32)
+        for row, mask in zip(table, masks, strict=False):
+            if mask is not None:
+                row[: len(mask)], row[len(mask) :] = mask[: len(row)], 0
+        return table
 
     def _slot_for(self, sampling: Sampling, tokens: Sequence[int], breakers: np.ndarray) -> list[np.ndarray]:
-        """One row of each field of `Slots`."""
+        """One row of each field of `Slots`, which ends with the history, and then of the rest of the tape."""
         biases, history = np.zeros(self._vocab_size, np.float32), np.zeros(self._context, np.int32)
         for token, bias in sampling.logit_bias:
             biases[token] += bias
@@ -116,4 +141,12 @@ class Sampler:
         history[: len(tokens)] = tokens
         spared = np.zeros(-(-self._vocab_size // 32) * 32, bool)
         spared[breakers[breakers < self._vocab_size]] = True
-        return [settings_of(sampling), biases, np.packbits(spared, bitorder="little").view(np.int32), history]
+        tape = history, np.array(len(tokens) - 1, np.int32), np.array(False)
+        return [settings_of(sampling), biases, np.packbits(spared, bitorder="little").view(np.int32), *tape]
+
+
+def _table(draws: Sequence[Draw], width: int) -> np.ndarray:
+    table = np.full((width, len(_SKIP)), _SKIP, np.int32)
+    if draws:
+        table[: len(draws)] = draws
+    return table

@@ -34,12 +34,13 @@ class Scheduler:
         cache: PrefixCache,
         on_admission: Callable[[Sequence], None],
         on_exit: Callable[[Sequence], None],
+        before_caching: Callable[[Sequence, int], None],
     ) -> None:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self.cache, self.free_slots = cache, list(range(slots))[::-1]
         self._slots, self._step_tokens, self._share = slots, step_tokens, LEAST_SHARE
-        self._on_admission, self._on_exit = on_admission, on_exit
+        self._on_admission, self._on_exit, self._before_caching = on_admission, on_exit, before_caching
         self._starved: Sequence | None = None  # it found too few pages, and none have come back since
 
     def add(self, *sequences: Sequence) -> None:
@@ -65,15 +66,21 @@ class Scheduler:
         self._fill_slots()
         return self._share_out()
 
+    def make_room(self, sequence: Sequence, drafts: int) -> bool:
+        """Finds pages for drafts, but takes none from another sequence."""
+        return self.cache.grow(sequence.lease, sequence.length + drafts)
+
     def complete(self, step: list[Work]) -> None:
-        """Records that the step has been given to the device."""
+        """Records that the step has been given to the device. What lies past a sequence's length is drafts."""
         for sequence, _, end in step:
-            sequence.computed = end
-            sequence.unread += end >= len(sequence.tokens)
-            if sequence.shares:
-                self.cache.publish(sequence.lease, sequence.tokens, min(end, len(sequence.tokens)))
-                if end in sequence.marks:
-                    self._snapshot(sequence)
+            sequence.computed, sequence.unread = end, sequence.unread + max(0, end + 1 - sequence.length)
+
+    def publish(self, step: list[Work]) -> None:
+        """Caches what the step has prefilled. A reply is cached when it gives up its slot."""
+        for sequence, _, end in step:
+            is_prefill = end <= len(sequence.request.prompt) or end < len(sequence.tokens)
+            if is_prefill and sequence.shares and sequence.slot >= 0:
+                self._cache(sequence, snapshot=end in sequence.marks)
 
     def timed(self, step: list[Work], seconds: float) -> None:
         """Learns how much prefill the device does in STALL_SECONDS."""
@@ -86,15 +93,14 @@ class Scheduler:
 
     def release(self, sequence: Sequence) -> None:
         if sequence.shares and sequence.computed:
-            self.cache.publish(sequence.lease, sequence.tokens, sequence.computed)
-            self._snapshot(sequence)
+            self._cache(sequence, snapshot=True)
         self.cache.close(sequence.lease)
         self.running.remove(sequence)
         self.free_slots.append(sequence.slot)
         sequence.lease, sequence.slot, sequence.computed, self._starved = Lease(), -1, 0, None
 
     def _share_out(self) -> list[Work]:
-        ready = sorted((s for s in self.running if s.pending), key=lambda sequence: sequence.pending)
+        ready = sorted((s for s in self.running if s.pending > 0), key=lambda sequence: sequence.pending)
         decoding = sum(sequence.pending == 1 for sequence in ready)
         step, budget = [], min(self._step_tokens, decoding + self._share) if decoding else self._step_tokens
         for index, sequence in enumerate(ready):
@@ -105,11 +111,14 @@ class Scheduler:
                 budget -= end - start
         return step
 
-    def _snapshot(self, sequence: Sequence) -> None:
-        """The sequence's own landmarks are the last that this may displace."""
-        passed = [mark for mark in sequence.landmarks if mark < sequence.computed]
-        self.cache.refresh(sequence.lease, sequence.tokens, passed)
-        self.cache.snapshot(sequence.lease, sequence.tokens, sequence.computed, sequence.slot)
+    def _cache(self, sequence: Sequence, snapshot: bool) -> None:
+        """The sequence's own landmarks are the last that a snapshot may displace."""
+        self._before_caching(sequence, sequence.computed)
+        self.cache.publish(sequence.lease, sequence.tokens, sequence.computed)
+        if snapshot:
+            passed = [mark for mark in sequence.landmarks if mark < sequence.computed]
+            self.cache.refresh(sequence.lease, sequence.tokens, passed)
+            self.cache.snapshot(sequence.lease, sequence.tokens, sequence.computed, sequence.slot)
 
     def _drop(self, sequence: Sequence) -> None:
         self.waiting.remove(sequence)

@@ -21,8 +21,10 @@ class Sequence:
     landmarks: list[int] = field(default_factory=list)  # those of them that the next turn needs, in order
     breakers: Breakers | None = None  # with DRY
     id: int = field(default_factory=itertools.count().__next__)
-    computed: int = 0  # tokens that have been given to the device
-    unread: int = 0  # tokens that the device is drawing
+    computed: int = 0  # tokens that have been given to the device, less the drafts that are known to be wrong
+    unread: int = 0  # the most tokens that the device may be drawing
+    drafted: int = 0
+    accepted: int = 0  # of those
     reported: int = 0  # prompt tokens whose logits have been sent, or are not wanted
     cached: int | None = None  # prompt tokens that the cache had at the start
     lease: Lease = field(default_factory=Lease)
@@ -32,9 +34,14 @@ class Sequence:
 
     @property
     def length(self) -> int:
-        """The tokens to compute. An unread one counts, unless it is sure to be the last."""
+        """The tokens to compute. The unread ones count, unless they may be the last."""
         known = len(self.tokens)
-        return known + (self.unread > 0 and known + 1 < self.limit)
+        return known + self.unread if known + self.unread < self.limit else known
+
+    @property
+    def is_replying(self) -> bool:
+        """Whether all that is left to compute is the last drawn token."""
+        return self.pending <= 1 and len(self.tokens) + self.unread > len(self.request.prompt)
 
     @property
     def pending(self) -> int:

@@ -1,5 +1,6 @@
 """What the engine has done and is doing, for monitoring."""
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -33,6 +34,13 @@ class Counters:
     draft_tokens: int = 0
     accepted_tokens: int = 0
     accepted_by_position: tuple[int, ...] = ()  # entry i counts the drafts whose token i was accepted
+
+    def count_draft(self, length: int, accepted: int) -> None:
+        self.drafts += 1
+        self.draft_tokens += length
+        self.accepted_tokens += accepted
+        counts = itertools.zip_longest(self.accepted_by_position, [1] * accepted, fillvalue=0)
+        self.accepted_by_position = tuple(map(sum, counts))
 
 
 @dataclass

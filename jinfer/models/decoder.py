@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from flax import struct
 
 from jinfer.models.config import Config
+from jinfer.models.delta_net import DeltaNet
 from jinfer.models.layers import Head
 from jinfer.models.source import Source
 from jinfer.ops.batch import Batch, Rows
-from jinfer.ops.delta import States
+from jinfer.ops.delta import DeltaRule, States, advance
 from jinfer.ops.embed import embed
 from jinfer.ops.matrix import Dense, Matrix
 from jinfer.ops.pool import Pool, pool_shapes
@@ -39,7 +40,7 @@ class Cache(struct.PyTreeNode):
     """By layer. The first axis of every array is the page in `pools`, and the slot in `states`."""
 
     pools: dict[int, Pool]
-    states: dict[int, States]
+    states: dict[int, Any]
 
 
 class Trace(struct.PyTreeNode):
@@ -78,6 +79,18 @@ def trunk(params: Params, cache: Cache, batch: Batch, taps: Sequence[int] = ()) 
         x, memory[index], saved[index] = _layer(layer, xs[-1], memory[index], batch, rotation)
         xs.append(x)
     return Trace(xs[-1], {tap: xs[tap] for tap in taps}, {index: saved[index] for index in cache.states}), cache
+
+
+def rules_of(params: Params) -> dict[int, DeltaRule]:
+    return {index: layer.mixer.rule for index, layer in enumerate(params.layers) if isinstance(layer.mixer, DeltaNet)}
+
+
+def commit(rules: dict[int, DeltaRule], saved: Any, states: dict[int, States], batch: Batch) -> dict[int, States]:
+    """Moves the states over a batch's rows, whose inputs a tentative run has `saved`. No matrix of weights is read."""
+    return {index: _advance(*saved[index], rule, states[index], batch) for index, rule in rules.items()}
+
+
+_advance = jax.jit(advance)
 
 
 @jax.jit  # so that layers of one shape are traced once

@@ -32,9 +32,15 @@ class Rows(struct.PyTreeNode):
 class Batch(struct.PyTreeNode):
     tokens: Array  # int32 [T]
     coordinates: Array  # int32 [T, 3]: time, row and column, for RoPE; in text, all three are the position
-    spans: Array  # int32 [S, 4]: first row, number of rows (0 where unused), first position, slot of the state
+    spans: Array  # int32 [S, 4]: first row, number of rows (0 where unused), first position, slot of the state,
+    # or ~slot if the span is tentative: it reads the state, and leaves it as it was
     pages: Array  # int32 [S, P]: each span's page table
     rows: Rows
+
+    @property
+    def bucket(self) -> tuple[int, Backend, bool]:
+        """Batches of one bucket can run one compiled program."""
+        return len(self.tokens), self.rows.backend, self.rows.decoding is None
 
     def places(self) -> jax.Array:
         """int32 [T, 2]: each row's span and position, which is -1 for padding."""
@@ -52,6 +58,7 @@ class Chunk(NamedTuple):
     position: int
     pages: Sequence[int]
     slot: int = 0
+    tentative: bool = False
 
 
 def count_decoding(chunks: Sequence[Chunk]) -> int:
@@ -69,7 +76,7 @@ def pack(
         count = len(chunk.tokens)
         tokens[row : row + count] = chunk.tokens
         coordinates[row : row + count] = np.arange(chunk.position, chunk.position + count)[:, None]
-        spans[index] = row, count, chunk.position, chunk.slot
+        spans[index] = row, count, chunk.position, ~chunk.slot if chunk.tentative else chunk.slot
         pages[index, : len(chunk.pages)] = chunk.pages
         row += count
     kinds = (np.array(count_decoding(chunks), np.int32), min(size, span_count)) if prefill and backend.target else ()

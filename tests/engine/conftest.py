@@ -4,15 +4,14 @@ import queue
 import pytest
 
 from jinfer.engine.engine import Engine
-from jinfer.engine.loading import find_header
+from jinfer.engine.loading import plan_for
 from jinfer.engine.request import Progress, Request
 from jinfer.errors import JinferError
 from jinfer.models.model import load_model
+from jinfer.options.drafts import DraftOptions
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
 from jinfer.options.sampling import Sampling
-from jinfer.placement.devices import default_device
-from jinfer.placement.plan import make_plan
 
 
 class Job:
@@ -57,10 +56,12 @@ def engine_for(tiny_file):
     """Starts engines, which last as long as the session."""
     engines = []
 
-    def start(name, lag=0, **options):
-        settings = ModelOptions(model=str(tiny_file(name, "q8_0")), threads=1)
-        plan = make_plan(header := find_header(settings), default_device(), EngineOptions(**options))
-        engines.append(Engine(load_model(header, settings), dataclasses.replace(plan, lag=lag)))
+    def start(model, lag=0, **options):
+        """`model` is a path or a tiny model's name. There are no drafts unless they are asked for."""
+        path = tiny_file(model, "q8_0") if isinstance(model, str) else model
+        settings, drafts = ModelOptions(model=str(path), threads=1), DraftOptions(spec_type=()).take(options)
+        plan = dataclasses.replace(plan_for(settings, EngineOptions(**options), drafts), lag=lag)
+        engines.append(Engine(load_model(plan.header, settings, drafts=plan.drafters), plan))
         return engines[-1]
 
     yield start

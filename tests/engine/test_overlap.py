@@ -35,10 +35,10 @@ class Script:
     def __init__(self, *tokens):
         self.tokens, self.accepted = tokens, []
 
-    def allowed(self):
+    def allowed(self, drafts):
         if isinstance(token := self.tokens[len(self.accepted)], Exception):
             raise token
-        return token and np.packbits(np.arange(token + 32 - token % 32) == token, bitorder="little").view(np.int32)
+        return [token and np.packbits(np.arange(token + 32 - token % 32) == token, bitorder="little").view(np.int32)]
 
     def accept(self, token):
         self.accepted.append(token)

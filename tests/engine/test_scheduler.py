@@ -35,7 +35,7 @@ class Machine:
         shelf = None if snapshots is None else Shelf(range(slots, slots + snapshots), self.states, self.spill)
         self.cache = PrefixCache(PAGE, Shelf(range(pages), self.keys, self.spill), shelf)
         self.scheduler = Scheduler(
-            slots, budget, self.cache, lambda _: None, lambda sequence: self.open.remove(sequence)
+            slots, budget, self.cache, lambda _: None, lambda sequence: self.open.remove(sequence), lambda *_: None
         )
         self.lag, self.flights, self.open = lag, [], set()
         self.slots, self.pages, self.budget, self.snapshots, self.computed = slots, pages, budget, snapshots, 0
@@ -60,6 +60,7 @@ class Machine:
             assert all(self.keys[places[at // PAGE]][at % PAGE] == tokens[: at + 1] for at in range(end))
             self.computed += end - start
         self.scheduler.complete(step)
+        self.scheduler.publish(step)
         self.flights += [step] if step else []
         while len(self.flights) > (self.lag if step else 0):
             self.settle(self.flights.pop(0))

@@ -93,7 +93,7 @@ def test_the_engine_allocates_what_the_command_prints(tiny_file, capsys):
         assert sum(array.nbytes for array in runner.pools.arrays) == printed["keys and values"]
         states = sum(array.nbytes for array in runner.states.arrays)
         assert states + llm.plan.state_bytes == printed["recurrent state"] + printed["snapshots"]
-        assert runner._trunks[512, True].memory_analysis().temp_size_in_bytes < printed["working memory"]
+        assert runner._trunks[runner.batches[-1].bucket, False].memory_analysis().temp_size_in_bytes < printed["working memory"]
         weights = sum(leaf.nbytes for leaf in jax.tree.leaves(llm._engine.model.params))
         assert weights == pytest.approx(printed["weights"], rel=0.01)
 

@@ -1,0 +1,125 @@
+"""Gives the sequences of a step their drafts: it gathers the drafters' offers, chooses lengths, and has them drawn."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import jax
+import numpy as np
+
+from jinfer.engine.runner import Runner
+from jinfer.engine.sampler import Sampler
+from jinfer.engine.sequence import Sequence
+from jinfer.models.decoder import Params
+from jinfer.models.model import Model
+from jinfer.ops.tape import UNREAD
+from jinfer.placement.plan import Plan
+from jinfer.speculation.costs import Costs, shares_of
+from jinfer.speculation.drafter import Drafter, Lengths, ModelDrafter, Offer
+from jinfer.speculation.lengths import choose_lengths
+from jinfer.speculation.lookup import Lookup
+from jinfer.speculation.reading import Reading
+from jinfer.speculation.small_model import SmallModel
+from jinfer.speculation.verifier import Draw
+
+_LONGEST = 8  # of the drafts that a model makes a token at a time, unless the user sets it
+_WORTH_WAITING = 0.5  # the chance for which the device is left idle until the host has read its tokens
+
+
+@dataclass
+class Draft:
+    """A model's `tokens` are UNREAD. The device draws each into row `row` of one of the `arrays`."""
+
+    drafter: Drafter
+    tokens: list[int]
+    row: int = 0
+    arrays: list[jax.Array] = field(default_factory=list)
+
+    def read(self) -> list[int]:
+        return [int(np.asarray(array)[self.row]) for array in self.arrays[: len(self.tokens)]] or self.tokens
+
+
+class Drafting:
+    def __init__(self, model: Model, plan: Plan, runner: Runner, sampler: Sampler) -> None:
+        self._sampler, self._options, self._rows = sampler, plan.drafts, plan.verifying_rows
+        self.models: list[ModelDrafter] = []
+        for file, weights in zip(plan.drafters, model.drafters, strict=True):
+            fixed = plan.drafts.spec_draft_n_max
+            most = min(fixed or file.longest or max(_LONGEST, plan.drafts.spec_draft_n_min), file.longest or self._rows)
+            lengths = Lengths(max(1, plan.drafts.spec_draft_n_min), most, fixed is not None)
+            if isinstance(weights, Params):
+                shapes = file.cache_shapes(plan.pages, plan.state_slots, plan.kv_types)
+                self.models.append(SmallModel(Runner(weights, shapes, model, plan), file, plan, lengths))
+            else:
+                self.models.append(Reading(weights, file, model, plan, lengths, runner.batches))
+        self._drafters: list[Drafter] = [*[Lookup(plan.drafts, self._rows)] * plan.drafts.looks_up, *self.models]
+        self._costs = Costs([shares_of(file, model) for file in plan.drafters])
+
+    def start(self, sequence: Sequence) -> None:
+        for drafter in self._drafters:
+            drafter.start(sequence)
+
+    def catch_up(self, sequence: Sequence, length: int) -> None:
+        for drafter in self.models:
+            drafter.catch_up(sequence, length)
+
+    def needs_tokens(self, running: list[Sequence]) -> bool:
+        """Whether an unsettled step stands in the way of a good draft."""
+        best = (self._offer(sequence, unsettled=False) for sequence in running)
+        return all(sequence.is_replying for sequence in running) and any(
+            offer and offer.drafter.needs_tokens and (offer.is_fixed or offer.chances[0] >= _WORTH_WAITING)
+            for offer in best
+        )
+
+    def propose(self, sequences: list[Sequence], make_room: Callable[[Sequence, int], bool]) -> dict[Sequence, Draft]:
+        """For a step in which all decode. `make_room` finds a sequence the pages for so many drafts."""
+        offers = {sequence: offer for sequence in sequences if (offer := self._offer(sequence, sequence.unread > 0))}
+        if not offers:
+            return {}
+        lengths = choose_lengths(list(offers.values()), len(sequences), self._rows, self.models, self._costs)
+        drafts = {
+            sequence: Draft(offer.drafter, list(offer.tokens[:length]) or [UNREAD] * length)
+            for (sequence, offer), length in zip(offers.items(), lengths, strict=True)
+            if length and make_room(sequence, length)
+        }
+        for drafter in self.models:
+            if own := {sequence: draft for sequence, draft in drafts.items() if draft.drafter is drafter}:
+                self._draw(drafter, own)
+        return {sequence: draft for sequence, draft in drafts.items() if len(draft.tokens) >= offers[sequence].least}
+
+    def review(self, sequence: Sequence, draft: Draft, accepted: int) -> None:
+        if isinstance(draft.drafter, ModelDrafter):
+            draft.drafter.review(sequence, len(draft.tokens), accepted)
+
+    def timed(self, sequences: int, drafts: Mapping[Sequence, Draft], seconds: float) -> None:
+        """A step without a prefill has taken so long."""
+        if self._drafters:
+            depths = [max((len(d.arrays) for d in drafts.values() if d.drafter is m), default=0) for m in self.models]
+            self._costs.observe(sequences, sum(len(draft.tokens) for draft in drafts.values()), depths, seconds)
+
+    def _offer(self, sequence: Sequence, unsettled: bool) -> Offer | None:
+        """The offer whose first token is the likeliest, cut to what the sequence may still have."""
+        room = sequence.limit - 1 - sequence.length
+        offers = (drafter.offer(sequence) for drafter in self._drafters if not (unsettled and drafter.needs_tokens))
+        fitting = [offer for offer in offers if offer and min(room, len(offer.chances)) >= offer.least]
+        best = max(fitting, key=lambda offer: offer.chances[0], default=None)
+        return best and best._replace(chances=best.chances[:room])
+
+    def _draw(self, drafter: ModelDrafter, drafts: dict[Sequence, Draft]) -> None:
+        sequences = sorted(drafts, key=lambda sequence: -len(drafts[sequence].tokens))
+        arrays: list[jax.Array] = []
+        drafter.begin(sequences, [len(drafts[sequence].tokens) for sequence in sequences], self._sampler.tape)
+        for row, sequence in enumerate(sequences):
+            drafts[sequence].row, drafts[sequence].arrays = row, arrays
+        for depth in itertools.count():
+            # A draft that has been cut short keeps its row for as long as a later one goes on.
+            while sequences and len(drafts[sequences[-1]].tokens) <= depth:
+                sequences.pop()
+            if not sequences:
+                return
+            logits = drafter.logits(sequences, depth, self._sampler.tape)
+            arrays.append(self._sampler.guess(logits, [Draw(sequence.slot, depth) for sequence in sequences]))
+            if floor := self._options.spec_draft_p_min:
+                for sequence, chance in zip(sequences, self._sampler.confidence(logits, arrays[-1]), strict=False):
+                    if chance < floor:
+                        del drafts[sequence].tokens[depth:]

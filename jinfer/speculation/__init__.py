@@ -1,0 +1,1 @@
+"""Drafters, the choice of how much to draft, and the one verifier."""

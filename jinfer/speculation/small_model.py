@@ -1,0 +1,66 @@
+"""Drafts with a smaller model of the same vocabulary.
+
+To run it beside every step would cost a tenth of the speed even with no drafts. So it falls behind, and catches up in
+one pass when it is next asked for a draft, or when the text is cached.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import Protocol
+
+import jax
+
+from jinfer.models.decoder import Trace
+from jinfer.models.drafters import DraftFile
+from jinfer.ops.batch import Batch, Chunk
+from jinfer.ops.storage import DeviceStorage
+from jinfer.ops.tape import Tape, unread
+from jinfer.placement.plan import Plan
+from jinfer.speculation.drafter import Lengths, ModelDrafter, Text
+
+
+class Programs(Protocol):
+    """The engine's runner."""
+
+    pools: DeviceStorage
+    states: DeviceStorage
+
+    def forward(self, chunks: Sequence[Chunk], tape: Tape | None, decoding: bool) -> tuple[Batch, Trace]: ...
+
+    def logits(self, hidden: jax.Array, rows: Sequence[int]) -> jax.Array: ...
+
+
+class SmallModel(ModelDrafter):
+    def __init__(self, runner: Programs, file: DraftFile, plan: Plan, lengths: Lengths) -> None:
+        super().__init__(plan.parallel, lengths)
+        self._runner, self._plan, self.pools, self.states = runner, plan, runner.pools, runner.states
+        self._computed, self._last_token = [0] * plan.parallel, file.config.vocab_size - 1
+
+    def start(self, text: Text) -> None:
+        super().start(text)
+        self._computed[text.slot] = text.computed
+
+    def catch_up(self, text: Text, length: int) -> None:
+        while (start := self._computed[text.slot]) < length:
+            self._runner.forward([self._take(text, min(length, start + self._plan.step_tokens))], None, False)
+
+    def begin(self, texts: Sequence[Text], lengths: Sequence[int], tape: Tape) -> None:
+        if sum(len(text.tokens) - self._computed[text.slot] for text in texts) > self._plan.verifying_rows:
+            for text in texts:
+                self.catch_up(text, len(text.tokens) - 1)
+
+    def logits(self, texts: Sequence[Text], depth: int, tape: Tape) -> jax.Array:
+        if depth:  # recurrent state stays at the anchor, so with it each pass takes all the drafts again
+            count = depth if self.states.arrays else 1
+            chunks = [unread(count, depth + 1 - count, text.lease.places, text.slot, True) for text in texts]
+        else:
+            chunks = [self._take(text, len(text.tokens)) for text in texts]
+        _, trace = self._runner.forward(chunks, tape if depth else None, True)
+        return self._runner.logits(
+            trace.hidden, [end - 1 for end in itertools.accumulate(len(c.tokens) for c in chunks)]
+        )
+
+    def _take(self, text: Text, end: int) -> Chunk:
+        start, self._computed[text.slot] = self._computed[text.slot], end
+        tokens = [min(token, self._last_token) for token in text.tokens[start:end]]  # its vocabulary may be shorter
+        return Chunk(tokens, start, text.lease.places, text.slot)
