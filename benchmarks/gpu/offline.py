@@ -60,8 +60,8 @@ def task(name: str) -> Result:
 def compile_kernel(compile: Callable[..., Any], backend: Backend, kernel: Kernel) -> Result:
     if kernel.operation != "matmul":
         function, arguments = trial(kernel, backend)
-        both = kernel.details[:1] == ("64",)  # attention's two variants are alike but for their first and last steps
-        compile(lambda *arguments: function(*arguments)[: None if both else 1], *arguments)
+        every = kernel.operation != "attention" or kernel.details[0] == "64"  # its variants differ little
+        compile(lambda *arguments: function(*arguments)[: None if every else 1], *arguments)
         return {}
 
     def down(x: jax.Array, layer: Dense, batch: Batch) -> jax.Array:
@@ -83,8 +83,8 @@ def compile_step(compile: Callable[..., Any], backend: Backend, kind: str, mix: 
     batch = pack([], plan.step_tokens if prefill else plan.parallel, plan.parallel, plan.pages, backend, prefill)
 
     def step(params: Params, cache: Cache, batch: Batch) -> tuple[jax.Array, Cache]:
-        hidden, cache = trunk(params, cache, batch)
-        return params.head(hidden[: plan.parallel], dataclasses.replace(batch.rows, decoding=None)), cache
+        trace, cache = trunk(params, cache, batch)
+        return params.head(trace.hidden[: plan.parallel], dataclasses.replace(batch.rows, decoding=None)), cache
 
     compiled = compile(step, params, cache, batch, donate=(1,))
     memory, held = compiled.memory_analysis(), _bytes(params)

@@ -15,6 +15,12 @@ def exact(request):
     return levels.backend_named(request.param)
 
 
+@pytest.fixture(params=[level for level in levels.ALL if level != "turing"])
+def decoder(request):
+    """For what is the same with tensor cores and without."""
+    return levels.backend_named(request.param)
+
+
 @pytest.fixture(params=levels.ALL)
 def backend(request):
     return levels.backend_named(request.param)

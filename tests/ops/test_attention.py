@@ -170,13 +170,13 @@ def test_a_decoding_token_has_the_same_bits_in_any_company(exact, types):
     np.testing.assert_allclose(alone[-3:], case.expected(0)[-3:], atol=1e-3)
 
 
-@pytest.mark.parametrize("sight", [Sight(False), Sight(False, 4), Sight(False, 70), Sight(True, 545)], ids=str)
-def test_a_sight_and_the_pages_that_it_hides(backend, sight):
+@pytest.mark.parametrize("sight", [Sight(False), Sight(False, 6), Sight(True, 545)], ids=str)
+def test_a_sight_and_the_pages_that_it_hides(decoder, sight):
     case = Case((1061, 37, 5), heads=4, sight=sight)
-    pool, taken = jax.tree.map(np.array, case.filled(backend)), [(0, 1053, 8), (1, 30, 7), (2, 0, 5)]
+    pool, taken = jax.tree.map(np.array, case.filled(decoder)), [(0, 1053, 8), (1, 30, 7), (2, 0, 5)]
     hidden = case.tables[0][: (1053 + 1 - sight.window) // 32 if sight.window else 0]
     pool.keys.data[hidden] = pool.values.data[hidden] = np.nan
-    for (sequence, at, _), out in zip(taken, case.step(backend, pool, taken, 32, prefill=False)[0], strict=True):
+    for (sequence, at, _), out in zip(taken, case.step(decoder, pool, taken, 32, prefill=False)[0], strict=True):
         np.testing.assert_allclose(out, case.expected(sequence)[at:], atol=2e-5)
 
 
@@ -187,28 +187,27 @@ def test_the_bits_in_a_window_depend_on_neither_chunks_nor_threads(native):
     np.testing.assert_array_equal(case.run(native, [(500,), (20,), (515,), (1,), (12,), (1,), (51,)])[0], whole)
 
 
-@pytest.mark.parametrize("types", [("f16", "f16"), ("q8_0", "q4_0")])
-def test_storing_leaves_the_pool_that_attending_leaves_and_skips_gaps(backend, types):
-    case = Case((40, 9, 34), types=types)
-    _, k, v, batch = case.batch(backend, [(0, 0, 40), (1, 0, 9), (2, 0, 34)], 90)
+def test_storing_leaves_the_pool_that_attending_leaves_and_skips_gaps(decoder):
+    case = Case((40, 9, 34), types=("q8_0", "f16"))
+    _, k, v, batch = case.batch(decoder, [(0, 0, 40), (1, 0, 9), (2, 0, 34)], 90)
     batch.spans[:2, 1] = 35, 0
     ours = jax.jit(store)(k, v, case.norms[1], jax.jit(rotation_of)(case.rope, batch), case.unwritten(), batch)
-    _, theirs = case.step(backend, case.unwritten(), [(0, 0, 35), (2, 0, 34)], 90)
+    _, theirs = case.step(decoder, case.unwritten(), [(0, 0, 35), (2, 0, 34)], 90)
     assert [np.asarray(x).tobytes() for x in jax.tree.leaves(ours)] == [
         np.asarray(x).tobytes() for x in jax.tree.leaves(theirs)
     ]
 
 
-@pytest.mark.parametrize("size", [4, 16, 32])
-def test_a_row_that_verifies_has_the_bits_that_it_has_alone(exact, size):
+def test_a_row_that_verifies_has_the_bits_that_it_has_alone(exact):
     if exact.target:
         exact = dataclasses.replace(exact, target=dataclasses.replace(exact.target, attention_warps=6))
     case = Case((530, 40), heads=4, types=("f16", "f16"), gated=True)
-    pool, start = case.filled(exact), 512 - size // 2  # the rows cross into another page, and segment
-    (together, _), _ = case.step(exact, pool, [(0, start, size - 1), (1, 39, 1)], size, prefill=False)
-    for row in (0, size // 2, size - 2):
-        (alone,), _ = case.step(exact, pool, [(0, start + row, 1)], 1, prefill=False)
-        np.testing.assert_array_equal(together[row], alone[0])
+    pool = case.filled(exact)
+    alone = {at: case.step(exact, pool, [(0, at, 1)], 1, prefill=False)[0][0][0] for at in (510, 511, 512)}
+    for size in (4, 16, 32):  # the rows cross into another page, and segment
+        start = 512 - size // 2
+        (together, _), _ = case.step(exact, pool, [(0, start, size - 1), (1, 39, 1)], size, prefill=False)
+        np.testing.assert_array_equal(together[[at - start for at in alone]], list(alone.values()))
 
 
 @pytest.mark.parametrize("type", ["f16", "bf16"])

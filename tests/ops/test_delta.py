@@ -89,17 +89,17 @@ def test_steps_and_chunks_have_the_same_bits(exact):
 
 
 @pytest.mark.parametrize(("done", "kept"), [((0, 0), (2, 5)), ((4, 1), (0, 1)), ((0, 3), (0, 4)), ((2, 0), (6, 0))])
-def test_a_tentative_run_and_an_advance_over_some_of_it_equal_single_steps(backend, done, kept):
-    rule, inputs = make(64 if backend.target else 48)
-    before, taken = run(backend, rule, inputs, filter(any, [done]))[1], [(0, done[0], 6), (1, done[1], 5)]
+def test_a_tentative_run_and_an_advance_over_some_of_it_equal_single_steps(decoder, done, kept):
+    rule, inputs = make(64 if decoder.target else 48)
+    before, taken = run(decoder, rule, inputs, filter(any, [done]))[1], [(0, done[0], 6), (1, done[1], 5)]
     mixed, gate, beta, alpha = rows_of(inputs, taken)
-    batch = pack([Chunk([0] * n, at, [], ~SLOTS[s]) for s, at, n in taken], 40, 3, 1, backend)
+    batch = pack([Chunk([0] * n, at, [], ~SLOTS[s]) for s, at, n in taken], 40, 3, 1, decoder)
     out, states = jax.jit(delta_net)(mixed, gate, beta, alpha, rule, before, batch)
     assert_same(states, before)
 
     def singly(counts):
         steps = [tuple(int(i < at + n) for at, n in zip(done, counts, strict=True)) for i in range(10)]
-        return run(backend, rule, inputs, filter(any, steps))
+        return run(decoder, rule, inputs, filter(any, steps))
 
     first, second = singly((6, 5))[0]
     assert_same(out[:11], np.concatenate([first[done[0] :], second[done[1] :]]))
