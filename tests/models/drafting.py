@@ -29,21 +29,22 @@ _guess = jax.jit(lambda reader, *arguments: reader.guess(*arguments))
 class Drafting:
     """A reader beside its target, for sequences 0 and 1. The reader's cache starts as rubbish."""
 
-    def __init__(self, target, draft=None):
+    def __init__(self, target, draft=None, backend=None):
         self.model, (self.file,) = load(target, draft)
-        (self.reader,) = self.model.drafters
+        (self.reader,), self.backend = self.model.drafters, backend or self.model.backend
         shapes = self.file.cache_shapes(2 * PAGES, 3, F32)
         self.cache = jax.tree.map(lambda shape: np.full(shape.shape, 7, shape.dtype), shapes)
 
-    def batch(self, spans, size):
+    def batch(self, spans, size, backend=None):
         """`spans` are (sequence, tokens, first position)."""
         chunks = [Chunk(tokens, at, range(2 * PAGES - 1 - i, -1, -2), 2 - i) for i, tokens, at in spans]
-        return pack(chunks, size, 3, PAGES, self.model.backend)
+        return pack(chunks, size, 3, PAGES, backend or self.backend, prefill=size > 16)
 
     def taps(self, tokens):
         """[taps, T, D]"""
         cache = reserve(cache_shapes(self.model.config, 2 * PAGES, 3, F32), self.model.backend)
-        trace, _ = _trunk(self.model.params, cache, self.batch([(0, tokens, 0)], 128), self.file.taps)
+        batch = self.batch([(0, tokens, 0)], 128, self.model.backend)
+        trace, _ = _trunk(self.model.params, cache, batch, self.file.taps)
         return np.stack([trace.taps[tap][: len(tokens)] for tap in self.file.taps])
 
     def follow(self, texts, taps, spans):
