@@ -8,7 +8,7 @@ from typing import Any
 
 import gguf
 
-from benchmarks import synthetic_vocabulary
+from benchmarks import synthetic_dflash, synthetic_vocabulary
 from benchmarks.synthetic_mixes import DENSE, MOE, assign_types
 from benchmarks.synthetic_weights import random_tensor
 from jinfer.errors import ModelError
@@ -41,8 +41,10 @@ SHAPES = {
 }
 
 
-def describe(shape: str, mix: str, layers: int | None = None) -> tuple[gguf.GGUFWriter, list[tuple[Weight, str]]]:
-    """The model's keys, and its tensors with their types."""
+def describe(
+    shape: str, mix: str, layers: int | None = None, mtp: bool = False
+) -> tuple[gguf.GGUFWriter, list[tuple[Weight, str]]]:
+    """The model's keys, and its tensors with their types. An MTP block comes last, and changes nothing before it."""
     for kind, name, known in [("shape", shape, list(SHAPES)), ("mix", mix, list(DENSE))]:
         if name not in known:
             raise ModelError(f"there is no {kind} {name!r}; known: {', '.join(known)}")
@@ -53,15 +55,21 @@ def describe(shape: str, mix: str, layers: int | None = None) -> tuple[gguf.GGUF
     writer = gguf.GGUFWriter(None, architecture)
     writer.add_name(f"synthetic-{shape}-{layers}L-{mix}")
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    listed = list_weights(writer, Config(Path(shape), config | {"num_hidden_layers": layers}))
+    listed = list_weights(
+        writer, Config(Path(shape), config | {"num_hidden_layers": layers, "mtp_num_hidden_layers": mtp})
+    )
     weights = [weight for weight in listed if weight.name != HEAD or not config.get("tie_word_embeddings")]
-    types = assign_types(weights, (MOE if "num_experts" in config else DENSE)[mix])
-    return writer, [(weight, types[weight.name]) for weight in weights]
+    rules, tensors = (MOE if "num_experts" in config else DENSE)[mix], []
+    for drafts in (False, True):
+        part = [weight for weight in weights if weight.name.startswith(f"blk.{layers}.") == drafts]
+        types = assign_types(part, rules)
+        tensors += [(weight, types[weight.name]) for weight in part]
+    return writer, tensors
 
 
-def write(path: Path, shape: str, mix: str, layers: int | None = None) -> None:
+def write(path: Path, shape: str, mix: str, layers: int | None = None, mtp: bool = False) -> None:
     """Writes the whole model, or one of so many layers. The same arguments give the same file."""
-    writer, tensors = describe(shape, mix, layers)
+    writer, tensors = describe(shape, mix, layers, mtp)
     synthetic_vocabulary.add_vocabulary(writer)
     tied = SHAPES[shape].get("tie_word_embeddings", False)
     contents = [
@@ -71,9 +79,17 @@ def write(path: Path, shape: str, mix: str, layers: int | None = None) -> None:
     write_gguf(writer, Path(path), contents, "Generating")
 
 
-def write_hollow(path: Path, shape: str, mix: str) -> None:
+def write_hollow(path: Path, shape: str, mix: str, mtp: bool = False) -> None:
     """The whole model's header, with a hole in place of its weights, which takes no room on the disk."""
-    writer, tensors = describe(shape, mix)
+    _write_header(path, *describe(shape, mix, mtp=mtp))
+
+
+def write_hollow_dflash(path: Path, type: str = "Q8_0") -> None:
+    """Likewise, the DFlash2 drafter of the 27B, with matrices of one type."""
+    _write_header(path, *synthetic_dflash.describe(type))
+
+
+def _write_header(path: Path, writer: gguf.GGUFWriter, tensors: list[tuple[Weight, str]]) -> None:
     synthetic_vocabulary.add_vocabulary(writer)
     size = write_header(writer, path, [(weight, gguf.GGMLQuantizationType[type]) for weight, type in tensors])
     os.truncate(path, path.stat().st_size + size + (len(tensors) + 1) * writer.data_alignment)
@@ -85,6 +101,7 @@ def main() -> None:
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("mix", choices=DENSE)
     parser.add_argument("--layers", type=int, help="cut the model to so many layers")
+    parser.add_argument("--mtp", action="store_true", help="add an MTP block, whose drafts are all but always wrong")
     try:
         write(**vars(parser.parse_args()))
     except ModelError as error:

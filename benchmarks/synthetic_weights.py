@@ -42,7 +42,7 @@ def _deviation(weight: Weight) -> float:
 
 
 def _floats(weight: Weight, rng: np.random.Generator, tied: bool) -> np.ndarray:
-    if weight.name == "output_norm.weight":
+    if weight.name.endswith(("output_norm.weight", "shared_head_norm.weight")):
         # Without the signs, a tied head would always predict the token it was given.
         return rng.choice([-2, 2], weight.shape) / (math.sqrt(weight.shape[0]) if tied else 1)
     if weight.name.endswith("norm.weight"):
