@@ -49,11 +49,18 @@ def variants(names: Iterable[str]) -> list[Variant]:
     return list(found.values())
 
 
+def whole_models(among: list[Variant]) -> list[Variant]:
+    """Without the MTP sidecars that lie beside them, unless there is nothing else."""
+    return [each for each in among if not PurePosixPath(each.parts[0]).name.lower().startswith("mtp-")] or among
+
+
 def choose(among: list[Variant], quant: str | None) -> Variant | None:
     """The variant with exactly that label, Unsloth's UD- prefix being optional, or with that file name."""
+    names = [(PurePosixPath(variant.parts[0]).name, variant) for variant in among]
+    models = whole_models(among)
     for wanted in [quant.upper()] if quant else _PREFERRED:
         for spelling in (wanted, f"UD-{wanted}"):
-            for variant in among:
-                if spelling in (variant.label.upper(), PurePosixPath(variant.parts[0]).name.upper()):
+            for name, variant in [(model.label, model) for model in models] + names:
+                if spelling == name.upper():
                     return variant
-    return among[0] if among and not quant else None
+    return models[0] if models and not quant else None

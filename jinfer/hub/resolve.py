@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from jinfer.errors import ModelError
-from jinfer.hub.names import choose, split_name, variants
+from jinfer.hub.names import choose, split_name, variants, whole_models
 from jinfer.hub.store import NotCached, Snapshot, cached_snapshots, converted_folder, newest_snapshot
 from jinfer.hub.targets import DEFAULT_TYPE, TYPES
 
@@ -65,7 +65,7 @@ def _local(name: str) -> Path | None:
 
 def _in_folder(folder: Path) -> Path:
     names = [path.name for path in folder.iterdir() if not path.name.startswith(".")]
-    models = [variant.parts[0] for variant in variants(names)]
+    models = [variant.parts[0] for variant in whole_models(variants(names))]
     if len(models) > 1:
         raise ModelError(f"{folder}: it holds several models; name one of {', '.join(sorted(models))}")
     if models:
@@ -94,7 +94,7 @@ def _model(snapshot: Snapshot, quant: str | None) -> Path:
     types = TYPES if _safetensors(snapshot.names) else ()
     if (type := (quant or DEFAULT_TYPE).lower()) in types:
         return snapshot.converted(type, lambda: _checkpoint(snapshot))
-    if labels := sorted({variant.label for variant in ready} | {type.upper() for type in types}):
+    if labels := sorted({variant.label for variant in whole_models(ready)} | {type.upper() for type in types}):
         raise snapshot.refusal(f"it has no {quant}, only {', '.join(labels)}")
     raise snapshot.refusal("it holds neither a GGUF model nor safetensors")
 

@@ -6,6 +6,8 @@ FILES = [
     "README.md",
     "mmproj-F16.gguf",
     "imatrix_unsloth.gguf",
+    "mtp-Q4_K_M.gguf",
+    "mtp-Qwen3-8B-Q4_0.gguf",
     "Qwen3-8B-BF16.gguf",
     "Qwen3-8B-IQ4_XS.gguf",
     "Qwen3-8B-Q2_K.gguf",
@@ -33,13 +35,14 @@ FILES = [
         ("Q5_0", ["qwen3_8b_q5_0_imatrix.gguf"]),
         ("Q8_0", ["Q8_0/model-00001-of-00002.gguf", "Q8_0/model-00002-of-00002.gguf"]),
         ("Qwen3-8B-IQ4_XS.gguf", ["Qwen3-8B-IQ4_XS.gguf"]),
+        ("mtp-Qwen3-8B-Q4_0.gguf", ["mtp-Qwen3-8B-Q4_0.gguf"]),
     ],
 )
 def test_a_label_picks_its_files(quant, parts):
     assert list(choose(variants(FILES), quant).parts) == parts
 
 
-@pytest.mark.parametrize("quant", ["Q4_K", "F16", "Q4_XS", "UD-Q4_K_M", "imatrix_unsloth"])
+@pytest.mark.parametrize("quant", ["Q4_K", "F16", "Q4_0", "Q4_XS", "UD-Q4_K_M", "imatrix_unsloth"])
 def test_part_of_a_label_picks_nothing(quant):
     assert choose(variants(FILES), quant) is None
 
@@ -48,7 +51,8 @@ def test_part_of_a_label_picks_nothing(quant):
     ("files", "default"),
     [
         (["m-F16.gguf", "m-IQ1_S.gguf", "m-Q8_0.gguf"], "m-Q8_0.gguf"),
-        (["imatrix.gguf", "mmproj.gguf", "the-whole-model.gguf"], "the-whole-model.gguf"),
+        (["imatrix.gguf", "mmproj.gguf", "mtp-m.gguf", "the-whole-model.gguf"], "the-whole-model.gguf"),
+        (["mtp-m-F16.gguf", "mtp-m-Q8_0.gguf"], "mtp-m-Q8_0.gguf"),
     ],
 )
 def test_the_default_without_q4_k_m(files, default):
