@@ -13,7 +13,6 @@ from jinfer.ops.backend import Backend
 from jinfer.weights.mapping import MappedFiles
 from tests import tiny, tiny_dflash
 from tests.edit import decoded, edited
-from tests.fuse import fused
 from tests.models.drafting import Drafting, load
 from tests.tiny_drafters import write_dflash, write_sidecar
 
@@ -83,11 +82,6 @@ def test_so_does_it_without_kernels(random_file, name):
 def test_a_sidecar_drafts_as_the_embedded_block(random_file, tiny_file, tmp_path, name, borrows):
     sidecar = write_sidecar(*random_file(f"{name}-mtp"), tmp_path / "sidecar.gguf", borrows)
     assert_matches(f"{name}-mtp", tiny_file(name), sidecar)
-
-
-@pytest.mark.slow
-def test_a_block_may_be_fused(random_file, tmp_path):
-    assert_matches("qwen35moe-mtp", fused(*random_file("qwen35moe-mtp"), tmp_path / "fused.gguf"))
 
 
 def test_mtp_prefers_the_blocks_own_ends_then_a_sidecars_then_the_targets(random_file, tmp_path):

@@ -6,6 +6,12 @@ import psutil
 import pytest
 
 import jinfer
+from jinfer.models import kernels
+from jinfer.models.architectures import config_of
+from jinfer.models.config import trunk_tensors
+from jinfer.ops.backend import PALLAS, Backend
+from jinfer.weights.header import read_header
+from pallas_kernels.target import Target
 from tests.edit import edited
 
 
@@ -58,3 +64,13 @@ def test_unknown_kernels_are_refused(tiny_file, monkeypatch):
     monkeypatch.setenv("JINFER_KERNELS", "sse9")
     with pytest.raises(jinfer.RequestError, match=r"'sse9', but this machine runs only .*portable, reference"):
         jinfer.load(tiny_file("llama"))
+
+
+@pytest.mark.parametrize(
+    ("failed", "skips"), [("", True), ("tensor-core attention", True), ("tensor-core matmul", False), ("matmul", False)]
+)
+def test_padding_is_skipped_unless_a_failed_check_leaves_work_to_xla(tiny_file, monkeypatch, failed, skips):
+    monkeypatch.setattr(kernels, "prove", lambda forms, _: {f for f in forms if not str(f).startswith(f"{failed} ")})
+    config = config_of(header := read_header(tiny_file("wide", "q8_0")))
+    parts, backend = [(config, trunk_tensors(header, config))], Backend(PALLAS, 1, Target(tensor_cores=True))
+    assert kernels.choose_kernels(parts, ("f16", "f16"), backend)[2] == skips
