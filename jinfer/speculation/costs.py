@@ -36,11 +36,15 @@ class Costs:
         self._logs, one = self._guesses.copy(), np.eye(len(self._guesses))
         self._doubt = _FIRST_LEVEL**2 + _FIRST_PRICE**2 * one
         self._doubt[2 : 2 + rows, 2 : 2 + rows] += _FIRST_PRICE**2  # what one range of rows shows holds for the others
-        self._drift = _LEVEL_DRIFT**2 + _PRICE_DRIFT**2 * one
+        self._drift, self._random = _LEVEL_DRIFT**2 + _PRICE_DRIFT**2 * one, np.random.default_rng(0)
 
     def predict(self, sequences: int, drafts: np.ndarray, depths: np.ndarray) -> np.ndarray:
-        """drafts [N] in all, and the longest draft of each model drafter, depths [N, drafters] -> times [N]"""
-        return _terms(sequences, drafts, depths) @ np.exp(self._logs)
+        """drafts [N] in all, and the longest draft of each model drafter, depths [N, drafters] -> times [N]
+
+        The prices are drawn from within their doubt, so that lengths get tried whose cost is not known well enough.
+        """
+        prices = np.exp(self._logs + np.linalg.cholesky(self._doubt) @ self._random.standard_normal(len(self._logs)))
+        return np.asarray(_terms(sequences, drafts, depths) @ prices)
 
     def observe(self, sequences: int, drafts: int, depths: Sequence[int], seconds: float) -> None:
         parts = _terms(sequences, np.array([drafts]), np.array([depths], int))[0] * np.exp(self._logs)

@@ -8,7 +8,7 @@ import pytest
 from jinfer.cache.prefix import PrefixCache
 from jinfer.cache.shelf import Shelf, Spill
 from jinfer.engine.request import Request
-from jinfer.engine.scheduler import LEAST_SHARE, STALL_SECONDS, Scheduler
+from jinfer.engine.scheduler import LEAST_SHARE, STALL_SECONDS, Scheduler, Work
 from jinfer.engine.sequence import Sequence
 from jinfer.options.sampling import Sampling
 
@@ -35,9 +35,9 @@ class Machine:
         shelf = None if snapshots is None else Shelf(range(slots, slots + snapshots), self.states, self.spill)
         self.cache = PrefixCache(PAGE, Shelf(range(pages), self.keys, self.spill), shelf)
         self.scheduler = Scheduler(
-            slots, budget, self.cache, lambda _: None, lambda sequence: self.open.remove(sequence), lambda *_: None
+            slots, budget, self.cache, self.admit, lambda sequence: self.open.remove(sequence), lambda *_: None
         )
-        self.lag, self.flights, self.open = lag, [], set()
+        self.lag, self.drafts, self.flights, self.open, self.tapes = lag, lambda: (0, 0), [], set(), {}
         self.slots, self.pages, self.budget, self.snapshots, self.computed = slots, pages, budget, snapshots, 0
 
     def add(self, prompt, reply=1, marks=(), **sampling):
@@ -47,32 +47,48 @@ class Machine:
         self.scheduler.add(sequence)
         return sequence
 
+    def admit(self, sequence):
+        self.tapes[sequence] = list(sequence.tokens)
+
     def step(self):
-        step = self.scheduler.next_step(unsettled=bool(self.flights))
+        step, results = self.scheduler.next_step(unsettled=bool(self.flights)), []
         assert sum(end - start for _, start, end in step) <= self.budget
-        for sequence, start, end in step:
-            tokens, places = sequence.tokens + [sum(sequence.tokens) % 2] * sequence.unread, sequence.lease.places
-            if self.snapshots is not None:
-                assert start == 0 or self.states[sequence.slot] == tokens[:start]
-                self.states[sequence.slot] = tokens[:end]
-            for at in range(start, end):
-                self.keys.setdefault(places[at // PAGE], {})[at % PAGE] = tokens[: at + 1]
-            assert all(self.keys[places[at // PAGE]][at % PAGE] == tokens[: at + 1] for at in range(end))
-            self.computed += end - start
+        for index, (sequence, start, end) in enumerate(step):
+            tape, (drafts, right) = self.tapes[sequence], self.drafts()
+            drafts = min(drafts, sequence.limit - 1 - end) if all(w.sequence.is_replying for w in step) else 0
+            drafts = drafts if drafts > 0 and self.scheduler.make_room(sequence, drafts) else 0
+            step[index], draws = Work(sequence, start, end + drafts), end == sequence.length
+            if sequence.unread:
+                start, end = len(tape) - 1, len(tape)
+            for _ in range(min(right, drafts) + 1 if draws else 0):
+                tape.append(sum(tape) % 2)
+            results.append((tape[end:], 1 + drafts) if draws else ([], 0))
+            kept = end + min(right, drafts)
+            self.run(sequence, tape[:kept] + ["wrong"] * (end + drafts - kept), start, kept)
         self.scheduler.complete(step)
         self.scheduler.publish(step)
-        self.flights += [step] if step else []
+        self.flights += [zip(step, results, strict=True)] if step else []
         while len(self.flights) > (self.lag if step else 0):
             self.settle(self.flights.pop(0))
         return step
 
-    def settle(self, step):
-        for sequence, _, end in step:
-            if end == len(sequence.tokens):
-                sequence.tokens.append(sum(sequence.tokens) % 2)
-                sequence.unread -= 1
-                if len(sequence.tokens) == sequence.limit:
-                    self.scheduler.finish(sequence)
+    def run(self, sequence, tokens, start, kept):
+        places = sequence.lease.places
+        if self.snapshots is not None:
+            assert start == 0 or self.states[sequence.slot] == tokens[:start]
+            self.states[sequence.slot] = tokens[:kept]
+        for at in range(start, len(tokens)):
+            self.keys.setdefault(places[at // PAGE], {})[at % PAGE] = tokens[: at + 1]
+        assert all(self.keys[places[at // PAGE]][at % PAGE] == tokens[: at + 1] for at in range(len(tokens)))
+        self.computed += kept - start
+
+    def settle(self, flight):
+        for (sequence, _, _), (tokens, rows) in flight:
+            sequence.tokens += tokens
+            sequence.unread -= rows
+            sequence.computed -= rows - len(tokens)
+            if tokens and len(sequence.tokens) == sequence.limit:
+                self.scheduler.finish(sequence)
 
     def finish(self):
         for _ in range(20_000):
@@ -105,6 +121,7 @@ def test_random_arrivals_prefixes_cancellations_preemptions_and_evictions(seed):
     pages = rng.randint(2, 14)
     snapshots, spill = rng.choice([None, 0, 1, 5]), rng.choice([0, 2, 9, 60])
     machine = Machine(rng.randint(1, 4), pages, rng.choice([1, 3, 16]), snapshots, spill, lag=seed % 2)
+    machine.drafts = lambda: (rng.randint(0, 6) if seed % 3 else 0, rng.randint(0, 6))  # how many, and how many right
     everyone = []
     while len(everyone) < 30:
         if rng.random() < 0.2:
