@@ -13,7 +13,9 @@ from jinfer.engine.sequence import Sequence
 from jinfer.models.decoder import Params
 from jinfer.models.model import Model
 from jinfer.ops.tape import UNREAD
+from jinfer.placement.layout import Group, Layout
 from jinfer.placement.plan import Plan
+from jinfer.placement.site import Site
 from jinfer.speculation.costs import Costs, shares_of
 from jinfer.speculation.drafter import Drafter, Lengths, ModelDrafter, Offer
 from jinfer.speculation.lengths import choose_lengths
@@ -40,18 +42,19 @@ class Draft:
 
 
 class Drafting:
-    def __init__(self, model: Model, plan: Plan, runner: Runner, sampler: Sampler) -> None:
+    def __init__(self, model: Model, plan: Plan, sites: Mapping[Group, Site], runner: Runner, sampler: Sampler) -> None:
         self._sampler, self._options, self._rows = sampler, plan.drafts, plan.verifying_rows
         self.models: list[ModelDrafter] = []
-        for file, weights in zip(plan.drafters, model.drafters, strict=True):
+        for index, (file, weights) in enumerate(zip(plan.drafters, model.drafters, strict=True)):
             fixed = plan.drafts.spec_draft_n_max
             most = min(fixed or file.longest or max(_LONGEST, plan.drafts.spec_draft_n_min), file.longest or self._rows)
             lengths = Lengths(max(1, plan.drafts.spec_draft_n_min), most, fixed is not None)
+            group = plan.drafter_groups[index]
             if isinstance(weights, Params):
-                shapes = file.cache_shapes(plan.pages, plan.state_slots, plan.kv_types)
-                self.models.append(SmallModel(Runner(weights, shapes, model, plan), file, plan, lengths))
+                layout, shapes = Layout.on(group, file.config.layers), {group: plan.drafter_shapes(index)}
+                self.models.append(SmallModel(Runner(weights, layout, shapes, sites, plan, False), file, plan, lengths))
             else:
-                self.models.append(Reading(weights, file, model, plan, lengths, runner.batches))
+                self.models.append(Reading(weights, index, sites[group], runner.packer, plan, lengths, runner.buckets))
         self._drafters: list[Drafter] = [*[Lookup(plan.drafts, self._rows)] * plan.drafts.looks_up, *self.models]
         self._costs = Costs([shares_of(file, model) for file in plan.drafters])
 

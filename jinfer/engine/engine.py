@@ -8,7 +8,7 @@ import logging
 import queue
 import secrets
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import jax
 
@@ -24,7 +24,9 @@ from jinfer.errors import ContextError, JinferError, RequestError
 from jinfer.models.model import Model
 from jinfer.options.sampling import Sampling
 from jinfer.placement.cuda import give_back
+from jinfer.placement.layout import Group
 from jinfer.placement.plan import Plan
+from jinfer.placement.site import Site
 
 log = logging.getLogger(__name__)
 
@@ -32,13 +34,13 @@ log = logging.getLogger(__name__)
 class Engine:
     """Any thread may call it."""
 
-    def __init__(self, model: Model, plan: Plan) -> None:
-        self.model, self.plan = model, plan
+    def __init__(self, model: Model, plan: Plan, sites: Mapping[Group, Site]) -> None:
+        self.model, self.plan, self.sites = model, plan, sites
         self.context = plan.request_context
         self.max_queue: int | None = None  # a server sets it: with so many waiting, `submit` raises BusyError
         self._inbox, self._counters, self._spellings = Inbox(), Counters(), Spellings(model.tokenizer)
         with cached_compilation():
-            self._steps = Steps(model, plan, self._counters, self._inbox.remove)
+            self._steps = Steps(model, plan, sites, self._counters, self._inbox.remove)
         self._thread = threading.Thread(target=self._serve, name="jinfer-engine", daemon=True)
         self._thread.start()
 
@@ -122,8 +124,9 @@ class Engine:
         self._inbox.stop(reason)
         del self._steps
         gc.collect()  # the prefix tree has cycles, and it holds the pools
-        if not self.plan.device.is_host:
-            for array in jax.tree.leaves([self.model.params, self.model.drafters]):
-                array.delete()
+        cards = [device for site in self.sites.values() for device in site.devices if device.platform != "cpu"]
+        for array in jax.tree.leaves([self.model.params, self.model.drafters]) if cards else ():
+            array.delete()
+        for card in cards:
             with contextlib.suppress(JinferError):  # a device that has failed has nothing to give
-                give_back(jax.local_devices()[0])
+                give_back(card)

@@ -17,6 +17,7 @@ from jinfer.options.model import ModelOptions
 from jinfer.options.sampling import Sampling
 from jinfer.placement.cuda import allocate_on_demand
 from jinfer.placement.devices import default_device
+from jinfer.placement.loading import load_planned
 from jinfer.placement.plan import NO_DRAFTS, Plan, make_plan
 from jinfer.weights.header import Header, read_header
 
@@ -76,8 +77,8 @@ def start_engine(model_options: ModelOptions, options: EngineOptions, drafts: Dr
         log.warning(warning)
     log.info("drafters: %s", ", ".join(["n-grams"] * drafts.looks_up + [file.kind for file in plan.drafters]) or "none")
     with cached_compilation():  # a GPU rearranges the matrices
-        model = load_model(plan.header, model_options, plan.kv_types, plan.drafters)
-    engine = Engine(model, plan)
+        model, sites = load_planned(plan, model_options)
+    engine = Engine(model, plan, sites)
     if options.warmup:
         engine.warm_up()
     return engine

@@ -1,7 +1,7 @@
 """The sampler's programs, and its state on the device: one slot for each running sequence."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,11 +12,12 @@ from jinfer.engine.request import Logprob
 from jinfer.models.model import Model
 from jinfer.ops.batch import Array
 from jinfer.ops.sample import Slots, is_short, logprobs, sample, settings_of
-from jinfer.ops.storage import DeviceStorage
 from jinfer.ops.tape import Tape
 from jinfer.options.sampling import Sampling
 from jinfer.placement.plan import Plan
-from jinfer.speculation.verifier import Draw, Sample, guess, verify
+from jinfer.placement.site import Site
+from jinfer.placement.storage import DeviceStorage
+from jinfer.speculation.verifier import Draw, guess, verify
 
 Mask = np.ndarray | None
 
@@ -50,38 +51,39 @@ class Drawn:
 class Sampler:
     """A sequence's own settings choose its program, so its draws do not depend on the other rows."""
 
-    def __init__(self, model: Model, plan: Plan) -> None:
-        self._end_ids, self._lag, backend = list(model.tokenizer.end_ids), plan.lag, model.backend
+    def __init__(self, model: Model, plan: Plan, site: Site) -> None:
+        self._end_ids, self._lag, backend = list(model.tokenizer.end_ids), plan.lag, site.backend
         self._vocab_size, self._context, count = model.config.vocab_size, plan.context, plan.parallel
         rows = self._slot_for(Sampling(seed=0), [], np.zeros(0, int))
-        self._slots = DeviceStorage([jax.ShapeDtypeStruct((count, *row.shape), row.dtype) for row in rows], backend)
+        shapes = [jax.ShapeDtypeStruct((count, *row.shape), row.dtype) for row in rows]
+        self._slots, self._has_short = DeviceStorage(shapes, site, own=False), not backend.native
         self._wants: list[tuple[bool, int | None]] = [(False, None)] * count
-        words, others, end_ids = len(rows[2]), self._slots.arrays[:_TAPE], self._end_ids
-        self._no_masks = {width: jax.device_put(np.full((width, words), -1, np.int32)) for width in plan.decoding_rows}
+        self._no_masks = {width: site.put(np.full((width, len(rows[2])), -1, np.int32)) for width in plan.decoding_rows}
 
-        def sampling(logits: jax.Array, masks: Array, others: Any, short: bool) -> Sample:
-            return lambda draws, history: sample(
-                logits, draws, masks, Slots(others[0], others[1], others[2], history), backend, short
-            )
+        def compile(logic: Callable[..., Any], width: int, short: bool) -> Any:
+            def draw(logits: jax.Array, draws: Array, masks: Array, others: Any, tape: Tape) -> Any:
+                def sampling(draws: jax.Array, history: jax.Array) -> jax.Array:
+                    return sample(logits, draws, masks, Slots(others[0], others[1], others[2], history), backend, short)
 
-        @functools.partial(jax.jit, donate_argnames="tape", static_argnames="short")
-        def draw(logits: jax.Array, draws: Array, masks: Array, others: Any, tape: Tape, short: bool) -> Any:
-            return verify(sampling(logits, masks, others, short), draws, tape, end_ids)
+                return logic(sampling, draws, tape)
 
-        @functools.partial(jax.jit, donate_argnames="tape")
-        def draft(logits: jax.Array, draws: Array, masks: Array, others: Any, tape: Tape) -> Any:
-            return guess(sampling(logits, masks, others, not backend.native), draws, tape)
+            inputs = _table([], width), self._no_masks[width], shapes[:_TAPE], self.tape
+            return site.compile(draw, logits_of[width], *inputs, donate=(4,)).run
 
-        self._programs, self._alternatives = {}, {}
-        for width, masks in self._no_masks.items():
-            logits, draws = jax.ShapeDtypeStruct((width, self._vocab_size), np.float32), _table([], width)
-            for short in {False, not backend.native}:
-                self._programs[width, short] = draw.lower(logits, draws, masks, others, self.tape, short).compile()
-            alternatives = jax.jit(functools.partial(logprobs, backend=backend))
-            self._alternatives[width] = alternatives.lower(logits, draws[:, 0]).compile()
-            if plan.drafters and width == count:
-                self._draft = draft.lower(logits, draws, masks, others, self.tape).compile()
-        self._has_short = not backend.native
+        logits_of = {width: jax.ShapeDtypeStruct((width, self._vocab_size), np.float32) for width in self._no_masks}
+        verifier, alternatives = (
+            functools.partial(verify, end_ids=self._end_ids),
+            functools.partial(logprobs, backend=backend),
+        )
+        self._programs = {
+            (width, short): compile(verifier, width, short) for width in logits_of for short in {False, self._has_short}
+        }
+        self._alternatives = {
+            width: site.compile(alternatives, logits, np.zeros(width, np.int32)).run
+            for width, logits in logits_of.items()
+        }
+        if plan.drafters:
+            self._draft = compile(guess, count, self._has_short)
 
     @property
     def tape(self) -> Tape:

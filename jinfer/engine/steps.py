@@ -2,13 +2,13 @@
 
 With a lag of 0, each step is settled before the next is dispatched. With a lag of 1, the next is dispatched first, and
 takes its tokens and positions from the tape, so the device never waits for the host. Until then the host counts every
-draft as accepted.
+draft as accepted. Chunks of a prefill need no tokens, so enough of them are under way to keep every stage busy.
 """
 
 import itertools
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import jax
@@ -28,9 +28,11 @@ from jinfer.models.model import Model
 from jinfer.ops.batch import Chunk
 from jinfer.ops.pool import PAGE_TOKENS
 from jinfer.ops.sample import NONE_ALLOWED, NOT_FINITE
-from jinfer.ops.storage import Joined
 from jinfer.ops.tape import UNREAD, unread
+from jinfer.placement.layout import Group
 from jinfer.placement.plan import LOGIT_ROWS, Plan
+from jinfer.placement.site import Site
+from jinfer.placement.storage import Joined
 from jinfer.speculation.verifier import REJECTED, Draw
 
 
@@ -50,12 +52,21 @@ class Flight:
 class Steps:
     """Only the engine's thread may call it."""
 
-    def __init__(self, model: Model, plan: Plan, counters: Counters, on_exit: Callable[[Sequence], None]) -> None:
-        self._model, self._lag, self._counters = model, plan.lag, counters
-        self.runner, self._sampler = Runner(model.params, plan.cache_shapes(), model, plan), Sampler(model, plan)
-        self._drafting = Drafting(model, plan, self.runner, self._sampler)
-        pools = Joined([self.runner.pools, *(drafter.pools for drafter in self._drafting.models)])
-        states = Joined([self.runner.states, *(drafter.states for drafter in self._drafting.models)])
+    def __init__(
+        self,
+        model: Model,
+        plan: Plan,
+        sites: Mapping[Group, Site],
+        counters: Counters,
+        on_exit: Callable[[Sequence], None],
+    ) -> None:
+        self._model, self._lag, self._depth, self._counters = model, plan.lag, plan.pipeline_depth, counters
+        shapes = {group: plan.cache_shapes(group) for group in plan.layout.groups}
+        self.runner = Runner(model.params, plan.layout, shapes, sites, plan, verifies=True)
+        self._sampler = Sampler(model, plan, sites[plan.layout.head])
+        self._drafting = Drafting(model, plan, sites, self.runner, self._sampler)
+        pools = Joined(self.runner.pools + [part for drafter in self._drafting.models for part in drafter.pools])
+        states = Joined(self.runner.states + [part for drafter in self._drafting.models for part in drafter.states])
         spill, slots = Spill(plan.cache_ram_bytes), plan.parallel
         snapshots = Shelf(range(slots, plan.state_slots), states, spill) if plan.state_bytes else None
         cache = PrefixCache(PAGE_TOKENS, Shelf(range(plan.pages), pools, spill), snapshots)
@@ -72,7 +83,8 @@ class Steps:
             self._settle_until(0)
         if step := self.scheduler.next_step(unsettled=bool(self._flights)):
             self._flights.append(self._dispatch(step))
-        self._settle_until(self._lag if step else 0)
+        is_prefilling = not any(flight.drawn for flight in self._flights)
+        self._settle_until((self._depth if is_prefilling else self._lag) if step else 0)
 
     def _start(self, sequence: Sequence) -> None:
         spared = sequence.breakers.spared if sequence.breakers else np.zeros(0, int)
@@ -90,7 +102,7 @@ class Steps:
         chunks = [_chunk(work, drafts.get(work.sequence)) for work in step]
         step = [work._replace(end=work.start + len(chunk.tokens)) for work, chunk in zip(step, chunks, strict=True)]
         tape = self._sampler.tape if any(chunk.tokens[0] == UNREAD for chunk in chunks) else None
-        batch, trace = self.runner.forward(chunks, tape, is_decoding)
+        run = self.runner.forward(chunks, tape, is_decoding)
         ends = itertools.accumulate(len(chunk.tokens) for chunk in chunks)
         drawing = {
             sequence: range(row - (end + 1 - sequence.length), row)
@@ -100,17 +112,17 @@ class Steps:
         waits = any(sequence.is_steered and sequence.unread for sequence in drawing)
         self.scheduler.complete(step)
 
-        flight = Flight(step, began, is_decoding, drafts, trace.hidden, drawing)
+        flight = Flight(step, began, is_decoding, drafts, run.hidden, drawing)
         if drawing:
-            logits = self.runner.logits(trace.hidden, [row for rows in drawing.values() for row in rows])
+            logits = self.runner.logits(run.hidden, [row for rows in drawing.values() for row in rows])
             if waits:
                 self._settle_until(0)
             draws, masks = zip(*(row for each in drawing for row in self._draws(each, drafts.get(each))), strict=True)
             flight.drawn = self._sampler.draw(logits, draws, masks)
         if drafts:
-            self.runner.commit(batch, trace, self._sampler.tape)
+            self.runner.commit(run, self._sampler.tape)
         for drafter in self._drafting.models:
-            drafter.follow(batch, trace, self._sampler.tape)
+            drafter.follow(run, self._sampler.tape)
         self.scheduler.publish(step)
         return flight
 

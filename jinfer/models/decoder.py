@@ -70,14 +70,34 @@ def cache_shapes(config: Config, pages: int, slots: int, types: tuple[str, str])
     return cache
 
 
-def trunk(params: Params, cache: Cache, batch: Batch, taps: Sequence[int] = ()) -> tuple[Trace, Cache]:
-    """Everything before the head. The cache comes back with the batch in it."""
-    xs, rotation = [embed(params.embedding, batch.tokens, batch.rows)], rotation_of(params.rope, batch)
+def cut(params: Params, blocks: range) -> Params:
+    """Only these blocks, with None for what is left out. Block -1 is the embedding, and layer i has 2i and 2i + 1."""
+
+    def kept(block: int, part: Any) -> Any:
+        return part if block in blocks else None
+
+    layers = range(max(0, blocks.start) // 2, (blocks.stop + 1) // 2)
+    return params.replace(
+        embedding=kept(-1, params.embedding),
+        layers=tuple(
+            Layer(kept(2 * i, params.layers[i].mixer), kept(2 * i + 1, params.layers[i].feed_forward)) for i in layers
+        ),
+        head=None,
+    )
+
+
+def trunk(
+    params: Params, cache: Cache, batch: Batch, taps: Sequence[int] = (), x: jax.Array | None = None
+) -> tuple[Trace, Cache]:
+    """Everything before the head, or a `cut` of it that goes on from x [T, D]. The cache gains the batch."""
+    xs = [embed(params.embedding, batch.tokens, batch.rows) if x is None else x]
     cache, saved = Cache(dict(cache.pools), dict(cache.states)), {}
+    rotation = rotation_of(params.rope, batch) if cache.pools else None
     for index, layer in enumerate(params.layers):
-        memory: dict[int, Any] = cache.pools if index in cache.pools else cache.states
-        x, memory[index], saved[index] = _layer(layer, xs[-1], memory[index], batch, rotation)
-        xs.append(x)
+        x, memory = xs[-1], cache.pools if index in cache.pools else cache.states
+        if index in memory:
+            x, memory[index], *saved[index] = _call(layer.mixer, x, memory[index], batch, rotation)
+        xs.append(x if layer.feed_forward is None else _call(layer.feed_forward, x, batch.rows))
     return Trace(xs[-1], {tap: xs[tap] for tap in taps}, {index: saved[index] for index in cache.states}), cache
 
 
@@ -93,7 +113,6 @@ def commit(rules: dict[int, DeltaRule], saved: Any, states: dict[int, States], b
 _advance = jax.jit(advance)
 
 
-@jax.jit  # so that layers of one shape are traced once
-def _layer(layer: Layer, x: jax.Array, memory: Any, batch: Batch, rotation: Rotation) -> tuple[jax.Array, Any, Any]:
-    x, memory, *saved = layer.mixer(x, memory, batch, rotation)
-    return layer.feed_forward(x, batch.rows), memory, saved
+@jax.jit  # so that blocks of one shape are traced once
+def _call(block: Callable[..., Any], *arguments: Any) -> Any:
+    return block(*arguments)

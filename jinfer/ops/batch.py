@@ -37,11 +37,6 @@ class Batch(struct.PyTreeNode):
     pages: Array  # int32 [S, P]: each span's page table
     rows: Rows
 
-    @property
-    def bucket(self) -> tuple[int, Backend, bool]:
-        """Batches of one bucket can run one compiled program."""
-        return len(self.tokens), self.rows.backend, self.rows.decoding is None
-
     def places(self) -> jax.Array:
         """int32 [T, 2]: each row's span and position, which is -1 for padding."""
         first, count, start, _ = jnp.asarray(self.spans).T

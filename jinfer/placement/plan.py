@@ -19,6 +19,7 @@ from jinfer.options.declare import MAX_CONTEXT
 from jinfer.options.drafts import DraftOptions
 from jinfer.options.engine import EngineOptions
 from jinfer.placement.devices import Device
+from jinfer.placement.layout import Group, Layout
 from jinfer.weights.header import Header, Tensor
 
 MIB = 1 << 20
@@ -110,8 +111,26 @@ class Plan:
             )
         return found
 
-    def cache_shapes(self) -> Cache:
+    @property
+    def layout(self) -> Layout:
+        return Layout.on((self.device,), self.config.layers)
+
+    @property
+    def drafter_groups(self) -> tuple[Group, ...]:
+        return ((self.device,),) * len(self.drafters)
+
+    @property
+    def pipeline_depth(self) -> int:
+        """Steps of a prefill that are dispatched before the one ahead of them is read."""
+        return self.lag
+
+    def cache_shapes(self, group: Group) -> Cache:
+        """Of the model's layers that lie on this group, for one of its devices."""
         return cache_shapes(self.config, self.pages, self.state_slots, self.kv_types)
+
+    def drafter_shapes(self, index: int) -> Cache:
+        """For one device of the drafter's group."""
+        return self.drafters[index].cache_shapes(self.pages, self.state_slots, self.kv_types)
 
 
 def make_plan(

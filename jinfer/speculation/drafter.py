@@ -7,10 +7,10 @@ from typing import NamedTuple, Protocol
 import jax
 
 from jinfer.cache.prefix import Lease
-from jinfer.models.decoder import Trace
-from jinfer.ops.batch import Batch
-from jinfer.ops.storage import DeviceStorage
 from jinfer.ops.tape import Tape
+from jinfer.placement.batches import Batches
+from jinfer.placement.site import Site
+from jinfer.placement.storage import DeviceStorage
 from jinfer.speculation.odds import Odds
 
 _HOPE = 0.75  # that a model's draft is right, until its record says otherwise
@@ -24,6 +24,15 @@ class Text(Protocol):
     slot: int
     lease: Lease
     computed: int
+
+
+class Pass(NamedTuple):
+    """What a step's run through a model leaves."""
+
+    batches: Batches
+    hidden: jax.Array  # [T, D], beside the head
+    taps: dict[int, tuple[jax.Array, Site]]  # as in `Trace`, and where each lies
+    saved: dict[int, list[jax.Array]]
 
 
 class Offer(NamedTuple):
@@ -58,8 +67,8 @@ class Lengths(NamedTuple):
 class ModelDrafter(Drafter):
     """It gives logits, from which the request's own sampler draws. Its memory lies in the target's pages and slots."""
 
-    pools: DeviceStorage
-    states: DeviceStorage
+    pools: list[DeviceStorage]
+    states: list[DeviceStorage]
 
     def __init__(self, slots: int, lengths: Lengths) -> None:
         self._lengths = lengths
@@ -86,8 +95,8 @@ class ModelDrafter(Drafter):
     def logits(self, texts: Sequence[Text], depth: int, tape: Tape) -> jax.Array:
         """[slots, vocabulary], for those of `begin`'s texts that go on. Their `depth` drafts so far are on the tape."""
 
-    def follow(self, batch: Batch, trace: Trace, tape: Tape) -> None:
-        """The target has run this batch, and the verifier has moved the tape's cursors."""
+    def follow(self, run: Pass, tape: Tape) -> None:
+        """The target has made this pass, and the verifier has moved the tape's cursors."""
 
     def catch_up(self, text: Text, length: int) -> None:
         """The text's first `length` tokens are about to be cached, so its memory of them must be whole."""

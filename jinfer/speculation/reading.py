@@ -1,86 +1,90 @@
 """Drafts with weights that read the target's hidden states: MTP and DFlash. Nothing here waits for the device."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from jinfer.models.decoder import Cache, Trace
-from jinfer.models.drafters import DraftFile
-from jinfer.models.model import Model
+from jinfer.models.decoder import Cache
 from jinfer.models.reader import Reader
-from jinfer.ops.batch import Array, Batch, Chunk, pack
-from jinfer.ops.storage import DeviceStorage
-from jinfer.ops.tape import Tape, feed, kept, unread
+from jinfer.ops.batch import Batch
+from jinfer.ops.tape import Tape, kept, unread
+from jinfer.placement.batches import Batches, Bucket, Packer
 from jinfer.placement.plan import Plan
-from jinfer.speculation.drafter import Lengths, ModelDrafter, Text
+from jinfer.placement.site import Site
+from jinfer.placement.storage import DeviceStorage
+from jinfer.speculation.drafter import Lengths, ModelDrafter, Pass, Text
 
 
 def follow(reader: Reader, cache: Cache, taps: Sequence[jax.Array], batch: Batch, cursors: jax.Array) -> Cache:
     return reader.follow(cache, taps, kept(batch, cursors))
 
 
-def begin(reader: Reader, cache: Cache, batch: Batch, tape: Tape) -> tuple[Any, Cache]:
-    return reader.begin(cache, feed(batch, tape))
+def begin(reader: Reader, cache: Cache, batch: Batch) -> tuple[Any, Cache]:
+    return reader.begin(cache, batch)
 
 
-def guess(reader: Reader, cache: Cache, thought: Any, batch: Batch, depth: Array, tape: Tape) -> tuple[Any, ...]:
-    return reader.guess(cache, thought, feed(batch, tape), jax.numpy.asarray(depth))
+def guess(reader: Reader, cache: Cache, thought: Any, batch: Batch, depth: jax.Array) -> tuple[Any, ...]:
+    return reader.guess(cache, thought, batch, depth)
 
 
 class Reading(ModelDrafter):
     needs_tokens = False
 
     def __init__(
-        self, reader: Reader, file: DraftFile, model: Model, plan: Plan, lengths: Lengths, batches: Sequence[Batch]
+        self,
+        reader: Reader,
+        index: int,
+        site: Site,
+        packer: Packer,
+        plan: Plan,
+        lengths: Lengths,
+        buckets: list[Bucket],
     ) -> None:
-        """`batches` has one of each shape that the target runs."""
+        """It is the plan's drafter number `index`, and follows a target that runs these `buckets`."""
         super().__init__(plan.parallel, lengths)
-        self._reader, self._taps, self._thought = reader, file.taps, None
-        self._pack = functools.partial(pack, span_count=plan.parallel, table_width=plan.pages, backend=model.backend)
-        self._rows, self._slots = min(plan.verifying_rows, plan.parallel * (1 + lengths.most)), plan.parallel
-        shapes = file.cache_shapes(plan.pages, plan.state_slots, plan.kv_types)
-        self.pools, self.states = (
-            DeviceStorage(shapes.pools, model.backend),
-            DeviceStorage(shapes.states, model.backend),
-        )
+        self._reader, self._site, self._packer, self._taps = reader, site, packer, plan.drafters[index].taps
+        shapes, self._thought = plan.drafter_shapes(index), None
+        self.pools, self.states = [DeviceStorage(shapes.pools, site)], [DeviceStorage(shapes.states, site)]
+        cursors, self._follows = Tape.shapes(plan.parallel, plan.context).cursors, {}
+        for bucket in buckets:
+            taps = [jax.ShapeDtypeStruct((bucket.size, plan.config.width), np.float32)] * len(self._taps)
+            inputs = reader, self._cache, taps, packer.pack([], bucket, site), cursors
+            self._follows[bucket] = site.compile(follow, *inputs, donate=(1,), own=True).run
 
-        def compile(function: Any, *arguments: Any, donated: tuple[int, ...] = (1,)) -> Any:
-            return jax.jit(function, donate_argnums=donated).lower(reader, shapes, *arguments).compile()
-
-        tape, self._follows = Tape.shapes(plan.parallel, plan.context), {}
-        for batch in batches:
-            taps = [jax.ShapeDtypeStruct((len(batch.tokens), model.config.width), np.float32)] * len(file.taps)
-            self._follows[batch.bucket] = compile(follow, taps, batch, tape.cursors)
-        self._begin = compile(begin, self._batch([], self._rows), tape)
-        thought = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), self._begin.out_info[0])
-        self._guess = compile(guess, thought, self._batch([], self._slots), np.int32(0), tape, donated=(1, 2))
+        self._block = Bucket(min(plan.verifying_rows, plan.parallel * (1 + lengths.most)), True)
+        self._rows = Bucket(plan.parallel, True)
+        block, rows = (packer.pack([], bucket, site) for bucket in (self._block, self._rows))
+        self._begin = site.compile(begin, reader, self._cache, block, donate=(1,), own=True)
+        inputs = reader, self._cache, self._begin.results[0], rows, np.int32(0)
+        self._guess = site.compile(guess, *inputs, donate=(1, 2), own=(False, True, True))
+        for bucket in (self._block, self._rows):
+            packer.allow_unread(bucket)
 
     def begin(self, texts: Sequence[Text], lengths: Sequence[int], tape: Tape) -> None:
         chunks = [unread(1 + n, 0, text.lease.places, text.slot) for text, n in zip(texts, lengths, strict=True)]
-        self._thought, self._cache = self._begin(self._reader, self._cache, self._batch(chunks, self._rows), tape)
+        batch = Batches(self._packer, chunks, self._block, tape).on(self._site)
+        self._thought, self._cache = self._begin.run(self._reader, self._cache, batch)
 
     def logits(self, texts: Sequence[Text], depth: int, tape: Tape) -> jax.Array:
-        batch = self._batch([unread(1, depth, text.lease.places, text.slot) for text in texts], self._slots)
+        chunks = [unread(1, depth, text.lease.places, text.slot) for text in texts]
+        batch = Batches(self._packer, chunks, self._rows, tape).on(self._site)
         logits: jax.Array
-        logits, self._thought, self._cache = self._guess(
-            self._reader, self._cache, self._thought, batch, np.int32(depth), tape
+        logits, self._thought, self._cache = self._guess.run(
+            self._reader, self._cache, self._thought, batch, np.int32(depth)
         )
-        return logits
+        return self._packer.home.take(logits, self._site)
 
-    def follow(self, batch: Batch, trace: Trace, tape: Tape) -> None:
-        taps = [trace.taps[tap] for tap in self._taps]
-        self._cache = self._follows[batch.bucket](self._reader, self._cache, taps, batch, tape.cursors)
-
-    def _batch(self, chunks: Sequence[Chunk], size: int) -> Batch:
-        return self._pack(chunks, size, prefill=False)
+    def follow(self, run: Pass, tape: Tape) -> None:
+        taps, batch = [self._site.take(*run.taps[tap]) for tap in self._taps], run.batches.on(self._site)
+        cursors = self._site.take(tape.cursors, self._packer.home)
+        self._cache = self._follows[run.batches.bucket](self._reader, self._cache, taps, batch, cursors)
 
     @property
     def _cache(self) -> Cache:
-        return Cache(self.pools.tree, self.states.tree)
+        return Cache(self.pools[0].tree, self.states[0].tree)
 
     @_cache.setter
     def _cache(self, cache: Cache) -> None:
-        self.pools.tree, self.states.tree = cache.pools, cache.states
+        self.pools[0].tree, self.states[0].tree = cache.pools, cache.states

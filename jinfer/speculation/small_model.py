@@ -10,22 +10,21 @@ from typing import Protocol
 
 import jax
 
-from jinfer.models.decoder import Trace
 from jinfer.models.drafters import DraftFile
-from jinfer.ops.batch import Batch, Chunk
-from jinfer.ops.storage import DeviceStorage
+from jinfer.ops.batch import Chunk
 from jinfer.ops.tape import Tape, unread
 from jinfer.placement.plan import Plan
-from jinfer.speculation.drafter import Lengths, ModelDrafter, Text
+from jinfer.placement.storage import DeviceStorage
+from jinfer.speculation.drafter import Lengths, ModelDrafter, Pass, Text
 
 
 class Programs(Protocol):
     """The engine's runner."""
 
-    pools: DeviceStorage
-    states: DeviceStorage
+    pools: list[DeviceStorage]
+    states: list[DeviceStorage]
 
-    def forward(self, chunks: Sequence[Chunk], tape: Tape | None, decoding: bool) -> tuple[Batch, Trace]: ...
+    def forward(self, chunks: Sequence[Chunk], tape: Tape | None, decoding: bool) -> Pass: ...
 
     def logits(self, hidden: jax.Array, rows: Sequence[int]) -> jax.Array: ...
 
@@ -51,14 +50,12 @@ class SmallModel(ModelDrafter):
 
     def logits(self, texts: Sequence[Text], depth: int, tape: Tape) -> jax.Array:
         if depth:  # recurrent state stays at the anchor, so with it each pass takes all the drafts again
-            count = depth if self.states.arrays else 1
+            count = depth if self.states[0].arrays else 1
             chunks = [unread(count, depth + 1 - count, text.lease.places, text.slot, True) for text in texts]
         else:
             chunks = [self._take(text, len(text.tokens)) for text in texts]
-        _, trace = self._runner.forward(chunks, tape if depth else None, True)
-        return self._runner.logits(
-            trace.hidden, [end - 1 for end in itertools.accumulate(len(c.tokens) for c in chunks)]
-        )
+        run = self._runner.forward(chunks, tape if depth else None, True)
+        return self._runner.logits(run.hidden, [end - 1 for end in itertools.accumulate(len(c.tokens) for c in chunks)])
 
     def _take(self, text: Text, end: int) -> Chunk:
         start, self._computed[text.slot] = self._computed[text.slot], end

@@ -7,11 +7,11 @@ from jinfer.engine.engine import Engine
 from jinfer.engine.loading import plan_for
 from jinfer.engine.request import Progress, Request
 from jinfer.errors import JinferError
-from jinfer.models.model import load_model
 from jinfer.options.drafts import DraftOptions
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
 from jinfer.options.sampling import Sampling
+from jinfer.placement.loading import load_planned
 
 
 class Job:
@@ -61,7 +61,8 @@ def engine_for(tiny_file):
         path = tiny_file(model, "q8_0") if isinstance(model, str) else model
         settings, drafts = ModelOptions(model=str(path), threads=1), DraftOptions(spec_type=()).take(options)
         plan = dataclasses.replace(plan_for(settings, EngineOptions(**options), drafts), lag=lag)
-        engines.append(Engine(load_model(plan.header, settings, drafts=plan.drafters), plan))
+        model, sites = load_planned(plan, settings)
+        engines.append(Engine(model, plan, sites))
         return engines[-1]
 
     yield start

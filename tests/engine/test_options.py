@@ -18,6 +18,7 @@ from jinfer.errors import ContextError
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
 from jinfer.options.sampling import Sampling
+from jinfer.placement.batches import Packer
 from jinfer.placement.devices import Device
 from jinfer.weights.header import read_header
 from tests.edit import edited
@@ -87,14 +88,14 @@ def test_dry_in_the_engine_is_that_of_numpy(llm, breakers):
 
 
 def test_shares_of_the_pool_steps_and_threads(tiny_file, monkeypatch):
-    batches, pack = set(), Runner._pack
+    batches, pack = set(), Packer.pack
 
     def spy(self, chunks, *arguments):
         batch = pack(self, chunks, *arguments)
         batches.add((int(batch.rows.count), batch.rows.backend.threads) if chunks else None)
         return batch
 
-    monkeypatch.setattr(Runner, "_pack", spy)
+    monkeypatch.setattr(Packer, "pack", spy)
     options = {"kv_unified": False, "batch_size": 10, "threads": 1, "threads_batch": 2, "warmup": False}
     with jinfer.LLM(tiny_file("llama"), ctx_size=100, parallel=2, **options) as llm:
         assert batches == {None}

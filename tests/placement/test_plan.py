@@ -90,10 +90,10 @@ def test_the_engine_allocates_what_the_command_prints(tiny_file, capsys):
     printed = json.loads(capsys.readouterr().out)["bytes"]
     with jinfer.LLM(tiny_file("qwen35moe"), ctx_size=999, cache_type_k="q8_0") as llm:
         runner = llm._engine._steps.runner
-        assert sum(array.nbytes for array in runner.pools.arrays) == printed["keys and values"]
-        states = sum(array.nbytes for array in runner.states.arrays)
+        assert sum(array.nbytes for array in runner.pools[0].arrays) == printed["keys and values"]
+        states = sum(array.nbytes for array in runner.states[0].arrays)
         assert states + llm.plan.state_bytes == printed["recurrent state"] + printed["snapshots"]
-        assert runner._trunks[runner.batches[-1].bucket, False].memory_analysis().temp_size_in_bytes < printed["working memory"]
+        assert runner.stages[0]._programs[512, False].memory_analysis().temp_size_in_bytes < printed["working memory"]
         weights = sum(leaf.nbytes for leaf in jax.tree.leaves(llm._engine.model.params))
         assert weights == pytest.approx(printed["weights"], rel=0.01)
 

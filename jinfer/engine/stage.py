@@ -1,0 +1,96 @@
+"""A stage is a run of blocks on one site, compiled as one program for each bucket."""
+
+import itertools
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+
+from jinfer.models.decoder import Cache, Params, Trace, cut, trunk
+from jinfer.ops.batch import Batch
+from jinfer.placement.batches import Bucket
+from jinfer.placement.layout import Group, Layout
+from jinfer.placement.site import Site
+from jinfer.placement.storage import DeviceStorage
+
+Arrays = list[jax.Array]
+
+
+class Memory(NamedTuple):
+    """Of one site's layers."""
+
+    pools: DeviceStorage
+    states: DeviceStorage
+
+
+@dataclass(frozen=True)
+class _Function:
+    """Stages of equal shape have equal functions, and so share their programs.
+
+    The large trees cross into a program as flat lists: walking them at each step costs a small model 5%.
+    """
+
+    params: Any  # the structures of the three lists
+    pools: Any
+    states: Any
+    taps: tuple[int, ...]
+    saves: bool
+    __name__ = "stage"
+
+    def __call__(self, weights: Arrays, pools: Arrays, states: Arrays, batch: Batch, x: Any) -> tuple[Any, ...]:
+        cache = Cache(jax.tree.unflatten(self.pools, pools), jax.tree.unflatten(self.states, states))
+        trace, cache = trunk(jax.tree.unflatten(self.params, weights), cache, batch, self.taps, x)
+        saved = list(trace.saved.values()) if self.saves else []
+        return (
+            trace.hidden,
+            list(trace.taps.values()),
+            saved,
+            jax.tree.leaves(cache.pools),
+            jax.tree.leaves(cache.states),
+        )
+
+
+class Stage:
+    """`blocks` counts as `decoder.cut` does."""
+
+    def __init__(self, params: Params, blocks: range, site: Site, memory: Memory, taps: Collection[int]) -> None:
+        self.site, self._memory, first = site, memory, max(0, blocks.start) // 2
+        self._weights, params_tree = jax.tree.flatten(cut(params, blocks).replace(rope=site.put(params.rope)))
+        self._taps = sorted(tap for tap in taps if 2 * tap - 1 in blocks)
+        mixers = [block // 2 for block in blocks if block % 2 == 0]
+        (self._pools, pools), (self._states, states) = (_part(storage.tree, mixers, first) for storage in memory)
+        self._layers = [layer for layer in mixers if layer in memory.states.tree]
+        self._structure = params_tree, pools, states, tuple(tap - first for tap in self._taps)
+        self._programs: dict[Bucket, Any] = {}
+
+    def compile(self, bucket: Bucket, batch: Batch, x: Any, saves: bool) -> Trace:
+        """Gives the shapes of what a run leaves."""
+        function, own = _Function(*self._structure, saves), (False, False, True, True, True)
+        program = self.site.compile(function, *self._arguments(), batch, x, donate=(1, 2), own=own)
+        self._programs[bucket] = program.run
+        return self._trace(*program.results[:3])
+
+    def run(self, bucket: Bucket, batch: Batch, x: jax.Array | None) -> Trace:
+        pools, states = self._memory.pools.arrays, self._memory.states.arrays
+        *left, pools[self._pools], states[self._states] = self._programs[bucket](*self._arguments(), batch, x)
+        return self._trace(*left)
+
+    def _arguments(self) -> tuple[Arrays, Arrays, Arrays]:
+        return self._weights, self._memory.pools.arrays[self._pools], self._memory.states.arrays[self._states]
+
+    def _trace(self, hidden: jax.Array, taps: Arrays, saved: list[Arrays]) -> Trace:
+        return Trace(hidden, dict(zip(self._taps, taps, strict=True)), dict(zip(self._layers, saved, strict=False)))
+
+
+def runs_of(layout: Layout) -> Iterator[tuple[Group, range]]:
+    start = -1
+    for group, blocks in itertools.groupby([layout.embedding, *layout.blocks]):
+        yield group, range(start, start := start + len(list(blocks)))
+
+
+def _part(tree: Mapping[int, Any], layers: list[int], first: int) -> tuple[slice, Any]:
+    """Where some neighbouring layers lie among a tree's leaves, and their structure, with `first` as layer 0."""
+    start = len(jax.tree.leaves([arrays for layer, arrays in tree.items() if layer < first + (first not in layers)]))
+    leaves, structure = jax.tree.flatten({layer - first: tree[layer] for layer in layers if layer in tree})
+    return slice(start, start + len(leaves)), structure

@@ -1,0 +1,3 @@
+"""What the devices of a tensor split exchange. XLA does the work."""
+
+AXIS = "devices"

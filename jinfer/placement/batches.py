@@ -1,0 +1,60 @@
+"""A step's batch, in the form that each site takes it."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jinfer.ops.batch import Batch, Chunk, pack
+from jinfer.ops.tape import Tape, feed
+from jinfer.placement.plan import Plan
+from jinfer.placement.site import Site
+
+
+class Bucket(NamedTuple):
+    """Programs are compiled once for each."""
+
+    size: int
+    decoding: bool
+
+
+class Packer:
+    """`home` has the tape."""
+
+    def __init__(self, plan: Plan, home: Site) -> None:
+        self._plan, self.home = plan, home
+        self._feeds: dict[int, Any] = {}
+
+    def pack(self, chunks: Sequence[Chunk], bucket: Bucket, site: Site) -> Batch:
+        backend = site.backend if bucket.decoding else site.prefill_backend
+        return pack(chunks, bucket.size, self._plan.parallel, self._plan.pages, backend, not bucket.decoding)
+
+    def allow_unread(self, bucket: Bucket) -> None:
+        tape = Tape.shapes(self._plan.parallel, self._plan.context)
+        self._feeds[bucket.size] = self.home.compile(_feed, _fed_part(self.pack([], bucket, self.home)), tape).run
+
+    def feed(self, batch: Batch, tape: Tape) -> Any:
+        return self._feeds[len(batch.tokens)](_fed_part(batch), tape)
+
+
+class Batches:
+    """The `tape` fills in unread chunks."""
+
+    def __init__(self, packer: Packer, chunks: Sequence[Chunk], bucket: Bucket, tape: Tape | None) -> None:
+        self._packer, self._chunks, self.bucket = packer, chunks, bucket
+        self._made: dict[Site, Batch] = {}
+        self._fed = tape and packer.feed(packer.pack(chunks, bucket, packer.home), tape)
+
+    def on(self, site: Site, upload: bool = False) -> Batch:
+        """It is worth the `upload` where many programs will read it."""
+        if site not in self._made:
+            batch = self._packer.pack(self._chunks, self.bucket, site)
+            batch = batch.replace(**site.take(self._fed, self._packer.home)) if self._fed else batch
+            self._made[site] = site.put(batch) if upload else batch
+        return self._made[site]
+
+
+def _fed_part(batch: Batch) -> dict[str, Any]:
+    return {"tokens": batch.tokens, "coordinates": batch.coordinates, "spans": batch.spans}
+
+
+def _feed(part: dict[str, Any], tape: Tape) -> dict[str, Any]:
+    return _fed_part(feed(Batch(**part, pages=None, rows=None), tape))  # type: ignore[arg-type]

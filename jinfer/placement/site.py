@@ -1,0 +1,82 @@
+"""A group of devices at work. Every program is compiled through its site, and every array arrives through it.
+
+An array is either whole, the same on each device of the group, or own: each device has a part, and the parts are joined
+along the first axis. A function is written for one device, and sees only its part.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import jax
+
+from jinfer.ops.backend import Backend
+from jinfer.ops.collectives import AXIS
+
+Tree = TypeVar("Tree")
+
+
+@dataclass(frozen=True)
+class Program:
+    run: Any  # compiled
+    results: Any  # their shapes
+
+
+class Site:
+    def __init__(self, devices: Sequence[Any], backend: Backend, prefill_backend: Backend, skips_padding: bool) -> None:
+        self.devices, self.backend, self.prefill_backend = devices, backend, prefill_backend
+        self.skips_padding = skips_padding  # XLA, unlike the kernels, computes every row of its bucket
+        self.whole: Any = jax.sharding.SingleDeviceSharding(devices[0])
+        self.own: Any = self.whole
+        if len(devices) > 1:
+            mesh = jax.sharding.Mesh(devices, (AXIS,))
+            self.whole, self.own = jax.NamedSharding(mesh, jax.P()), jax.NamedSharding(mesh, jax.P(AXIS))
+        self.programs: dict[Any, Program] = {}
+
+    def compile(
+        self, function: Callable[..., Any], *arguments: Any, donate: tuple[int, ...] = (), own: Any = False
+    ) -> Program:
+        """`arguments` are arrays or shapes. `own` says which results are, as a prefix of their tree.
+
+        The same function on the same shapes gives the same program.
+        """
+        leaves, tree = jax.tree.flatten(arguments)
+        shapes = tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=self._sharding(leaf)) for leaf in leaves)
+        if (key := (function, tree, shapes)) not in self.programs:
+            arguments, shardings = jax.tree.unflatten(tree, shapes), jax.tree.map(self._either, own)
+            if len(self.devices) > 1:
+                function = jax.shard_map(
+                    function,
+                    mesh=self.own.mesh,
+                    in_specs=jax.tree.map(lambda shape: shape.sharding.spec, arguments),
+                    out_specs=jax.tree.map(lambda sharding: sharding.spec, shardings),
+                    check_vma=False,
+                )
+            with jax.default_device(self.devices[0]):  # which is where Mosaic looks for the architecture
+                jitted = jax.jit(function, donate_argnums=donate, out_shardings=shardings)
+                compiled = jitted.lower(*arguments).compile()
+            results = jax.tree.map(
+                lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), compiled.out_info
+            )
+            self.programs[key] = Program(compiled, results)
+        return self.programs[key]
+
+    def take(self, tree: Tree, source: "Site") -> Tree:
+        """Brings whole arrays from another site, without waiting for them."""
+        return tree if source is self else self.put(tree)
+
+    def put(self, tree: Tree) -> Tree:
+        """A program also takes NumPy's arrays, so this is only for those that several programs will read."""
+        moved: Tree = jax.device_put(tree, self.whole)
+        return moved
+
+    def save(self, tree: Any) -> Any:
+        """A copy in host memory, which a program takes in place of the arrays."""
+        return jax.device_get(tree)
+
+    def _sharding(self, leaf: Any) -> Any:
+        sharding = getattr(leaf, "sharding", None)
+        return self._either(isinstance(sharding, jax.NamedSharding) and AXIS in sharding.spec)
+
+    def _either(self, is_own: bool) -> Any:
+        return self.own if is_own else self.whole
