@@ -30,12 +30,13 @@ def smollm_q4_k_m(size: str) -> Path:
     return path
 
 
-def synthetic(shape: str, mix: str, layers: int | None = None) -> Path:
+def synthetic(shape: str, mix: str, layers: int | None = None, mtp: bool = False) -> Path:
     """Real shapes and types, with random weights."""
-    path = cache_folder() / "benchmarks" / f"synthetic-{shape}{f'-{layers}L' if layers else ''}-{mix}.gguf"
+    name = f"synthetic-{shape}{f'-{layers}L' if layers else ''}{'-MTP' if mtp else ''}-{mix}.gguf"
+    path = cache_folder() / "benchmarks" / name
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        write(path, shape, mix, layers)
+        write(path, shape, mix, layers, mtp=mtp)
     return path
 
 
@@ -51,7 +52,10 @@ MODELS: dict[str, Callable[[], Path]] = {
         for mix in ("Q4", "Q6", "IQ3")
     },
 }
-_ON_REQUEST = {"synthetic-27B-8L-Q8_0": partial(synthetic, "27B", "Q8_0", 8)}
+_ON_REQUEST = {
+    "synthetic-0.8B-MTP-Q8_0": partial(synthetic, "0.8B", "Q8_0", mtp=True),
+    "synthetic-27B-8L-Q8_0": partial(synthetic, "27B", "Q8_0", 8),
+}
 
 
 def model_path(name: str) -> Path:

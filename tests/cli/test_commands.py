@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from jinfer.cli import plan
 from tests import tiny
 
 pytestmark = pytest.mark.slow
@@ -65,7 +66,7 @@ def test_convert_then_bench(jinfer_command, tmp_path):
 def test_a_failure_is_one_line(jinfer_command, tiny_file, arguments, status, message):
     actual, out, err = jinfer_command(*(tiny_file("llama") if word == "MODEL" else word for word in arguments.split()))
     *before, last = err.splitlines()
-    assert (actual, out) == (status, "") and all("kernels" in line for line in before)
+    assert (actual, out) == (status, "") and all("kernels" in line or line.startswith("drafters: ") for line in before)
     assert last.startswith("jinfer: error: ") and message in last
 
 
@@ -76,4 +77,15 @@ def test_a_signal_ends_a_reply_in_one_line(program, tiny_file, number, message):
         process.stdout.read(1)
         process.send_signal(number)
         _, err = process.communicate(timeout=60)
-    assert process.returncode == 128 + number and err.decode().splitlines()[1:] == [f"jinfer: {message}"]
+    assert process.returncode == 128 + number and err.decode().splitlines()[2:] == [f"jinfer: {message}"]
+
+
+def test_chat_counts_drafts_and_plan_counts_the_drafter(jinfer_command, tiny_file, llm, capsys):
+    model = tiny_file("qwen3", "q8_0")
+    flags = "-m", model, "-md", model, "--spec-type", "draft-simple", "--spec-draft-n-max", 10, "-c", 512, "-t", 1
+    status, out, err = jinfer_command("chat", *flags, "-sys", "S", "-p", "one", *GREEDY)
+    assert (status, out) == (0, reply(llm, "S", "one") + "\n") and "10 of 10 drafted tokens accepted" in err
+    for given in flags, (*flags, "--spec-draft-n-max", 0):
+        plan.run([*map(str, given), "--json"])
+    drafting, plain = (sum(json.loads(line)["bytes"].values()) for line in capsys.readouterr().out.splitlines())
+    assert drafting > plain + model.stat().st_size / 2

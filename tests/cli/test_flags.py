@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from jinfer.cli import chat
+from jinfer.cli import bench, chat
 from jinfer.cli.flags import Parser
 from jinfer.errors import RequestError
 
@@ -75,3 +75,13 @@ def test_the_reference_page_is_current():
     root = Path(__file__).parents[2]
     page = subprocess.check_output([sys.executable, root / "scripts/make_options_page.py"], text=True)
     assert page == (root / "docs/options.md").read_text()
+
+
+@pytest.mark.parametrize(("flags", "types"), [("", "none"), ("-md d.gguf", None), ("--spec-default", None)])
+def test_bench_has_no_drafts_unless_asked(monkeypatch, flags, types):
+    def refuse(**options):
+        raise LookupError(options.get("spec_type"))
+
+    monkeypatch.setattr("jinfer.LLM", refuse)
+    with pytest.raises(LookupError, match=str(types)):
+        bench.run(["-m", "a.gguf", *flags.split()])

@@ -41,8 +41,9 @@ class Slow:
         self.sequence = self._engine.submit(dataclasses.replace(request, guide=self), deliver)
         return self.sequence
 
-    def allowed(self):
+    def allowed(self, drafts=()):
         time.sleep(0.02)
+        return [None]
 
     def accept(self, token):
         pass

@@ -1,6 +1,7 @@
 import pytest
 
 from jinfer.engine.loading import start_engine
+from jinfer.options.drafts import DraftOptions
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
 from tests.serving.http.support import running
@@ -26,8 +27,9 @@ THINKING_TEMPLATE = """\
 
 @pytest.fixture(scope="session")
 def engine(tiny_file):
+    """Without drafts, so that a step is one token."""
     model = ModelOptions(model=str(tiny_file("qwen3", "q8_0")), threads=1)
-    engine = start_engine(model, EngineOptions(ctx_size=8192, cache_ram=0))
+    engine = start_engine(model, EngineOptions(ctx_size=8192, cache_ram=0), DraftOptions(spec_type=()))
     yield engine
     engine.close()
 

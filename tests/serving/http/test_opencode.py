@@ -9,6 +9,7 @@ import subprocess
 import pytest
 
 from jinfer.engine.loading import start_engine
+from jinfer.options.drafts import DraftOptions
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
 from tests.serving.http.support import running
@@ -38,7 +39,9 @@ def opencode(url, folder, *arguments):
 
 def test_opencode_runs_a_tool_and_its_next_turns_hit_the_cache(smollm, tmp_path, monkeypatch):
     assert [name for _, name in socket.if_nameindex()] == ["lo"], "run this where only loopback exists"
-    engine = start_engine(ModelOptions(model=str(smollm("q8_0")), threads=1), EngineOptions(ctx_size=16384))
+    engine = start_engine(
+        ModelOptions(model=str(smollm("q8_0")), threads=1), EngineOptions(ctx_size=16384), DraftOptions()
+    )
     (project := tmp_path / "project").mkdir()
     turns = []
 

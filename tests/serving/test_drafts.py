@@ -1,0 +1,142 @@
+"""Drafts as the library, HTTP and gRPC show them. The model is its own drafter, so free text is always accepted."""
+
+import json
+from unittest import mock
+
+import jsonschema
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+import jinfer
+from jinfer.speculation.costs import Costs
+from jinfer.text.guide import ReplyGuide
+from tests.serving.grpc import support as grpc_support
+from tests.serving.http import support as http_support
+from tests.serving.http.support import HI, events, tool
+from tests.text.replies import POINT, TEMPLATES
+
+pytestmark = pytest.mark.slow
+
+LENGTH = 5
+LETTERS = {"logit_bias": dict.fromkeys(b"abcdefghijklmnopqrstuvwxyz", 50), "seed": 1, "max_tokens": 25}
+
+
+@pytest.fixture(scope="module")
+def options(tiny_file, tmp_path_factory):
+    (template := tmp_path_factory.mktemp("template") / "tagged.jinja").write_text(TEMPLATES["tagged"])
+    return {"model": tiny_file("qwen35"), "chat_template_file": template, "ctx_size": 1024, "threads": 1}
+
+
+@pytest.fixture(scope="module")
+def plain(options):
+    with jinfer.LLM(**options, spec_type="none") as llm:
+        yield llm
+
+
+@pytest.fixture(scope="module")
+def drafting(options):
+    """Prices stay at their first guesses, so that the length of n-gram drafts does not vary with the machine."""
+    drafts = {"spec_draft_model": options["model"], "spec_draft_n_max": LENGTH, "spec_ngram_size_n": 4}
+    with mock.patch.object(Costs, "observe"), jinfer.LLM(**options, **drafts) as llm:
+        yield llm
+
+
+@pytest.fixture
+def runs(monkeypatch, drafting):
+    """The text of each run of drafts that a guide let through."""
+    seen, allowed = [], ReplyGuide.allowed
+
+    def watched(guide, drafts=()):
+        masks = allowed(guide, drafts)
+        seen.append(drafting.detokenize(list(drafts)[: len(masks) - 1]))
+        return masks
+
+    monkeypatch.setattr(ReplyGuide, "allowed", watched)
+    return seen
+
+
+def essence(reply):
+    calls = [(call.name, call.arguments) for call in reply.tool_calls]
+    return reply.token_ids, reply.text, reply.reasoning, calls, reply.finish_reason, reply.usage.completion_tokens
+
+
+def test_the_library_counts_drafts(plain, drafting):
+    without, reply = plain.generate("Hi", **LETTERS), drafting.generate("Hi", **LETTERS)
+    assert essence(reply) == essence(without)
+    assert (without.timings.draft_n, without.timings.draft_n_accepted) == (0, 0)
+    assert (reply.timings.draft_n, reply.timings.draft_n_accepted) == (20, 20)  # the first token, then four rounds
+
+
+def test_http_counts_drafts(plain, drafting):
+    with http_support.running(drafting._engine, metrics=True) as server:
+
+        def counters():
+            families = text_string_to_metric_families(server.http.get("/metrics").text)
+            samples = (sample for family in families for sample in family.samples if "spec_decode" in sample.name)
+            return {(s.name.removeprefix("llamacpp:spec_decode_num_"), *s.labels.items()): s.value for s in samples}
+
+        server.load(plain._engine)
+        assert "draft_n" not in server.post("/completion", prompt="Hi", **LETTERS).json()["timings"]
+        assert not any(slot["speculative"] for slot in server.http.get("/slots").json())
+        server.load()
+        assert all(slot["speculative"] for slot in server.http.get("/slots").json())
+        before = counters()
+        for path in "/completion", "/v1/completions", "/v1/chat/completions":
+            body = http_support.asking(path) | LETTERS
+            *_, last = (event for event in events(server.post(path, **body, stream=True)) if "timings" in event)
+            for timings in server.post(path, **body).json()["timings"], last["timings"]:
+                assert (timings["draft_n"], timings["draft_n_accepted"]) == (20, 20)
+        grown = {key: more for key, value in counters().items() if (more := value - before.get(key, 0))}
+    totals = {("drafts_total",): 24, ("draft_tokens_total",): 120, ("accepted_tokens_total",): 120}
+    assert grown == totals | {("accepted_tokens_per_pos_total", ("position", str(i))): 24 for i in range(LENGTH)}
+
+
+def test_grpc_counts_drafts(drafting):
+    """The drafter knows nothing of the grammar, so some of its drafts fail."""
+    options, library = LETTERS | {"grammar": "root ::= [a-t]+"}, drafting._engine.statistics
+    with grpc_support.running(drafting._engine) as server:
+        server.load()
+        before = server.client.statistics()
+        *_, last = server.client.stream("Hi", **options)
+        timings, after = server.client.generate("Hi", **options).timings, server.client.statistics()
+    assert 0 < timings.draft_n_accepted == last.timings.draft_n_accepted < timings.draft_n
+    assert after.draft_tokens - before.draft_tokens == 2 * timings.draft_n
+    assert after.accepted_draft_tokens - before.accepted_draft_tokens == 2 * timings.draft_n_accepted
+    assert sum(after.accepted_by_position) == after.accepted_draft_tokens and after.drafts == library().drafts > 0
+
+
+@pytest.mark.parametrize("end", range(8, 9 + LENGTH))
+def test_a_stop_string_ends_anywhere_in_a_run_of_accepted_drafts(plain, drafting, end):
+    text = plain.generate("Hi", **LETTERS).text
+    stop = text[end - 4 : end]
+    deltas = list(drafting.stream("Hi", stop=stop, **LETTERS))
+    reply = deltas[-1].reply
+    assert "".join(delta.text for delta in deltas) == text[: end - 4] and reply.stop_string == stop
+    assert essence(reply) == essence(plain.generate("Hi", stop=stop, **LETTERS))
+    assert reply.timings.draft_n_accepted >= LENGTH
+
+
+def test_thinking_ends_inside_a_run_of_drafts_before_a_schema(plain, drafting, runs):
+    """The budget forces the close, and n-grams draft it and the answer from an earlier turn."""
+    schema = POINT | {"properties": {"x": {"const": 1234}}}
+    options = {"json_schema": schema, "reasoning_budget": 3, "reasoning_budget_message": " That will do."}
+    options |= {"logit_bias": dict.fromkeys(b" \n", -50), "seed": 1}
+    for earlier in '{"x":1234}', '{"y":"no"}':
+        messages = [{"role": "user", "content": f"Well. That will do.\n</think>{earlier}"}]
+        runs.clear()
+        reply = drafting.chat(messages, **options)
+        assert any('>{"' in run for run in runs) and reply.timings.draft_n_accepted > LENGTH
+        jsonschema.validate(json.loads(reply.text), schema)
+        assert reply.reasoning.endswith("That will do.") and essence(reply) == essence(plain.chat(messages, **options))
+
+
+def test_a_tool_call_is_drafted_from_an_earlier_one(plain, drafting, runs):
+    tools = [tool("run", command={"enum": ["ls -l 日本", "ls -a 日光"]})]
+    options = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False, "reasoning": False, "seed": 1}
+    first = plain.chat(HI, **options)
+    messages = [*HI, first.message, {"role": "tool", "content": "Done"}]
+    deltas = list(drafting.stream(messages, **options))
+    reply = deltas[-1].reply
+    assert essence(reply) == essence(plain.chat(messages, **options)) and reply.finish_reason == "tool_calls"
+    assert "".join(piece.arguments for delta in deltas for piece in delta.tool_calls) == reply.tool_calls[0].arguments
+    assert reply.timings.draft_n_accepted > 10 and any("command" in run for run in runs)
