@@ -66,6 +66,11 @@ def inspect_few_rows(ptx: str) -> None:
     require(set(stores) == {("shared", "b32"), ("global", "b32")} and len(stores) <= 8, f"its stores are {stores}")
 
 
+def copied_shapes(hlo: str) -> set[tuple[int, ...]]:
+    found = re.findall(r" = \w+\[([\d,]+)\]\S* copy\(", hlo)
+    return {tuple(map(int, sides.split(","))) for sides in found}
+
+
 def largest_made(hlo: str) -> int:
     """The bytes of the largest array that comes from anything but a kernel or an argument."""
     entry, sizes = hlo[hlo.index("\nENTRY") :], [0]

@@ -1,6 +1,5 @@
 """Compiles for an absent card, and reads what comes out. A task is an architecture, then a kernel or a step."""
 
-import dataclasses
 import functools
 import os
 import tempfile
@@ -11,30 +10,19 @@ from typing import Any
 import jax
 import numpy as np
 
-from benchmarks import synthetic
 from benchmarks.gpu.cards import absent_device
-from benchmarks.gpu.inspection import captured_output, inspect_kernels, largest_made, require
-from jinfer.models.architectures import ARCHITECTURES, config_of
-from jinfer.models.decoder import Cache, Params, trunk
-from jinfer.models.source import Source
+from benchmarks.gpu.inspection import captured_output, inspect_kernels
+from benchmarks.gpu.steps import Shape, Steps, abstract_matrix
 from jinfer.ops.backend import PALLAS, Backend, target_of
 from jinfer.ops.batch import Batch, pack
 from jinfer.ops.embed import embed
 from jinfer.ops.gpu.catalogue import Kernel
 from jinfer.ops.gpu.isolation import Result, serve
 from jinfer.ops.linear import add_projection
-from jinfer.ops.matrix import Dense, Matrix
+from jinfer.ops.matrix import Dense
 from jinfer.ops.trials import trial
-from jinfer.options.engine import EngineOptions
-from jinfer.options.model import ModelOptions
-from jinfer.placement.devices import Device
-from jinfer.placement.plan import MIB, make_plan
-from jinfer.weights.formats import BY_NAME, Format
-from jinfer.weights.header import read_header
-from pallas_kernels.tiling import tiled_shape
+from jinfer.weights.formats import BY_NAME
 
-Shape = jax.ShapeDtypeStruct
-CONTEXT = 196_608
 device_for = functools.cache(absent_device)
 
 
@@ -49,9 +37,9 @@ def task(name: str) -> Result:
         with jax.default_device(device):  # which is where Mosaic looks for the architecture
             return jax.jit(function, donate_argnums=donate).lower(*shapes).compile()
 
-    with captured_output() as output:
+    with captured_output() as output, tempfile.TemporaryDirectory() as folder:
         if rest.startswith("27B"):
-            result = compile_step(compile, backend, *rest.split()[1:])
+            result = Steps(compile, backend, Path(folder), *rest.removeprefix("27B ").rsplit(maxsplit=1)).check()
         else:
             result = compile_kernel(compile, backend, Kernel.named(rest))
         return inspect_kernels(output(), architecture) | result
@@ -70,57 +58,6 @@ def compile_kernel(compile: Callable[..., Any], backend: Backend, kernel: Kernel
     layer = Dense(abstract_matrix(BY_NAME[kernel.details[0]], 5120, 17408))
     compile(down, Shape((512, 17408), np.float32), layer, pack([], 512, 4, 1, backend))
     return {}
-
-
-def compile_step(compile: Callable[..., Any], backend: Backend, kind: str, mix: str) -> Result:
-    with tempfile.TemporaryDirectory() as folder:
-        synthetic.write_hollow(path := Path(folder) / "27B.gguf", "27B", mix)
-        header = read_header(path)
-        config = config_of(header)
-        params = ARCHITECTURES[config.architecture].load_params(AbstractSource(header, config, backend), ModelOptions())
-    plan = make_plan(header, Device("card", False, 1 << 37, 1 << 37, backend.target), EngineOptions(ctx_size=CONTEXT))
-    cache, prefill = plan.cache_shapes(), kind == "prefill"
-    batch = pack([], plan.step_tokens if prefill else plan.parallel, plan.parallel, plan.pages, backend, prefill)
-
-    def step(params: Params, cache: Cache, batch: Batch) -> tuple[jax.Array, Cache]:
-        trace, cache = trunk(params, cache, batch)
-        return params.head(trace.hidden[: plan.parallel], dataclasses.replace(batch.rows, decoding=None)), cache
-
-    compiled = compile(step, params, cache, batch, donate=(1,))
-    memory, held = compiled.memory_analysis(), _bytes(params)
-    file_bytes = sum(tensor.nbytes for tensor in header.tensors.values())
-    require(held <= 1.05 * file_bytes, f"the weights take {held / file_bytes:.3f} times the file's bytes")
-    require(held <= plan.weight_bytes + _bytes(params.rope), "the weights take more than planned")
-    require(memory.alias_size_in_bytes >= _bytes(cache), "a pool is not updated in place")
-    require(
-        memory.temp_size_in_bytes <= plan.parts["working memory"],
-        f"{memory.temp_size_in_bytes} bytes of temporaries are over the plan",
-    )
-    # The smallest matrix of any size is the keys': 1024 rows.
-    largest = largest_made(compiled.as_text())
-    limit = min(map(_bytes, jax.tree.leaves(cache.pools))) if prefill else 1024 * config.width
-    require(largest < limit, f"XLA makes or copies an array of {largest:,} bytes")
-    temporaries = memory.temp_size_in_bytes / MIB
-    others = memory.temp_size_in_bytes - 4 * plan.parallel * backend.target.attention_warps * 6 * (256 + 2)
-    require(prefill or others < 1024 * config.width // 4, f"temporaries but attention's take {others:,} bytes")
-    return {
-        "temporaries MiB": temporaries,
-        "largest XLA array MiB": largest / MIB,
-        "weights to file": held / file_bytes,
-    }
-
-
-class AbstractSource(Source):
-    def place(self, data: np.ndarray, format: Format, shape: tuple[int, int], offset: int) -> Matrix:
-        return abstract_matrix(format, *shape)
-
-
-def abstract_matrix(format: Format, rows: int, columns: int) -> Matrix:
-    return Matrix(Shape(tiled_shape(format.name, rows, columns), np.uint8), format, (rows, columns))
-
-
-def _bytes(tree: Any) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 if __name__ == "__main__":

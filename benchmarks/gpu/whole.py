@@ -1,4 +1,4 @@
-"""Whole models through `LLM`: a tiny one of each architecture against the reference, and the synthetic 27B's speed."""
+"""Whole models through `LLM`: tiny ones against the reference and with drafts, and the synthetic 27B's speed."""
 
 import os
 import queue
@@ -6,6 +6,7 @@ import shutil
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import numpy as np
@@ -18,28 +19,34 @@ from jinfer.ops.gpu.isolation import Result, serve
 from jinfer.options.sampling import Sampling
 from jinfer.placement.devices import default_device
 from jinfer.weights.header import read_header
-from tests import tiny
+from tests import tiny, tiny_drafters
 
 GREEDY = {"temperature": 0, "ignore_eos": True, "cache_prompt": False}
 
 
+def kernel_sized(name: str) -> dict[str, Any]:
+    """Changes to a tiny model's config, with which its heads are of sizes that have kernels."""
+    rope = tiny.MODELS["qwen35"]["rope_parameters"]
+    hybrid = {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "rope_parameters": rope}
+    return {"head_dim": 64} | (hybrid if "35" in name else {})
+
+
 def tiny_model(folder: Path, name: str, type: str = "q8_0") -> Path:
-    """Its heads are of sizes that have kernels."""
-    rope, changes = tiny.MODELS["qwen35"]["rope_parameters"], {"head_dim": 64}
-    if "35" in name:
-        changes |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "rope_parameters": rope}
-    convert(tiny.write_checkpoint(folder, name, **changes), folder / "model.gguf", type)
+    convert(tiny.write_checkpoint(folder, name, **kernel_sized(name)), folder / "model.gguf", type)
     return folder / "model.gguf"
 
 
 def check_tiny(folder: Path, name: str) -> Result:
     path, prompt = tiny_model(folder, name), np.random.default_rng(0).integers(256, size=45).tolist()
-    with jinfer.LLM(path, ctx_size=256, ubatch_size=32) as llm:
+    with jinfer.LLM(path, ctx_size=256, ubatch_size=32, spec_type="none") as llm:
         if llm._engine.model.fallbacks:
             return {"error": f"these ran on the reference: {llm._engine.model.fallbacks}"}
         prefilled, reply = llm.logits(prompt), llm.generate(prompt, max_tokens=6, logprobs=0, **GREEDY)
         same = same_beside_neighbours(llm, prompt, 6)
-    with mock.patch.dict(os.environ, JINFER_KERNELS="reference"), jinfer.LLM(path, ctx_size=256) as llm:
+    with (
+        mock.patch.dict(os.environ, JINFER_KERNELS="reference"),
+        jinfer.LLM(path, ctx_size=256, spec_type="none") as llm,
+    ):
         logits = np.asarray(llm.logits(prompt + reply.token_ids[:-1]))
     # A near-tie between experts may fall either way, so it is the typical row that counts. 8-bit inputs cost 2%.
     distance = float(np.median(np.linalg.norm(prefilled - logits[:45], axis=1) / np.linalg.norm(logits[:45], axis=1)))
@@ -47,6 +54,23 @@ def check_tiny(folder: Path, name: str) -> Result:
     decoded = float(np.median(np.abs(logprobs - [each.logprob for each in reply.logprobs])))
     result = {"prefill's distance": distance, "decoding's log-probabilities": decoded, "same with neighbours": same}
     return result if distance < 0.05 and decoded < 0.1 and same else {"error": str(result)}
+
+
+def check_drafts(folder: Path, target: str, drafter: str | None = None, tokens: int = 60, **options: Any) -> Result:
+    """The names are of `tiny_drafters`. Some drafts must stand and some fall, and nothing may change by a bit."""
+    with mock.patch.dict(tiny.MODELS, {name: config | kernel_sized(name) for name, config in tiny.MODELS.items()}):
+        file = tiny_drafters.files_in(folder)
+        path, draft = file(target, "q8_0"), drafter and str(file(drafter, "q8_0"))
+    replies, options = [], {"ctx_size": 256, "ubatch_size": 32} | options
+    for drafts in ({"spec_type": "none"}, {"spec_draft_model": draft, "spec_draft_n_max": 3}):
+        with jinfer.LLM(path, **options, **drafts) as llm:
+            if llm._engine.model.fallbacks:
+                return {"error": f"these ran on the reference: {llm._engine.model.fallbacks}"}
+            replies.append(llm.generate([5, 106, 207], max_tokens=tokens, temperature=0.7, seed=1, logprobs=5))
+    plain, drafted = replies
+    same, timings = (plain.token_ids, plain.logprobs) == (drafted.token_ids, drafted.logprobs), drafted.timings
+    result = {"drafted": timings.draft_n, "accepted": timings.draft_n_accepted, "same with drafts": same}
+    return result if same and 0 < timings.draft_n_accepted < timings.draft_n else {"error": str(result)}
 
 
 def same_beside_neighbours(llm: jinfer.LLM, prompt: list[int], count: int) -> bool:
@@ -78,7 +102,7 @@ def time_27b(path: Path) -> Result:
     """A token reads every tensor but the embedding."""
     size = sum(tensor.nbytes for name, tensor in read_header(path).tensors.items() if name != "token_embd.weight")
     start, prompt = time.perf_counter(), list(range(1000, 3048))
-    with jinfer.LLM(path, ctx_size=8192, ctx_checkpoints=0) as llm:
+    with jinfer.LLM(path, ctx_size=8192, ctx_checkpoints=0, spec_type="none") as llm:
         ready, same = time.perf_counter() - start, same_beside_neighbours(llm, prompt[:600], 8)
         prefill = llm.generate(prompt, max_tokens=1, **GREEDY).timings.prompt_per_second
         decode = llm.generate(prompt[:32], max_tokens=128, **GREEDY).timings.predicted_per_second
@@ -95,6 +119,8 @@ def time_27b(path: Path) -> Result:
 
 def task(name: str) -> Result:
     scratch = Path(os.environ["JINFER_CACHE"])
+    if name.startswith("tiny drafts"):
+        return check_drafts(Path(tempfile.mkdtemp(dir=scratch)), *name.split()[2:])
     if name.startswith("tiny"):
         return check_tiny(Path(tempfile.mkdtemp(dir=scratch)), name.split()[1])
     return (time_27b if name == "synthetic 27B" else write_27b)(scratch / "27B.gguf")

@@ -78,6 +78,10 @@ class _Random:
         return self(*shape.shape).astype(shape.dtype)
 
 
+def _respanned(batch: Batch, column: int, values: Any) -> Batch:
+    return batch.replace(spans=jnp.asarray(batch.spans).at[:, column].set(values))
+
+
 def _matmul(random: _Random, batch: Batch, name: str) -> Trial:
     def products(x: jax.Array, norm: Norm, layer: Dense, residual: jax.Array, batch: Batch) -> list[jax.Array]:
         rows = embed(layer.weight, np.arange(_ROWS, dtype=np.int32)[::-1], batch.rows)
@@ -92,7 +96,7 @@ def _attention(random: _Random, batch: Batch, size: str, group: str, *types: Any
         gated, _ = attend(q, k, v, norms, rotation, pool, batch, gated=True)
         plain = q[:, : gated.shape[1]], k, v, (NO_NORM, NO_NORM), rotation.replace(interleaved=True)
         # A drafter's block: rows that all decode, and see the stored rows of another batch through a window.
-        earlier = batch.replace(spans=batch.spans.at[:, 2].set(jnp.maximum(batch.spans[:, 2] - 9, 0)))
+        earlier = _respanned(batch, 2, np.maximum(np.array(_POSITIONS) - 9, 0))
         block = batch.replace(rows=Rows(batch.rows.count, batch.rows.backend))
         drafted, _ = attend(*plain, store(v, k, norms[1], rotation, pool, earlier), block, sight=Sight(False, 40))
         return [gated, attend(*plain, pool, batch)[0], drafted]
@@ -110,10 +114,9 @@ def _attention(random: _Random, batch: Batch, size: str, group: str, *types: Any
 def _delta_net(random: _Random, batch: Batch, size: str, taps: str) -> Trial:
     def with_state(inputs: Any, rule: DeltaRule, states: States, batch: Batch) -> list[jax.Array]:
         mixed, gate, beta, alpha = inputs
-        tentative = batch.replace(spans=batch.spans.at[::2, 3].apply(jnp.invert))
+        tentative = _respanned(batch, 3, batch.spans[:, 3] ^ np.resize([-1, 0], len(_COUNTS)))
         out, states = delta_net(mixed, gate, beta, alpha, rule, states, tentative)
-        kept = batch.replace(spans=batch.spans.at[:, 1].set(jnp.array(_KEPT)))
-        states = advance(mixed, beta, alpha, rule, states, kept)
+        states = advance(mixed, beta, alpha, rule, states, _respanned(batch, 1, np.array(_KEPT)))
         return [out, states.windows, states.matrices]
 
     head, slots = int(size), len(_COUNTS)

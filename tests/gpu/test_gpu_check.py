@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.gpu.inspection import inspect_kernels, largest_made
+from benchmarks.gpu.inspection import copied_shapes, inspect_kernels, largest_made
 
 SCRIPT = Path(__file__).parents[2] / "scripts/gpu-check"
 OUTPUT = """Resources(smem_scratch_bytes=2048, tmem_scratch_cols=0)
@@ -65,3 +65,4 @@ def test_what_compiling_refuses(good, bad, complaint):
 def test_a_copy_of_a_pool_is_seen():
     hlo = "\nENTRY %main {\n  %p = f16[64,4,256]{2,1,0} parameter(0)\n  ROOT %c = f16[64,4,256]{2,1,0} copy(%p)\n}"
     assert largest_made(hlo) == 2 * 64 * 4 * 256 and largest_made(hlo.replace("copy", "custom-call")) == 0
+    assert copied_shapes(hlo) == {(64, 4, 256)} and not copied_shapes(hlo.replace("copy", "custom-call"))
