@@ -3,12 +3,15 @@ import os
 import subprocess
 from pathlib import Path
 
+import jax
 import pytest
 
 import jinfer
 from jinfer.hub.convert import convert
 from jinfer.hub.resolve import resolve
 from tests import tiny, tiny_drafters
+
+jax.config.update("jax_num_cpu_devices", 4)  # for the tests of several devices; the rest use the first
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
