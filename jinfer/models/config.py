@@ -99,6 +99,11 @@ def trunk_tensors(header: Header, config: Config) -> list[Tensor]:
     return [tensor for name, tensor in header.tensors.items() if not name.startswith(drafting)]
 
 
+def head_name(header: Header) -> str:
+    """The head's matrix, which is the embedding if it is tied."""
+    return "output.weight" if "output.weight" in header.tensors else "token_embd.weight"
+
+
 def is_matrix(name: str) -> bool:
     """Whether the tensor of this name is multiplied by, or looked up in."""
     return name.endswith(".weight") and not name.endswith(("norm.weight", "conv1d.weight", "rope_freqs.weight"))

@@ -9,7 +9,7 @@ from typing import Any
 from jinfer.errors import RequestError
 from jinfer.models import dflash, mtp
 from jinfer.models.architectures import ARCHITECTURES, config_of, is_dflash, is_sidecar, sizes_of
-from jinfer.models.config import Config, read_config, trunk_tensors
+from jinfer.models.config import Config, head_name, read_config, trunk_tensors
 from jinfer.models.decoder import Cache, Params, cache_shapes
 from jinfer.models.dflash_sizes import read_sizes
 from jinfer.models.reader import Reader
@@ -35,6 +35,16 @@ class DraftFile:
 
     def cache_shapes(self, pages: int, slots: int, kv_types: tuple[str, str]) -> Cache:
         return (mtp.cache_shapes if self.kind == MTP else cache_shapes)(self.config, pages, slots, kv_types)
+
+    def borrowed(self, target: Header) -> list[Tensor]:
+        """The target's embedding and head, where it has none of its own."""
+        roles = {tensor.name.removesuffix(".weight").rpartition(".")[2] for tensor in self.tensors}
+        ends = [
+            ("token_embd.weight", {"token_embd", "embed_tokens"}),
+            (head_name(target), {"output", "shared_head_head"}),
+        ]
+        names = dict.fromkeys(name for name, own in ends if self.kind != SIMPLE and not own & roles)
+        return [target.tensors[name] for name in names if name in target.tensors]
 
     def load(self, source: Source, target: Params, options: ModelOptions) -> Params | Reader:
         if self.kind == SIMPLE:
