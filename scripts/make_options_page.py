@@ -10,8 +10,8 @@ INTRODUCTION = """\
 
 <!-- Made by: .venv/bin/python scripts/make_options_page.py > docs/options.md -->
 
-A long flag with `_` for `-` is a keyword of `jinfer.LLM`, in the sections Model, Engine, Speculation, Chat and
-Sampling. `jinfer.load` takes the model options, and `chat`, `generate` and `stream` take the sampling options.
+A long flag with `_` for `-` is a keyword of `jinfer.LLM`, in the sections Model, Engine, Speculation, Devices, Chat
+and Sampling. `jinfer.load` takes the model options, and `chat`, `generate` and `stream` take the sampling options.
 A call's keyword wins over a flag or the constructor's keyword, then come the environment (for commands only), the
 file's suggested sampling, and the default. `logprobs` is a keyword only.
 

@@ -6,6 +6,7 @@ import statistics
 from dataclasses import dataclass
 
 import jinfer
+from jinfer.cli import devices
 from jinfer.cli.flags import Parser
 from jinfer.options.declare import MAX_CONTEXT, SWITCH, Group, integer, option
 from jinfer.options.drafts import DraftOptions
@@ -24,13 +25,15 @@ class Bench(Group):
     json: bool = option(False, SWITCH, "print each run's tokens a second as JSON")
 
 
-GROUPS = Bench, ModelOptions, EngineOptions, DraftOptions
+GROUPS = Bench, ModelOptions, EngineOptions, DraftOptions, *devices.GROUPS
 
 
 def run(arguments: list[str]) -> None:
     keywords = Parser(
         "bench", "Measures tokens a second, without drafts unless a flag asks for them.", GROUPS
     ).keywords(arguments)
+    if devices.Listing().take(keywords).answer():
+        return
     bench = Bench().take(keywords)
     needed = bench.n_depth + max(bench.n_prompt, bench.n_gen + 1, 32) + 2
     keywords = {"ctx_size": needed, "cache_ram": 0} | keywords

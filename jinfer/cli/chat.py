@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import jinfer
+from jinfer.cli import devices
 from jinfer.cli.flags import Parser
 from jinfer.errors import RequestError
 from jinfer.options.chat import ChatOptions
@@ -25,11 +26,13 @@ class Input(Group):
     system_prompt: str | None = option(None, TEXT, "the system message", "-sys")
 
 
-GROUPS = Input, ModelOptions, EngineOptions, DraftOptions, ChatOptions, Sampling
+GROUPS = Input, ModelOptions, EngineOptions, DraftOptions, *devices.GROUPS, ChatOptions, Sampling
 
 
 def run(arguments: list[str]) -> None:
     keywords = Parser("chat", "Gives one reply, or holds a conversation.", GROUPS).keywords(arguments)
+    if devices.Listing().take(keywords).answer():
+        return
     given = Input().take(keywords)
     if given.prompt is not None and given.file is not None:
         raise RequestError("give --prompt or --file, not both")

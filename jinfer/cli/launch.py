@@ -8,7 +8,8 @@ from jinfer.cli import devices
 from jinfer.cli.log import LogOptions, set_up_log
 from jinfer.cli.main import version
 from jinfer.options.chat import ChatOptions
-from jinfer.options.compatibility import DeviceOptions, Noted, Unsupported
+from jinfer.options.compatibility import Noted, Unsupported
+from jinfer.options.devices import DeviceOptions
 from jinfer.options.drafts import DraftOptions
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
@@ -20,7 +21,17 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-GROUPS = ModelOptions, EngineOptions, DraftOptions, ChatOptions, Sampling, LogOptions, DeviceOptions, Noted, Unsupported
+GROUPS = (
+    ModelOptions,
+    EngineOptions,
+    DraftOptions,
+    *devices.GROUPS,
+    ChatOptions,
+    Sampling,
+    LogOptions,
+    Noted,
+    Unsupported,
+)
 
 
 class Launch:
@@ -29,6 +40,7 @@ class Launch:
     def __init__(self, keywords: dict[str, Any]) -> None:
         self._log, self._devices = LogOptions().take(keywords), DeviceOptions().take(keywords)
         set_up_log(self._log)
+        self._listing = devices.Listing().take(keywords)
         self._model, self._engine = ModelOptions().take(keywords), EngineOptions().take(keywords)
         self._drafts, self._chat = DraftOptions().take(keywords), ChatOptions().take(keywords)
         noted = Noted().take(keywords)
@@ -39,7 +51,6 @@ class Launch:
             read_template(self._chat.chat_template_file)
         if not self._devices.fit and self._engine.ctx_size is None:
             self._engine = dataclasses.replace(self._engine, ctx_size=0)
-        devices.choose_platform(self._devices)
         for option in Noted.options():
             if getattr(noted, option.name) is not None:
                 log.info("--%s has no effect: %s", option.name.replace("_", "-"), option.help)
@@ -52,14 +63,11 @@ class Launch:
         """Answers the flags that only ask a question. True if there was one."""
         if self._log.version:
             print(version())
-        if self._devices.list_devices:
-            devices.print_devices()
-        return self._log.version or self._devices.list_devices
+        return self._listing.answer() or self._log.version
 
     def start(self) -> "Prompter":
         from jinfer.engine.loading import start_engine, suggested_sampling
         from jinfer.engine.prompts import Prompter
 
-        devices.check_placement(self._devices, devices.accelerators())
-        engine = start_engine(self._model, self._engine, self._drafts)
+        engine = start_engine(self._model, self._engine, self._drafts, self._devices)
         return Prompter(engine, self._chat, suggested_sampling(engine.model.header).take(self._sampling))

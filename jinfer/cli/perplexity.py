@@ -3,9 +3,11 @@
 import math
 from dataclasses import dataclass
 
+from jinfer.cli import devices
 from jinfer.cli.flags import Parser
 from jinfer.errors import RequestError
 from jinfer.options.declare import TEXT, Group, integer, option
+from jinfer.options.devices import DeviceOptions
 from jinfer.options.drafts import DraftOptions
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
@@ -20,12 +22,15 @@ class Text(Group):
     chunks: int = option(-1, integer(-1, 2**31), "score only so many chunks; -1 or 0 is all")
 
 
-GROUPS = Text, ModelOptions, EngineOptions
+GROUPS = Text, ModelOptions, EngineOptions, *devices.GROUPS
 
 
 def run(arguments: list[str]) -> None:
     parser = Parser("perplexity", "Measures how well a model predicts a text.", GROUPS)
     keywords = parser.keywords(arguments)
+    if devices.Listing().take(keywords).answer():
+        return
+    placement = DeviceOptions().take(keywords)
     given, options = Text().take(keywords), EngineOptions(ctx_size=512).take(keywords)
     if given.file is None:
         parser.error("name a text with -f")
@@ -38,7 +43,7 @@ def run(arguments: list[str]) -> None:
     from jinfer.engine.loading import start_engine
     from jinfer.engine.scoring import surprisals
 
-    engine = start_engine(ModelOptions().take(keywords), options, DraftOptions(spec_type=()))
+    engine = start_engine(ModelOptions().take(keywords), options, DraftOptions(spec_type=()), placement)
     tokenizer, size = engine.model.tokenizer, engine.plan.context
     tokens = tokenizer.encode(text, add_special=True, parse_special=False)
     if size < 5:

@@ -18,6 +18,7 @@ from jinfer.engine.scoring import logit_rows
 from jinfer.errors import JinferError
 from jinfer.options.chat import ChatOptions
 from jinfer.options.declare import refuse_unknown
+from jinfer.options.devices import DeviceOptions
 from jinfer.options.drafts import DraftOptions
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
@@ -38,14 +39,15 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **options: Any) -> None:
-        refuse_unknown(options, [ModelOptions, EngineOptions, DraftOptions, ChatOptions, Sampling])
+        refuse_unknown(options, [ModelOptions, EngineOptions, DraftOptions, DeviceOptions, ChatOptions, Sampling])
         model_options, engine_options = ModelOptions().take({**options, "model": model}), EngineOptions().take(options)
         draft_options, chat_options = DraftOptions().take(options), ChatOptions().take(options)
+        device_options = DeviceOptions().take(options)
         Sampling().take(dict(options))  # a bad value or file is refused before any download
         if chat_options.chat_template_file:
             read_template(chat_options.chat_template_file)
 
-        engine = start_engine(model_options, engine_options, draft_options)
+        engine = start_engine(model_options, engine_options, draft_options, device_options)
         self._close = weakref.finalize(self, engine.close)
         self.plan, self._tokenizer = engine.plan, engine.model.tokenizer
         sampling = suggested_sampling(engine.model.header).take(options)

@@ -11,12 +11,13 @@ from jinfer.hub.resolve import resolve
 from jinfer.models.drafters import choose_drafters
 from jinfer.models.model import Model, load_model
 from jinfer.options.declare import refuse_unknown
+from jinfer.options.devices import NO_CHOICE, DeviceOptions
 from jinfer.options.drafts import DraftOptions
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
 from jinfer.options.sampling import Sampling
 from jinfer.placement.cuda import allocate_on_demand
-from jinfer.placement.devices import default_device
+from jinfer.placement.devices import Machine, find_machine
 from jinfer.placement.loading import load_planned
 from jinfer.placement.plan import NO_DRAFTS, Plan, make_plan
 from jinfer.weights.header import Header, read_header
@@ -48,9 +49,16 @@ def find_header(options: ModelOptions) -> Header:
     return read_header(resolve(options.model, options.hf_repo, offline=options.offline))
 
 
-def plan_for(model_options: ModelOptions, options: EngineOptions, drafts: DraftOptions) -> Plan:
+def plan_for(
+    model_options: ModelOptions,
+    options: EngineOptions,
+    drafts: DraftOptions,
+    devices: DeviceOptions = NO_CHOICE,
+    machine: Machine | None = None,
+) -> Plan:
     """An MTP block that the user did not ask for gives way to a context that they did."""
-    header, device, name = find_header(model_options), default_device(), drafts.spec_draft_model
+    machine = machine or find_machine(devices)
+    header, device, name = find_header(model_options), (*machine.devices, machine.host)[0], drafts.spec_draft_model
     draft = read_header(resolve(name, offline=model_options.offline)) if name else None
     drafters = choose_drafters(header, draft, drafts.spec_type)
     try:
@@ -63,8 +71,14 @@ def plan_for(model_options: ModelOptions, options: EngineOptions, drafts: DraftO
     return plan
 
 
-def start_engine(model_options: ModelOptions, options: EngineOptions, drafts: DraftOptions = NO_DRAFTS) -> Engine:
-    plan = plan_for(model_options, options, drafts)
+def start_engine(
+    model_options: ModelOptions,
+    options: EngineOptions,
+    drafts: DraftOptions = NO_DRAFTS,
+    devices: DeviceOptions = NO_CHOICE,
+    machine: Machine | None = None,
+) -> Engine:
+    plan = plan_for(model_options, options, drafts, devices, machine)
     if model_options.loading != "mmap" and plan.device.is_host and not plan.weights_fit:
         raise RequestError(
             f"the weights do not fit in memory, as the load mode {model_options.loading} needs; use mmap"

@@ -57,9 +57,9 @@ def _usable_processors() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def choose_backend(threads: int = -1) -> Backend:
-    """The fastest kernels for JAX's default device, unless JINFER_KERNELS names others."""
-    device, wanted = jax.local_devices()[0], os.environ.get("JINFER_KERNELS")
+def choose_backend(threads: int = -1, device: Any = None) -> Backend:
+    """The fastest kernels for one of JAX's devices, by default its first, unless JINFER_KERNELS names others."""
+    device, wanted = device or jax.local_devices()[0], os.environ.get("JINFER_KERNELS")
     usable = _usable_processors()
     threads = min(usable, threads if threads > 0 else psutil.cpu_count(logical=False) or usable)
     if wanted == REFERENCE:

@@ -3,16 +3,16 @@
 import contextlib
 import hashlib
 import logging
-import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 
 import pallas_kernels
 from jinfer.ops.backend import Backend
 from jinfer.ops.gpu.catalogue import Kernel
-from jinfer.ops.gpu.isolation import run_apart
+from jinfer.ops.gpu.isolation import environment_for, run_apart
 from jinfer.options.model import cache_folder
 
 log = logging.getLogger(__name__)
@@ -20,13 +20,14 @@ log = logging.getLogger(__name__)
 _SECONDS = 180  # for one kernel, with the start of its process
 
 
-def prove(kernels: Sequence[Kernel], backend: Backend) -> frozenset[Kernel]:
+def prove(kernels: Sequence[Kernel], backend: Backend, device: Any = None) -> frozenset[Kernel]:
     """Only a pass is remembered, since a failure may come from a card that was full or busy at the time."""
-    folder = cache_folder() / "checked" / _circumstances(backend)
+    device = device or jax.local_devices()[0]
+    folder = cache_folder() / "checked" / _circumstances(backend, device)
     passed = {kernel for kernel in kernels if (folder / str(kernel)).exists()}
     if new := [str(kernel) for kernel in kernels if kernel not in passed]:
         log.info("checking %d GPU kernels against the reference, once for this card", len(new))
-    environment = os.environ | {"JINFER_KERNELS": backend.kernels, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    environment = environment_for([device]) | {"JINFER_KERNELS": backend.kernels}
     for name, result in run_apart("jinfer.ops.trials", new, _SECONDS, environment):
         if "error" in result:
             log.warning("the kernel %r failed its check and is not used: %s", name, result["error"])
@@ -38,8 +39,8 @@ def prove(kernels: Sequence[Kernel], backend: Backend) -> frozenset[Kernel]:
     return frozenset(passed)
 
 
-def _circumstances(backend: Backend) -> str:
-    device, driver = jax.local_devices()[0], Path("/proc/driver/nvidia/version")
+def _circumstances(backend: Backend, device: Any) -> str:
+    driver = Path("/proc/driver/nvidia/version")
     versions = jax.__version__, device.client.platform_version, driver.read_text() if driver.exists() else ""
     digest = hashlib.sha256(repr((device.device_kind, backend.target, versions)).encode())
     for package in (Path(pallas_kernels.__file__).parent, Path(__file__).parent):

@@ -7,8 +7,6 @@ from typing import Any
 
 from jinfer.options.declare import (
     MAX_CONTEXT,
-    NAMES,
-    ON_OFF,
     ON_OFF_AUTO,
     SWITCH,
     TEXT,
@@ -19,10 +17,8 @@ from jinfer.options.declare import (
     integer,
     number,
     option,
-    require,
 )
 
-ALL_LAYERS = -1
 COUNT = integer(-1, MAX_CONTEXT)
 _PICTURES = "this version cannot read pictures yet"
 _OWN_TEXT = "n-grams come only from the request's own text"
@@ -38,64 +34,6 @@ def _only(kind: Kind, reason: str, *harmless: str) -> Kind:
         return value
 
     return dataclasses.replace(kind, check=check, wants=" or ".join(harmless) or "left out")
-
-
-def _check_shares(value: str) -> tuple[float, ...]:
-    shares = tuple(map(float, value.replace("/", ",").split(",")))
-    return require(min(shares) >= 0, shares)
-
-
-def _parse_layers(text: str) -> int:
-    return ALL_LAYERS if text in ("auto", "all", "-2") else int(text)
-
-
-LAYERS = Kind("a count, auto or all", COUNT.check, _parse_layers)
-SHARES = Kind("a comma-separated list of ratios", _check_shares)
-PATTERNS = dataclasses.replace(NAMES, repeats=True)
-
-
-@dataclass(frozen=True)
-class DeviceOptions(Group):
-    """Devices"""
-
-    device: tuple[str, ...] = option(
-        (), NAMES, "the first accelerator, such as CUDA0; CPU or none is the CPU", "-dev", env="DEVICE"
-    )
-    list_devices: bool = option(False, SWITCH, "print the devices and end")
-    n_gpu_layers: int = option(
-        ALL_LAYERS, LAYERS, "layers on the accelerator: all or 0, as yet", "-ngl", "--gpu-layers", env="N_GPU_LAYERS"
-    )
-    split_mode: str = option(
-        "none", choice("none", "layer", "row", "tensor"), "a model cannot be split yet, so all but none need a single "
-        "device", "-sm", env="SPLIT_MODE",
-    )  # fmt: skip
-    tensor_split: tuple[float, ...] = option(
-        (), SHARES, "each device's share; only the first can have one yet", "-ts", env="TENSOR_SPLIT"
-    )
-    main_gpu: int = option(0, COUNT, "the accelerator to use; only 0 as yet", "-mg", env="MAIN_GPU")
-    cpu_moe: bool = option(False, SWITCH, "experts in host memory; not yet with an accelerator", "-cmoe", env="CPU_MOE")
-    n_cpu_moe: int = option(0, COUNT, "the same, for the first so many layers", "-ncmoe", env="N_CPU_MOE")
-    override_tensor: tuple[str, ...] = option(
-        (), PATTERNS, "PATTERN=DEVICE; not yet, unless all is on the CPU", "-ot", env="OVERRIDE_TENSOR"
-    )
-    fit: bool = option(True, ON_OFF, "off keeps an unset context at the trained length", "-fit", env="FIT")
-    spec_draft_device: tuple[str, ...] = option(
-        (), NAMES, "a drafter's device, which must be the model's", "-devd", "--device-draft"
-    )
-    spec_draft_ngl: int = option(
-        ALL_LAYERS, LAYERS, "a drafter's layers on the accelerator: all, if the model is there", "-ngld",
-        "--gpu-layers-draft", "--n-gpu-layers-draft", env="N_GPU_LAYERS_DRAFT",
-    )  # fmt: skip
-    spec_draft_cpu_moe: bool = option(
-        False, SWITCH, "as -cmoe, for a drafter", "-cmoed", "--cpu-moe-draft", env="SPEC_DRAFT_CPU_MOE"
-    )
-    spec_draft_n_cpu_moe: int = option(
-        0, COUNT, "as -ncmoe, for a drafter", "-ncmoed", "--spec-draft-ncmoe", "--n-cpu-moe-draft",
-        env="SPEC_DRAFT_N_CPU_MOE",
-    )  # fmt: skip
-    spec_draft_override_tensor: tuple[str, ...] = option(
-        (), PATTERNS, "as -ot, for a drafter", "-otd", "--override-tensor-draft"
-    )
 
 
 def _later(kind: Kind, reason: str, *harmless: str) -> Callable[..., Any]:

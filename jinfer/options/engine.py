@@ -16,13 +16,20 @@ def _check_kv_type(value: Any) -> str:
     return choice(*KV_TYPES).check(value)
 
 
+def _check_margins(value: Any) -> int | tuple[int, ...]:
+    if isinstance(value, str):
+        value = [int(text) for text in value.split(",")]
+    first, *rest = map(MEBIBYTES.check, value if isinstance(value, list | tuple) else [value])
+    return (first, *rest) if rest else first
+
+
 KV_TYPE = replace(choice(*KV_TYPES), check=_check_kv_type)
 SLOTS = Kind(
     f"a whole number from 1 to 256, or -1 for {AUTO_SLOTS}",
     lambda value: AUTO_SLOTS if value == -1 else integer(1, 256).check(value),
     int,
 )
-MARGIN = replace(MEBIBYTES, parse=lambda text: max(map(int, text.split(","))))
+MARGINS = Kind(f"{MEBIBYTES.wants}, or a comma-separated list of them", _check_margins)
 
 
 @dataclass(frozen=True)
@@ -42,10 +49,10 @@ class EngineOptions(Group):
     ubatch_size: int = option(512, integer(1, 16384), "most tokens in one step", "-ub", env="UBATCH")
     cache_type_k: str = option("f16", KV_TYPE, "type of the cached keys", "-ctk", env="CACHE_TYPE_K")
     cache_type_v: str = option("f16", KV_TYPE, "type of the cached values", "-ctv", env="CACHE_TYPE_V")
-    fit_target: int | None = option(
+    fit_target: int | tuple[int, ...] | None = option(
         None,
-        MARGIN,
-        "MiB that the plan leaves free (of a list, the most); unset is up to 1024",
+        MARGINS,
+        "MiB that the plan leaves free, on all devices or on each; unset is up to 1024",
         "-fitt",
         env="FIT_TARGET",
     )

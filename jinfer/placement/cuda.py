@@ -3,12 +3,12 @@ needed, and asks NVIDIA's driver for what JAX does not offer."""
 
 import contextlib
 import ctypes
-import functools
 import os
 from collections.abc import Iterator
 from typing import Any
 
 from jinfer.errors import JinferError
+from jinfer.placement.cards import DRIVERS, library
 
 _THEIRS = ("XLA_PYTHON_CLIENT_", "XLA_CLIENT_")
 
@@ -54,10 +54,8 @@ def _is_nvidia(device: Any) -> bool:
     return device.platform == "gpu" and "cuda" in device.client.platform_version
 
 
-@functools.cache
 def _driver() -> Any:
-    with contextlib.suppress(OSError):
-        return ctypes.CDLL("libcuda.so.1")
+    return library(*DRIVERS["CUDA"][0])
 
 
 @contextlib.contextmanager

@@ -35,6 +35,19 @@ def run_apart(
     yield from ((name, {"skipped": "for lack of time"}) for name in left)
 
 
+def environment_for(devices: Sequence[Any]) -> dict[str, str]:
+    """For a process that has just these of JAX's devices, and takes no more of their memory than it needs."""
+    environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    if devices[0].platform == "cpu":
+        return environment | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(len(devices))}
+    variable = "HIP_VISIBLE_DEVICES" if "rocm" in devices[0].client.platform_version.lower() else "CUDA_VISIBLE_DEVICES"
+    visible = os.environ[variable].split(",") if os.environ.get(variable) else None
+    numbers = [device.local_hardware_id for device in devices]
+    for restriction in ("JAX_CUDA_VISIBLE_DEVICES", "JAX_ROCM_VISIBLE_DEVICES"):  # which count the cards of before
+        environment.pop(restriction, None)
+    return environment | {variable: ",".join(visible[number] if visible else str(number) for number in numbers)}
+
+
 def serve(task: Callable[[str], Result]) -> None:
     for name in sys.argv[1:]:
         try:

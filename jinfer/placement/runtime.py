@@ -1,0 +1,104 @@
+"""Starts JAX on some of the devices. It can start only once in a process, and the user's own settings stay."""
+
+import importlib.metadata
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax._src import xla_bridge
+
+from jinfer.errors import JinferError, RequestError
+from jinfer.placement.cards import DRIVERS, Card
+from jinfer.placement.cuda import allocate_on_demand
+from jinfer.placement.names import HOST
+
+MOST_VIRTUAL = 64
+
+
+def has_started() -> bool:
+    return xla_bridge.backends_are_initialized()
+
+
+def start(cards: Sequence[Card], with_accelerators: bool = False) -> None:
+    """On the host and these `cards`, or `with_accelerators`, on those of other families too."""
+    virtual = 1 + max((card.number for card in cards if card.family == "CPU"), default=0)
+    if virtual > MOST_VIRTUAL:
+        raise RequestError(f"the last virtual device is CPU{MOST_VIRTUAL - 1}")
+    if has_started():
+        return
+    if virtual > 1 and jax.config.values["jax_num_cpu_devices"] < 0 and not _counts_by_flag():
+        jax.config.update("jax_num_cpu_devices", virtual)
+    families = [family for family in DRIVERS if any(card.family == family for card in cards)]
+    for family in families:
+        numbers = sorted({card.number for card in cards if card.family == family})
+        jax.config.update(_visible(family), ",".join(map(str, numbers)))
+    if not with_accelerators or _platforms():
+        platforms = _platforms() if with_accelerators else [family.lower() for family in families]
+        jax.config.update("jax_platforms", ",".join(dict.fromkeys([*platforms, "cpu"])))
+    allocate_on_demand()
+    try:
+        jax.local_devices()
+    except RuntimeError as error:
+        raise JinferError(f"JAX cannot start: {' '.join(str(error).split())}") from None
+
+
+def accelerators(cards: Sequence[Card]) -> list[Card]:
+    """Those that JAX has started on, described as in `cards` if they are among them."""
+    known = {card: card for card in cards}
+    return [known.get(card, card) for card in map(_card_of, _accelerators(jax.process_index()))]
+
+
+def device_named(name: str, process: int) -> Any:
+    card = Card("CPU", 0) if name == HOST else Card.named(name)
+    if card is None or card.family != "CPU":
+        return next(device for device in _accelerators(process) if _card_of(device).name == name)
+    try:
+        processors = jax.local_devices(process, "cpu")
+    except RuntimeError:
+        raise JinferError("JAX has started without the CPU; add cpu to JAX_PLATFORMS") from None
+    if card.number >= len(processors):
+        raise RequestError(
+            f"there is no device {name}, since JAX has started with {len(processors)} on the CPU; "
+            f"start the process with JAX_NUM_CPU_DEVICES={card.number + 1}"
+        )
+    return processors[card.number]
+
+
+def obstacle(card: Card) -> str | None:
+    """What would keep JAX from starting on a card. Once it has started, its settings may be those of `start`."""
+    if card.family not in DRIVERS:
+        return None
+    platform, visible = card.family.lower(), jax.config.values[_visible(card.family)]
+    if not any(platform in plugin.value for plugin in importlib.metadata.entry_points(group="jax_plugins")):
+        return f"JAX's plugin for {card.family} is missing; install jinfer[{platform}]"
+    allowed = os.environ.get("JAX_PLATFORMS", "") if has_started() else ",".join(_platforms())
+    if allowed and not {platform, "gpu"} & set(allowed.split(",")):
+        return "JAX_PLATFORMS leaves it out"
+    if not has_started() and visible != "all" and str(card.number) not in visible.split(","):
+        return f"{_visible(card.family)} leaves it out"
+    return None
+
+
+def _accelerators(process: int) -> list[Any]:
+    devices = (device for client in xla_bridge.backends().values() for device in client.devices())
+    return [device for device in devices if device.platform != "cpu" and device.process_index == process]
+
+
+def _card_of(device: Any) -> Card:
+    if device.platform != "gpu":
+        return Card(device.platform.upper(), _accelerators(device.process_index).index(device), device.device_kind)
+    family = "ROCm" if "rocm" in device.client.platform_version.lower() else "CUDA"
+    return Card(family, device.local_hardware_id, device.device_kind)
+
+
+def _platforms() -> list[str]:
+    return list(filter(None, (jax.config.values["jax_platforms"] or "").split(",")))
+
+
+def _visible(family: str) -> str:
+    return f"jax_{family.lower()}_visible_devices"
+
+
+def _counts_by_flag() -> bool:
+    return "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
