@@ -52,13 +52,8 @@ class Site:
                     out_specs=jax.tree.map(lambda sharding: sharding.spec, shardings),
                     check_vma=False,
                 )
-            with jax.default_device(self.devices[0]):  # which is where Mosaic looks for the architecture
-                jitted = jax.jit(function, donate_argnums=donate, out_shardings=shardings)
-                compiled = jitted.lower(*arguments).compile()
-            results = jax.tree.map(
-                lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), compiled.out_info
-            )
-            self.programs[key] = Program(compiled, results)
+            jitted = jax.jit(function, donate_argnums=donate, out_shardings=shardings)
+            self.programs[key] = self._build(jitted, arguments)
         return self.programs[key]
 
     def take(self, tree: Tree, source: "Site") -> Tree:
@@ -73,6 +68,13 @@ class Site:
     def save(self, tree: Any) -> Any:
         """A copy in host memory, which a program takes in place of the arrays."""
         return jax.device_get(tree)
+
+    def _build(self, jitted: Any, arguments: tuple[Any, ...]) -> Program:
+        device = min(self.whole.addressable_devices or self.devices, key=self.devices.index)
+        with jax.default_device(device):  # which is where Mosaic looks for the architecture
+            compiled = jitted.lower(*arguments).compile()
+        results = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), compiled.out_info)
+        return Program(compiled, results)
 
     def _sharding(self, leaf: Any) -> Any:
         sharding = getattr(leaf, "sharding", None)

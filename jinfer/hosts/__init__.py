@@ -1,0 +1,1 @@
+"""One model on several hosts: the first serves, and the others repeat its calls on their own devices."""

@@ -1,0 +1,53 @@
+"""What must be the same on every host."""
+
+import hashlib
+import importlib.metadata
+from collections.abc import Mapping
+
+import numpy as np
+
+from jinfer.errors import RequestError
+from jinfer.hosts.link import Link
+from jinfer.options.declare import Group
+from jinfer.weights.header import Header
+
+_SAMPLE_BYTES = 4096  # from the start, the middle and the end of each tensor
+_OWN = {"model", "hf_repo", "offline", "threads", "threads_batch", "load_mode", "mmap", "mlock", "spec_draft_model"}
+
+
+def agree(link: Link, facts: Mapping[str, str]) -> None:
+    """Every host names the first of the facts that differ."""
+    first, *others = link.gather(facts)
+    for host, theirs in enumerate(others, 1):
+        for name, value in first.items():
+            if theirs.get(name) != value:
+                raise RequestError(f"{name} is {value} on host 0, but {theirs.get(name)} on host {host}")
+
+
+def versions() -> dict[str, str]:
+    return {f"the version of {name}": importlib.metadata.version(name) for name in ("jinfer", "jax", "jaxlib")}
+
+
+def settings(*groups: Group) -> dict[str, str]:
+    """The options that shape the plan or the programs."""
+    values = {option.name: getattr(group, option.name) for group in groups for option in group.options()}
+    return {
+        f"--{name.replace('_', '-')}": "unset" if value in (None, ()) else str(value)
+        for name, value in values.items()
+        if name not in _OWN
+    }
+
+
+def fingerprint(header: Header) -> str:
+    """Of all the header and some of every tensor, since reading all would take as long as a download."""
+    digest = hashlib.sha256()
+    for key, value in header.metadata.items():
+        digest.update(key.encode() + (value.tobytes() if isinstance(value, np.ndarray) else ascii(value).encode()))
+    for tensor in header.tensors.values():
+        digest.update(ascii((tensor.name, tensor.shape, tensor.type_id, tensor.offset)).encode())
+        size = min(_SAMPLE_BYTES, tensor.nbytes)
+        with tensor.path.open("rb", buffering=0) as file:
+            for halves in range(3):
+                file.seek(tensor.offset + (tensor.nbytes - size) * halves // 2)
+                digest.update(file.read(size))
+    return digest.hexdigest()[:16]

@@ -1,0 +1,47 @@
+"""Starts `jax.distributed`, after which JAX knows the devices of all hosts."""
+
+import functools
+import os
+import socket
+from typing import Any
+
+import jax
+import psutil
+from jax._src import distributed, xla_bridge
+from jax._src.lib import _jax
+
+from jinfer.hosts.link import Link
+
+
+def start_runtime(link: Link, count: int) -> None:
+    """It must run before JAX has opened any device. All that listens does so on the address that the link uses."""
+    _configure(link.address)
+    address = link.gather(None if link.index else _free_address(link.address))[0]
+    jax.distributed.initialize(
+        address, count, link.index, cluster_detection_method="deactivate", coordinator_bind_address=address
+    )
+    client: Any = distributed.global_state.client
+    # By itself, Gloo would listen on whatever address the machine's name has.
+    gloo = _jax.make_gloo_tcp_collectives(client, hostname=link.address)
+    xla_bridge.register_backend_factory("cpu", functools.partial(xla_bridge.make_cpu_client, gloo), fail_quietly=False)
+
+
+def end_watch() -> None:
+    """Once the devices are open, only the link is to watch the hosts: JAX's own watch aborts a process with a page of
+    text and no cause. The store through which collectives meet stays open."""
+    state = distributed.global_state
+    state.client.shutdown()
+
+
+def _configure(address: str) -> None:
+    jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM for itself
+    # XLA would share out its tuning among the hosts, and wait for those that never compile the program.
+    os.environ["XLA_FLAGS"] = f"--xla_gpu_shard_autotuning=false {os.environ.get('XLA_FLAGS', '')}".strip()
+    for interface, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+
+
+def _free_address(host: str) -> str:
+    with socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+        return f"{f'[{host}]' if ':' in host else host}:{probe.getsockname()[1]}"

@@ -1,0 +1,31 @@
+"""The hosts that run a model together."""
+
+from dataclasses import dataclass
+
+from jinfer.errors import RequestError
+from jinfer.options.declare import Group, Kind, integer, option, require
+
+MAX_HOSTS = 64
+
+
+def split_address(text: str) -> tuple[str, int]:
+    name, _, port = text.rpartition(":")
+    return require(bool(name) and 0 < int(port) < 65536, (name.strip("[]"), int(port)))  # type: ignore[no-any-return]
+
+
+_ADDRESS = Kind("ADDRESS:PORT", lambda text: split_address(str(text)) and text)
+
+
+@dataclass(frozen=True)
+class HostOptions(Group):
+    """Several hosts"""
+
+    coordinator: str | None = option(None, _ADDRESS, "where host 0 waits for the others; it admits anyone")
+    host_count: int = option(1, integer(1, MAX_HOSTS), "how many hosts run the model together")
+    host_index: int = option(0, integer(0, MAX_HOSTS - 1), "which of them this is; 0 serves, and the others follow")
+
+    def __post_init__(self) -> None:
+        if self.host_index >= self.host_count:
+            raise RequestError(f"--host-index {self.host_index} must be below --host-count, which is {self.host_count}")
+        if (self.host_count > 1) != bool(self.coordinator):
+            raise RequestError("--coordinator and a --host-count above 1 go together")
