@@ -18,8 +18,9 @@ from jinfer.options.model import ModelOptions
 from jinfer.options.sampling import Sampling
 from jinfer.placement.cuda import allocate_on_demand
 from jinfer.placement.devices import Machine, find_machine
+from jinfer.placement.fitting import make_plan
 from jinfer.placement.loading import load_planned
-from jinfer.placement.plan import NO_DRAFTS, Plan, make_plan
+from jinfer.placement.plan import NO_DRAFTS, Plan
 from jinfer.weights.header import Header, read_header
 
 log = logging.getLogger(__name__)
@@ -56,19 +57,10 @@ def plan_for(
     devices: DeviceOptions = NO_CHOICE,
     machine: Machine | None = None,
 ) -> Plan:
-    """An MTP block that the user did not ask for gives way to a context that they did."""
     machine = machine or find_machine(devices)
-    header, device, name = find_header(model_options), (*machine.devices, machine.host)[0], drafts.spec_draft_model
+    header, name = find_header(model_options), drafts.spec_draft_model
     draft = read_header(resolve(name, offline=model_options.offline)) if name else None
-    drafters = choose_drafters(header, draft, drafts.spec_type)
-    try:
-        return make_plan(header, device, options, drafts, drafters if drafts.spec_draft_n_max != 0 else ())
-    except RequestError:
-        if not drafters or draft or drafts.spec_type:
-            raise
-    plan = make_plan(header, device, options, drafts)
-    log.warning("the file's MTP block is not used, since it does not fit beside %d tokens of context", plan.context)
-    return plan
+    return make_plan(header, machine, options, drafts, choose_drafters(header, draft, drafts.spec_type), devices)
 
 
 def start_engine(
@@ -79,7 +71,7 @@ def start_engine(
     machine: Machine | None = None,
 ) -> Engine:
     plan = plan_for(model_options, options, drafts, devices, machine)
-    if model_options.loading != "mmap" and plan.device.is_host and not plan.weights_fit:
+    if model_options.loading != "mmap" and not plan.weights_fit:
         raise RequestError(
             f"the weights do not fit in memory, as the load mode {model_options.loading} needs; use mmap"
         )

@@ -1,10 +1,22 @@
 """Which devices hold each block of a model."""
 
+import re
 from dataclasses import dataclass
+from functools import cached_property
 
 from jinfer.placement.devices import Device
 
 Group = tuple[Device, ...]  # devices that run a block together; several make a tensor split
+
+EMBEDDING = -1
+_IN_A_LAYER = re.compile(r"blk\.(\d{1,9})\.(ffn_|post_attention_norm)?")
+
+
+def block_of(name: str, layers: int) -> int:
+    """A tensor's block. Layer i has 2i and 2i + 1; the embedding comes before them, and the head after."""
+    if match := _IN_A_LAYER.match(name):
+        return min(2 * int(match[1]) + bool(match[2]), 2 * layers)
+    return 2 * layers if name.startswith("output") else EMBEDDING
 
 
 @dataclass(frozen=True)
@@ -21,4 +33,15 @@ class Layout:
 
     @property
     def groups(self) -> list[Group]:
-        return list(dict.fromkeys([self.embedding, *self.blocks, self.head]))
+        return list(self.blocks_by_group)
+
+    @cached_property
+    def blocks_by_group(self) -> dict[Group, list[int]]:
+        """They are numbered as by `block_of`."""
+        found: dict[Group, list[int]] = {}
+        for block, group in enumerate([self.embedding, *self.blocks, self.head], EMBEDDING):
+            found.setdefault(group, []).append(block)
+        return found
+
+    def group_of(self, tensor_name: str) -> Group:
+        return (*self.blocks, self.head, self.embedding)[block_of(tensor_name, len(self.blocks) // 2)]
