@@ -1,6 +1,5 @@
 """What `serve` and `batch` do alike: from llama-server's flags to a running model."""
 
-import dataclasses
 import logging
 from typing import TYPE_CHECKING, Any
 
@@ -49,8 +48,6 @@ class Launch:
         Sampling().take(keywords)
         if self._chat.chat_template_file:
             read_template(self._chat.chat_template_file)
-        if not self._devices.fit and self._engine.ctx_size is None:
-            self._engine = dataclasses.replace(self._engine, ctx_size=0)
         for option in Noted.options():
             if getattr(noted, option.name) is not None:
                 log.info("--%s has no effect: %s", option.name.replace("_", "-"), option.help)

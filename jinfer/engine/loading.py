@@ -19,6 +19,7 @@ from jinfer.options.sampling import Sampling
 from jinfer.placement.cuda import allocate_on_demand
 from jinfer.placement.devices import Machine, find_machine
 from jinfer.placement.fitting import make_plan
+from jinfer.placement.link import prove_links
 from jinfer.placement.loading import load_planned
 from jinfer.placement.plan import NO_DRAFTS, Plan
 from jinfer.weights.header import Header, read_header
@@ -82,6 +83,9 @@ def start_engine(
     for warning in plan.warnings:
         log.warning(warning)
     log.info("drafters: %s", ", ".join(["n-grams"] * drafts.looks_up + [file.kind for file in plan.drafters]) or "none")
+    for device in dict.fromkeys(device for group in plan.groups for device in group if device != plan.machine.host):
+        log.info("using %s, with %d MiB free", device, device.free_bytes >> 20)
+    prove_links(plan.groups)
     with cached_compilation():  # a GPU rearranges the matrices
         model, sites = load_planned(plan, model_options)
     engine = Engine(model, plan, sites)

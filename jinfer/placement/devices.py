@@ -1,7 +1,6 @@
 """The devices that the options choose, and their free memory."""
 
-import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,16 +8,15 @@ from typing import Any
 import jax
 import psutil
 
-from jinfer.errors import JinferError, RequestError
+from jinfer.errors import JinferError
 from jinfer.ops.backend import target_of
-from jinfer.options.devices import NO_CHOICE, DeviceOptions, overrides
+from jinfer.options.devices import NO_CHOICE, DeviceOptions
 from jinfer.placement import runtime
-from jinfer.placement.cards import Card, find_cards
+from jinfer.placement.cards import Card
+from jinfer.placement.choice import choose_cards
 from jinfer.placement.cuda import free_bytes
 from jinfer.placement.names import HOST, is_host, look_up
 from pallas_kernels.target import Target
-
-log = logging.getLogger(__name__)
 
 # For each version of control groups: where memory's tree is, the file with a limit, and the count of private memory.
 _CONTROL_GROUPS = {"": ("", "memory.max", "anon"), "memory": ("memory", "memory.limit_in_bytes", "total_rss")}
@@ -56,80 +54,29 @@ def find_machine(options: DeviceOptions = NO_CHOICE) -> Machine:
 
     A device with a share of 0 keeps its place in the order, but is not started for that, and has no free memory.
     """
-    names, others = _names_for_model(options), _names_for_parts(options)
-    cards = _candidates([*(names or ()), *others], wants_all=names is None)
-    chosen = _choose(options, names, cards)
-    spare = [look_up(name, cards) for name in others]
+    chosen, others = choose_cards(options)
     shares = options.shares(len(chosen)) or [1] * len(chosen)
-    needed = [card for card, share in zip(chosen, shares, strict=True) if share] + spare
+    needed = [card for card, share in zip(chosen, shares, strict=True) if share] + others
+    for card in needed:
+        if reason := runtime.absence(card):
+            raise JinferError(f"{card.name} cannot be used: {reason}")
     runtime.start(needed)
 
     room = free_host_bytes()
-    devices = {card: _measured(card, room, card in needed) for card in (*chosen, *spare)}
+    devices = {card: _measured(card, room, card in needed) for card in dict.fromkeys([*chosen, *others])}
     host = Device(HOST, True, room, room, process=jax.process_index())
     return Machine(
         tuple(devices[card] for card in chosen), host, tuple(devices[card] for card in devices if card not in chosen)
     )
 
 
+def choose_among(options: DeviceOptions, cards: Sequence[Card]) -> list[Card]:
+    """Those that the model would use, if these were the machine's."""
+    return _choose(options, _names_for_model(options), cards)
+
+
 def jax_device(device: Device) -> Any:
     return runtime.device_named(device.name, device.process)
-
-
-def _names_for_model(options: DeviceOptions) -> Sequence[str] | None:
-    """None stands for all accelerators."""
-    if options.n_gpu_layers == 0 or (options.device and all(map(is_host, options.device))):
-        return ()
-    if any(map(is_host, options.device)):
-        raise RequestError("--device: CPU and none stand alone; -ngl, --cpu-moe and -ot keep a part on the CPU")
-    if options.split_mode != "none":
-        return options.device or None
-    if options.main_gpu == -1 or is_host(str(options.main_gpu)):
-        return ()
-    return options.device or ([options.main_gpu] if isinstance(options.main_gpu, str) else None)
-
-
-def _names_for_parts(options: DeviceOptions) -> list[str]:
-    rules = overrides(options.override_tensor + options.spec_draft_override_tensor)
-    return [name for name in (*options.spec_draft_device, *(name for _, name in rules)) if not is_host(name)]
-
-
-def _candidates(names: Sequence[str], wants_all: bool) -> list[Card]:
-    """What the `names` are looked up among. No driver is asked anything if only processors are named."""
-    spelled = [card for card in map(Card.named, names) if card]
-    virtual = list(dict.fromkeys(card for card in spelled if card.family == "CPU"))
-    if not wants_all and all(Card.named(name) in virtual for name in names):
-        return virtual
-    cards = find_cards()
-    usable = [card for card in cards if not runtime.obstacle(card)]
-    if not usable or runtime.has_started():  # only JAX knows of other accelerators, such as TPUs
-        runtime.start(virtual if wants_all or cards else spelled, with_accelerators=True)
-        usable = runtime.accelerators(cards)
-    named = [look_up(name, [*dict.fromkeys([*cards, *usable]), *virtual]) for name in names]
-    for card in (card for card in cards if card not in usable):
-        reason = runtime.obstacle(card) or "JAX has started without it, and starts only once in a process"
-        if card in named:
-            raise JinferError(f"{card.name} cannot be used: {reason}")
-        if wants_all:
-            log.warning("%s is not used: %s", card.name, reason)
-    return usable + virtual
-
-
-def _choose(options: DeviceOptions, names: Sequence[str] | None, cards: Sequence[Card]) -> list[Card]:
-    accelerators = [card for card in cards if card.family != "CPU"]
-    chosen = accelerators if names is None else [look_up(name, cards) for name in names]
-    if twice := [card.name for card in chosen if chosen.count(card) > 1]:
-        raise RequestError(f"--device names {twice[0]} twice")
-    if options.split_mode == "tensor" and len(families := sorted({card.family for card in chosen})) > 1:
-        raise RequestError(f"a tensor split cannot join {' and '.join(families)} devices; use -sm layer")
-    if options.split_mode != "none" or not chosen:
-        return chosen
-    if isinstance(options.main_gpu, str):
-        return [look_up(options.main_gpu, chosen)]
-    if options.main_gpu >= len(chosen):
-        names = [card.name for card in chosen]
-        raise RequestError(f"--main-gpu is {options.main_gpu}, but it counts from 0 among {', '.join(names)}")
-    return [chosen[options.main_gpu]]
 
 
 def _measured(card: Card, room: int, in_use: bool) -> Device:

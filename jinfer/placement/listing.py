@@ -14,7 +14,7 @@ from jinfer.placement.names import HOST
 def describe_devices() -> Iterator[str]:
     cards = find_cards()
     runtime.start([], with_accelerators=not cards)
-    yield from map(_describe, cards or runtime.accelerators(cards))
+    yield from map(_describe, cards or runtime.accelerators())
     if (count := len(jax.local_devices(backend="cpu"))) > 1:
         yield from (f"CPU{number}: a virtual device, which shares the processors and memory" for number in range(count))
     yield f"{HOST}: this machine's processors{_memory(psutil.virtual_memory().total, free_host_bytes())}"

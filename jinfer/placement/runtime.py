@@ -1,8 +1,8 @@
 """Starts JAX on some of the devices. It can start only once in a process, and the user's own settings stay."""
 
-import importlib.metadata
 import os
 from collections.abc import Sequence
+from importlib.metadata import entry_points
 from typing import Any
 
 import jax
@@ -43,10 +43,9 @@ def start(cards: Sequence[Card], with_accelerators: bool = False) -> None:
         raise JinferError(f"JAX cannot start: {' '.join(str(error).split())}") from None
 
 
-def accelerators(cards: Sequence[Card]) -> list[Card]:
-    """Those that JAX has started on, described as in `cards` if they are among them."""
-    known = {card: card for card in cards}
-    return [known.get(card, card) for card in map(_card_of, _accelerators(jax.process_index()))]
+def accelerators() -> list[Card]:
+    """Those that JAX has started on."""
+    return list(map(_card_of, _accelerators(jax.process_index())))
 
 
 def device_named(name: str, process: int) -> Any:
@@ -65,12 +64,19 @@ def device_named(name: str, process: int) -> Any:
     return processors[card.number]
 
 
+def absence(card: Card) -> str | None:
+    """Why a card cannot be used."""
+    if card.family == "CPU" or (has_started() and card in accelerators()):
+        return None
+    return obstacle(card) or ("JAX has started without it, and starts once in a process" if has_started() else None)
+
+
 def obstacle(card: Card) -> str | None:
     """What would keep JAX from starting on a card. Once it has started, its settings may be those of `start`."""
     if card.family not in DRIVERS:
         return None
     platform, visible = card.family.lower(), jax.config.values[_visible(card.family)]
-    if not any(platform in plugin.value for plugin in importlib.metadata.entry_points(group="jax_plugins")):
+    if not any(platform in plugin.value for plugin in entry_points(group="jax_plugins")):
         return f"JAX's plugin for {card.family} is missing; install jinfer[{platform}]"
     allowed = os.environ.get("JAX_PLATFORMS", "") if has_started() else ",".join(_platforms())
     if allowed and not {platform, "gpu"} & set(allowed.split(",")):

@@ -1,16 +1,14 @@
 """Every flag that llama-server's users have in their start scripts."""
 
 import logging
-import os
 from pathlib import Path
 
 import pytest
 
-from jinfer.cli import devices, serve
+from jinfer.cli import serve
 from jinfer.cli.flags import Parser
 from jinfer.cli.launch import Launch
 from jinfer.errors import RequestError
-from jinfer.options.compatibility import DeviceOptions
 from jinfer.options.drafts import DraftOptions
 
 # Spellings | a value | the variable after LLAMA_ARG_ | the option and what it becomes, or words of the refusal.
@@ -41,16 +39,23 @@ TABLE = """\
 -dev --device | CUDA0,CUDA1 | DEVICE | device=('CUDA0', 'CUDA1')
 --list-devices | | | list_devices=True
 -ngl --gpu-layers --n-gpu-layers | 999 | N_GPU_LAYERS | n_gpu_layers=999
--ngl | all | N_GPU_LAYERS | n_gpu_layers=-1
+-ngl | all | N_GPU_LAYERS | n_gpu_layers=16777216
+-ngl | auto | N_GPU_LAYERS | n_gpu_layers=None
+-ngl | some | N_GPU_LAYERS | must be a count, auto or all
 -sm --split-mode | tensor | SPLIT_MODE | split_mode='tensor'
+-sm | row | SPLIT_MODE | split_mode='tensor'
 -ts --tensor-split | 3,1 | TENSOR_SPLIT | tensor_split=(3.0, 1.0)
+-ts | 1,nan | TENSOR_SPLIT | must be a comma-separated list of ratios
 -mg --main-gpu | 1 | MAIN_GPU | main_gpu=1
+-mg | 01:00.0 | MAIN_GPU | main_gpu='01:00.0'
 -cmoe --cpu-moe | | CPU_MOE | cpu_moe=True
 -ncmoe --n-cpu-moe | 9 | N_CPU_MOE | n_cpu_moe=9
 -ot --override-tensor | exps=CPU | OVERRIDE_TENSOR | override_tensor=('exps=CPU',)
+-ot | (exps=CPU | OVERRIDE_TENSOR | list of REGEX=DEVICE
+-ot | exps | OVERRIDE_TENSOR | list of REGEX=DEVICE
 -fit --fit | off | FIT | fit=False
 -fitt --fit-target | 0 | FIT_TARGET | fit_target=0
--fitt | 512,256 | FIT_TARGET | fit_target=512
+-fitt | 512,256 | FIT_TARGET | fit_target=(512, 256)
 -fitc --fit-ctx | 99 | FIT_CTX | fit_ctx=99
 -lm --load-mode | mmap+mlock | LOAD_MODE | load_mode='mmap+mlock'
 --no-mmap | | | mmap=False
@@ -167,49 +172,6 @@ def test_flags_with_nothing_to_do_are_noted(caplog):
     with caplog.at_level(logging.INFO, "jinfer"):
         Launch(PARSER.keywords(["-fa", "--jinja", "--cache-reuse", "256", "-sps", "0.5", "--no-webui"]))
     assert len(caplog.messages) == 5 and all("has no effect: " in message for message in caplog.messages)
-
-
-@pytest.mark.parametrize(
-    ("flags", "cards", "refusal"),
-    [
-        ("-ngl 20 -sm tensor -ts 1,1 -cmoe -ot a=CPU -dev none", 0, None),
-        ("-ngl 99 -sm layer -ts 1,1 -mg 0 -ncmoe 0", 1, None),
-        ("-ngl all -dev CUDA0 -sm layer", 2, None),
-        ("-sm none -ts 1,0", 2, None),
-        ("-dev Vulkan1", 1, "there is no Vulkan1; the devices are CUDA0, CPU"),
-        ("-dev CUDA0", 0, "there is no CUDA0"),
-        ("-dev CUDA0,CUDA1", 2, "--device: this version cannot split"),
-        ("-dev CUDA1", 2, "CUDA_VISIBLE_DEVICES"),
-        ("-mg 1", 2, "CUDA_VISIBLE_DEVICES"),
-        ("-sm layer", 2, "--split-mode: this version cannot split"),
-        ("-ts 3,1", 2, "--tensor-split: this version cannot split"),
-        ("-ngl 20", 1, "--n-gpu-layers: .* on the CPU yet"),
-        ("-cmoe", 1, "--cpu-moe: .* on the CPU yet"),
-        ("-ncmoe 2", 1, "--n-cpu-moe: .* on the CPU yet"),
-        ("-ot a=CPU", 1, "--override-tensor: .* on the CPU yet"),
-        ("-devd CUDA0 -ngld 99", 2, None),
-        ("-devd none -ngld 0 -cmoed", 0, None),
-        ("-devd CUDA1", 2, "--spec-draft-device: a drafter lies on the model's device, which is CUDA0"),
-        ("-devd none", 1, "--spec-draft-device: .* which is CUDA0"),
-        ("-ngl 0 -devd CUDA0", 0, "--spec-draft-device: .* which is the CPU"),
-        ("-ngld 0", 1, "--spec-draft-ngl: a drafter lies on the model's device"),
-        ("-cmoed", 1, "--spec-draft-cpu-moe: a drafter lies on the model's device"),
-    ],
-)
-def test_a_placement_is_accepted_only_if_it_is_what_happens(flags, cards, refusal):
-    options, present = DeviceOptions().take(PARSER.keywords(flags.split())), ["CUDA0", "CUDA1"][:cards]
-    if refusal is None:
-        devices.check_placement(options, present)
-    else:
-        with pytest.raises(RequestError, match=refusal):
-            devices.check_placement(options, present)
-
-
-@pytest.mark.parametrize(("flags", "platforms"), [("-ngl 0", "cpu"), ("-dev none", "cpu"), ("-ngl 99", "")])
-def test_the_cpu_can_be_chosen(monkeypatch, flags, platforms):
-    monkeypatch.setenv("JAX_PLATFORMS", "")
-    devices.choose_platform(DeviceOptions().take(PARSER.keywords(flags.split())))
-    assert os.environ["JAX_PLATFORMS"] == platforms
 
 
 def test_questions_are_answered_without_a_model(capsys):

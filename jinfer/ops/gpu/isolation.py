@@ -9,7 +9,7 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from subprocess import DEVNULL, PIPE, Popen
 from typing import IO, Any
 
@@ -19,7 +19,7 @@ _MARK = "result of a task: "
 
 def run_apart(
     module: str, names: Sequence[str], seconds: float, environment: Mapping[str, str], deadline: float = math.inf
-) -> Iterator[tuple[str, Result]]:
+) -> Generator[tuple[str, Result], None, None]:
     """`module` calls `serve`. A task may take so many `seconds`, and after a failure a new process does the rest.
 
     The tasks that have not ended when `time.monotonic()` reaches the `deadline` are "skipped".

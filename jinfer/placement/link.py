@@ -1,0 +1,86 @@
+"""Proves the links between cards before a model relies on them. On some boards, a card that reaches into another's
+memory crashes, hangs, or gets wrong bytes without any error."""
+
+import contextlib
+import itertools
+import logging
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jinfer.errors import JinferError
+from jinfer.ops.gpu.isolation import environment_for, run_apart
+from jinfer.placement.devices import Device, jax_device
+from jinfer.placement.layout import Group
+
+log = logging.getLogger(__name__)
+
+TRIAL, SECONDS = "jinfer.placement.link_trial", 60  # for one size, with the start of its process
+SIZES = 5120, 512 * 5120  # values, as of one token and of a prefill's step: NCCL moves them in different ways
+NO_PEERS = {"NCCL_P2P_DISABLE": "1"}
+_proven: set[tuple[str, ...]] = set()
+
+
+def prove_links(groups: Sequence[Group]) -> None:
+    """Of this process's cards: the sums within each group, and the copies between groups."""
+    if "GGML_CUDA_ALLREDUCE" in os.environ:
+        log.info("GGML_CUDA_ALLREDUCE has no effect: XLA does the sums, and a link between cards is proved first")
+    cards = [
+        [device for device in group if not device.is_host and device.process == jax.process_index()] for group in groups
+    ]
+    for group in cards:
+        if len(group) > 1:
+            prove_sums(group)
+    pairs = (pair for two in itertools.permutations(cards, 2) for pair in itertools.product(*two))
+    for source, target in dict.fromkeys(pairs):
+        if source != target:
+            prove_copies(source, target)
+
+
+def prove_sums(group: Sequence[Device]) -> None:
+    """NCCL reads its variables at a process's first collective, so this must come before that."""
+    if (names := tuple(device.name for device in group)) in _proven:
+        return
+    cards = " and ".join(map(str, group))
+    log.info("checking the link between %s", " and ".join(names))
+    if failure := _try_sums(group, {}):
+        if NO_PEERS.keys() & os.environ.keys():
+            raise _refusal(cards, f"with NCCL_P2P_DISABLE={os.environ['NCCL_P2P_DISABLE']} {failure}")
+        if second := _try_sums(group, NO_PEERS):
+            raise _refusal(cards, f"{failure}; and with NCCL_P2P_DISABLE=1 {second}")
+        os.environ.update(NO_PEERS)
+        log.warning(
+            "the direct link between %s fails (%s), so sums go through host memory, with NCCL_P2P_DISABLE=1; "
+            "set that yourself to skip this attempt", cards, failure,
+        )  # fmt: skip
+    _proven.add(names)
+
+
+def prove_copies(source: Device, target: Device) -> None:
+    random = np.random.default_rng()  # so that what an earlier run has left in memory cannot pass
+    for size in SIZES:
+        sent = np.frombuffer(random.bytes(4 * size), np.uint32)
+        if wrong := int((_round_trip(sent, jax_device(source), jax_device(target)) != sent).sum()):
+            raise JinferError(
+                f"a copy from {source} to {target} arrives with {wrong:,} of {size:,} values wrong; turn off the "
+                "board's IOMMU or ACS, or use one card, with -sm none"
+            )
+
+
+def _round_trip(values: np.ndarray, source: Any, target: Any) -> np.ndarray:
+    return np.asarray(jax.device_put(jax.device_put(values, source), target))
+
+
+def _try_sums(group: Sequence[Device], variables: dict[str, str]) -> str | None:
+    """What went wrong, if anything."""
+    devices = [jax_device(device) for device in group]
+    tasks = [f"{devices[0].platform} {len(devices)} {size}" for size in SIZES]
+    with contextlib.closing(run_apart(TRIAL, tasks, SECONDS, environment_for(devices) | variables)) as results:
+        return next((result["error"] for _, result in results if "error" in result), None)
+
+
+def _refusal(cards: str, failure: str) -> JinferError:
+    return JinferError(f"a tensor split cannot run on {cards}, since an all-reduce fails: {failure}; use -sm layer")

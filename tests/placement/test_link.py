@@ -1,0 +1,94 @@
+"""The check of the links between cards, on virtual devices and with a stand-in for each way to fail."""
+
+import logging
+import os
+from unittest import mock
+
+import jax
+import pytest
+
+from jinfer.errors import JinferError
+from jinfer.placement import link, link_trial
+from jinfer.placement.devices import Device
+
+A, B, C = (Device(f"CPU{n}", False, 0, 0, address=f"0000:0{n}:00.0") for n in range(3))  # taken for cards
+# Only the large sum fails, as on boards where small messages get through.
+STAND_IN = """
+import os, time
+from jinfer.ops.gpu.isolation import serve
+def task(name):
+    if int(name.split()[-1]) < 10_000 or os.environ.get("NCCL_P2P_DISABLE") == os.environ["CURE"]:
+        return {}
+    return eval(os.environ["FAULT"])
+serve(task)
+"""
+
+
+@pytest.fixture(autouse=True)
+def fresh(monkeypatch):
+    monkeypatch.setattr(link, "_proven", set())
+    with mock.patch.dict(os.environ):
+        os.environ.pop("NCCL_P2P_DISABLE", None)
+        yield
+
+
+@pytest.fixture
+def board(tmp_path, monkeypatch):
+    (tmp_path / "board.py").write_text(STAND_IN)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(link, "TRIAL", "board")
+    return lambda fault, cure: os.environ.update(FAULT=fault, CURE=cure)
+
+
+@pytest.mark.slow
+def test_a_good_link_is_proved_once_in_a_process_of_its_own(monkeypatch, caplog):
+    monkeypatch.setattr(link, "run_apart", run := mock.Mock(wraps=link.run_apart))
+    os.environ["GGML_CUDA_ALLREDUCE"] = "internal"
+    with caplog.at_level(logging.INFO, "jinfer"):
+        link.prove_links([(A, B), (C,)])
+    link.prove_links([(A, B)])
+    assert run.call_count == 1 and "NCCL_P2P_DISABLE" not in os.environ
+    assert "GGML_CUDA_ALLREDUCE has no effect" in caplog.text
+
+
+def test_the_trial_notices_a_wrong_sum_and_a_missing_card(monkeypatch):
+    assert link_trial.check("cpu 4 100") == {}
+    assert link_trial.check("cpu 5 100") == {"error": "its process finds 4 of the 5 devices"}
+    psum = jax.lax.psum
+    monkeypatch.setattr("jax.lax.psum", lambda x, axis: psum(x, axis) * (jax.lax.axis_index(axis) != 3))
+    assert link_trial.check("cpu 4 100") == {"error": "100 of 400 sums are wrong"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("{'error': 'sums are wrong'}", "sums are wrong"),
+        ("os._exit(139)", "status 139"),
+        ("time.sleep(99)", "over 3 s"),
+    ],
+)
+def test_a_link_that_fails_goes_through_the_host(board, monkeypatch, caplog, fault, cause):
+    board(fault, cure="1")
+    monkeypatch.setattr(link, "SECONDS", 3 if "sleep" in fault else 60)
+    link.prove_links([(A, B)])
+    assert os.environ["NCCL_P2P_DISABLE"] == "1" and cause in caplog.text and "PCI 0000:01:00.0" in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("setting", "cure"), [(None, "none"), ("0", "1")])
+def test_if_that_fails_too_or_is_forbidden_the_split_is_refused(board, setting, cure):
+    board("os._exit(3)", cure)
+    os.environ.update({"NCCL_P2P_DISABLE": setting} if setting else {})
+    with pytest.raises(JinferError, match=f"NCCL_P2P_DISABLE={setting or 1} its process ended .*; use -sm layer"):
+        link.prove_links([(A, B)])
+    assert os.environ.get("NCCL_P2P_DISABLE") == setting
+
+
+def test_a_copy_that_is_corrupt_in_one_direction_is_refused(monkeypatch):
+    link.prove_links([(A,), (B,), (C,)])
+    honest, bad = link._round_trip, (jax.devices()[2], jax.devices()[0])
+    monkeypatch.setattr(link, "_round_trip", lambda x, *ends: honest(x, *ends) * (ends != bad or x.size < 10_000))
+    link.prove_links([(A,), (B,)])
+    with pytest.raises(JinferError, match=r"from CPU2 \(PCI 0000:02:00.0\) to CPU0 .* values wrong"):
+        link.prove_links([(A,), (B,), (C,)])
