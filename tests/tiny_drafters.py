@@ -42,7 +42,7 @@ def files_in(folder):
             target, kind = name.split("-")
             return write_sidecar(make(f"{target}-mtp", type), out, borrows=kind == "borrower")
         if name in _MODELS:
-            return _write_model(out, type, *_MODELS[name])
+            return write_model(out, type, *_MODELS[name])
         config = tiny_dflash.DRAFTERS[name] | {"target_layer_ids": [0, 1]}
         config |= tiny_dflash.WINDOW | {"layer_types": ["sliding_attention"] * 2} if name == "dflash2" else {}
         return write_dflash(make("dense"), out, config, _apt_dflash(config), type)
@@ -134,7 +134,7 @@ def _ends():
     return embedding, head
 
 
-def _write_model(out, type, name, strength, changes):
+def write_model(out, type, name, strength, changes):
     folder = tiny.write_checkpoint(out.with_suffix(""), name, **changes)
     weights, unit = load_file(folder / "model.safetensors"), 1.0 if name == "qwen3" else 0.0  # Qwen3.5 adds the 1
     for key, values in weights.items():

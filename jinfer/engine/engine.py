@@ -39,6 +39,7 @@ class Engine:
         self.context = plan.request_context
         self.max_queue: int | None = None  # a server sets it: with so many waiting, `submit` raises BusyError
         self._inbox, self._counters, self._spellings = Inbox(), Counters(), Spellings(model.tokenizer)
+        self._is_abandoned = False
         with cached_compilation():
             self._steps = Steps(model, plan, sites, self._counters, self._inbox.remove)
         self._thread = threading.Thread(target=self._serve, name="jinfer-engine", daemon=True)
@@ -108,8 +109,13 @@ class Engine:
     def close(self) -> None:
         """Ends after the step that is running. Open requests get an error."""
         self._inbox.close()
-        if threading.current_thread() is not self._thread:
+        if threading.current_thread() is not self._thread and not self._is_abandoned:
             self._thread.join()
+
+    def abandon(self, reason: str) -> None:
+        """Open requests get an error now, since the step that is running may never end."""
+        self._is_abandoned = True
+        self._inbox.stop(reason)
 
     def _serve(self) -> None:
         reason = "the model has been closed"
@@ -124,9 +130,11 @@ class Engine:
         self._inbox.stop(reason)
         del self._steps
         gc.collect()  # the prefix tree has cycles, and it holds the pools
-        cards = [device for site in self.sites.values() for device in site.devices if device.platform != "cpu"]
+        local = (device for site in self.sites.values() for device in site.whole.addressable_devices)
+        cards = [device for device in local if device.platform != "cpu"]
         for array in jax.tree.leaves([self.model.params, self.model.drafters]) if cards else ():
-            array.delete()
+            if isinstance(array, jax.Array):  # RoPE's tables are NumPy's
+                array.delete()
         for card in cards:
             with contextlib.suppress(JinferError):  # a device that has failed has nothing to give
                 give_back(card)

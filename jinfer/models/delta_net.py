@@ -29,16 +29,17 @@ class DeltaNet(struct.PyTreeNode):
 
 def load_delta_net(source: Source, prefix: str, sizes: DeltaSizes) -> DeltaNet:
     width, heads, values = source.config.width, sizes.value_heads, sizes.value_heads * sizes.head_size
+    norm = source.norm(f"{prefix}.attn_norm", width)
+    qkv, gate = source.denses(prefix, {"attn_qkv": sizes.channels, "attn_gate": values}, width, "attn_qkv_gate")
     return DeltaNet(
-        norm=source.norm(f"{prefix}.attn_norm", width),
-        inputs=source.denses(prefix, {"attn_qkv": sizes.channels, "attn_gate": values}, width, "attn_qkv_gate")
-        + source.denses(prefix, {"ssm_beta": heads, "ssm_alpha": heads}, width, "ssm_beta_alpha"),
+        norm=norm,
+        inputs=[qkv, gate, *source.denses(prefix, {"ssm_beta": heads, "ssm_alpha": heads}, width, "ssm_beta_alpha")],
         rule=DeltaRule(
             convolution=source.floats(f"{prefix}.ssm_conv1d.weight", sizes.channels, sizes.taps),
             decay=source.floats(f"{prefix}.ssm_a", heads),
             alpha_bias=source.floats(f"{prefix}.ssm_dt.bias", heads),
             norm=source.norm(f"{prefix}.ssm_norm", sizes.head_size),
-            key_heads=sizes.key_heads,
+            key_heads=(qkv.weight.shape[0] - gate.weight.shape[0]) // (2 * sizes.head_size),
         ),
         output=source.dense(f"{prefix}.ssm_out", width, values),
     )

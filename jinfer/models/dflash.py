@@ -77,7 +77,7 @@ class DFlash(struct.PyTreeNode):
         if self.selector and thought.selections is not None:
             logits, tokens = self.selector(logits, self.ids, thought.selections[rows], batch)
         if tokens is not None:
-            excluded = jnp.full((len(rows), self.embedding.shape[0]), EXCLUDED, logits.dtype)
+            excluded = jnp.full((len(rows), self.sizes.vocabulary), EXCLUDED, logits.dtype)
             logits = excluded.at[jnp.arange(len(rows))[:, None], tokens].set(logits, mode="drop")
         return logits, thought, cache
 

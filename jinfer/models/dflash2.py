@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import struct
 
 from jinfer.models.dflash_sizes import SecondGeneration
@@ -78,10 +77,8 @@ class Selector(struct.PyTreeNode):
 
 def load_convolutions(source: Source, name: str, sizes: SecondGeneration) -> Convolutions:
     width = source.config.width
-    base = np.asarray(source.floats(f"{name}_base", 2, sizes.kernel, width)).T.copy()
-    return Convolutions(
-        jax.device_put(base), source.dense(f"{name}_proj", 2 * sizes.kernel * width // sizes.group, width)
-    )
+    base = source.array(source.values(f"{name}_base", 2, sizes.kernel, width))
+    return Convolutions(base, source.dense(f"{name}_proj", 2 * sizes.kernel * width // sizes.group, width))
 
 
 def load_selector(source: Source, sizes: SecondGeneration) -> Selector:

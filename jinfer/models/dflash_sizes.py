@@ -26,6 +26,7 @@ class DFlashSizes:
     mask_token: int
     causal: bool
     windows: tuple[int, ...]  # by layer; 0 is none
+    vocabulary: int
     outputs: int  # rows of the head
     embedding_scale: float
     logit_scale: float
@@ -50,6 +51,7 @@ def read_sizes(header: Header, config: Config) -> DFlashSizes:
         mask_token=mask,
         causal=header.get("dflash.attention.causal", bool, False),
         windows=_windows(header, config.layers),
+        vocabulary=config.vocab_size,
         outputs=outputs,
         embedding_scale=_factor(header, "embedding_scale") or 1.0,
         logit_scale=_factor(header, "logit_scale") or 1.0,

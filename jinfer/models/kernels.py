@@ -3,32 +3,37 @@
 import dataclasses
 import logging
 from collections.abc import Sequence
+from typing import Any
 
 from jinfer.models.config import Config, is_matrix
 from jinfer.ops.backend import Backend
 from jinfer.ops.gpu.catalogue import EXPERTS, Kernel, attention, delta, matmul
 from jinfer.ops.self_check import prove
 from jinfer.weights.formats import Format
-from jinfer.weights.header import Tensor
+from jinfer.weights.header import Header, Tensor
 
 log = logging.getLogger(__name__)
 
-Part = tuple[Config, Sequence[Tensor]]  # the model, or one of its drafters
+Part = tuple[Config, Sequence[Tensor]]  # what a device holds of the model, or of one of its drafters
 _TENSOR_CORES, _XLA = "tensor-core Pallas", "XLA's matmul on unpacked weights"
 
 
+def describe(header: Header, config: Config, backend: Backend) -> str:
+    return f"{header.path.name}: {config.architecture}, {backend.kernels} kernels, {backend.threads} threads"
+
+
 def choose_kernels(
-    parts: Sequence[Part], kv_types: tuple[str, str], backend: Backend
+    parts: Sequence[Part], kv_types: tuple[str, str], backend: Backend, device: Any = None
 ) -> tuple[Backend, list[str], bool]:
-    """The backend with those Pallas kernels that pass their check, what is left to the reference, and whether
-    a prefill's padding is skipped throughout."""
+    """The backend with those Pallas kernels that pass their check on the device, what is left to the reference, and
+    whether a prefill's padding is skipped throughout."""
     prefills: list[str | None] = []
     if backend.native:
         slow = [str(matmul(format)) for format in _formats(parts) if not backend.has_kernels(format)]
     else:
         kernels = needed_kernels(parts, kv_types)
         if forms := [form for kernel in kernels for form in (kernel, kernel.for_prefill) if backend.runs(form)]:
-            backend = dataclasses.replace(backend, proven=prove(forms, backend))
+            backend = dataclasses.replace(backend, proven=prove(forms, backend, device))
         for kernel in filter(backend.runs, kernels):
             prefills.append(prefill := _prefill(kernel, backend))
             log.info("%s: %s", kernel, f"few-row Pallas for decoding, {prefill} for prefill" if prefill else "Pallas")
@@ -40,10 +45,11 @@ def choose_kernels(
 
 def needed_kernels(parts: Sequence[Part], kv_types: tuple[str, str]) -> list[Kernel]:
     kernels = list(map(matmul, _formats(parts)))
-    for config, _ in parts:
-        kernels += [attention(config.head_size, config.heads // config.kv_heads, kv_types)]
-        kernels += [delta(config.delta.head_size, config.delta.taps)] if config.delta else []
-        kernels += [EXPERTS] if config.experts else []
+    for c, tensors in parts:
+        roles = {role for tensor in tensors for role in tensor.name.split(".")}
+        kernels += [attention(c.head_size, c.heads // c.kv_heads, kv_types)] if "attn_output" in roles else []
+        kernels += [delta(c.delta.head_size, c.delta.taps)] if c.delta and "ssm_out" in roles else []
+        kernels += [EXPERTS] if "ffn_down_exps" in roles else []
     return list(dict.fromkeys(kernels))
 
 

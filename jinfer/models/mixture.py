@@ -29,11 +29,11 @@ def load_mixture(source: Source, prefix: str, norm: str, sizes: ExpertSizes) -> 
     width, count, inner = source.config.width, sizes.count, sizes.width
     if f"{prefix}.ffn_gate_up_exps.weight" in source:
         both = source.matrix(f"{prefix}.ffn_gate_up_exps.weight", count, 2 * inner, width)
-        gate, up = Stack(both, inner), Stack(both, inner, first_row=inner)
+        rows = both.shape[0] // (2 * count)
+        gate, up = Stack(both, rows), Stack(both, rows, first_row=rows)
     else:
-        gate, up = (
-            Stack(source.matrix(f"{prefix}.ffn_{x}_exps.weight", count, inner, width), inner) for x in ("gate", "up")
-        )
+        matrices = (source.matrix(f"{prefix}.ffn_{x}_exps.weight", count, inner, width) for x in ("gate", "up"))
+        gate, up = (Stack(matrix, matrix.shape[0] // count) for matrix in matrices)
     down = Stack(source.matrix(f"{prefix}.ffn_down_exps.weight", count, width, inner), width)
     return Mixture(
         routers=[

@@ -2,7 +2,6 @@
 
 import math
 
-import jax
 import numpy as np
 
 from jinfer.models.source import Source
@@ -26,7 +25,7 @@ def load_rope(source: Source, options: ModelOptions, interleaved: bool) -> Rope:
     pair = np.arange(rotated // 2)
     frequencies = base ** (-2.0 * pair / rotated)
     if "rope_freqs.weight" in source:  # Llama 3's scaling is stored as divisors
-        frequencies /= np.asarray(source.floats("rope_freqs.weight", rotated // 2))
+        frequencies /= source.values("rope_freqs.weight", rotated // 2)
 
     kind = options.rope_scaling or header.get(f"{config.architecture}.rope.scaling.type", str, "linear")
     factor = options.rope_scale or number("scaling.factor", number("scale_linear", 1.0))
@@ -53,5 +52,5 @@ def load_rope(source: Source, options: ModelOptions, interleaved: bool) -> Rope:
         raise header.error(f"{config.architecture}.rope.dimension_sections has fewer than three numbers")
     axes = np.where(pair // 3 < sections[pair % 3], pair % 3, 0)
     return Rope(
-        jax.device_put(frequencies.astype(np.float32)), jax.device_put(axes.astype(np.int32)), magnitude, interleaved
+        source.array(frequencies.astype(np.float32)), source.array(axes.astype(np.int32)), magnitude, interleaved
     )

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Container, Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -30,7 +31,8 @@ class Source:
     ) -> None:
         """It hands out only `tensors`, which by default are those of the trunk."""
         self.header, self.config, self._backend = header, config, backend
-        self._files = MappedFiles(load_mode if backend.native else load_mode.removesuffix("+mlock"))
+        # For what is used where it lies, and for what is copied.
+        self._kept, self._passing = MappedFiles(load_mode), MappedFiles(load_mode.removesuffix("+mlock"))
         self._tensors = {tensor.name: tensor for tensor in tensors or trunk_tensors(header, config)}
         self._unused = dict(self._tensors)
 
@@ -38,37 +40,45 @@ class Source:
         return name in self._tensors
 
     def matrix(self, name: str, *shape: int, rows: range | None = None) -> Matrix:
-        """The tensor as a matrix, whose rows are all its leading axes; or only some of those rows."""
-        tensor, columns = self._tensor(name, shape), shape[-1]
-        rows, row_bytes = rows or range(math.prod(shape[:-1])), tensor.format.size(columns)
-        start = rows.start * row_bytes
-        offset = (tensor.offset + start) % _ALIGNMENT if self._backend.has_kernels(tensor.format) else 0
-        data = self._files.view(tensor, start - offset, offset + len(rows) * row_bytes)
-        return self.place(data, tensor.format, (len(rows), columns), offset)
+        """The tensor as a matrix, whose rows are all its leading axes; or only some of those rows.
 
-    def place(self, data: np.ndarray, format: Format, shape: tuple[int, int], offset: int) -> Matrix:
-        matrix = place_matrix(data, format, shape, self._backend, offset)
-        if not self._backend.native:  # it has been copied
+        What comes back may be one device's part, of a smaller shape.
+        """
+        return self._matrix(self._tensor(name, shape), rows or range(math.prod(shape[:-1])))
+
+    def place(
+        self,
+        data: np.ndarray,
+        format: Format,
+        shape: tuple[int, int],
+        offset: int,
+        backend: Backend,
+        device: Any = None,
+    ) -> Matrix:
+        matrix = place_matrix(data, format, shape, backend, offset, device)
+        if not backend.native:  # it has been copied
             jax.block_until_ready(matrix)
-            self._files.release()
+            self._passing.release()
         return matrix
 
     def floats(self, name: str, *shape: int) -> jax.Array:
         """A small tensor in F32, with its axes reversed."""
-        tensor = self._tensor(name, shape)
-        data = self._files.view(tensor, 0, tensor.nbytes).copy()
-        # F32 is the rule, and taking it as it is spares a compilation.
-        values = (
-            data.view(np.float32) if tensor.format.name == "F32" else dequantize(tensor.format, jax.device_put(data))
-        )
-        return jax.device_put(np.ascontiguousarray(np.reshape(values, shape).T))
+        return self._floats(self._tensor(name, shape), shape)
+
+    def values(self, name: str, *shape: int) -> np.ndarray:
+        """A small tensor in F32 on the host, from which to make an `array`."""
+        return self._values(self._tensor(name, shape), shape)
+
+    def array(self, values: np.ndarray) -> jax.Array:
+        array: jax.Array = jax.device_put(values)
+        return array
 
     def token_ids(self, name: str, count: int) -> jax.Array:
         tensor = self._tensor(name, (count,), _INTEGERS)
-        ids = self._files.view(tensor, 0, tensor.nbytes).copy().view(_INTEGERS[tensor.format.name])
+        ids = self._passing.view(tensor, 0, tensor.nbytes).copy().view(_INTEGERS[tensor.format.name])
         if ((ids < 0) | (ids >= self.config.vocab_size)).any():
             raise self.header.error(f"tensor {name!r} names tokens outside the vocabulary")
-        return jax.device_put(ids.astype(np.int32))
+        return self.array(ids.astype(np.int32))
 
     def dense(self, name: str, outputs: int, inputs: int) -> Dense:
         bias = self.floats(f"{name}.bias", outputs) if f"{name}.bias" in self else None
@@ -90,7 +100,30 @@ class Source:
         for name in self._unused:
             raise self.header.error(f"tensor {name!r} has no place in the {self.config.architecture} architecture")
         jax.block_until_ready(params)
-        self._files.release()
+        self._passing.release()
+
+    def _matrix(self, tensor: Tensor, rows: range) -> Matrix:
+        columns, backend = tensor.shape[-1], self._backend
+        start, size = (tensor.format.size(count * columns) for count in (rows.start, len(rows)))
+        offset = self._lead(tensor, start, backend)
+        data = self._files_for(backend).view(tensor, start - offset, offset + size)
+        return self.place(data, tensor.format, (len(rows), columns), offset, backend)
+
+    def _lead(self, tensor: Tensor, start: int, backend: Backend) -> int:
+        """How many bytes early a view must begin to be used in place."""
+        return (tensor.offset + start) % _ALIGNMENT if backend.has_kernels(tensor.format) else 0
+
+    def _files_for(self, backend: Backend) -> MappedFiles:
+        return self._kept if backend.native else self._passing
+
+    def _floats(self, tensor: Tensor, shape: tuple[int, ...]) -> jax.Array:
+        return self.array(np.ascontiguousarray(self._values(tensor, shape).T))
+
+    def _values(self, tensor: Tensor, shape: tuple[int, ...], device: Any = None) -> np.ndarray:
+        data = self._passing.view(tensor, 0, tensor.nbytes).copy()
+        if tensor.format.name == "F32":  # which is the rule, and taking it as it is spares a compilation
+            return data.view(np.float32).reshape(shape)
+        return np.reshape(np.asarray(dequantize(tensor.format, jax.device_put(data, device))), shape)
 
     def _tensor(self, name: str, shape: tuple[int, ...], types: Container[str] = DECODERS) -> Tensor:
         if name not in self:

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from jinfer.ops import collectives
 from jinfer.ops.batch import Rows
 from jinfer.ops.embed import embed
 from jinfer.ops.gpu.catalogue import EXPERTS
@@ -27,7 +28,24 @@ def add_mixture(
     rows: Rows,
 ) -> jax.Array:
     """x [T, D] + sigmoid(shared_logit [T, 1]) * shared [T, D] + the outputs, on norm(x), of the experts with the
-    largest `router` [T, E] logits, weighted by the softmax of those."""
+    largest `router` [T, E] logits, weighted by the softmax of those.
+
+    In a tensor split, `shared` is this device's part of a sum.
+    """
+    y = _add_mixture(x, norm, router, experts, shared, shared_logit, rows)
+    # The native kernel adds its input, so x is taken out again. That costs one more rounding of the residual.
+    return x + collectives.total(y - x) if experts.down.weights.join else y
+
+
+def _add_mixture(
+    x: jax.Array,
+    norm: Norm,
+    router: jax.Array,
+    experts: Experts,
+    shared: jax.Array,
+    shared_logit: jax.Array,
+    rows: Rows,
+) -> jax.Array:
     count, stacks = router.shape[1], (experts.gate, experts.up, experts.down)
     if rows.backend.has_kernels(*(stack.weights.format for stack in stacks)):
         return rows.backend.kernel("experts")(

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jinfer.ops.batch import Rows
+from jinfer.ops.collectives import Join, gather, total
 from jinfer.ops.matrix import NO_NORM, Dense, Norm, normalise
 from jinfer.weights.decode import dequantize
 
@@ -18,9 +19,9 @@ _DECODED_AT_ONCE = 1 << 20  # weights, in the reference
 
 def project(x: jax.Array, norm: Norm, layers: Sequence[Dense], rows: Rows) -> Sequence[jax.Array]:
     """x [T, D] -> layer(norm(x)) for each of up to four layers."""
-    if _has_kernels(layers, rows):
-        return _native(x, norm, layers, rows)
-    return list(map(_multiplier(x, norm, rows), layers))
+    parts = [Dense(layer.weight) if layer.weight.join == Join.SUM else layer for layer in layers]
+    ys = _native(x, norm, parts, rows) if _has_kernels(parts, rows) else map(_multiplier(x, norm, rows), parts)
+    return list(map(_joined, ys, layers))
 
 
 def project_gated(x: jax.Array, norm: Norm, gate: Dense, up: Dense, rows: Rows) -> jax.Array:
@@ -33,9 +34,17 @@ def project_gated(x: jax.Array, norm: Norm, gate: Dense, up: Dense, rows: Rows) 
 
 def add_projection(residual: jax.Array, x: jax.Array, layer: Dense, rows: Rows) -> jax.Array:
     """residual [T, D], x [T, F] -> residual + layer(x)."""
+    if layer.weight.join:
+        return residual + project(x, NO_NORM, [layer], rows)[0]
     if _has_kernels([layer], rows):
         return _native(x, NO_NORM, [layer], rows, residual=residual)[0]
     return _multiplier(x, NO_NORM, rows)(layer, residual=residual)
+
+
+def _joined(y: jax.Array, layer: Dense) -> jax.Array:
+    if layer.weight.join == Join.SUM:
+        return total(y) if layer.bias is None else total(y) + layer.bias
+    return gather(y) if layer.weight.join == Join.GATHER else y
 
 
 def _multiplier(x: jax.Array, norm: Norm, rows: Rows) -> Callable[..., jax.Array]:

@@ -1,11 +1,14 @@
 """Weights as the operations take them."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
 from jinfer.ops.backend import Backend
+from jinfer.ops.collectives import Join
 from jinfer.ops.gpu.catalogue import matmul
 from jinfer.weights.formats import Format
 
@@ -15,12 +18,14 @@ class Matrix(struct.PyTreeNode):
 
     JAX uses mapped memory in place only from a 64-byte boundary, so `data` may start `offset` bytes early.
     For the Pallas kernels it is `tiled` instead.
+    In a tensor split it is one device's part, and may have to `join` the others.
     """
 
     data: jax.Array  # uint8 [offset + bytes], or [tiles, bytes]
     format: Format = struct.field(pytree_node=False)
     shape: tuple[int, int] = struct.field(pytree_node=False)
     offset: int = struct.field(pytree_node=False, default=0)
+    join: Join | None = struct.field(pytree_node=False, default=None)
 
     @property
     def tiled(self) -> bool:
@@ -35,13 +40,24 @@ class Matrix(struct.PyTreeNode):
         return self.offset, self.format.id, *self.shape
 
 
-def place_matrix(data: np.ndarray, format: Format, shape: tuple[int, int], backend: Backend, offset: int = 0) -> Matrix:
+def place_matrix(
+    data: np.ndarray, format: Format, shape: tuple[int, int], backend: Backend, offset: int = 0, device: Any = None
+) -> Matrix:
     """Puts a file's bytes where, and how, the backend reads them."""
     if backend.runs(matmul(format)):
         from jinfer.ops.gpu.upload import upload
 
-        return Matrix(upload(data[offset:].reshape(shape[0], -1), format.name, shape[1]), format, shape)
-    return Matrix(jax.device_put(data), format, shape, offset)
+        return Matrix(upload(data[offset:].reshape(shape[0], -1), format.name, shape[1], device), format, shape)
+    return Matrix(jax.device_put(data, device), format, shape, offset)
+
+
+def stored_shape(format: Format, shape: tuple[int, int], backend: Backend, offset: int = 0) -> tuple[int, ...]:
+    """Of the `data` that `place_matrix` gives."""
+    if backend.runs(matmul(format)):
+        from pallas_kernels.tiling import tiled_shape
+
+        return tiled_shape(format.name, *shape)
+    return (offset + shape[0] * format.size(shape[1]),)
 
 
 class Dense(struct.PyTreeNode):

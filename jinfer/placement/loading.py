@@ -1,15 +1,91 @@
 """Carries out a plan: each weight goes to the site of its block."""
 
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
 import jax
 
-from jinfer.models.model import Model, load_model
+from jinfer.models.architectures import ARCHITECTURES
+from jinfer.models.config import head_name, trunk_tensors
+from jinfer.models.decoder import Params
+from jinfer.models.drafters import DraftFile
+from jinfer.models.kernels import Part, choose_kernels, describe
+from jinfer.models.model import Model
+from jinfer.models.reader import Reader
+from jinfer.ops.backend import choose_backend
 from jinfer.options.model import ModelOptions
+from jinfer.placement.devices import jax_device
 from jinfer.placement.layout import Group
+from jinfer.placement.parts import PlacedSource
 from jinfer.placement.plan import Plan
+from jinfer.placement.sharding import local_config, parts_of
 from jinfer.placement.site import Site
+from jinfer.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
 
 
-def load_planned(plan: Plan, options: ModelOptions) -> tuple[Model, dict[Group, Site]]:
-    model = load_model(plan.header, options, plan.kv_types, plan.drafters)
-    site = Site(jax.local_devices()[:1], model.backend, model.prefill_backend, model.skips_padding)
-    return model, {plan.layout.head: site}
+class Opened(NamedTuple):
+    site: Site
+    fallbacks: list[str]  # the operations that run through the reference there
+
+
+def open_site(group: Group, parts: Sequence[Part], plan: Plan, options: ModelOptions) -> Opened:
+    """With the kernels for what each of its devices holds. They run one program, so the first stands for all."""
+    devices, names = list(map(jax_device, group)), "+".join(device.name for device in group)
+    first = next((device for device in devices if device.process_index == jax.process_index()), devices[0])
+    backend = choose_backend(options.threads, first)
+    log.info("%s, on %s", describe(plan.header, plan.config, backend), names)
+    backend, fallbacks, skips_padding = choose_kernels(parts, plan.kv_types, backend, first)
+    return Opened(Site(devices, backend, backend.with_threads(options.threads_batch), skips_padding), fallbacks)
+
+
+def load_planned(
+    plan: Plan,
+    options: ModelOptions,
+    open_site: Callable[[Group, Sequence[Part], Plan, ModelOptions], Opened] = open_site,
+) -> tuple[Model, dict[Group, Site]]:
+    """Every leaf of the model lies on its site, but for RoPE's tables, which stay on the host for all to take."""
+    opened = {group: open_site(group, _held_by(group, plan), plan, options) for group in plan.groups}
+    sites = {group: each.site for group, each in opened.items()}
+    params, source = _load_trunk(plan, options, sites)
+
+    def load_drafter(file: DraftFile, site: Site) -> Params | Reader:
+        cuts = parts_of(file.config, file.tensors, len(site.devices)) > 1
+        own = PlacedSource(file.header, file.config, options.loading, dict.fromkeys(file.tensors, site), cuts)
+        own.finish(weights := source.bring(file.load(own, params, options), site))
+        return weights
+
+    model = Model(
+        config=plan.config,
+        params=params,
+        tokenizer=Tokenizer(plan.header),
+        header=plan.header,
+        backend=sites[plan.layout.head].backend,
+        fallbacks=list(dict.fromkeys(name for each in opened.values() for name in each.fallbacks)),
+        drafters=tuple(map(load_drafter, plan.drafters, map(sites.__getitem__, plan.drafter_groups))),
+    )
+    return model, sites
+
+
+def _load_trunk(plan: Plan, options: ModelOptions, sites: Mapping[Group, Site]) -> tuple[Params, PlacedSource]:
+    homes = {tensor: sites[plan.layout.group_of(tensor.name)] for tensor in trunk_tensors(plan.header, plan.config)}
+    source = PlacedSource(plan.header, plan.config, options.loading, homes)
+    params = ARCHITECTURES[plan.config.architecture].load_params(source, options)
+    source.finish(params := params.replace(head=source.bring(params.head, sites[plan.layout.head])))
+    return params, source
+
+
+def _held_by(group: Group, plan: Plan) -> list[Part]:
+    """The tensors on a group, with the sizes of one of its devices."""
+    header, layout, count, parts = plan.header, plan.layout, len(group), list[Part]()
+    tensors = [
+        tensor
+        for tensor in trunk_tensors(header, plan.config)
+        if group == layout.group_of(tensor.name) or (group, tensor.name) == (layout.head, head_name(header))
+    ]
+    for file in (file for file, home in zip(plan.drafters, plan.drafter_groups, strict=True) if home == group):
+        config = local_config(file.config, parts_of(file.config, file.tensors, count))
+        parts.append((config, [*file.tensors, *file.borrowed(header)]))
+    return [(local_config(plan.config, count), tensors), *parts] if tensors else parts

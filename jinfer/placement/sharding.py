@@ -104,6 +104,19 @@ class Cut(NamedTuple):
     runs: list[list[range]]
     join: Join | None = None
 
+    @property
+    def is_own(self) -> bool:
+        return len(self.runs) > 1
+
+    def is_contiguous(self, tensor: Tensor) -> bool:
+        """Whether each device's part is one run of the file's bytes."""
+        is_outermost = math.prod(tensor.shape[: self.axis]) == 1
+        return self.runs == [[range(tensor.shape[self.axis])]] or (is_outermost and max(map(len, self.runs)) == 1)
+
+    def bytes(self, tensor: Tensor, length: int) -> int:
+        """Of such a length of the axis."""
+        return tensor.format.size(length * (1 if self.axis == -1 else tensor.shape[-1]))
+
     def shape(self, tensor: Tensor) -> tuple[int, ...]:
         shape = list(tensor.shape)
         shape[self.axis] = sum(map(len, self.runs[0]))
@@ -163,10 +176,12 @@ def _obstacles(c: Config, tensors: Iterable[Tensor], count: int) -> Iterator[str
     yield from (f"its {size:,} {what} do not divide by {count}" for what, size in sizes.items() if size % count)
     if c.delta and c.delta.value_heads % c.delta.key_heads:
         yield f"its {c.delta.value_heads} delta-net value heads do not divide among {c.delta.key_heads} key heads"
-    for tensor in (tensor for tensor in tensors if is_matrix(tensor.name)):
+    for tensor in tensors:
+        if tensor.name.endswith("ffn_down_shexp.bias"):
+            yield f"each would add tensor {tensor.name!r} to its part of a sum"
         block = tensor.format.block_size
-        for cut in cuts_of(tensor, c, count):
-            if cut.axis == -1 and (run := len(cut.runs[0][0])) % block:
+        for cut in cuts_of(tensor, c, count) if is_matrix(tensor.name) else ():
+            if cut.axis == -1 and cut.is_own and (run := len(cut.runs[0][0])) % block:
                 yield (
                     f"tensor {tensor.name!r} would be cut every {run:,} columns, "
                     f"but {tensor.format.name} has blocks of {block}"

@@ -32,6 +32,13 @@ class MappedFiles:
             self._lock(data)
         return data
 
+    def allocate(self, size: int) -> np.ndarray:
+        """Memory for a copy, which starts at a page and is locked as a view would be."""
+        data = np.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), np.uint8)
+        if self._locks:
+            self._lock(data)
+        return data
+
     def release(self) -> None:
         """Lets go of the pages read so far, so that what was copied is not resident twice. Views stay valid."""
         for file in self._maps.values() if self._mode == "mmap" else []:

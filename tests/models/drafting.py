@@ -5,10 +5,13 @@ import numpy as np
 
 from jinfer.models.decoder import cache_shapes, trunk
 from jinfer.models.drafters import choose_drafters
-from jinfer.models.model import load_model
 from jinfer.ops.batch import Chunk, pack
 from jinfer.ops.buffers import reserve
+from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
+from jinfer.placement.devices import find_machine
+from jinfer.placement.fitting import make_plan
+from jinfer.placement.loading import load_planned
 from jinfer.weights.header import read_header
 
 F32, PAGES = ("f32", "f32"), 4  # of one sequence
@@ -17,7 +20,9 @@ F32, PAGES = ("f32", "f32"), 4  # of one sequence
 def load(target, draft=None, types=None, **options):
     header = read_header(target)
     drafts = choose_drafters(header, draft and read_header(draft), types)
-    return load_model(header, ModelOptions(threads=1, **options), F32, drafts), drafts
+    sizes = EngineOptions(ctx_size=128, cache_type_k="f32", cache_type_v="f32")
+    plan = make_plan(header, find_machine(), sizes, drafters=drafts)
+    return load_planned(plan, ModelOptions(threads=1, **options))[0], drafts
 
 
 _trunk = jax.jit(trunk, static_argnums=3)

@@ -70,7 +70,7 @@ def test_unknown_kernels_are_refused(tiny_file, monkeypatch):
     ("failed", "skips"), [("", True), ("tensor-core attention", True), ("tensor-core matmul", False), ("matmul", False)]
 )
 def test_padding_is_skipped_unless_a_failed_check_leaves_work_to_xla(tiny_file, monkeypatch, failed, skips):
-    monkeypatch.setattr(kernels, "prove", lambda forms, _: {f for f in forms if not str(f).startswith(f"{failed} ")})
+    monkeypatch.setattr(kernels, "prove", lambda forms, *_: {f for f in forms if not str(f).startswith(f"{failed} ")})
     config = config_of(header := read_header(tiny_file("wide", "q8_0")))
     parts, backend = [(config, trunk_tensors(header, config))], Backend(PALLAS, 1, Target(tensor_cores=True))
     assert kernels.choose_kernels(parts, ("f16", "f16"), backend)[2] == skips

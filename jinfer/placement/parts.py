@@ -1,0 +1,107 @@
+"""Hands out a file's tensors on the sites of their blocks, each device with its part."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from jinfer.models.config import Config
+from jinfer.models.source import Source
+from jinfer.ops.matrix import Matrix, stored_shape
+from jinfer.placement.sharding import Cut, cuts_of
+from jinfer.placement.site import Site
+from jinfer.weights.header import Header, Tensor
+
+Tree = TypeVar("Tree")
+
+
+class PlacedSource(Source):
+    """Only the parts of this process's devices are read. Arrays that are not tensors stay on the host until `bring`."""
+
+    def __init__(
+        self, header: Header, config: Config, load_mode: str, sites: Mapping[Tensor, Site], cuts: bool = True
+    ) -> None:
+        """It hands out the tensors that have `sites`. Unless it `cuts` them, all are replicated."""
+        super().__init__(header, config, next(iter(sites.values())).backend, load_mode, list(sites))
+        self._sites, self._cuts = sites, cuts
+        self._loaders: dict[int, Callable[[Site], Any]] = {}  # by the id of what they gave, which they keep alive
+
+    def bring(self, tree: Tree, site: Site) -> Tree:
+        """The tree with all that came from this source on `site`, to which each tensor is loaded once."""
+
+        def brought(leaf: Any) -> Any:
+            if isinstance(leaf, np.ndarray):
+                return _array([leaf], site)
+            return self._loaders[id(leaf)](site) if id(leaf) in self._loaders else leaf
+
+        moved: Tree = jax.tree.map(brought, tree, is_leaf=lambda node: isinstance(node, Matrix))
+        return moved
+
+    def array(self, values: np.ndarray) -> Any:
+        return values
+
+    def _matrix(self, tensor: Tensor, rows: range) -> Any:
+        def load(site: Site) -> Matrix:
+            cuts = self._cut(tensor, site)
+            return self._parts(tensor, next((cut for cut in cuts if cut.span == rows), cuts[0]), site)
+
+        return self._hand_out(tensor, load)
+
+    def _floats(self, tensor: Tensor, shape: tuple[int, ...]) -> Any:
+        def load(site: Site) -> jax.Array:
+            (cut,), values = self._cut(tensor, site), self._values(tensor, shape, *[*_local(site).values()][:1])
+            parts = [values.take(np.concatenate(runs), cut.axis) for runs in cut.runs] if cut.is_own else [values]
+            return _array([np.ascontiguousarray(part.T) for part in parts], site)
+
+        return self._hand_out(tensor, load)
+
+    def _hand_out(self, tensor: Tensor, load: Callable[[Site], Any]) -> Any:
+        load = functools.cache(load)
+        self._loaders[id(weights := load(self._sites[tensor]))] = load
+        return weights
+
+    def _cut(self, tensor: Tensor, site: Site) -> list[Cut]:
+        return cuts_of(tensor, self.config, len(site.devices) if self._cuts else 1)
+
+    def _parts(self, tensor: Tensor, cut: Cut, site: Site) -> Matrix:
+        *leading, columns = cut.shape(tensor)
+        shape, backend, format = (math.prod(leading), columns), site.backend, tensor.format
+        starts, size = [cut.bytes(tensor, runs[0].start) for runs in cut.runs], shape[0] * format.size(columns)
+        offset = self._lead(tensor, starts[0], backend) if cut.is_contiguous(tensor) else 0
+        files = self._files_for(backend)
+
+        @functools.lru_cache(maxsize=1)  # devices share what is replicated
+        def read(runs: tuple[range, ...]) -> np.ndarray:
+            if cut.is_contiguous(tensor):
+                return files.view(tensor, cut.bytes(tensor, runs[0].start) - offset, offset + size)
+            whole = self._passing.view(tensor, 0, tensor.nbytes).reshape(math.prod(tensor.shape[: cut.axis]), -1)
+            pieces = [whole[:, cut.bytes(tensor, run.start) : cut.bytes(tensor, run.stop)] for run in runs]
+            part = np.concatenate(pieces, axis=1, out=files.allocate(size).reshape(len(whole), -1)).ravel()
+            self._passing.release()
+            return part
+
+        parts = [
+            self.place(read(tuple(cut.runs[index * cut.is_own])), format, shape, offset, backend, device).data
+            for index, device in _local(site).items()
+        ]
+        data = _joined(parts, stored_shape(format, shape, backend, offset), np.uint8, site, cut.is_own)
+        return Matrix(data, format, shape, offset, cut.join)
+
+
+def _local(site: Site) -> dict[int, Any]:
+    """This process's devices, by their place in the site."""
+    return {index: device for index, device in enumerate(site.devices) if device in site.own.addressable_devices}
+
+
+def _array(parts: Sequence[np.ndarray], site: Site) -> jax.Array:
+    """From a part for each device, or from one for all."""
+    placed = [jax.device_put(parts[index % len(parts)], device) for index, device in _local(site).items()]
+    return _joined(placed, parts[0].shape, parts[0].dtype, site, len(parts) > 1)
+
+
+def _joined(parts: list[jax.Array], shape: tuple[int, ...], dtype: Any, site: Site, is_own: bool) -> jax.Array:
+    shape, sharding = ((len(site.devices) * shape[0], *shape[1:]), site.own) if is_own else (shape, site.whole)
+    return jax.make_array_from_single_device_arrays(shape, sharding, parts, dtype=np.dtype(dtype))
