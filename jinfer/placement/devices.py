@@ -70,13 +70,8 @@ def find_machine(options: DeviceOptions = NO_CHOICE) -> Machine:
     )
 
 
-def choose_among(options: DeviceOptions, cards: Sequence[Card]) -> list[Card]:
-    """Those that the model would use, if these were the machine's."""
-    return _choose(options, _names_for_model(options), cards)
-
-
 def jax_device(device: Device) -> Any:
-    return runtime.device_named(device.name, device.process)
+    return runtime.device_named(device.name.removeprefix(f"{device.process}:"), device.process)
 
 
 def _measured(card: Card, room: int, in_use: bool) -> Device:
