@@ -12,12 +12,18 @@ from jinfer.placement.names import is_host, look_up
 log = logging.getLogger(__name__)
 
 
-def choose_cards(options: DeviceOptions) -> tuple[list[Card], list[Card]]:
-    """Those of the model, in order, and those that a drafter or single tensors are sent to."""
+def choose_cards(options: DeviceOptions, present: Sequence[Card] | None = None) -> tuple[list[Card], list[Card]]:
+    """Those of the model, in order, and those that a drafter or single tensors are sent to.
+
+    They are among the machine's cards, unless others are assumed to be `present`.
+    """
     names, rules = _names_for_model(options), overrides(options.override_tensor + options.spec_draft_override_tensor)
     others = [name for name in (*options.spec_draft_device, *(name for _, name in rules)) if not is_host(name)]
-    cards = _candidates([*(names or ()), *others], wants_all=names is None)
-    chosen = list(_accelerators(options, cards)) if names is None else [look_up(name, cards) for name in names]
+    cards = _candidates([*(names or ()), *others], wants_all=names is None) if present is None else present
+    if names is None:
+        chosen = list(_accelerators(options, cards) if present is None else present)
+    else:
+        chosen = [look_up(name, cards) for name in names]
     if twice := [card.name for card in chosen if chosen.count(card) > 1]:
         raise RequestError(f"--device names {twice[0]} twice")
     if options.split_mode == "tensor" and len(families := sorted({card.family for card in chosen})) > 1:
