@@ -118,9 +118,11 @@ class Runner:
 
 
 def _buckets(plan: Plan, sites: Sequence[Site]) -> list[Bucket]:
-    """Kernels skip the padding. It still costs a GPU its empty blocks, and devices the traffic between them."""
+    """Kernels skip the padding. It still costs a GPU its empty blocks, devices the traffic between them, and
+    verifying the room for what it saves."""
     skips = len(sites) == len(sites[0].devices) == 1 and sites[0].skips_padding
-    rows = plan.decoding_rows[-1:] if skips and sites[0].backend.native else plan.decoding_rows
+    is_free = skips and sites[0].backend.native and not (plan.state_bytes or plan.drafters)
+    rows = plan.decoding_rows[-1:] if is_free else plan.decoding_rows
     sizes = [(size, True) for size in rows] + [(64, False)] * (not skips) + [(plan.step_tokens, False)]
     return sorted({Bucket(min(size, plan.step_tokens), decoding) for size, decoding in sizes})
 

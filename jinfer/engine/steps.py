@@ -17,20 +17,19 @@ import numpy as np
 from jinfer.cache.prefix import PrefixCache
 from jinfer.cache.shelf import Shelf, Spill
 from jinfer.engine.drafting import Draft, Drafting
-from jinfer.engine.request import Event, FinishReason, Logits, Logprob, Prefilled, Progress
+from jinfer.engine.results import Results
 from jinfer.engine.runner import Runner
 from jinfer.engine.sampler import Drawn, Mask, Sampler
 from jinfer.engine.scheduler import Scheduler, Work
 from jinfer.engine.sequence import Sequence
 from jinfer.engine.statistics import Counters
-from jinfer.errors import JinferError, RequestError
+from jinfer.errors import JinferError
 from jinfer.models.model import Model
 from jinfer.ops.batch import Chunk
 from jinfer.ops.pool import PAGE_TOKENS
-from jinfer.ops.sample import NONE_ALLOWED, NOT_FINITE
 from jinfer.ops.tape import UNREAD, unread
 from jinfer.placement.layout import Group
-from jinfer.placement.plan import LOGIT_ROWS, Plan
+from jinfer.placement.plan import Plan
 from jinfer.placement.site import Site
 from jinfer.placement.storage import Joined
 from jinfer.speculation.verifier import REJECTED, Draw
@@ -60,7 +59,7 @@ class Steps:
         counters: Counters,
         on_exit: Callable[[Sequence], None],
     ) -> None:
-        self._model, self._lag, self._depth, self._counters = model, plan.lag, plan.pipeline_depth, counters
+        self._lag, self._depth, self._counters = plan.lag, plan.pipeline_depth, counters
         shapes = {group: plan.cache_shapes(group) for group in plan.layout.groups}
         self.runner = Runner(model.params, plan.layout, shapes, sites, plan, verifies=True)
         self._sampler = Sampler(model, plan, sites[plan.layout.head])
@@ -71,6 +70,7 @@ class Steps:
         snapshots = Shelf(range(slots, plan.state_slots), states, spill) if plan.state_bytes else None
         cache = PrefixCache(PAGE_TOKENS, Shelf(range(plan.pages), pools, spill), snapshots)
         self.scheduler = Scheduler(slots, plan.step_tokens, cache, self._start, on_exit, self._drafting.catch_up)
+        self._results = Results(model, self.runner, self.scheduler, counters)
         self._flights: deque[Flight] = deque()
         self._settled = 0.0  # when the last step was
 
@@ -93,7 +93,7 @@ class Steps:
         if sequence.started is None:
             sequence.started = time.perf_counter()
             self._counters.cached_tokens += sequence.computed
-            self._report_prefill(sequence, sequence.computed)
+            self._results.report_prefill(sequence, sequence.computed)
 
     def _dispatch(self, step: list[Work]) -> Flight:
         began, sequences = time.perf_counter(), [work.sequence for work in step]
@@ -134,7 +134,7 @@ class Steps:
             if sequence.request.guide and sequence.slot >= 0:
                 masks = sequence.request.guide.allowed(tokens)
         except JinferError as error:
-            self._fail(sequence, error)
+            self._results.fail(sequence, error)
         reaches = sequence.breakers.reaches(tokens) if sequence.breakers else itertools.repeat(0)
         rows = enumerate(zip(masks, reaches, [UNREAD, *tokens], strict=False))
         draws = [(Draw(sequence.slot, depth, reach, token), mask) for depth, (mask, reach, token) in rows]
@@ -154,88 +154,22 @@ class Steps:
             self._drafting.timed(len(flight.step), flight.drafts, self._settled - began)
         else:
             self.scheduler.timed(flight.step, self._settled - began)
-        self._count(flight.step, self._settled - began)
+        self._results.count(flight.step, self._settled - began)
         row = 0
         for work in flight.step:
             sequence, start, end = work
             results = list(itertools.islice(drawn, len(flight.drawing.get(sequence, ()))))
             if sequence.slot >= 0:
                 if start < len(sequence.request.prompt) == len(sequence.tokens):
-                    self._report_logits(work, flight.hidden, row)
-                    self._report_prefill(sequence, end)
+                    self._results.report_logits(work, flight.hidden, row)
+                    self._results.report_prefill(sequence, end)
                 if results:
-                    self._take(sequence, results, flight.drafts.get(sequence))
+                    if draft := flight.drafts.get(sequence):
+                        self._drafting.review(sequence, draft, sum(token != REJECTED for token, _ in results) - 1)
+                    self._results.take(sequence, results)
                 elif end == sequence.limit:
-                    self._end(sequence, self._progress(sequence, None, None, "length"))
+                    self._results.cut_off(sequence)
             row += end - start
-
-    def _take(self, sequence: Sequence, results: list[tuple[int, Logprob | None]], draft: Draft | None) -> None:
-        standing = [result for result in results if result[0] != REJECTED]
-        sequence.unread -= len(results)
-        sequence.computed -= len(results) - len(standing)
-        if draft:
-            self._drafting.review(sequence, draft, len(standing) - 1)
-            sequence.drafted += len(draft.tokens)
-            sequence.accepted += len(standing) - 1
-            self._counters.count_draft(len(draft.tokens), len(standing) - 1)
-        for token, logprob in standing:
-            if sequence.slot >= 0:
-                self._accept(sequence, token, logprob)
-
-    def _accept(self, sequence: Sequence, token: int, logprob: Logprob | None) -> None:
-        position, is_end = len(sequence.tokens), token in self._model.tokenizer.end_ids
-        if token < 0 or is_end:
-            sequence.computed = position  # `feed` kept the next step away from its state
-        if token == NOT_FINITE:
-            return self._end(sequence, self._model.header.error(f"the logits at position {position} are not finite"))
-        if token == NONE_ALLOWED:
-            return self._end(sequence, RequestError("logit_bias or ignore_eos bans every token that may come next"))
-        sequence.tokens.append(token)
-        self._counters.predicted_tokens += 1
-        self._counters.longest_sequence = max(self._counters.longest_sequence, position + 1)
-        if is_end or position + 1 == sequence.limit:
-            return self._end(sequence, self._progress(sequence, token, logprob, "stop" if is_end else "length"))
-        sequence.deliver(self._progress(sequence, token, logprob, None))
-        if sequence.breakers:
-            sequence.breakers.accept(token)
-        if sequence.request.guide:
-            try:
-                sequence.request.guide.accept(token)
-            except JinferError as error:
-                self._fail(sequence, error)
-        return None
-
-    def _fail(self, sequence: Sequence, error: JinferError) -> None:
-        sequence.computed = 0  # its state may lie anywhere in a run of drafts, so the reply is not cached
-        self._end(sequence, error)
-
-    def _end(self, sequence: Sequence, event: Event) -> None:
-        self.scheduler.finish(sequence)
-        sequence.deliver(event)
-
-    def _report_logits(self, work: Work, hidden: jax.Array, row: int) -> None:
-        sequence, start, end = work
-        positions = range(max(start, sequence.reported), end)
-        sequence.reported += len(positions)
-        for index in range(0, len(positions), LOGIT_ROWS):
-            rows = [row + position - start for position in positions[index : index + LOGIT_ROWS]]
-            sequence.deliver(Logits(np.asarray(self.runner.logits(hidden, rows))[: len(rows)]))
-
-    def _report_prefill(self, sequence: Sequence, processed: int) -> None:
-        sequence.deliver(Prefilled(len(sequence.tokens), sequence.cached or 0, processed, _age(sequence)))
-
-    @staticmethod
-    def _progress(sequence: Sequence, token: int | None, logprob: Logprob | None, end: FinishReason | None) -> Progress:
-        return Progress(token, logprob, end, _age(sequence), sequence.cached or 0, sequence.drafted, sequence.accepted)
-
-    def _count(self, step: list[Work], seconds: float) -> None:
-        prompt = sum(max(0, min(end, len(sequence.request.prompt)) - start) for sequence, start, end in step)
-        share, counters = prompt / sum(end - start for _, start, end in step), self._counters
-        counters.prompt_tokens += prompt
-        counters.prompt_seconds += share * seconds
-        counters.predicted_seconds += (1 - share) * seconds
-        counters.steps += 1
-        counters.busy_slots += len(step)
 
 
 def _chunk(work: Work, draft: Draft | None) -> Chunk:
@@ -244,7 +178,3 @@ def _chunk(work: Work, draft: Draft | None) -> Chunk:
     if UNREAD in (tokens[0], tokens[-1]):
         return unread(len(tokens), 0, sequence.lease.places, sequence.slot, draft is not None)
     return Chunk(tokens, start, sequence.lease.places, sequence.slot, draft is not None)
-
-
-def _age(sequence: Sequence) -> float:
-    return time.perf_counter() - (sequence.started or 0)

@@ -7,6 +7,7 @@ from jinfer.engine.engine import Engine
 from jinfer.engine.loading import plan_for
 from jinfer.engine.request import Progress, Request
 from jinfer.errors import JinferError
+from jinfer.options.devices import DeviceOptions
 from jinfer.options.drafts import DraftOptions
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
@@ -56,11 +57,13 @@ def engine_for(tiny_file):
     """Starts engines, which last as long as the session."""
     engines = []
 
-    def start(model, lag=0, **options):
+    def start(model, lag=None, **options):
         """`model` is a path or a tiny model's name. There are no drafts unless they are asked for."""
         path = tiny_file(model, "q8_0") if isinstance(model, str) else model
         settings, drafts = ModelOptions(model=str(path), threads=1), DraftOptions(spec_type=()).take(options)
-        plan = dataclasses.replace(plan_for(settings, EngineOptions(**options), drafts), lag=lag)
+        devices = DeviceOptions().take(options)
+        plan = plan_for(settings, EngineOptions(**options), drafts, devices)
+        plan = plan if lag is None else dataclasses.replace(plan, lag=lag)
         model, sites = load_planned(plan, settings)
         engines.append(Engine(model, plan, sites))
         return engines[-1]

@@ -11,8 +11,8 @@ from jinfer.engine.sampler import Drawn, Sampler
 from jinfer.engine.scheduler import Scheduler
 from jinfer.errors import RequestError
 from jinfer.options.engine import EngineOptions
-from jinfer.placement.devices import Device
-from jinfer.placement.plan import make_plan
+from jinfer.placement.devices import Device, Machine
+from jinfer.placement.fitting import make_plan
 
 CONTEXT = 192
 SIZES = {"ctx_size": CONTEXT, "ubatch_size": 24, "parallel": 3}
@@ -53,8 +53,9 @@ def assert_all_came_back(engine, job):
 
 
 def test_only_an_accelerator_has_a_lag(engines):
-    devices = [Device("any", is_host, 1 << 34, 1 << 34) for is_host in (True, False)]
-    assert [make_plan(engines[0].model.header, device, EngineOptions()).lag for device in devices] == [0, 1]
+    host, card = (Device(name, name == "CPU", 1 << 34, 1 << 34) for name in ("CPU", "CUDA0"))
+    machines = Machine((), host), Machine((card,), host)
+    assert [make_plan(engines[0].model.header, machine, EngineOptions()).lag for machine in machines] == [0, 1]
 
 
 @pytest.mark.parametrize("length", [20, 30, 31, 32, 63])

@@ -1,0 +1,133 @@
+"""Layer splits and host offload run the same kernels as one device, so they have its bits."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+from jinfer.engine.runner import Runner
+from jinfer.engine.scoring import logit_rows
+from jinfer.engine.steps import Steps
+from jinfer.placement.site import Site
+from tests.engine.test_overlap import assert_all_came_back, text
+from tests.engine.test_speculation import GREEDY, SAMPLED, Parity, outcome
+
+SIZES = {"ctx_size": 256, "ubatch_size": 24, "parallel": 3}
+TWO, THREE, FOUR = (",".join(f"CPU{index}" for index in range(count)) for count in (2, 3, 4))
+MTP, HALVES = {"spec_type": "draft-mtp", "spec_draft_n_max": 3}, {"device": TWO, "tensor_split": "1,1"}
+# The target, its KV type, any -md, the placement, and the stages that it makes.
+PLACEMENTS = {
+    "layers 1,1": ("hybrid-mtp", "q8_0", None, MTP | HALVES, 2),
+    "experts on the host, 3,1": (
+        "moe-mtp",
+        "f16",
+        None,
+        MTP | {"device": TWO, "tensor_split": "3,1", "cpu_moe": True},
+        8,
+    ),
+    "layers on four": ("moe-mtp", "q4_0", None, MTP | {"device": FOUR}, 4),
+    "a drafter apart": (
+        "hybrid",
+        "bf16",
+        "dflash2",
+        HALVES | {"spec_type": "draft-dflash2", "device_draft": "CPU2"},
+        2,
+    ),
+    "some layers on the host": (
+        "hybrid",
+        "f32",
+        "small-hybrid",
+        {"spec_type": "draft-simple", "device": "CPU0", "device_draft": "CPU1", "n_gpu_layers": 2},
+        2,
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def engines(engine_for, drafter_file):
+    """One device with no drafts, and the placement."""
+
+    @functools.cache
+    def start(name):
+        target, type, draft, options, _ = PLACEMENTS[name]
+        path, sizes = drafter_file(target, "q8_0"), SIZES | {"cache_type_k": type, "cache_type_v": type}
+        drafts = {"model_draft": draft and drafter_file(draft), "spec_draft_n_max": 3}
+        return engine_for(path, **sizes), engine_for(path, **sizes | drafts | options)
+
+    return start
+
+
+def logits_of(engine, tokens):
+    return np.concatenate(list(logit_rows(engine, tuple(tokens))))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PLACEMENTS)
+def test_logits_replies_and_cache_hits_are_those_of_one_device(engines, job, name):
+    def turns(engine):
+        firsts = [job(engine, text(i, 70), [None, Parity()][i % 2], max_tokens=30, **SAMPLED) for i in range(5)]
+        prompts = [[*text(i, 70), *each.wait().tokens, 7] for i, each in enumerate(firsts)]
+        return firsts, [job(engine, prompt, max_tokens=20, **GREEDY).wait() for prompt in prompts]
+
+    (alone, placed), compiled = engines(name), []
+    assert len(placed._steps.runner.stages) >= PLACEMENTS[name][-1]
+    np.testing.assert_array_equal(logits_of(placed, text(9, 100)), logits_of(alone, text(9, 100)))
+    jax.monitoring.register_event_duration_secs_listener(listen := lambda event, *_, **__: compiled.append(event))
+    firsts, seconds = turns(placed)
+    jax.monitoring.unregister_event_duration_listener(listen)
+    assert list(map(outcome, firsts + seconds)) == [outcome(each) for jobs in turns(alone) for each in jobs]
+    assert [each.last.cached for each in seconds] == [99] * 5 and compiled == []
+    assert sum(each.last.accepted for each in seconds) > 25
+    assert_all_came_back(placed, job)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("llama-bias", {"device": THREE, "tensor_split": "1,1,1"}),
+        ("qwen2", HALVES),  # its head is its embedding
+        ("qwen3", {"device": FOUR, "override_tensor": [r"token_embd=CPU,blk\.0\.ffn_up=CPU2,blk\.1\.attn_q=CPU"]}),
+    ],
+)
+def test_the_other_architectures(engine_for, name, options):
+    alone, placed = (engine_for(name, **SIZES | each) for each in ({}, options))
+    assert len(placed._steps.runner.stages) > 1
+    np.testing.assert_array_equal(logits_of(placed, text(9, 100)), logits_of(alone, text(9, 100)))
+
+
+@pytest.mark.slow
+def test_a_tensor_split_with_experts_on_the_host(engine_for, drafter_file, job):
+    sizes = SIZES | {"cache_type_k": "f32", "cache_type_v": "f32"}
+    options = MTP | {"device": TWO, "split_mode": "tensor", "n_cpu_moe": 2}
+    alone, placed = (engine_for(drafter_file("moe-mtp"), **sizes | each) for each in ({}, options))
+    assert [len(stage.site.devices) for stage in placed._steps.runner.stages] == [2, 1, 2, 1, 2]
+    np.testing.assert_allclose(logits_of(placed, text(9, 100)), logits_of(alone, text(9, 100)), atol=1e-4)
+    got, wanted = (job(engine, text(1, 30), max_tokens=40, **GREEDY).wait() for engine in (placed, alone))
+    assert got.tokens == wanted.tokens and got.last.accepted > 10
+
+
+@pytest.mark.slow
+def test_transfers_grow_with_batches_and_equal_stages_share_a_program(engines, job, monkeypatch):
+    engine, moves, put = engines("experts on the host, 3,1")[1], [], Site.put
+    monkeypatch.setattr(Site, "put", lambda *each: (moves.append(1), put(*each))[1])
+
+    def count(tokens):
+        moves.clear()
+        job(engine, text(0, tokens), max_tokens=0, cache_prompt=False).wait()
+        return len(moves)
+
+    assert count(5) == count(24) == count(72) / 3 > 0
+    experts = [stage for stage in engine._steps.runner.stages if stage.site is engine.sites[engine.plan.machine.host,]]
+    assert len(experts) == 4 > len({id(stage._programs[24, False]) for stage in experts})
+
+
+@pytest.mark.slow
+def test_a_prefill_keeps_every_stage_busy(engines, job, monkeypatch):
+    engine, calls = engines("layers on four")[1], []
+    for owner, name in [(Runner, "forward"), (Steps, "_settle")]:
+        inner = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *each, name=name, inner=inner: (calls.append(name), inner(*each))[1])
+    job(engine, text(0, 240), max_tokens=1, cache_prompt=False).wait()
+    assert calls.index("_settle") >= 4 and calls.count("forward") == 10
