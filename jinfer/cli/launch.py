@@ -16,6 +16,7 @@ from jinfer.options.sampling import Sampling
 from jinfer.text.template import read_template
 
 if TYPE_CHECKING:
+    from jinfer.engine.engine import Engine
     from jinfer.engine.prompts import Prompter
 
 log = logging.getLogger(__name__)
@@ -62,9 +63,17 @@ class Launch:
             print(version())
         return self._listing.answer() or self._log.version
 
+    @property
+    def options(self) -> tuple[ModelOptions, EngineOptions, DraftOptions, DeviceOptions]:
+        return self._model, self._engine, self._drafts, self._devices
+
     def start(self) -> "Prompter":
-        from jinfer.engine.loading import start_engine, suggested_sampling
+        from jinfer.engine.loading import start_engine
+
+        return self.prompter_for(start_engine(*self.options))
+
+    def prompter_for(self, engine: "Engine") -> "Prompter":
+        from jinfer.engine.loading import suggested_sampling
         from jinfer.engine.prompts import Prompter
 
-        engine = start_engine(self._model, self._engine, self._drafts, self._devices)
         return Prompter(engine, self._chat, suggested_sampling(engine.model.header).take(self._sampling))

@@ -7,6 +7,7 @@ import logging
 import os
 import signal
 import sys
+import threading
 from pathlib import Path
 from typing import NoReturn
 
@@ -14,6 +15,7 @@ from jinfer.cli.signals import Signalled, unwind_on_signals
 from jinfer.errors import JinferError, RequestError
 
 log = logging.getLogger("jinfer")
+_leaving = threading.RLock()
 
 COMMANDS = {
     "chat": "one reply, or a conversation",
@@ -58,15 +60,17 @@ def main() -> NoReturn:
         sys.stdout.flush()
     except KeyboardInterrupt as interruption:
         number = signal.Signals(interruption.args[0]) if isinstance(interruption, Signalled) else signal.SIGINT
-        _leave("interrupted" if number == signal.SIGINT else f"ended by {number.name}", 128 + number)
+        leave("interrupted" if number == signal.SIGINT else f"ended by {number.name}", 128 + number)
     except BrokenPipeError:
-        _leave(None, 128 + signal.SIGPIPE)
+        leave(None, 128 + signal.SIGPIPE)
     except (JinferError, OSError) as error:
-        _leave(f"error: {error}", 2 if isinstance(error, RequestError) else 1)
+        leave(f"error: {error}", 2 if isinstance(error, RequestError) else 1)
     sys.exit(0)
 
 
-def _leave(message: str | None, status: int) -> NoReturn:
+def leave(message: str | None, status: int) -> NoReturn:
+    """Any thread may call it, and the first has the last word."""
+    _leaving.acquire()
     if message:
         line = "".join(c if c.isprintable() else repr(c)[1:-1] for c in message)  # a file's name can hold anything
         log.critical("jinfer: %s", line)

@@ -6,32 +6,36 @@ import logging
 import socket
 from concurrent.futures import Future, wait
 
-from jinfer.cli import launch
+from jinfer.cli import hosts, launch
 from jinfer.cli.flags import Parser
+from jinfer.cli.main import leave
 from jinfer.errors import JinferError
+from jinfer.options.hosts import HostOptions
 from jinfer.options.server import ServerOptions
 from jinfer.serving.http.sockets import address, listen
 from jinfer.serving.service import Service
 
 log = logging.getLogger(__name__)
 
-GROUPS = ServerOptions, *launch.GROUPS
+GROUPS = ServerOptions, HostOptions, *launch.GROUPS
 WATCH_SECONDS = 0.5
 
 
 def run(arguments: list[str]) -> None:
     keywords = Parser("serve", "Serves a model over HTTP and gRPC.", GROUPS).keywords(arguments)
-    options = ServerOptions().take(keywords)
+    options, others = ServerOptions().take(keywords), HostOptions().take(keywords)
     model = launch.Launch(keywords)
     if model.inform():
         return
+    if others.host_index:
+        hosts.follow(others, model)
     service = Service(options, model.model_name)
     with listen(options) as sockets:
         from jinfer.serving.servers import serving
 
-        with serving(service, sockets) as servers:
+        with serving(service, sockets) as servers, contextlib.ExitStack() as stack:
             _announce(service, sockets)
-            prompter = model.start()
+            prompter = stack.enter_context(hosts.leading(others, model)) if others.coordinator else model.start()
             prompter.engine.max_queue = options.max_queue
             with contextlib.closing(prompter.engine), contextlib.suppress(KeyboardInterrupt):
                 service.open(prompter)
@@ -40,6 +44,8 @@ def run(arguments: list[str]) -> None:
                 )
                 _watch(service, servers)
     log.info("stopped")
+    if others.coordinator:
+        leave(None, 0)  # or JAX would wait for the followers, which have gone
 
 
 def _announce(service: Service, sockets: list[socket.socket]) -> None:

@@ -47,6 +47,7 @@ class Inbox:
     def stop(self, reason: str) -> None:
         """Ends every open sequence with an error."""
         with self._door:
-            self.stopped = reason
-        while self._open:
-            self._open.popitem()[0].deliver(UnavailableError(reason))
+            self.stopped = self.stopped or reason
+            ended, self._open = self._open, {}
+        for sequence in list(ended):
+            sequence.deliver(UnavailableError(self.stopped))

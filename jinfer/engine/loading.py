@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from jinfer.engine.compilation import cached_compilation
@@ -19,9 +20,11 @@ from jinfer.options.sampling import Sampling
 from jinfer.placement.cuda import allocate_on_demand
 from jinfer.placement.devices import Machine, find_machine
 from jinfer.placement.fitting import make_plan
+from jinfer.placement.layout import Group
 from jinfer.placement.link import prove_links
 from jinfer.placement.loading import load_planned
 from jinfer.placement.plan import NO_DRAFTS, Plan
+from jinfer.placement.site import Site
 from jinfer.weights.header import Header, read_header
 
 log = logging.getLogger(__name__)
@@ -70,6 +73,7 @@ def start_engine(
     drafts: DraftOptions = NO_DRAFTS,
     devices: DeviceOptions = NO_CHOICE,
     machine: Machine | None = None,
+    load: Callable[[Plan, ModelOptions], tuple[Model, Mapping[Group, Site]]] = load_planned,
 ) -> Engine:
     plan = plan_for(model_options, options, drafts, devices, machine)
     if model_options.loading != "mmap" and not plan.weights_fit:
@@ -87,7 +91,7 @@ def start_engine(
         log.info("using %s, with %d MiB free", device, device.free_bytes >> 20)
     prove_links(plan.groups)
     with cached_compilation():  # a GPU rearranges the matrices
-        model, sites = load_planned(plan, model_options)
+        model, sites = load(plan, model_options)
     engine = Engine(model, plan, sites)
     if options.warmup:
         engine.warm_up()

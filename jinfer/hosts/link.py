@@ -14,6 +14,7 @@ from typing import Any
 
 from jinfer.errors import UnavailableError
 from jinfer.hosts.wire import Message, encode, read
+from jinfer.options.hosts import HostOptions
 
 PULSE_SECONDS = 1
 SILENCE_SECONDS = 20
@@ -43,8 +44,10 @@ class Link:
     """`on_end` is called, on a thread of the link's, if another host ends the run. It gets the reason, or None for
     a clean stop."""
 
-    def __init__(self, index: int, connections: Mapping[int, socket.socket], on_end: Callable[[str | None], None]):
-        self.index, self.on_end = index, on_end
+    def __init__(
+        self, options: HostOptions, connections: Mapping[int, socket.socket], on_end: Callable[[str | None], None]
+    ) -> None:
+        self.index, self.count, self.on_end = options.host_index, options.host_count, on_end
         self.address: str = next(iter(connections.values())).getsockname()[0]  # of this host, as the others reach it
         self.ended = threading.Event()
         self.reason: str | None = None
@@ -83,6 +86,11 @@ class Link:
         deadline = time.monotonic() + PARTING_SECONDS
         for peer in self._peers.values():
             peer.gone.wait(deadline - time.monotonic())
+
+    def fail(self, reason: str) -> None:
+        """Ends the run as another host would, for a thread that watches over a stuck one."""
+        if self._decide(reason):
+            self.on_end(reason)
 
     def _decide(self, reason: str | None) -> bool:
         with self._deciding:

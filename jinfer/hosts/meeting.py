@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 MEETING_SECONDS = 300
 GREETING_SECONDS = 5
-_RETRY_SECONDS = 0.1
+RETRY_SECONDS = 0.1
 
 
 def meet(options: HostOptions) -> dict[int, socket.socket]:
@@ -46,7 +46,7 @@ def _call(address: tuple[str, int], options: HostOptions) -> socket.socket:
             if time.monotonic() > deadline:
                 cause = f"within {MEETING_SECONDS} s ({error.strerror or error})"
                 raise JinferError(f"host 0 did not answer at {options.coordinator} {cause}") from None
-        time.sleep(_RETRY_SECONDS)
+        time.sleep(RETRY_SECONDS)
 
 
 def _await_followers(listener: socket.socket, options: HostOptions) -> dict[int, socket.socket]:

@@ -6,6 +6,7 @@ with NumPy's arrays in full and the devices' by number, and with the numbers of 
 """
 
 import collections
+import logging
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -16,6 +17,8 @@ import numpy as np
 from jinfer.errors import JinferError
 from jinfer.hosts.link import Link
 from jinfer.hosts.wire import Message
+
+log = logging.getLogger(__name__)
 
 _MOST_DROPPED = 1 << 15  # in one message, which keeps it below the limit
 
@@ -80,6 +83,7 @@ class Mirror:
 
     def follow(self) -> NoReturn:
         self._await_others()
+        log.info("ready: following host 0")
         while True:
             self._obey(self.link.receive(0))
 
@@ -92,7 +96,7 @@ class Mirror:
         (index, self._next, numbers, dropped), sent = message.body, iter(message.arrays)
         for number in dropped:
             self._arrays.pop(number, None)
-        leaves = [next(sent) if number is None else self._arrays[number] for number in numbers]
+        leaves: list[Any] = [next(sent) if number is None else self._arrays[number] for number in numbers]
         if message.kind == "call":
             self._call(index, leaves)
         else:

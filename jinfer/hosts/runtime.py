@@ -11,26 +11,23 @@ from jax._src import distributed, xla_bridge
 from jax._src.lib import _jax
 
 from jinfer.hosts.link import Link
+from jinfer.hosts.relay import relay_to
+from jinfer.options.hosts import split_address
 
 
-def start_runtime(link: Link, count: int) -> None:
-    """It must run before JAX has opened any device. All that listens does so on the address that the link uses."""
+def start_runtime(link: Link) -> None:
+    """It must run before JAX has opened any device. The process must end with `os._exit`, since JAX would wait at
+    its exit for hosts that have gone."""
     _configure(link.address)
     address = link.gather(None if link.index else _free_address(link.address))[0]
+    address = relay_to(split_address(address)) if link.index else address
     jax.distributed.initialize(
-        address, count, link.index, cluster_detection_method="deactivate", coordinator_bind_address=address
+        address, link.count, link.index, cluster_detection_method="deactivate", coordinator_bind_address=address
     )
     client: Any = distributed.global_state.client
     # By itself, Gloo would listen on whatever address the machine's name has.
     gloo = _jax.make_gloo_tcp_collectives(client, hostname=link.address)
     xla_bridge.register_backend_factory("cpu", functools.partial(xla_bridge.make_cpu_client, gloo), fail_quietly=False)
-
-
-def end_watch() -> None:
-    """Once the devices are open, only the link is to watch the hosts: JAX's own watch aborts a process with a page of
-    text and no cause. The store through which collectives meet stays open."""
-    state = distributed.global_state
-    state.client.shutdown()
 
 
 def _configure(address: str) -> None:

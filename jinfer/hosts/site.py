@@ -67,7 +67,8 @@ class SharedSite(Site):
         def run(leaves: list[Any]) -> Any:
             if not self._local:
                 return jax.tree.map(lambda result: Absent(result, self._mirror), program.results)
-            return program.run(*tree.unflatten(leaf.restore() if isinstance(leaf, Saved) else leaf for leaf in leaves))
+            arrays = [leaf.restore() if isinstance(leaf, Saved) else leaf for leaf in leaves]
+            return program.run(*jax.tree.unflatten(tree, arrays))
 
         shared = self._mirror.share(run, self._hosts)
         return Program(lambda *arguments: shared(jax.tree.leaves(arguments)), program.results)
@@ -76,12 +77,12 @@ class SharedSite(Site):
         """What some host of this site lacks goes by way of the first, which waits for it."""
         leaves, structure = jax.tree.flatten(tree)
         near = [leaf if self._hosts <= self._mirror.hosts_of(leaf) else np.asarray(leaf) for leaf in leaves]
-        moved: Tree = structure.unflatten(self._put(near))
+        moved: Tree = jax.tree.unflatten(structure, self._put(near))
         return moved
 
     def save(self, tree: Any) -> Any:
         leaves, structure = jax.tree.flatten(tree)
-        return structure.unflatten(self._save(leaves))
+        return jax.tree.unflatten(structure, self._save(leaves))
 
     def _place(self, leaf: Any) -> Any:
         """JAX's own `device_put` to several hosts would compare their values, in a collective."""

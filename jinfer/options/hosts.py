@@ -10,7 +10,7 @@ MAX_HOSTS = 64
 
 def split_address(text: str) -> tuple[str, int]:
     name, _, port = text.rpartition(":")
-    return require(bool(name) and 0 < int(port) < 65536, (name.strip("[]"), int(port)))  # type: ignore[no-any-return]
+    return require(bool(name), name.strip("[]")), integer(1, 65535).check(int(port))
 
 
 _ADDRESS = Kind("ADDRESS:PORT", lambda text: split_address(str(text)) and text)

@@ -1,0 +1,76 @@
+"""`jinfer serve` on several hosts: how each one starts, and how it ends when another does."""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NoReturn
+
+from jinfer.cli.launch import Launch
+from jinfer.cli.main import leave
+from jinfer.errors import JinferError, RequestError
+from jinfer.options.hosts import HostOptions
+
+if TYPE_CHECKING:
+    from jinfer.engine.prompts import Prompter
+    from jinfer.hosts.link import Link
+
+log = logging.getLogger(__name__)
+
+_NEWS_SECONDS = 0.5  # a collective may fail before the link knows which host has died
+_LAST_SECONDS = 10  # for the servers to tell their clients
+
+
+@contextlib.contextmanager
+def leading(options: HostOptions, model: Launch) -> Iterator["Prompter"]:
+    with _linked(options) as link:
+        from jinfer.hosts.loading import lead
+
+        engine = lead(link, model.options)
+
+        def abandon(reason: str | None) -> None:
+            timer = threading.Timer(_LAST_SECONDS, _end, [reason])
+            timer.daemon = True
+            timer.start()
+            engine.abandon(str(reason))
+
+        link.on_end = abandon
+        yield model.prompter_for(engine)
+
+
+def follow(options: HostOptions, model: Launch) -> NoReturn:
+    with _linked(options) as link:
+        from jinfer.hosts import loading
+
+        loading.follow(link, model.options)
+
+
+@contextlib.contextmanager
+def _linked(options: HostOptions) -> Iterator["Link"]:
+    """However the block ends, the other hosts are told why."""
+    from jinfer.hosts.link import Link
+    from jinfer.hosts.meeting import meet
+
+    link, name = Link(options, meet(options), _end), f"host {options.host_index}"
+    try:
+        yield link
+    except KeyboardInterrupt:
+        link.end(f"{name} was stopped by a signal" if link.index else None)
+        raise
+    except Exception as error:
+        if link.ended.wait(0 if isinstance(error, RequestError) else _NEWS_SECONDS) and link.reason is None:
+            _end(None)
+        log.debug("%s failed", name, exc_info=True)
+        is_ours = isinstance(error, JinferError)
+        cause = str(error) if is_ours else f"{type(error).__name__}: {' '.join(str(error).split())}"
+        link.end(reason := f"{name} has failed: {cause}")
+        if link.reason == reason and is_ours:
+            raise
+        raise JinferError(link.reason or reason) from None
+    link.end(None)
+
+
+def _end(reason: str | None) -> NoReturn:
+    if reason is None:
+        log.info("stopped, with host 0")
+    leave(reason and f"error: {reason}", 1 if reason else 0)

@@ -1,0 +1,84 @@
+"""Opens the plan's sites on every host alike, with the kernels that their own hosts have chosen."""
+
+import dataclasses
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jinfer.errors import JinferError
+from jinfer.hosts.mirror import Mirror
+from jinfer.hosts.site import SharedSite
+from jinfer.models.kernels import Part
+from jinfer.ops.backend import Backend
+from jinfer.ops.collectives import AXIS
+from jinfer.ops.gpu.catalogue import Kernel
+from jinfer.options.model import ModelOptions
+from jinfer.placement.devices import Device
+from jinfer.placement.layout import Group
+from jinfer.placement.loading import Opened, open_site
+from jinfer.placement.plan import Plan
+from pallas_kernels.target import Target
+
+SUM_SECONDS = 120
+
+
+def open_shared(
+    mirror: Mirror,
+    devices: Mapping[Device, Any],
+    group: Group,
+    parts: Sequence[Part],
+    plan: Plan,
+    options: ModelOptions,
+) -> Opened:
+    """`devices` has JAX's device for each."""
+    link, own = mirror.link, tuple(device for device in group if device.process == mirror.link.index)
+    choices = link.gather(_describe(open_site(own, parts, plan, options)) if own else None)
+    first, *others = (host for host, choice in enumerate(choices) if choice)
+    for host in (host for host in others if choices[host]["backend"] != choices[first]["backend"]):
+        names = " and ".join(f"{choices[each]['backend']['kernels']} on host {each}" for each in (first, host))
+        raise JinferError(
+            f"a tensor split needs the same kernels on every host, but the {names} differ; "
+            "set JINFER_KERNELS, or use -sm layer"
+        )
+    choice = choices[link.index] or choices[first]
+    backends = (_backend(choice["backend"], threads) for threads in choice["threads"])
+    site = SharedSite(mirror, [devices[device] for device in group], next(backends), next(backends), choice["skips"])
+    if others:
+        _prove_sums(site, mirror, bool(own))
+    return Opened(site, choice["fallbacks"])
+
+
+def _describe(opened: Opened) -> dict[str, Any]:
+    site, backend = opened.site, opened.site.backend
+    target = backend.target and dataclasses.asdict(backend.target)
+    proven = None if backend.proven is None else sorted(map(str, backend.proven))
+    return {
+        "backend": {"kernels": backend.kernels, "target": target, "proven": proven},
+        "threads": [backend.threads, site.prefill_backend.threads],
+        "skips": site.skips_padding,
+        "fallbacks": opened.fallbacks,
+    }
+
+
+def _backend(fields: Mapping[str, Any], threads: int) -> Backend:
+    proven = None if fields["proven"] is None else frozenset(map(Kernel.named, fields["proven"]))
+    return Backend(fields["kernels"], threads, fields["target"] and Target(**fields["target"]), proven)
+
+
+def _prove_sums(site: SharedSite, mirror: Mirror, takes_part: bool) -> None:
+    """Collectives make connections of their own, which a firewall may stop."""
+    values, cure = np.arange(4096, dtype=np.float32), "open all ports between them, or use -sm layer"
+    timer = threading.Timer(SUM_SECONDS, mirror.link.fail, [f"a sum over the hosts takes over {SUM_SECONDS} s; {cure}"])
+    timer.daemon = True
+    timer.start()
+    try:
+        sums = site.compile(lambda x: jax.lax.psum(x, AXIS), values).run(values)
+        if takes_part and (np.asarray(sums) != len(site.devices) * values).any():
+            raise JinferError("a sum over the hosts is wrong; set NCCL_P2P_DISABLE=1, or use -sm layer")
+    except jax.errors.JaxRuntimeError as error:
+        raise JinferError(f"a sum over the hosts fails ({' '.join(str(error).split())}); {cure}") from None
+    finally:
+        timer.cancel()
