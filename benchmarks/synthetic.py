@@ -79,9 +79,9 @@ def write(path: Path, shape: str, mix: str, layers: int | None = None, mtp: bool
     write_gguf(writer, Path(path), contents, "Generating")
 
 
-def write_hollow(path: Path, shape: str, mix: str, mtp: bool = False) -> None:
-    """The whole model's header, with a hole in place of its weights, which takes no room on the disk."""
-    _write_header(path, *describe(shape, mix, mtp=mtp))
+def write_hollow(path: Path, shape: str, mix: str, mtp: bool = False, layers: int | None = None) -> None:
+    """The model's header, with a hole in place of its weights, which takes no room on the disk."""
+    _write_header(path, *describe(shape, mix, layers, mtp))
 
 
 def write_hollow_dflash(path: Path, type: str = "Q8_0") -> None:

@@ -1,13 +1,32 @@
 """`jinfer plan`"""
 
 import json
+import re
 from dataclasses import dataclass
+from typing import Any
 
+from jinfer.cli import devices
 from jinfer.cli.flags import Parser
-from jinfer.options.declare import SWITCH, Group, option
+from jinfer.options.declare import NAMES, SWITCH, Group, Kind, option, require
+from jinfer.options.devices import DeviceOptions
 from jinfer.options.drafts import DraftOptions
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
+
+MOST_CARDS = 16
+_UNITS = {"gib": 1 << 30, "gb": 1 << 30, "mib": 1 << 20, "mb": 1 << 20}  # a card sold with 24 GB has 24 GiB
+_CARDS = re.compile(r"(?:([1-9]\d?) ?[x*] ?)?(\d{1,7}(?:\.\d{1,9})?) ?(gib|gb|mib|mb)")
+
+
+def _check_cards(value: Any) -> tuple[int, ...]:
+    sizes: list[int] = []
+    for text in NAMES.check(value):
+        count, size, unit = require(bool(match := _CARDS.fullmatch(text.lower())), match).groups("1")
+        sizes += [int(float(size) * _UNITS[unit])] * int(count)
+    return tuple(require(len(sizes) <= MOST_CARDS and min(sizes) > 0, sizes))
+
+
+CARDS = Kind(f"the sizes of up to {MOST_CARDS} cards, such as 2x24GiB or 24GiB,12288MiB", _check_cards)
 
 
 @dataclass(frozen=True)
@@ -15,27 +34,30 @@ class Output(Group):
     """Output"""
 
     json: bool = option(False, SWITCH, "print the plan as JSON, in bytes")
+    assume_devices: tuple[int, ...] = option(
+        (), CARDS, "plan for NVIDIA cards that are not there, such as 2x24GiB or 24GiB,12GiB"
+    )
 
 
-GROUPS = Output, ModelOptions, EngineOptions, DraftOptions
+GROUPS = Output, ModelOptions, EngineOptions, DraftOptions, *devices.GROUPS
 
 
 def run(arguments: list[str]) -> None:
-    keywords = Parser("plan", "Shows how much memory a model would take, without loading it.", GROUPS).keywords(
-        arguments
-    )
-
-    from jinfer.engine.loading import plan_for
-    from jinfer.placement.plan import MIB
-
-    plan = plan_for(ModelOptions().take(keywords), EngineOptions().take(keywords), DraftOptions().take(keywords))
-    parts = {"weights": plan.weight_bytes} | plan.parts
-    if Output().take(keywords).json:
-        facts = {"device": plan.device.name, "free": plan.device.free_bytes, "ctx_size": plan.context}
-        print(json.dumps(facts | {"snapshots": plan.snapshots, "weights_fit": plan.weights_fit, "bytes": parts}))
+    description = "Shows where a model would lie and how much memory it would take, without loading it."
+    keywords = Parser("plan", description, GROUPS).keywords(arguments)
+    output, choice = Output().take(keywords), DeviceOptions().take(keywords)
+    options = ModelOptions().take(keywords), EngineOptions().take(keywords), DraftOptions().take(keywords)
+    if devices.Listing().take(keywords).answer():
         return
-    print(f"{plan.device.name}: {plan.context:,} tokens for {plan.parallel} sequences, {plan.snapshots} snapshots")
-    for name, size in (parts | {"total": sum(parts.values()), "free now": plan.device.free_bytes}).items():
-        print(f"  {name:<20}{size / MIB:>10,.0f} MiB")
-    for warning in plan.warnings:
-        print(f"Note: {warning}.")
+
+    from jinfer.cli.plan_report import facts_of, show
+    from jinfer.engine.loading import plan_for
+    from jinfer.placement.assumed import CONTEXT_BYTES, assumed_machine
+
+    plan = plan_for(*options, choice, assumed_machine(output.assume_devices, choice) if output.assume_devices else None)
+    if output.json:
+        print(json.dumps(facts_of(plan)))
+        return
+    show(plan)
+    if output.assume_devices:
+        print(f"The cards are assumed, each with all but {CONTEXT_BYTES >> 20} MiB free, which is for CUDA's context.")

@@ -25,7 +25,8 @@ class Arrangement:
 
     def __init__(self, wishes: Wishes) -> None:
         self._options, self._machine, config = wishes.devices, wishes.machine, wishes.sizes.config
-        self._layers, self._host, self.notes = config.layers, (wishes.machine.host,), list[str]()
+        self._layers, self.notes = config.layers, list[str]()
+        self._host: Group = (wishes.machine.host,)
         self.chain, self.shares = self._choose_chain(wishes)
         on_cards, experts = self._options.n_gpu_layers, self._options.n_cpu_moe or 0
         self.offload = Offload(

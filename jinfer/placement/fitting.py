@@ -93,7 +93,7 @@ def _advice(wishes: Wishes, offloads: bool) -> str | None:
 def _notes(wishes: Wishes, chosen: Candidate) -> Iterator[str]:
     plan, (layers, experts) = chosen.grown, chosen.offload
     if len(plan.drafters) < len(wishes.drafters):
-        yield f"the file's MTP block is not used, since it does not fit beside {plan.context} tokens of context"
+        yield f"the file's MTP block is not used, since it does not fit beside {wishes.contexts[0]} tokens of context"
     for group in chosen.arrangement.chain:
         if group not in plan.groups and not chosen.arrangement.shares:
             yield f"{group[0].name} is not used, since it would hold too little"

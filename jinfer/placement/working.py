@@ -70,6 +70,8 @@ def _drafting_bytes(plan: "Plan", index: int) -> int:
 
 
 def _sampling_bytes(plan: "Plan") -> int:
-    """The logits, and the sampler's state."""
+    """The logits, and the sampler's state. A tensor split also has its part of the logits, and all parts unjoined."""
     rows = max(LOGIT_ROWS, (1 + plan.lag) * plan.decoding_rows[-1]) + 5 * plan.parallel
+    if (count := len(plan.layout.head)) > 1:
+        rows += max(LOGIT_ROWS, plan.decoding_rows[-1]) * (count + 1) // count
     return 4 * (rows * plan.config.vocab_size + 4 * plan.parallel * plan.context)

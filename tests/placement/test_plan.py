@@ -8,8 +8,9 @@ import pytest
 import jinfer
 from jinfer.cli import plan as plan_command
 from jinfer.options.engine import EngineOptions
-from jinfer.placement.devices import Device, room_in_control_groups
-from jinfer.placement.plan import MIB, make_plan
+from jinfer.placement.devices import Device, Machine, room_in_control_groups
+from jinfer.placement.fitting import make_plan
+from jinfer.placement.plan import MIB
 from jinfer.weights.header import Header, Tensor, read_header
 
 GIB = 1024 * MIB
@@ -23,11 +24,13 @@ def header(tiny_file):
     sizes |= {"attention.head_count": 24, "attention.head_count_kv": 4, "attention.key_length": 256}
     sizes |= {"ssm.group_count": 16, "ssm.time_step_rank": 48, "ssm.state_size": 128}
     metadata = {**tiny.metadata, **{f"qwen35.{key}": value for key, value in sizes.items()}}
-    return Header(tiny.path, metadata, {"all": Tensor("all", (4 * GIB,), 0, tiny.path, 0)})
+    return Header(tiny.path, metadata, {"output.weight": Tensor("output.weight", (4 * GIB,), 0, tiny.path, 0)})
 
 
 def plan_for(header, free, host=True, **options):
-    return make_plan(header, Device("X", host, int(free * GIB), 64 * GIB), EngineOptions().take(options))
+    device = Device("X", host, int(free * GIB), 64 * GIB)
+    machine = Machine((), device) if host else Machine((device,), Device("CPU", True, 64 * GIB, 64 * GIB))
+    return make_plan(header, machine, EngineOptions().take(options))
 
 
 def total(plan):
