@@ -18,7 +18,7 @@ from pallas_kernels.target import Target
 SECONDS = 440  # for all that runs on a card
 
 
-def on_card(report: Report, scratch: str, only: str) -> None:
+def on_card(report: Report, scratch: str, only: str, cards: str) -> None:
     """What matters most comes first, since what has not ended by the deadline is left out."""
     deadline = time.monotonic() + SECONDS
     environment = os.environ | {"JINFER_CACHE": scratch, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
@@ -38,8 +38,15 @@ def on_card(report: Report, scratch: str, only: str) -> None:
         shares += [("Tiny models", "benchmarks.gpu.whole", [name]) for name in lists.TINY_MODELS]
         shares += [("Kernels", "jinfer.ops.trials", kernels[i::workers]) for i in range(workers)]
         list(pool.map(lambda share: report.add(share[0], run(*share[1:], seconds=180)), shares))
+    cards = cards or ",".join(card["cards"][:2])
+    checks, timings = (
+        [f"cards {name} on {cards}" for name in names if "," in cards]
+        for names in (lists.CARD_CHECKS, lists.CARD_TIMINGS)
+    )
+    report.add("Several cards", run("benchmarks.gpu.several", checks, 180))
     report.add("Speed", run("benchmarks.gpu.timing", lists.TIMINGS))
     report.add("Speed", run("benchmarks.gpu.whole", ["synthetic 27B"], 300))
+    report.add("Several cards", run("benchmarks.gpu.several", timings, 300))
     report.add("Tile sizes", run("benchmarks.gpu.timing", lists.SWEEPS))
 
 
@@ -60,6 +67,7 @@ def main() -> None:
     parser.add_argument("--all", action="store_true", help="compile for six architectures, on two versions of JAX")
     parser.add_argument("--fetch", action="store_true", help="download the wheels for a machine without a network")
     parser.add_argument("--only", default="", metavar="TEXT", help="run only the tasks that have this in their name")
+    parser.add_argument("--cards", default="", metavar="A,B", help="the devices to split over (the first two cards)")
     parser.add_argument("--out", type=Path, default=Path("build"), help="the folder for the reports (build)")
     options = parser.parse_args()
     offline = options.compile_only or options.all
@@ -68,7 +76,7 @@ def main() -> None:
         compile_only(report, options.only, list(CARDS) if options.all else ["sm_86", "sm_75"])
     else:
         with tempfile.TemporaryDirectory(prefix="jinfer-gpu-check-") as scratch:
-            on_card(report, scratch, options.only)
+            on_card(report, scratch, options.only, options.cards)
     sys.exit(report.close())
 
 

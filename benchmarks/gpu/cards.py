@@ -22,7 +22,7 @@ CARDS = {
 }
 
 
-def absent_device(architecture: str) -> Any:
+def absent_devices(architecture: str, count: int) -> list[Any]:
     """A process can compile for only one architecture. The figures that only steer XLA's heuristics are a 3090's."""
     card, (major, minor) = CARDS[architecture], divmod(int(architecture.removeprefix("sm_")), 10)
     extension = "ACCELERATED_FEATURES" if major >= 9 else "NONE"
@@ -39,4 +39,4 @@ def absent_device(architecture: str) -> Any:
             fpus_per_core: 128 clock_rate_ghz: 1.7 memory_bandwidth: 936000000000
             l2_cache_size: 6291456 device_memory_size: 25769803776
         }}"""
-    return topologies.get_topology_desc(platform="cuda", target_config=description, topology="1x1x1").devices[0]
+    return topologies.get_topology_desc(platform="cuda", target_config=description, topology=f"1x1x{count}").devices

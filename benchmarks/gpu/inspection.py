@@ -71,6 +71,18 @@ def copied_shapes(hlo: str) -> set[tuple[int, ...]]:
     return {tuple(map(int, sides.split(","))) for sides in found}
 
 
+def collectives(hlo: str) -> list[tuple[str, int]]:
+    """Each one's kind, and the elements of its result. One that is asynchronous counts where it starts."""
+    kinds = "all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute|collective-broadcast|send|recv"
+    return [
+        (
+            kind,
+            max(math.prod(map(int, filter(None, sides.split(",")))) for sides in re.findall(r"\[([\d,]*)\]", shapes)),
+        )
+        for shapes, kind in re.findall(rf"^ +(?:ROOT )?\S+ = (.*?) ({kinds})(?:-start)?\(", hlo, re.MULTILINE)
+    ]
+
+
 def largest_made(hlo: str) -> int:
     """The bytes of the largest array that comes from anything but a kernel or an argument."""
     entry, sizes = hlo[hlo.index("\nENTRY") :], [0]

@@ -12,6 +12,9 @@ TINY_MODELS = ["tiny llama", "tiny qwen2", "tiny qwen3", "tiny qwen35", "tiny qw
 TINY_MODELS += ["tiny drafts hybrid-mtp", "tiny drafts moe-mtp", "tiny drafts hybrid dflash2"]
 STEPS = ["27B decode Q4", "27B decode Q6", "27B decode IQ3", "27B prefill Q6"]
 STEPS += ["27B drafts verifier Q6", "27B drafts MTP Q6", "27B drafts DFlash2 Q6"]
+STEPS += ["27B split decode Q6", "27B split prefill Q6"]
+CARD_CHECKS = ["links", "traffic", "tiny layer", "tiny tensor", "tiny experts"]
+CARD_TIMINGS = ["27B tensor", "27B layer"]
 TIMINGS = [
     *(f"few {name}" for name in ("Q8_0", "Q6_K", "Q4_K", "Q5_K", "IQ4_XS", "IQ3_S")),
     *(f"prefill {name}" for name in ("Q8_0", "Q6_K", "Q4_K")),

@@ -21,6 +21,7 @@ from jinfer.ops.linear import project
 from jinfer.ops.matrix import NO_NORM, Dense, Matrix, Norm, Stack, place_matrix
 from jinfer.ops.pool import pages_for, pool_shapes
 from jinfer.ops.rope import Rotation
+from jinfer.placement import runtime
 from jinfer.weights.formats import BY_NAME
 from tests.blocks import random_blocks
 
@@ -40,6 +41,7 @@ def card(_: Backend) -> Result:
         "capability": capability,
         "tensor_cores": target.tensor_cores,
         "GB/s": max(rates) / 1e9,
+        "cards": [each.name for each in runtime.accelerators()],
     }
 
 

@@ -16,12 +16,14 @@ from benchmarks import synthetic
 from jinfer.engine.request import Event, Progress, Request
 from jinfer.hub.convert import convert
 from jinfer.ops.gpu.isolation import Result, serve
+from jinfer.options.devices import DeviceOptions
 from jinfer.options.sampling import Sampling
-from jinfer.placement.devices import default_device
+from jinfer.placement.devices import find_machine
 from jinfer.weights.header import read_header
 from tests import tiny, tiny_drafters
 
 GREEDY = {"temperature": 0, "ignore_eos": True, "cache_prompt": False}
+ONE_CARD = {"split_mode": "none"}
 
 
 def kernel_sized(name: str) -> dict[str, Any]:
@@ -36,16 +38,21 @@ def tiny_model(folder: Path, name: str, type: str = "q8_0") -> Path:
     return folder / "model.gguf"
 
 
+def drafting_model(folder: Path, name: str) -> Path:
+    with mock.patch.dict(tiny.MODELS, {name: config | kernel_sized(name) for name, config in tiny.MODELS.items()}):
+        return tiny_drafters.files_in(folder)(name, "q8_0")
+
+
 def check_tiny(folder: Path, name: str) -> Result:
     path, prompt = tiny_model(folder, name), np.random.default_rng(0).integers(256, size=45).tolist()
-    with jinfer.LLM(path, ctx_size=256, ubatch_size=32, spec_type="none") as llm:
+    with jinfer.LLM(path, ctx_size=256, ubatch_size=32, spec_type="none", **ONE_CARD) as llm:
         if llm._engine.model.fallbacks:
             return {"error": f"these ran on the reference: {llm._engine.model.fallbacks}"}
         prefilled, reply = llm.logits(prompt), llm.generate(prompt, max_tokens=6, logprobs=0, **GREEDY)
         same = same_beside_neighbours(llm, prompt, 6)
     with (
         mock.patch.dict(os.environ, JINFER_KERNELS="reference"),
-        jinfer.LLM(path, ctx_size=256, spec_type="none") as llm,
+        jinfer.LLM(path, ctx_size=256, spec_type="none", **ONE_CARD) as llm,
     ):
         logits = np.asarray(llm.logits(prompt + reply.token_ids[:-1]))
     # A near-tie between experts may fall either way, so it is the typical row that counts. 8-bit inputs cost 2%.
@@ -58,10 +65,8 @@ def check_tiny(folder: Path, name: str) -> Result:
 
 def check_drafts(folder: Path, target: str, drafter: str | None = None, tokens: int = 60, **options: Any) -> Result:
     """The names are of `tiny_drafters`. Some drafts must stand and some fall, and nothing may change by a bit."""
-    with mock.patch.dict(tiny.MODELS, {name: config | kernel_sized(name) for name, config in tiny.MODELS.items()}):
-        file = tiny_drafters.files_in(folder)
-        path, draft = file(target, "q8_0"), drafter and str(file(drafter, "q8_0"))
-    replies, options = [], {"ctx_size": 256, "ubatch_size": 32} | options
+    path, draft = drafting_model(folder, target), drafter and str(drafting_model(folder, drafter))
+    replies, options = [], {"ctx_size": 256, "ubatch_size": 32} | ONE_CARD | options
     for drafts in ({"spec_type": "none"}, {"spec_draft_model": draft, "spec_draft_n_max": 3}):
         with jinfer.LLM(path, **options, **drafts) as llm:
             if llm._engine.model.fallbacks:
@@ -91,18 +96,21 @@ def same_beside_neighbours(llm: jinfer.LLM, prompt: list[int], count: int) -> bo
     return beside == alone
 
 
-def write_27b(path: Path) -> Result:
-    """As many layers as fit the card, and the disk."""
-    room = min(default_device().free_bytes, shutil.disk_usage(path.parent).free)
+def write_27b(path: Path, **options: Any) -> Result:
+    """As many layers as fit one card, and the disk."""
+    machine = find_machine(DeviceOptions(**options))
+    room = min(
+        min(device.free_bytes for device in machine.devices or [machine.host]), shutil.disk_usage(path.parent).free
+    )
     synthetic.write(path, "27B", "Q6", layers := min(64, (room - (7 << 30)) // (1500 << 20) * 4))
     return {"layers": layers}
 
 
-def time_27b(path: Path) -> Result:
+def time_27b(path: Path, **options: Any) -> Result:
     """A token reads every tensor but the embedding."""
     size = sum(tensor.nbytes for name, tensor in read_header(path).tensors.items() if name != "token_embd.weight")
     start, prompt = time.perf_counter(), list(range(1000, 3048))
-    with jinfer.LLM(path, ctx_size=8192, ctx_checkpoints=0, spec_type="none") as llm:
+    with jinfer.LLM(path, ctx_size=8192, ctx_checkpoints=0, spec_type="none", n_gpu_layers="all", **options) as llm:
         ready, same = time.perf_counter() - start, same_beside_neighbours(llm, prompt[:600], 8)
         prefill = llm.generate(prompt, max_tokens=1, **GREEDY).timings.prompt_per_second
         decode = llm.generate(prompt[:32], max_tokens=128, **GREEDY).timings.predicted_per_second
@@ -123,7 +131,7 @@ def task(name: str) -> Result:
         return check_drafts(Path(tempfile.mkdtemp(dir=scratch)), *name.split()[2:])
     if name.startswith("tiny"):
         return check_tiny(Path(tempfile.mkdtemp(dir=scratch)), name.split()[1])
-    return (time_27b if name == "synthetic 27B" else write_27b)(scratch / "27B.gguf")
+    return (time_27b if name == "synthetic 27B" else write_27b)(scratch / "27B.gguf", **ONE_CARD)
 
 
 if __name__ == "__main__":

@@ -12,12 +12,11 @@ import pytest
 import jinfer
 from benchmarks.gpu import whole
 from jinfer.engine import loading
-from jinfer.models import model
 from jinfer.ops import self_check, trials
-from jinfer.ops.backend import PALLAS, Backend
+from jinfer.ops.backend import PALLAS, Backend, choose_backend
 from jinfer.ops.gpu.catalogue import Kernel
 from jinfer.ops.gpu.isolation import run_apart
-from jinfer.placement.devices import Device
+from jinfer.placement.devices import Device, Machine
 from pallas_kernels.target import Target
 from pallas_kernels.threads import arithmetic
 from tests import levels
@@ -32,14 +31,21 @@ def own_cache(tmp_path_factory):
         yield
 
 
+def take_the_cpu_for_a_card(monkeypatch, target=None):
+    machine = Machine((Device("CPU0", False, 1 << 32, 1 << 32, target),), Device("CPU", True, 1 << 32, 1 << 32))
+    monkeypatch.setattr(loading, "find_machine", lambda _: machine)
+
+
 @pytest.mark.parametrize("card", levels.TARGETS)
 def test_a_hybrid_moe_matches_the_reference(card, tmp_path, monkeypatch, caplog):
     """The engine takes the CPU for a card, so each step is dispatched before the last is read."""
-    backend, choose = levels.backend_named(card), model.choose_backend
-    monkeypatch.setattr(loading, "default_device", lambda: Device(card, False, 1 << 32, 1 << 32, backend.target))
-    monkeypatch.setattr(model, "choose_backend", lambda n: backend if (found := choose(n)).target else found)
+    backend = levels.backend_named(card)
+    take_the_cpu_for_a_card(monkeypatch, backend.target)
+    monkeypatch.setattr(
+        "jinfer.placement.loading.choose_backend", lambda *a: backend if (found := choose_backend(*a)).target else found
+    )
     if card == "turing":  # whose kernels are some of the others
-        monkeypatch.setattr("jinfer.models.kernels.prove", lambda kernels, _: frozenset(kernels))
+        monkeypatch.setattr("jinfer.models.kernels.prove", lambda kernels, *_: frozenset(kernels))
     with caplog.at_level(logging.INFO, "jinfer"):
         assert "error" not in whole.check_tiny(tmp_path, "qwen35moe")
     prefill = "tensor-core Pallas" if card == "ampere" else "XLA's matmul on unpacked weights"
@@ -50,7 +56,7 @@ def test_a_hybrid_moe_matches_the_reference(card, tmp_path, monkeypatch, caplog)
 
 def test_closing_frees_the_weights(tmp_path, monkeypatch):
     monkeypatch.setenv("JINFER_KERNELS", "reference")
-    monkeypatch.setattr(loading, "default_device", lambda: Device("card", False, 1 << 32, 1 << 32))
+    take_the_cpu_for_a_card(monkeypatch)
     with jinfer.LLM(whole.tiny_model(tmp_path, "llama"), ctx_size=64) as llm:
         weights = llm._engine.model.params.embedding.data
         assert not weights.is_deleted()

@@ -1,0 +1,120 @@
+"""Several cards: their links, tiny models in each split against one card, and the synthetic 27B's speed in each."""
+
+import contextlib
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+import jinfer
+from benchmarks.gpu import whole
+from jinfer.ops.gpu.isolation import Result, serve
+from jinfer.options.devices import DeviceOptions
+from jinfer.placement import link
+from jinfer.placement.devices import Device, find_machine, jax_device
+from jinfer.placement.link_trial import all_reduce
+
+PLACEMENTS = {
+    "layer": {"split_mode": "layer"},
+    "tensor": {"split_mode": "tensor"},
+    "experts": {"split_mode": "layer", "cpu_moe": True},
+}
+_CHAIN = 128  # all-reduces that wait for each other, as in a step of the 27B
+
+
+def links(devices: tuple[Device, ...]) -> Result:
+    """Whatever fails, the report has the cards."""
+    result: Result = {device.name: ", ".join([str(device), *_pcie(device)]) for device in devices}
+    try:
+        link.prove_sums(devices)
+        link.prove_links([(device,) for device in devices])
+    except jinfer.JinferError as error:
+        return {"error": f"{error} {result}"}
+    return result | {"NCCL_P2P_DISABLE": os.environ.get("NCCL_P2P_DISABLE", "unset")}
+
+
+def traffic(devices: tuple[Device, ...]) -> Result:
+    """Bandwidth is in bytes of one card's array."""
+    link.prove_sums(devices)
+    first, second, *_ = cards = list(map(jax_device, devices))
+    function, sharding = all_reduce(cards)
+    small, large = (jax.device_put(np.zeros((len(cards), size), np.float32), sharding) for size in link.SIZES)
+    block = jax.device_put(np.zeros(link.SIZES[1], np.float32), first)
+
+    @jax.jit
+    def chain(x: jax.Array) -> jax.Array:
+        for _ in range(_CHAIN):
+            x = function(jax.lax.optimization_barrier(x))
+        return x
+
+    return {
+        "all-reduce microseconds": 1e6 * _seconds(lambda: chain(small)) / _CHAIN,
+        "all-reduce GB/s": block.nbytes / _seconds(lambda: function(large)) / 1e9,
+        "copy GB/s": block.nbytes / _seconds(lambda: jax.device_put(block, second)) / 1e9,
+    }
+
+
+def tiny(devices: tuple[Device, ...], placement: str) -> Result:
+    """A layer split over like cards must give the first one's bits. The rest may differ as kernels do."""
+    folder, prompt = Path(tempfile.mkdtemp(dir=os.environ["JINFER_CACHE"])), list(range(3, 250, 5))
+    path, options = whole.drafting_model(folder, "moe-mtp"), _options(devices, placement)
+    logits = []
+    for chosen in (options | whole.ONE_CARD | {"cpu_moe": False}, options):
+        with jinfer.LLM(path, ctx_size=256, ubatch_size=32, spec_type="none", **chosen) as llm:
+            logits.append(np.asarray(llm.logits(prompt)))
+            used = {device.name for group in llm.plan.groups for device in group}
+    distances = np.linalg.norm(logits[1] - logits[0], axis=1) / np.linalg.norm(logits[0], axis=1)
+    is_exact = placement == "layer" and len({device.description for device in devices}) == 1
+    result = {"distance from one card": float(distances.max() if is_exact else np.median(distances))}
+    if not (result["distance from one card"] <= (0 if is_exact else 0.05) and used >= {d.name for d in devices}):
+        return {"error": f"{result}, on {sorted(used)}"}
+    return result | whole.check_drafts(folder, "moe-mtp", **options)
+
+
+def speed(devices: tuple[Device, ...], placement: str) -> Result:
+    """Of the file that one card is timed on."""
+    path, options = Path(os.environ["JINFER_CACHE"]) / "27B.gguf", _options(devices, placement)
+    if not path.exists():
+        whole.write_27b(path, device=options["device"])
+    result = whole.time_27b(path, **options)
+    result.pop("GB/s", None)  # which the report would hold against one card's
+    return result
+
+
+def _options(devices: tuple[Device, ...], placement: str) -> dict[str, Any]:
+    return {"device": tuple(d.name for d in devices), "tensor_split": (1,) * len(devices)} | PLACEMENTS[placement]
+
+
+def _pcie(device: Device) -> list[str]:
+    """An idle card lowers its speed, but keeps its width."""
+    folder, found = Path("/sys/bus/pci/devices") / device.address, []
+    for name in ("max_link_speed", "current_link_speed", "current_link_width") if device.address else ():
+        with contextlib.suppress(OSError):
+            found.append(f"{name.replace('_', ' ')} {(folder / name).read_text().strip()}")
+    return found
+
+
+def _seconds(run: Callable[[], jax.Array]) -> float:
+    rounds = []
+    for _ in range(8):
+        start = time.perf_counter()
+        run().block_until_ready()
+        rounds.append(time.perf_counter() - start)
+    return statistics.median(rounds[1:])
+
+
+def task(name: str) -> Result:
+    """The name is "cards", a function and its arguments, "on", and the devices."""
+    _, function, *arguments, _, names = name.split()
+    devices = find_machine(DeviceOptions().take({"device": names})).devices
+    return {"links": links, "traffic": traffic, "tiny": tiny, "27B": speed}[function](devices, *arguments)
+
+
+if __name__ == "__main__":
+    serve(task)
