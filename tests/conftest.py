@@ -69,5 +69,5 @@ def drafter_file(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def llm(tiny_file):
-    with jinfer.LLM(tiny_file("qwen3", "q8_0")) as llm:
+    with jinfer.LLM(tiny_file("qwen3", "q8_0"), threads=1) as llm:
         yield llm

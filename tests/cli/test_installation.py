@@ -55,7 +55,11 @@ def test_a_driver_brings_the_cuda_extra_and_a_newer_python(checkout, driver, new
 
 @pytest.mark.slow
 def test_a_wheel_runs_outside_the_checkout(tmp_path, tiny_file, llm):
-    subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, ROOT], check=True)
+    """Its kernels are not optimised, which builds four times as fast and must draw the same tokens."""
+    (launcher := tmp_path / "unoptimised").write_text('#!/bin/sh\nexec "$@" -O0\n')
+    launcher.chmod(0o755)
+    build = [sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, ROOT]
+    subprocess.run(build, env=os.environ | {"CMAKE_CXX_COMPILER_LAUNCHER": str(launcher)}, check=True)
     (wheel,) = tmp_path.glob("jinfer-*-py3-none-*.whl")
     zipfile.ZipFile(wheel).extractall(tmp_path / "site")
     # Without `site`, the checkout's editable installation is out of sight.

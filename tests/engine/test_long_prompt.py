@@ -4,12 +4,18 @@ import psutil
 import pytest
 
 import jinfer
+from jinfer.hub.convert import convert
+from tests import tiny
 
 
 @pytest.mark.slow
-def test_memory_follows_the_tokens_of_a_long_prompt(tiny_file):
+def test_memory_follows_the_tokens_of_a_long_prompt(tmp_path):
+    """The time goes into attention, so there is one head, whose F32 cache takes as much room as two in F16."""
+    checkpoint = tiny.write_checkpoint(tmp_path, "qwen35", num_attention_heads=1, num_key_value_heads=1)
+    convert(checkpoint, path := tmp_path / "model.gguf", "q8_0")
+    options = {"cache_type_k": "f32", "cache_type_v": "f32", "threads": 1, "max_tokens": 3, "ignore_eos": True}
     prompt, process = random.Random(0).choices(range(256), k=170_000), psutil.Process()
-    with jinfer.LLM(tiny_file("qwen35", "q8_0"), ctx_size=196_608, max_tokens=3, ignore_eos=True) as llm:
+    with jinfer.LLM(path, ctx_size=196_608, **options) as llm:
         llm.generate(prompt[:600])
         before = process.memory_info().rss
         for length in (42_500, 85_000, 170_000):

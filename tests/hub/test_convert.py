@@ -194,6 +194,7 @@ def test_bad_destinations(llama, out):
 
 
 @pytest.mark.parametrize("room", [1000, 100_000], ids=["in the header", "in a tensor"])
+@pytest.mark.slow
 def test_a_full_disk(llama, out, room):
     out.write_text("old")
     process = start_python(

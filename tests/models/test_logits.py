@@ -61,6 +61,7 @@ def test_the_pure_function_maps_over_a_batch(tiny_file):
     np.testing.assert_array_equal(both[0], model.apply(model.params, TOKENS[::-1].tolist()))
 
 
+@pytest.mark.slow
 def test_pictures_turn_rope_by_row_and_column(tiny_file):
     model, pages = jinfer.load(tiny_file("qwen35")), pages_for(len(TOKENS))
     for backend in (model.backend, Backend()):
@@ -71,6 +72,7 @@ def test_pictures_turn_rope_by_row_and_column(tiny_file):
 
 
 @pytest.mark.parametrize("name", ["qwen35", "qwen35moe"])
+@pytest.mark.slow
 def test_fused_tensors_give_the_same_logits(tiny_file, tmp_path, monkeypatch, name):
     path = fused(tiny_file(name), tmp_path / "fused.gguf")
     np.testing.assert_array_equal(logits_of(path), logits_of(tiny_file(name)))

@@ -45,19 +45,23 @@ def test_public_cases(shared_data, name):
 
 
 @pytest.mark.parametrize("name", PUBLIC)
+@pytest.mark.slow
 def test_public_vocabularies_match_llama_cpp(shared_data, check_against_llama_cpp, name):
     check_against_llama_cpp(shared_data / "tokenizers" / name)
 
 
 @pytest.mark.parametrize("rule", RULES)
+@pytest.mark.slow
 def test_each_rule_matches_llama_cpp(check_against_llama_cpp, tmp_path, rule):
     check_against_llama_cpp(write(byte_level(rule), tmp_path / "vocabulary.gguf"))
 
 
+@pytest.mark.slow
 def test_missing_bytes_match_llama_cpp(check_against_llama_cpp, tmp_path):
     check_against_llama_cpp(write(byte_level("smollm", missing=b"\x04\x1c\xf0"), tmp_path / "vocabulary.gguf"))
 
 
+@pytest.mark.slow
 def test_repeated_merges_match_llama_cpp(check_against_llama_cpp, tmp_path):
     vocabulary = byte_level()
     vocabulary["merges"] += vocabulary["merges"][::-1]
@@ -65,6 +69,7 @@ def test_repeated_merges_match_llama_cpp(check_against_llama_cpp, tmp_path):
 
 
 @pytest.mark.parametrize("add_space_prefix", [True, False])
+@pytest.mark.slow
 def test_sentencepiece_matches_llama_cpp(check_against_llama_cpp, tmp_path, add_space_prefix):
     check_against_llama_cpp(write(sentencepiece(add_space_prefix=add_space_prefix), tmp_path / "vocabulary.gguf"))
 

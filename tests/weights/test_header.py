@@ -262,6 +262,7 @@ def test_every_truncation_is_refused(path):
             assert_refused(path, "cut short" if size >= 4 else "not a GGUF file")
 
 
+@pytest.mark.slow
 def test_a_corrupted_header_is_refused_or_stays_inside_the_file(path):
     whole, rng, refusals = write(path, alignment=32).read_bytes(), random.Random(0), 0
     header_size = read_header(path).tensors["norm"].offset
