@@ -4,6 +4,7 @@ import json
 from unittest import mock
 
 import jsonschema
+import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -35,9 +36,10 @@ def plain(options):
 
 @pytest.fixture(scope="module")
 def drafting(options):
-    """Prices stay at their first guesses, so that the length of n-gram drafts does not vary with the machine."""
+    """Rows are taken to be free, so that the length of n-gram drafts does not vary with the machine."""
     drafts = {"spec_draft_model": options["model"], "spec_draft_n_max": LENGTH, "spec_ngram_size_n": 4}
-    with mock.patch.object(Costs, "observe"), jinfer.LLM(**options, **drafts) as llm:
+    free_rows = mock.patch.object(Costs, "predict", lambda _, __, drafts, *___: np.ones(len(drafts)))
+    with free_rows, jinfer.LLM(**options, **drafts) as llm:
         yield llm
 
 
@@ -139,4 +141,4 @@ def test_a_tool_call_is_drafted_from_an_earlier_one(plain, drafting, runs):
     reply = deltas[-1].reply
     assert essence(reply) == essence(plain.chat(messages, **options)) and reply.finish_reason == "tool_calls"
     assert "".join(piece.arguments for delta in deltas for piece in delta.tool_calls) == reply.tool_calls[0].arguments
-    assert reply.timings.draft_n_accepted > 10 and any("command" in run for run in runs)
+    assert reply.timings.draft_n_accepted > 10 and any("command" in run for run in runs), runs

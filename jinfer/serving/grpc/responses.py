@@ -42,7 +42,8 @@ def write_model_info(prompter: Prompter, names: tuple[str, ...]) -> pb.ModelInfo
 
 
 def write_statistics(statistics: Statistics) -> pb.Statistics:
-    values = vars(statistics) | {"running": statistics.running, "accepted_draft_tokens": statistics.accepted_tokens}
+    values: dict[str, Any] = {"running": statistics.running, "accepted_draft_tokens": statistics.accepted_tokens}
+    values |= vars(statistics)
     return pb.Statistics(**{name: values[name] for name in pb.Statistics.DESCRIPTOR.fields_by_name})
 
 
