@@ -17,10 +17,11 @@ from jinfer.ops import self_check, trials
 from jinfer.ops.backend import PALLAS, Backend
 from jinfer.ops.gpu.catalogue import Kernel
 from jinfer.ops.gpu.isolation import run_apart
+from jinfer.ops.storage import DeviceStorage
 from jinfer.placement.devices import Device
 from pallas_kernels.target import Target
 from pallas_kernels.threads import arithmetic
-from tests import levels
+from tests import levels, tiny
 
 AMPERE = levels.backend_named("ampere")
 
@@ -32,12 +33,24 @@ def own_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="module", autouse=True)
+def quick_compiling():
+    """These programs are compiled for longer than they run."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
+def pretend(backend, monkeypatch):
+    """The engine takes the CPU for a card, so each step is dispatched before the last is read."""
+    choose = model.choose_backend
+    monkeypatch.setattr(loading, "default_device", lambda: Device("card", False, 1 << 32, 1 << 32, backend.target))
+    monkeypatch.setattr(model, "choose_backend", lambda n: backend if (found := choose(n)).target else found)
+
+
 @pytest.mark.parametrize("card", levels.TARGETS)
 def test_a_hybrid_moe_matches_the_reference(card, tmp_path, monkeypatch, caplog):
-    """The engine takes the CPU for a card, so each step is dispatched before the last is read."""
-    backend, choose = levels.backend_named(card), model.choose_backend
-    monkeypatch.setattr(loading, "default_device", lambda: Device(card, False, 1 << 32, 1 << 32, backend.target))
-    monkeypatch.setattr(model, "choose_backend", lambda n: backend if (found := choose(n)).target else found)
+    pretend(levels.backend_named(card), monkeypatch)
     if card == "turing":  # whose kernels are some of the others
         monkeypatch.setattr("jinfer.models.kernels.prove", lambda kernels, _: frozenset(kernels))
     with caplog.at_level(logging.INFO, "jinfer"):
@@ -46,6 +59,17 @@ def test_a_hybrid_moe_matches_the_reference(card, tmp_path, monkeypatch, caplog)
     assert f"matmul Q8_0: few-row Pallas for decoding, {prefill} for prefill" in caplog.messages
     for operation in ("matmul F32", "attention 64 2 f16 f16", "delta-net 32 4", "experts"):
         assert any(line.startswith(f"{operation}: ") and "Pallas" in line for line in caplog.messages)
+
+
+def test_a_hybrid_with_mtp_gives_the_same_tokens_with_drafts_and_without(tmp_path, monkeypatch):
+    pretend(dataclasses.replace(AMPERE, target=dataclasses.replace(AMPERE.target, attention_warps=4)), monkeypatch)
+    monkeypatch.setitem(
+        tiny.MODELS, "qwen35", tiny.MODELS["qwen35"] | {"num_hidden_layers": 2, "full_attention_interval": 2}
+    )
+    # Python crashes if it ends while the interpreter runs the last step's commit, for which nobody waits.
+    monkeypatch.setattr(DeviceStorage, "__del__", lambda self: jax.block_until_ready(self.arrays), raising=False)
+    monkeypatch.setattr("jinfer.models.kernels.prove", lambda kernels, _: frozenset(kernels))
+    assert "error" not in whole.check_drafts(tmp_path, "hybrid-mtp", tokens=7, ubatch_size=4, warmup=False)
 
 
 def test_closing_frees_the_weights(tmp_path, monkeypatch):
