@@ -148,7 +148,7 @@ def main() -> None:
     parser.add_argument("rows", nargs="*", default=list(ROWS), help=f"any of {', '.join(ROWS)}")
     parser.add_argument("--model", default="1.7B-Q8_0", help="a GGUF file, or a name as in compare")
     parser.add_argument("--drafter", default="135M-Q8_0", help="a smaller model with its vocabulary")
-    parser.add_argument("--hybrid", default="synthetic-0.8B-Q8_0", help="a model with an MTP block")
+    parser.add_argument("--hybrid", default="synthetic-0.8B-MTP-Q8_0", help="a model with an MTP block")
     parser.add_argument("--large", default="synthetic-27B-8L-Q8_0", help="the model whose steps are timed")
     parser.add_argument("--threads", type=int, default=psutil.cpu_count(logical=False))
     parser.add_argument("--passes", type=int, default=2, help="over each row's prompts")
