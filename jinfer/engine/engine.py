@@ -124,6 +124,7 @@ class Engine:
                 if arrivals:
                     self._steps.scheduler.add(*arrivals)
                 self._steps.advance()
+            self._steps.wait()
         except Exception as error:
             log.debug("the engine failed", exc_info=True)
             reason = f"the engine failed: {type(error).__name__}: {' '.join(str(error).split())}"

@@ -64,11 +64,11 @@ class Steps:
         self.runner = Runner(model.params, plan.layout, shapes, sites, plan, verifies=True)
         self._sampler = Sampler(model, plan, sites[plan.layout.head])
         self._drafting = Drafting(model, plan, sites, self.runner, self._sampler)
-        pools = Joined(self.runner.pools + [part for drafter in self._drafting.models for part in drafter.pools])
-        states = Joined(self.runner.states + [part for drafter in self._drafting.models for part in drafter.states])
-        spill, slots = Spill(plan.cache_ram_bytes), plan.parallel
-        snapshots = Shelf(range(slots, plan.state_slots), states, spill) if plan.state_bytes else None
-        cache = PrefixCache(PAGE_TOKENS, Shelf(range(plan.pages), pools, spill), snapshots)
+        pools = self.runner.pools + [part for drafter in self._drafting.models for part in drafter.pools]
+        states = self.runner.states + [part for drafter in self._drafting.models for part in drafter.states]
+        self._memory, spill, slots = pools + states, Spill(plan.cache_ram_bytes), plan.parallel
+        snapshots = Shelf(range(slots, plan.state_slots), Joined(states), spill) if plan.state_bytes else None
+        cache = PrefixCache(PAGE_TOKENS, Shelf(range(plan.pages), Joined(pools), spill), snapshots)
         self.scheduler = Scheduler(slots, plan.step_tokens, cache, self._start, on_exit, self._drafting.catch_up)
         self._results = Results(model, self.runner, self.scheduler, counters)
         self._flights: deque[Flight] = deque()
@@ -85,6 +85,10 @@ class Steps:
             self._flights.append(self._dispatch(step))
         is_prefilling = not any(flight.drawn for flight in self._flights)
         self._settle_until((self._depth if is_prefilling else self._lag) if step else 0)
+
+    def wait(self) -> None:
+        """For the programs that nobody reads, such as the last commit."""
+        jax.block_until_ready([x for part in self._memory for x in part.arrays if isinstance(x, jax.Array)])
 
     def _start(self, sequence: Sequence) -> None:
         spared = sequence.breakers.spared if sequence.breakers else np.zeros(0, int)
