@@ -39,7 +39,9 @@ def tiny_model(folder: Path, name: str, type: str = "q8_0") -> Path:
 
 
 def drafting_model(folder: Path, name: str) -> Path:
-    with mock.patch.dict(tiny.MODELS, {name: config | kernel_sized(name) for name, config in tiny.MODELS.items()}):
+    models = {name: config | kernel_sized(name) for name, config in tiny.MODELS.items()}
+    models["qwen35moe"] |= {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64}  # two cards' blocks
+    with mock.patch.dict(tiny.MODELS, models):
         return tiny_drafters.files_in(folder)(name, "q8_0")
 
 

@@ -40,7 +40,8 @@ def start(cards: Sequence[Card], with_accelerators: bool = False) -> None:
     try:
         jax.local_devices()
     except RuntimeError as error:
-        raise JinferError(f"JAX cannot start: {' '.join(str(error).split())}") from None
+        reason = " ".join(str(error).split())
+        raise JinferError(f"JAX cannot start: {reason}; --device CPU runs without an accelerator") from None
 
 
 def accelerators() -> list[Card]:
@@ -51,7 +52,10 @@ def accelerators() -> list[Card]:
 def device_named(name: str, process: int) -> Any:
     card = Card("CPU", 0) if name == HOST else Card.named(name)
     if card is None or card.family != "CPU":
-        return next(device for device in _accelerators(process) if _card_of(device).name == name)
+        for device in _accelerators(process):
+            if _card_of(device).name == name:
+                return device
+        raise JinferError(f"{name} cannot be used: its driver lists it, but JAX has not started on it")
     try:
         processors = jax.local_devices(process, "cpu")
     except RuntimeError:

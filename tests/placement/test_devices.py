@@ -182,6 +182,12 @@ def test_the_users_own_restrictions_hold(world):
     assert names(machine_for("").devices) == "CUDA0 CUDA2" and world.started == [0, 2]
 
 
+def test_a_card_that_jax_passes_over_is_an_error(world):
+    world.backends = dict
+    with pytest.raises(JinferError, match="CUDA1 cannot be used: its driver lists it"):
+        machine_for("-dev CUDA1")
+
+
 def test_a_card_without_its_plugin_is_explained(world, caplog):
     world.plugins.clear()
     world.config.update("jax_platforms", "cpu")
