@@ -10,6 +10,7 @@ import numpy as np
 
 from jinfer.models.config import Config
 from jinfer.models.source import Source
+from jinfer.ops.backend import Backend
 from jinfer.ops.matrix import Matrix, stored_shape
 from jinfer.placement.sharding import Cut, cuts_of
 from jinfer.placement.site import Site
@@ -25,7 +26,7 @@ class PlacedSource(Source):
         self, header: Header, config: Config, load_mode: str, sites: Mapping[Tensor, Site], cuts: bool = True
     ) -> None:
         """It hands out the tensors that have `sites`. Unless it `cuts` them, all are replicated."""
-        super().__init__(header, config, next(iter(sites.values())).backend, load_mode, list(sites))
+        super().__init__(header, config, Backend(), load_mode, list(sites))  # each site has its own backend
         self._sites, self._cuts = sites, cuts
         self._loaders: dict[int, Callable[[Site], Any]] = {}  # by the id of what they gave, which they keep alive
 
@@ -52,7 +53,8 @@ class PlacedSource(Source):
 
     def _floats(self, tensor: Tensor, shape: tuple[int, ...]) -> Any:
         def load(site: Site) -> jax.Array:
-            (cut,), values = self._cut(tensor, site), self._values(tensor, shape, *[*_local(site).values()][:1])
+            (cut,) = self._cut(tensor, site)
+            values = self._values(tensor, shape, next(iter(_local(site).values()), None))
             parts = [values.take(np.concatenate(runs), cut.axis) for runs in cut.runs] if cut.is_own else [values]
             return _array([np.ascontiguousarray(part.T) for part in parts], site)
 

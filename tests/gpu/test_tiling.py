@@ -32,7 +32,10 @@ def test_a_matrix_stays_within_five_percent_of_its_bytes_and_mostly_in_128_bit_p
 def test_bands_make_the_same_matrix(monkeypatch):
     monkeypatch.setattr(upload, "_BAND", 3 * TILE * 512)
     blocks = random_blocks("Q6_K", 61, 512)
-    np.testing.assert_array_equal(upload.upload(blocks, "Q6_K", 512), tile(blocks, "Q6_K", 512))
+    with jax.transfer_guard_device_to_device("disallow_explicit"):
+        data = upload.upload(blocks, "Q6_K", 512, device := jax.devices()[1])
+    assert data.devices() == {device}
+    np.testing.assert_array_equal(data, tile(blocks, "Q6_K", 512))
 
 
 @settings(derandomize=True, deadline=None, max_examples=40)

@@ -12,20 +12,14 @@ import pytest
 
 import jinfer
 from benchmarks import synthetic, synthetic_dflash, synthetic_mixes, synthetic_vocabulary
-from jinfer.engine.loading import plan_for
 from jinfer.models.architectures import config_of
 from jinfer.models.config import read_config
 from jinfer.ops.matrix import Matrix
-from jinfer.options.devices import DeviceOptions
-from jinfer.options.drafts import DraftOptions
-from jinfer.options.engine import EngineOptions
-from jinfer.options.model import ModelOptions
-from jinfer.placement.loading import load_planned
 from jinfer.placement.sharding import part_shapes, refusal
 from jinfer.weights.header import Header, Tensor
+from tests.placement.splits import loaded, over
 
 NINE = synthetic._shape(32, 4096, 16, 4, 32, intermediate_size=12288)
-TWO = {"device": "CPU0,CPU1", "split_mode": "tensor"}
 
 
 def header_of(writer, weights):
@@ -68,13 +62,7 @@ def test_the_real_dflash2_divides_by_two():
 )
 def test_what_does_not_divide_is_refused_in_one_line(tiny_file, name, type, count, cause):
     with pytest.raises(jinfer.JinferError, match=f"^[^\n]*{re.escape(cause)}; use -sm layer$"):
-        jinfer.LLM(tiny_file(name, type), device=",".join(f"CPU{i}" for i in range(count)), split_mode="tensor")
-
-
-def loaded(path, **options):
-    settings = ModelOptions(model=str(path), threads=1)
-    plan = plan_for(settings, EngineOptions(ctx_size=64), DraftOptions().take(options), DeviceOptions().take(options))
-    return *load_planned(plan, settings), plan
+        jinfer.LLM(tiny_file(name, type), **over(count))
 
 
 def is_mapped(matrix, path):
@@ -89,8 +77,8 @@ def matrices(tree):
 
 def test_only_slices_that_are_not_contiguous_leave_the_memory_map(tiny_file):
     path = tiny_file("wide", "q8_0")
-    assert all(is_mapped(matrix, path) for matrix in matrices(loaded(path, device="CPU1")[0].params)[::3])
-    params = loaded(path, **TWO)[0].params
+    assert all(is_mapped(matrix, path) for matrix in matrices(loaded(path, device="CPU1")[0].params))
+    params = loaded(path, **over(2))[0].params
     attention, w = params.layers[1].mixer, params.layers[1].feed_forward
     assert all(is_mapped(matrix, path) for matrix in matrices([params.embedding, attention.qkv, w.up, params.head]))
     assert not any(is_mapped(matrix, path) for matrix in matrices([attention.output, w.down]))
@@ -111,7 +99,7 @@ def test_blocks_lie_on_their_sites_and_a_tied_head_has_a_copy(tiny_file):
 
 def test_drafters_elsewhere_share_one_copy_of_what_they_borrow(drafter_file):
     options = {"model_draft": drafter_file("dflash2"), "spec_type": "draft-mtp,draft-dflash2", "device_draft": "CPU3"}
-    model, _, _ = loaded(drafter_file("hybrid-mtp"), **TWO, **options)
+    model, _, _ = loaded(drafter_file("hybrid-mtp"), **over(2), **options)
     first, second = model.drafters
     assert devices_of(model.drafters) == {3}
     assert first.embedding is second.embedding and first.head.output.weight is second.head.output.weight

@@ -5,21 +5,18 @@ import itertools
 import re
 
 import gguf
-import jax
 import numpy as np
 import pytest
 
 import jinfer
 from jinfer.hub.convert import convert
-from jinfer.models.decoder import cache_shapes, trunk
-from jinfer.ops.batch import Chunk, pack
-from jinfer.ops.buffers import reserve
 from jinfer.speculation.costs import Costs
 from jinfer.speculation.reading import Reading
 from tests import blocks, tiny, tiny_drafters
 from tests.edit import edited
 from tests.fuse import fused
 from tests.models.drafting import Drafting
+from tests.placement.splits import distances, logits_of, over
 
 pytestmark = pytest.mark.slow
 
@@ -68,22 +65,7 @@ def file_of(tmp_path_factory):
 
 def split(path, count, types=F32, **options):
     sizes = {"ctx_size": 128, "ubatch_size": 32, "parallel": 1, "threads": 1, "cache_ram": 64, "warmup": False}
-    devices = {"device": ",".join(f"CPU{index}" for index in range(count)), "split_mode": "tensor"}
-    return jinfer.LLM(path, cache_type_k=types[0], cache_type_v=types[1], **sizes | devices | options)
-
-
-def on_one_device(path, tokens, types=F32):
-    @jax.jit
-    def logits(params, batch):
-        trace, _ = trunk(params, reserve(cache_shapes(model.config, 4, 1, types), model.backend), batch)
-        return params.head(trace.hidden, batch.rows)
-
-    model = jinfer.load(path, threads=1)
-    return np.asarray(logits(model.params, pack([Chunk(tokens, 0, range(4))], len(tokens), 1, 4, model.backend)))
-
-
-def distances(found, wanted):
-    return np.linalg.norm(found - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
+    return jinfer.LLM(path, cache_type_k=types[0], cache_type_v=types[1], **sizes | over(count) | options)
 
 
 def assert_like_one_device(llm, path, types=F32):
@@ -98,7 +80,7 @@ def assert_like_one_device(llm, path, types=F32):
         assert first.timings.draft_n_accepted > 0 < second.timings.draft_n_accepted
 
     tokens = prompt + second.token_ids
-    found, wanted = np.asarray(llm.logits(tokens)), on_one_device(path, tokens, types)
+    found, wanted = np.asarray(llm.logits(tokens)), logits_of(path, tokens, types)
     rows, drawn = np.r_[59:71, 73:85], [each.logprob for reply in (first, second) for each in reply.logprobs]
     logprobs = (wanted - np.logaddexp.reduce(wanted, axis=1, keepdims=True))[rows, np.array(tokens)[rows + 1]]
     np.testing.assert_allclose(drawn, logprobs, rtol=0, atol=1e-4 if types == F32 else ROUNDING)
@@ -133,26 +115,28 @@ def addresses(llm):
 
 
 @pytest.mark.parametrize(("name", "count", "types"), CASES, ids=str)
-def test_each_architecture_and_kv_type(file_of, name, count, types):
-    with split(file_of(name), count, types, tensor_split=",".join("1" * count), spec_draft_n_max=2) as llm:
-        assert [len(group) for group in llm.plan.groups] == [count]
-        assert len(llm.plan.drafters) == ("35" in name)
+def test_each_architecture_and_kv_type(file_of, tmp_path, name, count, types):
+    """Hybrids have fused tensors on three devices. MTP on two devices has a test of its own."""
+    path = fused(file_of(name), tmp_path / "fused.gguf") if "35" in name and count == 3 else file_of(name)
+    drafts = (name, count) in [("qwen35moe", 3), ("qwen35", 4)]
+    shares = "3,1" if (name, count) == ("qwen3", 2) else ",".join("1" * count)
+    options = {"spec_draft_n_max": 2} if drafts else {"spec_type": "none"}
+    with split(path, count, types, tensor_split=shares, **options) as llm:
+        assert ([len(group) for group in llm.plan.groups], len(llm.plan.drafters)) == ([count], drafts)
+        assert any("-sm layer" in warning for warning in llm.plan.warnings) == (shares == "3,1")
         assert_only_activations_travel(llm)
         before = addresses(llm)
         assert_like_one_device(llm, file_of(name), types)
         assert addresses(llm) == before  # pools and states change in place
 
 
-@pytest.mark.parametrize(("count", "kernels"), [(3, ""), (2, "reference")])
-def test_fused_tensors(file_of, tmp_path, monkeypatch, count, kernels):
-    monkeypatch.setenv("JINFER_KERNELS", kernels)
-    with split(fused(file_of("qwen35moe"), tmp_path / "fused.gguf"), count, spec_type="none") as llm:
-        found = llm.logits(TOKENS[:50])
-    monkeypatch.delenv("JINFER_KERNELS")
-    np.testing.assert_allclose(found, on_one_device(file_of("qwen35moe"), TOKENS[:50]), rtol=0, atol=1e-4)
+def test_the_reference(file_of, monkeypatch):
+    wanted = logits_of(file_of("qwen35moe"), TOKENS[:20])
+    monkeypatch.setenv("JINFER_KERNELS", "reference")
+    np.testing.assert_allclose(logits_of(file_of("qwen35moe"), TOKENS[:20], **over(2)), wanted, rtol=0, atol=1e-4)
 
 
-def test_mixed_types_under_unequal_shares(tmp_path):
+def test_mixed_types(tmp_path):
     """Every cut has room for one block of 256. All experts are used, so that rounding sends no token elsewhere."""
     sizes = {"num_hidden_layers": 2, "full_attention_interval": 2, "num_attention_heads": 8, "linear_num_key_heads": 8}
     sizes |= {"linear_num_value_heads": 16, "linear_key_head_dim": 64, "linear_value_head_dim": 64, "num_experts": 2}
@@ -176,9 +160,7 @@ def test_mixed_types_under_unequal_shares(tmp_path):
             tensors[tensor.name] = data.reshape(*leading, -1), kind
     assert len({kind for _, kind in tensors.values()}) > 20
     path = edited(tmp_path / "f32.gguf", tmp_path / "mixed.gguf", tensors=tensors)
-    with split(path, 2, tensor_split="3,1") as llm:
-        assert any("-sm layer" in warning for warning in llm.plan.warnings)
-        assert distances(llm.logits(TOKENS[:50]), on_one_device(path, TOKENS[:50])).max() < ROUNDING
+    assert distances(logits_of(path, TOKENS[:20], **over(2)), logits_of(path, TOKENS[:20])).max() < ROUNDING
 
 
 @pytest.fixture(scope="module")
@@ -205,6 +187,7 @@ def test_drafts_change_nothing(drafter_file, undrafted, monkeypatch, target, dra
     path, draft = drafter_file(target), drafter and drafter_file(drafter)
     with split(path, 2, model_draft=draft, spec_draft_n_max=3) as llm:
         reply = with_first_draft(llm, monkeypatch, path, draft)
+        assert_like_one_device(llm, path)
     assert (reply.token_ids, reply.logprobs) == (undrafted.token_ids, undrafted.logprobs)
 
 
