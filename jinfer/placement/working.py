@@ -46,7 +46,8 @@ def _program_bytes(plan: "Plan", device: Device, c: Config, kinds: Collection[in
     widths = [*dense, 3 * c.delta.channels if c.delta and _MIXER in kinds else 0]
     if c.experts and _FEED_FORWARD in kinds:
         widths.append(c.experts.used * 2 * (c.width + c.experts.width) + c.experts.count)
-    floats = plan.step_tokens * (4 * c.width + 2 * max(widths))
+    # The native kernels fuse what XLA and the GPU's kernels hold in two forms.
+    floats = plan.step_tokens * (4 * c.width + 2 * max(widths)) // (1 + device.is_host)
     if target := device.target:  # attention's parts, and without tensor cores one matrix in F16
         floats += plan.decoding_rows[-1] * target.attention_warps * 8 * (c.head_size + 2) * (_MIXER in kinds)
         floats += 0 if target.tensor_cores else c.width * max(dense) // 2
@@ -64,8 +65,9 @@ def _between_stages(plan: "Plan", blocks: list[int]) -> int:
 
 
 def _drafting_bytes(plan: "Plan", index: int) -> int:
-    """A drafter's taps, joined and apart, and its logits."""
-    logits = 4 * plan.decoding_rows[-1] * plan.config.vocab_size
+    """A drafter's taps, joined and apart, and its logits: of a whole block, or of one token a sequence."""
+    rows = plan.parallel + (plan.decoding_rows[-1] if plan.drafters[index].longest else 0)
+    logits = 4 * rows * plan.config.vocab_size
     return 3 * len(plan.drafters[index].taps) * hidden_bytes(plan) + logits
 
 

@@ -80,7 +80,7 @@ def test_set_budgets_are_kept_or_refused(header):
 
 def test_too_few_snapshots_are_not_kept_quiet(header):
     assert plan_for(header, 24).warnings == []
-    assert "room for only 2 snapshots" in plan_for(header, 22.3, ctx_size=65536).warnings[0]
+    assert "room for only 3 snapshots" in plan_for(header, 22.3, ctx_size=65536).warnings[0]
 
 
 def test_a_quantized_cache_needs_whole_blocks(tiny_file):
