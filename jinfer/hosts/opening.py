@@ -43,8 +43,9 @@ def open_shared(
             f"a tensor split needs the same kernels on every host, but the {names} differ; "
             "set JINFER_KERNELS, or use -sm layer"
         )
-    choice = choices[link.index] or choices[first]
-    backends = (_backend(choice["backend"], threads) for threads in choice["threads"])
+    # The count of threads is a part of the program, which must be the same on all.
+    choice, counts = choices[first], zip(*(choices[host]["threads"] for host in (first, *others)), strict=True)
+    backends = (_backend(choice["backend"], min(threads)) for threads in counts)
     site = SharedSite(mirror, [devices[device] for device in group], next(backends), next(backends), choice["skips"])
     if others:
         _prove_sums(site, mirror, bool(own))

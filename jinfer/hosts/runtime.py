@@ -32,6 +32,8 @@ def start_runtime(link: Link) -> None:
 
 def _configure(address: str) -> None:
     jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM for itself
+    # In JAX 0.12 a collective hangs unless the hosts' programs are equal, down to the call stacks that they record.
+    jax.config.update("jax_traceback_in_locations_limit", 0)
     # XLA would share out its tuning among the hosts, and wait for those that never compile the program.
     os.environ["XLA_FLAGS"] = f"--xla_gpu_shard_autotuning=false {os.environ.get('XLA_FLAGS', '')}".strip()
     for interface, entries in psutil.net_if_addrs().items():
