@@ -45,6 +45,8 @@ def prove_sums(group: Sequence[Device]) -> None:
     if (names := tuple(device.name for device in group)) in _proven:
         return
     cards = " and ".join(map(str, group))
+    if len({getattr(jax_device(device), "compute_capability", None) for device in group}) > 1:
+        raise JinferError(f"a tensor split runs one program, but {cards} differ in architecture; use -sm layer")
     log.info("checking the link between %s", " and ".join(names))
     if failure := _try_sums(group, {}):
         if NO_PEERS.keys() & os.environ.keys():

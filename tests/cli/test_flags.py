@@ -49,7 +49,7 @@ def test_flags_win_over_variables(monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("-ngl 99", "unknown flag '-ngl'"),
+        ("-ncols 99", "unknown flag '-ncols'"),
         ("--top-kk 1", "did you mean --top-k"),
         ("--top-p 2", "--top-p must be a number from 0 to 1, not '2'"),
         ("-l 5", "ID\\+BIAS"),

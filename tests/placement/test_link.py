@@ -85,6 +85,14 @@ def test_if_that_fails_too_or_is_forbidden_the_split_is_refused(board, setting, 
     assert os.environ.get("NCCL_P2P_DISABLE") == setting
 
 
+def test_unlike_cards_are_refused_without_a_trial(monkeypatch):
+    monkeypatch.setattr(
+        link, "jax_device", lambda device: mock.Mock(compute_capability="7.5" if device == A else "8.6")
+    )
+    with pytest.raises(JinferError, match="differ in architecture; use -sm layer"):
+        link.prove_links([(A, B)])
+
+
 def test_a_copy_that_is_corrupt_in_one_direction_is_refused(monkeypatch):
     link.prove_links([(A,), (B,), (C,)])
     honest, bad = link._round_trip, (jax.devices()[2], jax.devices()[0])
