@@ -25,6 +25,9 @@ from jinfer.speculation.small_model import SmallModel
 from jinfer.speculation.verifier import Draw
 
 _LONGEST = 8  # of the drafts that a model makes a token at a time, unless the user sets it
+# A small model's step is so short that choosing and timing would cost it several percent. So while nothing is drafted,
+# they are done once in so many steps, or when an offer comes that is better than the last.
+_REST = 8
 _WORTH_WAITING = 0.5  # the chance for which the device is left idle until the host has read its tokens
 
 
@@ -57,6 +60,7 @@ class Drafting:
                 self.models.append(Reading(weights, index, sites[group], runner.packer, plan, lengths, runner.buckets))
         self._drafters: list[Drafter] = [*[Lookup(plan.drafts, self._rows)] * plan.drafts.looks_up, *self.models]
         self._costs = Costs([shares_of(file, model) for file in plan.drafters])
+        self._plain_steps, self._declined = 0, 0.0  # in a row; and the best chance that was not taken in them
 
     def start(self, sequence: Sequence) -> None:
         for drafter in self._drafters:
@@ -77,9 +81,11 @@ class Drafting:
     def propose(self, sequences: list[Sequence], make_room: Callable[[Sequence, int], bool]) -> dict[Sequence, Draft]:
         """For a step in which all decode. `make_room` finds a sequence the pages for so many drafts."""
         offers = {sequence: offer for sequence in sequences if (offer := self._offer(sequence, sequence.unread > 0))}
-        if not offers:
+        best = max((1 if offer.is_fixed else offer.chances[0] for offer in offers.values()), default=0)
+        if best <= self._declined * (self._plain_steps % _REST > 0):
             return {}
         lengths = choose_lengths(list(offers.values()), len(sequences), self._rows, self.models, self._costs)
+        self._declined = 0 if any(lengths) else min(1.1 * best, 0.99)
         drafts = {
             sequence: Draft(offer.drafter, list(offer.tokens[:length]) or [UNREAD] * length)
             for (sequence, offer), length in zip(offers.items(), lengths, strict=True)
@@ -96,7 +102,8 @@ class Drafting:
 
     def timed(self, sequences: int, drafts: Mapping[Sequence, Draft], seconds: float) -> None:
         """A step without a prefill has taken so long."""
-        if self._drafters:
+        self._plain_steps = 0 if drafts else self._plain_steps + 1
+        if self._drafters and (drafts or self._plain_steps % _REST == 1):
             depths = [max((len(d.arrays) for d in drafts.values() if d.drafter is m), default=0) for m in self.models]
             self._costs.observe(sequences, sum(len(draft.tokens) for draft in drafts.values()), depths, seconds)
 
