@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import resources
 from typing import Any
 
@@ -12,20 +12,6 @@ import numpy as np
 
 from jinfer.errors import JinferError
 
-KERNELS = (
-    "reserve",
-    "embed",
-    "linear",
-    "rotation",
-    "attention",
-    "delta_net",
-    "experts",
-    "take_row",
-    "put_row",
-    "sample",
-    "logprobs",
-)
-
 
 @functools.cache
 def _library() -> ctypes.CDLL:
@@ -33,17 +19,21 @@ def _library() -> ctypes.CDLL:
         library = ctypes.CDLL(str(resources.files(__name__) / "libkernels.so"))
     except OSError as error:
         raise JinferError(f"the CPU kernels do not load; install jinfer with pip, which builds them: {error}") from None
-    library.jinfer_level_name.restype = ctypes.c_char_p
-    for name in KERNELS:
-        jax.ffi.register_ffi_target(f"jinfer_{name}", jax.ffi.pycapsule(library[f"jinfer_{name}"]), platform="cpu")
+    library.jinfer_level_name.restype = library.jinfer_kernel_name.restype = ctypes.c_char_p
+    library.jinfer_handler.restype = ctypes.c_void_p
+    for index, name in enumerate(_names(library.jinfer_kernel_name)):
+        jax.ffi.register_ffi_target(f"jinfer_{name}", jax.ffi.pycapsule(library.jinfer_handler(index)), platform="cpu")
     return library
 
 
 @functools.cache
 def levels() -> tuple[str, ...]:
     """The instruction sets that this processor has kernels for, fastest first."""
-    names = map(_library().jinfer_level_name, itertools.count())
-    return tuple(name.decode() for name in itertools.takewhile(bool, names))
+    return _names(_library().jinfer_level_name)
+
+
+def _names(name_at: Callable[[int], bytes]) -> tuple[str, ...]:
+    return tuple(name.decode() for name in itertools.takewhile(bool, map(name_at, itertools.count())))
 
 
 def has_format(type_id: int) -> bool:

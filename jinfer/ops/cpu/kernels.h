@@ -114,6 +114,9 @@ struct Level {
   void (*attention)(const AttentionJob&);
   void (*delta_net)(const DeltaJob&);
   void (*experts)(const ExpertsJob&);
+  const struct PictureKernels& pictures;
+  const struct SparseKernels& sparse;
+  const struct StreamKernels& streams;
 };
 
 // The levels that this processor can run, fastest first; null past the last.

@@ -1,0 +1,11 @@
+// The handlers of sparse attention.
+#pragma once
+
+#include "../call.h"
+#include "jobs.h"
+
+namespace jinfer {
+namespace {
+
+}  // namespace
+}  // namespace jinfer

@@ -1,0 +1,10 @@
+// The kernels of parallel residual streams, for one instruction set.
+#pragma once
+
+#include "jobs.h"
+
+namespace jinfer {
+
+static constexpr StreamKernels kStreamKernels = {};
+
+}  // namespace jinfer
