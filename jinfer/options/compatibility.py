@@ -20,7 +20,6 @@ from jinfer.options.declare import (
 )
 
 COUNT = integer(-1, MAX_CONTEXT)
-_PICTURES = "this version cannot read pictures yet"
 _OWN_TEXT = "n-grams come only from the request's own text"
 _ROUTER = "there is no router mode; start one server for each model"
 
@@ -52,11 +51,6 @@ class Unsupported(Group):
     )
     draft_min: int | None = _later(COUNT, "llama-server has replaced it with --spec-draft-n-min")("--draft-n-min")
 
-    mmproj: str | None = _later(TEXT, _PICTURES)("-mm", env="MMPROJ")
-    mmproj_auto: bool = option(True, SWITCH, "no projector is picked up in any case", "--no-mmproj", env="MMPROJ_AUTO")
-    mmproj_offload: bool = option(True, SWITCH, "no projector is on an accelerator in any case", env="MMPROJ_OFFLOAD")
-    image_min_tokens: int | None = _later(COUNT, _PICTURES, "-1")(env="IMAGE_MIN_TOKENS")
-    image_max_tokens: int | None = _later(COUNT, _PICTURES, "-1")(env="IMAGE_MAX_TOKENS")
     lazy_mode: bool | None = _later(
         ON_OFF_AUTO, "this version cannot read look-up tensors on demand yet", "auto", "off"
     )("-lzm", env="LAZY_MODE")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from jinfer.options.declare import MAX_CONTEXT, SWITCH, Group, Kind, UnsupportedError, choice, integer, option
+from jinfer.options.declare import MAX_CONTEXT, SWITCH, TEXT, Group, Kind, UnsupportedError, choice, integer, option
 
 KV_TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0")
 MEBIBYTES = integer(0, 1 << 30)
@@ -27,6 +27,11 @@ KV_TYPE = replace(choice(*KV_TYPES), check=_check_kv_type)
 SLOTS = Kind(
     f"a whole number from 1 to 256, or -1 for {AUTO_SLOTS}",
     lambda value: AUTO_SLOTS if value == -1 else integer(1, 256).check(value),
+    int,
+)
+PICTURE_TOKENS = Kind(
+    "a whole number from 1 to 65,536, or -1 for the projector's own",
+    lambda value: None if value in (-1, 0) else integer(1, 1 << 16).check(value),
     int,
 )
 MARGINS = Kind(f"{MEBIBYTES.wants}, or a comma-separated list of them", _check_margins)
@@ -73,3 +78,17 @@ class EngineOptions(Group):
         env="CHECKPOINT_MIN_SPACING_NT",
     )
     warmup: bool = option(True, SWITCH, "the flag, or False, skips the dry run that brings the weights into memory")
+    mmproj: str | None = option(None, TEXT, "the projector's GGUF file, which lets the model see", "-mm", env="MMPROJ")
+    mmproj_auto: bool = option(
+        True, SWITCH, "the flag, or False, leaves out the projector that comes with a hub model or a folder",
+        "--no-mmproj", env="MMPROJ_AUTO",
+    )  # fmt: skip
+    mmproj_offload: bool = option(
+        True, SWITCH, "the flag, or False, keeps the projector on the host", env="MMPROJ_OFFLOAD"
+    )
+    image_min_tokens: int | None = option(
+        None, PICTURE_TOKENS, "a smaller picture is enlarged to this many tokens", env="IMAGE_MIN_TOKENS"
+    )
+    image_max_tokens: int | None = option(
+        None, PICTURE_TOKENS, "a larger picture is shrunk to this many tokens", env="IMAGE_MAX_TOKENS"
+    )

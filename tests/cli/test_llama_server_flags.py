@@ -62,11 +62,12 @@ TABLE = """\
 --mlock | | | mlock=True
 -lzm --lazy-mode | off | LAZY_MODE | lazy_mode=False
 -lzm | on | LAZY_MODE | on demand yet
--mm --mmproj | p.gguf | MMPROJ | pictures yet
+-mm --mmproj | p.gguf | MMPROJ | mmproj='p.gguf'
 --no-mmproj | | MMPROJ_AUTO | mmproj_auto=False
 --no-mmproj-offload | | MMPROJ_OFFLOAD | mmproj_offload=False
---image-min-tokens | 64 | IMAGE_MIN_TOKENS | pictures yet
---image-max-tokens | 64 | IMAGE_MAX_TOKENS | pictures yet
+--image-min-tokens | 64 | IMAGE_MIN_TOKENS | image_min_tokens=64
+--image-max-tokens | 64 | IMAGE_MAX_TOKENS | image_max_tokens=64
+--image-min-tokens --image-max-tokens | -1 | | image_max_tokens=None
 --spec-type | none | SPEC_TYPE | spec_type=()
 --spec-type | ngram-map-k4v,draft-mtp | SPEC_TYPE | spec_type=('ngram-map-k4v', 'draft-mtp')
 --spec-type | draft-eagle3 | SPEC_TYPE | no draft-eagle3 drafter
