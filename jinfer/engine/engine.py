@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Mapping
 
 import jax
+import numpy as np
 
 from jinfer.cache.landmarks import landmarks
 from jinfer.engine.breakers import Breakers, Spellings
@@ -20,9 +21,12 @@ from jinfer.engine.request import Event, Request
 from jinfer.engine.sequence import Sequence
 from jinfer.engine.statistics import Counters, Statistics, take_statistics
 from jinfer.engine.steps import Steps
+from jinfer.engine.viewing import Encodes, Viewing
 from jinfer.errors import ContextError, JinferError, RequestError
 from jinfer.models.model import Model
 from jinfer.options.sampling import Sampling
+from jinfer.pictures.geometry import Geometry
+from jinfer.pictures.views import Cutter
 from jinfer.placement.cuda import give_back
 from jinfer.placement.layout import Group
 from jinfer.placement.plan import Plan
@@ -34,14 +38,17 @@ log = logging.getLogger(__name__)
 class Engine:
     """Any thread may call it."""
 
-    def __init__(self, model: Model, plan: Plan, sites: Mapping[Group, Site]) -> None:
+    def __init__(self, model: Model, plan: Plan, sites: Mapping[Group, Site], encoder: Encodes | None = None) -> None:
         self.model, self.plan, self.sites = model, plan, sites
         self.context = plan.request_context
+        self.cutter: Cutter | None = plan.projector and plan.projector.cutter
         self.max_queue: int | None = None  # a server sets it: with so many waiting, `submit` raises BusyError
         self._inbox, self._counters, self._spellings = Inbox(), Counters(), Spellings(model.tokenizer)
         self._is_abandoned = False
+        self._is_spatial = bool(np.any(model.params.rope.axes))  # it has M-RoPE
+        viewing = encoder and Viewing(encoder, plan.step_tokens, plan.encoded_rows)
         with cached_compilation():
-            self._steps = Steps(model, plan, sites, self._counters, self._inbox.remove)
+            self._steps = Steps(model, plan, sites, viewing, self._counters, self._inbox.remove)
         self._thread = threading.Thread(target=self._serve, name="jinfer-engine", daemon=True)
         self._thread.start()
 
@@ -55,6 +62,8 @@ class Engine:
         for token in itertools.chain(request.prompt, (token for token, _ in request.sampling.logit_bias)):
             if not 0 <= token < vocab_size:
                 raise RequestError(f"token id {token} is outside the vocabulary of {vocab_size} tokens")
+        if request.pictures and not self.cutter:
+            raise RequestError("pictures need a projector, and none is loaded; name one with --mmproj")
         if request.sampling.mirostat:
             raise RequestError("the model's file suggests Mirostat, which jinfer does not have; set mirostat to 0")
         banned = {token for token, bias in request.sampling.logit_bias if bias < -1e30}
@@ -70,6 +79,7 @@ class Engine:
         count, step, sampling = len(request.prompt), self.plan.snapshot_step, request.sampling
         limit = self.context if sampling.max_tokens < 0 else min(self.context, count + sampling.max_tokens)
         sequence = Sequence(request, deliver, list(request.prompt), limit)
+        sequence.geometry = Geometry(request.pictures if self._is_spatial else ())
         sequence.reported = count if request.logits_from is None else request.logits_from
         if self.plan.snapshots and sequence.shares:
             sequence.landmarks = sorted(landmarks(request.prompt, self.model.tokenizer))

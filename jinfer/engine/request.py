@@ -8,6 +8,7 @@ import numpy as np
 
 from jinfer.errors import JinferError
 from jinfer.options.sampling import Sampling
+from jinfer.pictures.views import Placed
 
 FinishReason = Literal["stop", "length"]
 
@@ -36,6 +37,7 @@ class Request:
     sampling: Sampling
     logits_from: int | None = None
     guide: Guide | None = None
+    pictures: tuple[Placed, ...] = ()  # in order; the prompt has the placeholder on each of their rows
 
 
 @dataclass(frozen=True)

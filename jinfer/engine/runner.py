@@ -13,7 +13,7 @@ from jinfer.engine.stage import Memory, Stage, runs_of
 from jinfer.models.decoder import Cache, Params, commit, rules_of
 from jinfer.models.layers import Head
 from jinfer.models.reader import EXCLUDED
-from jinfer.ops.batch import Array, Batch, Chunk, Rows, count_decoding
+from jinfer.ops.batch import Array, Batch, Chunk, Rows, count_decoding, overlay_of
 from jinfer.ops.tape import Tape, kept
 from jinfer.placement.batches import Batches, Bucket, Packer
 from jinfer.placement.layout import Group, Layout
@@ -24,8 +24,8 @@ from jinfer.speculation.drafter import Pass
 
 
 class Runner:
-    """Every program is compiled here, once for each bucket. It runs the model, which `verifies` any drafts, or a
-    draft model. `shapes` has the cache of one device of each group."""
+    """Every program is compiled here, once for each bucket. It runs the model, which `verifies` any drafts and
+    sees pictures, or a draft model. `shapes` has the cache of one device of each group."""
 
     def __init__(
         self,
@@ -55,6 +55,11 @@ class Runner:
             if (own := {layer: rule for layer, rule in rules.items() if layer in memory.states.tree})
         }
         self.buckets = _buckets(plan, list(sites.values()))
+        self._blanks = {  # the overlays of a prefill without pictures
+            bucket: self.stages[0].site.put(overlay_of([], bucket.size, plan.config.width))
+            for bucket in self.buckets
+            if verifies and plan.projector and not bucket.decoding
+        }
         self._heads: dict[tuple[int, int], Any] = {}
         self._commits: dict[tuple[Bucket, Site], Any] = {}
         for bucket in self.buckets:
@@ -63,11 +68,13 @@ class Runner:
     def forward(self, chunks: Sequence[Chunk], tape: Tape | None, decoding: bool) -> Pass:
         """Runs the chunks' tokens, one after the other. The `tape` has the unread ones.
 
-        Chunks of one token always take the kernels for `decoding`, and drafts must.
+        Chunks of one token of text always take the kernels for `decoding`, and drafts must.
         """
-        decoding, count = decoding or count_decoding(chunks) == len(chunks), sum(len(chunk.tokens) for chunk in chunks)
+        count, has_pictures = sum(len(chunk.tokens) for chunk in chunks), any(chunk.pictures for chunk in chunks)
+        decoding = decoding or (count_decoding(chunks) == len(chunks) and not has_pictures)
         bucket = next(bucket for bucket in self.buckets if bucket.decoding == decoding and bucket.size >= count)
-        batches, x, last = Batches(self.packer, chunks, bucket, tape), None, self.stages[0].site
+        batches, last = Batches(self.packer, chunks, bucket, tape), self.stages[0].site
+        x = overlay_of(chunks, bucket.size, self._plan.config.width) if has_pictures else self._blanks.get(bucket)
         taps: dict[int, tuple[jax.Array, Site]] = {}
         saved: dict[int, list[jax.Array]] = {}
         for stage in self.stages:
@@ -94,7 +101,7 @@ class Runner:
         return self.packer.home.take(logits, self._site)
 
     def _compile(self, bucket: Bucket) -> None:
-        plan, x = self._plan, None
+        plan, x = self._plan, self._blanks.get(bucket)
         saved: dict[int, list[jax.Array]] = {}
         if plan.lag or (bucket.decoding and plan.drafters):
             self.packer.allow_unread(bucket)

@@ -50,7 +50,7 @@ class Scheduler:
         self.waiting += sequences
 
     def next_step(self, unsettled: bool = False) -> list[Work]:
-        """There is no work only if no sequence is left, or if a step is `unsettled` and its tokens are needed.
+        """There is no work only if all that are left are blocked, or if the tokens of an `unsettled` step are needed.
 
         Nobody loses a slot while a step is unsettled, since the tokens must be known to which the state belongs.
         """
@@ -100,7 +100,7 @@ class Scheduler:
         sequence.lease, sequence.slot, sequence.computed, self._starved = Lease(), -1, 0, None
 
     def _share_out(self) -> list[Work]:
-        ready = sorted((s for s in self.running if s.pending > 0), key=lambda sequence: sequence.pending)
+        ready = sorted((s for s in self.running if s.pending > 0 and not s.is_blocked), key=lambda s: s.pending)
         decoding = sum(sequence.pending == 1 for sequence in ready)
         step, budget = [], min(self._step_tokens, decoding + self._share) if decoding else self._step_tokens
         for index, sequence in enumerate(ready):
@@ -114,11 +114,11 @@ class Scheduler:
     def _cache(self, sequence: Sequence, snapshot: bool) -> None:
         """The sequence's own landmarks are the last that a snapshot may displace."""
         self._before_caching(sequence, sequence.computed)
-        self.cache.publish(sequence.lease, sequence.tokens, sequence.computed)
+        self.cache.publish(sequence.lease, sequence.keys, sequence.computed)
         if snapshot:
             passed = [mark for mark in sequence.landmarks if mark < sequence.computed]
-            self.cache.refresh(sequence.lease, sequence.tokens, passed)
-            self.cache.snapshot(sequence.lease, sequence.tokens, sequence.computed, sequence.slot)
+            self.cache.refresh(sequence.lease, sequence.keys, passed)
+            self.cache.snapshot(sequence.lease, sequence.keys, sequence.computed, sequence.slot)
 
     def _drop(self, sequence: Sequence) -> None:
         self.waiting.remove(sequence)
@@ -140,7 +140,7 @@ class Scheduler:
                 return
 
     def _admit(self, sequence: Sequence) -> bool:
-        hit = self.cache.find(sequence.tokens[: _reusable(sequence)])
+        hit = self.cache.find(sequence.keys[: _reusable(sequence)])
         if (lease := self.cache.open(hit, len(sequence.tokens), self.free_slots[-1])) is None:
             return False
         if hit.shared >= hit.length + self.cache.page_tokens:  # two prompts part here, so a third may
@@ -157,7 +157,7 @@ class Scheduler:
         """Whether a running prefill is about to put more of the sequence in the cache, which is worth waiting for."""
         end = other.computed + 1
         is_useful = other.shares and other.pending > 1 and end <= _reusable(sequence)
-        return is_useful and other.tokens[:end] == sequence.tokens[:end]
+        return is_useful and other.keys[:end] == sequence.keys[:end]
 
 
 def _reusable(sequence: Sequence) -> int:

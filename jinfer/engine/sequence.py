@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from jinfer.cache.prefix import Lease
 from jinfer.engine.breakers import Breakers
 from jinfer.engine.request import Event, Request
+from jinfer.pictures.geometry import Geometry
 
 
 @dataclass(eq=False)
@@ -20,6 +21,7 @@ class Sequence:
     marks: set[int] = field(default_factory=set)  # positions at which recurrent state is worth keeping
     landmarks: list[int] = field(default_factory=list)  # those of them that the next turn needs, in order
     breakers: Breakers | None = None  # with DRY
+    geometry: Geometry = field(default_factory=Geometry)
     id: int = field(default_factory=itertools.count().__next__)
     computed: int = 0  # tokens that have been given to the device, less the drafts that are known to be wrong
     unread: int = 0  # the most tokens that the device may be drawing
@@ -30,7 +32,19 @@ class Sequence:
     lease: Lease = field(default_factory=Lease)
     slot: int = -1
     started: float | None = None
+    is_blocked: bool = False  # its next step has a picture that is not yet encoded
     cancelled: bool = False
+
+    def __post_init__(self) -> None:
+        self._keys = list(self.tokens) if self.request.pictures else self.tokens
+        for placed in self.request.pictures:
+            self._keys[placed.start : placed.end] = [~int.from_bytes(placed.view.digest)] * placed.view.grid.tokens
+
+    @property
+    def keys(self) -> list[int]:
+        """The tokens as the prefix cache knows them: a picture's rows go by its content."""
+        self._keys += self.tokens[len(self._keys) :]
+        return self._keys
 
     @property
     def length(self) -> int:

@@ -71,7 +71,7 @@ class Stage:
         self._programs[bucket] = program.run
         return self._trace(*program.results[:3])
 
-    def run(self, bucket: Bucket, batch: Batch, x: jax.Array | None) -> Trace:
+    def run(self, bucket: Bucket, batch: Batch, x: Any) -> Trace:
         pools, states = self._memory.pools.arrays, self._memory.states.arrays
         *left, pools[self._pools], states[self._states] = self._programs[bucket](*self._arguments(), batch, x)
         return self._trace(*left)

@@ -20,18 +20,20 @@ from jinfer.engine.drafting import Draft, Drafting
 from jinfer.engine.results import Results
 from jinfer.engine.runner import Runner
 from jinfer.engine.sampler import Drawn, Mask, Sampler
-from jinfer.engine.scheduler import Scheduler, Work
+from jinfer.engine.scheduler import STALL_SECONDS, Scheduler, Work
 from jinfer.engine.sequence import Sequence
 from jinfer.engine.statistics import Counters
+from jinfer.engine.viewing import Viewing
 from jinfer.errors import JinferError
 from jinfer.models.model import Model
 from jinfer.ops.batch import Chunk
 from jinfer.ops.pool import PAGE_TOKENS
-from jinfer.ops.tape import UNREAD, unread
+from jinfer.ops.tape import UNREAD
 from jinfer.placement.layout import Group
 from jinfer.placement.plan import Plan
 from jinfer.placement.site import Site
 from jinfer.placement.storage import Joined
+from jinfer.speculation.drafter import known, unread
 from jinfer.speculation.verifier import REJECTED, Draw
 
 
@@ -56,10 +58,11 @@ class Steps:
         model: Model,
         plan: Plan,
         sites: Mapping[Group, Site],
+        viewing: Viewing | None,
         counters: Counters,
         on_exit: Callable[[Sequence], None],
     ) -> None:
-        self._lag, self._depth, self._counters = plan.lag, plan.pipeline_depth, counters
+        self._lag, self._depth, self._viewing, self._counters = plan.lag, plan.pipeline_depth, viewing, counters
         shapes = {group: plan.cache_shapes(group) for group in plan.layout.groups}
         self.runner = Runner(model.params, plan.layout, shapes, sites, plan, verifies=True)
         self._sampler = Sampler(model, plan, sites[plan.layout.head])
@@ -79,6 +82,11 @@ class Steps:
         return not (self._flights or self.scheduler.running or self.scheduler.waiting)
 
     def advance(self) -> None:
+        if self._viewing and self._viewing.lacking(self.scheduler.running):
+            self._settle_until(0)
+            began = time.perf_counter()
+            self._viewing.work(self.scheduler.running, STALL_SECONDS)
+            self._counters.prompt_seconds += time.perf_counter() - began
         if self._flights and self._drafting.needs_tokens(self.scheduler.running):
             self._settle_until(0)
         if step := self.scheduler.next_step(unsettled=bool(self._flights)):
@@ -94,6 +102,8 @@ class Steps:
         spared = sequence.breakers.spared if sequence.breakers else np.zeros(0, int)
         self._sampler.start(sequence.slot, sequence.request.sampling, sequence.tokens, spared)
         self._drafting.start(sequence)
+        if self._viewing:
+            self._viewing.lacking([sequence])
         if sequence.started is None:
             sequence.started = time.perf_counter()
             self._counters.cached_tokens += sequence.computed
@@ -103,7 +113,7 @@ class Steps:
         began, sequences = time.perf_counter(), [work.sequence for work in step]
         is_decoding = all(sequence.is_replying for sequence in sequences)
         drafts = self._drafting.propose(sequences, self.scheduler.make_room) if is_decoding else {}
-        chunks = [_chunk(work, drafts.get(work.sequence)) for work in step]
+        chunks = [self._chunk(work, drafts.get(work.sequence)) for work in step]
         step = [work._replace(end=work.start + len(chunk.tokens)) for work, chunk in zip(step, chunks, strict=True)]
         tape = self._sampler.tape if any(chunk.tokens[0] == UNREAD for chunk in chunks) else None
         run = self.runner.forward(chunks, tape, is_decoding)
@@ -129,6 +139,14 @@ class Steps:
             drafter.follow(run, self._sampler.tape)
         self.scheduler.publish(step)
         return flight
+
+    def _chunk(self, work: Work, draft: Draft | None) -> Chunk:
+        sequence, start, end = work
+        tokens = (sequence.tokens[start:end] or [UNREAD]) + (draft.tokens if draft else [])
+        if UNREAD in (tokens[0], tokens[-1]):
+            return unread(sequence, len(tokens), 0, tentative=draft is not None)
+        chunk = known(sequence, tokens, start, tentative=draft is not None)
+        return chunk._replace(pictures=self._viewing.rows(sequence, start, end)) if self._viewing else chunk
 
     def _draws(self, sequence: Sequence, draft: Draft | None) -> list[tuple[Draw, Mask]]:
         """A guide looks ahead along the drafts. The rows past the point where it stops are skipped."""
@@ -174,11 +192,3 @@ class Steps:
                 elif end == sequence.limit:
                     self._results.cut_off(sequence)
             row += end - start
-
-
-def _chunk(work: Work, draft: Draft | None) -> Chunk:
-    sequence, start, end = work
-    tokens = (sequence.tokens[start:end] or [UNREAD]) + (draft.tokens if draft else [])
-    if UNREAD in (tokens[0], tokens[-1]):
-        return unread(len(tokens), 0, sequence.lease.places, sequence.slot, draft is not None)
-    return Chunk(tokens, start, sequence.lease.places, sequence.slot, draft is not None)

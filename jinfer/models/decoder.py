@@ -11,7 +11,7 @@ from jinfer.models.config import Config
 from jinfer.models.delta_net import DeltaNet
 from jinfer.models.layers import Head
 from jinfer.models.source import Source
-from jinfer.ops.batch import Batch, Rows
+from jinfer.ops.batch import Batch, Overlay, Rows
 from jinfer.ops.delta import DeltaRule, States, advance
 from jinfer.ops.embed import embed
 from jinfer.ops.matrix import Dense, Matrix
@@ -86,11 +86,12 @@ def cut(params: Params, blocks: range) -> Params:
     )
 
 
-def trunk(
-    params: Params, cache: Cache, batch: Batch, taps: Sequence[int] = (), x: jax.Array | None = None
-) -> tuple[Trace, Cache]:
-    """Everything before the head, or a `cut` of it that goes on from x [T, D]. The cache gains the batch."""
-    xs = [embed(params.embedding, batch.tokens, batch.rows) if x is None else x]
+def trunk(params: Params, cache: Cache, batch: Batch, taps: Sequence[int] = (), x: Any = None) -> tuple[Trace, Cache]:
+    """Everything before the head, or a `cut` of it that goes on from x [T, D]. The cache gains the batch.
+
+    A cut that has the embedding takes the `Overlay` of any pictures for x.
+    """
+    xs = [x if params.embedding is None else _embed(params, batch, x)]
     cache, saved = Cache(dict(cache.pools), dict(cache.states)), {}
     rotation = rotation_of(params.rope, batch) if cache.pools else None
     for index, layer in enumerate(params.layers):
@@ -99,6 +100,11 @@ def trunk(
             x, memory[index], *saved[index] = _call(layer.mixer, x, memory[index], batch, rotation)
         xs.append(x if layer.feed_forward is None else _call(layer.feed_forward, x, batch.rows))
     return Trace(xs[-1], {tap: xs[tap] for tap in taps}, {index: saved[index] for index in cache.states}), cache
+
+
+def _embed(params: Params, batch: Batch, overlay: Overlay | None) -> jax.Array:
+    x = embed(params.embedding, batch.tokens, batch.rows)
+    return x if overlay is None else jnp.where(overlay.mask[:, None], overlay.rows, x)
 
 
 def rules_of(params: Params) -> dict[int, DeltaRule]:

@@ -31,7 +31,7 @@ class Rows(struct.PyTreeNode):
 
 class Batch(struct.PyTreeNode):
     tokens: Array  # int32 [T]
-    coordinates: Array  # int32 [T, 3]: time, row and column, for RoPE; in text, all three are the position
+    coordinates: Array  # int32 [T, 3]: time, row and column, for RoPE; without pictures, all are the position
     spans: Array  # int32 [S, 4]: first row, number of rows (0 where unused), first position, slot of the state,
     # or ~slot if the span is tentative: it reads the state, and leaves it as it was
     pages: Array  # int32 [S, P]: each span's page table
@@ -54,6 +54,15 @@ class Chunk(NamedTuple):
     pages: Sequence[int]
     slot: int = 0
     tentative: bool = False
+    offsets: np.ndarray | int = 0  # of the coordinates from the positions: int32 [tokens, 3], or one for all
+    pictures: Sequence[tuple[int, np.ndarray]] = ()  # rows [n, D] in place of the embeddings, from a token on
+
+
+class Overlay(struct.PyTreeNode):
+    """What replaces the embeddings of a batch."""
+
+    rows: Array  # float32 [T, D]
+    mask: Array  # bool [T]
 
 
 def count_decoding(chunks: Sequence[Chunk]) -> int:
@@ -70,9 +79,19 @@ def pack(
     for index, chunk in enumerate(chunks):
         count = len(chunk.tokens)
         tokens[row : row + count] = chunk.tokens
-        coordinates[row : row + count] = np.arange(chunk.position, chunk.position + count)[:, None]
+        coordinates[row : row + count] = np.arange(chunk.position, chunk.position + count)[:, None] + chunk.offsets
         spans[index] = row, count, chunk.position, ~chunk.slot if chunk.tentative else chunk.slot
         pages[index, : len(chunk.pages)] = chunk.pages
         row += count
     kinds = (np.array(count_decoding(chunks), np.int32), min(size, span_count)) if prefill and backend.target else ()
     return Batch(tokens, coordinates, spans, pages, Rows(np.array(row, np.int32), backend, *kinds))
+
+
+def overlay_of(chunks: Sequence[Chunk], size: int, width: int) -> Overlay:
+    rows, mask, first = np.zeros((size, width), np.float32), np.zeros(size, bool), 0
+    for chunk in chunks:
+        for start, own in chunk.pictures:
+            places = slice(first + start, first + start + len(own))
+            rows[places], mask[places] = own, True
+        first += len(chunk.tokens)
+    return Overlay(rows, mask)

@@ -1,13 +1,12 @@
 """The running sequences' tokens on the device. With them a batch is completed, and later cut back to the rows that
 stand, without waiting for the host."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jinfer.ops.batch import Batch, Chunk
+from jinfer.ops.batch import Batch
 
 UNREAD = -1  # stands for a token that only the tape has
 
@@ -23,13 +22,11 @@ class Tape(NamedTuple):
         return cls(like((slots, context), jnp.int32), like((slots,), jnp.int32), like((slots,), bool))
 
 
-def unread(count: int, depth: int, pages: Sequence[int], slot: int, tentative: bool = False) -> Chunk:
-    """So many tokens of the tape, from `depth` after the cursor on."""
-    return Chunk([UNREAD] * count, depth, pages, slot, tentative)
-
-
 def feed(batch: Batch, tape: Tape) -> Batch:
-    """Fills in the `unread` chunks. One whose reply has ended becomes tentative, so that it leaves no trace."""
+    """Fills in the chunks of UNREAD tokens, whose positions count from the cursor.
+
+    One whose reply has ended becomes tentative, so that it leaves no trace.
+    """
     tokens, (first, count, start, stored) = jnp.asarray(batch.tokens), jnp.asarray(batch.spans).T
     slot, is_unread = jnp.maximum(stored, ~stored), (count > 0) & (tokens[first] == UNREAD)
     shift, (span, position) = jnp.where(is_unread, tape.cursors[slot], 0), batch.places().T

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from jinfer.models.config import Config
 from jinfer.models.decoder import Cache
@@ -41,6 +42,7 @@ class Plan:
     snapshots: int = 0
     cache_ram_bytes: int = 0
     projector_bytes: int = 0  # its weights and temporaries, on the first device
+    projector: Any = None
     lag: int = 0  # steps that are dispatched before the one ahead of them is read
     drafts: DraftOptions = field(default=NO_DRAFTS, repr=False)
     drafters: tuple[DraftFile, ...] = ()  # their weights, pages and states are counted with the model's

@@ -7,7 +7,9 @@ from typing import NamedTuple, Protocol
 import jax
 
 from jinfer.cache.prefix import Lease
-from jinfer.ops.tape import Tape
+from jinfer.ops.batch import Chunk
+from jinfer.ops.tape import UNREAD, Tape
+from jinfer.pictures.geometry import Geometry
 from jinfer.placement.batches import Batches
 from jinfer.placement.site import Site
 from jinfer.placement.storage import DeviceStorage
@@ -24,6 +26,17 @@ class Text(Protocol):
     slot: int
     lease: Lease
     computed: int
+    geometry: Geometry
+
+
+def known(text: Text, tokens: Sequence[int], start: int, tentative: bool = False) -> Chunk:
+    offsets = text.geometry.offsets(start, start + len(tokens))
+    return Chunk(tokens, start, text.lease.places, text.slot, tentative, offsets)
+
+
+def unread(text: Text, count: int, depth: int, tentative: bool = False) -> Chunk:
+    """So many tokens of the tape, from `depth` after the cursor on."""
+    return Chunk([UNREAD] * count, depth, text.lease.places, text.slot, tentative, text.geometry.shift)
 
 
 class Pass(NamedTuple):

@@ -9,12 +9,12 @@ import numpy as np
 from jinfer.models.decoder import Cache
 from jinfer.models.reader import Reader
 from jinfer.ops.batch import Batch
-from jinfer.ops.tape import Tape, kept, unread
+from jinfer.ops.tape import Tape, kept
 from jinfer.placement.batches import Batches, Bucket, Packer
 from jinfer.placement.plan import Plan
 from jinfer.placement.site import Site
 from jinfer.placement.storage import DeviceStorage
-from jinfer.speculation.drafter import Lengths, ModelDrafter, Pass, Text
+from jinfer.speculation.drafter import Lengths, ModelDrafter, Pass, Text, unread
 
 
 def follow(reader: Reader, cache: Cache, taps: Sequence[jax.Array], batch: Batch, cursors: jax.Array) -> Cache:
@@ -63,12 +63,12 @@ class Reading(ModelDrafter):
             packer.allow_unread(bucket)
 
     def begin(self, texts: Sequence[Text], lengths: Sequence[int], tape: Tape) -> None:
-        chunks = [unread(1 + n, 0, text.lease.places, text.slot) for text, n in zip(texts, lengths, strict=True)]
+        chunks = [unread(text, 1 + n, 0) for text, n in zip(texts, lengths, strict=True)]
         batch = Batches(self._packer, chunks, self._block, tape).on(self._site)
         self._thought, self._cache = self._begin.run(self._reader, self._cache, batch)
 
     def logits(self, texts: Sequence[Text], depth: int, tape: Tape) -> jax.Array:
-        chunks = [unread(1, depth, text.lease.places, text.slot) for text in texts]
+        chunks = [unread(text, 1, depth) for text in texts]
         batch = Batches(self._packer, chunks, self._rows, tape).on(self._site)
         logits: jax.Array
         logits, self._thought, self._cache = self._guess.run(

@@ -1,7 +1,7 @@
 """Drafts with a smaller model of the same vocabulary.
 
 To run it beside every step would cost a tenth of the speed even with no drafts. So it falls behind, and catches up in
-one pass when it is next asked for a draft, or when the text is cached.
+one pass when it is next asked for a draft, or when the text is cached. Of a picture it sees only the placeholders.
 """
 
 import itertools
@@ -12,10 +12,10 @@ import jax
 
 from jinfer.models.drafters import DraftFile
 from jinfer.ops.batch import Chunk
-from jinfer.ops.tape import Tape, unread
+from jinfer.ops.tape import Tape
 from jinfer.placement.plan import Plan
 from jinfer.placement.storage import DeviceStorage
-from jinfer.speculation.drafter import Lengths, ModelDrafter, Pass, Text
+from jinfer.speculation.drafter import Lengths, ModelDrafter, Pass, Text, known, unread
 
 
 class Programs(Protocol):
@@ -51,7 +51,7 @@ class SmallModel(ModelDrafter):
     def logits(self, texts: Sequence[Text], depth: int, tape: Tape) -> jax.Array:
         if depth:  # recurrent state stays at the anchor, so with it each pass takes all the drafts again
             count = depth if self.states[0].arrays else 1
-            chunks = [unread(count, depth + 1 - count, text.lease.places, text.slot, True) for text in texts]
+            chunks = [unread(text, count, depth + 1 - count, tentative=True) for text in texts]
         else:
             chunks = [self._take(text, len(text.tokens)) for text in texts]
         run = self._runner.forward(chunks, tape if depth else None, True)
@@ -60,4 +60,4 @@ class SmallModel(ModelDrafter):
     def _take(self, text: Text, end: int) -> Chunk:
         start, self._computed[text.slot] = self._computed[text.slot], end
         tokens = [min(token, self._last_token) for token in text.tokens[start:end]]  # its vocabulary may be shorter
-        return Chunk(tokens, start, text.lease.places, text.slot)
+        return known(text, tokens, start)
