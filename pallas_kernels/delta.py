@@ -32,6 +32,7 @@ class Rule:
     norm: Any  # [size]
     epsilon: float = field(metadata={"static": True})
     key_heads: int = field(metadata={"static": True})
+    sigmoid_gate: bool = field(default=False, metadata={"static": True})  # rather than silu
 
 
 @functools.partial(jax.jit, static_argnames="target")
@@ -141,7 +142,8 @@ def delta_net(
             factor = jax.lax.rsqrt(across(operator.add, dot(own, own)) / size + rule.epsilon)
             for i, value in zip(range(0, size, WARP), own, strict=True):
                 (z,), (weight,) = load_floats(gate, start, skip=i), load_floats(norm, lane, skip=i)
-                store(out, start, [value * factor * weight * (z * sigmoid(z))], skip=i)
+                opening = sigmoid(z) if rule.sigmoid_gate else z * sigmoid(z)
+                store(out, start, [value * factor * weight * opening], skip=i)
 
         for_each_head(places, heads, body)
 

@@ -30,6 +30,46 @@ class ExpertSizes:
 
 
 @dataclass(frozen=True)
+class StreamSizes:
+    """Of a residual that is several parallel streams."""
+
+    count: int
+    rank: int  # of the gates by which a block reads them
+
+
+@dataclass(frozen=True)
+class IndexerSizes:
+    """Of sparse attention, which chooses among groups of neighbouring tokens."""
+
+    heads: int
+    head_size: int
+    budget: int  # tokens that a query reads, beside those of its unfinished group
+    groups: tuple[int, ...]  # for each block: the tokens in a group, or 0 where attention is dense
+
+
+@dataclass(frozen=True)
+class NgramSizes:
+    """Of the layer that adds embeddings of hashed n-grams. Each order from 2 on has an equal share of the heads."""
+
+    layer: int
+    multipliers: tuple[int, ...]  # for the token, and for each of those before it
+    moduli: tuple[int, ...]  # for each head: its rows of the table
+    offsets: tuple[int, ...]  # and the first of them
+    head_size: int
+    taps: int
+    boundary: int  # the token past which no n-gram reaches back
+
+    @property
+    def order(self) -> int:
+        return len(self.multipliers)
+
+    @property
+    def reach(self) -> int:
+        """Of the convolution, whose taps lie `order` tokens apart."""
+        return (self.taps - 1) * self.order
+
+
+@dataclass(frozen=True)
 class Config:
     architecture: str
     vocab_size: int
@@ -44,10 +84,21 @@ class Config:
     draft_blocks: int  # MTP blocks after the layers
     delta: DeltaSizes | None
     experts: ExpertSizes | None
+    streams: StreamSizes | None = None
+    indexer: IndexerSizes | None = None
+    ngrams: NgramSizes | None = None
 
     @property
     def layers(self) -> int:
         return len(self.recurrent)
+
+    @property
+    def residual_width(self) -> int:
+        return self.width * (self.streams.count if self.streams else 1)
+
+    def group_of(self, block: int) -> int:
+        """The tokens in a group of that block's sparse attention, or 0 if it is dense."""
+        return self.indexer.groups[block] if self.indexer else 0
 
 
 def read_size(header: Header, key: str, default: int | None = None, least: int = 1, most: int = 2**31 - 1) -> int:

@@ -12,6 +12,11 @@ from jinfer.ops.pool import Pool
 from jinfer.ops.rope import Rotation
 
 
+def load_input_norm(source: Source, prefix: str, name: str | None) -> Norm:
+    """A block that reads parallel streams has none."""
+    return source.norm(f"{prefix}.{name}", source.config.width) if name else NO_NORM
+
+
 class Attention(struct.PyTreeNode):
     norm: Norm
     qkv: list[Dense]
@@ -35,12 +40,14 @@ class Attention(struct.PyTreeNode):
         return store(k, v, self.head_norms[1], rotation, pool, batch)
 
 
-def load_attention(source: Source, prefix: str, head_norms: bool = False, gated: bool = False) -> Attention:
+def load_attention(
+    source: Source, prefix: str, head_norms: bool = False, gated: bool = False, norm: str | None = "attn_norm"
+) -> Attention:
     c = source.config
     queries, keys = c.heads * c.head_size, c.kv_heads * c.head_size
     q_norm, k_norm = (source.norm(f"{prefix}.attn_{x}_norm", c.head_size) if head_norms else NO_NORM for x in "qk")
     return Attention(
-        norm=source.norm(f"{prefix}.attn_norm", c.width),
+        norm=load_input_norm(source, prefix, norm),
         qkv=source.denses(
             prefix, {"attn_q": queries * (1 + gated), "attn_k": keys, "attn_v": keys}, c.width, "attn_qkv"
         ),
@@ -61,10 +68,10 @@ class FeedForward(struct.PyTreeNode):
         return add_projection(x, project_gated(x, self.norm, self.gate, self.up, rows), self.down, rows)
 
 
-def load_feed_forward(source: Source, prefix: str, norm: str = "ffn_norm", suffix: str = "") -> FeedForward:
+def load_feed_forward(source: Source, prefix: str, norm: str | None = "ffn_norm", suffix: str = "") -> FeedForward:
     c = source.config
     return FeedForward(
-        norm=source.norm(f"{prefix}.{norm}", c.width),
+        norm=load_input_norm(source, prefix, norm),
         gate=source.dense(f"{prefix}.ffn_gate{suffix}", c.ffn_width, c.width),
         up=source.dense(f"{prefix}.ffn_up{suffix}", c.ffn_width, c.width),
         down=source.dense(f"{prefix}.ffn_down{suffix}", c.width, c.ffn_width),

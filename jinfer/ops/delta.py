@@ -19,6 +19,7 @@ class DeltaRule(struct.PyTreeNode):
     alpha_bias: jax.Array  # [value heads]
     norm: Norm
     key_heads: int = struct.field(pytree_node=False)
+    sigmoid_gate: bool = struct.field(pytree_node=False, default=False)  # rather than silu
 
 
 class States(struct.PyTreeNode):
@@ -63,7 +64,7 @@ def _run(
         windows, matrices, *outs = backend.kernel("delta_net")(
             [*stored, batch.spans, *inputs, *weights],
             [] if gate is None else [jax.ShapeDtypeStruct(gate.shape, jnp.float32)],
-            integers=[rule.key_heads, heads, size, len(rule.convolution)],
+            integers=[rule.key_heads, heads, size, len(rule.convolution), rule.sigmoid_gate],
             reals=[rule.norm.epsilon],
             updated=2,
         )
@@ -73,13 +74,20 @@ def _run(
         from pallas_kernels import delta as kernels
 
         plain = kernels.Rule(
-            rule.convolution, rule.decay, rule.alpha_bias, rule.norm.weight, rule.norm.epsilon, rule.key_heads
+            rule.convolution,
+            rule.decay,
+            rule.alpha_bias,
+            rule.norm.weight,
+            rule.norm.epsilon,
+            rule.key_heads,
+            rule.sigmoid_gate,
         )
         out, stored = kernels.delta_net(inputs, plain, stored, batch.spans, batch.places(), backend.target)
         return out, States(*stored)
 
     out, states = _recur(jnp.asarray(mixed), beta, alpha, rule, states, jnp.asarray(batch.spans))
-    return None if gate is None else normalise(out, rule.norm).reshape(gate.shape) * jax.nn.silu(gate), states
+    opening = jax.nn.sigmoid if rule.sigmoid_gate else jax.nn.silu
+    return None if gate is None else normalise(out, rule.norm).reshape(gate.shape) * opening(gate), states
 
 
 def _recur(
