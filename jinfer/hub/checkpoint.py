@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 # Importing ml_dtypes is also what lets safetensors hand bfloat16 to NumPy.
 _TYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+# The lists of 64-bit integers by which n-grams are hashed. They become metadata.
+HASH_LISTS = ".layer_multipliers", ".ngram_heads_vocab_sizes", ".ngram_heads_offsets"
 
 
 @contextmanager
@@ -105,8 +107,8 @@ def read_tensors(folder: Path) -> dict[str, Stored]:
         with reading(path), safe_open(path, "np") as file:
             for name in file.offset_keys():
                 view = file.get_slice(name)
-                if view.get_dtype() not in _TYPES:
-                    raise ModelError(f"{path}: tensor {name!r} is {view.get_dtype()}, not one of {', '.join(_TYPES)}")
+                if view.get_dtype() not in (types := ["I64"] if name.endswith(HASH_LISTS) else list(_TYPES)):
+                    raise ModelError(f"{path}: tensor {name!r} is {view.get_dtype()}, not one of {', '.join(types)}")
                 if name in tensors:
                     raise ModelError(f"{path}: tensor {name!r} is also in {tensors[name].path.name}")
                 tensors[name] = Stored(path, name, tuple(view.get_shape()))

@@ -11,7 +11,7 @@ from gguf import GGMLQuantizationType
 
 from jinfer.errors import ModelError
 from jinfer.hub.architectures import ARCHITECTURES, text_config, text_tensors
-from jinfer.hub.checkpoint import Config, Stored, read_tensors
+from jinfer.hub.checkpoint import HASH_LISTS, Config, Stored, read_tensors
 from jinfer.hub.files import writing
 from jinfer.hub.targets import CONVERTER_VERSION, TYPES
 from jinfer.hub.vocabulary import add_vocabulary
@@ -37,6 +37,8 @@ def convert(source: Path, out: Path, type: str) -> None:
     stored = text_tensors(read_tensors(source))
     # Fine-tuning tends to drop the MTP block and keep its setting, so the tensors decide.
     config.values["mtp_num_hidden_layers"] = int(any(name.startswith("mtp.") for name in stored))
+    hashes = [name for name in stored if name.endswith(HASH_LISTS) and len(stored[name].shape) == 1]
+    config.values["hash_lists"] = {name: stored.pop(name)[:].tolist() for name in hashes}
     writer, weights = describe(config)
     tensors = _match(config, weights, stored, GGMLQuantizationType[type.upper()])
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if type == "f32" else f"MOSTLY_{type.upper()}"])

@@ -1,5 +1,6 @@
 """A tensor of the GGUF file to be, and where a checkpoint keeps its values."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -32,14 +33,24 @@ class Experts:
 
 
 @dataclass(frozen=True)
+class Shards:
+    """A table whose rows a checkpoint may cut into `module`.shard_0, shard_1 and so on."""
+
+    module: str
+
+    def __repr__(self) -> str:
+        return repr(f"{self.module}.shard_*")
+
+
+@dataclass(frozen=True)
 class Weight:
-    """`source` is the name in the checkpoint, or the values.
+    """`source` is the name in the checkpoint, or those of matrices that stand side by side, or the values.
 
     `rearrange` gets the whole tensor in its stored type and shape, and gives it in `shape`.
     """
 
     name: str
-    source: str | Experts | np.ndarray
+    source: str | tuple[str, ...] | Experts | Shards | np.ndarray
     shape: Shape
     rearrange: Rearrange | None = None
     stored_shape: Shape | None = None
@@ -67,6 +78,11 @@ def locate(weight: Weight, stored: dict[str, Stored], take: Callable[[str, Shape
         return take(source, weight.stored_shape or weight.shape)
     if isinstance(source, np.ndarray):
         return source
+    if isinstance(source, tuple):
+        sides = [take(name, (weight.shape[0], weight.shape[1] // len(source))) for name in source]
+        return Assembled(weight.shape, lambda rows: np.hstack([side[rows] for side in sides]))
+    if isinstance(source, Shards):
+        return _join(source.module, weight.shape, stored, take)
     count, rows, columns = weight.shape
     if source.stacked not in stored:
         parts = [take(source.single(expert), (rows, columns)) for expert in range(count)]
@@ -75,3 +91,21 @@ def locate(weight: Weight, stored: dict[str, Stored], take: Callable[[str, Shape
         return take(source.stacked, weight.shape)
     both, first = take(source.stacked, (count, 2 * rows, columns)), rows if source.role == "up" else 0
     return Assembled(weight.shape, lambda experts: both[experts][:, first : first + rows])
+
+
+def _join(module: str, shape: Shape, stored: dict[str, Stored], take: Callable[[str, Shape], Stored]) -> Values:
+    if f"{module}.weight" in stored:
+        return take(f"{module}.weight", shape)
+    shards, starts = list[Stored](), [0]
+    while (left := shape[0] - starts[-1]) > 0:
+        name = f"{module}.shard_{len(shards)}.weight"
+        length = stored[name].shape[:1] if name in stored else ()
+        shards.append(take(name, (min([left, *length]), *shape[1:])))
+        starts.append(starts[-1] + shards[-1].shape[0])
+
+    def read(rows: slice) -> np.ndarray:
+        first, end, _ = rows.indices(shape[0])
+        parts = zip(shards, itertools.pairwise(starts), strict=True)
+        return np.concatenate([x[max(0, first - a) : end - a] for x, (a, b) in parts if max(a, first) < min(b, end)])
+
+    return Assembled(shape, read)
