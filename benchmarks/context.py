@@ -1,18 +1,19 @@
-"""Runs the same job with a small and a large --ctx-size, in turns, and prints the ratio of their speeds."""
+"""Runs the same job with a small and a large --ctx-size, in lockstep, and prints the ratio of their speeds."""
 
 import argparse
 from pathlib import Path
 from typing import Any
 
 import jinfer
+from benchmarks.lockstep import Pair, in_lockstep
 from benchmarks.models import model_path
-from benchmarks.turns import Pair, in_turns, spread
+from benchmarks.turns import spread
 
 
 def small_and_large(path: Path, rounds: int, **options: Any) -> list[Pair]:
     options |= {"max_tokens": 17, "ignore_eos": True, "seed": 1}
     with jinfer.LLM(path, ctx_size=8192, **options) as small, jinfer.LLM(path, ctx_size=196608, **options) as large:
-        return list(in_turns(small, large, ([range(i, i + 128)] for i in range(1 + rounds))))[1:]
+        return list(in_lockstep(small, large, ([range(i, i + 128)] for i in range(1 + rounds))))[1:]
 
 
 def main() -> None:
@@ -21,9 +22,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=15)
     args = parser.parse_args()
     pairs = small_and_large(model_path(args.model), args.rounds, spec_type="none")
-    for test, rate in (("prefill", "prompt_per_second"), ("decode", "predicted_per_second")):
-        ratios = [getattr(large.timings, rate) / getattr(small.timings, rate) for [small], [large] in pairs]
-        print(f"{test}: -c 196608 over -c 8192 is {spread(ratios)}")
+    prefill = spread([small.prefill_seconds / large.prefill_seconds for small, large in pairs])
+    decode = spread([large.rate / small.rate for small, large in pairs])
+    print(f"-c 196608 over -c 8192: prefill {prefill}, decode {decode}")
 
 
 if __name__ == "__main__":

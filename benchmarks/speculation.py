@@ -1,4 +1,4 @@
-"""Runs engines with and without drafts in turns, and prints a Markdown table of the ratios of their speeds."""
+"""Runs engines with and without drafts in lockstep, and prints a Markdown table of the ratios of their speeds."""
 
 import argparse
 import difflib
@@ -12,14 +12,14 @@ import psutil
 import jinfer
 from benchmarks.compare import processor
 from benchmarks.context import small_and_large
+from benchmarks.lockstep import Pair, in_lockstep
 from benchmarks.models import model_path
 from benchmarks.speculation_texts import CODE, EDITS, PROSE
-from benchmarks.turns import Pair, in_turns, spread
+from benchmarks.turns import spread
 from jinfer.text.chat import Chat
 
 Job = Sequence[str | list[int]]  # a user's messages or token ids, which run at once
 Row = Sequence[str]
-Replies = Sequence[jinfer.Reply]
 
 
 def measure(args: argparse.Namespace, model: str, jobs: Sequence[Job], drafts: dict, **sampling: Any) -> list[Pair]:
@@ -31,7 +31,7 @@ def measure(args: argparse.Namespace, model: str, jobs: Sequence[Job], drafts: d
             jinfer.LLM(path, spec_type="none", seed=seed, **options) as plain,
             jinfer.LLM(path, **drafts, seed=seed, **options) as drafting,
         ):
-            pairs += in_turns(plain, drafting, ([render(plain, prompt) for prompt in job] for job in jobs))
+            pairs += in_lockstep(plain, drafting, ([render(plain, prompt) for prompt in job] for job in jobs))
     return pairs
 
 
@@ -39,26 +39,18 @@ def render(llm: jinfer.LLM, prompt: str | list[int]) -> str | list[int]:
     return llm._prompter.render(Chat([{"role": "user", "content": prompt}])) if isinstance(prompt, str) else prompt
 
 
-def decoding_rate(replies: Replies) -> float:
-    return 1000 * sum(r.timings.predicted_n - 1 for r in replies) / max(r.timings.predicted_ms for r in replies)
-
-
-def whole_ms(replies: Replies) -> float:
-    return max(reply.timings.prompt_ms + reply.timings.predicted_ms for reply in replies)
-
-
 def acceptance(pairs: Sequence[Pair]) -> str:
-    timings = [reply.timings for _, replies in pairs for reply in replies]
+    timings = [reply.timings for _, run in pairs for reply in run.replies]
     accepted, drafted = sum(t.draft_n_accepted for t in timings), sum(t.draft_n for t in timings)
     return f"{accepted} of {drafted} drafted, in {sum(t.predicted_n for t in timings)} tokens"
 
 
 def speeds(what: str, pairs: Sequence[Pair]) -> Row:
-    rates = [(decoding_rate(first), decoding_rate(second)) for first, second in pairs]
+    rates = [(first.rate, second.rate) for first, second in pairs]
     return (
         what,
         spread([second / first for first, second in rates]),
-        spread([whole_ms(first) / whole_ms(second) for first, second in pairs]),
+        spread([first.seconds / second.seconds for first, second in pairs]),
         f"{median(second for _, second in rates):.1f} against {median(first for first, _ in rates):.1f}",
         acceptance(pairs),
     )
@@ -72,10 +64,15 @@ def small_model(args: argparse.Namespace) -> dict[str, Any]:
     return {"spec_type": "draft-simple", "spec_draft_model": model_path(args.drafter)}
 
 
+def control(args: argparse.Namespace) -> Iterator[Row]:
+    """What the method makes of two engines that are the same."""
+    yield speeds(f"No drafts on either side, {args.model}", measure(args, args.model, alone(PROSE), {"spec_type": ()}))
+
+
 def rewrite(args: argparse.Namespace) -> Iterator[Row]:
     jobs, right = alone([edit.prompt for edit in EDITS]), 0
     pairs = measure(args, args.model, jobs, {"spec_type": "ngram-map-k4v"}, temperature=0, max_tokens=8 * args.tokens)
-    for edit, ([reply], _) in zip(EDITS * args.passes, pairs, strict=True):
+    for edit, [reply] in zip(EDITS * args.passes, (run.replies for run, _ in pairs), strict=True):
         right += edit.result in reply.text
         if edit.result not in reply.text:
             lines = edit.result.splitlines(), reply.text.splitlines()
@@ -110,18 +107,11 @@ def streams(args: argparse.Namespace) -> Iterator[Row]:
 
 def verify(args: argparse.Namespace) -> Iterator[Row]:
     """A bias makes the model repeat its prompt's one token, so n-grams supply three drafts a step at no cost."""
-
-    def steps(reply: jinfer.Reply) -> int:
-        return reply.timings.predicted_n - 1 - reply.timings.draft_n_accepted
-
-    def step_ms(reply: jinfer.Reply) -> float:
-        return reply.timings.predicted_ms / steps(reply)
-
     drafts = {"spec_type": "ngram-simple", "spec_ngram_size_m": 3, "spec_ngram_n_min": 3}
     jobs = [[[100] * length] for length in range(32, 39)]
     pairs = measure(args, args.large, jobs, drafts, logit_bias={100: 1e4}, temperature=0, max_tokens=33)
-    rows = mean(1 + reply.timings.draft_n / steps(reply) for _, [reply] in pairs)
-    one, four = ([step_ms(reply) for [reply] in side] for side in zip(*pairs, strict=True))
+    rows = mean(1 + run.replies[0].timings.draft_n / run.steps for _, run in pairs)
+    one, four = ([1000 * run.decoding_seconds / run.steps for run in side] for side in zip(*pairs, strict=True))
     ratios = [more / less for less, more in zip(one, four, strict=True)]
     times = f"{median(four):.0f} against {median(one):.0f} ms a step"
     yield (
@@ -140,7 +130,7 @@ def context(args: argparse.Namespace) -> Iterator[Row]:
     yield speeds(f"`-c 196608` against `-c 8192`, both with n-grams and three MTP drafts, {args.hybrid}", pairs)
 
 
-ROWS = {row.__name__: row for row in (rewrite, code, prose, hot_prose, random_mtp, streams, verify, context)}
+ROWS = {row.__name__: row for row in (rewrite, code, prose, hot_prose, random_mtp, streams, verify, context, control)}
 
 
 def main() -> None:
