@@ -18,12 +18,9 @@ def cached_compilation() -> Iterator[None]:
     """Turns the cache on for a while. JAX's settings are the user's, so they are put back, or kept if they name one."""
     with _lock, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
-        ours = {
-            "jax_compilation_cache_dir": str(cache_folder() / "compiled"),
-            "jax_persistent_cache_min_compile_time_secs": 0,
-        }
+        ours = _settings()
         theirs = {name: jax.config.values[name] for name in ours}
-        if theirs["jax_compilation_cache_dir"]:
+        if theirs.get("jax_compilation_cache_dir"):
             yield
             return
         _configure(ours)
@@ -31,6 +28,14 @@ def cached_compilation() -> Iterator[None]:
             yield
         finally:
             _configure(theirs)
+
+
+def _settings() -> dict[str, object]:
+    # JAX's key does not say which of a process's cards a program is for, so unlike cards would get each other's.
+    if len({device.device_kind for device in jax.local_devices()}) > 1:
+        return {"jax_enable_compilation_cache": False}
+    folder = str(cache_folder() / "compiled")
+    return {"jax_compilation_cache_dir": folder, "jax_persistent_cache_min_compile_time_secs": 0}
 
 
 def _configure(settings: dict[str, object]) -> None:

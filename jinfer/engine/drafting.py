@@ -51,7 +51,7 @@ class Drafting:
         for index, (file, weights) in enumerate(zip(plan.drafters, model.drafters, strict=True)):
             fixed = plan.drafts.spec_draft_n_max
             most = min(fixed or file.longest or max(_LONGEST, plan.drafts.spec_draft_n_min), file.longest or self._rows)
-            lengths = Lengths(max(1, plan.drafts.spec_draft_n_min), most, fixed is not None)
+            lengths = Lengths(min(max(1, plan.drafts.spec_draft_n_min), most), most, fixed is not None)
             group = plan.drafter_groups[index]
             if isinstance(weights, Params):
                 layout, shapes = Layout.on(group, file.config.layers), {group: plan.drafter_shapes(index)}
@@ -72,17 +72,16 @@ class Drafting:
 
     def needs_tokens(self, running: list[Sequence]) -> bool:
         """Whether an unsettled step stands in the way of a good draft."""
-        best = (self._offer(sequence, unsettled=False) for sequence in running)
-        return all(sequence.is_replying for sequence in running) and any(
-            offer and offer.drafter.needs_tokens and (offer.is_fixed or offer.chances[0] >= _WORTH_WAITING)
-            for offer in best
-        )
+        if len(running) >= self._rows or not all(sequence.is_replying for sequence in running):
+            return False
+        offers = filter(None, (self._offer(sequence, unsettled=False) for sequence in running))
+        chance = max((offer.promise for offer in offers if offer.drafter.needs_tokens), default=0)
+        return chance >= _WORTH_WAITING and self._is_news(chance)
 
     def propose(self, sequences: list[Sequence], make_room: Callable[[Sequence, int], bool]) -> dict[Sequence, Draft]:
         """For a step in which all decode. `make_room` finds a sequence the pages for so many drafts."""
         offers = {sequence: offer for sequence in sequences if (offer := self._offer(sequence, sequence.unread > 0))}
-        best = max((1 if offer.is_fixed else offer.chances[0] for offer in offers.values()), default=0)
-        if best <= self._declined * (self._plain_steps % _REST > 0):
+        if not self._is_news(best := max((offer.promise for offer in offers.values()), default=0)):
             return {}
         lengths = choose_lengths(list(offers.values()), len(sequences), self._rows, self.models, self._costs)
         self._declined = 0 if any(lengths) else min(1.1 * best, 0.99)
@@ -106,6 +105,10 @@ class Drafting:
         if self._drafters and (drafts or self._plain_steps % _REST == 1):
             depths = [max((len(d.arrays) for d in drafts.values() if d.drafter is m), default=0) for m in self.models]
             self._costs.observe(sequences, sum(len(draft.tokens) for draft in drafts.values()), depths, seconds)
+
+    def _is_news(self, chance: float) -> bool:
+        """Whether it beats what has been declined, or the rest is over."""
+        return chance > self._declined * (self._plain_steps % _REST > 0)
 
     def _offer(self, sequence: Sequence, unsettled: bool) -> Offer | None:
         """The offer whose first token is the likeliest, cut to what the sequence may still have."""

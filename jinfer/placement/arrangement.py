@@ -64,7 +64,7 @@ class Arrangement:
         options, devices = self._options, self._machine.devices
         devices = () if options.n_gpu_layers == 0 else devices[:1] if options.split_mode == "none" else devices
         shares = options.shares(len(devices))
-        if shares and any(options.tensor_split[len(devices) :]):
+        if devices and options.split_mode != "none" and any(options.tensor_split[len(devices) :]):
             self.notes.append(f"-ts has {len(options.tensor_split)} shares, of which the first {len(devices)} are used")
         used = tuple(itertools.compress(devices, shares)) if shares else devices
         if options.split_mode != "tensor" or not used:

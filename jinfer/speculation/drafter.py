@@ -57,6 +57,10 @@ class Offer(NamedTuple):
     tokens: Sequence[int] = ()
     is_fixed: bool = False  # the user has set its length
 
+    @property
+    def promise(self) -> float:
+        return 1 if self.is_fixed else self.chances[0]
+
 
 class Drafter(ABC):
     needs_tokens = True  # it cannot draft while the host has a step to read

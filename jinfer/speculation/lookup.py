@@ -23,7 +23,8 @@ class Lookup(Drafter):
     def __init__(self, options: DraftOptions, rows: int) -> None:
         shortest = options.spec_ngram_size_n
         self._shortest, self._sizes = shortest or _SIZES[0], (min(shortest, _LONGEST_KEY),) if shortest else _SIZES
-        self._most, self._least_copies = min(options.spec_ngram_size_m or rows, rows - 1), options.spec_ngram_min_hits
+        longest, self._least_copies = options.spec_ngram_size_m, options.spec_ngram_min_hits
+        self._most = rows - 1 if longest is None else min(longest, rows - 1)
         self._least = max(1, min(options.spec_ngram_n_min, self._most))
         self._matches: dict[int, _Match] = {}
 

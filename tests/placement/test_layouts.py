@@ -57,6 +57,7 @@ def test_the_options_give_the_layout(mixture, options, layout):
     [
         ({"split_mode": "tensor", "tensor_split": "3,1"}, "use -sm layer"),
         ({"tensor_split": "1,1,1"}, "-ts has 3 shares"),
+        ({"tensor_split": "0,0,1"}, "-ts has 3 shares"),
         ({"override_tensor": "exps=CPU,expz=CPU"}, "-ot expz=CPU matches no tensor"),
     ],
 )

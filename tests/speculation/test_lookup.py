@@ -64,6 +64,7 @@ def test_llama_servers_flags():
     once = [*fresh(40), 7, *fresh(12)]
     assert offer_for(once, spec_ngram_map_k4v_size_n=12) and not offer_for(once, spec_ngram_mod_n_match=13)
     assert offer_for(once, spec_ngram_simple_size_m=3).tokens == fresh(3, 112)
+    assert not offer_for(once, spec_ngram_size_m=0)
     assert offer_for(once, spec_ngram_mod_n_min=48).least == 48
     assert not offer_for(once, spec_ngram_map_k_min_hits=2) and offer_for(once * 2, spec_ngram_map_k_min_hits=2)
 
