@@ -13,7 +13,7 @@ from jinfer.placement.footprint import DISPLACED, WEIGHTS
 from jinfer.placement.plan import MIB, Plan
 
 _BAR = 30  # characters
-_COLOURS = "blue", "green", "magenta", "cyan", "yellow", "bright_black", "red"
+_COLOURS = "blue", "green", "magenta", "cyan", "yellow", "bright_black", "red", "bright_blue"
 
 
 def facts_of(plan: Plan) -> dict[str, Any]:
@@ -61,6 +61,7 @@ def _contents(plan: Plan, device: Device) -> dict[str, Any]:
         "feed_forwards": [layer for layer, group in enumerate(layout.blocks[1::2]) if device in group],
         "head": device in layout.head,
         "drafters": [f.kind for f, group in zip(plan.drafters, plan.drafter_groups, strict=True) if device in group],
+        "projector": bool(plan.projector) and device == plan.projector_device,
         "shares_with": [each.name for group in plan.groups if device in group for each in group if each != device],
     }
 
@@ -79,6 +80,7 @@ def _describe(plan: Plan, device: Device) -> Iterator[str]:
     yield from ["the head"] * held["head"] + [f"the {kind} drafter" for kind in held["drafters"]]
     if held["shares_with"]:
         yield f"in a tensor split with {', '.join(held['shares_with'])}"
+    yield from ["the projector"] * held["projector"]
 
 
 def _runs(numbers: Iterable[int]) -> str:

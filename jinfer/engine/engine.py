@@ -16,12 +16,13 @@ import numpy as np
 from jinfer.cache.landmarks import landmarks
 from jinfer.engine.breakers import Breakers, Spellings
 from jinfer.engine.compilation import cached_compilation
+from jinfer.engine.encoder import Encoder
 from jinfer.engine.inbox import Inbox
 from jinfer.engine.request import Event, Request
 from jinfer.engine.sequence import Sequence
 from jinfer.engine.statistics import Counters, Statistics, take_statistics
 from jinfer.engine.steps import Steps
-from jinfer.engine.viewing import Encodes, Viewing
+from jinfer.engine.viewing import Viewing
 from jinfer.errors import ContextError, JinferError, RequestError
 from jinfer.models.model import Model
 from jinfer.options.sampling import Sampling
@@ -38,15 +39,15 @@ log = logging.getLogger(__name__)
 class Engine:
     """Any thread may call it."""
 
-    def __init__(self, model: Model, plan: Plan, sites: Mapping[Group, Site], encoder: Encodes | None = None) -> None:
-        self.model, self.plan, self.sites = model, plan, sites
+    def __init__(self, model: Model, plan: Plan, sites: Mapping[Group, Site], encoder: Encoder | None = None) -> None:
+        self.model, self.plan, self.sites, self.encoder = model, plan, sites, encoder
         self.context = plan.request_context
-        self.cutter: Cutter | None = plan.projector and plan.projector.cutter
+        self.cutter: Cutter | None = plan.projector.cutter if plan.projector else None
         self.max_queue: int | None = None  # a server sets it: with so many waiting, `submit` raises BusyError
         self._inbox, self._counters, self._spellings = Inbox(), Counters(), Spellings(model.tokenizer)
         self._is_abandoned = False
         self._is_spatial = bool(np.any(model.params.rope.axes))  # it has M-RoPE
-        viewing = encoder and Viewing(encoder, plan.step_tokens, plan.encoded_rows)
+        viewing = Viewing(encoder.encode, plan.step_tokens, plan.encoded_rows) if encoder else None
         with cached_compilation():
             self._steps = Steps(model, plan, sites, viewing, self._counters, self._inbox.remove)
         self._thread = threading.Thread(target=self._serve, name="jinfer-engine", daemon=True)
@@ -143,7 +144,8 @@ class Engine:
         gc.collect()  # the prefix tree has cycles, and it holds the pools
         local = (device for site in self.sites.values() for device in site.whole.addressable_devices)
         cards = [device for device in local if device.platform != "cpu"]
-        for array in jax.tree.leaves([self.model.params, self.model.drafters]) if cards else ():
+        weights = self.model.params, self.model.drafters, self.encoder and self.encoder.weights
+        for array in jax.tree.leaves(weights) if cards else ():
             if isinstance(array, jax.Array):  # RoPE's tables are NumPy's
                 array.delete()
         for card in cards:

@@ -3,14 +3,20 @@
 import logging
 import os
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
+import jax
+
 from jinfer.engine.compilation import cached_compilation
+from jinfer.engine.encoder import Encoder
 from jinfer.engine.engine import Engine
-from jinfer.errors import RequestError
-from jinfer.hub.resolve import resolve
+from jinfer.errors import ModelError, RequestError
+from jinfer.hub.resolve import resolve, resolve_projector
 from jinfer.models.drafters import choose_drafters
 from jinfer.models.model import Model, load_model
+from jinfer.models.vision import Projector, read_projector
+from jinfer.ops.backend import choose_backend
 from jinfer.options.declare import refuse_unknown
 from jinfer.options.devices import NO_CHOICE, DeviceOptions
 from jinfer.options.drafts import DraftOptions
@@ -18,7 +24,7 @@ from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
 from jinfer.options.sampling import Sampling
 from jinfer.placement.cuda import allocate_on_demand
-from jinfer.placement.devices import Machine, find_machine
+from jinfer.placement.devices import Machine, find_machine, jax_device
 from jinfer.placement.fitting import make_plan
 from jinfer.placement.layout import Group
 from jinfer.placement.link import prove_links
@@ -28,6 +34,8 @@ from jinfer.placement.site import Site
 from jinfer.weights.header import Header, read_header
 
 log = logging.getLogger(__name__)
+
+Load = Callable[[Plan, ModelOptions], tuple[Model, Mapping[Group, Site]]]
 
 _SUGGESTED = {
     "top_k": "top_k",
@@ -54,6 +62,22 @@ def find_header(options: ModelOptions) -> Header:
     return read_header(resolve(options.model, options.hf_repo, offline=options.offline))
 
 
+def find_projector(model: ModelOptions, options: EngineOptions, header: Header) -> Projector | None:
+    """One that merely comes with the model, and cannot run, leaves the model without pictures."""
+
+    def read(path: Path) -> Projector:
+        return read_projector(read_header(path), header, options.image_min_tokens, options.image_max_tokens)
+
+    if options.mmproj:
+        return read(Path(options.mmproj).expanduser())
+    if options.mmproj_auto and (path := resolve_projector(model.model, model.hf_repo, offline=model.offline)):
+        try:
+            return read(path)
+        except ModelError as error:
+            log.warning("the model cannot see pictures: %s", error)
+    return None
+
+
 def plan_for(
     model_options: ModelOptions,
     options: EngineOptions,
@@ -64,7 +88,11 @@ def plan_for(
     machine = machine or find_machine(devices)
     header, name = find_header(model_options), drafts.spec_draft_model
     draft = read_header(resolve(name, offline=model_options.offline)) if name else None
-    return make_plan(header, machine, options, drafts, choose_drafters(header, draft, drafts.spec_type), devices)
+    drafters, projector = (
+        choose_drafters(header, draft, drafts.spec_type),
+        find_projector(model_options, options, header),
+    )
+    return make_plan(header, machine, options, drafts, drafters, devices, projector)
 
 
 def start_engine(
@@ -73,7 +101,7 @@ def start_engine(
     drafts: DraftOptions = NO_DRAFTS,
     devices: DeviceOptions = NO_CHOICE,
     machine: Machine | None = None,
-    load: Callable[[Plan, ModelOptions], tuple[Model, Mapping[Group, Site]]] = load_planned,
+    load: Load = load_planned,
 ) -> Engine:
     plan = plan_for(model_options, options, drafts, devices, machine)
     if model_options.loading != "mmap" and not plan.weights_fit:
@@ -90,12 +118,27 @@ def start_engine(
     for device in dict.fromkeys(device for group in plan.groups for device in group if device != plan.machine.host):
         log.info("using %s, with %d MiB free", device, device.free_bytes >> 20)
     prove_links(plan.groups)
-    with cached_compilation():  # a GPU rearranges the matrices
-        model, sites = load(plan, model_options)
-    engine = Engine(model, plan, sites)
+    engine = build_engine(plan, model_options, load)
     if options.warmup:
         engine.warm_up()
     return engine
+
+
+def build_engine(plan: Plan, options: ModelOptions, load: Load = load_planned) -> Engine:
+    with cached_compilation():  # a GPU rearranges the matrices
+        model, sites = load(plan, options)
+        encoder = _load_encoder(plan, options)
+    return Engine(model, plan, sites, encoder)
+
+
+def _load_encoder(plan: Plan, options: ModelOptions) -> Encoder | None:
+    """Of several hosts, only the first sees pictures."""
+    if not plan.projector or jax.process_index():
+        return None
+    log.info("%s: the projector, on %s", plan.projector.header.path.name, plan.projector_device.name)
+    device = jax_device(plan.projector_device)
+    backend = choose_backend(options.threads, device).with_threads(options.threads_batch)
+    return Encoder(plan.projector, Site([device], backend, backend, skips_padding=False), options.loading)
 
 
 def suggested_sampling(header: Header) -> Sampling:

@@ -2,8 +2,7 @@
 
 import time
 from collections import OrderedDict
-from collections.abc import Generator, Iterable
-from typing import Protocol
+from collections.abc import Callable, Generator, Iterable
 
 import numpy as np
 
@@ -11,19 +10,14 @@ from jinfer.engine.sequence import Sequence
 from jinfer.pictures.geometry import overlapping
 from jinfer.pictures.views import Placed, View
 
-Encoding = Generator[None, None, np.ndarray]
-
-
-class Encodes(Protocol):
-    def encode(self, view: View) -> Encoding:
-        """Yields between small pieces of work, and returns the view's rows [tokens, D]."""
+Encoding = Generator[None, None, np.ndarray]  # yields between small pieces of work, and returns rows [tokens, D]
 
 
 class Viewing:
     """It keeps up to `capacity` rows, which must be enough for one step of every running sequence."""
 
-    def __init__(self, encoder: Encodes, step_tokens: int, capacity: int) -> None:
-        self._encoder, self._step_tokens, self._room = encoder, step_tokens, capacity
+    def __init__(self, encode: Callable[[View], Encoding], step_tokens: int, capacity: int) -> None:
+        self._encode, self._step_tokens, self._room = encode, step_tokens, capacity
         self._rows: OrderedDict[View, np.ndarray] = OrderedDict()  # the least recently needed first
         self._begun: dict[View, Encoding] = {}  # at most one
 
@@ -44,7 +38,7 @@ class Viewing:
         deadline = time.perf_counter() + seconds
         while (view := self.lacking(sequences)) and time.perf_counter() < deadline:
             if view not in self._begun:
-                self._begun = {view: self._encoder.encode(view)}
+                self._begun = {view: self._encode(view)}
             try:
                 next(self._begun[view])
             except StopIteration as end:

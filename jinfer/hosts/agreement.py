@@ -12,7 +12,18 @@ from jinfer.options.declare import Group
 from jinfer.weights.header import Header
 
 _SAMPLE_BYTES = 4096  # from the start, the middle and the end of each tensor
-_OWN = {"model", "hf_repo", "offline", "threads", "threads_batch", "load_mode", "mmap", "mlock", "spec_draft_model"}
+_OWN = {
+    "model",
+    "hf_repo",
+    "offline",
+    "threads",
+    "threads_batch",
+    "load_mode",
+    "mmap",
+    "mlock",
+    "spec_draft_model",
+    "mmproj",
+}
 
 
 def agree(link: Link, facts: Mapping[str, str]) -> None:

@@ -7,7 +7,7 @@ from typing import NoReturn
 import jax
 
 from jinfer.engine.engine import Engine
-from jinfer.engine.loading import find_header, start_engine
+from jinfer.engine.loading import find_header, find_projector, start_engine
 from jinfer.hosts.agreement import agree, fingerprint, settings, versions
 from jinfer.hosts.link import Link
 from jinfer.hosts.machine import check_names, join_machines
@@ -42,9 +42,14 @@ def _build(
     agree(link, versions())
     agree(link, settings(model, options, drafts, devices))
     check_names(devices, link.count)
-    name = drafts.spec_draft_model
-    draft = fingerprint(find_header(ModelOptions(model=name, offline=model.offline))) if name else "none"
-    agree(link, {"the model's fingerprint": fingerprint(find_header(model)), "the drafter's fingerprint": draft})
+    header, name = find_header(model), drafts.spec_draft_model
+    projector = find_projector(model, options, header)
+    files = {
+        "model": header,
+        "drafter": find_header(ModelOptions(model=name, offline=model.offline)) if name else None,
+        "projector": projector.header if projector else None,
+    }
+    agree(link, {f"the {kind}'s fingerprint": fingerprint(file) if file else "none" for kind, file in files.items()})
 
     start_runtime(link)
     machine, places = join_machines(link, devices)

@@ -6,11 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from jinfer.errors import RequestError
+from jinfer.models.vision import Projector, read_projector
 from jinfer.placement.plan import NO_DRAFTS
 from jinfer.placement.wishes import Wishes
 
 Change = Callable[[Wishes], Wishes]
-_SHORT_CONTEXT, _SMALL_STEP = 512, 64  # about the least that anyone would use
+_SHORT_CONTEXT, _SMALL_STEP, _SMALL_PICTURE = 512, 64, 256  # about the least that anyone would use
 
 
 def advice(wishes: Wishes, lacking: Callable[[Wishes], int]) -> str | None:
@@ -49,10 +50,22 @@ def _changes(wishes: Wishes) -> Iterator[tuple[str, Change]]:
         yield "lower --checkpoint-ram", _engine(checkpoint_ram=0)
     if wishes.drafters and not wishes.may_drop_drafter:
         yield "set --spec-type to none", lambda wishes: replace(wishes, drafters={}, drafts=NO_DRAFTS)
+    if wishes.projector:
+        yield from _for_projector(wishes, wishes.projector)
     if not devices.fit:
         yield "set --fit to on", _devices(fit=True)
     if wishes.machine.devices:
         yield from _moves(wishes)
+
+
+def _for_projector(wishes: Wishes, projector: Projector) -> Iterator[tuple[str, Change]]:
+    def shrink(wishes: Wishes) -> Wishes:
+        return replace(wishes, projector=read_projector(projector.header, wishes.header, None, _SMALL_PICTURE))
+
+    yield "lower --image-max-tokens", shrink
+    yield "use --no-mmproj-offload", _engine(mmproj_offload=False)
+    way = "leave out --mmproj" if wishes.options.mmproj else "use --no-mmproj"
+    yield way, lambda wishes: replace(wishes, projector=None)
 
 
 def _moves(wishes: Wishes) -> Iterator[tuple[str, Change]]:

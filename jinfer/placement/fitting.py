@@ -13,6 +13,7 @@ from jinfer.models.architectures import config_of
 from jinfer.models.config import Config, trunk_tensors
 from jinfer.models.decoder import Cache, cache_shapes
 from jinfer.models.drafters import DraftFile
+from jinfer.models.vision import Projector
 from jinfer.options.devices import NO_CHOICE, DeviceOptions
 from jinfer.options.drafts import DraftOptions
 from jinfer.options.engine import EngineOptions
@@ -35,12 +36,12 @@ def make_plan(
     drafts: DraftOptions = NO_DRAFTS,
     drafters: Sequence[DraftFile] = (),
     devices: DeviceOptions = NO_CHOICE,
-    projector_bytes: int = 0,
+    projector: Projector | None = None,
 ) -> Plan:
     config = config_of(header)
     sizes = Sizes(config, trunk_tensors(header, config), cache_shapes)
     files = {file: _sizes_of(file) for file in drafters if drafts.spec_draft_n_max != 0}
-    wishes = Wishes(header, sizes, machine, options, drafts, files, devices, projector_bytes)
+    wishes = Wishes(header, sizes, machine, options, drafts, files, devices, projector)
     candidates = _candidates(wishes, offloads=True)
     if not (fitting := [candidate for candidate in candidates if not candidate.shortfalls]):
         raise _refusal(wishes, min(candidates, key=_lacking))

@@ -61,10 +61,14 @@ def usage(plan: "Plan") -> dict[Device, dict[str, int]]:
         }
         for device, held in plan.holdings.items()
     }
-    if plan.projector_bytes:
-        first = next((device for device in plan.machine.devices if device in found), plan.device)
-        found[first]["projector"] = plan.projector_bytes
-    found.setdefault(plan.machine.host, {})[DISPLACED] = plan.cache_ram_bytes
+    host = found.setdefault(plan.machine.host, {})
+    if plan.projector:
+        device = plan.projector_device
+        found[device]["projector"] = plan.projector.bytes_on(device.target, device.is_host)
+        host["encoded pictures"] = 4 * plan.encoded_rows * plan.config.width
+        for device in plan.layout.embedding:  # the blank overlays, and that of each step under way
+            found[device]["working memory"] += (3 + plan.pipeline_depth) * 4 * plan.step_tokens * plan.config.width
+    host[DISPLACED] = plan.cache_ram_bytes
     return found
 
 

@@ -3,11 +3,11 @@
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 from jinfer.models.config import Config
 from jinfer.models.decoder import Cache
 from jinfer.models.drafters import DraftFile
+from jinfer.models.vision import Projector
 from jinfer.ops.pool import pages_for
 from jinfer.options.drafts import DraftOptions
 from jinfer.placement import footprint
@@ -20,6 +20,7 @@ from jinfer.weights.header import Header
 
 MIB = 1 << 20
 ENOUGH_SNAPSHOTS = 8  # for one conversation, and a side request between its turns
+LEAST_ENCODED_BYTES = 128 * MIB  # of the pictures that are kept after encoding
 NO_DRAFTS = DraftOptions(spec_type=())
 # Rows of the steps that verify. An accelerator pays for its padding and for each pass of four rows, so it has fewer.
 HOST_ROWS, ACCELERATOR_ROWS, MOST_ROWS = (64,), (16, 32), 256
@@ -41,8 +42,8 @@ class Plan:
     unified: bool
     snapshots: int = 0
     cache_ram_bytes: int = 0
-    projector_bytes: int = 0  # its weights and temporaries, on the first device
-    projector: Any = None
+    projector: Projector | None = field(default=None, repr=False, compare=False)
+    offloads_projector: bool = field(default=True, repr=False)
     lag: int = 0  # steps that are dispatched before the one ahead of them is read
     drafts: DraftOptions = field(default=NO_DRAFTS, repr=False)
     drafters: tuple[DraftFile, ...] = ()  # their weights, pages and states are counted with the model's
@@ -62,6 +63,20 @@ class Plan:
     @cached_property
     def groups(self) -> list[Group]:
         return list(dict.fromkeys([*self.layout.groups, *self.drafter_groups]))
+
+    @property
+    def projector_device(self) -> Device:
+        """The first in use, unless that is another host's. The projector is never cut."""
+        used = (device for device in self.machine.devices if device in self.holdings and not device.process)
+        return next(used, self.machine.host) if self.offloads_projector else self.machine.host
+
+    @property
+    def encoded_rows(self) -> int:
+        """Those of pictures that the host keeps. Each sequence's step may begin in one view and end in another."""
+        if not self.projector:
+            return 0
+        needed = self.parallel * (self.step_tokens + 2 * self.projector.most_tokens)
+        return max(needed, LEAST_ENCODED_BYTES // (4 * self.config.width))
 
     @cached_property
     def pipeline_depth(self) -> int:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from jinfer.models.drafters import DraftFile
+from jinfer.models.vision import Projector
 from jinfer.options.declare import MAX_CONTEXT
 from jinfer.options.devices import DeviceOptions
 from jinfer.options.drafts import DraftOptions
@@ -21,7 +22,7 @@ class Wishes:
     drafts: DraftOptions
     drafters: dict[DraftFile, Sizes]
     devices: DeviceOptions
-    projector_bytes: int
+    projector: Projector | None
 
     @property
     def contexts(self) -> range:

@@ -3,8 +3,7 @@ import queue
 
 import pytest
 
-from jinfer.engine.engine import Engine
-from jinfer.engine.loading import plan_for
+from jinfer.engine.loading import build_engine, plan_for
 from jinfer.engine.request import Progress, Request
 from jinfer.errors import JinferError
 from jinfer.options.devices import DeviceOptions
@@ -12,15 +11,15 @@ from jinfer.options.drafts import DraftOptions
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
 from jinfer.options.sampling import Sampling
-from jinfer.placement.loading import load_planned
 
 
 class Job:
     """A request and its events. `watch` sees the job after each of them, on the engine's thread."""
 
-    def __init__(self, engine, prompt, guide=None, watch=None, **sampling):
+    def __init__(self, engine, prompt, guide=None, watch=None, pictures=(), **sampling):
         self.events, self._end, self._watch, self._sequence = [], queue.SimpleQueue(), watch, queue.SimpleQueue()
-        self.sequence = engine.submit(Request(tuple(prompt), Sampling(**sampling), guide=guide), self._deliver)
+        request = Request(tuple(prompt), Sampling(**sampling), guide=guide, pictures=tuple(pictures))
+        self.sequence = engine.submit(request, self._deliver)
         self._sequence.put(self.sequence)
 
     def _deliver(self, event):
@@ -64,8 +63,7 @@ def engine_for(tiny_file):
         devices = DeviceOptions().take(options)
         plan = plan_for(settings, EngineOptions(**options), drafts, devices)
         plan = plan if lag is None else dataclasses.replace(plan, lag=lag)
-        model, sites = load_planned(plan, settings)
-        engines.append(Engine(model, plan, sites))
+        engines.append(build_engine(plan, settings))
         return engines[-1]
 
     yield start

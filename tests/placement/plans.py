@@ -22,11 +22,11 @@ def cards(*sizes, ram=64):
     return Machine(tuple(found), host)
 
 
-def plan_on(machine, header, draft=None, projector_bytes=0, **keywords):
+def plan_on(machine, header, draft=None, projector=None, **keywords):
     options, drafts, devices = (group().take(keywords) for group in (EngineOptions, DraftOptions, DeviceOptions))
     assert not keywords
     drafters = choose_drafters(header, draft, drafts.spec_type)
-    return make_plan(header, machine, options, drafts, drafters, devices, projector_bytes)
+    return make_plan(header, machine, options, drafts, drafters, devices, projector)
 
 
 def picture(groups):
