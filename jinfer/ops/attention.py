@@ -8,7 +8,8 @@ import jax.numpy as jnp
 
 from jinfer.ops.backend import Backend
 from jinfer.ops.batch import Batch
-from jinfer.ops.gpu.catalogue import attention
+from jinfer.ops.chosen import read_chosen
+from jinfer.ops.gpu.catalogue import Kernel, attention
 from jinfer.ops.matrix import NO_NORM, Norm, normalise
 from jinfer.ops.pool import PAGE_TOKENS, Paged, Pool, decode, encode
 from jinfer.ops.rope import Rotation, rotate
@@ -43,32 +44,35 @@ def attend(
     batch: Batch,
     gated: bool = False,
     sight: Sight = CAUSAL,
+    chosen: jax.Array | None = None,
 ) -> tuple[jax.Array, Pool]:
     """q [T, heads * d], k and v [T, KV heads * d] -> [T, heads * d], and the pool with k and v in it.
 
     If `gated`, q is twice as wide: each head's query is followed by d gates, whose sigmoids scale its output.
+    In a pool with an index, a row sees only the groups that the indexer has `chosen`, and its own unfinished one.
     """
     size, backend = pool.head_size, batch.rows.backend
     heads = q.shape[1] // size // (1 + gated)
     if backend.native:
-        pool, (out,) = _natively([q, k, v], norms, rotation, pool, batch, heads, gated, sight)
+        pool, (out,) = _natively([q, k, v], norms, rotation, pool, batch, heads, gated, sight, chosen)
         return out, pool
 
-    kernel = attention(size, heads // pool.keys.data.shape[1], (pool.keys.type, pool.values.type))
+    kernel = _kernel(pool, heads // pool.keys.data.shape[1])
     if backend.runs(kernel):
         from jinfer.ops.gpu.attention import attend_paged
 
         return attend_paged([q, k, v], norms, rotation, pool, batch, heads, gated, sight, kernel)
 
     q, pool = q.reshape(len(q), heads, -1), _store(k, v, norms[1], rotation, pool, batch)
-    out = _read(rotate(normalise(q[..., :size], norms[0]), rotation), pool, jax.tree.map(jnp.asarray, batch), sight)
+    queries, batch = rotate(normalise(q[..., :size], norms[0]), rotation), jax.tree.map(jnp.asarray, batch)
+    out = _read(queries, pool, batch, sight) if chosen is None else read_chosen(queries, pool, batch, chosen)
     return (out * jax.nn.sigmoid(q[..., size:]) if gated else out).reshape(len(q), -1), pool
 
 
 def store(k: jax.Array, v: jax.Array, key_norm: Norm, rotation: Rotation, pool: Pool, batch: Batch) -> Pool:
     """The pool that `attend` leaves."""
     if batch.rows.backend.native:
-        return _natively([None, k, v], (NO_NORM, key_norm), rotation, pool, batch, 0, False, CAUSAL)[0]
+        return _natively([None, k, v], (NO_NORM, key_norm), rotation, pool, batch, 0, False, CAUSAL, None)[0]
     if _has_pallas_store(pool, batch.rows.backend):
         from jinfer.ops.gpu.attention import store_paged
 
@@ -76,10 +80,14 @@ def store(k: jax.Array, v: jax.Array, key_norm: Norm, rotation: Rotation, pool: 
     return _store(k, v, key_norm, rotation, pool, batch)
 
 
+def _kernel(pool: Pool, group: int) -> Kernel:
+    return attention(pool.head_size, group, (pool.keys.type, pool.values.type), pool.index.group if pool.index else 0)
+
+
 def _has_pallas_store(pool: Pool, backend: Backend) -> bool:
     """The store is checked with each attention kernel for such a pool, whatever its group of heads."""
     groups = {int(kernel.details[1]) for kernel in backend.proven or () if kernel.operation == "attention"} | {1}
-    return any(backend.runs(attention(pool.head_size, group, (pool.keys.type, pool.values.type))) for group in groups)
+    return any(backend.runs(_kernel(pool, group)) for group in groups)
 
 
 def _natively(
@@ -91,18 +99,23 @@ def _natively(
     heads: int,
     gated: bool,
     sight: Sight,
+    chosen: jax.Array | None,
 ) -> tuple[Pool, list[jax.Array]]:
     """Without heads of queries there is no output."""
     size, keys, values = pool.head_size, pool.keys, pool.values
     stored, types = [keys.data, keys.scales, values.data, values.scales], [keys.type_index, values.type_index]
-    new = batch.rows.backend.kernel("attention")(
-        [*stored, rotation.table, batch.spans, batch.pages, *qkv, *(norm.weight for norm in norms)],
+    integers = [heads, keys.data.shape[1], size, rotation.interleaved, *types, gated, sight.causal, sight.window]
+    if pool.index:
+        integers += [pool.index.group, 0 if chosen is None else chosen.shape[1]]
+    new = batch.rows.backend.kernel("sparse_attention" if pool.index else "attention")(
+        [*stored, rotation.table, batch.spans, batch.pages, *qkv, *(norm.weight for norm in norms), chosen],
         [jax.ShapeDtypeStruct((len(rotation.table), heads * size), jnp.float32)] if heads else [],
-        integers=[heads, keys.data.shape[1], size, rotation.interleaved, *types, gated, sight.causal, sight.window],
+        integers=integers,
         reals=[norm.epsilon for norm in norms],
         updated=4,
     )
-    return Pool(Paged(new[0], new[1], keys.type), Paged(new[2], new[3], values.type), size), list(new[4:])
+    pool = pool.replace(keys=Paged(new[0], new[1], keys.type), values=Paged(new[2], new[3], values.type))
+    return pool, list(new[4:])
 
 
 def _store(k: jax.Array, v: jax.Array, key_norm: Norm, rotation: Rotation, pool: Pool, batch: Batch) -> Pool:
@@ -111,9 +124,11 @@ def _store(k: jax.Array, v: jax.Array, key_norm: Norm, rotation: Rotation, pool:
     page, slot = jnp.asarray(batch.pages)[span, positions // PAGE_TOKENS], positions % PAGE_TOKENS
     page = jnp.where(positions < 0, len(pool.keys.data), page)
     k_new, v_new = encode(k, pool.keys.type), encode(v, pool.values.type)
+    row, column = jnp.s_[page, :, slot, :], jnp.s_[page, :, :, slot]
+    key = row if pool.index else column
     return pool.replace(
-        keys=jax.tree.map(lambda old, new: old.at[page, :, :, slot].set(new, mode="drop"), pool.keys, k_new),
-        values=jax.tree.map(lambda old, new: old.at[page, :, slot, :].set(new, mode="drop"), pool.values, v_new),
+        keys=jax.tree.map(lambda old, new: old.at[key].set(new, mode="drop"), pool.keys, k_new),
+        values=jax.tree.map(lambda old, new: old.at[row].set(new, mode="drop"), pool.values, v_new),
     )
 
 

@@ -1,5 +1,7 @@
 """The paged pool of keys and values."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -25,32 +27,60 @@ class Paged(struct.PyTreeNode):
         return KV_TYPES.index(self.type)
 
 
+class Index(struct.PyTreeNode):
+    """What sparse attention's indexer keeps, in F32 beside F32 keys and otherwise in F16.
+
+    A sequence may go on from the middle of any group, after a cache hit or a rejected draft. So each group keeps the
+    `parts` that its last token needs: the raw keys of the others, then the cosines and sines of the first.
+    """
+
+    keys: jax.Array  # [pages, size, a page's groups]
+    parts: jax.Array  # [pages, a page's groups, a group's tokens, size]
+
+    @property
+    def size(self) -> int:
+        return self.keys.shape[1]
+
+    @property
+    def group(self) -> int:
+        return self.parts.shape[2]
+
+
 class Pool(struct.PyTreeNode):
-    """One layer's pages. Keys lie transposed, so that one vector holds one dimension of many tokens."""
+    """One layer's pages. Keys lie transposed, so that one vector holds one dimension of many tokens.
+
+    With an `index`, only a few tokens of a page are read, so the keys lie as the values do.
+    """
 
     keys: Paged  # [pages, KV heads, a token's elements, PAGE_TOKENS]
     values: Paged  # [pages, KV heads, PAGE_TOKENS, a token's elements]
     head_size: int = struct.field(pytree_node=False)
+    index: Index | None = None
 
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
 
 
-def pool_shapes(pages: int, kv_heads: int, head_size: int, types: tuple[str, str]) -> Pool:
-    """A pool with shapes in place of its arrays."""
+def pool_shapes(
+    pages: int, kv_heads: int, head_size: int, types: tuple[str, str], index: tuple[int, int] | None = None
+) -> Pool:
+    """A pool with shapes in place of its arrays. An `index` has keys of a size, for groups that divide a page."""
     for type in types:
         if type not in _FLOATS and (head_size % _BLOCK or head_size > _MAX_QUANTIZED_HEAD):
             raise RequestError(
                 f"a {type} KV cache needs heads of a multiple of {_BLOCK}, up to {_MAX_QUANTIZED_HEAD}, not {head_size}"
             )
-    head = jax.ShapeDtypeStruct((head_size,), jnp.float32)
+    like: Any = jax.ShapeDtypeStruct
+    head = like((head_size,), jnp.float32)
     key, value = (jax.eval_shape(lambda x, type=type: encode(x, type), head) for type in types)
-    return Pool(
-        jax.tree.map(lambda x: jax.ShapeDtypeStruct((pages, kv_heads, *x.shape, PAGE_TOKENS), x.dtype), key),
-        jax.tree.map(lambda x: jax.ShapeDtypeStruct((pages, kv_heads, PAGE_TOKENS, *x.shape), x.dtype), value),
-        head_size,
-    )
+    keys, values = jax.tree.map(lambda x: like((pages, kv_heads, PAGE_TOKENS, *x.shape), x.dtype), (key, value))
+    if index is None:
+        keys = jax.tree.map(lambda x: like((pages, kv_heads, *x.shape, PAGE_TOKENS), x.dtype), key)
+        return Pool(keys, values, head_size)
+    (size, group), dtype = index, jnp.float32 if types[0] == "f32" else jnp.float16
+    shapes = (pages, size, PAGE_TOKENS // group), (pages, PAGE_TOKENS // group, group, size)
+    return Pool(keys, values, head_size, Index(*(like(shape, dtype) for shape in shapes)))
 
 
 def encode(x: jax.Array, type: str) -> Paged:

@@ -5,7 +5,7 @@
 // cut, nor on whether one thread took all of its segments or several shared them.
 #pragma once
 
-#include "pages.h"
+#include "heads.h"
 #include "threads.h"
 
 namespace jinfer {
@@ -76,7 +76,9 @@ class Attention {
     for (int s = 0; s < job_.span_count; ++s) tasks += tasks_of(s), shared_floats += shared_floats_of(s);
     memory_ = reinterpret_cast<float*>(scratch((job_.threads * thread_floats_ + shared_floats) * sizeof(float)));
 
-    parallel(job_.threads, job_.kv_heads, [&](int head, int thread) { store_new(head, memory_of(thread)); });
+    parallel(job_.threads, job_.kv_heads, [&](int head, int thread) {
+      store_new(job_, keys_, values_, head, memory_of(thread));
+    });
     if (!job_.out) return;
     parallel(job_.threads, tasks, [&](int task, int thread) {
       int s = 0;
@@ -123,10 +125,6 @@ class Attention {
     return at + (size_t(kv_head) * segments_of(span) + segment - first_segment(span)) * rows_of(span) * partial_;
   }
 
-  size_t page_of(size_t span, int kv_head, int position) const {
-    return size_t(job_.pages[span * job_.pages_per_span + position / kPageTokens]) * job_.kv_heads + kv_head;
-  }
-
   int token_of(Rows rows, int r) const { return job_.spans[rows.span].row + (rows.first + r) / group_; }
   int position_of(Rows rows, int r) const { return job_.spans[rows.span].position + (rows.first + r) / group_; }
 
@@ -134,45 +132,12 @@ class Attention {
   int hidden_from(Rows rows, int r) const { return job_.window ? max(0, position_of(rows, r) + 1 - job_.window) : 0; }
   int seen_by(Rows rows, int r) const { return job_.causal ? position_of(rows, r) + 1 : end_of(rows.span); }
 
-  size_t offset_of(Rows rows, int r) const {
-    return (size_t(token_of(rows, r)) * job_.heads + rows.kv_head * group_ + (rows.first + r) % group_) * size_;
-  }
-
-  void normalise_and_rotate(const float* head, Norm norm, int token, float* __restrict x) const {
-    normalise(head, size_, norm, x);
-    const int pairs = job_.pairs;
-    const float *cos = job_.rotation + size_t(token) * 2 * pairs, *sin = cos + pairs;
-    const auto turn = [&](int i, float& first, float& second) LAMBDA {
-      const float a = first, b = second;
-      first = a * cos[i] - b * sin[i];
-      second = a * sin[i] + b * cos[i];
-    };
-    if (job_.interleaved) for (int i = 0; i < pairs; ++i) turn(i, x[2 * i], x[2 * i + 1]);
-    else for (int i = 0; i < pairs; ++i) turn(i, x[i], x[i + pairs]);
-  }
-
-  void store_new(int kv_head, float* key) const {
-    for (int s = 0; s < job_.span_count; ++s) {
-      for (int i = 0; i < job_.spans[s].count; ++i) {
-        const int token = job_.spans[s].row + i, position = job_.spans[s].position + i, slot = position % kPageTokens;
-        const size_t at = (size_t(token) * job_.kv_heads + kv_head) * size_;
-        normalise_and_rotate(job_.k + at, job_.k_norm, token, key);
-        const Page keys = keys_[page_of(s, kv_head, position)], values = values_[page_of(s, kv_head, position)];
-        keys_.write(keys.data, keys.scales, slot, key, size_);
-        values_.write(values.data, values.scales, slot, job_.v + at, size_);
-      }
-    }
-  }
+  int head_of(Rows rows, int r) const { return rows.kv_head * group_ + (rows.first + r) % group_; }
 
   void attend(Rows rows, int first_segment, int end_segment, float* memory) const {
     float *scores = memory, *parts = scores + kTileRows * kScoreStride;
     float *queries = parts + kTileRows * partial_, *totals = queries + kBlockRows * partial_;
-    const float scale = 1 / __builtin_sqrtf(size_);
-    for (int r = 0; r < rows.count; ++r) {
-      float* query = queries + r * partial_;
-      normalise_and_rotate(job_.q + offset_of(rows, r) * (1 + job_.gated), job_.q_norm, token_of(rows, r), query);
-      for (int i = 0; i < size_; ++i) query[i] *= scale;
-    }
+    for (int r = 0; r < rows.count; ++r) read_query(job_, token_of(rows, r), head_of(rows, r), queries + r * partial_);
     const bool split = is_split(rows.span);
     for (int segment = first_segment; segment < end_segment; ++segment) {
       int r = 0, end = rows.count;
@@ -195,7 +160,7 @@ class Attention {
   void attend_segment(Rows tile, int segment, const float* queries, float* scores, float* out) const {
     const int start = max(segment * kSegment, hidden_from(tile, 0) / kPageTokens * kPageTokens);
     const int count = min((segment + 1) * kSegment, seen_by(tile, tile.count - 1)) - start;
-    const auto at = [&](const auto& pages, int i) { return pages[page_of(tile.span, tile.kv_head, start + i)]; };
+    const auto at = [&](const auto& side, int i) { return side[sheet_of(job_, tile.span, tile.kv_head, start + i)]; };
     for (int i = 0; i < count; i += kPageTokens) {
       const Page next = i + kPageTokens < count ? at(keys_, i + kPageTokens) : at(values_, 0);
       keys_.multiply[tile.count](
@@ -225,13 +190,7 @@ class Attention {
   }
 
   void finish(Rows rows, int r, Partial total) const {
-    float* out = job_.out + offset_of(rows, r);
-    const float factor = 1 / total.mass();
-    for (int i = 0; i < size_; i += kLanes) {
-      F32 value = load<F32>(total.values() + i) * factor;
-      if (job_.gated) value /= 1.0f + exp(-load_some<F32>(job_.q + 2 * offset_of(rows, r) + size_ + i, size_ - i));
-      store_some(out + i, value, size_ - i);
-    }
+    write_output(job_, token_of(rows, r), head_of(rows, r), total.values(), total.mass());
   }
 
   const AttentionJob& job_;

@@ -31,7 +31,7 @@ void linear(Call& call) {
 void experts(Call& call) {
   call.level.experts({call.threads, call.count(), call.integer(), call.integer(), call.input(), call.norm(),
                       call.input(), call.input(), call.input(), call.stack(), call.stack(), call.stack(),
-                      call.output()});
+                      call.output(), bool(call.integer())});
 }
 
 void rotation(Call& call) {
@@ -48,21 +48,15 @@ void rotation(Call& call) {
   });
 }
 
-void attention(Call& call) {
-  call.skip_updated(4);
-  const Buffer rotation = call.input(), spans = call.input(), pages = call.input();
-  call.level.attention({call.threads, call.integer(), call.integer(), call.integer(), call.input(), call.input(),
-                        call.input(), call.norm(), call.norm(), rotation, rotation.dimension(2), bool(call.integer()),
-                        spans, spans.dimension(0), pages, pages.dimension(1), call.kv_array(), call.kv_array(),
-                        bool(call.integer()), bool(call.integer()), call.integer(), call.output_if_any()});
-}
+void attention(Call& call) { call.level.attention(attention_job(call)); }
 
 void delta_net(Call& call) {
   call.skip_updated(2);
   const Buffer spans = call.input();
   call.level.delta_net({call.threads, call.integer(), call.integer(), call.integer(), call.integer(), call.input(),
                         call.input(), call.input(), call.input(), call.input(), call.input(), call.input(), call.norm(),
-                        spans, spans.dimension(0), call.output(), call.output(), call.output_if_any()});
+                        spans, spans.dimension(0), call.output(), call.output(), call.output_if_any(),
+                        bool(call.integer())});
 }
 
 void take_row(Call& call) {

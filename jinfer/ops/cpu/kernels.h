@@ -57,6 +57,7 @@ struct ExpertsJob {
   const float *router, *shared, *shared_logit;
   Stack gate, up, down;
   float* out;
+  bool adds_input;  // if not, x is left out of the sum
 };
 
 constexpr int kPageTokens = 32, kMaxQuantizedHead = 1024;
@@ -100,9 +101,10 @@ struct DeltaJob {
   Norm norm;
   const Span* spans;
   int span_count;
-  float* windows;  // [slots, taps - 1, channels]
-  float* states;   // [slots, value_heads, size, size]
-  float* out;      // null, like the gate, if only the state is wanted
+  float* windows;     // [slots, taps - 1, channels]
+  float* states;      // [slots, value_heads, size, size]
+  float* out;         // null, like the gate, if only the state is wanted
+  bool sigmoid_gate;  // rather than silu
 };
 
 // The kernels built for one instruction set.

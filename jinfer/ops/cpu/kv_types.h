@@ -98,5 +98,15 @@ struct KvQuantized {
   }
 };
 
+// Calls the body with the description of a type.
+template <bool kKeys, class Body>
+void with_kv_type(KvType type, const Body& body) {
+  if (type == KvType::kF32) body(KvFloat<AsF32>{});
+  if (type == KvType::kF16) body(KvFloat<AsF16>{});
+  if (type == KvType::kBf16) body(KvFloat<AsBf16>{});
+  if (type == KvType::kQ8_0) body(KvQuantized<8, kKeys>{});
+  if (type == KvType::kQ4_0) body(KvQuantized<4, kKeys>{});
+}
+
 }  // namespace
 }  // namespace jinfer

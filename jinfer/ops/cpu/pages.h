@@ -76,11 +76,7 @@ class Pages {
   void (*multiply[kTileRows + 1])(const PageProduct&);  // by the number of rows
 
   Pages(KvArray array, int head_size) : array_(array), head_size_(head_size) {
-    if (array.type == KvType::kF32) bind<KvFloat<AsF32>>();
-    if (array.type == KvType::kF16) bind<KvFloat<AsF16>>();
-    if (array.type == KvType::kBf16) bind<KvFloat<AsBf16>>();
-    if (array.type == KvType::kQ8_0) bind<KvQuantized<8, kKeys>>();
-    if (array.type == KvType::kQ4_0) bind<KvQuantized<4, kKeys>>();
+    with_kv_type<kKeys>(array.type, [&](auto type) { bind<decltype(type)>(); });
   }
 
   // `index` counts the heads of all pages.

@@ -32,8 +32,10 @@ def matmul(format: Format) -> Kernel:
     return Kernel("matmul", (format.name,))
 
 
-def attention(head_size: int, group: int, types: tuple[str, str]) -> Kernel:
-    return Kernel("attention", (str(head_size), str(group), *types))
+def attention(head_size: int, group: int, types: tuple[str, str], chosen_tokens: int = 0) -> Kernel:
+    """Sparse attention reads `chosen_tokens` neighbours for each choice of its indexer."""
+    sparse = ("sparse", str(chosen_tokens)) if chosen_tokens else ()
+    return Kernel("attention", (str(head_size), str(group), *types, *sparse))
 
 
 def delta(head_size: int, taps: int) -> Kernel:
@@ -49,5 +51,5 @@ def exists(kernel: Kernel, target: Target) -> bool:
     if operation == "matmul":  # F32 keeps its precision
         return details[0] in formats.FORMATS and not (tensor_cores and details[0] == "F32")
     if operation == "attention":
-        return int(details[0]) in attention.HEAD_SIZES
+        return int(details[0]) in attention.HEAD_SIZES and "sparse" not in details
     return not tensor_cores and (kernel == EXPERTS or int(details[0]) in delta.HEAD_SIZES)

@@ -1,0 +1,222 @@
+"""Sparse attention and its indexer, against a statement of them in NumPy."""
+
+import dataclasses
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+from jinfer.ops.attention import attend, store
+from jinfer.ops.batch import Chunk, pack
+from jinfer.ops.indexer import choose, record
+from jinfer.ops.matrix import Norm
+from jinfer.ops.pool import PAGE_TOKENS, pages_for, pool_shapes
+from jinfer.ops.rope import Rope, rotation_of
+from tests.ops.test_attention import on_tensor_cores, stored
+
+
+@functools.partial(jax.jit, static_argnums=5)
+def step(inputs, norms, rope, pool, batch, budget):
+    rotation = rotation_of(rope, batch)
+    chosen, index = choose(*inputs[3:], norms[2:], rotation, pool.index, batch, budget)
+    out, pool = attend(*inputs[:3], norms[:2], rotation, pool.replace(index=index), batch, True, chosen=chosen)
+    return out, chosen, pool
+
+
+@jax.jit
+def remember(inputs, norms, rope, pool, batch):
+    rotation = rotation_of(rope, batch)
+    index = record(inputs[4], norms[3], rotation, pool.index, batch)
+    return store(*inputs[1:3], norms[1], rotation, pool.replace(index=index), batch)
+
+
+@dataclasses.dataclass
+class Case:
+    """Some sequences, on shuffled pages of a pool that is full of NaN. Their coordinates are not their positions."""
+
+    lengths: tuple
+    heads: int = 6
+    kv_heads: int = 2
+    size: int = 64
+    pairs: int = 8
+    interleaved: bool = False
+    types: tuple = ("f32", "f32")
+    index_heads: int = 4
+    index_size: int = 32
+    group: int = 4
+    budget: int = 24
+
+    def __post_init__(self):
+        rng = np.random.default_rng(0)
+        widths = [h * self.size for h in (2 * self.heads, self.kv_heads, self.kv_heads)]
+        widths += [self.index_heads * self.index_size, self.index_size]
+        self.inputs = [[rng.standard_normal((n, width), np.float32) for width in widths] for n in self.lengths]
+        self.coordinates = [rng.integers(50, size=(n, 3)) for n in self.lengths]
+        self.norms = [Norm(rng.uniform(0.5, 2, n).astype("f4"), 1e-6) for n in [self.size] * 2 + [self.index_size] * 2]
+        axes = np.arange(self.pairs, dtype="i4") % 3
+        self.rope = Rope(np.geomspace(1, 1e-2, self.pairs, dtype="f4"), axes, 1.1, self.interleaved)
+        self.pages, self.most = sum(map(pages_for, self.lengths)), self.budget // self.group
+        self.tables = np.split(rng.permutation(self.pages), np.cumsum([pages_for(n) for n in self.lengths]))
+
+    def unwritten(self):
+        shapes = pool_shapes(self.pages, self.kv_heads, self.size, self.types, (self.index_size, self.group))
+        return jax.tree.map(
+            lambda x: np.full(x.size * x.dtype.itemsize, 255, "u1").view(x.dtype).reshape(x.shape), shapes
+        )
+
+    def arguments(self, backend, pool, taken, size, prefill=True):
+        """For some (sequence, position, count)."""
+        batch = pack([Chunk([0] * n, at, self.tables[s]) for s, at, n in taken], size, 4, self.pages, backend, prefill)
+        batch.coordinates[: batch.rows.count] = np.concatenate([self.coordinates[s][at : at + n] for s, at, n in taken])
+        inputs = [np.concatenate([self.inputs[s][i][at : at + n] for s, at, n in taken]) for i in range(5)]
+        inputs = [np.pad(x, ((0, size - len(x)), (0, 0)), constant_values=np.nan) for x in inputs]
+        return inputs, tuple(self.norms), self.rope, pool, batch
+
+    def filled(self, backend):
+        taken = [(s, 0, n) for s, n in enumerate(self.lengths)]
+        return remember(*self.arguments(backend, self.unwritten(), taken, sum(self.lengths)))
+
+    def step(self, backend, pool, taken, size, prefill=True):
+        """Each token's output and its groups, by span; and the pool."""
+        arguments = self.arguments(backend, pool, taken, size, prefill)
+        out, chosen, pool = step(*arguments, self.budget)
+        out, chosen, spans = np.asarray(out), np.asarray(chosen), arguments[-1].spans[: len(taken)]
+        return [
+            [(out[row + i].tolist(), chosen[row + i, : (at + i + 1) // self.group].tolist()) for i in range(n)]
+            for row, n, at, _ in spans
+        ], pool
+
+    def run(self, backend, steps):
+        """Each step says how many more tokens of each sequence it takes."""
+        pool, results = self.unwritten(), [[] for _ in self.lengths]
+        for counts in steps:
+            taken = [(s, len(results[s]), count) for s, count in enumerate(counts) if count]
+            found, pool = self.step(backend, pool, taken, max(map(sum, steps)) + 3)
+            for (s, _, _), own in zip(taken, found, strict=True):
+                results[s] += own
+        assert tuple(map(len, results)) == self.lengths
+        return results
+
+    def turned(self, x, norm, coordinates):
+        """x [tokens, heads, size]"""
+        x = x * norm.weight / np.sqrt((x * x).mean(-1, keepdims=True) + norm.epsilon)
+        first = np.arange(self.pairs) * (2 if self.interleaved else 1)
+        second = first + (1 if self.interleaved else self.pairs)
+        angles = coordinates[:, None, self.rope.axes].astype("f4") * self.rope.frequencies
+        pairs = (x[..., first] + 1j * x[..., second]) * 1.1 * np.exp(1j * angles.astype("f8"))
+        x[..., first], x[..., second] = pairs.real, pairs.imag
+        return x
+
+    def scores(self, sequence):
+        """[tokens, groups]"""
+        (q, k), coordinates = (x.astype("f8") for x in self.inputs[sequence][3:]), self.coordinates[sequence]
+        whole = len(k) // self.group * self.group
+        means = k[:whole].reshape(-1, self.group, 1, self.index_size).mean(axis=1)
+        keys = self.turned(means, self.norms[3], coordinates[: whole : self.group])[:, 0]
+        queries = self.turned(q.reshape(len(q), -1, self.index_size), self.norms[2], coordinates)
+        return np.maximum(queries @ keys.T, 0).sum(axis=1) / np.sqrt(self.index_size)
+
+    def check(self, sequence, results, tolerance):
+        """A 16-bit index may choose another group only where that scores nearly as well."""
+        n, coordinates = self.lengths[sequence], self.coordinates[sequence]
+        q, k, v = (x.reshape(n, -1, self.size).astype("f8") for x in self.inputs[sequence][:3])
+        gates, q = 1 / (1 + np.exp(-q[:, 1::2])), self.turned(q[:, ::2], self.norms[0], coordinates)
+        k, v = (
+            stored(x, type).astype("f8").repeat(self.heads // self.kv_heads, axis=1)
+            for x, type in zip((self.turned(k, self.norms[1], coordinates), v), self.types, strict=True)
+        )
+        for t, (scores, (out, chosen)) in enumerate(zip(self.scores(sequence), results, strict=True)):
+            complete = (t + 1) // self.group
+            best = sorted(np.argsort(-scores[:complete], kind="stable")[: self.most])
+            if self.types[0] == "f32":
+                assert chosen == best
+            assert chosen == sorted(set(chosen) & set(range(complete)))
+            np.testing.assert_allclose(np.sort(scores[chosen]), np.sort(scores[best]), atol=2e-2)
+            seen = [p for p in range(t + 1) if p // self.group in {*chosen, complete}]
+            weights = np.exp(np.einsum("hd,phd->hp", q[t], k[seen]) / np.sqrt(self.size))
+            expected = np.einsum("hp,phd->hd", weights / weights.sum(axis=1, keepdims=True), v[seen]) * gates[t]
+            np.testing.assert_allclose(out, expected.ravel(), atol=tolerance)
+
+
+def slow(shape):
+    return pytest.param(shape, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {},
+        {"heads": 12, "kv_heads": 1, "size": 256, "index_size": 128, "pairs": 32, "types": ("q8_0", "f16")},
+        slow({"heads": 13, "kv_heads": 1, "size": 10, "index_size": 6, "pairs": 3, "interleaved": True, "group": 1}),
+        slow({"heads": 2, "size": 128, "index_heads": 3, "group": 2, "budget": 37, "types": ("f16", "q4_0")}),
+        slow({"group": 32, "budget": 32, "index_heads": 7, "types": ("q4_0", "bf16")}),
+        slow({"group": 8, "budget": 4096, "types": ("bf16", "q8_0")}),
+    ],
+    ids=str,
+)
+def test_prefill_and_decode_side_by_side(backend, shape):
+    case = Case((102, 34, 1), **shape)
+    # A key that lies between two 16-bit numbers may round either way, and tensor cores round queries and weights too.
+    tolerance = 1e-2 if "bf16" in case.types else 2e-3 if "f16" in case.types else 2e-5
+    if on_tensor_cores(backend):
+        tolerance = 6e-2 if "bf16" in case.types else 1e-2
+    for sequence, results in enumerate(case.run(backend, [(31, 0, 0), (1, 30, 0), (69, 3, 0), (1, 1, 1)])):
+        case.check(sequence, results, tolerance)
+
+
+def test_among_equal_scores_the_earlier_group_wins(decoder):
+    case = Case((102,), index_heads=1, budget=64)  # one head gives half of all groups the score 0
+    (results,) = case.run(decoder, [(102,)])
+    assert sum((scores[: (t + 1) // 4] > 0).sum() < 16 < t // 4 for t, scores in enumerate(case.scores(0))) > 20
+    case.check(0, results, 1e-2 if on_tensor_cores(decoder) else 2e-5)
+
+
+def test_only_the_chosen_groups_of_a_long_context_are_read(decoder):
+    case = Case((4503,), heads=2, kv_heads=1, budget=300)
+    pool = jax.tree.map(np.array, case.filled(decoder))
+    (results,), _ = case.step(decoder, pool, [(0, 4499, 4)], 4, prefill=False)
+    for (_, chosen), scores, complete in zip(results, case.scores(0)[4499:], (1125,) * 4, strict=True):
+        assert chosen == sorted(np.argsort(-scores[:complete])[:75])
+    wanted = {group for _, chosen in results for group in chosen}
+    page, slot = np.divmod([p for p in range(4499) if p // 4 not in wanted], PAGE_TOKENS)
+    pool.keys.data[case.tables[0][page], :, slot] = pool.values.data[case.tables[0][page], :, slot] = np.nan
+    assert len(page) > 3000 and case.step(decoder, pool, [(0, 4499, 4)], 4, prefill=False)[0] == [results]
+    assert np.isfinite([out for out, _ in results]).all()
+
+
+def test_lists_of_several_segments(backend):
+    case = Case((330,), heads=2, kv_heads=1, budget=280)
+    case.check(0, case.run(backend, [(329,), (1,)])[0], 1e-2 if on_tensor_cores(backend) else 2e-5)
+
+
+@pytest.mark.parametrize(("heads", "types"), [(2, ("f16", "f16")), (26, ("q8_0", "q4_0"))])
+def test_the_bits_depend_on_neither_chunks_nor_neighbours_nor_threads(native, heads, types):
+    case = Case((420, 150), heads=heads, types=types, size=32, budget=280)
+    whole = case.run(dataclasses.replace(native, threads=1), [(420, 0), (0, 150)])
+    cuts = [(1, 31), (30, 1), (1, 1), (1, 96), (247, 5), (1, 1), (1, 1), (1, 3), (117, 4), (7, 6), (1, 0), (12, 1)]
+    for threads in (1, 2, 7):
+        assert case.run(dataclasses.replace(native, threads=threads), cuts) == whole
+
+
+def test_a_sequence_goes_on_from_any_token_after_others_took_its_place(exact):
+    """As after rejected drafts, or a cache hit in the middle of a page. Verifying has the bits of decoding, too."""
+    case, other = (Case((70,), types=("f16", "f16")) for _ in range(2))
+    pool = case.filled(exact)
+    alone = [case.step(exact, pool, [(0, at, 1)], 1, prefill=False)[0][0][0] for at in range(60, 70)]
+    for at in (63, 62, 61, 60):
+        other.coordinates[0][at:] += 3
+        for x in other.inputs[0]:
+            x[at:] *= -1.5
+        (wrong,), spoilt = other.step(exact, pool, [(0, at, 70 - at)], 10, prefill=False)
+        assert wrong[-1][1] != alone[-1][1]
+        assert case.step(exact, spoilt, [(0, at, 70 - at)], 10, prefill=False)[0] == [alone[at - 60 :]]
+
+
+def test_remembering_leaves_the_pool_that_attending_leaves_and_skips_gaps(decoder):
+    case = Case((40, 9, 34), types=("q8_0", "f16"))
+    arguments = case.arguments(decoder, case.unwritten(), [(0, 0, 40), (1, 0, 9), (2, 0, 34)], 90)
+    arguments[-1].spans[:2, 1] = 35, 0
+    _, theirs = case.step(decoder, case.unwritten(), [(0, 0, 35), (2, 0, 34)], 90)
+    for ours, wanted in zip(*map(jax.tree.leaves, (remember(*arguments), theirs)), strict=True):
+        assert np.asarray(ours).tobytes() == np.asarray(wanted).tobytes()
