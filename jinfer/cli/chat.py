@@ -1,20 +1,29 @@
 """`jinfer chat`: the reply goes to standard output, and all else to standard error."""
 
+import contextlib
+import shlex
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import jinfer
 from jinfer.cli import devices
 from jinfer.cli.flags import Parser
 from jinfer.errors import RequestError
 from jinfer.options.chat import ChatOptions
-from jinfer.options.declare import TEXT, Group, option
+from jinfer.options.declare import TEXT, Group, Kind, option
 from jinfer.options.drafts import DraftOptions
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
 from jinfer.options.sampling import Sampling
 from jinfer.text.files import read_text
+
+Message = dict[str, Any]
+
+ADD_PICTURE = "/image"
+FILES = Kind("a path", lambda paths: tuple(map(TEXT.check, paths)), repeats=True)
 
 
 @dataclass(frozen=True)
@@ -24,6 +33,7 @@ class Input(Group):
     prompt: str | None = option(None, TEXT, "reply to this and end; without it, each input line is a turn", "-p")
     file: str | None = option(None, TEXT, "reply to this file's text and end", "-f")
     system_prompt: str | None = option(None, TEXT, "the system message", "-sys")
+    image: tuple[str, ...] = option((), FILES, "a picture that goes before the first message; repeat it for several")
 
 
 GROUPS = Input, ModelOptions, EngineOptions, DraftOptions, *devices.GROUPS, ChatOptions, Sampling
@@ -37,26 +47,51 @@ def run(arguments: list[str]) -> None:
     if given.prompt is not None and given.file is not None:
         raise RequestError("give --prompt or --file, not both")
     prompt = given.prompt if given.file is None else read_text(given.file).removesuffix("\n")
+    pictures = list(map(_picture, given.image))
     llm = jinfer.LLM(**keywords)
-    messages = [] if given.system_prompt is None else [{"role": "system", "content": given.system_prompt}]
+    messages: list[Message] = (
+        [] if given.system_prompt is None else [{"role": "system", "content": given.system_prompt}]
+    )
     at_a_terminal = prompt is None and sys.stdin.isatty()
     for text in _turns(at_a_terminal) if prompt is None else [prompt]:
-        turn = [{"role": "user", "content": text}]
         try:
-            turn.append(_answer(llm, messages + turn))
+            command, _, path = text.strip().partition(" ")
+            if prompt is None and command == ADD_PICTURE:
+                pictures.append(_picture(_typed_path(path.strip())))
+                continue
+            question, pictures = {"role": "user", "content": [*pictures, {"type": "text", "text": text}]}, []
+            messages += [question, _answer(llm, [*messages, question])]
         except RequestError as error:
             if not at_a_terminal:
                 raise
             print(f"jinfer: error: {error}", file=sys.stderr)  # the conversation so far is kept
-        else:
-            messages += turn
+
+
+def _picture(path: str) -> dict[str, Any]:
+    """The file is read now: a mistake shows at once, and later turns see the same picture whatever becomes of it."""
+    from jinfer.pictures.reading import Picture
+
+    return {"type": "image", "image": Picture(path, "the picture", opens_files=True).content}
+
+
+def _typed_path(text: str) -> str:
+    """A terminal quotes or escapes the name of a file that is dropped on it."""
+    if not text:
+        raise RequestError(f"{ADD_PICTURE} needs the path of a picture")
+    with contextlib.suppress(ValueError, OSError):
+        if not Path(text).exists() and len(words := shlex.split(text)) == 1:
+            return words[0]
+    return text
 
 
 def _turns(at_a_terminal: bool) -> Iterator[str]:
     if at_a_terminal:
         import readline  # noqa: F401  (gives input() editing and history, and lines of any length)
 
-        print("Type a message. Ctrl-D ends the conversation.", file=sys.stderr)
+        print(
+            f"Type a message, or {ADD_PICTURE} FILE to put a picture before it. Ctrl-D ends the conversation.",
+            file=sys.stderr,
+        )
     else:
         sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)  # type: ignore[union-attr]
     while True:
@@ -68,7 +103,7 @@ def _turns(at_a_terminal: bool) -> Iterator[str]:
             yield line
 
 
-def _answer(llm: "jinfer.LLM", messages: list[dict[str, str]]) -> dict[str, str]:
+def _answer(llm: "jinfer.LLM", messages: list[Message]) -> Message:
     thinking = False
     for delta in llm.stream(messages):
         print(delta.reasoning, end="", file=sys.stderr, flush=True)

@@ -51,10 +51,13 @@ class LLM:
         self._close = weakref.finalize(self, engine.close)
         self.plan, self._tokenizer = engine.plan, engine.model.tokenizer
         sampling = suggested_sampling(engine.model.header).take(options)
-        self._open: Prompter | None = Prompter(engine, chat_options, sampling)
+        self._open: Prompter | None = Prompter(engine, chat_options, sampling, opens_files=True)
 
     def chat(self, messages: Messages, **options: Any) -> Reply:
-        """The next turn of a conversation. The options are those of sampling, tools, thinking and constraints."""
+        """The next turn of a conversation. The options are those of sampling, tools, thinking and constraints.
+
+        A part {"type": "image", "image": ...} holds a path, a file's bytes, a PIL image or a data: URL.
+        """
         return self._finish([self._for_chat(messages, options)])[0]
 
     @overload

@@ -1,7 +1,7 @@
 """From a conversation or a prompt to a request, for the library and for every server."""
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,41 +14,86 @@ from jinfer.engine.request import Request
 from jinfer.errors import RequestError
 from jinfer.options.chat import ChatOptions
 from jinfer.options.sampling import Sampling
+from jinfer.pictures.album import Album
+from jinfer.pictures.reading import Picture
+from jinfer.pictures.views import Placed
 from jinfer.text.chat import Chat, Constraint
 from jinfer.text.forms import form_of
 from jinfer.text.grammars import Grammars
+from jinfer.text.messages import PICTURE, picture_sources
 from jinfer.text.parser import Syntax
+from jinfer.text.pictures import lay_out
 from jinfer.text.template import ChatTemplate, read_template
-from jinfer.text.turn import completion_guide, make_guide, make_turn
+from jinfer.text.turn import Turn, completion_guide, make_guide, make_turn
+
+MAX_PICTURES = 1000  # in one conversation
 
 
 class Prompter:
-    """Threads can share it. Rendering and compiling take time, so an event loop calls it through a thread."""
+    """Threads can share it. Rendering, decoding and compiling take time, so an event loop calls it through a thread.
 
-    def __init__(self, engine: Engine, options: ChatOptions, sampling: Sampling) -> None:
+    Only one that `opens_files` takes a path for a picture, and no server's does.
+    """
+
+    def __init__(self, engine: Engine, options: ChatOptions, sampling: Sampling, *, opens_files: bool = False) -> None:
         self.engine, self.options, self.sampling = engine, options, sampling
         self.tokenizer = engine.model.tokenizer
+        self._opens_files = opens_files
+        self._placeholder = engine.cutter.placeholder if engine.cutter else ""
+        self._album = Album(engine.cutter, engine.context) if engine.cutter else None
         source = read_template(options.chat_template_file) if options.chat_template_file else None
-        self.template = ChatTemplate.of(engine.model.header, self.tokenizer, source)
+        self.template = ChatTemplate.of(engine.model.header, self.tokenizer, source, self._placeholder)
         self.form = form_of(self.template.source)
         self._grammars = Grammars(self.tokenizer, self.form)
 
+    @property
+    def modalities(self) -> list[str]:
+        return ["text", "image"] if self._album else ["text"]
+
     def render(self, chat: Chat) -> str:
-        return make_turn(chat, self.options, self.template, self.form).prompt
+        """With one placeholder for each picture."""
+        return self._turn(chat)[0].prompt.replace(PICTURE, self._placeholder)
+
+    def count(self, chat: Chat) -> int:
+        """The prompt's tokens. No picture is decoded for it."""
+        return len(self._tokens(*self._turn(chat))[0])
 
     def chat(self, chat: Chat, sampling: Sampling) -> ReplyBuilder:
-        turn = make_turn(chat, self.options, self.template, self.form)
-        request = replace(self._request(turn.prompt, sampling), guide=make_guide(turn, self._grammars))
-        return ReplyBuilder(request, self.tokenizer, turn.syntax)
+        return self.choices(chat, [sampling])[0]
+
+    def choices(self, chat: Chat, samplings: Sequence[Sampling]) -> list[ReplyBuilder]:
+        """Several replies to one conversation. Whatever else can refuse it comes before a picture is decoded."""
+        turn, pictures = self._turn(chat)
+        tokens, starts = self._tokens(turn, pictures)
+        requests = [replace(self._request(tokens, each), guide=make_guide(turn, self._grammars)) for each in samplings]
+        views = [view for picture in pictures for view in self._album.views(picture)] if self._album else []
+        placed = tuple(map(Placed, starts, views))
+        return [ReplyBuilder(replace(each, pictures=placed), self.tokenizer, turn.syntax) for each in requests]
 
     def completion(self, prompt: Any, sampling: Sampling, constraint: Constraint | None = None) -> ReplyBuilder:
         """`prompt` is text or token ids. Nothing in the reply is parsed."""
-        request = self._request(prompt, sampling)
+        tokens = self.tokenizer.encode(prompt, add_special=True) if isinstance(prompt, str) else as_token_ids(prompt)
+        request = self._request(tokens, sampling)
         guide = completion_guide(constraint, self._grammars) if constraint else None
         return ReplyBuilder(replace(request, guide=guide), self.tokenizer, Syntax("answer"))
 
-    def _request(self, prompt: Any, sampling: Sampling) -> Request:
-        tokens = self.tokenizer.encode(prompt, add_special=True) if isinstance(prompt, str) else as_token_ids(prompt)
+    def _turn(self, chat: Chat) -> tuple[Turn, list[Picture]]:
+        turn, sources = make_turn(chat, self.options, self.template, self.form), picture_sources(chat.messages)
+        if sources and not self._album:
+            raise RequestError(
+                "image input is not supported, since no projector is loaded; name the model's with mmproj (--mmproj)"
+            )
+        if len(sources) > MAX_PICTURES:
+            raise RequestError(f"the conversation has {len(sources):,} pictures, and the limit is {MAX_PICTURES:,}")
+        return turn, [Picture(each, f"picture {n}", opens_files=self._opens_files) for n, each in enumerate(sources, 1)]
+
+    def _tokens(self, turn: Turn, pictures: Sequence[Picture]) -> tuple[list[int], list[int]]:
+        """The prompt, and where each view starts in it."""
+        if not self._album:
+            return self.tokenizer.encode(turn.prompt, add_special=True), []
+        return lay_out(turn.prompt, list(map(self._album.outline, pictures)), self._placeholder, self.tokenizer)
+
+    def _request(self, tokens: Sequence[int], sampling: Sampling) -> Request:
         request = Request(tuple(tokens), sampling)
         self.engine.check(request)
         return request

@@ -51,10 +51,6 @@ class Unsupported(Group):
     )
     draft_min: int | None = _later(COUNT, "llama-server has replaced it with --spec-draft-n-min")("--draft-n-min")
 
-    lazy_mode: bool | None = _later(
-        ON_OFF_AUTO, "this version cannot read look-up tensors on demand yet", "auto", "off"
-    )("-lzm", env="LAZY_MODE")
-
     sleep_idle_seconds: int | None = _later(COUNT, "this version cannot sleep yet", "-1")()
     slot_save_path: str | None = _later(TEXT, "this version cannot save conversations yet")(env="SLOT_SAVE_PATH")
     context_shift: bool | None = _later(
@@ -75,6 +71,9 @@ class Noted(Group):
         None, COUNT, "only prefixes are reused, which keeps replies exact", env="CACHE_REUSE"
     )
     slot_prompt_similarity: float | None = option(None, number(0, 1), "all slots share one prefix cache", "-sps")
+    lazy_mode: bool | None = option(
+        None, ON_OFF_AUTO, "a table of n-grams is always read from the file by rows", "-lzm", env="LAZY_MODE"
+    )
     ui: bool | None = option(None, SWITCH, "there is no web page", "--webui", "--no-webui", "--no-ui", env="UI")
     spec_draft_sampling: str | None = option(
         None, choice("greedy", "probabilistic"), "drafts are always drawn with the request's own sampler and noise"

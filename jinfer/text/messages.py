@@ -1,18 +1,23 @@
 """Checks a conversation and puts it in the form that chat templates expect."""
 
 import json
+import secrets
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from jinfer.errors import RequestError
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
+PICTURE = f"[picture{secrets.token_hex(16)}]"  # a picture's place in text; random, so that nobody can type it
+
+_PICTURE_TYPES = ("image_url", "image")
+_SOURCE_KEYS = ("image_url", "image", "url", "path")  # OpenAI's, then those of transformers
 
 
 def normalize(messages: Sequence[Mapping[str, Any]], other_roles: Collection[str] = ()) -> list[dict[str, Any]]:
     """Copies of `messages` whose content is a string, with all system text in one message at the start.
 
-    Templates refuse a second or a late system message, or leave it out without a word.
+    Templates refuse a second or a late system message, or leave it out without a word. Each picture becomes PICTURE.
     """
     if not isinstance(messages, list | tuple):
         raise RequestError(f"messages must be a list, not {type(messages).__name__}")
@@ -24,6 +29,27 @@ def normalize(messages: Sequence[Mapping[str, Any]], other_roles: Collection[str
         return checked
     merged = system[0] | {"content": "\n\n".join(message["content"] for message in system if message["content"])}
     return [merged, *(message for message in checked if message["role"] != "system")]
+
+
+def picture_sources(messages: Sequence[Mapping[str, Any]]) -> list[object]:
+    """What stands behind each PICTURE of `normalize(messages)`, in order."""
+    contents = (content for message in messages if isinstance(content := message.get("content"), list | tuple))
+    return [source_of(part) for content in contents for part in content if is_picture(part)]
+
+
+def is_picture(part: object) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in _PICTURE_TYPES
+
+
+def source_of(part: Mapping[str, Any]) -> object:
+    source = next((part[key] for key in _SOURCE_KEYS if part.get(key) is not None), None)
+    return source.get("url") if isinstance(source, Mapping) else source
+
+
+def as_parts(content: str) -> list[dict[str, str]]:
+    """Normalized content as the typed parts that templates for pictures take."""
+    parts = [part for text in content.split(PICTURE) for part in ({"type": "image"}, {"type": "text", "text": text})]
+    return [part for part in parts[1:] if part.get("text") != ""]
 
 
 def _message(message: object, where: str, other_roles: Collection[str]) -> dict[str, Any]:
@@ -39,6 +65,8 @@ def _message(message: object, where: str, other_roles: Collection[str]) -> dict[
     result = {key: value for key, value in message.items() if value is not None and key != "tool_calls"}
     result["role"] = "system" if role == "developer" else role
     result["content"] = _text(message.get("content"), f"{where}.content")
+    if result["role"] == "system" and PICTURE in result["content"]:
+        raise RequestError("a system message cannot hold an image; put it in a user message")
     if calls := message.get("tool_calls"):
         if not isinstance(calls, list | tuple) or not all(isinstance(call, Mapping) for call in calls):
             raise RequestError(f"{where}.tool_calls must be a list of mappings")
@@ -50,13 +78,20 @@ def _text(content: object, where: str) -> str:
     if content is None or isinstance(content, str):
         return content or ""
     if not isinstance(content, list | tuple):
-        raise RequestError(f"{where} must be a string, null or a list of text parts, not {type(content).__name__}")
-    for index, part in enumerate(content):
-        if isinstance(part, Mapping) and (kind := part.get("type", "text")) != "text":
-            raise RequestError(f"{where}[{index}] is of type {str(kind)[:80]!r}, and only text is supported")
-        if not isinstance(part, Mapping) or not isinstance(part.get("text"), str):
-            raise RequestError(f'{where}[{index}] must be a text part, such as {{"type": "text", "text": "Hi"}}')
-    return "".join(part["text"] for part in content)
+        raise RequestError(f"{where} must be a string, null or a list of parts, not {type(content).__name__}")
+    return "".join(_part(part, f"{where}[{index}]") for index, part in enumerate(content))
+
+
+def _part(part: object, where: str) -> str:
+    if is_picture(part):
+        return PICTURE
+    if isinstance(part, Mapping) and (kind := part.get("type", "text")) != "text":
+        raise RequestError(f"{where} is of type {str(kind)[:80]!r}, and only text, image_url and image are supported")
+    if not isinstance(part, Mapping) or not isinstance(part.get("text"), str):
+        raise RequestError(
+            f'{where} must be a text part, such as {{"type": "text", "text": "Hi"}}, or a part of type "image"'
+        )
+    return part["text"]
 
 
 def _call(call: Mapping[str, Any], where: str) -> dict[str, Any]:

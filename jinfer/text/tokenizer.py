@@ -53,8 +53,11 @@ class Tokenizer:
         literals = np.flatnonzero(np.isin(types, (UNKNOWN, CONTROL, USER_DEFINED))).tolist()
         self._literals = sorted((i for i in literals if self._tokens[i]), key=lambda i: -len(self._tokens[i].encode()))
 
-    def encode(self, text: str, *, add_special: bool = False, parse_special: bool = True) -> list[int]:
-        """`add_special` adds the BOS and EOS that the file asks for; `parse_special` reads control tokens in `text`."""
+    def encode(
+        self, text: str, *, add_special: bool = False, parse_special: bool = True, as_text: int | None = None
+    ) -> list[int]:
+        """`add_special` adds the BOS and EOS that the file asks for. `parse_special` reads control tokens in `text`,
+        but for the token `as_text`."""
         if not isinstance(text, str):
             raise RequestError(f"the text to tokenize must be a string, not {type(text).__name__}")
         try:
@@ -64,13 +67,15 @@ class Tokenizer:
                 f"the text is not valid Unicode: character {error.start:,} is the lone surrogate {text[error.start]!a}"
             ) from None
         ids: list[int] = []
-        for part in self._cut_literals(text, parse_special):
+        for part in self._cut_literals(text, parse_special, as_text):
             ids += [part] if isinstance(part, int) else self._encoder.encode(part)
-        if add_special and self.adds_bos and self.bos_id is not None and ids[:1] != [self.bos_id]:
-            ids.insert(0, self.bos_id)
-        if add_special and self._adds_eos and self.eos_id is not None:
-            ids.append(self.eos_id)
-        return ids
+        before, after = self.ends_for(ids) if add_special else ([], [])
+        return before + ids + after
+
+    def ends_for(self, ids: list[int]) -> tuple[list[int], list[int]]:
+        """What the file wants before and after a prompt of these ids."""
+        before = [self.bos_id] if self.adds_bos and self.bos_id is not None and ids[:1] != [self.bos_id] else []
+        return before, [self.eos_id] if self._adds_eos and self.eos_id is not None else []
 
     def decode(self, ids: Iterable[int], *, special: bool = False, continuation: bool = False) -> str:
         """Undoes `encode`. Control tokens show only if `special`, and bytes that are not UTF-8 become U+FFFD.
@@ -101,12 +106,12 @@ class Tokenizer:
         shown = kind == USER_DEFINED or token in _TAGS or (special and kind in (UNKNOWN, CONTROL))
         return token.encode() if shown else b""
 
-    def _cut_literals(self, text: str, parse_special: bool) -> list[str | int]:
+    def _cut_literals(self, text: str, parse_special: bool, as_text: int | None) -> list[str | int]:
         """Runs of plain text, none empty, and the ids of the literal tokens between them. The longest is cut first."""
         parts: list[str | int] = [text] if text else []
         for token_id in self._literals:
             token = self._tokens[token_id]
-            if (parse_special or self._types[token_id] == USER_DEFINED) and token in text:
+            if (parse_special or self._types[token_id] == USER_DEFINED) and token_id != as_text and token in text:
                 parts = [new for part in parts for new in _cut(part, token, token_id)]
         return parts
 

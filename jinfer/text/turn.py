@@ -11,6 +11,7 @@ from jinfer.text.chat import Chat, Constraint
 from jinfer.text.forms.form import Form
 from jinfer.text.grammars import Grammars
 from jinfer.text.guide import ReplyGuide, Rules
+from jinfer.text.messages import PICTURE
 from jinfer.text.parser import END_THINK, THINK, Syntax
 from jinfer.text.template import ChatTemplate
 from jinfer.text.tools import Toolbox
@@ -96,7 +97,8 @@ def _continues(chat: Chat, messages: list[dict[str, Any]]) -> bool:
 
 def _parts(message: dict[str, Any]) -> tuple[str, str | None]:
     """An unfinished message's thinking, and its answer if that has begun."""
-    content = message["content"]
+    if PICTURE in (content := message["content"]):
+        raise RequestError("a final assistant message with an image cannot be continued")
     if content.lstrip().startswith(THINK):
         thoughts, closed, answer = content.lstrip().removeprefix(THINK).lstrip().partition(END_THINK)
         return (thoughts.rstrip(), answer.lstrip()) if closed else (thoughts, None)

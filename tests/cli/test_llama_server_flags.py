@@ -61,7 +61,7 @@ TABLE = """\
 --no-mmap | | | mmap=False
 --mlock | | | mlock=True
 -lzm --lazy-mode | off | LAZY_MODE | lazy_mode=False
--lzm | on | LAZY_MODE | on demand yet
+-lzm | on | LAZY_MODE | lazy_mode=True
 -mm --mmproj | p.gguf | MMPROJ | mmproj='p.gguf'
 --no-mmproj | | MMPROJ_AUTO | mmproj_auto=False
 --no-mmproj-offload | | MMPROJ_OFFLOAD | mmproj_offload=False

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from jinfer.errors import RequestError
-from jinfer.serving.dialects.fields import MAX_BODY_BYTES, Fields, encode, parse
+from jinfer.serving.dialects.fields import PICTURE_STRING, SIZE_LIMIT, Fields, encode, is_too_large, parse
 
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 ID_PREFIX = "batch_req_"
@@ -61,12 +61,14 @@ def _texts(path: Path) -> Iterator[bytes]:
 
 def _inspect(text: bytes, custom_id: str | int) -> tuple[str | int, bytes, str | None]:
     try:
-        if len(text) > MAX_BODY_BYTES:
-            raise RequestError(f"the line is larger than the limit of {MAX_BODY_BYTES >> 20} MiB")
+        if is_too_large(text):
+            raise RequestError(f"the line is larger than {SIZE_LIMIT}")
         line = parse(text)
         custom_id = line.get("custom_id", str, int, default=custom_id)
         _, body = request_of(line)
     except RequestError as error:
         return custom_id, b"", str(error)
     prompt = json.dumps([body.get(name) for name in _PROMPT_FIELDS], sort_keys=True, ensure_ascii=False)
-    return custom_id, prompt.encode(errors="surrogatepass"), None
+    # Digests keep equal pictures together as well, without a second copy of each in memory.
+    order = PICTURE_STRING.sub(lambda match: hashlib.sha256(match[1]).digest(), prompt.encode(errors="surrogatepass"))
+    return custom_id, order, None

@@ -1,6 +1,7 @@
 """Anthropic's messages."""
 
 import dataclasses
+import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator
@@ -58,20 +59,39 @@ def _messages(turn: Fields) -> Iterator[Json]:
     if isinstance(content, str):
         yield {"role": role, "content": content}
         return
-    kinds = ("thinking", "redacted_thinking", "tool_use") if role == "assistant" else ("tool_result",)
+    kinds = ("thinking", "redacted_thinking", "tool_use") if role == "assistant" else ("image", "tool_result")
     blocks: dict[str, list[Fields]] = {kind: [] for kind in ("text", *kinds)}
     for block in turn.parts("content"):
         blocks[block.one_of("type", *blocks)].append(block)
     for result in blocks.get("tool_result", []):
-        text = "\n".join(_texts(result, "content"))
-        yield {"role": "tool", "tool_call_id": result.need("tool_use_id", str), "content": text}
-    if blocks["text"] or not blocks.get("tool_result"):
+        yield {"role": "tool", "tool_call_id": result.need("tool_use_id", str), "content": _result(result)}
+    parts = [_part(block) for block in turn.parts("content") if block.get("type") in ("text", "image")]
+    if parts or not blocks.get("tool_result"):
         yield {
             "role": role,
-            "content": "".join(block.need("text", str) for block in blocks["text"]),
+            "content": parts,
             "reasoning_content": "".join(block.need("thinking", str) for block in blocks.get("thinking", [])) or None,
             "tool_calls": [_call(block) for block in blocks.get("tool_use", [])],
         }
+
+
+def _result(result: Fields) -> str | list[Json]:
+    """Each block of text that follows another begins a line."""
+    if isinstance(text := result.get("content", str, list), str):
+        return text
+    parts = list(map(_part, result.parts("content")))
+    for before, part in itertools.pairwise(parts):
+        if "text" in before and "text" in part:
+            part["text"] = "\n" + part["text"]
+    return parts
+
+
+def _part(block: Fields) -> Json:
+    if block.one_of("type", "text", "image") == "text":
+        return {"type": "text", "text": block.need("text", str)}
+    source = block.part("source")
+    key = "data" if source.one_of("type", "base64", "url") == "base64" else "url"
+    return {"type": "image", "image": source.need(key, str)}
 
 
 def _call(block: Fields) -> Json:

@@ -27,7 +27,7 @@ class ChatCompletion(OpenAIChoices):
     def __init__(self, prompter: Prompter, body: Fields, model: str) -> None:
         super().__init__(prompter, body, model)
         chat, choices = conversation(body), read_choices(body, read_sampling(prompter, body, logprobs=_top(body)))
-        self.builders = [prompter.chat(chat, sampling) for sampling in choices]
+        self.builders = prompter.choices(chat, choices)
         self.replies_a_prompt = len(choices)
 
     def opening(self) -> Iterable[Json]:

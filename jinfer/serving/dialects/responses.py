@@ -19,6 +19,7 @@ _NAMES = {
     "text": ("msg", "output_text"),
     "call": ("fc", "function_call_arguments"),
 }
+_TEXTS = "input_text", "output_text", "reasoning_text", "summary_text", "text"
 
 
 def conversation(body: Fields) -> Chat:
@@ -46,10 +47,10 @@ def _add(messages: list[Json], item: Fields) -> None:
     """An assistant's thinking, text and calls are items of their own, and together one message."""
     kind = item.one_of("type", "message", "reasoning", "function_call", "function_call_output", default="message")
     if kind == "function_call_output":
-        messages.append({"role": "tool", "tool_call_id": item.need("call_id", str), "content": _text(item, "output")})
+        messages.append({"role": "tool", "tool_call_id": item.need("call_id", str), "content": _parts(item, "output")})
         return
     if kind == "message" and item.need("role", str) != "assistant":
-        messages.append({"role": item.get("role"), "content": _text(item, "content")})
+        messages.append({"role": item.get("role"), "content": _parts(item, "content")})
         return
     if not messages or messages[-1]["role"] != "assistant":
         messages.append({"role": "assistant", "content": "", "reasoning_content": None, "tool_calls": []})
@@ -66,8 +67,19 @@ def _add(messages: list[Json], item: Fields) -> None:
 def _text(item: Fields, name: str) -> str:
     if isinstance(text := item.get(name, str, list), str):
         return text
-    kinds = "input_text", "output_text", "reasoning_text", "summary_text", "text"
-    return "".join(part.need("text", str) for part in item.parts(name) if part.one_of("type", *kinds))
+    return "".join(part.need("text", str) for part in item.parts(name) if part.one_of("type", *_TEXTS))
+
+
+def _parts(item: Fields, name: str) -> str | list[Json]:
+    return text if isinstance(text := item.get(name, str, list), str) else list(map(_part, item.parts(name)))
+
+
+def _part(part: Fields) -> Json:
+    if part.one_of("type", *_TEXTS, "input_image") in _TEXTS:
+        return {"type": "text", "text": part.need("text", str)}
+    if part.get("file_id"):
+        raise part.error("file_id", "is not supported, since nothing is stored; send the image as a data: URL")
+    return {"type": "image_url", "image_url": part.need("image_url", str, dict)}
 
 
 def _function(tool: Fields, *optional: str) -> Json:

@@ -75,10 +75,6 @@ def read_chat(body: Fields, messages: Any, constraint: Constraint | None, **own:
     return Chat(messages, constraint=constraint, **given | {k: v for k, v in own.items() if v is not None})
 
 
-def count_tokens(prompter: Prompter, chat: Chat) -> int:
-    return len(prompter.tokenizer.encode(prompter.render(chat), add_special=True))
-
-
 def read_prompts(tokenizer: Tokenizer, body: Fields) -> list[list[int]]:
     """A list with a token id in it is one prompt, and any other list is several."""
     prompt = body.need("prompt", str, list)

@@ -1,5 +1,6 @@
 """A small client for `jinfer serve`, with the keywords of `LLM`. It needs no JAX."""
 
+import io
 import json
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,8 +11,10 @@ import grpc
 from jinfer.errors import RequestError
 from jinfer.options.declare import ON_OFF_AUTO, refuse_unknown
 from jinfer.options.sampling import Sampling
+from jinfer.pictures.reading import Picture
 from jinfer.serving.grpc import inference_pb2 as pb
 from jinfer.serving.grpc.inference_pb2_grpc import InferenceStub
+from jinfer.text.messages import is_picture, source_of
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any] | pb.Reply]
@@ -147,9 +150,19 @@ def _message(message: Mapping[str, Any] | pb.Reply) -> pb.Message:
     calls = [(call.get("id"), call["function"]) for call in message.get("tool_calls") or ()]
     return pb.Message(
         **{key: message.get(key) for key in ("role", "reasoning_content", "tool_call_id", "name")},
-        parts=[{"text": content}] if isinstance(content, str) else [{"text": part["text"]} for part in content],
+        parts=[{"text": content}] if isinstance(content, str) else list(map(_part, content)),
         tool_calls=[{"id": id, "name": call["name"], "arguments": _json(call.get("arguments"))} for id, call in calls],
     )
+
+
+def _part(part: Mapping[str, Any]) -> pb.Part:
+    if not is_picture(part):
+        return pb.Part(text=part["text"])
+    picture = Picture(source_of(part), "a picture", opens_files=True)
+    if isinstance(picture.content, bytes):
+        return pb.Part(image=pb.Image(data=picture.content))
+    picture.decode().save(file := io.BytesIO(), "PNG", compress_level=1)
+    return pb.Part(image=pb.Image(data=file.getvalue()))
 
 
 def _tool(function: Mapping[str, Any]) -> pb.Tool:

@@ -12,8 +12,9 @@ from jinfer.engine.events import AsyncDeltas
 from jinfer.engine.prompts import Prompter
 from jinfer.engine.reply import ReplyBuilder
 from jinfer.errors import BusyError, ContextError, JinferError, RequestError, UnavailableError
+from jinfer.serving.dialects.fields import SIZE_LIMIT
 from jinfer.serving.grpc import inference_pb2 as pb
-from jinfer.serving.grpc.requests import read_chat, read_constraint, read_prompt, read_sampling
+from jinfer.serving.grpc.requests import is_too_large, read_chat, read_constraint, read_prompt, read_sampling
 from jinfer.serving.grpc.responses import write_delta, write_model_info, write_reply, write_statistics
 from jinfer.serving.service import Service
 
@@ -34,6 +35,8 @@ Method = Callable[["Inference", Any, Context], Awaitable[Any]]
 def _with_status(method: Method) -> Method:
     @functools.wraps(method)
     async def handle(self: "Inference", request: Any, context: Context) -> Any:
+        if is_too_large(request):
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, f"the request is larger than {SIZE_LIMIT}")
         try:
             return await method(self, request, context)
         except JinferError as error:

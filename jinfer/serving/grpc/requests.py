@@ -6,6 +6,7 @@ from typing import Any
 
 from jinfer.errors import RequestError
 from jinfer.options.sampling import Sampling
+from jinfer.serving.dialects.fields import MAX_BODY_BYTES
 from jinfer.serving.grpc import inference_pb2 as pb
 from jinfer.text.chat import Chat, Constraint
 
@@ -21,6 +22,13 @@ _FORMATS = {
     pb.Reasoning.FORMAT_INLINE: "none",
     pb.Reasoning.FORMAT_BOTH: "deepseek-legacy",
 }
+
+
+def is_too_large(request: Any) -> bool:
+    """gRPC has seen to the limit that includes pictures."""
+    excess = request.ByteSize() - MAX_BODY_BYTES
+    messages = request.messages if excess > 0 and isinstance(request, pb.ChatRequest) else []
+    return excess > sum(len(part.image.data) for message in messages for part in message.parts)
 
 
 def read_sampling(message: pb.Sampling, defaults: Sampling) -> Sampling:
@@ -54,7 +62,10 @@ def read_chat(request: pb.ChatRequest) -> Chat:
 
 
 def _message(message: pb.Message) -> dict[str, Any]:
-    parts = [{"type": part.WhichOneof("kind") or "text", "text": part.text} for part in message.parts]
+    parts = [
+        {"type": "image", "image": part.image.data} if part.HasField("image") else {"text": part.text}
+        for part in message.parts
+    ]
     calls = [
         {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
         for call in message.tool_calls

@@ -34,7 +34,7 @@ def write_model_info(prompter: Prompter, names: tuple[str, ...]) -> pb.ModelInfo
         parameters=sum(math.prod(tensor.shape) for tensor in header.tensors.values()),
         weight_bytes=engine.plan.weight_bytes,
         slots=engine.plan.parallel,
-        input_modalities=["text"],
+        input_modalities=prompter.modalities,
         chat_template=prompter.template.source,
         default_sampling=_sampling(prompter.sampling),
         server_version=importlib.metadata.version("jinfer"),

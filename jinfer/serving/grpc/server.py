@@ -13,7 +13,7 @@ from grpc_reflection.v1alpha import reflection
 
 from jinfer.errors import JinferError
 from jinfer.options.server import ServerOptions
-from jinfer.serving.dialects.fields import MAX_BODY_BYTES
+from jinfer.serving.dialects.fields import MAX_TOTAL_BYTES
 from jinfer.serving.grpc import inference_pb2, inference_pb2_grpc
 from jinfer.serving.grpc.inference import Context, Inference
 from jinfer.serving.service import Service
@@ -24,7 +24,7 @@ WATCH_SECONDS = 0.1
 
 _OPTIONS = {
     "grpc.so_reuseport": 0,  # or a second server would start on the same port, and take half of the calls
-    "grpc.max_receive_message_length": MAX_BODY_BYTES,
+    "grpc.max_receive_message_length": MAX_TOTAL_BYTES,
 }
 
 

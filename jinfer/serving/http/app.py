@@ -12,7 +12,6 @@ from jinfer.engine.prompts import Prompter
 from jinfer.serving.dialects import anthropic, chat, completions, native, responses
 from jinfer.serving.dialects.errors import StatusError
 from jinfer.serving.dialects.fields import Fields, Json
-from jinfer.serving.dialects.settings import count_tokens
 from jinfer.serving.http import status
 from jinfer.serving.http.exchange import Exchange, Handler
 from jinfer.serving.http.gate import Gate
@@ -71,7 +70,7 @@ def make_app(service: Service) -> FastAPI:
 
 
 def _count(conversation: Callable[[Fields], Chat], prompter: Prompter, body: Fields) -> Json:
-    return {"object": "response.input_tokens", "input_tokens": count_tokens(prompter, conversation(body))}
+    return {"object": "response.input_tokens", "input_tokens": prompter.count(conversation(body))}
 
 
 def _refusal(reason: str) -> Callable[[], Response]:

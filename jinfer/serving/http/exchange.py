@@ -10,11 +10,12 @@ from starlette.types import Receive, Scope, Send
 from jinfer.engine.prompts import Prompter
 from jinfer.serving.dialects.answer import Answer
 from jinfer.serving.dialects.errors import StatusError, describe
-from jinfer.serving.dialects.fields import MAX_BODY_BYTES, Fields, Json, encode, parse
+from jinfer.serving.dialects.fields import MAX_TOTAL_BYTES, SIZE_LIMIT, Fields, Json, encode, is_too_large, parse
 from jinfer.serving.service import Service
 
 Handler = Callable[[Prompter, Fields], Answer | Json]
 
+_TOO_LARGE = f"the body is larger than {SIZE_LIMIT}"
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -39,7 +40,7 @@ class Exchange(Response):
         data = await self._read(Request(scope, receive))
 
         async def respond() -> None:
-            result = await asyncio.to_thread(lambda: self._handle(prompter, parse(data)))
+            result = await asyncio.to_thread(lambda: self._handle(prompter, _parse(data)))
             if not isinstance(result, Answer):
                 await json_response(result)(scope, receive, send)
             elif result.streams:
@@ -53,7 +54,7 @@ class Exchange(Response):
     async def _read(self, request: Request) -> bytes:
         data, chunks = bytearray(), request.stream()
         promised = int(request.headers.get("content-length", 0))
-        while max(promised, len(data)) <= MAX_BODY_BYTES:
+        while max(promised, len(data)) <= MAX_TOTAL_BYTES:
             try:
                 async with asyncio.timeout(self._patience):
                     data += await anext(chunks)
@@ -61,7 +62,13 @@ class Exchange(Response):
                 return bytes(data)
             except TimeoutError:
                 raise StatusError(408, f"the body stalled for {self._patience} seconds") from None
-        raise StatusError(413, f"the body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB")
+        raise StatusError(413, _TOO_LARGE)
+
+
+def _parse(data: bytes) -> Fields:
+    if is_too_large(data):
+        raise StatusError(413, _TOO_LARGE)
+    return parse(data)
 
 
 class EventStream:

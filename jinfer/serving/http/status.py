@@ -71,7 +71,7 @@ def _model(service: Service, started: int) -> Json:
         "object": "model",
         "created": started,
         "owned_by": "jinfer",
-        "architecture": {"input_modalities": ["text"], "output_modalities": ["text"]},
+        "architecture": {"input_modalities": service.prompter.modalities, "output_modalities": ["text"]},
         "meta": {
             "n_ctx": engine.context,
             "n_ctx_train": config.context_length,
@@ -92,7 +92,7 @@ def _properties(service: Service) -> Json:
         "model_path": str(prompter.engine.model.header.path),
         "chat_template": prompter.template.source,
         "chat_template_caps": _capabilities(prompter),
-        "modalities": {"vision": False, "audio": False},
+        "modalities": {"vision": "image" in prompter.modalities, "audio": False},
         "endpoint_slots": service.options.slots,
         "endpoint_metrics": service.options.metrics,
         "build_info": f"jinfer-{importlib.metadata.version('jinfer')}",

@@ -65,7 +65,7 @@ def test_no_wrong_value_is_a_server_error(server, path):
         (CHAT, {"top_logprobs": 2}, "needs logprobs"),
         (CHAT, {"n": 129.0}, "1 to 128 replies"),
         (CHAT, {"logit_bias": {"288": 1}}, "outside the vocabulary"),
-        (CHAT, {"messages": user({"type": "image_url", "image_url": {"url": "file:a.png"}})}, "image_url"),
+        (CHAT, {"messages": user({"type": "image_url", "image_url": {"url": "data:,a"}})}, "no projector"),
         ("/v1/completions", {"echo": True}, "echo is not supported"),
         ("/completion", {"post_sampling_probs": True}, "post_sampling_probs"),
         ("/completion", {"prompt": ""}, "the prompt is empty"),
@@ -76,7 +76,7 @@ def test_no_wrong_value_is_a_server_error(server, path):
         ("/v1/responses", {"tools": [{"type": "function", "name": "f", "parameters": {"not": {}}, "strict": True}]},
          "strict tool 'f'"),
         ("/v1/messages", {"tools": [{"name": "f", "input_schema": {"not": {}}, "strict": True}]}, "strict tool 'f'"),
-        ("/v1/messages", {"messages": user({"type": "image"})}, "content[0].type is 'image'"),
+        ("/v1/messages", {"messages": user({"type": "image"})}, "content[0].source.type is missing"),
     ],
 )  # fmt: skip
 def test_a_refusal_names_its_cause(server, path, fields, cause):
