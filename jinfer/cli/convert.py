@@ -14,6 +14,7 @@ class Conversion(Group):
 
     type: str = option(DEFAULT_TYPE, choice(*TYPES), "the type of the matrices: " + ", ".join(TYPES))
     offline: bool = option(False, SWITCH, "use only repositories that are already cached", env="OFFLINE")
+    mmproj: bool = option(True, SWITCH, "leave out a vision tower, which otherwise goes to mmproj-OUT.gguf")
 
 
 GROUPS = (Conversion,)
@@ -27,7 +28,10 @@ def run(arguments: list[str]) -> None:
     keywords = parser.keywords(arguments)
     options = Conversion().take(keywords)
 
-    from jinfer.hub.convert import convert
+    from jinfer.hub.convert import convert, convert_projector, has_tower
     from jinfer.hub.resolve import source_folder
 
-    convert(source_folder(keywords["source"], offline=options.offline), keywords["out"], options.type)
+    source, out = source_folder(keywords["source"], offline=options.offline), keywords["out"]
+    convert(source, out, options.type)
+    if options.mmproj and has_tower(source):
+        convert_projector(source, out.with_name(f"mmproj-{out.name}"), options.type)

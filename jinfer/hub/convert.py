@@ -1,4 +1,4 @@
-"""Converts a folder of safetensors to one GGUF file."""
+"""Converts a folder of safetensors to a GGUF file, and its vision tower to another."""
 
 import math
 from collections.abc import Iterator
@@ -10,10 +10,11 @@ import numpy as np
 from gguf import GGMLQuantizationType
 
 from jinfer.errors import ModelError
-from jinfer.hub.architectures import ARCHITECTURES, text_config, text_tensors
+from jinfer.hub.architectures import ARCHITECTURES, text_config
 from jinfer.hub.checkpoint import HASH_LISTS, Config, Stored, read_tensors
 from jinfer.hub.files import writing
-from jinfer.hub.targets import CONVERTER_VERSION, TYPES
+from jinfer.hub.targets import CONVERTER_VERSION, TYPES, projector_type
+from jinfer.hub.towers import language_config, split_tensors, tower
 from jinfer.hub.vocabulary import add_vocabulary
 from jinfer.hub.weights import EMBEDDING, HEAD, Shape, Values, Weight, locate
 from jinfer.hub.writer import write_gguf
@@ -33,31 +34,53 @@ def convert(source: Path, out: Path, type: str) -> None:
     """Writes the checkpoint in the folder `source` to `out`, with matrices of the given type."""
     if (type := type.lower()) not in TYPES:
         raise ModelError(f"cannot convert to {type!r}; the types are {', '.join(TYPES)}")
-    config = text_config(Config.read(source / "config.json"))
-    stored = text_tensors(read_tensors(source))
+    config = text_config(language_config(Config.read(source / "config.json")))
+    stored, _ = split_tensors(read_tensors(source))
     # Fine-tuning tends to drop the MTP block and keep its setting, so the tensors decide.
     config.values["mtp_num_hidden_layers"] = int(any(name.startswith("mtp.") for name in stored))
     hashes = [name for name in stored if name.endswith(HASH_LISTS) and len(stored[name].shape) == 1]
     config.values["hash_lists"] = {name: stored.pop(name)[:].tolist() for name in hashes}
-    writer, weights = describe(config)
+    _write(*describe(config), config, stored, out, type)
+
+
+def has_tower(source: Path) -> bool:
+    """Fine-tuning may drop the tower and keep its settings, so the tensors decide."""
+    return "vision_config" in Config.read(source / "config.json").values and any(split_tensors(read_tensors(source))[1])
+
+
+def convert_projector(source: Path, out: Path, type: str) -> None:
+    """Writes the vision tower of the checkpoint in `source` to `out`, to go with a model of the given type."""
+    config, writer = Config.read(source / "config.json"), _writer("clip")
+    _, stored = split_tensors(read_tensors(source))
+    _write(writer, list(tower(writer, config)), config, stored, out, projector_type(type))
+
+
+def _write(
+    writer: gguf.GGUFWriter, weights: list[Weight], config: Config, stored: dict[str, Stored], out: Path, type: str
+) -> None:
     tensors = _match(config, weights, stored, GGMLQuantizationType[type.upper()])
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if type == "f32" else f"MOSTLY_{type.upper()}"])
     with writing(out):
         if out.exists() and any(map(out.samefile, {tensor.path for tensor in stored.values()})):
             raise ModelError(f"cannot write {out}: it is part of the checkpoint")
-    write_gguf(writer, out, [(t.weight, t.type, _encode(t, source)) for t in tensors], "Converting to")
+    write_gguf(writer, out, [(t.weight, t.type, _encode(t, config.path.parent)) for t in tensors], "Converting to")
 
 
 def describe(config: Config) -> tuple[gguf.GGUFWriter, list[Weight]]:
     """The metadata and the tensors of the file to be. This needs no weights, so it can refuse before a download."""
-    config = text_config(config)
+    config = text_config(language_config(config))
     architecture, list_weights = ARCHITECTURES[config.values["model_type"]]
-    writer = gguf.GGUFWriter(None, architecture)
-    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    writer.add_uint32("jinfer.converter_version", CONVERTER_VERSION)
+    writer = _writer(architecture)
     weights = list(list_weights(writer, config))
     add_vocabulary(writer, config, next(weight.shape[0] for weight in weights if weight.name == EMBEDDING))
     return writer, weights
+
+
+def _writer(architecture: str) -> gguf.GGUFWriter:
+    writer = gguf.GGUFWriter(None, architecture)
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    writer.add_uint32("jinfer.converter_version", CONVERTER_VERSION)
+    return writer
 
 
 def _match(

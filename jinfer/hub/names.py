@@ -13,6 +13,8 @@ _LABEL = re.compile(
 # Without a request: the usual choice, then its neighbours in size, then the larger ones.
 _PREFERRED = ("Q4_K_M", "Q4_K_XL", "Q4_K", "Q4_K_S", "IQ4_XS", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "F16", "BF16")
 
+_PREFERRED_PROJECTORS = ("F16", "BF16", "Q8_0", "F32")
+
 
 @dataclass(frozen=True)
 class Variant:
@@ -37,7 +39,7 @@ def variants(names: Iterable[str]) -> list[Variant]:
     """The models among the files, plainest name first. Projectors and importance matrices are left out."""
     found: dict[tuple[str, ...], Variant] = {}
     for name in sorted(names, key=lambda name: (name.count("/"), len(name), name)):
-        if not name.lower().endswith(".gguf") or "mmproj" in name.lower():
+        if not name.lower().endswith(".gguf") or _is_projector(name):
             continue
         stem = name[: -len(".gguf")]
         parts: tuple[str, ...] = (name,)
@@ -64,3 +66,20 @@ def choose(among: list[Variant], quant: str | None) -> Variant | None:
                 if spelling == name.upper():
                     return variant
     return models[0] if models and not quant else None
+
+
+def choose_projector(names: Iterable[str], model: Variant) -> str | None:
+    """The nearest to the model's folder; and of those, the one of its own type, or else one of 16 bits."""
+    folders, types = PurePosixPath(model.parts[0]).parents, [model.label, *_PREFERRED_PROJECTORS]
+
+    def distance(name: str) -> tuple[int, int, str]:
+        label, folder = ["", *_LABEL.findall(name.upper())][-1], PurePosixPath(name).parent
+        return [*folders, folder].index(folder), [*types, label].index(label), name
+
+    return min(
+        (name for name in names if name.lower().endswith(".gguf") and _is_projector(name)), key=distance, default=None
+    )
+
+
+def _is_projector(name: str) -> bool:
+    return "mmproj" in name.lower()

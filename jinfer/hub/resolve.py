@@ -1,15 +1,26 @@
 """Turns what a user calls a model into a local file."""
 
+import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from jinfer.errors import ModelError
-from jinfer.hub.names import choose, split_name, variants, whole_models
-from jinfer.hub.store import NotCached, Snapshot, cached_snapshots, converted_folder, newest_snapshot
+from jinfer.hub.names import choose, choose_projector, split_name, variants, whole_models
+from jinfer.hub.store import (
+    NotCached,
+    Snapshot,
+    cached_snapshots,
+    converted_folder,
+    converted_projector,
+    newest_snapshot,
+)
 from jinfer.hub.targets import DEFAULT_TYPE, TYPES
+
+log = logging.getLogger(__name__)
 
 _OPTIONAL = (
     "generation_config.json",
@@ -19,6 +30,8 @@ _OPTIONAL = (
     "additional_chat_templates/*.jinja",
     "model.safetensors.index.json",
 )
+# Earlier versions did not fetch these, and what they cached must stay complete without them.
+_OF_THE_PROCESSOR = "chat_template.json", "preprocessor_config.json", "processor_config.json"
 
 
 def resolve(model: str | os.PathLike[str] | None = None, hf_repo: str | None = None, *, offline: bool = False) -> Path:
@@ -31,6 +44,27 @@ def resolve(model: str | os.PathLike[str] | None = None, hf_repo: str | None = N
         if not (parts := split_name(name)):
             raise ModelError(f"{name!r} is not a name on the hub, which has the form OWNER/NAME[:QUANT]")
         return _from_hub(name, parts[0], offline, lambda snapshot: _model(snapshot, parts[1]))
+
+
+def resolve_projector(
+    model: str | os.PathLike[str] | None = None, hf_repo: str | None = None, *, offline: bool = False
+) -> Path | None:
+    """The projector that comes with what `resolve` gives: a repository's, or a checkpoint's tower.
+
+    The model runs without it, so a failure to get it is only a warning.
+    """
+    path = resolve(model, hf_repo, offline=offline)
+    try:
+        with _accessing(name := os.fspath(model or hf_repo or "")):
+            if model and (local := _local(name)):
+                is_converted = local.is_dir() and path.parent != local
+                return converted_projector(local, path, DEFAULT_TYPE) if is_converted else None
+            repository, quant = split_name(name) or (name, None)
+            snapshot = next(each for each in cached_snapshots(repository) if each.folder in path.parents)
+            return _projector(snapshot, quant, path, offline)
+    except ModelError as error:
+        log.warning("pictures are off, for want of the model's projector: %s", error)
+        return None
 
 
 def source_folder(source: str, *, offline: bool = False) -> Path:
@@ -79,11 +113,15 @@ def _from_hub(name: str, repository: str, offline: bool, find: Callable[[Snapsho
     for snapshot in cached_snapshots(repository):
         with suppress(NotCached):
             return find(snapshot)
+    _require_online(name, offline)
+    return find(newest_snapshot(repository))
+
+
+def _require_online(name: str, offline: bool) -> None:
     # The variables are read as huggingface_hub reads them, which is too slow to import for this.
     variable = os.environ.get("HF_HUB_OFFLINE") or os.environ.get("TRANSFORMERS_OFFLINE", "")
     if offline or variable.upper() in ("1", "ON", "YES", "TRUE"):
         raise ModelError(f"{name} is not cached, and {'offline mode is on' if offline else 'HF_HUB_OFFLINE is set'}")
-    return find(newest_snapshot(repository))
 
 
 def _model(snapshot: Snapshot, quant: str | None) -> Path:
@@ -99,13 +137,26 @@ def _model(snapshot: Snapshot, quant: str | None) -> Path:
     raise snapshot.refusal("it holds neither a GGUF model nor safetensors")
 
 
+def _projector(snapshot: Snapshot, quant: str | None, model: Path, offline: bool) -> Path | None:
+    """From the same commit as the model."""
+    if not (variant := choose(variants(snapshot.names), quant)):
+        return converted_projector(snapshot.files, model, (quant or DEFAULT_TYPE).lower())
+    if not (name := choose_projector(snapshot.names, variant)):
+        return None
+    if snapshot.lacks([name]):
+        _require_online(f"{snapshot.repository}/{name}", offline)
+        replace(snapshot, online=True).fetch([name])
+    return snapshot.files / name
+
+
 def _checkpoint(snapshot: Snapshot) -> Path:
     from jinfer.hub.checkpoint import Config, weight_files
     from jinfer.hub.convert import describe
 
     if not (candidates := _safetensors(snapshot.names)):
         raise snapshot.refusal("it holds no safetensors to convert")
-    optional = [name for name in snapshot.names if any(fnmatchcase(name, pattern) for pattern in _OPTIONAL)]
+    patterns = _OPTIONAL + _OF_THE_PROCESSOR * snapshot.online
+    optional = [name for name in snapshot.names if any(fnmatchcase(name, pattern) for pattern in patterns)]
     snapshot.fetch(["config.json", "tokenizer.json", *optional])
     weights = weight_files(snapshot.files, candidates)
     if snapshot.online and snapshot.lacks(weights):

@@ -4,6 +4,8 @@ hub/OWNER/NAME/COMMIT/listing.json    the names of the commit's files
 hub/OWNER/NAME/COMMIT/files/          those that have been downloaded
 hub/OWNER/NAME/COMMIT/TYPE/           its conversion to that type
 local/HASH/                           the conversion of a local folder, by the hash of its path
+
+The folder of a conversion holds that of the checkpoint's vision tower, if it has one, in mmproj/.
 """
 
 import hashlib
@@ -96,18 +98,30 @@ def converted_folder(folder: Path) -> Path:
     return _convert_once(lambda: folder, cache_folder() / LAYOUT / "local" / _digest(str(folder)) / name, DEFAULT_TYPE)
 
 
-def _convert_once(source: Callable[[], Path], out: Path, type: str) -> Path:
+def converted_projector(folder: Path, model: Path, type: str) -> Path | None:
+    """The projector that goes with `model`, which is the conversion of the checkpoint in `folder` to that type."""
+    if (out := model.parent / "mmproj" / f"mmproj-{model.name}").is_file():
+        return out
+    # Most checkpoints have no tower, and one look tells so without the converter's imports.
+    if not (config := folder / "config.json").is_file() or b'"vision_config"' not in config.read_bytes():
+        return None
+    from jinfer.hub.convert import has_tower
+
+    return _convert_once(lambda: folder, out, type, projector=True) if has_tower(folder) else None
+
+
+def _convert_once(source: Callable[[], Path], out: Path, type: str, projector: bool = False) -> Path:
     if out.is_file():
         return out
     folder = source()
-    from jinfer.hub.convert import convert
+    from jinfer.hub.convert import convert, convert_projector
 
     with locked(out.parent / ".lock", f"convert to {out.name}"), writing(out):
         if not out.is_file():
             # The folder is this conversion's own: the rest is out of date, or was left by a killed process.
             for stale in [*out.parent.glob("*.gguf"), *out.parent.glob(".*.tmp")]:
                 stale.unlink()
-            convert(folder, out, type)
+            (convert_projector if projector else convert)(folder, out, type)
     return out
 
 

@@ -4,3 +4,8 @@ TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0")
 DEFAULT_TYPE = "q8_0"
 # Raise this whenever the same checkpoint would give a different file: cached conversions are then made again.
 CONVERTER_VERSION = 1
+
+
+def projector_type(type: str) -> str:
+    """For a model of that type. A tower is small, so four bits would save little."""
+    return "q8_0" if type == "q4_0" else type

@@ -165,6 +165,9 @@ def _add_templates(writer: GGUFWriter, settings: Config) -> None:
     for name, path in files.items():
         with reading(path):
             templates.append({"name": name, "template": path.read_text("utf-8-sig")})
-    with reading(settings.path):
-        if found := templates or settings.values.get("chat_template"):
+    # A processor's template knows of pictures, which the tokenizer's may not.
+    others = [Config.read(folder / name, optional=True) for name in ("chat_template.json", "processor_config.json")]
+    holder = next((file for file in others if file.values.get("chat_template")), settings)
+    with reading(holder.path):
+        if found := templates or holder.values.get("chat_template"):
             writer.add_chat_template(found)
