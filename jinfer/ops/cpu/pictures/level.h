@@ -1,10 +1,11 @@
 // The kernels of a picture's encoder, for one instruction set.
 #pragma once
 
-#include "jobs.h"
+#include "attention.h"
+#include "transform.h"
 
 namespace jinfer {
 
-static constexpr PictureKernels kPictureKernels = {};
+static constexpr PictureKernels kPictureKernels = {transform_patches, attend_patches};
 
 }  // namespace jinfer

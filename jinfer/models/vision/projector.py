@@ -1,0 +1,193 @@
+"""What a projector file's header says, checked against the language model's."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from jinfer.errors import RequestError
+from jinfer.models.config import MAX_BLOCKS, Config, read_size
+from jinfer.ops.gpu.catalogue import exists, matmul
+from jinfer.ops.patches import BAND_ROWS, BLOCK_ROWS
+from jinfer.pictures.cutting import Tiles, Whole
+from jinfer.pictures.views import Grid
+from jinfer.weights.formats import BY_NAME, Format
+from jinfer.weights.header import Header, Tensor
+from pallas_kernels.target import Target
+
+QWEN, IDEFICS = "qwen3vl_merger", "idefics3"
+MAX_TOKENS = 1 << 16  # of one picture
+PATCH_FORMAT = BY_NAME["F32"]  # of the patches' matrix, which is rearranged as it is loaded
+_MERGERS = {QWEN: ("mm.0", "mm.2"), IDEFICS: ("mm.model.fc",)}
+_QWEN_TOKENS = 8, 4096
+
+
+@dataclass(frozen=True)
+class Projector:
+    header: Header
+    config: Config  # the tower's sizes; its architecture is the type of the projector
+    cutter: Whole | Tiles
+    patch: int  # the side of a patch, in pixels
+    cell: int  # the side of a token, in patches
+    side: int  # of the learned grid of positions, in patches
+    mean: tuple[float, ...]  # of red, green and blue, on a scale of 0 to 1
+    deviation: tuple[float, ...]
+    output_width: int
+
+    @property
+    def rope(self) -> bool:
+        return self.config.architecture == QWEN
+
+    @property
+    def merger(self) -> tuple[str, ...]:
+        """The names of its layers."""
+        return _MERGERS[self.config.architecture]
+
+    @property
+    def most_tokens(self) -> int:
+        """Of one view."""
+        return self.cutter.max_tokens if isinstance(self.cutter, Whole) else self.cutter.grid.tokens
+
+    @property
+    def buckets(self) -> list[int]:
+        """The counts of tokens that views are padded to, smallest first."""
+        most = self.most_tokens
+        return [most >> shift for shift in (4, 2) if isinstance(self.cutter, Whole) and most >> shift >= 64] + [most]
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return list(self.header.tensors.values())
+
+    @property
+    def formats(self) -> list[Format]:
+        """Of the matrices."""
+        found = {PATCH_FORMAT} | {tensor.format for tensor in self.tensors if _is_matrix(tensor)}
+        return sorted(found, key=lambda format: format.name)
+
+    def bytes_on(self, target: Target | None, is_host: bool) -> int:
+        """The weights, and the most that encoding a view takes beside them."""
+        return sum(_held_bytes(tensor, target) for tensor in self.tensors) + self.working_bytes(is_host)
+
+    def working_bytes(self, is_host: bool) -> int:
+        """Of the largest view: a program's inputs, results and temporaries, and the kernels' scratch memory."""
+        c, patches, joined = self.config, self.most_tokens * self.cell**2, self.config.width * self.cell**2
+        pixels, widest = 3 * self.patch**2, max(c.ffn_width, joined)
+        last = 3 * c.width + -(-self.output_width // self.cell**2)
+        if is_host:
+            rows = max(3 * c.width + 2 * pixels, 8 * c.width, 4 * c.width + c.ffn_width, last)
+            return 4 * (patches * (rows + c.head_size) + 3 * BAND_ROWS * widest)
+        # XLA fuses less, holds a block of scores for each head, and may unpack a matrix.
+        rows = max(7 * c.width + 2 * pixels, 12 * c.width, 4 * c.width + 3 * c.ffn_width, 2 * last)
+        scores, unpacked = 3 * c.heads * min(patches, BLOCK_ROWS) ** 2, joined * max(widest, self.output_width)
+        return 4 * (patches * (rows + c.head_size) + scores + unpacked)
+
+
+def read_projector(
+    header: Header, model_header: Header, min_tokens: int | None = None, max_tokens: int | None = None
+) -> Projector:
+    """The bounds are those on a picture's tokens; without them, the file's or the usual ones hold."""
+    config = _read_config(header)
+    kind, patch = config.architecture, _size(header, "patch_size", most=256)
+    image = _size(header, "image_size", least=patch, most=1 << 14)
+    cell = _size(header, "spatial_merge_size" if kind == QWEN else "projector.scale_factor", 2, most=image // patch)
+    cutter: Whole | Tiles
+    if kind == QWEN:
+        area = (patch * cell) ** 2
+        own = (_size(header, f"image_{x}_pixels", n * area) for x, n in zip(("min", "max"), _QWEN_TOKENS, strict=True))
+        cutter = Whole(patch * cell, *_bounds(min_tokens, max_tokens, *(max(1, pixels // area) for pixels in own)))
+    else:
+        if image // patch % cell:
+            raise header.error(f"its tiles of {image // patch} patches across do not divide into cells of {cell}")
+        grid = Grid(image // patch // cell, image // patch // cell)
+        if max_tokens is not None and max_tokens < grid.tokens:
+            raise RequestError(f"image_max_tokens is {max_tokens}, but this projector needs at least {grid.tokens}")
+        edge = _size(header, "preproc_image_size", 4 * image, most=Tiles.most_across * image)
+        cutter = Tiles(image, grid, edge, *_bounds(min_tokens, max_tokens, 1, MAX_TOKENS))
+    mean, deviation = _colours(header, "image_mean"), _colours(header, "image_std")
+    if min(deviation) <= 0:
+        raise header.error(f"clip.vision.image_std is {list(deviation)}, but must be positive")
+    width = _shape(header, f"{_MERGERS[kind][-1]}.weight")[0]
+    _require_match(header, model_header, width, cutter)
+    return Projector(header, config, cutter, patch, cell, image // patch, mean, deviation, width)
+
+
+def _read_config(header: Header) -> Config:
+    if (architecture := header.get("general.architecture", str)) != "clip":
+        raise header.error(f"not a projector but a {architecture!r:.60} model; a projector's name has mmproj in it")
+    if not header.get("clip.has_vision_encoder", bool, False):
+        raise header.error("this projector has no encoder for pictures")
+    kind = header.get("clip.vision.projector_type", str, header.get("clip.projector_type", str, "mlp"))
+    if kind not in _MERGERS:
+        raise header.error(f"projectors of the type {kind!r:.60} are not supported; known: {', '.join(_MERGERS)}")
+    if any(name.startswith("v.deepstack.") for name in header.tensors):
+        raise header.error("this projector has deepstack layers, as those of Qwen3-VL do, and they are not supported")
+    if not header.get("clip.use_gelu", bool, False):
+        raise header.error("this projector's activation is not GELU, which is the only one supported")
+    width, heads = _size(header, "embedding_length"), _size(header, "attention.head_count")
+    if width % (heads * (4 if kind == QWEN else 1)):
+        raise header.error(f"a width of {width} does not divide into {heads} heads of a valid size")
+    return Config(
+        architecture=kind,
+        vocab_size=0,
+        context_length=0,
+        width=width,
+        ffn_width=math.prod(_shape(header, "v.blk.0.ffn_up.weight")) // width,  # older files give a wrong one in a key
+        heads=heads,
+        kv_heads=heads,
+        head_size=width // heads,
+        norm_epsilon=header.get("clip.vision.attention.layer_norm_epsilon", float),
+        recurrent=(False,) * _size(header, "block_count", most=MAX_BLOCKS),
+        draft_blocks=0,
+        delta=None,
+        experts=None,
+    )
+
+
+def _require_match(header: Header, model: Header, width: int, cutter: Whole | Tiles) -> None:
+    other = f"a projector for another model than {model.path.name}"
+    if width != (wanted := read_size(model, "embedding_length")):
+        raise header.error(f"{other}: it gives rows of {width:,} numbers, and the model takes {wanted:,}")
+    for token in (cutter.placeholder, *cutter.markers):
+        if token not in model.get("tokenizer.ggml.tokens", list):
+            raise header.error(f"{other}, whose vocabulary lacks {token}")
+
+
+def _bounds(least: int | None, most: int | None, own_least: int, own_most: int) -> tuple[int, int]:
+    """A bound that the user gives also moves the projector's own other one, if that is in the way."""
+    if least is not None and most is not None and least > most:
+        raise RequestError(f"image_min_tokens ({least}) is more than image_max_tokens ({most})")
+    for name, bound in ("image_min_tokens", least), ("image_max_tokens", most):
+        if bound is not None and bound > MAX_TOKENS:
+            raise RequestError(f"{name} is {bound:,}, over the limit of {MAX_TOKENS:,}")
+    most = most or max(min(own_most, MAX_TOKENS), least or 1)
+    return least or min(own_least, most), most
+
+
+def _size(header: Header, key: str, default: int | None = None, least: int = 1, most: int = 2**31 - 1) -> int:
+    return read_size(header, f"vision.{key}", default, least, most)
+
+
+def _shape(header: Header, name: str) -> tuple[int, ...]:
+    if name not in header.tensors:
+        raise header.error(f"tensor {name!r} is missing")
+    return header.tensors[name].shape
+
+
+def _colours(header: Header, key: str) -> tuple[float, ...]:
+    values = header.get(f"clip.vision.{key}", np.ndarray)
+    if len(values) != 3 or not np.isfinite(values).all():
+        raise header.error(f"clip.vision.{key} should be three numbers, for red, green and blue")
+    return tuple(map(float, values))
+
+
+def _is_matrix(tensor: Tensor) -> bool:
+    return len(tensor.shape) == 2 and tensor.name != "v.position_embd.weight"
+
+
+def _held_bytes(tensor: Tensor, target: Target | None) -> int:
+    format = tensor.format if _is_matrix(tensor) else PATCH_FORMAT
+    if target and len(tensor.shape) > 1 and exists(matmul(format), target):
+        from pallas_kernels.tiling import tiled_shape
+
+        return math.prod(tiled_shape(format.name, tensor.shape[0], math.prod(tensor.shape[1:])))
+    return format.size(math.prod(tensor.shape))

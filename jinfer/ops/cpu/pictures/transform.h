@@ -1,0 +1,57 @@
+// LayerNorm or GELU, then products with up to four matrices, for thousands of rows.
+#pragma once
+
+#include "../linear.h"
+#include "jobs.h"
+
+namespace jinfer {
+namespace {
+
+inline void layer_norm(const float* x, const LayerNorm& norm, float* __restrict out) {
+  const int size = norm.size;
+  F32 sum = {}, squares = {};
+  for (int i = 0; i < size; i += kLanes) sum += load_some<F32>(x + i, size - i);
+  const float mean = sum_lanes<float>(sum) / size;
+  for (int i = 0; i < size; i += kLanes) {
+    const F32 centred = lane_numbers() < size - i ? load_some<F32>(x + i, size - i) - mean : F32{};
+    squares = fma(centred, centred, squares);
+  }
+  const float factor = 1 / __builtin_sqrtf(sum_lanes<float>(squares) / size + norm.epsilon);
+  for (int i = 0; i < size; ++i) out[i] = (x[i] - mean) * factor * norm.weight[i] + norm.bias[i];
+}
+
+// (1 + tanh u) / 2 is the sigmoid of 2u.
+INLINE F32 gelu(F32 x) { return x / (1.0f + exp(x * fma(x * x, splat(-0.0713548163f), splat(-1.5957691216f)))); }
+
+inline void play_prelude(const TransformJob& job, const float* x, int columns, float* out) {
+  if (job.prelude == Prelude::kLayerNorm) {
+    for (int i = 0; i < columns; i += job.norm.size) layer_norm(x + i, job.norm, out + i);
+  } else if (job.prelude == Prelude::kGelu) {
+    for (int i = 0; i < columns; i += kLanes) {
+      store_some(out + i, gelu(load_some<F32>(x + i, columns - i)), columns - i);
+    }
+  } else {
+    for (int i = 0; i < columns; ++i) out[i] = 0.5f * x[i] * (1 + __builtin_erff(x[i] * 0.7071067812f));
+  }
+}
+
+void transform_patches(const TransformJob& job) {
+  const LinearJob& all = job.linear;
+  const size_t columns = all.projections[0].matrix.columns;
+  for (size_t first = 0; first < size_t(all.tokens); first += job.band_rows) {
+    LinearJob band = all;
+    band.tokens = min<int>(job.band_rows, all.tokens - first);
+    band.x += first * columns;
+    if (band.residual) band.residual += first * band.projections[0].matrix.rows;
+    for (int i = 0; i < band.count; ++i) band.projections[i].out += first * band.projections[i].matrix.rows;
+    if (job.prelude != Prelude::kNone) {
+      parallel(band.threads, band.tokens,
+               [&](int row, int) { play_prelude(job, band.x + row * columns, columns, job.band + row * columns); });
+      band.x = job.band;
+    }
+    linear(band);
+  }
+}
+
+}  // namespace
+}  // namespace jinfer
