@@ -9,7 +9,7 @@ import pytest
 import jinfer
 from jinfer.hub.convert import convert
 from jinfer.hub.resolve import resolve
-from tests import tiny, tiny_drafters
+from tests import tiny, tiny_drafters, tiny_vision
 
 jax.config.update("jax_num_cpu_devices", 4)  # for the tests of several devices; the rest use the first
 
@@ -68,6 +68,12 @@ def tiny_file(tmp_path_factory):
 def drafter_file(tmp_path_factory):
     """Gives the path of one of `tiny_drafters.NAMES`."""
     return tiny_drafters.files_in(tmp_path_factory.mktemp("drafters"))
+
+
+@pytest.fixture(scope="session")
+def vision_files(tmp_path_factory):
+    """Gives the paths of a tiny model and its projector, by `tiny_vision.KINDS`, `tiny.MODELS` and type."""
+    return tiny_vision.files_in(tmp_path_factory.mktemp("vision"))
 
 
 @pytest.fixture(scope="session")
