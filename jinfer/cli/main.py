@@ -25,6 +25,7 @@ COMMANDS = {
     "plan": "how much memory a model would take",
     "bench": "the speed of prefill and decode",
     "perplexity": "the quality of a model on a text",
+    "doctor": "tests that tell bad hardware from bad software",
 }
 
 

@@ -1,0 +1,64 @@
+"""`jinfer doctor`"""
+
+import contextlib
+import functools
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TextIO
+
+from jinfer.cli.devices import Listing
+from jinfer.cli.flags import Parser
+from jinfer.errors import JinferError
+from jinfer.options.declare import NAMES, TEXT, Group, integer, number, option
+
+
+@dataclass(frozen=True)
+class Doctor(Group):
+    """Testing the hardware"""
+
+    device: tuple[str, ...] = option(
+        (), NAMES, "the cards to test after the host, by name or PCI address; unset is all, and CPU or none is the "
+        "host alone", "-dev", env="DEVICE",
+    )  # fmt: skip
+    seconds: float = option(60.0, number(0, 604800), "how long to load each device; every test runs at least once")
+    memory: int | None = option(
+        None, integer(1, 1 << 30), "the most MiB to test on a device; unset is a card's free memory, and half of the "
+        "host's up to 4096",
+    )  # fmt: skip
+    report: str = option("jinfer-doctor.txt", TEXT, "the file for the report")
+
+
+GROUPS = Doctor, Listing
+
+
+def run(arguments: list[str]) -> None:
+    keywords = Parser("doctor", "Tells bad hardware from bad software.", GROUPS).keywords(arguments)
+    if Listing().take(keywords).answer():
+        return
+    options = Doctor().take(keywords)
+
+    from jinfer.doctor.examination import Examination, survey
+    from jinfer.doctor.findings import GOOD
+    from jinfer.doctor.versions import describe_machine
+
+    cards = survey(options.device)
+    with Path(options.report).open("w", encoding="utf-8", errors="backslashreplace") as report:
+        say = functools.partial(_say, report)
+        say("Versions\n" + "".join(f"  {name:<10}  {fact}\n" for name, fact in describe_machine()))
+        verdicts = Examination(options.seconds, options.memory and options.memory << 20, say).verdicts(cards)
+        say("\nVerdicts\n" + "".join(f"  {label}: {verdict}\n" for label, verdict in verdicts.items()))
+    print(f"\nAttach {options.report} to a bug report.", flush=True)
+    if failed := [f"{label}: {verdict.word}" for label, verdict in verdicts.items() if verdict.word != GOOD]:
+        raise JinferError("; ".join(failed))
+
+
+def _say(report: TextIO, text: str) -> None:
+    """The report is on the disk at once, since bad hardware may stop the machine. It does not name the user."""
+    if len(home := os.environ.get("HOME", "").rstrip("/")) > 1:
+        text = text.replace(f"{home}/", "~/")
+    for file in (report, sys.stdout):
+        print(text, end="", file=file, flush=True)
+    with contextlib.suppress(OSError):  # it is not a plain file
+        os.fsync(report.fileno())

@@ -1,0 +1,46 @@
+"""What a test can find, and the verdict that follows from a device's tests."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from jinfer.ops.gpu.isolation import Result
+
+GOOD = "good"
+
+
+class WrongDataError(Exception):
+    """A device gave data that it cannot have been given, or computed. Any other failure may be the software's."""
+
+
+class Verdict(NamedTuple):
+    word: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.word}: {self.reason}"
+
+
+def describe(result: Result) -> str:
+    if "error" in result:
+        return f"FAILED: {result['error']}"
+    return f"skipped: {result['skipped']}" if "skipped" in result else f"passed: {result['summary']}"
+
+
+def judge(results: Mapping[str, Result]) -> Verdict:
+    """Only the test "kernels" runs code of ours on the device, so a failure of that alone is put down to us."""
+    failed = [test for test, result in results.items() if "error" in result]
+    of_device = [test for test in failed if test != "kernels"]
+    if wrong := [test for test in of_device if results[test].get("wrong")]:
+        return Verdict("bad", f"wrong data in {_named(wrong)}, where none of jinfer's kernels run")
+    if of_device:
+        return Verdict("suspect", f"{_named(of_device)} did not finish; the driver, JAX or the hardware is at fault")
+    if skipped := [result["skipped"] for result in results.values() if "skipped" in result]:
+        return Verdict("untested", skipped[0])
+    if failed:
+        return Verdict("software", "only jinfer's kernels failed, which is probably a bug; please report it")
+    cautions = [result["caution"] for result in results.values() if result.get("caution")]
+    return Verdict(GOOD, ", but ".join(["no fault was found", *cautions]))
+
+
+def _named(tests: list[str]) -> str:
+    return f"the test{'s' * (len(tests) > 1)} of {' and '.join(tests)}"
