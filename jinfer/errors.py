@@ -33,4 +33,4 @@ class BusyError(JinferError):
 
 
 class UnavailableError(JinferError):
-    """The model is still loading, or the engine has ended."""
+    """The model is still loading or cannot wake, or the engine has ended."""

@@ -16,7 +16,7 @@ from jinfer.ops.tape import UNREAD
 from jinfer.placement.layout import Group, Layout
 from jinfer.placement.plan import Plan
 from jinfer.placement.site import Site
-from jinfer.speculation.costs import Costs, shares_of
+from jinfer.speculation.costs import Costs
 from jinfer.speculation.drafter import Drafter, Lengths, ModelDrafter, Offer
 from jinfer.speculation.lengths import choose_lengths
 from jinfer.speculation.lookup import Lookup
@@ -45,7 +45,9 @@ class Draft:
 
 
 class Drafting:
-    def __init__(self, model: Model, plan: Plan, sites: Mapping[Group, Site], runner: Runner, sampler: Sampler) -> None:
+    def __init__(
+        self, model: Model, plan: Plan, sites: Mapping[Group, Site], runner: Runner, sampler: Sampler, costs: Costs
+    ) -> None:
         self._sampler, self._options, self._rows = sampler, plan.drafts, plan.verifying_rows
         self.models: list[ModelDrafter] = []
         for index, (file, weights) in enumerate(zip(plan.drafters, model.drafters, strict=True)):
@@ -59,7 +61,7 @@ class Drafting:
             else:
                 self.models.append(Reading(weights, index, sites[group], runner.packer, plan, lengths, runner.buckets))
         self._drafters: list[Drafter] = [*[Lookup(plan.drafts, self._rows)] * plan.drafts.looks_up, *self.models]
-        self._costs = Costs([shares_of(file, model) for file in plan.drafters])
+        self._costs = costs
         self._plain_steps, self._declined = 0, 0.0  # in a row; and the best chance that was not taken in them
 
     def start(self, sequence: Sequence) -> None:

@@ -33,9 +33,13 @@ class Encoder:
 
     def __init__(self, projector: Projector, site: Site, load_mode: str = "mmap") -> None:
         self.projector, self._backend = projector, _with_kernels(projector, site.prefill_backend, site.devices[0])
-        with jax.default_device(site.devices[0]):
-            self.weights = site.put(load_tower(projector, self._backend, load_mode))
+        self._site, self._load_mode = site, load_mode
+        self.load()
         self.programs = {tokens: self._compile(tokens, site) for tokens in projector.buckets}
+
+    def load(self) -> None:
+        with jax.default_device(self._site.devices[0]):
+            self.weights = self._site.put(load_tower(self.projector, self._backend, self._load_mode))
 
     def encode(self, view: View) -> Generator[None, None, np.ndarray]:
         """Gives float32 [tokens, D]. It yields after each block, with the device idle, so that others get a turn."""

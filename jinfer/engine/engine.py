@@ -1,16 +1,12 @@
-"""The engine: one thread that owns the pools and runs step after step."""
+"""The engine, as its callers see it. One thread of its own has the pools and runs the steps."""
 
-import contextlib
 import dataclasses
-import gc
 import itertools
-import logging
 import queue
 import secrets
-import threading
 from collections.abc import Callable, Mapping
+from typing import TypeVar
 
-import jax
 import numpy as np
 
 from jinfer.cache.landmarks import landmarks
@@ -18,40 +14,54 @@ from jinfer.engine.breakers import Breakers, Spellings
 from jinfer.engine.compilation import cached_compilation
 from jinfer.engine.encoder import Encoder
 from jinfer.engine.inbox import Inbox
+from jinfer.engine.life import Life
 from jinfer.engine.request import Event, Request
+from jinfer.engine.residence import Keeper, Origin, Residence
 from jinfer.engine.sequence import Sequence
 from jinfer.engine.statistics import Counters, Statistics, take_statistics
 from jinfer.engine.steps import Steps
-from jinfer.engine.viewing import Viewing
 from jinfer.errors import ContextError, JinferError, RequestError
 from jinfer.models.model import Model
+from jinfer.options.engine import EngineOptions
 from jinfer.options.sampling import Sampling
 from jinfer.pictures.geometry import Geometry
 from jinfer.pictures.views import Cutter
-from jinfer.placement.cuda import give_back
 from jinfer.placement.layout import Group
 from jinfer.placement.plan import Plan
 from jinfer.placement.site import Site
 
-log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+USUAL_OPTIONS = EngineOptions()
 
 
 class Engine:
     """Any thread may call it."""
 
-    def __init__(self, model: Model, plan: Plan, sites: Mapping[Group, Site], encoder: Encoder | None = None) -> None:
-        self.model, self.plan, self.sites, self.encoder = model, plan, sites, encoder
+    def __init__(
+        self,
+        model: Model,
+        plan: Plan,
+        sites: Mapping[Group, Site],
+        encoder: Encoder | None = None,
+        options: EngineOptions = USUAL_OPTIONS,
+        origin: Origin | None = None,
+        keeper: Keeper | None = None,
+    ) -> None:
+        self.plan, self.sites, self.encoder = plan, sites, encoder
         self.context = plan.request_context
         self.cutter: Cutter | None = plan.projector.cutter if plan.projector else None
         self.max_queue: int | None = None  # a server sets it: with so many waiting, `submit` raises BusyError
         self._inbox, self._counters, self._spellings = Inbox(), Counters(), Spellings(model.tokenizer)
-        self._is_abandoned = False
         self._is_spatial = bool(np.any(model.params.rope.axes))  # it has M-RoPE
-        viewing = Viewing(encoder.encode, plan.step_tokens, plan.encoded_rows) if encoder else None
         with cached_compilation():
-            self._steps = Steps(model, plan, sites, viewing, self._counters, self._inbox.remove)
-        self._thread = threading.Thread(target=self._serve, name="jinfer-engine", daemon=True)
-        self._thread.start()
+            self._residence = Residence(model, plan, sites, encoder, keeper, self._counters, self._inbox.remove)
+        self._life = Life(self._residence, self._inbox, plan, options, origin)
+
+    @property
+    def model(self) -> Model:
+        """While it sleeps, the weights are only shapes."""
+        return self._residence.model
 
     def check(self, request: Request) -> None:
         """Raises if the request cannot run."""
@@ -117,37 +127,36 @@ class Engine:
         """It never waits for a step."""
         return take_statistics(self._counters, self._inbox.open(), self.plan.parallel)
 
+    @property
+    def is_sleeping(self) -> bool:
+        return self._residence.steps is None and not self.stopped
+
+    @property
+    def stalled_seconds(self) -> float:
+        """For how long its work has shown no progress. It is 0 while there is none to do."""
+        return self._life.watchdog.stalled_seconds
+
+    def sleep(self) -> None:
+        """Gives the weights' and the pools' memory back to the system. With requests open, it raises BusyError."""
+        self._life.call(self._life.sleep)
+
+    def wake(self) -> None:
+        """As a request would. If the memory or the files are not there, it raises UnavailableError and sleeps on."""
+        self.call(lambda _: None)
+
+    def call(self, function: Callable[[Steps | None], T], wake: bool = True) -> T:
+        """Runs it on the engine's thread, with every step settled. Without `wake` it gets None from a sleeping engine,
+        and does not count as use. A JinferError or an OSError comes back to the caller; any other stops the engine."""
+        return self._life.call(lambda: function(self._life.awake() if wake else self._residence.steps))
+
     def close(self) -> None:
-        """Ends after the step that is running. Open requests get an error."""
-        self._inbox.close()
-        if threading.current_thread() is not self._thread and not self._is_abandoned:
-            self._thread.join()
+        """Ends after the step that is running, unless that hangs. Open requests get an error."""
+        self._life.close()
 
     def abandon(self, reason: str) -> None:
         """Open requests get an error now, since the step that is running may never end."""
-        self._is_abandoned = True
-        self._inbox.stop(reason)
+        self._life.abandon(reason)
 
-    def _serve(self) -> None:
-        reason = "the model has been closed"
-        try:
-            while (arrivals := self._inbox.take(wait=self._steps.idle)) is not None:
-                if arrivals:
-                    self._steps.scheduler.add(*arrivals)
-                self._steps.advance()
-            self._steps.wait()
-        except Exception as error:
-            log.debug("the engine failed", exc_info=True)
-            reason = f"the engine failed: {type(error).__name__}: {' '.join(str(error).split())}"
-        self._inbox.stop(reason)
-        del self._steps
-        gc.collect()  # the prefix tree has cycles, and it holds the pools
-        local = (device for site in self.sites.values() for device in site.whole.addressable_devices)
-        cards = [device for device in local if device.platform != "cpu"]
-        weights = self.model.params, self.model.drafters, self.encoder and self.encoder.weights
-        for array in jax.tree.leaves(weights) if cards else ():
-            if isinstance(array, jax.Array):  # RoPE's tables are NumPy's
-                array.delete()
-        for card in cards:
-            with contextlib.suppress(JinferError):  # a device that has failed has nothing to give
-                give_back(card)
+    @property
+    def _steps(self) -> Steps | None:
+        return self._residence.steps

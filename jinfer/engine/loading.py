@@ -10,7 +10,8 @@ import jax
 
 from jinfer.engine.compilation import cached_compilation
 from jinfer.engine.encoder import Encoder
-from jinfer.engine.engine import Engine
+from jinfer.engine.engine import USUAL_OPTIONS, Engine
+from jinfer.engine.residence import Origin
 from jinfer.errors import ModelError, RequestError
 from jinfer.hub.resolve import resolve, resolve_projector
 from jinfer.models.drafters import choose_drafters
@@ -32,6 +33,7 @@ from jinfer.placement.loading import load_planned
 from jinfer.placement.plan import NO_DRAFTS, Plan
 from jinfer.placement.site import Site
 from jinfer.weights.header import Header, read_header
+from jinfer.weights.stamps import Stamps
 
 log = logging.getLogger(__name__)
 
@@ -118,17 +120,21 @@ def start_engine(
     for device in dict.fromkeys(device for group in plan.groups for device in group if device != plan.machine.host):
         log.info("using %s, with %d MiB free", device, device.free_bytes >> 20)
     prove_links(plan.groups)
-    engine = build_engine(plan, model_options, load)
+    engine = build_engine(plan, model_options, options, load)
     if options.warmup:
         engine.warm_up()
     return engine
 
 
-def build_engine(plan: Plan, options: ModelOptions, load: Load = load_planned) -> Engine:
+def build_engine(
+    plan: Plan, model_options: ModelOptions, options: EngineOptions = USUAL_OPTIONS, load: Load = load_planned
+) -> Engine:
+    files = filter(None, [plan, *plan.drafters, plan.projector])
+    origin = Origin(model_options, Stamps(file.header for file in files)) if jax.process_count() == 1 else None
     with cached_compilation():  # a GPU rearranges the matrices
-        model, sites = load(plan, options)
-        encoder = _load_encoder(plan, options)
-    return Engine(model, plan, sites, encoder)
+        model, sites = load(plan, model_options)
+        encoder = _load_encoder(plan, model_options)
+    return Engine(model, plan, sites, encoder, options, origin)
 
 
 def _load_encoder(plan: Plan, options: ModelOptions) -> Encoder | None:

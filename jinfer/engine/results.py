@@ -5,6 +5,7 @@ import time
 import jax
 import numpy as np
 
+from jinfer.engine.faults import NotFiniteError
 from jinfer.engine.request import Event, FinishReason, Logits, Logprob, Prefilled, Progress
 from jinfer.engine.runner import Runner
 from jinfer.engine.scheduler import Scheduler, Work
@@ -39,7 +40,7 @@ class Results:
         if token < 0 or is_end:
             sequence.computed = position  # `feed` kept the next step away from its state
         if token == NOT_FINITE:
-            return self._end(sequence, self._model.header.error(f"the logits at position {position} are not finite"))
+            raise NotFiniteError(f"the logits at position {position} are not finite")
         if token == NONE_ALLOWED:
             return self._end(sequence, RequestError("logit_bias or ignore_eos bans every token that may come next"))
         sequence.tokens.append(token)
@@ -75,7 +76,10 @@ class Results:
         sequence.reported += len(positions)
         for index in range(0, len(positions), LOGIT_ROWS):
             rows = [row + position - start for position in positions[index : index + LOGIT_ROWS]]
-            sequence.deliver(Logits(np.asarray(self._runner.logits(hidden, rows))[: len(rows)]))
+            logits = np.asarray(self._runner.logits(hidden, rows))[: len(rows)]
+            if not (is_finite := np.isfinite(logits).all(axis=1)).all():
+                raise NotFiniteError(f"the logits at position {positions[index + is_finite.argmin()]} are not finite")
+            sequence.deliver(Logits(logits))
 
     def report_prefill(self, sequence: Sequence, processed: int) -> None:
         sequence.deliver(Prefilled(len(sequence.tokens), sequence.cached or 0, processed, _age(sequence)))

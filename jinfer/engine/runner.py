@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -21,6 +21,15 @@ from jinfer.placement.plan import LOGIT_ROWS, Plan
 from jinfer.placement.site import Site
 from jinfer.placement.storage import DeviceStorage
 from jinfer.speculation.drafter import Pass
+
+
+@dataclass
+class Trail:
+    """The way that a step has come, by which a fault is traced to its site."""
+
+    rows: int = 0
+    sites: list[Site] = field(default_factory=list)  # of each stage that has been begun
+    results: dict[Site, jax.Array | None] = field(default_factory=dict)  # of each one's last, once it is dispatched
 
 
 class Runner:
@@ -60,6 +69,7 @@ class Runner:
             for bucket in self.buckets
             if verifies and plan.projector and not bucket.decoding
         }
+        self.trail = Trail()  # of the last step
         self._heads: dict[tuple[int, int], Any] = {}
         self._commits: dict[tuple[Bucket, Site], Any] = {}
         for bucket in self.buckets:
@@ -77,10 +87,12 @@ class Runner:
         x = overlay_of(chunks, bucket.size, self._plan.config.width) if has_pictures else self._blanks.get(bucket)
         taps: dict[int, tuple[jax.Array, Site]] = {}
         saved: dict[int, list[jax.Array]] = {}
+        self.trail = trail = Trail(count)
         for stage in self.stages:
-            site = stage.site
+            trail.sites.append(site := stage.site)
+            trail.results[site] = None
             trace = stage.run(bucket, batches.on(site, upload=self._visits[site] > 1), site.take(x, last))
-            x, last = trace.hidden, site
+            x, trail.results[site], last = trace.hidden, trace.hidden, site
             taps |= {tap: (array, site) for tap, array in trace.taps.items()}
             saved |= trace.saved
         return Pass(batches, self._site.take(trace.hidden, last), taps, saved)

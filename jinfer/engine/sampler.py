@@ -10,6 +10,7 @@ import numpy as np
 
 from jinfer.engine.request import Logprob
 from jinfer.models.model import Model
+from jinfer.ops.backend import Backend
 from jinfer.ops.batch import Array
 from jinfer.ops.sample import Slots, is_short, logprobs, sample, settings_of
 from jinfer.ops.tape import Tape
@@ -61,18 +62,14 @@ class Sampler:
         self._no_masks = {width: site.put(np.full((width, len(rows[2])), -1, np.int32)) for width in plan.decoding_rows}
 
         def compile(logic: Callable[..., Any], width: int, short: bool) -> Any:
-            def draw(logits: jax.Array, draws: Array, masks: Array, others: Any, tape: Tape) -> Any:
-                def sampling(draws: jax.Array, history: jax.Array) -> jax.Array:
-                    return sample(logits, draws, masks, Slots(others[0], others[1], others[2], history), backend, short)
-
-                return logic(sampling, draws, tape)
-
             inputs = _table([], width), self._no_masks[width], shapes[:_TAPE], self.tape
-            return site.compile(draw, logits_of[width], *inputs, donate=(4,)).run
+            return site.compile(
+                functools.partial(_draw, logic, backend, short), logits_of[width], *inputs, donate=(4,)
+            ).run
 
         logits_of = {width: jax.ShapeDtypeStruct((width, self._vocab_size), np.float32) for width in self._no_masks}
         verifier, alternatives = (
-            functools.partial(verify, end_ids=self._end_ids),
+            functools.partial(verify, end_ids=frozenset(self._end_ids)),
             functools.partial(logprobs, backend=backend),
         )
         self._programs = {
@@ -145,6 +142,18 @@ class Sampler:
         spared[breakers[breakers < self._vocab_size]] = True
         tape = history, np.array(len(tokens) - 1, np.int32), np.array(False)
         return [settings_of(sampling), biases, np.packbits(spared, bitorder="little").view(np.int32), *tape]
+
+
+def _draw(
+    logic: Callable[..., Any], backend: Backend, short: bool, logits: jax.Array, draws: Array, masks: Array, *slots: Any
+) -> Any:
+    """`slots` is the first three fields of `Slots`, and the tape."""
+    (settings, biases, breakers), tape = slots
+
+    def sampling(draws: jax.Array, history: jax.Array) -> jax.Array:
+        return sample(logits, draws, masks, Slots(settings, biases, breakers, history), backend, short)
+
+    return logic(sampling, draws, tape)
 
 
 def _table(draws: Sequence[Draw], width: int) -> np.ndarray:

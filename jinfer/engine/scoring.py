@@ -32,8 +32,6 @@ def surprisals(engine: Engine, tokens: Sequence[int], first: int) -> np.ndarray:
     rows = (row for some in logit_rows(engine, tokens[:-1], first - 1) for row in some)
     values = []
     for row, token in zip(rows, tokens[first:], strict=True):
-        if not np.isfinite(row).all():
-            raise engine.model.header.error("its logits are not finite")
         shifted = row - row.max()
         values.append(np.log(np.exp(shifted).sum(dtype=np.float64)) - shifted[token])
     return np.array(values)

@@ -17,8 +17,9 @@ import numpy as np
 from jinfer.cache.prefix import PrefixCache
 from jinfer.cache.shelf import Shelf, Spill
 from jinfer.engine.drafting import Draft, Drafting
+from jinfer.engine.faults import NotFiniteError
 from jinfer.engine.results import Results
-from jinfer.engine.runner import Runner
+from jinfer.engine.runner import Runner, Trail
 from jinfer.engine.sampler import Drawn, Mask, Sampler
 from jinfer.engine.scheduler import STALL_SECONDS, Scheduler, Work
 from jinfer.engine.sequence import Sequence
@@ -33,6 +34,7 @@ from jinfer.placement.layout import Group
 from jinfer.placement.plan import Plan
 from jinfer.placement.site import Site
 from jinfer.placement.storage import Joined
+from jinfer.speculation.costs import Costs, shares_of
 from jinfer.speculation.drafter import known, unread
 from jinfer.speculation.verifier import REJECTED, Draw
 
@@ -47,6 +49,7 @@ class Flight:
     drafts: dict[Sequence, Draft]
     hidden: jax.Array
     drawing: dict[Sequence, range]  # each one's rows of `hidden`
+    trail: Trail
     drawn: Drawn | None = None
 
 
@@ -61,12 +64,14 @@ class Steps:
         viewing: Viewing | None,
         counters: Counters,
         on_exit: Callable[[Sequence], None],
+        costs: Costs | None = None,
     ) -> None:
         self._lag, self._depth, self._viewing, self._counters = plan.lag, plan.pipeline_depth, viewing, counters
         shapes = {group: plan.cache_shapes(group) for group in plan.layout.groups}
         self.runner = Runner(model.params, plan.layout, shapes, sites, plan, verifies=True)
         self._sampler = Sampler(model, plan, sites[plan.layout.head])
-        self._drafting = Drafting(model, plan, sites, self.runner, self._sampler)
+        self.costs = costs or Costs([shares_of(file, model) for file in plan.drafters])
+        self._drafting = Drafting(model, plan, sites, self.runner, self._sampler, self.costs)
         pools = self.runner.pools + [part for drafter in self._drafting.models for part in drafter.pools]
         states = self.runner.states + [part for drafter in self._drafting.models for part in drafter.states]
         self._memory, spill, slots = pools + states, Spill(plan.cache_ram_bytes), plan.parallel
@@ -93,6 +98,22 @@ class Steps:
             self._flights.append(self._dispatch(step))
         is_prefilling = not any(flight.drawn for flight in self._flights)
         self._settle_until((self._depth if is_prefilling else self._lag) if step else 0)
+
+    def settle(self) -> None:
+        self._settle_until(0)
+
+    def drain(self) -> None:
+        """Ends every sequence without a word to it, and caches what it has computed."""
+        self.settle()
+        for sequence in [*self.scheduler.running, *self.scheduler.waiting]:
+            sequence.cancelled = True
+        self.scheduler.add()
+        self.scheduler.next_step()
+        self.wait()
+
+    def trails(self) -> list[Trail]:
+        """Of the steps under way, the oldest first. Any thread may ask."""
+        return [*(flight.trail for flight in self._flights.copy()), self.runner.trail]
 
     def wait(self) -> None:
         """For the programs that nobody reads, such as the last commit."""
@@ -126,7 +147,7 @@ class Steps:
         waits = any(sequence.is_steered and sequence.unread for sequence in drawing)
         self.scheduler.complete(step)
 
-        flight = Flight(step, began, is_decoding, drafts, run.hidden, drawing)
+        flight = Flight(step, began, is_decoding, drafts, run.hidden, drawing, self.runner.trail)
         if drawing:
             logits = self.runner.logits(run.hidden, [row for rows in drawing.values() for row in rows])
             if waits:
@@ -164,12 +185,15 @@ class Steps:
 
     def _settle_until(self, left: int) -> None:
         while len(self._flights) > left:
-            self._settle(self._flights.popleft())
+            self._settle(self._flights[0])
+            self._flights.popleft()
 
     def _settle(self, flight: Flight) -> None:
         """A sequence with no slot ended after the step was dispatched, and its results are dropped."""
         if flight.drawn is None:
             flight.hidden.block_until_ready()  # or steps would pile up on the device, where they cannot be cancelled
+        if not flight.is_decoding:
+            _check_prefill(flight)
         drawn = iter(flight.drawn.read() if flight.drawn else [])
         began, self._settled = max(flight.began, self._settled), time.perf_counter()
         if flight.is_decoding:
@@ -192,3 +216,14 @@ class Steps:
                 elif end == sequence.limit:
                     self._results.cut_off(sequence)
             row += end - start
+
+
+def _check_prefill(flight: Flight) -> None:
+    """Chunks are cached before any logits are drawn from them. A bad value in one reaches its last row."""
+    if not isinstance(flight.hidden, jax.Array):  # it is on another host
+        return
+    rows = itertools.accumulate(end - start for _, start, end in flight.step)
+    for (sequence, _, end), row in zip(flight.step, rows, strict=True):
+        is_unchecked = sequence.slot >= 0 and sequence not in flight.drawing
+        if is_unchecked and not np.isfinite(np.asarray(flight.hidden)[row - 1]).all():
+            raise NotFiniteError(f"the hidden state at position {end - 1} is not finite")

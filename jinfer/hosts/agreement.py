@@ -23,6 +23,7 @@ _OWN = {
     "mlock",
     "spec_draft_model",
     "mmproj",
+    "step_timeout",
 }
 
 

@@ -7,7 +7,9 @@ from typing import NoReturn
 import jax
 
 from jinfer.engine.engine import Engine
+from jinfer.engine.life import SLEEPLESS
 from jinfer.engine.loading import find_header, find_projector, start_engine
+from jinfer.errors import RequestError
 from jinfer.hosts.agreement import agree, fingerprint, settings, versions
 from jinfer.hosts.link import Link
 from jinfer.hosts.machine import check_names, join_machines
@@ -41,6 +43,8 @@ def _build(
 ) -> tuple[Engine, Mirror]:
     agree(link, versions())
     agree(link, settings(model, options, drafts, devices))
+    if options.sleep_idle_seconds >= 0:
+        raise RequestError(f"{SLEEPLESS}; leave out --sleep-idle-seconds")
     check_names(devices, link.count)
     header, name = find_header(model), drafts.spec_draft_model
     projector = find_projector(model, options, header)

@@ -3,7 +3,18 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from jinfer.options.declare import MAX_CONTEXT, SWITCH, TEXT, Group, Kind, UnsupportedError, choice, integer, option
+from jinfer.options.declare import (
+    MAX_CONTEXT,
+    SWITCH,
+    TEXT,
+    Group,
+    Kind,
+    UnsupportedError,
+    choice,
+    integer,
+    number,
+    option,
+)
 
 KV_TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0")
 MEBIBYTES = integer(0, 1 << 30)
@@ -33,6 +44,9 @@ PICTURE_TOKENS = Kind(
     "a whole number from 1 to 65,536, or -1 for the projector's own",
     lambda value: None if value in (-1, 0) else integer(1, 1 << 16).check(value),
     int,
+)
+IDLE_SECONDS = Kind(
+    "a number from 0.1 to 1e+09, or -1", lambda value: -1 if value == -1 else number(0.1, 1e9).check(value), float
 )
 MARGINS = Kind(f"{MEBIBYTES.wants}, or a comma-separated list of them", _check_margins)
 
@@ -78,6 +92,12 @@ class EngineOptions(Group):
         env="CHECKPOINT_MIN_SPACING_NT",
     )
     warmup: bool = option(True, SWITCH, "the flag, or False, skips the dry run that brings the weights into memory")
+    sleep_idle_seconds: float = option(
+        -1, IDLE_SECONDS, "after so long without a request, the model gives back its memory; -1 is never"
+    )
+    step_timeout: float = option(
+        300, number(0, 1e9), "seconds without any progress after which a step counts as hung; 0 is never"
+    )
     mmproj: str | None = option(None, TEXT, "the projector's GGUF file, which lets the model see", "-mm", env="MMPROJ")
     mmproj_auto: bool = option(
         True, SWITCH, "the flag, or False, leaves out the projector that comes with a hub model or a folder",

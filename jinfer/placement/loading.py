@@ -46,9 +46,25 @@ def load_planned(
     options: ModelOptions,
     open_site: Callable[[Group, Sequence[Part], Plan, ModelOptions], Opened] = open_site,
 ) -> tuple[Model, dict[Group, Site]]:
-    """Every leaf of the model lies on its site, but for RoPE's tables, which stay on the host for all to take."""
     opened = {group: open_site(group, _held_by(group, plan), plan, options) for group in plan.groups}
     sites = {group: each.site for group, each in opened.items()}
+    params, drafters = load_weights(plan, options, sites)
+    model = Model(
+        config=plan.config,
+        params=params,
+        tokenizer=Tokenizer(plan.header),
+        header=plan.header,
+        backend=sites[plan.layout.head].backend,
+        fallbacks=list(dict.fromkeys(name for each in opened.values() for name in each.fallbacks)),
+        drafters=drafters,
+    )
+    return model, sites
+
+
+def load_weights(
+    plan: Plan, options: ModelOptions, sites: Mapping[Group, Site]
+) -> tuple[Params, tuple[Params | Reader, ...]]:
+    """The model's and its drafters'. Every leaf lies on its site, but for RoPE's tables, which stay on the host."""
     params, source = _load_trunk(plan, options, sites)
 
     def load_drafter(file: DraftFile, site: Site) -> Params | Reader:
@@ -57,16 +73,7 @@ def load_planned(
         own.finish(weights := source.bring(file.load(own, params, options), site))
         return weights
 
-    model = Model(
-        config=plan.config,
-        params=params,
-        tokenizer=Tokenizer(plan.header),
-        header=plan.header,
-        backend=sites[plan.layout.head].backend,
-        fallbacks=list(dict.fromkeys(name for each in opened.values() for name in each.fallbacks)),
-        drafters=tuple(map(load_drafter, plan.drafters, map(sites.__getitem__, plan.drafter_groups))),
-    )
-    return model, sites
+    return params, tuple(map(load_drafter, plan.drafters, map(sites.__getitem__, plan.drafter_groups)))
 
 
 def _load_trunk(plan: Plan, options: ModelOptions, sites: Mapping[Group, Site]) -> tuple[Params, PlacedSource]:

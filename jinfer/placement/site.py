@@ -4,9 +4,10 @@ An array is either whole, the same on each device of the group, or own: each dev
 along the first axis. A function is written for one device, and sees only its part.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 
@@ -38,11 +39,12 @@ class Site:
     ) -> Program:
         """`arguments` are arrays or shapes. `own` says which results are, as a prefix of their tree.
 
-        The same function on the same shapes gives the same program.
+        The same function on the same shapes gives the same program, which is how waking compiles nothing. So a
+        function must not be made anew for each call, unless by `functools.partial`.
         """
         leaves, tree = jax.tree.flatten(arguments)
         shapes = tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=self._sharding(leaf)) for leaf in leaves)
-        if (key := (function, tree, shapes)) not in self.programs:
+        if (key := (_identity(function), tree, (shapes, donate, own))) not in self.programs:
             arguments, shardings = jax.tree.unflatten(tree, shapes), jax.tree.map(self._either, own)
             if len(self.devices) > 1:
                 function = jax.shard_map(
@@ -82,3 +84,17 @@ class Site:
 
     def _either(self, is_own: bool) -> Any:
         return self.own if is_own else self.whole
+
+
+class _Partial(NamedTuple):
+    """Unlike functools', it equals another of the same parts."""
+
+    func: Callable[..., Any]
+    args: tuple[Any, ...]
+    keywords: tuple[tuple[str, Any], ...]
+
+
+def _identity(function: Any) -> Any:
+    if isinstance(function, functools.partial):
+        return _Partial(function.func, tuple(map(_identity, function.args)), tuple(function.keywords.items()))
+    return function

@@ -19,7 +19,7 @@ class DeviceStorage:
         (leaves, self.structure), self.site, index = jax.tree.flatten(shapes), site, np.int32(0)
         self.arrays: list[jax.Array] = []
         if leaves:
-            self.arrays = site.compile(partial(reserve, leaves, site.backend), own=own).run()
+            self.arrays = list(site.compile(partial(reserve, tuple(leaves), site.backend), own=own).run())
             take = site.compile(partial(take_row, backend=site.backend), self.arrays, index, own=own)
             put = site.compile(
                 partial(put_row, backend=site.backend), self.arrays, index, take.results, donate=(0,), own=own

@@ -109,7 +109,7 @@ TABLE = """\
 --reasoning-budget-message | Enough | THINK_BUDGET_MESSAGE | reasoning_budget_message='Enough'
 --no-reasoning-preserve | | REASONING_PRESERVE | reasoning_preserve=False
 --sleep-idle-seconds | -1 | | sleep_idle_seconds=-1
---sleep-idle-seconds | 60 | | sleep yet
+--sleep-idle-seconds | 60 | | sleep_idle_seconds=60.0
 --metrics | | ENDPOINT_METRICS | metrics=True
 --no-slots | | ENDPOINT_SLOTS | slots=False
 --no-webui --no-ui | | UI | ui=False

@@ -69,7 +69,7 @@ def test_a_failed_engine_tells_its_clients_and_ends_the_process(tiny_file):
     with started([sys.executable, "-c", FAILING, "serve", "-m", tiny_file("qwen3", "q8_0")]) as (process, log):
         body = {"prompt": "x", "ignore_eos": True, "stream": True}
         first, *_, last = events(httpx.post(re.search(r"http://[\d.:]+", log)[0] + "/completion", json=body))
-        reason = "the engine failed: ZeroDivisionError: division by zero"
+        reason = "the engine failed on CPU: ZeroDivisionError: division by zero"
         assert first["tokens"] and (last["error"]["code"], last["error"]["message"]) == (503, reason)
         assert (process.communicate(timeout=60)[1], process.returncode) == (f"jinfer: error: {reason}\n", 1)
 

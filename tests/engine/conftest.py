@@ -63,7 +63,7 @@ def engine_for(tiny_file):
         devices = DeviceOptions().take(options)
         plan = plan_for(settings, EngineOptions(**options), drafts, devices)
         plan = plan if lag is None else dataclasses.replace(plan, lag=lag)
-        engines.append(build_engine(plan, settings))
+        engines.append(build_engine(plan, settings, EngineOptions(**options)))
         return engines[-1]
 
     yield start

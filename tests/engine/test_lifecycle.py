@@ -4,13 +4,11 @@ import gc
 import threading
 
 import jax
-import numpy as np
 import psutil
 import pytest
 
 import jinfer
 from jinfer.engine.runner import Runner
-from tests.edit import decoded, edited
 
 pytestmark = pytest.mark.slow
 
@@ -88,14 +86,5 @@ def test_a_failed_step_reaches_every_request(tiny_file, monkeypatch):
     with jinfer.LLM(tiny_file("llama")) as llm:
         monkeypatch.setattr(Runner, "forward", lambda *_: 1 / 0)
         for _ in range(2):
-            with pytest.raises(jinfer.JinferError, match="the engine failed: ZeroDivisionError"):
+            with pytest.raises(jinfer.JinferError, match="the engine failed on CPU: ZeroDivisionError"):
                 llm.generate(["a"] * 9)
-
-
-def test_logits_that_are_not_finite_are_an_error_for_that_request_alone(tiny_file, tmp_path):
-    embedding = decoded(tiny_file("llama"))["token_embd.weight"].copy()
-    embedding[9] = np.nan
-    with jinfer.LLM(edited(tiny_file("llama"), tmp_path / "m.gguf", tensors={"token_embd.weight": embedding})) as llm:
-        with pytest.raises(jinfer.ModelError, match="not finite"):
-            llm.generate([1] * 20 + [9])
-        assert len(llm.generate([1], max_tokens=3, logit_bias={9: False}, **ENDLESS).token_ids) == 3

@@ -107,7 +107,7 @@ def test_shares_of_the_pool_steps_and_threads(tiny_file, monkeypatch):
 
 def test_the_dry_run_finds_a_failing_device_before_any_request(tiny_file, monkeypatch):
     monkeypatch.setattr(Runner, "forward", lambda *_: 1 / 0)
-    with pytest.raises(jinfer.JinferError, match="the engine failed: ZeroDivisionError"):
+    with pytest.raises(jinfer.JinferError, match="the engine failed on CPU: ZeroDivisionError"):
         jinfer.LLM(tiny_file("llama"))
 
 

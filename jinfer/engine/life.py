@@ -1,0 +1,173 @@
+"""The engine's thread: it runs step after step, sleeps and wakes, and ends when it is closed or something fails."""
+
+import contextlib
+import itertools
+import logging
+import threading
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+
+from jinfer.engine.faults import DOCTOR, NotFiniteError, cause_of, has_arrived, has_no_error, is_finite, suspects
+from jinfer.engine.inbox import Arrival, Call, Inbox
+from jinfer.engine.residence import Origin, Residence
+from jinfer.engine.sequence import Sequence
+from jinfer.engine.steps import Steps
+from jinfer.engine.watchdog import Watchdog
+from jinfer.errors import BusyError, JinferError, RequestError, UnavailableError
+from jinfer.options.engine import EngineOptions
+from jinfer.placement.plan import Plan
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+SLEEPLESS = "a model on several hosts cannot sleep, since they would have to load it again in step"
+_CLOSED = "the model has been closed"
+_LAST_SECONDS = 5  # for a device that has failed to give back its memory
+
+
+class Life:
+    """Any thread may use `call`, `close` and `abandon`. Without an `origin` it cannot sleep."""
+
+    def __init__(
+        self, residence: Residence, inbox: Inbox, plan: Plan, options: EngineOptions, origin: Origin | None
+    ) -> None:
+        self._residence, self._inbox, self._plan, self._options, self._origin = residence, inbox, plan, options, origin
+        self._used = time.monotonic()  # when it last had work
+        self._is_abandoned, self._is_over = False, threading.Event()
+        self.watchdog = Watchdog(options.step_timeout, self._report_hang)
+        self.thread = threading.Thread(target=self._live, name="jinfer-engine", daemon=True)
+        self.thread.start()
+
+    def call(self, function: Callable[[], T]) -> T:
+        """Runs it on the engine's thread, with every step settled, and waits for it."""
+        if threading.current_thread() is self.thread:
+            raise JinferError("the engine's thread cannot wait for itself")
+        self._inbox.put(call := Call(function))
+        result: T = call.result()
+        return result
+
+    def close(self) -> None:
+        self._inbox.close()
+        if threading.current_thread() not in (self.thread, self.watchdog.thread):
+            self._is_over.wait()
+            if not self._is_abandoned:
+                self.thread.join()
+
+    def abandon(self, reason: str) -> None:
+        self._is_abandoned = True
+        self._is_over.set()
+        self._inbox.stop(reason)
+
+    def sleep(self) -> None:
+        if self._origin is None:
+            raise RequestError(SLEEPLESS)
+        if self._residence.steps and (count := len(self._inbox.open())):
+            raise BusyError(f"the model cannot sleep while requests are open ({count} now); try again later")
+        self._residence.sleep()
+
+    def awake(self) -> Steps:
+        """Wakes it if need be. Either way, the idle time starts anew."""
+        steps = self._residence.steps
+        if steps is None:
+            assert self._origin
+            steps = self._residence.wake(self._origin)
+        self._used = time.monotonic()
+        return steps
+
+    def _live(self) -> None:
+        try:
+            self._serve()
+        except Exception as error:
+            log.debug("the engine failed", exc_info=True)
+            reason = self._explain(error)
+            if self._inbox.stopped:  # so nobody else will tell
+                log.warning(reason)
+            self._inbox.stop(reason)
+            self.watchdog.seconds = min(self.watchdog.seconds or _LAST_SECONDS, _LAST_SECONDS)
+        self.watchdog.beat()
+        with contextlib.suppress(Exception):  # a device that has failed may fail again
+            self._residence.release()
+        self.watchdog.close()
+        self._is_over.set()
+
+    def _serve(self) -> None:
+        while (arrivals := self._inbox.take(self._rest())) is not None:
+            self.watchdog.beat()
+            for is_call, run in itertools.groupby(arrivals, lambda arrival: isinstance(arrival, Call)):
+                (self._answer if is_call else self._admit)(list(run))
+            if self._advance():
+                self._used = time.monotonic()
+            elif self._patience() == 0:
+                self._residence.sleep()
+        if not self._inbox.stopped:
+            self.watchdog.beat()
+            self._settle()
+        if not self._inbox.stopped:
+            self._inbox.stop(_CLOSED)
+            self._residence.save()
+
+    def _advance(self) -> bool:
+        if not (steps := self._residence.steps) or steps.idle:
+            return False
+        steps.advance()
+        return True
+
+    def _settle(self) -> None:
+        if steps := self._residence.steps:
+            steps.settle()
+
+    def _rest(self) -> float | None:
+        """How long to wait for an arrival."""
+        if (steps := self._residence.steps) and not steps.idle:
+            return 0
+        self.watchdog.rest()
+        return self._patience()
+
+    def _patience(self) -> float | None:
+        """The seconds until it falls asleep."""
+        seconds = self._options.sleep_idle_seconds
+        if seconds < 0 or not (self._origin and self._residence.steps):
+            return None
+        return max(0.0, self._used + seconds - time.monotonic())
+
+    def _admit(self, arrivals: list[Arrival]) -> None:
+        sequences = [arrival for arrival in arrivals if isinstance(arrival, Sequence)]
+        try:
+            self.awake().scheduler.add(*sequences)
+        except UnavailableError as error:
+            for sequence in sequences:
+                self._inbox.end(sequence, UnavailableError(str(error)))
+
+    def _answer(self, arrivals: list[Arrival]) -> None:
+        self._settle()
+        for call in (arrival for arrival in arrivals if isinstance(arrival, Call) and not self._inbox.stopped):
+            self.watchdog.beat()
+            try:
+                self._inbox.end(call, call.function())
+            except (JinferError, OSError) as error:
+                self._inbox.end(call, error.with_traceback(None))  # whose frames would keep the pools from sleep
+
+    def _explain(self, error: Exception) -> str:
+        if isinstance(error, NotFiniteError):
+            places = self._places(is_finite)
+            return f"the engine failed on {places}: {error}; the device or the model's file is faulty, and {DOCTOR}"
+        advice = f"; {DOCTOR}" if isinstance(error, jax.errors.JaxRuntimeError) else ""
+        return f"the engine failed on {self._places(has_no_error)}: {cause_of(error)}{advice}"
+
+    def _report_hang(self) -> None:
+        what = "a step" if self._residence.steps else "waking or falling asleep"
+        cause = f"{what} has made no progress for {self._options.step_timeout:g} s (--step-timeout)"
+        self.abandon(f"the engine hangs on {self._places(has_arrived)}: {cause}; {DOCTOR}")
+
+    def _places(self, is_sound: Callable[[jax.Array, int], bool]) -> str:
+        """All that are in use, unless the steps under way clear some."""
+        groups, steps = self._plan.groups, self._residence.steps
+        if steps and len(groups) > 1:
+            sites = suspects(steps.trails(), is_sound)
+            groups = [group for group in groups if self._residence.sites[group] in sites] or groups
+        projector = [self._plan.projector_device] if self._plan.projector and groups is self._plan.groups else []
+        return " or ".join(map(str, dict.fromkeys([*itertools.chain(*groups), *projector])))

@@ -1,0 +1,137 @@
+"""What an engine has in memory: the weights and the pools while it is awake, and only its programs while it sleeps."""
+
+import dataclasses
+import logging
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+import jax
+
+from jinfer.engine.encoder import Encoder
+from jinfer.engine.faults import cause_of, is_shortage
+from jinfer.engine.sequence import Sequence
+from jinfer.engine.statistics import Counters
+from jinfer.engine.steps import Steps
+from jinfer.engine.viewing import Viewing
+from jinfer.errors import ModelError, UnavailableError
+from jinfer.models.model import Model
+from jinfer.options.model import ModelOptions
+from jinfer.placement import room
+from jinfer.placement.devices import Device
+from jinfer.placement.layout import Group
+from jinfer.placement.loading import load_weights
+from jinfer.placement.plan import Plan
+from jinfer.placement.site import Site
+from jinfer.speculation.costs import Costs
+from jinfer.weights.stamps import Stamps
+
+log = logging.getLogger(__name__)
+
+
+class Keeper(Protocol):
+    """Keeps the prefix cache beyond the life of the pools. Any error of its own stops the engine."""
+
+    def open(self, steps: Steps) -> None:
+        """There are new, empty pools: at the start, and after each wake."""
+
+    def save(self) -> None:
+        """The pools are about to go, so it must let go of the steps. Nothing is running, and nothing has failed."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """How the weights were loaded, and from which files."""
+
+    options: ModelOptions
+    stamps: Stamps
+
+
+class Residence:
+    """Only the engine's thread may change it. While it sleeps, `steps` is None, and the weights are only shapes."""
+
+    def __init__(
+        self,
+        model: Model,
+        plan: Plan,
+        sites: Mapping[Group, Site],
+        encoder: Encoder | None,
+        keeper: Keeper | None,
+        counters: Counters,
+        on_exit: Callable[[Sequence], None],
+    ) -> None:
+        self.model, self._plan, self.sites, self._encoder, self._keeper = model, plan, sites, encoder, keeper
+        self._counters, self._on_exit = counters, on_exit
+        self._costs: Costs | None = None  # of drafts; they are learnt slowly, so they outlast a sleep
+        self._needs: dict[Device, int] = {}
+        self.steps: Steps | None = self._build()
+
+    def save(self) -> None:
+        """Ends whatever is still running, and hands the cache to the keeper."""
+        if self.steps:
+            self.steps.drain()
+            if self._keeper:
+                self._keeper.save()
+
+    def sleep(self) -> None:
+        if self.steps:
+            self.save()
+            self.release()
+            self._needs = room.needs(self._plan)
+            log.info("asleep")
+
+    def wake(self, origin: Origin) -> Steps:
+        """If the memory or the files are not there, it stays asleep and raises UnavailableError."""
+        began = time.perf_counter()
+        try:
+            origin.stamps.check()
+            room.require(self._needs)
+            self._load(origin.options)
+            origin.stamps.check()
+            self.steps = self._build()
+        except Exception as error:
+            if not (is_shortage(error) or isinstance(error, ModelError | UnavailableError | OSError)):
+                raise
+            cause = f"memory has run out ({cause_of(error)})" if is_shortage(error) else str(error)
+        else:
+            log.info("awake after %.2f s", time.perf_counter() - began)
+            return self.steps
+        self.release()  # only now, since the error's frames held arrays
+        log.warning(reason := f"the model cannot wake: {cause}")
+        raise UnavailableError(reason)
+
+    def release(self) -> None:
+        self.steps, model = None, self.model
+        self.model = dataclasses.replace(model, params=_shapes(model.params), drafters=_shapes(model.drafters))
+        del model
+        if self._encoder:
+            self._encoder.weights = _shapes(self._encoder.weights)
+        room.give_back(self._plan)
+
+    def _load(self, options: ModelOptions) -> None:
+        params, drafters = load_weights(self._plan, options, self.sites)
+        self.model = dataclasses.replace(self.model, params=params, drafters=drafters)
+        if self._encoder:
+            self._encoder.load()
+
+    def _build(self) -> Steps:
+        """The sites have every program after the first time."""
+        plan, encoder = self._plan, self._encoder
+        viewing = Viewing(encoder.encode, plan.step_tokens, plan.encoded_rows) if encoder else None
+        steps = Steps(self.model, plan, self.sites, viewing, self._counters, self._on_exit, self._costs)
+        steps.wait()  # or a lack of memory might show only in the first step
+        self._costs = steps.costs
+        if self._keeper:
+            self._keeper.open(steps)
+        return steps
+
+
+def _shapes(weights: Any) -> Any:
+    """A card's arrays are deleted, whoever may still refer to them."""
+
+    def shape(leaf: Any) -> jax.ShapeDtypeStruct:
+        if isinstance(leaf, jax.Array) and any(device.platform != "cpu" for device in leaf.sharding.device_set):
+            leaf.delete()
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
+
+    return jax.tree.map(shape, weights)

@@ -1,0 +1,49 @@
+"""Giving a plan's memory back to the system, and seeing whether it is still there to be taken again."""
+
+import contextlib
+import ctypes
+import gc
+from collections.abc import Mapping
+
+from jinfer.errors import JinferError, UnavailableError
+from jinfer.placement import cuda
+from jinfer.placement.devices import Device, free_host_bytes, jax_device
+from jinfer.placement.plan import MIB, Plan
+
+_UNSTEADY = 0.01  # of free memory, even while nobody takes any
+
+
+def give_back(plan: Plan) -> None:
+    """The memory of the arrays that are gone, which the allocators would keep."""
+    gc.collect()  # the prefix tree and the loaders have cycles, and they hold arrays
+    for memory in plan.memories:
+        if not memory.is_host and memory.process == plan.machine.host.process:
+            with contextlib.suppress(JinferError):  # a device that has failed has nothing to give
+                cuda.give_back(jax_device(memory))
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # only glibc has it
+        trim(ctypes.c_size_t(0))
+
+
+def needs(plan: Plan) -> dict[Device, int]:
+    """The free bytes with which a plan that has just given back its memory runs as it did.
+
+    That is never more than is free now: the programs stay, and the plan may have left them no margin.
+    """
+    wanted = {memory: plan.total(memory) for memory in plan.memories}
+    wanted[plan.machine.host] -= plan.cache_ram_bytes  # which fills slowly, if ever
+    if not plan.weights_fit:
+        held = (plan.holdings.get(device) for device in plan.memories[plan.machine.host])
+        wanted[plan.machine.host] -= sum(each.weights - each.sliced for each in held if each)
+    return {memory: min(size, int((1 - _UNSTEADY) * free_bytes(memory))) for memory, size in wanted.items()}
+
+
+def require(needed: Mapping[Device, int]) -> None:
+    for memory, size in needed.items():
+        if (free := free_bytes(memory)) < size:
+            raise UnavailableError(
+                f"it needs {-(-size // MIB):,} MiB on {memory}, where another program has left only {free // MIB:,}"
+            )
+
+
+def free_bytes(memory: Device) -> int:
+    return free_host_bytes() if memory.is_host else cuda.free_bytes(jax_device(memory))
