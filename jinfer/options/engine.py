@@ -80,7 +80,7 @@ class EngineOptions(Group):
     warmup: bool = option(True, SWITCH, "the flag, or False, skips the dry run that brings the weights into memory")
     mmproj: str | None = option(None, TEXT, "the projector's GGUF file, which lets the model see", "-mm", env="MMPROJ")
     mmproj_auto: bool = option(
-        True, SWITCH, "the flag, or False, leaves out the projector that comes with a hub model or a folder",
+        True, SWITCH, "the flag, or False, loads no projector: neither a hub model's or a folder's, nor that of -mm",
         "--no-mmproj", env="MMPROJ_AUTO",
     )  # fmt: skip
     mmproj_offload: bool = option(
