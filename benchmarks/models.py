@@ -51,6 +51,7 @@ MODELS: dict[str, Callable[[], Path]] = {
         for shape in ("27B", "35B-A3B")
         for mix in ("Q4", "Q6", "IQ3")
     },
+    "synthetic-Flash-Next-8L-Q4": partial(synthetic, "Flash-Next", "Q4", 8),
 }
 _ON_REQUEST = {
     "synthetic-0.8B-MTP-Q8_0": partial(synthetic, "0.8B", "Q8_0", mtp=True),

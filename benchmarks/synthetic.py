@@ -9,11 +9,11 @@ from typing import Any
 import gguf
 
 from benchmarks import synthetic_dflash, synthetic_vocabulary
-from benchmarks.synthetic_mixes import DENSE, MOE, assign_types
+from benchmarks.synthetic_mixes import DENSE, FLASH_NEXT, MOE, assign_types
 from benchmarks.synthetic_weights import random_tensor
 from jinfer.errors import ModelError
 from jinfer.hub.architectures import ARCHITECTURES
-from jinfer.hub.checkpoint import Config
+from jinfer.hub.checkpoint import HASH_LISTS, Config
 from jinfer.hub.weights import HEAD, Weight
 from jinfer.hub.writer import write_gguf, write_header
 
@@ -38,14 +38,32 @@ SHAPES = {
     "0.8B": _shape(24, 1024, 8, 2, 16, intermediate_size=3584, tie_word_embeddings=True),
     "27B": _shape(64, 5120, 24, 4, 48, intermediate_size=17408),
     "35B-A3B": _shape(40, 2048, 16, 2, 32, num_experts=256, num_experts_per_tok=8, **_EXPERTS),
+    "Flash-Next": _shape(48, 2560, 24, 2, 48, num_experts=512, num_experts_per_tok=10)
+    | {"model_type": "qwen4_exp", "output_gate_type": "sigmoid", "ple_layer_ids": [2], "eos_token_id": 248_044}
+    | dict.fromkeys(_EXPERTS, 640)
+    | {"indexer_n_heads": 4, "indexer_head_dim": 128, "indexer_budget": 2048, "indexer_compress_ratio": 4},
 }
+
+
+def _hash_lists(rows: int) -> dict[str, list[int]]:
+    """For 16 heads of n-grams, with about so many rows each."""
+    sizes = [rows + 3 + 12 * head for head in range(16)]
+    lists = [23_703_573_157_769, 20_109_073_645_365, 8_052_911_324_071], sizes, [sum(sizes[:i]) for i in range(16)]
+    return {f"model.layers.1.ple.ple_embedding{name}": values for name, values in zip(HASH_LISTS, lists, strict=True)}
+
+
+def _mixes(shape: str) -> dict[str, Any]:
+    return {"35B-A3B": MOE, "Flash-Next": FLASH_NEXT}.get(shape, DENSE)
 
 
 def describe(
     shape: str, mix: str, layers: int | None = None, mtp: bool = False
 ) -> tuple[gguf.GGUFWriter, list[tuple[Weight, str]]]:
-    """The model's keys, and its tensors with their types. An MTP block comes last, and changes nothing before it."""
-    for kind, name, known in [("shape", shape, list(SHAPES)), ("mix", mix, list(DENSE))]:
+    """The model's keys, and its tensors with their types. An MTP block comes last, and changes nothing before it.
+
+    A model that is cut also has its table of n-grams cut, from 320 million rows to one million.
+    """
+    for kind, name, known in [("shape", shape, list(SHAPES)), ("mix", mix, list(_mixes(shape)))]:
         if name not in known:
             raise ModelError(f"there is no {kind} {name!r}; known: {', '.join(known)}")
     config, depth = SHAPES[shape], SHAPES[shape]["num_hidden_layers"]
@@ -55,11 +73,11 @@ def describe(
     writer = gguf.GGUFWriter(None, architecture)
     writer.add_name(f"synthetic-{shape}-{layers}L-{mix}")
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    listed = list_weights(
-        writer, Config(Path(shape), config | {"num_hidden_layers": layers, "mtp_num_hidden_layers": mtp})
-    )
+    hashes = _hash_lists(20_000_000 if layers == depth else 62_500)
+    settings = config | {"num_hidden_layers": layers, "mtp_num_hidden_layers": mtp, "hash_lists": hashes}
+    listed = list_weights(writer, Config(Path(shape), settings))
     weights = [weight for weight in listed if weight.name != HEAD or not config.get("tie_word_embeddings")]
-    rules, tensors = (MOE if "num_experts" in config else DENSE)[mix], []
+    rules, tensors = _mixes(shape)[mix], []
     for drafts in (False, True):
         part = [weight for weight in weights if weight.name.startswith(f"blk.{layers}.") == drafts]
         types = assign_types(part, rules)

@@ -37,6 +37,17 @@ MOE: dict[str, dict[str, Shares]] = {
     "Q6": {"alpha|beta": {"F32": 1}, **_experts({"Q6_K": 1}, _Q8), "": _Q8},
     "IQ3": _experts({"IQ2_S": 1, "IQ3_XXS": 1}, {"IQ3_XXS": 3, "IQ3_S": 4, "IQ4_XS": 1}) | DENSE["IQ3"],
 }
+# Its rows of 160, 320 and 640 cannot have blocks of 256. The shares of the experts give the size of its UD-Q4_K_XL.
+_EXACT = {"alpha|beta": {"F32": 1}, "indexer": {"BF16": 1}}
+FLASH_NEXT: dict[str, dict[str, Shares]] = {
+    "Q8_0": {**_EXACT, "": _Q8},
+    "Q4": {
+        **_EXACT,
+        **_experts({"Q4_K": 31, "Q5_K": 1}, {"Q5_1": 7, "Q8_0": 1}),
+        "per_layer_token_embd": {"IQ4_NL": 1},
+        "": _Q8,
+    },
+}
 
 
 def assign_types(weights: list[Weight], rules: dict[str, Shares]) -> dict[str, str]:

@@ -11,6 +11,7 @@ import gguf
 import numpy as np
 
 from jinfer.hub.weights import EMBEDDING, Weight
+from jinfer.models.config import TABLE
 from jinfer.weights.formats import BY_NAME
 from tests.blocks import F16_SCALES, random_blocks, set_scales
 
@@ -24,28 +25,31 @@ _MEAN_QUANT = {"Q2_K": 1.5, "Q4_K": 7.5, "Q5_K": 15.5}
 
 def random_tensor(weight: Weight, type: str, seed: int, tied: bool) -> Iterator[np.ndarray]:
     """The tensor's data, in pieces."""
-    if type == "F32":
-        yield _floats(weight, np.random.default_rng(seed), tied).astype(np.float32)
+    if type in ("F32", "BF16"):
+        values = _floats(weight, np.random.default_rng(seed), tied).astype(np.float32)
+        yield gguf.quantize(values, gguf.GGMLQuantizationType[type])
         return
     # With a pool of at least `rows` blocks and no factor in common with a row, no two rows start at the same block.
     rows, per_row = weight.shape[-2], weight.shape[-1] // BY_NAME[type].block_size
-    size = next(size for size in count(max(rows, POOL)) if math.gcd(size, rows * per_row) == 1)
+    size = next(size for size in count(max(min(rows, 1 << 20), POOL)) if math.gcd(size, rows * per_row) == 1)
     pool = _blocks(type, size, _deviation(weight) / _unit_deviation(type), seed)
     for left in range(math.prod(weight.shape[:-1]) * per_row, 0, -size):
         yield pool[:left]
 
 
 def _deviation(weight: Weight) -> float:
-    if weight.name == EMBEDDING:
+    if weight.name in (EMBEDDING, TABLE):
         return 1
-    return (BRANCH_GAIN if re.search("ffn_down|ssm_out|attn_output", weight.name) else 1) / math.sqrt(weight.shape[-1])
+    return (
+        BRANCH_GAIN if re.search("ffn_down|ssm_out|attn_output|ple_value|ple_conv", weight.name) else 1
+    ) / math.sqrt(weight.shape[-1])
 
 
 def _floats(weight: Weight, rng: np.random.Generator, tied: bool) -> np.ndarray:
     if weight.name.endswith(("output_norm.weight", "shared_head_norm.weight")):
         # Without the signs, a tied head would always predict the token it was given.
         return rng.choice([-2, 2], weight.shape) / (math.sqrt(weight.shape[0]) if tied else 1)
-    if weight.name.endswith("norm.weight"):
+    if re.search(r"norm\w*\.weight", weight.name):
         return rng.uniform(0.8, 1.2, weight.shape)
     if weight.name.endswith("ssm_a"):
         return -(10 ** rng.uniform(-2.5, -0.5, weight.shape))
@@ -62,6 +66,8 @@ def _blocks(type: str, size: int, scale: float, seed: int) -> np.ndarray:
     if type in _MEAN_QUANT:
         set_scales(blocks, positions[1], scales * _MEAN_QUANT[type])
         _copy_scales_to_minimums(blocks, type)
+    elif type == "Q5_1":  # which adds its offset
+        set_scales(blocks, positions[1], scales * -15.5)
     return blocks
 
 

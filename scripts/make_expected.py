@@ -66,10 +66,10 @@ def tiny_logits() -> dict[str, Any]:
     tiny = runpy.run_path(str(TESTS / "tiny.py"))
     tokens = np.random.RandomState(1).randint(tiny["IM_END"] + 1, size=48).astype(np.int32)
 
-    def run(name: str, coordinates: np.ndarray | None = None) -> np.ndarray:
+    def run(name: str, coordinates: np.ndarray | None = None, **changes: Any) -> np.ndarray:
         position_ids = None if coordinates is None else torch.tensor(coordinates)[:, None].long()
         with tempfile.TemporaryDirectory() as folder:
-            model = load(tiny["write_checkpoint"](Path(folder), name))
+            model = load(tiny["write_checkpoint"](Path(folder), name, **changes))
             return model(torch.tensor(tokens)[None].long(), position_ids=position_ids).logits[0, POSITIONS].numpy()
 
     logits = {name: run(name) for name in tiny["MODELS"]}
@@ -77,7 +77,11 @@ def tiny_logits() -> dict[str, Any]:
         if "rope_scaling" in config:
             effect = np.abs(logits[name] - logits[config["model_type"]]).max()
             assert effect > 0.1, f"a test could miss the scaling of {name}, which moves the logits by only {effect}"
+    for change in [{"indexer_budget": 64}, {"eos_token_id": tiny["IM_END"]}]:
+        effect = np.abs(logits["qwen4exp"] - run("qwen4exp", **change)).max()
+        assert effect > 0.1, f"a test could not tell qwen4exp from one with {change}, which is only {effect} away"
     coordinates = picture_coordinates()
+    logits["qwen4exp-mrope"] = run("qwen4exp", coordinates)
     logits["qwen35-mrope"] = run("qwen35", coordinates)
     mistakes = {"text positions": None, "time alone": coordinates[[0, 0, 0]], "swapped axes": coordinates[[0, 2, 1]]}
     for mistake, wrong in mistakes.items():

@@ -28,6 +28,9 @@ _MTP_NAMES = {
     "mtp.pre_fc_norm_embedding.": "enorm.",
     "mtp.pre_fc_norm_hidden.": "hnorm.",
     "mtp.norm.": "post_norm.",
+    "mtp.fc_embedding.": "e_proj.",
+    "mtp.fc_hidden.": "h_proj.",
+    "mtp.hyper_connection_mixer.": "hyper_connection_mixer.",
 }
 
 # The tokens up to the anchor, and a length -> the drafts, and the logits that each was drawn from.
@@ -36,8 +39,9 @@ Drafter = Callable[[torch.Tensor, int], tuple[torch.Tensor, torch.Tensor]]
 
 def load_mtp(folder: Path, name: str) -> Drafter:
     target, pattern = (load(TINY["write_checkpoint"](folder, name, mtp_num_hidden_layers=1)) for _ in range(2))
-    pattern.config.num_mtp_layers, pattern.config.mtp_layer_types = 1, ["full_attention"]
-    del pattern.model.layers[4:]  # the block takes its classes from the last layer, which must have attention
+    kind, last = next((kind, i) for i, kind in enumerate(pattern.config.layer_types) if kind != "linear_attention")
+    pattern.config.num_mtp_layers, pattern.config.mtp_layer_types = 1, [kind]
+    del pattern.model.layers[last + 1 :]  # the block takes its classes from the last layer, which must have attention
     mtp, stored = MtpModel(pattern, 1).eval(), load_file(folder / "model.safetensors")
     mtp.tie_with_main_model(target)
     mtp.layers[0].load_state_dict(
@@ -48,13 +52,22 @@ def load_mtp(folder: Path, name: str) -> Drafter:
 
 def draft_mtp(target: Any, mtp: Any, tokens: torch.Tensor, length: int) -> tuple[torch.Tensor, torch.Tensor]:
     """`MtpModel.forward` drafts once for each block that it has, and leaves position 0 out. So this loop is ours."""
-    hidden, logits = target.model(tokens[None, :-1]).last_hidden_state[0], []
+    (_, hidden), logits = with_streams(target.model, lambda: target.model(tokens[None, :-1]).last_hidden_state), []
     hidden = torch.cat([torch.zeros_like(hidden[:1]), hidden])
     for _ in range(length):
-        last = mtp.forward_layer(0, hidden[None], torch.arange(len(tokens))[None], None, input_ids=tokens[None])[0, -1:]
-        logits.append(mtp.shared_head(last))
-        hidden, tokens = torch.cat([hidden, last]), torch.cat([tokens, logits[-1].argmax(-1)])
+        step = partial(mtp.forward_layer, 0, hidden[None], torch.arange(len(tokens))[None], None, tokens[None])
+        result, carried = with_streams(mtp.layers[0], step)
+        logits.append(mtp.shared_head(result[-1:]))
+        hidden, tokens = torch.cat([hidden, carried[-1:]]), torch.cat([tokens, logits[-1].argmax(-1)])
     return tokens[-length:], torch.cat(logits)
+
+
+def with_streams(module: Any, run: Callable[[], torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+    """The hidden states for the head, and those for the MTP block: the streams before their last mixer, if any."""
+    seen, mixer = [], getattr(module, "hyper_connection_mixer", torch.nn.Identity())
+    with mixer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+        result = run()
+    return result[0], [*seen, result][0][0]
 
 
 def load_dflash(folder: Path, settings: dict[str, Any]) -> Drafter:
@@ -89,7 +102,7 @@ def load_dflash(folder: Path, settings: dict[str, Any]) -> Drafter:
 def main() -> None:
     torch.set_grad_enabled(False)
     torch.manual_seed(0)
-    loaders = {f"{name}-mtp": partial(load_mtp, name=name) for name in ("qwen35", "qwen35moe")}
+    loaders = {f"{name}-mtp": partial(load_mtp, name=name) for name in ("qwen35", "qwen35moe", "qwen4exp")}
     loaders |= {name: partial(load_dflash, settings=config) for name, config in TINY_DFLASH["DRAFTERS"].items()}
     expected: dict[str, Any] = {"texts": TEXTS, "drafts": np.array(DRAFTS, np.int32)}
     for name, loader in loaders.items():

@@ -8,6 +8,7 @@ from safetensors.numpy import save_file
 MERGES = ["Ġ t", "h e", "Ġt he", "i n", "Ġ a", "e r", "o n", "r e", "in g", "Ġ Ġ", "Ċ Ċ", "l l", "ll o", "Ã ©"]
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 END_OF_TEXT, IM_START, IM_END = range(256 + len(MERGES), 256 + len(MERGES) + len(SPECIAL))
+BOUNDARY = 254
 QWEN2_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -83,13 +84,25 @@ MODELS["qwen35-mtp"] = MODELS["qwen35"] | {"mtp_num_hidden_layers": 1}
 MODELS["qwen35moe"] = _hybrid(*_MOE, 0.5, head_dim=32) | _delta_net(2, 4, 32) | _experts(8, 3, 32, 96)
 MODELS["qwen35moe-wide"] = _hybrid(*_MOE, 0.25, hidden_size=256) | _delta_net(2, 8, 32) | _experts(4, 2, 256, 256)
 
+# A query reads 3 groups of 4 tokens. The end token, which n-grams do not cross, is one that the stored prompt has.
+_INDEXER = {"n_heads": 8, "kv_heads": 1, "head_dim": 32, "budget": 12, "compress_ratio": 4}
+_NGRAMS = {"ple_layer_ids": [2], "ple_embed_dim": 128, "heads_per_ngram": 2, "ngram_vocab_size_base": 50}
+MODELS["qwen4exp"] = (
+    _hybrid("qwen4_exp_text", "Qwen4ExpForCausalLM", 0.25, num_hidden_layers=4, full_attention_interval=3)
+    | {"output_gate_type": "sigmoid", "hc_count": 3, "hc_lowrank": 32, "eos_token_id": BOUNDARY, "split_ngram_parts": 3}
+    | {f"indexer_{key}": value for key, value in _INDEXER.items()}
+    | _NGRAMS
+    | _delta_net(2, 4, 32)
+    | _experts(8, 3, 64, 64)
+)
+
 
 def write_checkpoint(folder, name, **changes):
     """Writes the model `name` into `folder`, which it returns. Models that differ only in RoPE share their weights."""
     folder.mkdir(parents=True, exist_ok=True)
     config = MODELS[name] | changes
     weights = (_hybrid_weights if "linear_num_key_heads" in config else _weights)(config)
-    weights = {key: values.astype(np.float32) for key, values in weights.items()}
+    weights = {key: x.astype(np.float32) if x.dtype.kind == "f" else x for key, x in weights.items()}
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
     tokenizer_config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
@@ -147,7 +160,7 @@ def _hybrid_weights(config):
     rng, weights = np.random.RandomState(0), {}
     width, head, size = config["hidden_size"], config["head_dim"], config["linear_key_head_dim"]
     queries, keys = head * config["num_attention_heads"], head * config["num_key_value_heads"]
-    heads = config["linear_num_value_heads"]
+    heads, streams = config["linear_num_value_heads"], config.get("hc_count")
     channels = (2 * config["linear_num_key_heads"] + heads) * size
 
     def linear(name, *shape, gain=1.0, suffix=".weight"):
@@ -162,6 +175,34 @@ def _hybrid_weights(config):
         norm(f"{name}.q_norm", head, 2.0)
         norm(f"{name}.k_norm", head)
         linear(f"{name}.o_proj", width, queries)
+        if config.get("indexer_n_heads"):
+            linear(f"{name}.indexer.index_qk_proj", (config["indexer_n_heads"] + 1) * config["indexer_head_dim"], width)
+            for letter in "qk":
+                norm(f"{name}.indexer.{letter}_layernorm", config["indexer_head_dim"])
+
+    def gates(name, writes=True):
+        norm(f"{name}.hc_norm", streams * width, 2.0)
+        linear(f"{name}.input_mix_weight_down", config["hc_lowrank"], streams * width, gain=2.0)
+        linear(f"{name}.input_mix_weight_up", streams * width, config["hc_lowrank"])
+        if writes:
+            linear(f"{name}.block_inject_weight", streams, streams * width)
+
+    def ngrams(name):
+        """Its heads have the first primes from 50 on, and its products need all of 63 bits."""
+        moduli, found = np.array([53, 59, 61, 67]), config["ple_embed_dim"]
+        weights[f"{name}.ple_embedding.layer_multipliers"] = rng.randint(2**62 // 288, size=3, dtype=np.int64) * 2 + 1
+        weights[f"{name}.ple_embedding.ngram_heads_vocab_sizes"] = moduli
+        weights[f"{name}.ple_embedding.ngram_heads_offsets"] = np.cumsum(moduli) - moduli
+        for index, rows in enumerate([86, 86, 84]):
+            weights[f"{name}.ple_embedding.ngram_embedding.shard_{index}.weight"] = rng.normal(0, 1, (rows, found // 4))
+        linear(f"{name}.key_proj", streams * width, found)
+        linear(f"{name}.value_proj", width, found)
+        linear(f"{name}.conv1d", streams * width, 1, 4, gain=0.5)
+        for role in ("key", "query", "conv"):
+            norm(f"{name}.norm_{role}", streams * width)
+
+    def before(name, plain, mixed, writes=True):
+        return gates(f"{name}.{mixed}", writes) if streams else norm(f"{name}.{plain}", width)
 
     def delta_net(name):
         for part, rows in [("qkv", channels), ("z", heads * size), ("b", heads), ("a", heads)]:
@@ -186,12 +227,12 @@ def _hybrid_weights(config):
         gated(f"{name}.shared_expert", config["shared_expert_intermediate_size"])
 
     def layer(name, recurrent):
-        norm(f"{name}.input_layernorm", width)
+        before(name, "input_layernorm", "attn_hyper_connection")
         if recurrent:
             delta_net(f"{name}.linear_attn")
         else:
             attention(f"{name}.self_attn")
-        norm(f"{name}.post_attention_layernorm", width)
+        before(name, "post_attention_layernorm", "mlp_hyper_connection")
         if "num_experts" in config:
             mixture(f"{name}.mlp", config["num_experts"], config["moe_intermediate_size"])
         else:
@@ -200,13 +241,17 @@ def _hybrid_weights(config):
     linear("model.embed_tokens", config["vocab_size"], width, gain=np.sqrt(width))
     for index in range(config["num_hidden_layers"]):
         layer(f"model.layers.{index}", recurrent=(index + 1) % config["full_attention_interval"])
-    norm("model.norm", width)
+    before("model", "norm", "hyper_connection_mixer", writes=False)
     linear("lm_head", config["vocab_size"], width)
+    for number in config.get("ple_layer_ids", []):
+        ngrams(f"model.layers.{number - 1}.ple")
     if config.get("mtp_num_hidden_layers"):
         layer("mtp.layers.0", recurrent=False)
-        linear("mtp.fc", width, 2 * width)
-        for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
-            norm(f"mtp.{name}", width)
+        for name, columns in ({"fc_embedding": width, "fc_hidden": width} if streams else {"fc": 2 * width}).items():
+            linear(f"mtp.{name}", width, columns)
+        norm("mtp.pre_fc_norm_embedding", width)
+        norm("mtp.pre_fc_norm_hidden", (streams or 1) * width)
+        before("mtp", "norm", "hyper_connection_mixer", writes=False)
     return weights
 
 

@@ -17,17 +17,19 @@ from tests import tiny, tiny_dflash
 from tests.edit import edited
 
 # By name: the model in `tiny.MODELS`, how strong its layers are, and changes to its config.
-_MTP = {"mtp_num_hidden_layers": 1}
+_MTP, _ENDING = {"mtp_num_hidden_layers": 1}, {"eos_token_id": tiny.IM_END}
 _MODELS = {
     "dense": ("qwen3", 0.75, {}),
     "hybrid": ("qwen35", 0.4, {}),
     "moe": ("qwen35moe", 0.42, {}),
     "hybrid-mtp": ("qwen35", 0.4, _MTP),
     "moe-mtp": ("qwen35moe", 0.42, _MTP),
+    "streams": ("qwen4exp", 0.3, _ENDING),
+    "streams-mtp": ("qwen4exp", 0.3, _ENDING | _MTP),
     "small-dense": ("qwen3", 0.2, {"num_hidden_layers": 1, "num_key_value_heads": 1}),
     "small-hybrid": ("qwen35", 0.15, {"num_hidden_layers": 2, "full_attention_interval": 2}),
 }
-_SIDECARS = {f"{target}-{kind}" for target in ("hybrid", "moe") for kind in ("sidecar", "borrower")}
+_SIDECARS = {f"{target}-{kind}" for target in ("hybrid", "moe", "streams") for kind in ("sidecar", "borrower")}
 NAMES = [*_MODELS, *sorted(_SIDECARS), "dflash", "dflash2"]
 _WIDTH, _PAIRS, _STRIDE, _ONE, _MASKED = 64, 31, 101, 62, 63  # the last two are dimensions of the residual
 
@@ -138,12 +140,16 @@ def write_model(out, type, name, strength, changes):
     folder = tiny.write_checkpoint(out.with_suffix(""), name, **changes)
     weights, unit = load_file(folder / "model.safetensors"), 1.0 if name == "qwen3" else 0.0  # Qwen3.5 adds the 1
     for key, values in weights.items():
-        if re.search(r"\.(o|out|down)_proj", key):
+        if re.search(r"\.(o|out|down|value)_proj|ple\.conv1d", key):
             values *= 0.2 if key.startswith("mtp") else strength
         elif re.fullmatch(r"(model|mtp)\.norm\.weight|mtp\.pre_fc_norm_embedding\.weight", key):
             values[:] = unit
         elif key == "mtp.fc.weight":
             values[:] = 0.15 * values + np.eye(_WIDTH, 2 * _WIDTH)
+        elif key.startswith("mtp.fc_"):
+            values[:] = 0.1 * values + np.eye(_WIDTH) * ("embedding" in key)
+        elif "hyper_connection_mixer" in key:  # its gates are near a half
+            values[:] = 1 if "hc_norm" in key else 0.1 * values
     weights["model.embed_tokens.weight"][:], weights["lm_head.weight"][:] = _ends()
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
     convert(folder, out, type)

@@ -45,14 +45,14 @@ class Runner:
         self.pools, self.states = ([memory[kind] for memory in self._memories.values()] for kind in range(2))
         taps = {tap for file in plan.drafters for tap in file.taps if verifies}
         self.stages = [
-            Stage(params, blocks, sites[group], self._memories[sites[group]], taps) for group, blocks in runs_of(layout)
+            Stage(params, blocks, sites[group], self._memories[sites[group]], taps)
+            for group, blocks in runs_of(layout, params)
         ]
         self._visits = collections.Counter(stage.site for stage in self.stages)
-        rules = rules_of(params) if verifies and plan.speculates else {}
         self._rules = {
-            site: own
+            site: rules_of(params, memory.states.tree)
             for site, memory in self._memories.items()
-            if (own := {layer: rule for layer, rule in rules.items() if layer in memory.states.tree})
+            if verifies and plan.speculates and memory.states.arrays
         }
         self.buckets = _buckets(plan, list(sites.values()))
         self._blanks = {  # the overlays of a prefill without pictures

@@ -1,5 +1,6 @@
 """A stage is a run of blocks on one site, compiled as one program for each bucket."""
 
+import bisect
 import itertools
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jinfer.models.decoder import Cache, Params, Trace, cut, trunk
+from jinfer.models.ngrams import calls_host
 from jinfer.ops.batch import Batch
 from jinfer.placement.batches import Bucket
 from jinfer.placement.layout import Group, Layout
@@ -83,9 +85,11 @@ class Stage:
         return Trace(hidden, dict(zip(self._taps, taps, strict=True)), dict(zip(self._layers, saved, strict=False)))
 
 
-def runs_of(layout: Layout) -> Iterator[tuple[Group, range]]:
-    start = -1
-    for group, blocks in itertools.groupby([layout.embedding, *layout.blocks]):
+def runs_of(layout: Layout, params: Params) -> Iterator[tuple[Group, range]]:
+    """JAX's cache on disk does not keep a program that calls the host, so a stage ends with the layer that does."""
+    start, ends = -1, [2 * i + 2 for i, layer in enumerate(params.layers) if calls_host(layer.mixer)]
+    keys = [(group, bisect.bisect(ends, block)) for block, group in enumerate([layout.embedding, *layout.blocks], -1)]
+    for (group, _), blocks in itertools.groupby(keys):
         yield group, range(start, start := start + len(list(blocks)))
 
 

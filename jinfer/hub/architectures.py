@@ -5,7 +5,8 @@ from functools import partial
 
 from gguf import GGUFWriter
 
-from jinfer.hub.checkpoint import Config, Stored
+from jinfer.hub.checkpoint import Config
+from jinfer.hub.qwen4exp import qwen4exp
 from jinfer.hub.qwen35 import qwen35
 from jinfer.hub.transformer import transformer
 from jinfer.hub.weights import Weight
@@ -17,6 +18,7 @@ ARCHITECTURES: dict[str, tuple[str, Callable[[GGUFWriter, Config], Iterator[Weig
     "qwen3": ("qwen3", partial(transformer, qk_norm=True, head_size=128)),
     "qwen3_5": ("qwen35", qwen35),
     "qwen3_5_moe": ("qwen35moe", partial(qwen35, moe=True)),
+    "qwen4_exp": ("qwen4exp", qwen4exp),
 }
 
 
@@ -31,12 +33,3 @@ def text_config(config: Config) -> Config:
         raise config.error("the checkpoint is already quantized; convert the original, or use a GGUF file")
     tied = any(level.get("tie_word_embeddings", bool, False) for level in (config, text))
     return Config(config.path, text.values | {"model_type": kind, "tie_word_embeddings": tied, "text_config": None})
-
-
-def text_tensors(stored: dict[str, Stored]) -> dict[str, Stored]:
-    """Leaves out the vision tower, and names the rest as a text-only checkpoint does."""
-    return {
-        name.replace("language_model.", ""): tensor
-        for name, tensor in stored.items()
-        if not name.startswith(("visual.", "model.visual."))
-    }

@@ -17,50 +17,61 @@ from jinfer.weights.header import MAX_STRINGS
 MAX_EXPERTS = 1 << 16
 
 
-def qwen35(writer: GGUFWriter, config: Config, *, moe: bool = False) -> Iterator[Weight]:
-    """Gated delta nets with a gated attention every few blocks, then the MTP block if there is one."""
-    blocks, mtp = config.count("num_hidden_layers", MAX_BLOCKS), bool(config.values.get("mtp_num_hidden_layers"))
-    width, heads, kv_heads, head_size = add_attention(writer, config, 256)
-    if config.get("attention_bias", bool, False):
-        raise config.error("attention_bias is not supported in this architecture")
-    interval = _interval(config, blocks)
-    writer.add_block_count(blocks + mtp)
-    writer.add_full_attention_interval(interval)
-    if mtp:
-        writer.add_nextn_predict_layers(1)
-    for name, values in add_rope(writer, config, head_size, multimodal=True).items():
-        yield Weight(name, values, values.shape)
+class Hybrid:
+    """Writes the keys of gated delta nets with a gated attention every few blocks, and lists each block's weights."""
 
-    attention = [
-        _matrix("attn_q", "self_attn.q_proj", 2 * heads * head_size, width),
-        *[_matrix(f"attn_{x}", f"self_attn.{x}_proj", kv_heads * head_size, width) for x in "kv"],
-        *[_norm(f"attn_{x}_norm", f"self_attn.{x}_norm", head_size) for x in "qk"],
-        _matrix("attn_output", "self_attn.o_proj", width, heads * head_size),
-    ]
-    delta_net = _delta_net(writer, config, width)
-    feed_forward = (_mixture if moe else _dense)(writer, config, width)
+    def __init__(self, writer: GGUFWriter, config: Config, moe: bool) -> None:
+        blocks = config.count("num_hidden_layers", MAX_BLOCKS)
+        width, heads, kv_heads, head_size = add_attention(writer, config, 256)
+        if config.get("attention_bias", bool, False):
+            raise config.error("attention_bias is not supported in this architecture")
+        interval, self.mtp = _interval(config, blocks), bool(config.values.get("mtp_num_hidden_layers"))
+        self.width, self.recurrent = width, [(i + 1) % interval > 0 for i in range(blocks)]
+        writer.add_block_count(blocks + self.mtp)
+        writer.add_full_attention_interval(interval)
+        if self.mtp:
+            writer.add_nextn_predict_layers(1)
+        add_rope(writer, config, head_size, multimodal=True)  # none of its scalings needs a tensor
+
+        self.attention = [
+            matrix("attn_q", "self_attn.q_proj", 2 * heads * head_size, width),
+            *[matrix(f"attn_{x}", f"self_attn.{x}_proj", kv_heads * head_size, width) for x in "kv"],
+            *[norm(f"attn_{x}_norm", f"self_attn.{x}_norm", head_size) for x in "qk"],
+            matrix("attn_output", "self_attn.o_proj", width, heads * head_size),
+        ]
+        self.delta_net = _delta_net(writer, config, width)
+        self.feed_forward = (_mixture if moe else _dense)(writer, config, width)
+        shape = config.count("vocab_size", MAX_STRINGS), width
+        self.embedding = Weight(EMBEDDING, "model.embed_tokens.weight", shape)
+        self.head = Weight(HEAD, "lm_head.weight", shape)
+
+
+def qwen35(writer: GGUFWriter, config: Config, *, moe: bool = False) -> Iterator[Weight]:
+    """The layers, then the MTP block if there is one."""
+    model = Hybrid(writer, config, moe)
+    width, blocks = model.width, len(model.recurrent)
 
     def block(index: int, module: str, mixer: list[Weight]) -> Iterator[Weight]:
-        before = _norm("attn_norm", "input_layernorm", width)
-        between = _norm("post_attention_norm", "post_attention_layernorm", width)
-        return _inside(f"blk.{index}", module, [before, *mixer, between, *feed_forward])
+        before = norm("attn_norm", "input_layernorm", width)
+        between = norm("post_attention_norm", "post_attention_layernorm", width)
+        return inside(f"blk.{index}", module, [before, *mixer, between, *model.feed_forward])
 
-    vocabulary = config.count("vocab_size", MAX_STRINGS)
-    yield Weight(EMBEDDING, "model.embed_tokens.weight", (vocabulary, width))
-    for i in range(blocks):
-        yield from block(i, f"model.layers.{i}", delta_net if (i + 1) % interval else attention)
-    if mtp:
-        yield from block(blocks, "mtp.layers.0", attention)
+    yield model.embedding
+    for i, recurrent in enumerate(model.recurrent):
+        yield from block(i, f"model.layers.{i}", model.delta_net if recurrent else model.attention)
+    if model.mtp:
+        yield from block(blocks, "mtp.layers.0", model.attention)
         norms = {"enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden", "shared_head_norm": "norm"}
-        extras = [_matrix("eh_proj", "fc", width, 2 * width), *[_norm(*names, width) for names in norms.items()]]
-        yield from _inside(f"blk.{blocks}.nextn", "mtp", extras)
-    yield _norm("output_norm", "model.norm", width)
-    yield Weight(HEAD, "lm_head.weight", (vocabulary, width))
+        extras = [matrix("eh_proj", "fc", width, 2 * width), *[norm(*names, width) for names in norms.items()]]
+        yield from inside(f"blk.{blocks}.nextn", "mtp", extras)
+    yield norm("output_norm", "model.norm", width)
+    yield model.head
 
 
 def _interval(config: Config, blocks: int) -> int:
     if not (kinds := config.get("layer_types", list, [])):
         return config.get("full_attention_interval", int, 4)
+    kinds = ["full_attention" if kind == "indexed_attention" else kind for kind in kinds]
     interval = [*kinds, "full_attention"].index("full_attention") + 1
     if kinds != ["linear_attention" if (i + 1) % interval else "full_attention" for i in range(blocks)]:
         raise config.error(f"layer_types must be {blocks} of linear_attention, with full_attention at equal intervals")
@@ -111,7 +122,7 @@ def _delta_net(writer: GGUFWriter, config: Config, width: int) -> list[Weight]:
 
 def _dense(writer: GGUFWriter, config: Config, width: int) -> list[Weight]:
     writer.add_feed_forward_length(hidden := config.get("intermediate_size", int))
-    return [_matrix(f"ffn_{role}", f"mlp.{role}_proj", *shape) for role, shape in _gated(width, hidden)]
+    return [matrix(f"ffn_{role}", f"mlp.{role}_proj", *shape) for role, shape in _gated(width, hidden)]
 
 
 def _mixture(writer: GGUFWriter, config: Config, width: int) -> list[Weight]:
@@ -127,7 +138,7 @@ def _mixture(writer: GGUFWriter, config: Config, width: int) -> list[Weight]:
         Weight("ffn_gate_inp.weight", "mlp.gate.weight", (count, width), always_f32=True),
         *[Weight(f"ffn_{x}_exps.weight", experts(x), (count, *shape)) for x, shape in _gated(width, hidden)],
         Weight("ffn_gate_inp_shexp.weight", "mlp.shared_expert_gate.weight", (width,), np.ravel, (1, width)),
-        *[_matrix(f"ffn_{x}_shexp", f"mlp.shared_expert.{x}_proj", *shape) for x, shape in _gated(width, shared)],
+        *[matrix(f"ffn_{x}_shexp", f"mlp.shared_expert.{x}_proj", *shape) for x, shape in _gated(width, shared)],
     ]
 
 
@@ -135,16 +146,16 @@ def _gated(width: int, hidden: int) -> list[tuple[str, tuple[int, int]]]:
     return [("gate", (hidden, width)), ("up", (hidden, width)), ("down", (width, hidden))]
 
 
-def _matrix(name: str, source: str, rows: int, columns: int) -> Weight:
+def matrix(name: str, source: str, rows: int, columns: int) -> Weight:
     return Weight(f"{name}.weight", f"{source}.weight", (rows, columns))
 
 
-def _norm(name: str, source: str, size: int) -> Weight:
+def norm(name: str, source: str, size: int) -> Weight:
     # The checkpoint stores the distance from 1, most of which a sum in 16 bits would round away.
     return Weight(f"{name}.weight", f"{source}.weight", (size,), lambda offsets: offsets.astype(np.float32) + 1)
 
 
-def _inside(prefix: str, module: str, weights: list[Weight]) -> Iterator[Weight]:
+def inside(prefix: str, module: str, weights: list[Weight]) -> Iterator[Weight]:
     for weight in weights:
         old = weight.source
         source = replace(old, module=f"{module}.{old.module}") if isinstance(old, Experts) else f"{module}.{old}"

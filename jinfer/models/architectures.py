@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jinfer.models import llama, mtp, qwen2, qwen3, qwen35
+from jinfer.models import llama, mtp, qwen2, qwen3, qwen4exp, qwen4exp_sizes, qwen35
 from jinfer.models.config import Config, read_config
 from jinfer.models.decoder import Params
 from jinfer.models.source import Source
@@ -15,6 +15,7 @@ class Architecture(NamedTuple):
     load_params: Callable[[Source, ModelOptions], Params]
     hybrid: bool = False
     mixture: bool = False
+    extend: Callable[[Header, Config], Config] = lambda _, config: config  # with the sizes that only it has
 
 
 ARCHITECTURES = {
@@ -23,6 +24,7 @@ ARCHITECTURES = {
     "qwen3": Architecture(qwen3.load_params),
     "qwen35": Architecture(qwen35.load_params, hybrid=True),
     "qwen35moe": Architecture(qwen35.load_params, hybrid=True, mixture=True),
+    "qwen4exp": Architecture(qwen4exp.load_params, hybrid=True, mixture=True, extend=qwen4exp_sizes.extend),
 }
 
 
@@ -40,10 +42,12 @@ def is_dflash(header: Header) -> bool:
 
 
 def is_sidecar(header: Header, config: Config) -> bool:
-    return mtp.has_block(header, config) and "blk.0.attn_norm.weight" not in header.tensors
+    first = "blk.0.hc_attn_norm.weight" if config.streams else "blk.0.attn_norm.weight"
+    return mtp.has_block(header, config) and first not in header.tensors
 
 
 def sizes_of(header: Header) -> Config:
     if (name := header.get("general.architecture", str)) not in ARCHITECTURES:
         raise header.error(f"unknown architecture {name!r:.80}; jinfer knows {', '.join(ARCHITECTURES)}")
-    return read_config(header, ARCHITECTURES[name].hybrid, ARCHITECTURES[name].mixture)
+    _, hybrid, mixture, extend = ARCHITECTURES[name]
+    return extend(header, read_config(header, hybrid, mixture))

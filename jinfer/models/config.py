@@ -1,6 +1,7 @@
 """The sizes of a model, from its file's header."""
 
 import functools
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +9,8 @@ import numpy as np
 from jinfer.weights.header import Header, Tensor
 
 MAX_BLOCKS = 4096
+TABLE, TABLE_SCALE = "per_layer_token_embd.weight", "per_layer_token_embd.scale"  # of hashed n-grams
+_FLOATS = re.compile(r"(norm|ple_norm_\w+|conv1d|rope_freqs|(attn|ffn)_inject)\.weight$")
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,11 @@ class NgramSizes:
     @property
     def order(self) -> int:
         return len(self.multipliers)
+
+    @property
+    def rows(self) -> int:
+        """Of the table, without its padding."""
+        return max(modulus + offset for modulus, offset in zip(self.moduli, self.offsets, strict=True))
 
     @property
     def reach(self) -> int:
@@ -145,9 +153,10 @@ def read_config(header: Header, hybrid: bool = False, mixture: bool = False) -> 
 
 
 def trunk_tensors(header: Header, config: Config) -> list[Tensor]:
-    """The tensors that running the model needs: all but those of MTP blocks."""
+    """The tensors that running the model loads: all but those of MTP blocks, and a table that stays in the file."""
     drafting = tuple(f"blk.{config.layers + index}." for index in range(config.draft_blocks))
-    return [tensor for name, tensor in header.tensors.items() if not name.startswith(drafting)]
+    left_out = (*drafting, TABLE, TABLE_SCALE) if config.ngrams else drafting
+    return [tensor for name, tensor in header.tensors.items() if not name.startswith(left_out)]
 
 
 def head_name(header: Header) -> str:
@@ -157,4 +166,4 @@ def head_name(header: Header) -> str:
 
 def is_matrix(name: str) -> bool:
     """Whether the tensor of this name is multiplied by, or looked up in."""
-    return name.endswith(".weight") and not name.endswith(("norm.weight", "conv1d.weight", "rope_freqs.weight"))
+    return name.endswith(".weight") and not _FLOATS.search(name)

@@ -1,18 +1,19 @@
 """A model is an embedding, a list of layers and a head."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 
+from jinfer.models import ngrams
 from jinfer.models.config import Config
-from jinfer.models.delta_net import DeltaNet
 from jinfer.models.layers import Head
 from jinfer.models.source import Source
 from jinfer.ops.batch import Batch, Overlay, Rows
-from jinfer.ops.delta import DeltaRule, States, advance
+from jinfer.ops.delta import States
 from jinfer.ops.embed import embed
 from jinfer.ops.matrix import Dense, Matrix
 from jinfer.ops.pool import Pool, pool_shapes
@@ -22,7 +23,8 @@ from jinfer.ops.rope import Rope, Rotation, rotation_of
 class Layer(struct.PyTreeNode):
     """Two blocks: pytrees of weights that can be called, and that add their result to x [T, D].
 
-    A mixer also gives its new pool or states and, if it is recurrent, the inputs that moved its states.
+    A mixer also gives its new pool or states. One that is recurrent then gives the inputs that moved its states, and
+    has a `rule` that can `advance` them by those. Where the residual is M streams, D stands for M * D.
     """
 
     mixer: Callable[[jax.Array, Any, Batch, Rotation], tuple[Any, ...]]
@@ -34,6 +36,7 @@ class Params(struct.PyTreeNode):
     rope: Rope
     layers: tuple[Layer, ...]
     head: Head
+    streams: int = struct.field(pytree_node=False, default=1)  # of the residual; each starts as the embedding
 
 
 class Cache(struct.PyTreeNode):
@@ -51,23 +54,37 @@ class Trace(struct.PyTreeNode):
     saved: dict[int, list[jax.Array]]  # by recurrent layer: enough to advance its states over a tentative span
 
 
-def load_decoder(source: Source, layer: Callable[[str, bool], Layer], rope: Rope) -> Params:
+def load_decoder(
+    source: Source, layer: Callable[[str, bool], Layer], rope: Rope, load_head: Callable[[Dense], Head] | None = None
+) -> Params:
     c = source.config
     embedding = source.matrix("token_embd.weight", c.vocab_size, c.width)
     output = source.dense("output", c.vocab_size, c.width) if "output.weight" in source else Dense(embedding)
     layers = tuple(layer(f"blk.{index}", recurrent) for index, recurrent in enumerate(c.recurrent))
-    return Params(embedding, rope, layers, Head(source.norm("output_norm", c.width), output))
+    head = load_head(output) if load_head else Head(source.norm("output_norm", c.width), output)
+    return Params(embedding, rope, layers, head, c.residual_width // c.width)
 
 
 def cache_shapes(config: Config, pages: int, slots: int, types: tuple[str, str]) -> Cache:
     """A cache with shapes in place of its arrays."""
-    pool = pool_shapes(pages, config.kv_heads, config.head_size, types)
-    cache = Cache({index: pool for index, recurrent in enumerate(config.recurrent) if not recurrent}, {})
+    attending = [index for index, recurrent in enumerate(config.recurrent) if not recurrent]
+    cache = Cache({index: pool_of(config, index, pages, types) for index in attending}, {})
     if d := config.delta:
         shapes = (slots, d.taps - 1, d.channels), (slots, d.value_heads, d.head_size, d.head_size)
         states = jax.eval_shape(lambda: States(*(jnp.zeros(shape, jnp.float32) for shape in shapes)))
         cache.states.update({index: states for index, recurrent in enumerate(config.recurrent) if recurrent})
+    if n := config.ngrams:
+        cache.states[n.layer] = ngrams.state_shapes(n, config.residual_width, slots, cache.states[n.layer])
     return cache
+
+
+def pool_of(config: Config, block: int, pages: int, types: tuple[str, str]) -> Pool:
+    """With shapes in place of its arrays."""
+    index = (config.indexer.head_size, group) if config.indexer and (group := config.group_of(block)) else None
+    return _pool_shapes(pages, config.kv_heads, config.head_size, types, index)
+
+
+_pool_shapes = functools.lru_cache(maxsize=8)(pool_shapes)  # which traces, and most layers are alike
 
 
 def cut(params: Params, blocks: range) -> Params:
@@ -104,19 +121,23 @@ def trunk(params: Params, cache: Cache, batch: Batch, taps: Sequence[int] = (), 
 
 def _embed(params: Params, batch: Batch, overlay: Overlay | None) -> jax.Array:
     x = embed(params.embedding, batch.tokens, batch.rows)
-    return x if overlay is None else jnp.where(overlay.mask[:, None], overlay.rows, x)
+    x = x if overlay is None else jnp.where(overlay.mask[:, None], overlay.rows, x)
+    return jnp.tile(x, params.streams) if params.streams > 1 else x
 
 
-def rules_of(params: Params) -> dict[int, DeltaRule]:
-    return {index: layer.mixer.rule for index, layer in enumerate(params.layers) if isinstance(layer.mixer, DeltaNet)}
+def rules_of(params: Params, layers: Iterable[int]) -> dict[int, Any]:
+    """Of recurrent layers."""
+    return {index: cast(Any, params.layers[index].mixer).rule for index in layers}
 
 
-def commit(rules: dict[int, DeltaRule], saved: Any, states: dict[int, States], batch: Batch) -> dict[int, States]:
+def commit(rules: dict[int, Any], saved: Any, states: dict[int, Any], batch: Batch) -> dict[int, Any]:
     """Moves the states over a batch's rows, whose inputs a tentative run has `saved`. No matrix of weights is read."""
-    return {index: _advance(*saved[index], rule, states[index], batch) for index, rule in rules.items()}
+    return {index: _advance(rule, saved[index], states[index], batch) for index, rule in rules.items()}
 
 
-_advance = jax.jit(advance)
+@jax.jit
+def _advance(rule: Any, *arguments: Any) -> Any:
+    return rule.advance(*arguments)
 
 
 @jax.jit  # so that blocks of one shape are traced once

@@ -6,6 +6,7 @@ import jax
 from flax import struct
 
 from jinfer.models.config import DeltaSizes
+from jinfer.models.layers import load_input_norm
 from jinfer.models.source import Source
 from jinfer.ops.batch import Batch
 from jinfer.ops.delta import DeltaRule, States, delta_net
@@ -20,19 +21,25 @@ class DeltaNet(struct.PyTreeNode):
     rule: DeltaRule
     output: Dense
 
-    def __call__(self, x: jax.Array, states: States, batch: Batch, _: Rotation) -> tuple[Any, ...]:
+    def __call__(self, x: jax.Array, states: States, batch: Batch, rotation: Rotation) -> tuple[Any, ...]:
         """x [T, D] -> x + output(norm(S' q) * silu(gate)), where S moves towards k v' at each token."""
+        mixed, *left = self.mix(x, states, batch, rotation)
+        return add_projection(x, mixed, self.output, batch.rows), *left
+
+    def mix(self, x: jax.Array, states: States, batch: Batch, _: Rotation) -> tuple[Any, ...]:
         qkv, gate, beta, alpha = project(x, self.norm, self.inputs, batch.rows)
         mixed, states = delta_net(qkv, gate, beta, alpha, self.rule, states, batch)
-        return add_projection(x, mixed, self.output, batch.rows), states, qkv, beta, alpha
+        return mixed, states, qkv, beta, alpha
 
 
-def load_delta_net(source: Source, prefix: str, sizes: DeltaSizes) -> DeltaNet:
+def load_delta_net(
+    source: Source, prefix: str, sizes: DeltaSizes, norm: str | None = "attn_norm", sigmoid_gate: bool = False
+) -> DeltaNet:
     width, heads, values = source.config.width, sizes.value_heads, sizes.value_heads * sizes.head_size
-    norm = source.norm(f"{prefix}.attn_norm", width)
+    input_norm = load_input_norm(source, prefix, norm)
     qkv, gate = source.denses(prefix, {"attn_qkv": sizes.channels, "attn_gate": values}, width, "attn_qkv_gate")
     return DeltaNet(
-        norm=norm,
+        norm=input_norm,
         inputs=[qkv, gate, *source.denses(prefix, {"ssm_beta": heads, "ssm_alpha": heads}, width, "ssm_beta_alpha")],
         rule=DeltaRule(
             convolution=source.floats(f"{prefix}.ssm_conv1d.weight", sizes.channels, sizes.taps),
@@ -40,6 +47,7 @@ def load_delta_net(source: Source, prefix: str, sizes: DeltaSizes) -> DeltaNet:
             alpha_bias=source.floats(f"{prefix}.ssm_dt.bias", heads),
             norm=source.norm(f"{prefix}.ssm_norm", sizes.head_size),
             key_heads=(qkv.weight.shape[0] - gate.weight.shape[0]) // (2 * sizes.head_size),
+            sigmoid_gate=sigmoid_gate,
         ),
         output=source.dense(f"{prefix}.ssm_out", width, values),
     )

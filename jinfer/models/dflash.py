@@ -52,10 +52,10 @@ class DFlash(struct.PyTreeNode):
     sizes: DFlashSizes = struct.field(pytree_node=False)
 
     def follow(self, cache: Cache, taps: Sequence[jax.Array], batch: Batch) -> Cache:
-        (context,), rotation = (
-            project(jnp.hstack(taps), NO_NORM, [self.join], batch.rows),
-            rotation_of(self.rope, batch),
-        )
+        # Of a residual of several streams, it reads their mean.
+        means = [tap.reshape(len(tap), -1, self.embedding.shape[1]).mean(axis=1) for tap in taps]
+        (context,) = project(jnp.hstack(means), NO_NORM, [self.join], batch.rows)
+        rotation = rotation_of(self.rope, batch)
         readers = [layer.attention.replace(norm=self.context_norm) for layer in self.layers]
         return Cache({i: readers[i].remember(context, pool, batch, rotation) for i, pool in cache.pools.items()}, {})
 

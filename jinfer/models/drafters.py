@@ -99,7 +99,7 @@ def _mtp(header: Header, config: Config, sidecar: bool) -> DraftFile:
 
 def _sizes(c: Config, *only: str) -> dict[str, Any]:
     sizes = {"architecture": c.architecture, "width": c.width, "vocabulary": c.vocab_size}
-    sizes |= {"layers": c.layers, "head size": c.head_size}
+    sizes |= {"layers": c.layers, "head size": c.head_size, "streams": c.residual_width // c.width}
     return {name: sizes[name] for name in only or sizes}
 
 

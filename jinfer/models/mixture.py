@@ -1,5 +1,7 @@
 """A feed-forward block of routed experts beside one shared expert."""
 
+from typing import Any
+
 import jax
 from flax import struct
 
@@ -7,7 +9,7 @@ from jinfer.models.config import ExpertSizes
 from jinfer.models.layers import FeedForward, load_feed_forward
 from jinfer.models.source import Source
 from jinfer.ops.batch import Rows
-from jinfer.ops.experts import Experts, add_mixture
+from jinfer.ops.experts import Experts, add_mixture, mixture
 from jinfer.ops.linear import project, project_gated
 from jinfer.ops.matrix import NO_NORM, Dense, Stack
 
@@ -19,13 +21,20 @@ class Mixture(struct.PyTreeNode):
 
     def __call__(self, x: jax.Array, rows: Rows) -> jax.Array:
         """x [T, D] -> x + sum over the chosen e of p_e expert_e(x) + sigmoid(s) shared(x)"""
+        return add_mixture(*self._inputs(x, rows))
+
+    def mix(self, x: jax.Array, rows: Rows) -> jax.Array:
+        """The same without the first term."""
+        return mixture(*self._inputs(x, rows))
+
+    def _inputs(self, x: jax.Array, rows: Rows) -> tuple[Any, ...]:
         w = self.shared
         logits, shared_logit = project(x, w.norm, self.routers, rows)
         (shared,) = project(project_gated(x, w.norm, w.gate, w.up, rows), NO_NORM, [w.down], rows)
-        return add_mixture(x, w.norm, logits, self.experts, shared, shared_logit, rows)
+        return x, w.norm, logits, self.experts, shared, shared_logit, rows
 
 
-def load_mixture(source: Source, prefix: str, norm: str, sizes: ExpertSizes) -> Mixture:
+def load_mixture(source: Source, prefix: str, norm: str | None, sizes: ExpertSizes) -> Mixture:
     width, count, inner = source.config.width, sizes.count, sizes.width
     if f"{prefix}.ffn_gate_up_exps.weight" in source:
         both = source.matrix(f"{prefix}.ffn_gate_up_exps.weight", count, 2 * inner, width)

@@ -1,4 +1,7 @@
-"""The multi-token prediction block of Qwen3.5: one more layer, on a token and the hidden state of the token before."""
+"""The multi-token prediction block: one more layer, on a token and the hidden state of the token before.
+
+Where the residual is M streams, so is that hidden state, and D stands for M * D.
+"""
 
 from collections.abc import Sequence
 
@@ -6,18 +9,19 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from jinfer.models import qwen4exp, qwen35
 from jinfer.models.config import Config
-from jinfer.models.decoder import Cache, Params
+from jinfer.models.decoder import Cache, Params, pool_of
 from jinfer.models.layers import Attention, FeedForward, Head
 from jinfer.models.mixture import Mixture
-from jinfer.models.qwen35 import load_blocks
 from jinfer.models.source import Source
+from jinfer.models.streams import StreamMixer, StreamMixture, load_stream_head
 from jinfer.ops.batch import Batch
 from jinfer.ops.embed import embed
 from jinfer.ops.linear import project
 from jinfer.ops.matrix import NO_NORM, Dense, Matrix, Norm, normalise
-from jinfer.ops.pool import pool_shapes
 from jinfer.ops.rope import Rope, rotation_of
+from jinfer.ops.streams import normalise_streams
 from jinfer.weights.header import Header, Tensor
 
 
@@ -29,8 +33,8 @@ class Mtp(struct.PyTreeNode):
     target_norm: Norm  # h is the target's last residual after this
     input_norms: tuple[Norm, Norm]  # of the embedding and of h
     join: Dense
-    attention: Attention
-    feed_forward: FeedForward | Mixture
+    attention: Attention | StreamMixer
+    feed_forward: FeedForward | Mixture | StreamMixture
     head: Head
 
     def follow(self, cache: Cache, taps: Sequence[jax.Array], batch: Batch) -> Cache:
@@ -54,9 +58,14 @@ class Mtp(struct.PyTreeNode):
         return self.head(x, batch.rows), normalise(x, self.head.norm), Cache({0: pool}, cache.states)
 
     def _join(self, h: jax.Array, batch: Batch) -> jax.Array:
-        """h [T, D] -> join([norm(embedding); norm(h)])"""
-        parts = map(normalise, (embed(self.embedding, batch.tokens, batch.rows), h), self.input_norms)
-        return project(jnp.hstack(list(parts)), NO_NORM, [self.join], batch.rows)[0]
+        """h [T, D] -> join([norm(embedding); norm(h)]), for each stream of h"""
+        e = normalise(embed(self.embedding, batch.tokens, batch.rows), self.input_norms[0])
+        streams = h.shape[1] // e.shape[1]
+        parts = (
+            jnp.repeat(e, streams, axis=0),
+            normalise_streams(h, self.input_norms[1], streams).reshape(-1, e.shape[1]),
+        )
+        return project(jnp.hstack(parts), NO_NORM, [self.join], batch.rows.repeated(streams))[0].reshape(h.shape)
 
 
 def _carried(last: jax.Array, batch: Batch) -> jax.Array:
@@ -66,8 +75,8 @@ def _carried(last: jax.Array, batch: Batch) -> jax.Array:
 
 
 def cache_shapes(config: Config, pages: int, slots: int, types: tuple[str, str]) -> Cache:
-    last = jax.ShapeDtypeStruct((slots, config.width), jnp.float32)
-    return Cache({0: pool_shapes(pages, config.kv_heads, config.head_size, types)}, {0: last})
+    last = jax.ShapeDtypeStruct((slots, config.residual_width), jnp.float32)
+    return Cache({0: pool_of(config, config.layers, pages, types)}, {0: last})
 
 
 def has_block(header: Header, config: Config) -> bool:
@@ -87,19 +96,24 @@ def tensors(header: Header, config: Config, sidecar: bool) -> list[Tensor]:
 def load(source: Source, target: Params) -> Mtp:
     c, prefix = source.config, f"blk.{source.config.layers}"
     table, norm, output = (next((name for name in names if f"{name}.weight" in source), "") for names in _ends(c))
-    attention, feed_forward = load_blocks(source, prefix)
+    attention, feed_forward = (qwen4exp if c.streams else qwen35).load_blocks(source, prefix)
+    logits = source.dense(output, c.vocab_size, c.width) if output else target.head.output
+    if c.streams:
+        head: Head = load_stream_head(source, f"{prefix}.nextn.hc_head", c.streams, logits)
+    else:
+        head = Head(source.norm(norm, c.width) if norm else target.head.norm, logits)
     return Mtp(
         embedding=source.matrix(f"{table}.weight", c.vocab_size, c.width) if table else target.embedding,
         rope=target.rope,
         target_norm=target.head.norm,
-        input_norms=(source.norm(f"{prefix}.nextn.enorm", c.width), source.norm(f"{prefix}.nextn.hnorm", c.width)),
+        input_norms=(
+            source.norm(f"{prefix}.nextn.enorm", c.width),
+            source.norm(f"{prefix}.nextn.hnorm", c.residual_width),
+        ),
         join=source.dense(f"{prefix}.nextn.eh_proj", c.width, 2 * c.width),
         attention=attention,
         feed_forward=feed_forward,
-        head=Head(
-            source.norm(norm, c.width) if norm else target.head.norm,
-            source.dense(output, c.vocab_size, c.width) if output else target.head.output,
-        ),
+        head=head,
     )
 
 

@@ -8,13 +8,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jinfer.models.config import Config, trunk_tensors
+from jinfer.models.config import TABLE, TABLE_SCALE, Config, trunk_tensors
 from jinfer.ops.backend import Backend
 from jinfer.ops.matrix import Dense, Matrix, Norm, place_matrix
+from jinfer.ops.ngrams import FP8, HostTable
 from jinfer.weights.decode import DECODERS, dequantize
 from jinfer.weights.formats import Format
 from jinfer.weights.header import Header, Tensor
-from jinfer.weights.mapping import MappedFiles
+from jinfer.weights.mapping import MappedFiles, MappedRows
 
 _ALIGNMENT = 64  # JAX copies a host array that starts anywhere else
 _INTEGERS = {"I32": np.int32, "I64": np.int64}
@@ -64,6 +65,30 @@ class Source:
     def floats(self, name: str, *shape: int) -> jax.Array:
         """A small tensor in F32, with its axes reversed."""
         return self._floats(self._tensor(name, shape), shape)
+
+    def few_rows(self, name: str, count: int, columns: int, rows: range | None = None) -> jax.Array:
+        """A matrix of too few rows for a matmul's tiles, or only some rows of one, in F32."""
+        return self._few_rows(self._tensor(name, (count, columns)), rows or range(count))
+
+    def table(self, rows: int, columns: int, beside: str) -> Matrix | HostTable:
+        """The table of n-grams, of so many rows or more, for the block that has the tensor `beside`. It is not read."""
+        if (tensor := self.header.tensors.get(TABLE)) is None:
+            raise self.header.error(f"tensor {TABLE!r} is missing")
+        if tensor.shape[1:] != (columns,) or not rows <= tensor.shape[0] < 2**31:
+            wanted = f"{rows:,} or more rows of {columns}, and fewer than 2^31"
+            raise self.header.error(f"tensor {TABLE!r} has the shape {list(tensor.shape)}, not {wanted}")
+        if tensor.format.name not in {*DECODERS, FP8}:
+            raise self.header.error(f"tensor {TABLE!r} has the type {tensor.format.name}, which jinfer cannot run")
+        mapped, scale = MappedRows(tensor), self.header.tensors.get(TABLE_SCALE)
+        if scale and (scale.shape, scale.format.name) != ((1,), "F32"):
+            raise self.header.error(f"tensor {TABLE_SCALE!r} should be one number in F32")
+        if scale or not self._backend_of(beside).has_kernels(tensor.format):
+            return HostTable(mapped, self._values(scale, ()).item() if scale else 1.0)
+        return Matrix(self._in_place(mapped.data, beside), tensor.format, (tensor.shape[0], columns), mapped.lead)
+
+    def pass_over(self, prefix: str) -> None:
+        """The tensors whose names start so may be left unused."""
+        self._unused = {name: tensor for name, tensor in self._unused.items() if not name.startswith(prefix)}
 
     def values(self, name: str, *shape: int) -> np.ndarray:
         """A small tensor in F32 on the host, from which to make an `array`."""
@@ -119,8 +144,19 @@ class Source:
     def _floats(self, tensor: Tensor, shape: tuple[int, ...]) -> jax.Array:
         return self.array(np.ascontiguousarray(self._values(tensor, shape).T))
 
-    def _values(self, tensor: Tensor, shape: tuple[int, ...], device: Any = None) -> np.ndarray:
-        data = self._passing.view(tensor, 0, tensor.nbytes).copy()
+    def _few_rows(self, tensor: Tensor, rows: range) -> jax.Array:
+        return self.array(self._values(tensor, (len(rows), tensor.shape[-1]), first_row=rows.start))
+
+    def _backend_of(self, name: str) -> Backend:
+        return self._backend
+
+    def _in_place(self, data: np.ndarray, beside: str) -> jax.Array:
+        """On the CPU, an array that starts at a page is not copied."""
+        return self.array(data)
+
+    def _values(self, tensor: Tensor, shape: tuple[int, ...], device: Any = None, first_row: int = 0) -> np.ndarray:
+        start, size = tensor.format.size(first_row * tensor.shape[-1]), tensor.format.size(math.prod(shape))
+        data = self._passing.view(tensor, start, size).copy()
         if tensor.format.name == "F32":  # which is the rule, and taking it as it is spares a compilation
             return data.view(np.float32).reshape(shape)
         return np.reshape(np.asarray(dequantize(tensor.format, jax.device_put(data, device))), shape)

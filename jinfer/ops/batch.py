@@ -28,6 +28,11 @@ class Rows(struct.PyTreeNode):
         """How many of `size` rows decode, and how many may."""
         return (self.count, size) if self.decoding is None else (self.decoding, self.most_decoding)
 
+    def repeated(self, times: int) -> "Rows":
+        """Of an array in which each row has become so many."""
+        decoding = None if self.decoding is None else self.decoding * times
+        return Rows(self.count * times, self.backend, decoding, self.most_decoding * times)
+
 
 class Batch(struct.PyTreeNode):
     tokens: Array  # int32 [T]

@@ -21,6 +21,10 @@ class DeltaRule(struct.PyTreeNode):
     key_heads: int = struct.field(pytree_node=False)
     sigmoid_gate: bool = struct.field(pytree_node=False, default=False)  # rather than silu
 
+    def advance(self, saved: list[jax.Array], states: "States", batch: Batch) -> "States":
+        mixed, beta, alpha = saved
+        return advance(mixed, beta, alpha, self, states, batch)
+
 
 class States(struct.PyTreeNode):
     """One layer's recurrent state, by slot. A sequence at position 0 starts from zeros, whatever its slot holds."""

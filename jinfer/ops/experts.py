@@ -18,6 +18,24 @@ class Experts(struct.PyTreeNode):
     used: int = struct.field(pytree_node=False)
 
 
+def mixture(
+    x: jax.Array,
+    norm: Norm,
+    router: jax.Array,
+    experts: Experts,
+    shared: jax.Array,
+    shared_logit: jax.Array,
+    rows: Rows,
+) -> jax.Array:
+    """sigmoid(shared_logit [T, 1]) * shared [T, D] + the outputs, on norm(x [T, D]), of the experts with the largest
+    `router` [T, E] logits, weighted by the softmax of those.
+
+    In a tensor split, `shared` is this device's part of a sum.
+    """
+    y = _mixture(x, norm, router, experts, shared, shared_logit, rows, adds_input=False)
+    return collectives.total(y) if experts.down.weights.join else y
+
+
 def add_mixture(
     x: jax.Array,
     norm: Norm,
@@ -27,17 +45,12 @@ def add_mixture(
     shared_logit: jax.Array,
     rows: Rows,
 ) -> jax.Array:
-    """x [T, D] + sigmoid(shared_logit [T, 1]) * shared [T, D] + the outputs, on norm(x), of the experts with the
-    largest `router` [T, E] logits, weighted by the softmax of those.
-
-    In a tensor split, `shared` is this device's part of a sum.
-    """
-    y = _add_mixture(x, norm, router, experts, shared, shared_logit, rows)
-    # The native kernel adds its input, so x is taken out again. That costs one more rounding of the residual.
-    return x + collectives.total(y - x) if experts.down.weights.join else y
+    """x + mixture(x)"""
+    inputs = x, norm, router, experts, shared, shared_logit, rows
+    return x + mixture(*inputs) if experts.down.weights.join else _mixture(*inputs, adds_input=True)
 
 
-def _add_mixture(
+def _mixture(
     x: jax.Array,
     norm: Norm,
     router: jax.Array,
@@ -45,21 +58,27 @@ def _add_mixture(
     shared: jax.Array,
     shared_logit: jax.Array,
     rows: Rows,
+    adds_input: bool,
 ) -> jax.Array:
     count, stacks = router.shape[1], (experts.gate, experts.up, experts.down)
     if rows.backend.has_kernels(*(stack.weights.format for stack in stacks)):
         return rows.backend.kernel("experts")(
             [rows.count, x, norm.weight, router, shared, shared_logit, *(stack.weights.data for stack in stacks)],
             [jax.ShapeDtypeStruct(x.shape, jnp.float32)],
-            integers=[count, experts.used, *(number for stack in stacks for number in _layout(stack, count))],
+            integers=[
+                count,
+                experts.used,
+                *(number for stack in stacks for number in _layout(stack, count)),
+                adds_input,
+            ],
             reals=[norm.epsilon],
         )[0]
 
-    logits, chosen = jax.lax.top_k(router, experts.used)
+    (logits, chosen), start = jax.lax.top_k(router, experts.used), x if adds_input else jnp.zeros_like(x)
     if rows.backend.runs(EXPERTS) and all(stack.weights.tiled for stack in stacks):
         from jinfer.ops.gpu.experts import add_experts
 
-        return add_experts(x, norm, logits, chosen, stacks, count, shared, shared_logit, rows)
+        return add_experts(start, x, norm, logits, chosen, stacks, count, shared, shared_logit, rows)
 
     picked = (chosen[..., None] == jnp.arange(count)) & (jnp.arange(len(x)) < rows.count)[:, None, None]  # [T, U, E]
     weights, in_use, inputs = jax.nn.softmax(logits), picked.any(axis=(0, 1)), normalise(x, norm)
@@ -74,7 +93,7 @@ def _add_mixture(
         out = product(experts.down, jax.nn.silu(product(experts.gate, inputs)) * product(experts.up, inputs))
         return total + jnp.where(picked[..., order[index]], weights, 0).sum(axis=1, keepdims=True) * out
 
-    return x + jax.lax.fori_loop(0, in_use.sum(), add_expert, jax.nn.sigmoid(shared_logit) * shared)
+    return start + jax.lax.fori_loop(0, in_use.sum(), add_expert, jax.nn.sigmoid(shared_logit) * shared)
 
 
 def _layout(stack: Stack, experts: int) -> tuple[int, ...]:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from jinfer.errors import RequestError
+from jinfer.models.config import TABLE
 from jinfer.models.drafters import DraftFile
 from jinfer.options.devices import overrides
 from jinfer.placement.layout import EMBEDDING, Group, Layout, block_of
@@ -27,6 +28,7 @@ class Arrangement:
         self._options, self._machine, config = wishes.devices, wishes.machine, wishes.sizes.config
         self._layers, self.notes = config.layers, list[str]()
         self._host: Group = (wishes.machine.host,)
+        self._has_table = config.ngrams is not None  # which is on the host, whatever -ot says
         self.chain, self.shares = self._choose_chain(wishes)
         on_cards, experts = self._options.n_gpu_layers, self._options.n_cpu_moe or 0
         self.offload = Offload(
@@ -80,7 +82,7 @@ class Arrangement:
         found: dict[int, Group] = {}
         for pattern, name in overrides(rules):
             blocks, group = _matching_blocks(pattern, names, layers), (self._machine.named(name),)
-            if not blocks:
+            if not blocks and not (group == self._host and self._has_table and pattern.search(TABLE)):
                 self.notes.append(f"{flag} {pattern.pattern}={name} matches no tensor")
             found = dict.fromkeys(blocks, group) | found
         return found

@@ -9,7 +9,7 @@ from jinfer.placement.devices import Device
 Group = tuple[Device, ...]  # devices that run a block together; several make a tensor split
 
 EMBEDDING = -1
-_IN_A_LAYER = re.compile(r"blk\.(\d{1,9})\.(ffn_|post_attention_norm)?")
+_IN_A_LAYER = re.compile(r"blk\.(\d{1,9})\.(ffn_|hc_ffn_|post_attention_norm)?")
 
 
 def block_of(name: str, layers: int) -> int:

@@ -47,7 +47,9 @@ class PlacedSource(Source):
     def _matrix(self, tensor: Tensor, rows: range) -> Any:
         def load(site: Site) -> Matrix:
             cuts = self._cut(tensor, site)
-            return self._parts(tensor, next((cut for cut in cuts if cut.span == rows), cuts[0]), site)
+            # Some rows of a tensor that the table does not cut are replicated.
+            usual = Cut(-2, rows, [[rows]]) if len(rows) < math.prod(tensor.shape[:-1]) else cuts[0]
+            return self._parts(tensor, next((cut for cut in cuts if cut.span == rows), usual), site)
 
         return self._hand_out(tensor, load)
 
@@ -59,6 +61,19 @@ class PlacedSource(Source):
             return _array([np.ascontiguousarray(part.T) for part in parts], site)
 
         return self._hand_out(tensor, load)
+
+    def _few_rows(self, tensor: Tensor, rows: range) -> Any:
+        def load(site: Site) -> jax.Array:
+            shape, device = (len(rows), tensor.shape[-1]), next(iter(_local(site).values()), None)
+            return _array([self._values(tensor, shape, device, rows.start)], site)
+
+        return self._hand_out(tensor, load)
+
+    def _backend_of(self, name: str) -> Backend:
+        return self._sites[self._tensors[name]].backend
+
+    def _in_place(self, data: np.ndarray, beside: str) -> jax.Array:
+        return _array([data], self._sites[self._tensors[beside]])
 
     def _hand_out(self, tensor: Tensor, load: Callable[[Site], Any]) -> Any:
         load = functools.cache(load)

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING
 
 from jinfer.models.config import Config
+from jinfer.ops import indexer
 from jinfer.placement.devices import Device
 from jinfer.placement.layout import EMBEDDING
 
@@ -23,6 +24,8 @@ def working_bytes(plan: "Plan", device: Device, blocks: Mapping[int, list[int]])
         config, in_layers = plan.sizes.local(count), [block for block in own if EMBEDDING < block < last]
         programs.append((config, {block % 2 for block in in_layers}))
         total += saved_bytes(plan, config) * sum(config.recurrent[b // 2] for b in in_layers if b % 2 == _MIXER)
+        if config.ngrams and 2 * config.ngrams.layer in own:
+            total += 4 * _saved_rows(plan) * config.residual_width
         total += _between_stages(plan, own)
     total += max(_program_bytes(plan, device, *program) for program in programs)
     total += sum(_drafting_bytes(plan, index) for index in drafters)
@@ -31,13 +34,16 @@ def working_bytes(plan: "Plan", device: Device, blocks: Mapping[int, list[int]])
 
 def hidden_bytes(plan: "Plan") -> int:
     """Of a full step's residuals."""
-    return 4 * plan.step_tokens * plan.config.width
+    return 4 * plan.step_tokens * plan.config.residual_width
 
 
 def saved_bytes(plan: "Plan", c: Config) -> int:
     """What verifying keeps of one delta net's inputs."""
-    rows = (1 + plan.lag) * plan.decoding_rows[-1] * plan.speculates
-    return 4 * rows * (c.delta.channels + 2 * c.delta.value_heads) if c.delta else 0
+    return 4 * _saved_rows(plan) * (c.delta.channels + 2 * c.delta.value_heads) if c.delta else 0
+
+
+def _saved_rows(plan: "Plan") -> int:
+    return (1 + plan.lag) * plan.decoding_rows[-1] * plan.speculates
 
 
 def _program_bytes(plan: "Plan", device: Device, c: Config, kinds: Collection[int]) -> int:
@@ -48,18 +54,27 @@ def _program_bytes(plan: "Plan", device: Device, c: Config, kinds: Collection[in
         widths.append(c.experts.used * 2 * (c.width + c.experts.width) + c.experts.count)
     # The native kernels fuse what XLA and the GPU's kernels hold in two forms.
     floats = plan.step_tokens * (4 * c.width + 2 * max(widths)) // (1 + device.is_host)
+    if c.streams:  # in, out, normalised and their gates; n-grams have two others in place of the last two
+        floats += plan.step_tokens * 4 * c.residual_width
     if target := device.target:  # attention's parts, and without tensor cores one matrix in F16
         floats += plan.decoding_rows[-1] * target.attention_warps * 8 * (c.head_size + 2) * (_MIXER in kinds)
         floats += 0 if target.tensor_cores else c.width * max(dense) // 2
-    return 4 * floats
+    return 4 * floats + _indexing_bytes(plan, device, c) * (_MIXER in kinds)
+
+
+def _indexing_bytes(plan: "Plan", device: Device, c: Config) -> int:
+    if not (i := c.indexer):
+        return 0
+    sizes = plan.step_tokens, plan.context, i.heads, i.head_size, i.budget
+    return max(indexer.working_bytes(*sizes, group, device.is_host) for group in set(i.groups) - {0})
 
 
 def _between_stages(plan: "Plan", blocks: list[int]) -> int:
     """Each stage's result, and an input, a result and the drafters' taps for each step under way."""
-    if len(plan.groups) == 1:
+    own, ngrams = set(blocks), plan.config.ngrams
+    if len(plan.groups) == 1 and not ngrams:
         return 0
-    own = set(blocks)
-    stages = sum(block - 1 not in own for block in blocks)
+    stages = sum(block - 1 not in own for block in blocks) + bool(ngrams and 2 * ngrams.layer in own)  # it may end one
     taps = sum(2 * tap - 1 in own for file in plan.drafters for tap in file.taps)
     return hidden_bytes(plan) * (stages + (2 + taps) * (1 + plan.pipeline_depth))
 

@@ -49,7 +49,7 @@ class Reading(ModelDrafter):
         self.pools, self.states = [DeviceStorage(shapes.pools, site)], [DeviceStorage(shapes.states, site)]
         cursors, self._follows = Tape.shapes(plan.parallel, plan.context).cursors, {}
         for bucket in buckets:
-            taps = [jax.ShapeDtypeStruct((bucket.size, plan.config.width), np.float32)] * len(self._taps)
+            taps = [jax.ShapeDtypeStruct((bucket.size, plan.config.residual_width), np.float32)] * len(self._taps)
             inputs = reader, self._cache, taps, packer.pack([], bucket, site), cursors
             self._follows[bucket] = site.compile(follow, *inputs, donate=(1,), own=True).run
 

@@ -68,3 +68,25 @@ class MappedFiles:
         if ctypes.CDLL(None, use_errno=True).mlock(ctypes.c_void_p(data.ctypes.data), ctypes.c_size_t(data.nbytes)):
             self._locks, cause = False, os.strerror(ctypes.get_errno())
             log.warning("the weights cannot all be locked in memory (%s); raise `ulimit -l` or LimitMEMLOCK", cause)
+
+
+class MappedRows:
+    """A table that is too large to load. It stays in its file in every load mode, and only rows in use are read."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.format, self.row_bytes = tensor.format, tensor.format.size(tensor.shape[-1])
+        self.lead = tensor.offset % mmap.ALLOCATIONGRANULARITY
+        try:
+            with tensor.path.open("rb") as file:
+                start, size = tensor.offset - self.lead, self.lead + tensor.nbytes
+                self._map = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ, offset=start)
+        except OSError as error:
+            raise ModelError(f"{tensor.path}: {error.strerror}") from None
+        self._map.madvise(mmap.MADV_RANDOM)  # or the system would read far ahead of each row
+        self.data = np.frombuffer(self._map, np.uint8)  # from `lead` bytes before the table on
+
+    def read(self, ids: np.ndarray) -> np.ndarray:
+        """int64 [...] -> uint8 [..., row_bytes]. All are asked for first, so that the disk fetches many at once."""
+        for start in (self.lead + ids.ravel() * self.row_bytes).tolist():
+            self._map.madvise(mmap.MADV_WILLNEED, start - start % mmap.PAGESIZE, start % mmap.PAGESIZE + self.row_bytes)
+        return np.asarray(self.data[self.lead :].reshape(-1, self.row_bytes)[ids])

@@ -12,7 +12,7 @@ from jinfer.hub.weights import Weight
 from jinfer.weights.formats import BY_NAME
 from tests.hub.support import refusal
 
-TYPES = sorted({type for rules in DENSE.values() for shares in rules.values() for type in shares})
+TYPES = sorted({"Q5_1", *(type for rules in DENSE.values() for shares in rules.values() for type in shares)})
 
 
 def tensors_of(*args):
@@ -41,7 +41,12 @@ def test_the_27b_has_the_size_of_published_files(mix, published):
     assert size(tensors_of("27B", mix)) == pytest.approx(0.985 * published, rel=0.03)
 
 
-@pytest.mark.parametrize("shape", synthetic.SHAPES)
+def test_flash_next_has_the_tensors_and_the_size_of_its_published_file():
+    tensors = tensors_of("Flash-Next", "Q4")
+    assert len(tensors) == 1224 and size(tensors) == pytest.approx(111.3e9, rel=0.01)
+
+
+@pytest.mark.parametrize("shape", ["0.8B", "27B", "35B-A3B"])
 @pytest.mark.parametrize("mix", DENSE)
 def test_a_cut_keeps_the_bytes_per_layer(shape, mix):
     whole, cut = (size(t for t in tensors_of(shape, mix, layers) if "blk" in t[0].name) for layers in (None, 8))

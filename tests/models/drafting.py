@@ -55,7 +55,7 @@ class Drafting:
     def follow(self, texts, taps, spans):
         """`spans` are (sequence, first position, rows kept, rows dropped after them)."""
         batch = self.batch([(i, texts[i][at : at + kept + dropped], at) for i, at, kept, dropped in spans], 48)
-        rows = np.full((len(self.file.taps), 48, self.model.config.width), np.nan, np.float32)
+        rows = np.full((len(self.file.taps), 48, self.model.config.residual_width), np.nan, np.float32)
         for index, (i, at, kept, _) in enumerate(spans):
             first, batch.spans[index, 1] = batch.spans[index, 0], kept
             rows[:, first : first + kept] = taps[i][:, at : at + kept]

@@ -65,7 +65,7 @@ def random_file(tiny_file, tmp_path_factory):
     return make
 
 
-@pytest.mark.parametrize("name", ["qwen35-mtp", "qwen35moe-mtp", *tiny_dflash.DRAFTERS])
+@pytest.mark.parametrize("name", ["qwen35-mtp", "qwen35moe-mtp", "qwen4exp-mtp", *tiny_dflash.DRAFTERS])
 @pytest.mark.slow
 def test_a_drafter_gives_the_logits_of_its_reference(random_file, name):
     assert_matches(name, *random_file(name))

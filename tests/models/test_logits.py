@@ -9,7 +9,6 @@ import pytest
 
 import jinfer
 from jinfer.models.decoder import cache_shapes, trunk
-from jinfer.ops.backend import Backend
 from jinfer.ops.batch import Chunk, pack
 from jinfer.ops.buffers import reserve
 from jinfer.ops.pool import pages_for
@@ -62,13 +61,15 @@ def test_the_pure_function_maps_over_a_batch(tiny_file):
 
 
 @pytest.mark.slow
-def test_pictures_turn_rope_by_row_and_column(tiny_file):
-    model, pages = jinfer.load(tiny_file("qwen35")), pages_for(len(TOKENS))
-    for backend in (model.backend, Backend()):
-        batch = pack([Chunk(TOKENS, 0, range(pages))], len(TOKENS), 1, pages, backend)
-        batch = batch.replace(coordinates=EXPECTED["coordinates"].T.astype(np.int32))
-        trace, _ = trunk(model.params, reserve(cache_shapes(model.config, pages, 1, ("f32", "f32")), backend), batch)
-        assert_matches(model.params.head(trace.hidden, batch.rows), "qwen35-mrope")
+@pytest.mark.parametrize(("name", "kernels"), [("qwen35", None), ("qwen35", "reference"), ("qwen4exp", "reference")])
+def test_pictures_turn_rope_by_row_and_column(tiny_file, monkeypatch, name, kernels):
+    monkeypatch.setenv("JINFER_KERNELS", kernels or levels.FASTEST)
+    model, pages = jinfer.load(tiny_file(name)), pages_for(len(TOKENS))
+    batch = pack([Chunk(TOKENS, 0, range(pages))], len(TOKENS), 1, pages, model.backend)
+    batch = batch.replace(coordinates=EXPECTED["coordinates"].T.astype(np.int32))
+    cache = reserve(cache_shapes(model.config, pages, 1, ("f32", "f32")), model.backend)
+    trace, _ = jax.jit(trunk)(model.params, cache, batch)
+    assert_matches(model.params.head(trace.hidden, batch.rows), f"{name}-mrope")
 
 
 @pytest.mark.parametrize("name", ["qwen35", "qwen35moe"])

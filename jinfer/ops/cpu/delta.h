@@ -100,7 +100,8 @@ class DeltaNet {
       const size_t at = (size_t(span.row + t) * job_.value_heads + head) * size_;
       normalise(values + t * size_, size_, job_.norm, job_.out + at);
       for (int i = 0; i < size_; i += kLanes) {
-        const F32 gate = silu(load_some<F32>(job_.gate + at + i, size_ - i));
+        const F32 z = load_some<F32>(job_.gate + at + i, size_ - i);
+        const F32 gate = job_.sigmoid_gate ? 1.0f / (1.0f + exp(-z)) : silu(z);
         store_some(job_.out + at + i, load_some<F32>(job_.out + at + i, size_ - i) * gate, size_ - i);
       }
     }

@@ -126,6 +126,7 @@ class Mixture {
       const float *result = results_ + choice->place * width_, weight = choice->weight;
       for (size_t i = 0; i < width_; ++i) out[i] += weight * result[i];
     }
+    if (!job_.adds_input) return;
     for (size_t i = 0; i < width_; ++i) out[i] += job_.x[token * width_ + i];
   }
 

@@ -15,6 +15,7 @@ from pallas_kernels.jobs import jobs_of
 
 
 def add_experts(
+    start: jax.Array,
     x: jax.Array,
     norm: Norm,
     logits: jax.Array,
@@ -25,7 +26,7 @@ def add_experts(
     shared_logit: jax.Array,
     rows: Rows,
 ) -> jax.Array:
-    """`logits` and `chosen` are [T, used]. `stacks` are the gate, up and down matrices."""
+    """start + the mixture on x. `logits` and `chosen` are [T, used]. `stacks` are the gate, up and down matrices."""
     backend, groups = rows.backend, group(chosen, experts, rows.decoding, rows.count)
     assert backend.target
     gate, up, down = (
@@ -42,4 +43,4 @@ def add_experts(
     hidden = inputs.times(up, Epilogue(gate=inputs.times(gate, Epilogue())))
     in_place = jnp.where(groups.tokens < 0, -1, jnp.arange(chosen.size))
     outputs = Products(hidden, NO_NORM, in_place, decoding, prefill, backend).times(down, Epilogue())
-    return combine(x, shared, shared_logit, outputs, groups.rows, logits, rows.count, backend.target)
+    return combine(start, shared, shared_logit, outputs, groups.rows, logits, rows.count, backend.target)
