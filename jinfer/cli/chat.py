@@ -58,6 +58,7 @@ def run(arguments: list[str]) -> None:
             command, _, path = text.strip().partition(" ")
             if prompt is None and command == ADD_PICTURE:
                 pictures.append(_picture(_typed_path(path.strip())))
+                print(f"[pictures for the next message: {len(pictures)}]", file=sys.stderr)
                 continue
             question, pictures = {"role": "user", "content": [*pictures, {"type": "text", "text": text}]}, []
             messages += [question, _answer(llm, [*messages, question])]

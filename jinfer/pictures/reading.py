@@ -13,6 +13,7 @@ from jinfer.errors import RequestError
 from jinfer.pictures.sources import file_bytes, is_path
 
 MAX_PIXELS = 80_000_000
+MAX_SIDE = 100_000  # resizing takes memory by the length of a side too
 
 # Not Image.open: that has a limit and a warning of its own, and reports a damaged header as an unknown format.
 _READERS = {
@@ -89,6 +90,8 @@ def _decoding() -> Iterator[None]:
 def _check_size(width: int, height: int) -> None:
     if width * height > MAX_PIXELS:
         raise RequestError(f"at {width:,} by {height:,}, it is larger than the limit of {MAX_PIXELS:,} pixels")
+    if max(width, height) > MAX_SIDE:
+        raise RequestError(f"at {width:,} by {height:,}, it has a side longer than the limit of {MAX_SIDE:,} pixels")
     if not width * height:
         raise RequestError("it has no pixels")
 
@@ -118,9 +121,14 @@ def _png_exif(data: bytes) -> bytes:
 def _to_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith(("I", "F")):
         image = _to_eight_bits(image)
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    image.load()
+    mode = "RGBA" if image.has_transparency_data else "RGB"
+    image = image if image.mode == mode else image.convert(mode)  # which would copy it
+    if mode == "RGB":
+        return image
+    ground = Image.new("RGB", image.size, "white")
+    ground.paste(image, mask=image)
+    return ground
 
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:

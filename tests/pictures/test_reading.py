@@ -104,6 +104,7 @@ REFUSED = {
     "is damaged": PNG[:20],
     "at 60,000 by 60,000, it is larger than the limit of 80,000,000 pixels": claiming(60000, 60000),
     "limit of 80,000,000 pixels": b"GIF89a\1\0\1\0\0\0\0,\0\0\0\0\xff\xff\xff\xff\0\2\0;",  # by its frame
+    "a side longer than the limit of 100,000 pixels": claiming(100_001, 1),
     "has no pixels": Image.new("RGB", (0, 5)),
 }
 
