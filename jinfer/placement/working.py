@@ -26,7 +26,7 @@ def working_bytes(plan: "Plan", device: Device, blocks: Mapping[int, list[int]])
         total += saved_bytes(plan, config) * sum(config.recurrent[b // 2] for b in in_layers if b % 2 == _MIXER)
         if config.ngrams and 2 * config.ngrams.layer in own:
             total += 4 * _saved_rows(plan) * config.residual_width
-        total += _between_stages(plan, own)
+        total += _between_stages(plan, device, own)
     total += max(_program_bytes(plan, device, *program) for program in programs)
     total += sum(_drafting_bytes(plan, index) for index in drafters)
     return total + (_sampling_bytes(plan) if device in plan.layout.head else 0)
@@ -69,12 +69,12 @@ def _indexing_bytes(plan: "Plan", device: Device, c: Config) -> int:
     return max(indexer.working_bytes(*sizes, group, device.is_host) for group in set(i.groups) - {0})
 
 
-def _between_stages(plan: "Plan", blocks: list[int]) -> int:
+def _between_stages(plan: "Plan", device: Device, blocks: list[int]) -> int:
     """Each stage's result, and an input, a result and the drafters' taps for each step under way."""
-    own, ngrams = set(blocks), plan.config.ngrams
+    own, ngrams = set(blocks), None if device.is_host else plan.config.ngrams  # whose layer ends a card's stage
     if len(plan.groups) == 1 and not ngrams:
         return 0
-    stages = sum(block - 1 not in own for block in blocks) + bool(ngrams and 2 * ngrams.layer in own)  # it may end one
+    stages = sum(block - 1 not in own for block in blocks) + bool(ngrams and 2 * ngrams.layer in own)
     taps = sum(2 * tap - 1 in own for file in plan.drafters for tap in file.taps)
     return hidden_bytes(plan) * (stages + (2 + taps) * (1 + plan.pipeline_depth))
 

@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 
+from jinfer.models.config import TABLE_SCALE
 from jinfer.speculation.costs import Costs
 from tests import tiny
+from tests.edit import edited
 from tests.engine.test_overlap import assert_all_came_back, text
 from tests.engine.test_speculation import GREEDY, SAMPLED, outcome
 from tests.engine.test_stages import TWO, logits_of
@@ -64,7 +66,10 @@ def test_chunks_cache_hits_drafts_and_stages_change_no_bit(
 
 
 def test_a_tensor_split_of_a_fused_file_with_its_own_mtp_block(engine_for, drafter_file, job, alone, tmp_path):
-    path = fused(drafter_file("streams-mtp"), tmp_path / "fused.gguf")
+    """A table with a scale is read as a GPU reads any: by calling the host, from a stage of its own."""
+    scaled = edited(drafter_file("streams-mtp"), tmp_path / "scaled.gguf", tensors={TABLE_SCALE: np.float32([1])})
+    path = fused(scaled, tmp_path / "fused.gguf")
     engine = engine_for(path, ubatch_size=19, spec_type="draft-mtp", device=TWO, split_mode="tensor", **SIZES)
+    assert len(engine._steps.runner.stages) == 2
     np.testing.assert_allclose(logits_of(engine, PROMPTS[0]), alone[0], rtol=0, atol=1e-4)
     assert [each.tokens for each in two_turns(engine, job)] == [each.tokens for each in alone[1]]

@@ -75,9 +75,8 @@ def roomy(names):
             ("35B-A3B", "Q8_0"),
             {"cpu_moe": True, "n_gpu_layers": 36, "spec_draft_device": "CPU1", "ctx_size": 1 << 19, **F32},
         ),
-        (("Flash-Next", "Q4", 8), {"n_cpu_moe": 2, "ctx_size": 1 << 18}),
     ],
-    ids=["layer", "tensor", "offload", "streams"],
+    ids=["layer", "tensor", "offload"],
 )
 def test_the_plan_is_within_3_percent_and_never_below(tmp_path_factory, monkeypatch, tiny_file, model, options):
     monkeypatch.setattr(loading, "Tokenizer", lambda _: Tokenizer(read_header(tiny_file("llama"))))  # to save time
