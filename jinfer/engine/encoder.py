@@ -13,6 +13,7 @@ from jinfer.models.vision.tower import Block, Entrance, Merger, cut_patches, loa
 from jinfer.ops.backend import Backend
 from jinfer.ops.batch import Rows
 from jinfer.ops.gpu.catalogue import matmul
+from jinfer.ops.patches import attention_kernel
 from jinfer.ops.self_check import prove
 from jinfer.pictures.views import View
 from jinfer.placement.site import Program, Site
@@ -63,8 +64,9 @@ class Encoder:
 
 def _with_kernels(projector: Projector, backend: Backend, device: Any) -> Backend:
     """With those Pallas kernels that the tower needs and that pass their check."""
-    backend, kernels = dataclasses.replace(backend, proven=None), list(map(matmul, projector.formats))
-    if forms := [form for kernel in kernels for form in (kernel, kernel.for_prefill) if backend.runs(form)]:
+    kernels = [form for format in projector.formats for form in (matmul(format), matmul(format).for_prefill)]
+    kernels.append(attention_kernel(projector.config.head_size).for_prefill)
+    if forms := list(filter(dataclasses.replace(backend, proven=None).runs, kernels)):
         backend = dataclasses.replace(backend, proven=prove(forms, backend, device))
     if slow := [f.name for f in projector.formats if not backend.has_kernels(f) and not backend.runs(matmul(f))]:
         log.warning("the projector's %s matrices run through the plain-JAX reference, which is slow", ", ".join(slow))

@@ -76,6 +76,11 @@ def describe(config: Config) -> tuple[gguf.GGUFWriter, list[Weight]]:
     return writer, weights
 
 
+def stored_type(weight: Weight, matrix_type: GGMLQuantizationType) -> GGMLQuantizationType:
+    type = GGMLQuantizationType.F32 if weight.always_f32 or len(weight.shape) == 1 else matrix_type
+    return GGMLQuantizationType.F16 if weight.shape[-1] % gguf.GGML_QUANT_SIZES[type][0] else type
+
+
 def _writer(architecture: str) -> gguf.GGUFWriter:
     writer = gguf.GGUFWriter(None, architecture)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
@@ -105,10 +110,7 @@ def _match(
         # A tied checkpoint may store its head anyway. As in transformers, one that differs is used.
         if tied and all(map(np.array_equal, _slices(values), _slices(tensors[EMBEDDING].values))):
             continue
-        type = GGMLQuantizationType.F32 if weight.always_f32 or len(weight.shape) == 1 else matrix_type
-        if weight.shape[-1] % gguf.GGML_QUANT_SIZES[type][0]:
-            type = GGMLQuantizationType.F16
-        tensors[weight.name] = _Tensor(weight, values, type)
+        tensors[weight.name] = _Tensor(weight, values, stored_type(weight, matrix_type))
     # Old checkpoints store RoPE's frequencies, which follow from the config.
     if unknown := [name for name in unused if not name.endswith(".rotary_emb.inv_freq")]:
         raise ModelError(f"{folder}: tensor {unknown[0]!r} has no place in a {config.values['model_type']} model")

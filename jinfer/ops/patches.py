@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from jinfer.ops.batch import Rows
+from jinfer.ops.gpu.catalogue import Kernel, attention
 from jinfer.ops.linear import add_projection, project
 from jinfer.ops.matrix import NO_NORM, Dense
 from jinfer.ops.rope import Rotation, rotate
@@ -71,9 +72,22 @@ def attend_all(q: jax.Array, k: jax.Array, v: jax.Array, heads: int, angles: jax
         kernel = rows.backend.kernel("attend_patches")
         return kernel([rows.count, q, k, v, angles], outputs, integers=[heads, size])[1]
     q, k, v = (x.reshape(len(x), heads, size) for x in (q, k, v))
+    if rows.backend.runs(attention_kernel(size).for_prefill):
+        from jinfer.ops.gpu.patches import attend_padded
+
+        return attend_padded([q, k, v], padded_size(size), angles, rows)
     if angles is not None:
         q, k = (rotate(x, Rotation(angles, interleaved=False)) for x in (q, k))
     return _in_blocks(q * size**-0.5, k, v, rows.count).reshape(len(q), -1)
+
+
+def padded_size(size: int) -> int:
+    """Of a head, for the Pallas kernel."""
+    return max(64, 1 << (size - 1).bit_length())
+
+
+def attention_kernel(size: int) -> Kernel:
+    return attention(padded_size(size), 1, ("f16", "f16"))
 
 
 def _in_blocks(q: jax.Array, k: jax.Array, v: jax.Array, count: Any) -> jax.Array:

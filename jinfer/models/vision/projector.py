@@ -8,7 +8,7 @@ import numpy as np
 from jinfer.errors import RequestError
 from jinfer.models.config import MAX_BLOCKS, Config, read_size
 from jinfer.ops.gpu.catalogue import exists, matmul
-from jinfer.ops.patches import BAND_ROWS, BLOCK_ROWS
+from jinfer.ops.patches import BAND_ROWS, BLOCK_ROWS, padded_size
 from jinfer.pictures.cutting import Tiles, Whole
 from jinfer.pictures.views import Grid
 from jinfer.weights.formats import BY_NAME, Format
@@ -35,7 +35,7 @@ class Projector:
     output_width: int
 
     @property
-    def rope(self) -> bool:
+    def is_qwen(self) -> bool:
         return self.config.architecture == QWEN
 
     @property
@@ -70,16 +70,19 @@ class Projector:
 
     def working_bytes(self, is_host: bool) -> int:
         """Of the largest view: a program's inputs, results and temporaries, and the kernels' scratch memory."""
-        c, patches, joined = self.config, self.most_tokens * self.cell**2, self.config.width * self.cell**2
-        pixels, widest = 3 * self.patch**2, max(c.ffn_width, joined)
-        last = 3 * c.width + -(-self.output_width // self.cell**2)
+        c, tokens, area = self.config, self.most_tokens, self.cell**2
+        patches, joined = tokens * area, c.width * area
+        width, pixels, out = c.width, 3 * self.patch**2, -(-self.output_width // area)
+        # For the entrance, attention, the feed-forward layers and the merger: floats for each patch, and others.
         if is_host:
-            rows = max(3 * c.width + 2 * pixels, 8 * c.width, 4 * c.width + c.ffn_width, last)
-            return 4 * (patches * (rows + c.head_size) + 3 * BAND_ROWS * widest)
-        # XLA fuses less, holds a block of scores for each head, and may unpack a matrix.
-        rows = max(7 * c.width + 2 * pixels, 12 * c.width, 4 * c.width + 3 * c.ffn_width, 2 * last)
-        scores, unpacked = 3 * c.heads * min(patches, BLOCK_ROWS) ** 2, joined * max(widest, self.output_width)
-        return 4 * (patches * (rows + c.head_size) + scores + unpacked)
+            rows = 3 * width + 2 * pixels, 8 * width, 4 * width + c.ffn_width, 3 * width + out
+            bands = BAND_ROWS * max(c.ffn_width, width, pixels), min(BAND_ROWS, tokens) * joined
+            others = (3 * max(bands),) * 4
+        else:  # XLA fuses less, holds a block of scores for each head, and may unpack a matrix
+            padded, scores = c.heads * padded_size(c.head_size), 3 * c.heads * min(patches, BLOCK_ROWS) ** 2
+            rows = 7 * width + 3 * pixels, 4 * width + 5 * padded, 4 * width + 3 * c.ffn_width, 6 * width + 2 * out
+            others = width * pixels, scores, width * c.ffn_width, joined * max(joined * self.is_qwen, self.output_width)
+        return 4 * max(patches * (own + c.head_size) + rest for own, rest in zip(rows, others, strict=True))
 
 
 def read_projector(

@@ -120,7 +120,7 @@ def load_tower(projector: Projector, backend: Backend, load_mode: str) -> Tower:
 def _load_entrance(source: Source, projector: Projector, backend: Backend) -> Entrance:
     width, size, side = source.config.width, projector.patch, projector.side
     # Qwen's tower takes two frames of a video, and a picture is both.
-    frames = ["v.patch_embd.weight"] + ["v.patch_embd.weight.1"] * ("v.patch_embd.weight.1" in source)
+    frames = ["v.patch_embd.weight"] + ["v.patch_embd.weight.1"] * projector.is_qwen
     weights = np.sum([source.values(name, width, 3, size, size) for name in frames], axis=0)
     weights = np.ascontiguousarray(weights.transpose(0, 2, 3, 1)).reshape(width, -1)
     matrix = source.place(weights.view(np.uint8).ravel(), PATCH_FORMAT, (width, weights.shape[1]), 0, backend)
@@ -131,7 +131,9 @@ def _load_entrance(source: Source, projector: Projector, backend: Backend) -> En
         shift=source.array(-mean / deviation),
         embedding=Dense(matrix, source.floats("v.patch_embd.bias", width)),
         positions=source.array(source.values("v.position_embd.weight", side * side, width).reshape(side, side, width)),
-        frequencies=source.array(np.float32(_ROPE_BASE ** -(np.arange(quarter) / quarter))) if projector.rope else None,
+        frequencies=source.array(np.float32(_ROPE_BASE ** -(np.arange(quarter) / quarter)))
+        if projector.is_qwen
+        else None,
     )
 
 
@@ -142,18 +144,23 @@ def _load_block(source: Source, prefix: str) -> Block:
         matrices = [source.matrix(f"{fused}.weight", 3 * width, width, rows=rows) for rows in parts]
         qkv = list(map(Dense, matrices, map(source.array, np.split(biases, 3))))
     else:
-        qkv = [source.dense(f"{prefix}.attn_{letter}", width, width) for letter in "qkv"]
+        qkv = [_load_dense(source, f"{prefix}.attn_{letter}", width, width) for letter in "qkv"]
     up, down = f"{prefix}.ffn_up", f"{prefix}.ffn_down"
     if f"{down}.weight" in source and hidden != width == source.header.tensors[f"{down}.weight"].shape[-1]:
         up, down = down, up  # as older files have them
     return Block(
         norms=(_load_norm(source, f"{prefix}.ln1"), _load_norm(source, f"{prefix}.ln2")),
         qkv=qkv,
-        output=source.dense(f"{prefix}.attn_out", width, width),
-        up=source.dense(up, hidden, width),
-        down=source.dense(down, width, hidden),
+        output=_load_dense(source, f"{prefix}.attn_out", width, width),
+        up=_load_dense(source, up, hidden, width),
+        down=_load_dense(source, down, width, hidden),
         heads=source.config.heads,
     )
+
+
+def _load_dense(source: Source, name: str, outputs: int, inputs: int) -> Dense:
+    """Unlike a language model's, it must have a bias."""
+    return Dense(source.matrix(f"{name}.weight", outputs, inputs), source.floats(f"{name}.bias", outputs))
 
 
 def _load_norm(source: Source, name: str) -> LayerNorm:

@@ -4,8 +4,8 @@
 // have any size, and a query's result does not depend on those beside it.
 #pragma once
 
+#include "../heads.h"
 #include "../threads.h"
-#include "../vectors.h"
 #include "jobs.h"
 
 namespace jinfer {
@@ -61,10 +61,8 @@ class PatchAttention {
   const float* turned(const float* all, int patch, int head, float* __restrict out) const {
     const float* x = all + offset_of(patch, head);
     if (!job_.angles) return x;
-    const int pairs = size_ / 2;
-    const float *cos = job_.angles + size_t(patch) * size_, *sin = cos + pairs;
-    for (int i = 0; i < pairs; ++i) out[i] = x[i] * cos[i] - x[i + pairs] * sin[i];
-    for (int i = 0; i < pairs; ++i) out[i + pairs] = x[i] * sin[i] + x[i + pairs] * cos[i];
+    memcpy(out, x, size_ * sizeof(float));
+    rotate(out, job_.angles + size_t(patch) * size_, size_ / 2, false);
     return out;
   }
 

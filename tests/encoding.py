@@ -1,0 +1,42 @@
+"""Running a projector without an engine."""
+
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from jinfer.engine.encoder import Encoder
+from jinfer.models.vision import read_projector
+from jinfer.ops.backend import choose_backend
+from jinfer.pictures.views import Grid, View
+from jinfer.placement.site import Site
+from jinfer.weights.header import read_header
+from tests.drawings import discs
+
+EXPECTED = dict(np.load(Path(__file__).parent / "expected/tiny_pictures.npz"))
+
+
+def encoder_for(model, projector, backend=None, max_tokens=40):
+    backend = backend or choose_backend(2)
+    site = Site(jax.devices()[:1], backend, backend, skips_padding=False)
+    return Encoder(read_projector(read_header(projector), read_header(model), None, max_tokens), site)
+
+
+def rows_of(encoder, images=None):
+    """Of all their views. By default the pictures are those of EXPECTED."""
+    cutter, found = encoder.projector.cutter, []
+    for image in images or [discs(*picture) for picture in EXPECTED["pictures"]]:
+        grids = [part for part in cutter.outline(*image.size) if isinstance(part, Grid)]
+        for grid, pixels in zip(grids, cutter.cut(image), strict=True):
+            steps = encoder.encode(View(b"", grid, pixels))
+            try:
+                while True:
+                    next(steps)
+            except StopIteration as end:
+                found.append(end.value)
+    return np.concatenate(found)
+
+
+def distance(found, wanted):
+    """Of the row that is furthest off, against its length."""
+    return (np.linalg.norm(found - wanted, axis=1) / np.linalg.norm(wanted, axis=1)).max()

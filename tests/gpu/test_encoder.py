@@ -1,0 +1,18 @@
+"""A whole tower on the interpreted kernels."""
+
+import pytest
+
+from tests import levels
+from tests.encoding import EXPECTED, distance, encoder_for, rows_of
+from tests.tiny_vision import QWEN
+
+
+def test_rows_are_near_those_of_transformers(vision_files, monkeypatch):
+    asked = []
+    monkeypatch.setattr("jinfer.engine.encoder.prove", lambda kernels, *_: asked.extend(kernels) or frozenset(kernels))
+    encoder = encoder_for(*vision_files(QWEN, type="q8_0"), levels.backend_named("ampere"))
+    assert {"tensor-core matmul Q8_0", "tensor-core matmul F16", "tensor-core attention 64 1 f16 f16"} < {
+        *map(str, asked)
+    }
+    assert encoder.weights.blocks[0].down.weight.tiled
+    assert distance(rows_of(encoder), EXPECTED[f"{QWEN}-rows"]) == pytest.approx(0, abs=0.03)

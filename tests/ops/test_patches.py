@@ -1,0 +1,91 @@
+"""The operations of a picture's encoder, against NumPy in F64."""
+
+import dataclasses
+import math
+
+import gguf
+import jax
+import numpy as np
+import pytest
+
+from jinfer.ops import patches
+from jinfer.ops.batch import Rows
+from jinfer.ops.matrix import Dense, place_matrix
+from jinfer.ops.patches import Gelu, LayerNorm, attend_all, transform
+from jinfer.weights.formats import BY_NAME
+
+LENGTH, COUNT = 150, 133  # no tile or block divides either
+
+
+@pytest.fixture(autouse=True)
+def small_pieces(monkeypatch):
+    monkeypatch.setattr(patches, "BAND_ROWS", 60)
+    monkeypatch.setattr(patches, "BLOCK_ROWS", 64)
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def padded(x, length=LENGTH):
+    return np.concatenate([x, np.full((length - len(x), *x.shape[1:]), np.nan, np.float32)])
+
+
+def rows_on(backend, count=COUNT):
+    return Rows(np.int32(count), backend, np.int32(0), most_decoding=1)
+
+
+def layer(type, outputs, inputs, backend):
+    kind, bias = gguf.GGMLQuantizationType[type], normal(outputs, seed=1)
+    blocks = gguf.quantize(normal(outputs, inputs, seed=outputs) / np.float32(math.sqrt(inputs)), kind)
+    matrix = place_matrix(blocks.view(np.uint8).ravel(), BY_NAME[type], (outputs, inputs), backend)
+    return Dense(matrix, bias), lambda x: x @ gguf.dequantize(blocks, kind).astype(np.float64).T + bias
+
+
+def distance(found, wanted):
+    return (np.linalg.norm(np.asarray(found)[: len(wanted)] - wanted, axis=1) / np.linalg.norm(wanted, axis=1)).max()
+
+
+def test_layer_norm_then_products(backend):
+    x, weight, bias = 3 + normal(COUNT, 160), 1 + normal(40, seed=1) / 4, normal(40, seed=2)
+    runs = x.reshape(COUNT, 4, 40).astype(np.float64)
+    runs = (runs - runs.mean(2, keepdims=True)) / np.sqrt(runs.var(2, keepdims=True) + 0.1) * weight + bias
+    layers, products = zip(layer("F32", 37, 160, backend), layer("Q8_0", 70, 160, backend), strict=True)
+    found = jax.jit(transform)(padded(x), LayerNorm(weight, bias, 0.1), layers, rows_on(backend))
+    for ours, product, tolerance in zip(found, products, (1e-6, 0.01), strict=True):
+        assert distance(ours, product(runs.reshape(x.shape))) < tolerance
+
+
+@pytest.mark.parametrize(("exact", "type"), [(False, "F16"), (True, "F32")])
+def test_gelu_then_a_product_and_the_residual(backend, exact, type):
+    x, residual = 2 * normal(COUNT, 44).astype(np.float64), normal(COUNT, 37, seed=2)
+    x[0, :2] = -100, 100
+    curve = np.vectorize(math.erf)(x / 2**0.5) if exact else np.tanh((2 / math.pi) ** 0.5 * (x + 0.044715 * x**3))
+    dense, product = layer(type, 37, 44, backend)
+    (found,) = jax.jit(transform)(padded(np.float32(x)), Gelu(exact), [dense], rows_on(backend), padded(residual))
+    tolerance = 1e-3 if backend.target and type == "F16" else 1e-6  # the two forms are 5e-5 apart
+    assert distance(found, residual + product(x * (1 + curve) / 2)) < tolerance
+
+
+def attended(backend, size, turns, length=LENGTH, count=COUNT):
+    q, k, v = 1.5 * normal(3, count, 2, size)
+    angles = 3 * normal(count, 1, size // 2, seed=1) * turns
+    table = padded(np.concatenate([np.cos(angles), np.sin(angles)], axis=1), length) if turns else None
+    inputs = [padded(x.reshape(count, -1), length) for x in (q, k, v)]
+    found = jax.jit(attend_all, static_argnums=3)(*inputs, 2, table, rows_on(backend, count))
+    q, k = ((x[..., : size // 2] + 1j * x[..., size // 2 :]) * np.exp(1j * np.float64(angles)) for x in (q, k))
+    weights = np.exp(np.einsum("qhd,khd->hqk", q, k.conj()).real / math.sqrt(size))
+    wanted = np.einsum("hqk,khd->qhd", weights / weights.sum(axis=2, keepdims=True), v)
+    return np.asarray(found)[:count], wanted.reshape(count, -1)
+
+
+@pytest.mark.parametrize(("size", "turns"), [(72, True), (22, False)])
+def test_every_patch_sees_all_and_no_padding(backend, size, turns):
+    for count in (COUNT, 1, LENGTH):
+        tolerance = 3e-3 if backend.target and backend.target.tensor_cores else 3e-6
+        assert distance(*attended(backend, size, turns, count=count)) < tolerance
+
+
+def test_neither_threads_nor_the_bucket_change_a_bit(native):
+    alone, _ = attended(dataclasses.replace(native, threads=1), 64, True, length=COUNT)
+    np.testing.assert_array_equal(attended(native, 64, True)[0], alone)
