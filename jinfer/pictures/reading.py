@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import io
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from PIL import BmpImagePlugin, ExifTags, GifImagePlugin, Image, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
@@ -16,7 +16,7 @@ MAX_PIXELS = 80_000_000
 MAX_SIDE = 100_000  # resizing takes memory by the length of a side too
 
 # Not Image.open: that has a limit and a warning of its own, and reports a damaged header as an unknown format.
-_READERS = {
+_READERS: dict[bytes, Callable[[io.BytesIO], Image.Image]] = {
     b"\x89PNG": PngImagePlugin.PngImageFile,
     b"\xff\xd8\xff": JpegImagePlugin.JpegImageFile,
     b"RIFF": WebPImagePlugin.WebPImageFile,
