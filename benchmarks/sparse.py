@@ -1,0 +1,118 @@
+"""Sparse attention at Flash-Next's shape: what one token costs one layer, by the length of its context.
+
+    python -m benchmarks.sparse [--contexts 8000 64000] [--types f16 q8_0] [--threads N]
+
+The index and the queries are random, so the indexer's choices are scattered, and neighbouring tokens share no more of
+them than chance has it. Pages are shuffled. Before each call, the caches are flushed, as a step's weights flush them.
+"""
+
+import argparse
+import functools
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jinfer.ops.attention import attend, store
+from jinfer.ops.backend import Backend, choose_backend
+from jinfer.ops.batch import Batch, Chunk, pack
+from jinfer.ops.buffers import reserve
+from jinfer.ops.indexer import choose, record
+from jinfer.ops.matrix import Norm
+from jinfer.ops.pool import Pool, pages_for, pool_shapes
+from jinfer.ops.rope import Rope, rotation_of
+
+HEADS, KV_HEADS, HEAD_SIZE, PAIRS = 24, 2, 256, 32
+INDEX_HEADS, INDEX_SIZE, BUDGET, GROUP = 4, 128, 2048, 4
+CHUNK, MOST_TOKENS = 512, 262_144
+ROPE = Rope(np.geomspace(1, 1e-7, PAIRS, dtype=np.float32), np.zeros(PAIRS, np.int32), 1.0, False)
+NORMS, INDEX_NORMS = ((Norm(np.ones(size, np.float32), 1e-6),) * 2 for size in (HEAD_SIZE, INDEX_SIZE))
+RNG = np.random.default_rng(0)
+FLUSH = np.ones(1 << 25, np.float32)  # four times the last-level cache of most processors
+
+
+def normal(*shape: int) -> jax.Array:
+    return jax.device_put(RNG.standard_normal(shape, np.float32))
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def fill(pool: Pool, k: jax.Array, v: jax.Array, raw: jax.Array, batch: Batch) -> Pool:
+    rotation = rotation_of(ROPE, batch)
+    index = pool.index and record(raw, INDEX_NORMS[1], rotation, pool.index, batch)
+    return store(k, v, NORMS[1], rotation, pool.replace(index=index), batch)
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def indexer(pool: Pool, qk: list[jax.Array], rotation: Any, batch: Batch) -> tuple[jax.Array, Pool]:
+    chosen, index = choose(*qk, INDEX_NORMS, rotation, pool.index, batch, BUDGET)
+    return chosen, pool.replace(index=index)
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def attention(pool: Pool, qkv: list[jax.Array], rotation: Any, batch: Batch, chosen: Any) -> tuple[jax.Array, Pool]:
+    return attend(*qkv, NORMS, rotation, pool, batch, gated=True, chosen=chosen)
+
+
+class Layer:
+    """One layer's pool, with so many tokens in it."""
+
+    def __init__(self, backend: Backend, type: str, context: int, sparse: bool) -> None:
+        index = (INDEX_SIZE, GROUP) if sparse else None
+        shapes = pool_shapes(pages_for(context), KV_HEADS, HEAD_SIZE, (type, type), index)
+        self._backend, self._context, self._pages = backend, context, RNG.permutation(pages_for(context)).tolist()
+        self._pool = jax.jit(lambda: reserve(shapes, backend))()
+        kv = [normal(CHUNK, KV_HEADS * HEAD_SIZE) for _ in range(2)]
+        for start in range(0, context, CHUNK):
+            batch = self._batch(start, min(CHUNK, context - start), CHUNK)
+            self._pool = fill(self._pool, *kv, normal(CHUNK, INDEX_SIZE), batch)
+
+    def times(self, rows: int) -> tuple[float, float]:
+        """The seconds of attention and of the indexer, for the context's last rows with new queries."""
+        batch, chosen, choosing = jax.device_put(self._batch(self._context - rows, rows, rows)), None, 0.0
+        rotation = jax.jit(rotation_of)(ROPE, batch)
+        if self._pool.index:
+            qk = [normal(rows, heads * INDEX_SIZE) for heads in (INDEX_HEADS, 1)]
+            choosing, chosen = self._timed(indexer, qk, rotation, batch)
+        qkv = [normal(rows, heads * HEAD_SIZE) for heads in (2 * HEADS, KV_HEADS, KV_HEADS)]
+        return self._timed(attention, qkv, rotation, batch, chosen)[0], choosing
+
+    def _batch(self, start: int, count: int, size: int) -> Batch:
+        return pack([Chunk([0] * count, start, self._pages)], size, 1, pages_for(MOST_TOKENS), self._backend, count > 1)
+
+    def _timed(self, program: Callable[..., Any], *arguments: Any) -> tuple[float, jax.Array]:
+        jax.block_until_ready((self._pool, arguments))
+        FLUSH.max()
+        start = time.perf_counter()
+        result, self._pool = jax.block_until_ready(program(self._pool, *arguments))
+        return time.perf_counter() - start, result
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--contexts", type=int, nargs="+", default=[512, 2048, 8000, 64000])
+    parser.add_argument("--types", nargs="+", default=["f16", "q8_0"])
+    parser.add_argument("--threads", type=int, default=-1)
+    parser.add_argument("--rounds", type=int, default=5, help="of a prefill; decoding has eight times as many")
+    options = parser.parse_args()
+    backend = choose_backend(options.threads)
+    print(f"{backend.kernels} kernels, {backend.threads} threads; medians, in microseconds a token and layer\n")
+    print("| KV type | Rows | Context | Sparse attention | Indexer | Dense attention |\n|---|---|---|---|---|---|")
+    for type in options.types:
+        layers = {(n, True): Layer(backend, type, n, True) for n in options.contexts}
+        layers |= {(n, False): Layer(backend, type, n, False) for n in options.contexts if n <= BUDGET}
+        for rows, count in ((1, 8 * options.rounds), (CHUNK, options.rounds)):
+            # The contexts take turns, so that a change in the machine's speed meets them all.
+            rounds = [{key: layer.times(rows) for key, layer in layers.items()} for _ in range(1 + count)][1:]
+            for n in options.contexts:
+                cells = [
+                    f"{1e6 * statistics.median(each[key][part] for each in rounds) / rows:.1f}" if key in layers else ""
+                    for key, part in (((n, True), 0), ((n, True), 1), ((n, False), 0))
+                ]
+                print(f"| {type} | {rows} | {n:,} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
