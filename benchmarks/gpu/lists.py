@@ -1,6 +1,6 @@
 """The names of the tasks."""
 
-from jinfer.ops.gpu.catalogue import EXPERTS, Kernel, attention, delta, exists, matmul
+from jinfer.ops.gpu.catalogue import EXPERTS, Kernel, attention, delta, exists, indexer, matmul
 from jinfer.options.engine import KV_TYPES
 from jinfer.weights.formats import BY_NAME
 from pallas_kernels.attention import HEAD_SIZES
@@ -19,7 +19,7 @@ TIMINGS = [
     *(f"few {name}" for name in ("Q8_0", "Q6_K", "Q4_K", "Q5_K", "IQ4_XS", "IQ3_S")),
     *(f"prefill {name}" for name in ("Q8_0", "Q6_K", "Q4_K")),
     *("few Q4_K 4", "attention f16", "attention q8_0", "attention f16 512", "delta 1", "delta 512"),
-    *("experts 1", "experts 512"),
+    *("experts 1", "experts 512", "sparse 8000", "sparse 64000", "sparse 8000 512", "sparse 64000 512"),
 ]
 SWEEPS = [
     *(f"few Q4_K {sizes}" for sizes in ("few_depth=2", "few_slices=8", "few_slices=4", "4 few_depth=2")),
@@ -35,4 +35,11 @@ def kernels(target: Target) -> list[Kernel]:
     groups = dict(zip(HEAD_SIZES, (3, 4, 6), strict=True))
     found += [attention(size, group, (type, type)) for size, group in groups.items() for type in KV_TYPES]
     found += [attention(256, 8, ("f16", "f16")), *(delta(size, 4) for size in DELTA_SIZES), EXPERTS]
+    found += [attention(256, 12, (type, type), 4) for type in KV_TYPES]
+    found += [
+        attention(64, 3, ("f16", "f16"), 2),
+        indexer(128, 4, "f16"),
+        indexer(128, 4, "f32"),
+        indexer(32, 32, "f16"),
+    ]
     return [kernel.for_prefill if exists(kernel.for_prefill, target) else kernel for kernel in found]

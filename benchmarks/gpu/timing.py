@@ -1,4 +1,4 @@
-"""Times one operation at the 27B's or the 35B-A3B's shapes. A task is a function, its arguments, and tile sizes."""
+"""Times one operation at the shapes of a real model. A task is a function, its arguments, and tile sizes."""
 
 import dataclasses
 import functools
@@ -17,6 +17,7 @@ from jinfer.ops.batch import Batch, Chunk, pack
 from jinfer.ops.delta import DeltaRule, States, delta_net
 from jinfer.ops.experts import Experts, add_mixture
 from jinfer.ops.gpu.isolation import Result, serve
+from jinfer.ops.indexer import choose
 from jinfer.ops.linear import project
 from jinfer.ops.matrix import NO_NORM, Dense, Matrix, Norm, Stack, place_matrix
 from jinfer.ops.pool import pages_for, pool_shapes
@@ -75,6 +76,26 @@ def attention(backend: Backend, type: str, tokens: int = 1) -> Result:
     qkv, rotation = [_normal(rows, heads * 256) for heads in (48, 4, 4)], Rotation(_normal(rows, 2, 32), False)
     taken = _time_layers(layer, pools, qkv, rotation, batch)
     return {"GB/s": size / taken / 1e9} if tokens == 1 else {"TFLOPS": 4 * tokens * depth * 24 * 256 / taken / 1e12}
+
+
+def sparse(backend: Backend, depth: int, tokens: int = 1) -> Result:
+    """At Flash-Next's shape, with choices that are scattered."""
+
+    def choosing(index: Any, qk: Any, rotation: Rotation, batch: Batch) -> Any:
+        return choose(*qk, (NO_NORM, NO_NORM), rotation, index, batch, max(32, 2048 // SHRINK))
+
+    def reading(pool: Any, qkv: Any, rotation: Rotation, batch: Batch, chosen: jax.Array) -> Any:
+        return attend(*qkv, (NO_NORM, NO_NORM), rotation, pool, batch, gated=True, chosen=chosen)
+
+    depth, tokens = depth // SHRINK, -(-tokens // SHRINK)
+    shapes = pool_shapes(pages_for(depth), 2, 256, ("f16", "f16"), (128, 4))
+    pools = [jax.tree.map(lambda x: _normal(*x.shape).astype(x.dtype), shapes) for _ in range(-(-12 // SHRINK))]
+    batch = _batch(backend, [tokens], depth - tokens)
+    *qkv, q, k = (_normal(len(batch.tokens), width) for width in (48 * 256, 512, 512, 512, 128))
+    rotation = Rotation(_normal(len(q), 2, 32), False)
+    chosen, _ = jax.jit(choosing)(pools[0].index, (q, k), rotation, batch)
+    indexer = _time_layers(choosing, [jax.tree.map(jnp.copy, pool.index) for pool in pools], (q, k), rotation, batch)
+    return {"ms a layer": 1e3 * _time_layers(reading, pools, qkv, rotation, batch, chosen), "indexer ms": 1e3 * indexer}
 
 
 def delta(backend: Backend, tokens: int) -> Result:
@@ -171,7 +192,8 @@ def task(name: str) -> Result:
     sizes = {key: int(value) for key, value in (word.split("=") for word in words if "=" in word)}
     arguments = [int(word) if word.isdigit() else word for word in words if "=" not in word]
     backend = dataclasses.replace(BACKEND, target=dataclasses.replace(BACKEND.target, **sizes))
-    return {f.__name__: f for f in (card, few, prefill, attention, delta, experts)}[function](backend, *arguments)
+    tasks = {f.__name__: f for f in (card, few, prefill, attention, sparse, delta, experts)}
+    return tasks[function](backend, *arguments)
 
 
 if __name__ == "__main__":

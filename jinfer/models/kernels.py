@@ -7,7 +7,7 @@ from typing import Any
 
 from jinfer.models.config import Config, is_matrix
 from jinfer.ops.backend import Backend
-from jinfer.ops.gpu.catalogue import EXPERTS, Kernel, attention, delta, matmul
+from jinfer.ops.gpu.catalogue import EXPERTS, Kernel, attention, delta, indexer, matmul
 from jinfer.ops.self_check import prove
 from jinfer.weights.formats import Format
 from jinfer.weights.header import Header, Tensor
@@ -46,8 +46,12 @@ def choose_kernels(
 def needed_kernels(parts: Sequence[Part], kv_types: tuple[str, str]) -> list[Kernel]:
     kernels = list(map(matmul, _formats(parts)))
     for c, tensors in parts:
-        roles = {role for tensor in tensors for role in tensor.name.split(".")}
-        kernels += [attention(c.head_size, c.heads // c.kv_heads, kv_types)] if "attn_output" in roles else []
+        names = {tensor.name for tensor in tensors}
+        roles = {role for name in names for role in name.split(".")}
+        blocks = [block for block in range(c.layers + c.draft_blocks) if f"blk.{block}.attn_output.weight" in names]
+        for group in sorted(set(map(c.group_of, blocks))):
+            kernels.append(attention(c.head_size, c.heads // c.kv_heads, kv_types, group))
+            kernels += [indexer(c.indexer.head_size, group, kv_types[0])] if c.indexer and group else []
         kernels += [delta(c.delta.head_size, c.delta.taps)] if c.delta and "ssm_out" in roles else []
         kernels += [EXPERTS] if "ffn_down_exps" in roles else []
     return list(dict.fromkeys(kernels))

@@ -61,7 +61,7 @@ def attend(
     if backend.runs(kernel):
         from jinfer.ops.gpu.attention import attend_paged
 
-        return attend_paged([q, k, v], norms, rotation, pool, batch, heads, gated, sight, kernel)
+        return attend_paged([q, k, v], norms, rotation, pool, batch, heads, gated, sight, chosen, kernel)
 
     q, pool = q.reshape(len(q), heads, -1), _store(k, v, norms[1], rotation, pool, batch)
     queries, batch = rotate(normalise(q[..., :size], norms[0]), rotation), jax.tree.map(jnp.asarray, batch)

@@ -1,11 +1,14 @@
 """Sparse attention's indexer. It keeps a key for each group of tokens, and chooses the groups that a row reads."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jinfer.ops.backend import Backend
 from jinfer.ops.batch import Batch
+from jinfer.ops.gpu.catalogue import indexer
 from jinfer.ops.matrix import NO_NORM, Norm, normalise
 from jinfer.ops.pool import PAGE_TOKENS, Index
 from jinfer.ops.rope import Rotation, rotate
@@ -23,8 +26,8 @@ def choose(
     complete at its position, in ascending order, and anything after them. Among equal scores the earlier group wins.
     """
     most = min(budget, batch.pages.shape[1] * PAGE_TOKENS) // index.group
-    if batch.rows.backend.native:
-        index, (chosen,) = _natively(q, k, norms, rotation, index, batch, most)
+    if kernels := _kernels(index, batch.rows.backend):
+        index, (chosen,) = kernels(q, k, norms, rotation, index, batch, most)
         return chosen, index
     index = record(k, norms[1], rotation, index, batch)
     queries = rotate(normalise(q.reshape(len(q), -1, index.size), norms[0]), rotation)
@@ -33,8 +36,8 @@ def choose(
 
 def record(k: jax.Array, norm: Norm, rotation: Rotation, index: Index, batch: Batch) -> Index:
     """The index that `choose` leaves. A group's key is its mean, normalised, and turned as its first token is."""
-    if batch.rows.backend.native:
-        return _natively(None, k, (NO_NORM, norm), rotation, index, batch, 0)[0]
+    if kernels := _kernels(index, batch.rows.backend):
+        return kernels(None, k, (NO_NORM, norm), rotation, index, batch, 0)[0]
     (span, positions), last = batch.places().T, index.group - 1
     page = jnp.asarray(batch.pages)[span, positions // PAGE_TOKENS]
     place, within = jnp.divmod(positions % PAGE_TOKENS, index.group)
@@ -55,6 +58,14 @@ def working_bytes(rows: int, context: int, heads: int, head_size: int, budget: i
     """Of the queries, the scores and the choices, for a batch of so many rows."""
     scored = min(rows, _NATIVE_ROWS) if is_host else rows
     return 4 * (rows * (2 * (heads + 1) * head_size + min(budget, context) // group) + scored * (context // group))
+
+
+def _kernels(index: Index, backend: Backend) -> Callable[..., tuple[Index, list[jax.Array]]] | None:
+    if backend.runs(indexer(index.size, index.group, "f16" if index.keys.dtype == jnp.float16 else "f32")):
+        from jinfer.ops.gpu.indexer import index_and_choose
+
+        return index_and_choose
+    return _natively if backend.native else None
 
 
 def _natively(

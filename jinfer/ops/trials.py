@@ -16,6 +16,7 @@ from jinfer.ops.embed import embed
 from jinfer.ops.experts import Experts, add_mixture
 from jinfer.ops.gpu.catalogue import Kernel, matmul
 from jinfer.ops.gpu.isolation import Result, serve
+from jinfer.ops.indexer import choose
 from jinfer.ops.linear import add_projection, project_gated
 from jinfer.ops.matrix import NO_NORM, Dense, Matrix, Norm, Stack, place_matrix
 from jinfer.ops.pool import pool_shapes
@@ -29,7 +30,7 @@ Trial = tuple[Callable[..., list[jax.Array]], tuple[Any, ...]]
 _COUNTS, _POSITIONS, _PAGES, _ROWS = (1, 1, 1, 1, 1, 70, 3), (150, 31, 32, 0, 7, 21, 0), 5, 80
 _KEPT = 1, 0, 0, 1, 1, 2, 2  # of their rows, where the delta net advances
 # The root mean square of a row's error, against that of the reference. Rounding to 8 bits costs about 1%.
-_TOLERANCES = {"matmul": 0.04, "experts": 0.04, "attention": 0.02, "delta-net": 1e-3}
+_TOLERANCES = {"matmul": 0.04, "experts": 0.04, "attention": 0.02, "indexer": 1e-3, "delta-net": 1e-3}
 
 
 def trial(kernel: Kernel, backend: Backend) -> Trial:
@@ -64,6 +65,10 @@ class _Random:
     def norm(self, size: int) -> Norm:
         return Norm(1 + 0.2 * self(size), 1e-6)
 
+    def rotation(self, pairs: int) -> Rotation:
+        angles = 3 * self(_ROWS, pairs)
+        return Rotation(jax.device_put(np.stack([np.cos(angles), np.sin(angles)], axis=1)), False)
+
     def matrix(self, name: str, rows: int, columns: int) -> Matrix:
         """Random bytes, of which the blocks with weights of a likely size are kept."""
         format = BY_NAME[name]
@@ -91,7 +96,7 @@ def _matmul(random: _Random, batch: Batch, name: str) -> Trial:
     return products, (random(_ROWS, 1280), random.norm(1280), layer, random(_ROWS, 140), batch)
 
 
-def _attention(random: _Random, batch: Batch, size: str, group: str, *types: Any) -> Trial:
+def _attention(random: _Random, batch: Batch, size: str, group: str, *details: Any) -> Trial:
     def variants(q: Any, k: Any, v: Any, norms: Any, rotation: Rotation, pool: Any, batch: Batch) -> list[jax.Array]:
         gated, _ = attend(q, k, v, norms, rotation, pool, batch, gated=True)
         plain = q[:, : gated.shape[1]], k, v, (NO_NORM, NO_NORM), rotation.replace(interleaved=True)
@@ -101,23 +106,42 @@ def _attention(random: _Random, batch: Batch, size: str, group: str, *types: Any
         drafted, _ = attend(*plain, store(v, k, norms[1], rotation, pool, earlier), block, sight=Sight(False, 40))
         return [gated, attend(*plain, pool, batch)[0], drafted]
 
-    head = int(size)
-    pool = jax.tree.map(random.filled, pool_shapes(len(_COUNTS) * _PAGES, 2, head, types))
+    def sparsely(q: Any, k: Any, v: Any, norms: Any, rotation: Rotation, pool: Any, batch: Batch) -> list[jax.Array]:
+        complete, most = (batch.places()[:, 1:] + 1) // pool.index.group, 64 // pool.index.group
+        chosen = jnp.arange(most) * jnp.maximum(complete, most) // most  # spread evenly
+        return [attend(q, k, v, norms, rotation, pool, batch, gated=True, chosen=chosen)[0]]
+
+    head, types, index = int(size), details[:2], (32, int(details[3])) if "sparse" in details else None
+    pool = jax.tree.map(random.filled, pool_shapes(len(_COUNTS) * _PAGES, 2, head, types, index))
     for side in (pool.keys, pool.values):
         if side.scales is not None:
             side.scales[:] /= 64 if side.type == "q8_0" else 4
-    qkv, angles = [random(_ROWS, heads * head) for heads in (4 * int(group), 2, 2)], 3 * random(_ROWS, head // 4)
-    rotation = Rotation(jax.device_put(np.stack([np.cos(angles), np.sin(angles)], axis=1)), False)
-    return variants, (*qkv, (random.norm(head), random.norm(head)), rotation, pool, batch)
+    qkv, rotation = [random(_ROWS, heads * head) for heads in (4 * int(group), 2, 2)], random.rotation(head // 4)
+    return sparsely if index else variants, (*qkv, (random.norm(head), random.norm(head)), rotation, pool, batch)
+
+
+def _indexer(random: _Random, batch: Batch, size: str, group: str, type: str) -> Trial:
+    def choices(q: Any, k: Any, norms: Any, rotation: Rotation, index: Any, batch: Batch) -> list[jax.Array]:
+        chosen, index = choose(q, k, norms, rotation, index, batch, 64)
+        is_chosen = jnp.arange(chosen.shape[1]) < (batch.places()[:, 1:] + 1) // index.group
+        return [jnp.where(is_chosen, chosen, 0) + 1.0, index.keys.astype(jnp.float32), index.parts.astype(jnp.float32)]
+
+    head = int(size)
+    index = jax.tree.map(
+        random.filled, pool_shapes(len(_COUNTS) * _PAGES, 1, 32, (type, type), (head, int(group))).index
+    )
+    qk, norms = (random(_ROWS, 4 * head), random(_ROWS, head)), (random.norm(head), random.norm(head))
+    return choices, (*qk, norms, random.rotation(head // 4), index, batch)
 
 
 def _delta_net(random: _Random, batch: Batch, size: str, taps: str) -> Trial:
     def with_state(inputs: Any, rule: DeltaRule, states: States, batch: Batch) -> list[jax.Array]:
         mixed, gate, beta, alpha = inputs
         tentative = _respanned(batch, 3, batch.spans[:, 3] ^ np.resize([-1, 0], len(_COUNTS)))
+        other, _ = delta_net(mixed, gate, beta, alpha, rule.replace(sigmoid_gate=True), states, tentative)
         out, states = delta_net(mixed, gate, beta, alpha, rule, states, tentative)
         states = advance(mixed, beta, alpha, rule, states, _respanned(batch, 1, np.array(_KEPT)))
-        return [out, states.windows, states.matrices]
+        return [out, other, states.windows, states.matrices]
 
     head, slots = int(size), len(_COUNTS)
     rule = DeltaRule(random(int(taps), 10 * head), -0.2 * np.abs(random(6)), random(6), random.norm(head), 2)
@@ -135,6 +159,7 @@ def _experts(random: _Random, batch: Batch) -> Trial:
 _TRIALS: dict[str, Callable[..., Trial]] = {
     "matmul": _matmul,
     "attention": _attention,
+    "indexer": _indexer,
     "delta-net": _delta_net,
     "experts": _experts,
 }

@@ -15,6 +15,7 @@ import numpy as np
 
 from pallas_kernels.attention.output import UNSEEN, write_four
 from pallas_kernels.attention.pages import BLOCK, PAGE, Pages
+from pallas_kernels.attention.tiles import Tables
 from pallas_kernels.target import Target
 from pallas_kernels.threads.arithmetic import dot, exp2, fma, larger, total
 from pallas_kernels.threads.control import WARP, WARPS, across, loop, shuffle, split, warp, when
@@ -30,7 +31,7 @@ def attend_few(
     gates: jax.Array | None,
     places: jax.Array,
     firsts: jax.Array | None,
-    tables: jax.Array,
+    tables: Tables,
     pools: list[Pages],
     into: jax.Array | None,
     warps: int,
@@ -51,7 +52,7 @@ def attend_few(
         return 0 if firsts is None else split(load(firsts, row)[0], PAGE)[0]
 
     def attend_in_parts(
-        queries: Ref, places: Ref, firsts: Ref, tables: Ref, pools: Any, masses: Ref, sums: Ref
+        queries: Ref, places: Ref, firsts: Ref, tables: Tables, pools: Any, masses: Ref, sums: Ref
     ) -> None:
         """A block has some parts of one row. Its neighbours have the same of others, and may share its pages in L2."""
         (index, lane), (keys, values) = warp(), pools
@@ -62,13 +63,13 @@ def attend_few(
         first_head, (slice, octet) = row * heads + team * together, split(lane, 4)
 
         def add_page(page: jax.Array, state: Any) -> Any:
-            sheet = load(tables, sequence * tables.shape[1] + page)[0] * kv_heads + split(team, teams // kv_heads)[0]
+            tile = tables.tile(keys, (row, sequence, position, split(team, teams // kv_heads)[0]), page, octet, 8)
             last = position - page * PAGE
 
             def add_keys(start: jax.Array, scores: Any) -> Any:
                 dimensions = [start + 4 * slice, start + 4 * slice + BLOCK]
-                runs = [run for dimension in dimensions for run in keys.keys(sheet, dimension, octet, 8)]
-                k, quad = list(zip(*map(keys.floats, runs), strict=True)), (first_head * size + dimensions[0]) >> 2
+                k = [[*low, *high] for low, high in zip(*map(tile.key_floats, dimensions), strict=True)]
+                quad = (first_head * size + dimensions[0]) >> 2
                 q = [
                     [x for i in (0, BLOCK) for x in load_floats(queries, quad, 4, (h * size + i) // 4)]
                     for h in range(together)
@@ -82,9 +83,7 @@ def attend_few(
                 return weights, new_top, fma(mass, decay, total(weights)), [x * decay for x in sums]
 
             def add_values(eight: jax.Array, sums: Any) -> Any:
-                # Past the last token a page holds anything, and zero times NaN is not zero.
-                tokens = [jnp.minimum(8 * eight + i, last) for i in range(8)]
-                runs = [values.values(sheet, token, lane * width, width) for token in tokens]
+                runs = [values.run(tile.locate(8 * eight + i), lane * width, width) for i in range(8)]
                 v = list(zip(*map(values.floats, runs), strict=True))
                 p = [[shuffle(weight, eight) for weight in own] for own in weights]
                 return [[dot(p[h], v[i], sums[h][i]) for i in range(width)] for h in range(together)]

@@ -21,7 +21,7 @@ Run = list[jax.Array]  # consecutive numbers: as they are stored if they have 16
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Pages:
-    """Keys as [page, head, element, token], or values as [page, head, token, element].
+    """Keys or values as [page, head, token, element], or if `transposed` as [page, head, element, token].
 
     In q8_0 and q4_0 each BLOCK numbers have an F16 scale, and a byte of q4_0 holds numbers j and j + 16 of a block.
     """
@@ -30,6 +30,7 @@ class Pages:
     scales: Any
     type: str = field(metadata={"static": True})
     size: int = field(metadata={"static": True})  # of a head
+    transposed: bool = field(metadata={"static": True})
 
     @property
     def heads(self) -> int:
@@ -49,9 +50,9 @@ class Pages:
         start = self._element(sheet, dimension) * runs + part
         return [self._run(start, i * runs, count, dimension, scales) for i in range(4)]
 
-    def values(self, sheet: jax.Array, token: jax.Array, dimension: jax.Array, count: int) -> Run:
-        """The run from a multiple of `count` on."""
-        row, scales = sheet * PAGE + token, []
+    def run(self, row: jax.Array, dimension: jax.Array, count: int) -> Run:
+        """One token's numbers from a multiple of `count` on. `row` counts the tokens of all sheets."""
+        scales = []
         if self.scales is not None:
             scales = [widen(load(self.scales, self._block(row, dimension), 2)[0], 0)] * count
         return self._run(split(self._element(row, dimension), count)[0], 0, count, dimension, scales)
@@ -64,11 +65,16 @@ class Pages:
         both = zip(first, second, strict=True)
         return [permute(*x, s) for x in both for s in (0x5410, 0x7632)] if self._halves else [pair(*x) for x in both]
 
-    def write(self, sheet: jax.Array, token: jax.Array, dimension: jax.Array, value: jax.Array, keys: bool) -> None:
+    def neighbours(self, run: Run) -> list[jax.Array]:
+        """The numbers of one run two by two, as such operands."""
+        return run if self._halves else list(map(pair, run[::2], run[1::2]))
+
+    def write(self, sheet: jax.Array, token: jax.Array, dimension: jax.Array, value: jax.Array) -> None:
         """A warp stores one block, in which each lane has a number."""
 
         def put(buffer: Any, place: Any, stored: jax.Array) -> None:
-            index = place(sheet, dimension) * PAGE + token if keys else place(sheet * PAGE + token, dimension)
+            row = sheet * PAGE + token
+            index = place(sheet, dimension) * PAGE + token if self.transposed else place(row, dimension)
             store(buffer, index, [stored], size=buffer.dtype.itemsize)
 
         if self.scales is None:

@@ -2,18 +2,18 @@
 
 import functools
 import math
-import operator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from pallas_kernels.attention.pages import PAGE, Pages
+from pallas_kernels.attention.tiles import Tables
+from pallas_kernels.attention.turning import Turns, floats_from, normalised, rotated
 from pallas_kernels.target import Target
-from pallas_kernels.threads.arithmetic import dot
-from pallas_kernels.threads.control import WARP, WARPS, across, loop, split, warp, when
+from pallas_kernels.threads.control import WARP, WARPS, loop, split, warp, when
 from pallas_kernels.threads.launch import launch
-from pallas_kernels.threads.memory import Ref, load, load_floats, store
+from pallas_kernels.threads.memory import Ref, load, store
 
 
 @functools.partial(jax.jit, static_argnames=("heads", "epsilons", "interleaved", "target"))
@@ -22,7 +22,7 @@ def store_rows(
     norms: list[jax.Array | None],
     angles: jax.Array,
     places: jax.Array,
-    tables: jax.Array,
+    tables: Tables,
     pools: list[Pages],
     heads: int,
     epsilons: tuple[float, float],
@@ -30,7 +30,7 @@ def store_rows(
     target: Target,
 ) -> list[Any]:
     """q, k and v [T, some heads]; `angles` [T, 2, pairs] of cosines and sines; `places` [T, 2] of each row's
-    sequence and position, or -1; `tables` [sequences, pages]. A head of q may be followed by as many other numbers.
+    sequence and position, or -1. A head of q may be followed by as many other numbers.
 
     Gives the queries [T, heads, size], scaled so that a score is a logarithm to base 2, and the pools. With 0
     `heads`, there are no queries.
@@ -38,40 +38,27 @@ def store_rows(
     rows, pairs, size, kv_heads = len(places), angles.shape[2], pools[0].size, pools[0].heads
 
     def store_keys_and_values(
-        qkv: Any, norms: Any, angles: Ref, places: Ref, tables: Ref, out: Ref, pools: Any
+        qkv: Any, norms: Any, angles: Ref, places: Ref, tables: Tables, out: Ref, pools: Any
     ) -> None:
         index, lane = warp()
         row, head = split(index, heads + 2 * kv_heads)
         sequence, position = load(places, jnp.minimum(row, rows - 1), 8)
 
         def each_block(which: int, head: jax.Array, write: Any) -> None:
-            source, weight = qkv[which], norms[which] if which < 2 else None
-            start = row * source.shape[1] + head * (source.shape[1] // (kv_heads if which else heads))
-            if weight is not None:
-                own = [load_floats(source, start + lane, skip=i)[0] for i in range(0, size, WARP)]
-                factor = jax.lax.rsqrt(across(operator.add, dot(own, own)) / size + epsilons[which])
-
-            def normalised(dimension: jax.Array) -> jax.Array:
-                (value,) = load_floats(source, start + dimension)
-                return value if weight is None else value * factor * load_floats(weight, dimension)[0]
-
-            def rotated(dimension: jax.Array) -> jax.Array:
-                turning = jnp.minimum(dimension, 2 * pairs - 1)
-                second, pair = split(turning, 2)[::-1] if interleaved else split(turning, pairs)
-                cos, sin = (load_floats(angles, row * 2 * pairs + pair, skip=i)[0] for i in (0, pairs))
-                value = normalised(dimension)
-                other = normalised(turning + (1 - 2 * second) * (1 if interleaved else pairs))
-                return jnp.where(dimension == turning, dot([value, other], [cos, jnp.where(second, sin, -sin)]), value)
-
-            loop(0, size, WARP, lambda d, _: write(d + lane, (rotated if which < 2 else normalised)(d + lane)), None)
+            width = qkv[which].shape[1]
+            numbers = floats_from(qkv[which], row * width + head * (width // (kv_heads if which else heads)))
+            if which < 2:
+                turns = Turns(pairs, interleaved, floats_from(angles, row * 2 * pairs))
+                numbers = rotated(normalised(numbers, size, norms[which], epsilons[which], lane), turns)
+            loop(0, size, WARP, lambda d, _: write(d + lane, numbers(d + lane)), None)
 
         def write_query(dimension: jax.Array, value: jax.Array) -> None:
             store(out, (row * heads + head) * size + dimension, [value * (size**-0.5 / math.log(2))])
 
         def store_in_pool(which: int) -> None:
             own, (page, token) = head - heads - which * kv_heads, split(position, PAGE)
-            sheet = load(tables, sequence * tables.shape[1] + page)[0] * kv_heads + own
-            each_block(1 + which, own, functools.partial(pools[which].write, sheet, token, keys=not which))
+            sheet = tables.page(sequence, page) * kv_heads + own
+            each_block(1 + which, own, functools.partial(pools[which].write, sheet, token))
 
         used = (row < rows) & (position >= 0)
         if heads:

@@ -2,6 +2,7 @@
 
 A warp has 16 queries of one KV head, each a token and one of its heads, and keeps a running softmax over the pages
 that they may see. Tokens and dimensions are dealt to the lanes in whatever order lets each read runs of memory.
+Where each token has a list of its own, a warp's queries are all of one token.
 """
 
 import functools
@@ -14,6 +15,7 @@ import numpy as np
 
 from pallas_kernels.attention.output import UNSEEN, write_four
 from pallas_kernels.attention.pages import PAGE, Pages
+from pallas_kernels.attention.tiles import Tables
 from pallas_kernels.jobs import cut, own_job
 from pallas_kernels.target import Target
 from pallas_kernels.threads.arithmetic import exp2, fma, larger, mma, pair, total
@@ -29,7 +31,7 @@ def attend_tensor(
     places: jax.Array,
     firsts: jax.Array,
     ends: jax.Array,
-    tables: jax.Array,
+    tables: Tables,
     pools: list[Pages],
     target: Target,
 ) -> jax.Array:
@@ -37,10 +39,11 @@ def attend_tensor(
     (length, heads, size), kv_heads = queries.shape, pools[0].heads
     # The loads that overlap: steps of 16 dimensions of keys, and dimensions of values. F32 takes twice the registers.
     group, steps, reach = heads // kv_heads, 2 if pools[0].type == "f32" else 4, 128 if pools[1].type == "f32" else 256
-    jobs = cut(firsts * group, ends * group, 16 * WARPS, length * group // (16 * WARPS) + len(firsts))
+    stride = group if tables.lists is None else -(-group // 16) * 16  # from one token's queries to the next one's
+    jobs = cut(firsts * stride, ends * stride, 16 * WARPS, length * stride // (16 * WARPS) + len(firsts))
 
     def attend_tensor_cores(
-        queries: Ref, gates: Ref, places: Ref, jobs: Ref, tables: Ref, pools: Any, out: Ref, staged: Ref
+        queries: Ref, gates: Ref, places: Ref, jobs: Ref, tables: Tables, pools: Any, out: Ref, staged: Ref
     ) -> None:
         (kv_head, sequence, first, end), me, (keys, values) = own_job(jobs), thread(), pools
         warp, lane = own_warp()
@@ -52,15 +55,13 @@ def attend_tensor(
             store(staged, step * THREADS + me, [pair(row[i], row[i + 1], keys.operand) for i in (0, 2) for row in q])
             return own_heads
 
-        def add_page(positions: list[jax.Array], page: jax.Array, state: Any) -> Any:
-            sheet = load(tables, sequence * tables.shape[1] + page)[0] * kv_heads + kv_head
+        def add_page(row: jax.Array, positions: list[jax.Array], page: jax.Array, state: Any) -> Any:
+            tile = tables.tile(keys, (row, sequence, positions[2], kv_head), page, g, 4)
 
             def add_keys(start: jax.Array, scores: Any) -> Any:
                 for step in (start + i for i in range(steps)):
-                    k = keys.keys(sheet, 16 * step + 4 * t, g, 4)
-                    q = load(staged, step * THREADS + me, 16)
-                    pairs = zip(keys.pairs(*k[:2]), keys.pairs(*k[2:]), strict=True)
-                    scores = [mma(c, q, b, keys.operand) for c, b in zip(scores, pairs, strict=True)]
+                    k, q = tile.key_operands(16 * step + 4 * t), load(staged, step * THREADS + me, 16)
+                    scores = [mma(c, q, b, keys.operand) for c, b in zip(scores, k, strict=True)]
                 return scores
 
             def soften(r: int, top: jax.Array, mass: jax.Array) -> Any:
@@ -77,11 +78,10 @@ def attend_tensor(
             p = [pair(own[i], own[i + 1], values.operand) for i in range(0, 8, 2) for own in weights]
 
             def add_values(starts: range, four: jax.Array, sums: list[Any]) -> list[Any]:
-                # Past the last token a page holds anything, and zero times NaN is not zero.
-                tokens = [jnp.minimum(8 * t + four + i, positions[2] - page * PAGE) for i in range(4)]
+                tokens = [tile.locate(8 * t + four + i) for i in range(4)]
                 a, sums = [jnp.where(four == 0, p[i], p[4 + i]) for i in range(4)], list(sums)
                 for start in starts:
-                    v = [values.values(sheet, token, start + 8 * g, 8) for token in tokens]
+                    v = [values.run(token, start + 8 * g, 8) for token in tokens]
                     for i, b in enumerate(zip(values.pairs(*v[:2]), values.pairs(*v[2:]), strict=True), start // 8):
                         sums[i] = mma(sums[i], a, b, values.operand)
                 return sums
@@ -99,16 +99,18 @@ def attend_tensor(
         @when(first < end)
         def _() -> None:
             # The lane's two queries, and the warp's last.
-            own = [split(jnp.minimum(first + index, end - 1), group) for index in (g, g + 8, 15)]
+            own = [split(jnp.minimum(first + index, end - 1), stride) for index in (g, g + 8, 15)]
             positions = [load(places, row, 8)[1] for row, _ in own]
-            own_heads = [row * heads + kv_head * group + head for row, head in own[:2]]
+            own_heads = [row * heads + kv_head * group + jnp.minimum(head, group - 1) for row, head in own[:2]]
             loop(0, size // 16, 1, stage_queries, own_heads)
             start = [np.float32(UNSEEN)] * 2, [np.float32(0)] * 2, [[np.float32(0)] * 4] * (size // 8)
             pages = split(positions[2], PAGE)[0] + 1
-            _, masses, sums = loop(0, pages, 1, functools.partial(add_page, positions), start)
+            _, masses, sums = loop(0, pages, 1, functools.partial(add_page, own[2][0], positions), start)
             for r, (head, mass) in enumerate(zip(own_heads, masses, strict=True)):
                 inverse = 1 / across(operator.add, mass, 4)
-                when(first + g + 8 * r < end)(functools.partial(write, r, head, inverse, sums))
+                index = first + g + 8 * r
+                is_real = index < end if stride == group else split(index, stride)[1] < group
+                when(is_real)(functools.partial(write, r, head, inverse, sums))
 
     out = jax.ShapeDtypeStruct((length, heads * size), jnp.float32)
     inputs = [queries, gates, places, jobs, tables, pools]

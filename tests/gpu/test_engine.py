@@ -133,11 +133,12 @@ def test_a_pass_is_remembered_for_one_card_and_version(monkeypatch):
         ("attention 64 1 f16 q4_0", "attention.few", "fma"),
         ("tensor-core attention 64 5 bf16 q8_0", "attention.tensor", "fma"),
         ("delta-net 32 2", "delta", "fma"),
+        ("indexer 32 8 f16", "attention.indexing", "larger"),
     ],
 )
 def test_a_trial_sees_one_wrong_instruction(name, module, function, monkeypatch):
     right = getattr(arithmetic, function)
-    monkeypatch.setattr(f"pallas_kernels.{module}.{function}", lambda a, b, c: right(a, c, b))
+    monkeypatch.setattr(f"pallas_kernels.{module}.{function}", lambda a, b, *c: right(a, *c, b) if c else right(-a, b))
     # No other test has these tiles, so that none shares a traced kernel with this one.
     backend = dataclasses.replace(AMPERE, target=dataclasses.replace(AMPERE.target, attention_warps=8))
     assert "away from the reference" in trials.compare(Kernel.named(name), backend)["error"]
@@ -167,7 +168,14 @@ serve(lambda name: tasks.get(name, lambda: time.sleep(600))())
 
 
 @pytest.mark.parametrize(
-    "name", ["tensor-core matmul IQ3_XXS", "tensor-core attention 64 3 q4_0 bf16", "delta-net 32 4", "experts"]
+    "name",
+    [
+        "tensor-core matmul IQ3_XXS",
+        "tensor-core attention 64 3 q4_0 bf16",
+        "delta-net 32 4",
+        "experts",
+        "indexer 32 4 f16",
+    ],
 )
 def test_mosaic_lowers_what_is_interpreted(name):
     """Machine code is for `scripts/gpu-check --compile-only`, which needs NVIDIA's compiler."""

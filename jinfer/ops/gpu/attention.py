@@ -7,11 +7,12 @@ import jax.numpy as jnp
 
 from jinfer.ops.attention import CAUSAL, Sight
 from jinfer.ops.batch import Batch
+from jinfer.ops.chosen import lists_of
 from jinfer.ops.gpu.catalogue import Kernel
 from jinfer.ops.matrix import NO_NORM, Norm
 from jinfer.ops.pool import Paged, Pool, pages_for
 from jinfer.ops.rope import Rotation
-from pallas_kernels.attention import Pages, attend_few, attend_tensor, store_rows
+from pallas_kernels.attention import Pages, Tables, attend_few, attend_tensor, store_rows
 
 
 def attend_paged(
@@ -23,12 +24,21 @@ def attend_paged(
     heads: int,
     gated: bool,
     sight: Sight,
+    chosen: jax.Array | None,
     kernel: Kernel,
 ) -> tuple[jax.Array, Pool]:
-    rows, tables, target, gates = batch.rows, batch.pages, batch.rows.backend.target, qkv[0] if gated else None
+    rows, tables, target, gates = batch.rows, Tables(batch.pages), batch.rows.backend.target, qkv[0] if gated else None
     assert target
     queries, pools = _store_rows([*qkv], norms, rotation, pool, batch, heads)
     (firsts, lasts), (count, most) = sight.bounds(batch), rows.decoders(len(queries))
+    reach = sight.window
+    if pool.index and chosen is not None:
+        lists, counts = lists_of(chosen, lasts, pool.index.group)
+        tables, lasts, reach = (
+            Tables(batch.pages, lists, pool.index.group),
+            counts - 1,
+            chosen.shape[1] * pool.index.group,
+        )
     places, decodes = batch.places().at[:, 1].set(lasts), jnp.arange(len(queries))[:, None] < count
 
     def few(places: jax.Array, into: jax.Array | None, warps: int) -> jax.Array:
@@ -41,25 +51,26 @@ def attend_paged(
         out = attend_tensor(queries, gates, places, starts, ends, tables, pools, target)
     else:  # there are rows enough to fill the card, so no context is split
         out = few(jnp.where(decodes, -1, places), None, 1)
-    sheets = pools[0].heads * (pages_for(sight.window) + 1) if sight.window else target.attention_warps
-    return few(jnp.where(decodes, places, -1)[:most], out, min(sheets, target.attention_warps)), _pool_of(pools)
+    sheets = pools[0].heads * (pages_for(reach) + 1) if reach else target.attention_warps
+    return few(jnp.where(decodes, places, -1)[:most], out, min(sheets, target.attention_warps)), _updated(pool, pools)
 
 
 def store_paged(k: jax.Array, v: jax.Array, key_norm: Norm, rotation: Rotation, pool: Pool, batch: Batch) -> Pool:
-    return _pool_of(_store_rows([None, k, v], (NO_NORM, key_norm), rotation, pool, batch, 0)[1])
+    return _updated(pool, _store_rows([None, k, v], (NO_NORM, key_norm), rotation, pool, batch, 0)[1])
 
 
 def _store_rows(
     qkv: list[jax.Array | None], norms: tuple[Norm, Norm], rotation: Rotation, pool: Pool, batch: Batch, heads: int
 ) -> list[Any]:
-    pools = [Pages(side.data, side.scales, side.type, pool.head_size) for side in (pool.keys, pool.values)]
+    sides = (pool.keys, pool.index is None), (pool.values, False)
+    pools = [Pages(side.data, side.scales, side.type, pool.head_size, transposed) for side, transposed in sides]
     weights, epsilons = [norm.weight for norm in norms], tuple(norm.epsilon for norm in norms)
-    places, target = batch.places(), batch.rows.backend.target
+    places, tables, target = batch.places(), Tables(batch.pages), batch.rows.backend.target
     return store_rows(
-        qkv, weights, rotation.table, places, batch.pages, pools, heads, epsilons, rotation.interleaved, target
+        qkv, weights, rotation.table, places, tables, pools, heads, epsilons, rotation.interleaved, target
     )
 
 
-def _pool_of(pools: list[Pages]) -> Pool:
+def _updated(pool: Pool, pools: list[Pages]) -> Pool:
     keys, values = (Paged(side.data, side.scales, side.type) for side in pools)
-    return Pool(keys, values, pools[0].size)
+    return pool.replace(keys=keys, values=values)

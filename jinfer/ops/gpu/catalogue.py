@@ -38,6 +38,11 @@ def attention(head_size: int, group: int, types: tuple[str, str], chosen_tokens:
     return Kernel("attention", (str(head_size), str(group), *types, *sparse))
 
 
+def indexer(size: int, group: int, key_type: str) -> Kernel:
+    """For a pool whose keys have this type."""
+    return Kernel("indexer", (str(size), str(group), "f32" if key_type == "f32" else "f16"))
+
+
 def delta(head_size: int, taps: int) -> Kernel:
     return Kernel("delta-net", (str(head_size), str(taps)))
 
@@ -51,5 +56,7 @@ def exists(kernel: Kernel, target: Target) -> bool:
     if operation == "matmul":  # F32 keeps its precision
         return details[0] in formats.FORMATS and not (tensor_cores and details[0] == "F32")
     if operation == "attention":
-        return int(details[0]) in attention.HEAD_SIZES and "sparse" not in details
+        return int(details[0]) in attention.HEAD_SIZES
+    if operation == "indexer":
+        return not tensor_cores and int(details[0]) % 32 == 0
     return not tensor_cores and (kernel == EXPERTS or int(details[0]) in delta.HEAD_SIZES)
