@@ -30,7 +30,7 @@ def kernel_sized(name: str) -> dict[str, Any]:
     """Changes to a tiny model's config, with which its heads are of sizes that have kernels."""
     rope = tiny.MODELS["qwen35"]["rope_parameters"]
     hybrid = {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "rope_parameters": rope}
-    return {"head_dim": 64} | (hybrid if "35" in name else {})
+    return {"head_dim": 64} | (hybrid if "linear_key_head_dim" in tiny.MODELS[name] else {})
 
 
 def tiny_model(folder: Path, name: str, type: str = "q8_0") -> Path:
