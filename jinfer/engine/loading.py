@@ -68,9 +68,11 @@ def find_projector(model: ModelOptions, options: EngineOptions, header: Header) 
     def read(path: Path) -> Projector:
         return read_projector(read_header(path), header, options.image_min_tokens, options.image_max_tokens)
 
+    if not options.mmproj_auto:  # as in llama-server, this cancels --mmproj too
+        return None
     if options.mmproj:
         return read(Path(options.mmproj).expanduser())
-    if options.mmproj_auto and (path := resolve_projector(model.model, model.hf_repo, offline=model.offline)):
+    if path := resolve_projector(model.model, model.hf_repo, offline=model.offline):
         try:
             return read(path)
         except ModelError as error:
