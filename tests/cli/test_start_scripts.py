@@ -2,44 +2,71 @@
 
 import logging
 import re
+from typing import NamedTuple
 
 import httpx
 import pytest
 
 import jinfer
 from jinfer.cli import main, serve
+from tests.pictures.drawn import data_url, noise, saved
+from tests.tiny_vision import with_markers
 
-BOTH = "--device CPU0,CPU1"
-FIRST = f"{BOTH} --ctx-size 131072 -b 4096 -ub 1024 --cache-type-k bf16 --cache-type-v bf16 --kv-unified"
-FIRST += " --no-mmproj-offload"
-# The model, its flags, the groups that hold its blocks, and those of its drafters.
+BOTH, SPLIT = "--device CPU0,CPU1", "CPU0+CPU1"
+TWO_CARDS = f"{BOTH} --mmproj PROJECTOR --no-mmproj-offload --ctx-size 131072 -b 4096 -ub 1024 --kv-unified"
+TWO_CARDS += " --cache-type-k bf16 --cache-type-v bf16"
+HOST_EXPERTS = f"{BOTH} --cpu-moe --flash-attn auto --spec-type draft-mtp --fit off --load-mode none --lazy-mode off"
+HOST_EXPERTS += " -t 46 -c 0"
+PLAIN = "--mmproj PROJECTOR -c 32768"
+
+
+class Case(NamedTuple):
+    """A model with its flags, and where they should put its blocks, its drafters and its projector."""
+
+    model: str
+    flags: str
+    blocks: set[str]
+    drafters: list[str]
+    projector: str | None
+
+
 CASES = {
-    "tensor split": (
+    "tensor split": Case(
         "hybrid-mtp",
-        f"{FIRST} --split-mode tensor --tensor-split 1,1 --spec-type draft-mtp",
-        {"CPU0+CPU1"},
-        ["CPU0+CPU1"],
+        f"{TWO_CARDS} --split-mode tensor --tensor-split 1,1 --spec-type draft-mtp",
+        {SPLIT},
+        [SPLIT],
+        "CPU",
     ),
-    "layer split": (
+    "layer split": Case(
         "hybrid-mtp",
-        f"{FIRST} --split-mode layer --tensor-split 50,50 --spec-type draft-dflash2 -md DRAFT -devd CPU0",
+        f"{TWO_CARDS} --split-mode layer --tensor-split 50,50 --spec-type draft-dflash2 -md DRAFT -devd CPU0",
         {"CPU0", "CPU1"},
         ["CPU0"],
+        "CPU",
     ),
-    "one long sequence": (
+    "one long sequence": Case(
         "hybrid-mtp",
         f"{BOTH} --split-mode tensor --no-mmap -np 1 -c 262144 -ctk q8_0 -ctv q8_0 -fa on --spec-type draft-mtp",
-        {"CPU0+CPU1"},
-        ["CPU0+CPU1"],
+        {SPLIT},
+        [SPLIT],
+        None,
     ),
-    "experts on the host": (
-        "moe-mtp",
-        f"{BOTH} --cpu-moe --flash-attn auto --spec-type draft-mtp --fit off --load-mode none "
-        "--lazy-mode off -t 46 -c 0",
-        {"CPU0", "CPU1", "CPU"},
+    "the second card": Case(
+        "hybrid-mtp",
+        "--device CPU1 -c 196608 -fa 1 --cache-reuse 256 --mmproj PROJECTOR --spec-type ngram-map-k4v,draft-mtp "
+        "--spec-ngram-map-k4v-size-n 8 --spec-draft-n-max 3",
+        {"CPU1"},
         ["CPU1"],
+        "CPU1",
     ),
-    "no choice": ("hybrid", "-c 32768", {"CPU"}, []),
+    "experts on the host": Case("moe-mtp", HOST_EXPERTS, {"CPU0", "CPU1", "CPU"}, ["CPU1"], None),
+    "Flash-Next": Case("streams-mtp", HOST_EXPERTS, {"CPU0", "CPU1", "CPU"}, ["CPU1"], None),
+    "a projector": Case("hybrid", PLAIN, {"CPU"}, [], "CPU"),
+    **{
+        flag: Case("hybrid", f"{PLAIN} --sleep-idle-seconds -1 {flag}", {"CPU"}, [], projector)
+        for flag, projector in {"--fit off": "CPU", "--fit-target 0": "CPU", "--no-mmproj": None}.items()
+    },
 }
 
 
@@ -48,23 +75,35 @@ def names(groups):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("model", "flags", "blocks", "drafters"), CASES.values(), ids=CASES)
-def test_it_starts_and_answers(drafter_file, monkeypatch, caplog, model, flags, blocks, drafters):
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_it_starts_and_answers(drafter_file, vision_files, tmp_path, monkeypatch, caplog, case):
     seen = {}
 
     def ask(service, _):
-        url = re.search(r"listening on (\S+)", caplog.text)[1]
-        body = {"prompt": [5, 106, 207], "n_predict": 12, "temperature": 0}
-        seen.update(httpx.post(f"{url}/completion", json=body, timeout=60).json(), plan=service.prompter.engine.plan)
+        url, greedy = re.search(r"listening on (\S+)", caplog.text)[1], {"n_predict": 12, "temperature": 0}
+        seen.update(httpx.post(f"{url}/completion", json={"prompt": [5, 106, 207]} | greedy, timeout=60).json())
+        message = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": data_url(saved(noise()))}}]}
+        seen["chat"] = httpx.post(
+            f"{url}/v1/chat/completions", json={"messages": [message]} | greedy, timeout=60
+        ).json()
+        seen["plan"] = service.prompter.engine.plan
         raise KeyboardInterrupt
 
     monkeypatch.setattr(serve, "_watch", ask)
-    words = [str(drafter_file("dflash2")) if word == "DRAFT" else word for word in flags.split()]
+    monkeypatch.setenv("GGML_CUDA_ALLREDUCE", "internal")
+    files = {"DRAFT": drafter_file("dflash2"), "PROJECTOR": vision_files()[1]}
+    model = with_markers(drafter_file(case.model), tmp_path / "model.gguf")
+    words = [str(files.get(word, word)) for word in case.flags.split()]
     with caplog.at_level(logging.INFO, "jinfer"):
-        serve.run(["-m", str(drafter_file(model)), *words, "--host", "127.0.0.1", "--port", "0", "--grpc-port", "0"])
-    assert seen["tokens_predicted"] == 12 and bool(seen["timings"].get("draft_n_accepted")) == bool(drafters)
-    assert (set(names(seen["plan"].layout.groups)), names(seen["plan"].drafter_groups)) == (blocks, drafters)
-    assert ("using CPU1" in caplog.text) == (BOTH in flags)
+        serve.run(["-m", str(model), *words, "--host", "127.0.0.1", "--port", "0", "--grpc-port", "0"])
+    plan = seen["plan"]
+    assert seen["tokens_predicted"] == 12 and bool(seen["timings"].get("draft_n_accepted")) == bool(case.drafters)
+    assert (set(names(plan.layout.groups)), names(plan.drafter_groups)) == (case.blocks, case.drafters)
+    assert ("using CPU1" in caplog.text) == ("CPU1" in case.flags)
+    if case.projector:
+        assert plan.projector_device.name == case.projector and seen["chat"]["usage"]["completion_tokens"] == 12
+    else:
+        assert "no projector is loaded" in seen["chat"]["error"]["message"]
 
 
 @pytest.mark.parametrize("command", ["chat -p Hi", "bench", "perplexity -f FILE", "batch FILE OUT", "plan", None])
