@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from jinfer.models.config import Config
+from jinfer.models.config import TABLE, Config
 from jinfer.models.decoder import Cache
 from jinfer.models.drafters import DraftFile
 from jinfer.models.vision import Projector
@@ -137,6 +137,11 @@ class Plan:
     @property
     def weight_bytes(self) -> int:
         return sum(held.weights for held in self.holdings.values())
+
+    @property
+    def table_bytes(self) -> int:
+        """Of a table of n-grams. It is read from the file by rows, so it is in no other figure."""
+        return self.header.tensors[TABLE].nbytes if self.config.ngrams and TABLE in self.header.tensors else 0
 
     @property
     def page_bytes(self) -> int:

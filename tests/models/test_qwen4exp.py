@@ -130,6 +130,7 @@ def test_the_plan_of_the_real_shape_leaves_the_table_out(tmp_path_factory):
     plan = plan_on(cards(12, ram=96), header, **options)
     assert layout_of(plan) == " ".join(["0", *["0h"] * 48, "0"]) and plan.weights_fit and not plan.notes
     assert plan.weight_bytes == pytest.approx(111.3e9 - 28.8e9, rel=0.015)
+    assert plan.table_bytes == pytest.approx(28.8e9, rel=0.001)
     # 12 layers' keys, values and index; 36 delta nets, and the n-grams' window and last tokens.
     assert plan.page_bytes == 32 * 12 * (2 * 2 * 256 * 2 + 320)
     assert plan.state_bytes == 4 * (36 * (48 * 128 * 128 + 3 * 10_240) + 9 * 10_240 + 2)
