@@ -119,7 +119,8 @@ class Candidates {
   void temperature(float value, float range, float exponent) {
     if (range > 0 && end() - begin() > 1) {
       const float low = std::max(0.f, value - range);
-      value = low + (value + range - low) * std::pow(float(entropy() / std::log(count_)), exponent);
+      const float doubt = std::min(1.0, entropy() / std::log(count_));  // past 1 by rounding, its power overflows
+      value = low + (value + range - low) * std::pow(doubt, exponent);
     }
     if (value < 1e-6f) return top_k(1);  // GREEDY in stages.py
     for (Candidate& each : *this) each.logit = std::clamp(each.logit / value, -FLT_MAX, FLT_MAX);
