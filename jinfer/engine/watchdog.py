@@ -4,6 +4,8 @@ import resource
 import threading
 from collections.abc import Callable
 
+from jinfer.ops import cpu
+
 _TICK = 1.0
 _LEAST_TRAFFIC = 64 << 10  # bytes to or from a disk in a tick; a log's lines are less
 
@@ -44,8 +46,8 @@ class Watchdog:
                 return self._on_hang()
         return None
 
-    def _progress(self) -> tuple[int, ...]:
-        return (self._beats,)
+    def _progress(self) -> tuple[int, int]:
+        return self._beats, cpu.finished_calls()
 
 
 def disk_traffic() -> int:

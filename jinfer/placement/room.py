@@ -6,6 +6,7 @@ import gc
 from collections.abc import Mapping
 
 from jinfer.errors import JinferError, UnavailableError
+from jinfer.ops import cpu
 from jinfer.placement import cuda
 from jinfer.placement.devices import Device, free_host_bytes, jax_device
 from jinfer.placement.plan import MIB, Plan
@@ -16,6 +17,7 @@ _UNSTEADY = 0.01  # of free memory, even while nobody takes any
 def give_back(plan: Plan) -> None:
     """The memory of the arrays that are gone, which the allocators would keep."""
     gc.collect()  # the prefix tree and the loaders have cycles, and they hold arrays
+    cpu.free_scratch()
     for memory in plan.memories:
         if not memory.is_host and memory.process == plan.machine.host.process:
             with contextlib.suppress(JinferError):  # a device that has failed has nothing to give

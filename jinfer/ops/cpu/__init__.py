@@ -21,6 +21,7 @@ def _library() -> ctypes.CDLL:
         raise JinferError(f"the CPU kernels do not load; install jinfer with pip, which builds them: {error}") from None
     library.jinfer_level_name.restype = library.jinfer_kernel_name.restype = ctypes.c_char_p
     library.jinfer_handler.restype = ctypes.c_void_p
+    library.jinfer_finished_calls.restype = ctypes.c_uint64
     for index, name in enumerate(_names(library.jinfer_kernel_name)):
         jax.ffi.register_ffi_target(f"jinfer_{name}", jax.ffi.pycapsule(library.jinfer_handler(index)), platform="cpu")
     return library
@@ -38,6 +39,21 @@ def _names(name_at: Callable[[int], bytes]) -> tuple[str, ...]:
 
 def has_format(type_id: int) -> bool:
     return bool(_library().jinfer_has_format(type_id))
+
+
+def free_scratch() -> None:
+    """The memory that the kernels keep from one call to the next."""
+    if library := _if_loaded():
+        library.jinfer_free_scratch()
+
+
+def finished_calls() -> int:
+    """Of kernels, in this process. It tells a slow step from one that hangs."""
+    return int(library.jinfer_finished_calls()) if (library := _if_loaded()) else 0
+
+
+def _if_loaded() -> ctypes.CDLL | None:
+    return _library() if _library.cache_info().currsize else None
 
 
 def call(

@@ -63,6 +63,7 @@ template <void (*kKernel)(Call&)>
 ffi::Error handle(ffi::RemainingArgs inputs, ffi::RemainingRets outputs, ffi::Span<const int64_t> integers,
                   ffi::Span<const float> reals) {
   try {
+    Running running;
     FlushDenormals flush;
     Call call(inputs, outputs, integers.begin(), reals.begin());
     kKernel(call);

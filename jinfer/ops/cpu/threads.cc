@@ -4,6 +4,7 @@
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
+#include <list>
 #include <memory>
 #include <mutex>
 #include <thread>
@@ -137,6 +138,27 @@ class Pool {
   Share shares_[kMaxThreads];
 };
 
+struct Scratch {
+  struct alignas(64) Line {
+    uint8_t bytes[64];
+  };
+  std::unique_ptr<Line[]> memory;
+  size_t capacity = 0;
+};
+
+struct Store {
+  std::mutex mutex;
+  std::list<Scratch> idle;  // the last one in use first
+  uint64_t finished = 0;
+};
+
+Store& store() {
+  static Store* const store = new Store;  // never destroyed, like the pool
+  return *store;
+}
+
+thread_local std::list<Scratch> borrowed;
+
 }  // namespace
 
 void run_tasks(int threads, int tasks, TaskFunction function, const void* context) {
@@ -146,17 +168,35 @@ void run_tasks(int threads, int tasks, TaskFunction function, const void* contex
   for (int task = 0; task < tasks; ++task) function(context, task, 0);
 }
 
+Running::Running() {
+  const std::lock_guard lock(store().mutex);
+  if (store().idle.empty()) store().idle.emplace_front();
+  borrowed.splice(borrowed.begin(), store().idle, store().idle.begin());
+}
+
+Running::~Running() {
+  const std::lock_guard lock(store().mutex);
+  store().idle.splice(store().idle.begin(), borrowed, borrowed.begin());
+  ++store().finished;
+}
+
 uint8_t* scratch(size_t bytes) {
-  struct alignas(64) Line {
-    uint8_t bytes[64];
-  };
-  thread_local std::unique_ptr<Line[]> memory;
-  thread_local size_t capacity = 0;
-  if (bytes > capacity) {
-    memory.reset(new Line[bytes / 32 + 1]);  // twice the need; pages that are not touched cost nothing
-    capacity = 2 * bytes;
+  Scratch& own = borrowed.front();
+  if (bytes > own.capacity) {
+    own.memory.reset(new Scratch::Line[bytes / 32 + 1]);  // twice the need; pages that are not touched cost nothing
+    own.capacity = 2 * bytes;
   }
-  return reinterpret_cast<uint8_t*>(memory.get());
+  return reinterpret_cast<uint8_t*>(own.memory.get());
+}
+
+void free_idle_scratch() {
+  const std::lock_guard lock(store().mutex);
+  store().idle.clear();
+}
+
+uint64_t finished_calls() {
+  const std::lock_guard lock(store().mutex);
+  return store().finished;
 }
 
 FlushDenormals::FlushDenormals() : saved_(float_mode()) { set_float_mode(saved_ | kFlushBits); }

@@ -20,8 +20,18 @@ static void parallel(int threads, int tasks, const Body& body) {
   run_tasks(threads, tasks, call, &body);
 }
 
-// The calling thread's scratch memory, aligned to a cache line. It is valid until that thread's next call.
+// A kernel's call. It borrows scratch memory for its thread, so that none is tied up in threads that XLA leaves idle.
+class Running {
+ public:
+  Running();
+  ~Running();
+};
+
+// The running call's scratch memory, aligned to a cache line. It is valid until that call asks again.
 uint8_t* scratch(size_t bytes);
+
+void free_idle_scratch();
+uint64_t finished_calls();
 
 // Flushes denormal numbers to zero while it lives, so that a result does not depend on the thread that computed it.
 class FlushDenormals {
