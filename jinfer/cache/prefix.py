@@ -4,10 +4,11 @@ A path is let go from its leaf up, so a page is always displaced and forgotten b
 """
 
 from array import array
-from collections.abc import Iterable, MutableSequence, Sequence
+from collections.abc import Callable, Iterable, MutableSequence, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from jinfer.cache.shelf import Item, Shelf
+from jinfer.cache.shelf import Item, Shelf, Storage
 
 Tokens = tuple[int, ...]
 
@@ -79,14 +80,10 @@ class PrefixCache:
 
     def find(self, tokens: Sequence[int]) -> Hit:
         """The longest start of `tokens` that need not be computed."""
-        path: list[Page] = []
-        while len(piece := self._piece(tokens, len(path))) == self.page_tokens:
-            if not (child := self._branch(path, len(path)).child_starting(piece)):
-                break
-            path.append(child)
-        children = self._branch(path, len(path)).children
-        best = max(children, key=lambda child: _common(child.tokens, piece), default=None)
-        extra = _common(best.tokens, piece) if best else 0
+        path = self._path(tokens)
+        piece, children = self._piece(tokens, len(path)), self._branch(path, len(path)).children
+        best = max(children, key=lambda child: common(child.tokens, piece), default=None)
+        extra = common(best.tokens, piece) if best else 0
         shared = len(path) * self.page_tokens + extra
         if self.snapshots is None:
             return Hit(shared, path, best if extra else None, None, shared)
@@ -100,9 +97,12 @@ class PrefixCache:
                     )
         return Hit(shared=shared)
 
+    def fits(self, hit: Hit, length: int) -> bool:
+        return self._pages_for(length) - sum(page.users > 0 for page in hit.pages) <= self.pages.available
+
     def open(self, hit: Hit, length: int, slot: int) -> Lease | None:
         """Pages for `length` tokens that start with the hit, whose state goes to `slot`. None if they do not fit."""
-        if self._pages_for(length) - sum(page.users > 0 for page in hit.pages) > self.pages.available:
+        if not self.fits(hit, length):
             return None
         # Taking a page may forget these two, so they are read first.
         partial = hit.partial.read() if hit.partial else None
@@ -140,14 +140,7 @@ class PrefixCache:
 
     def snapshot(self, lease: Lease, tokens: Sequence[int], position: int, slot: int) -> None:
         """Keeps the state in `slot`, which is that after `position` published tokens; if there is room for any."""
-        if not (self.snapshots and self.snapshots.available):
-            return
-        branch, tail = self._locate(lease, tokens, position)
-        if tail not in branch.snapshots:
-            place = self.snapshots.take()
-            self.snapshots.storage.write(place, self.snapshots.storage.read(slot))
-            Snapshot(self.snapshots, place, branch, tail)
-        self.snapshots.let_go(branch.snapshots[tail])
+        self._keep(*self._locate(lease, tokens, position), lambda storage: storage.read(slot))
 
     def refresh(self, lease: Lease, tokens: Sequence[int], positions: Iterable[int]) -> None:
         """Counts the snapshots at these published positions as just used."""
@@ -165,6 +158,60 @@ class PrefixCache:
                 page.forget()
             elif not page.users:
                 self.pages.let_go(page)
+
+    def add_pages(self, tokens: Sequence[int], rows: Sequence[Any]) -> bool:
+        """Caches the last pages of `tokens` from elsewhere. False if those before them are gone, or if there is no room."""
+        path, first = self._path(tokens), self._pages_for(len(tokens)) - len(rows)
+        if len(path) < first or not (lease := self.open(Hit(pages=path), len(tokens), -1)):
+            return False
+        for depth in range(len(path), len(lease.places)):
+            self.pages.storage.write(lease.places[depth], rows[depth - first])
+        self.publish(lease, tokens, len(tokens))
+        self.close(lease)
+        return True
+
+    def add_snapshot(self, tokens: Sequence[int], row: Any) -> bool:
+        """Likewise for the state after `tokens`."""
+        path, whole = self._path(tokens), len(tokens) // self.page_tokens
+        if len(path) < whole or not (lease := self.open(Hit(pages=path), whole * self.page_tokens, -1)):
+            return False
+        self._keep(*self._locate(lease, tokens, len(tokens)), lambda _: row)
+        self.close(lease)
+        return True
+
+    def erase(self, tokens: Sequence[int]) -> None:
+        """Forgets the pages of `tokens` from their end, up to the first that something else needs."""
+        path = self._path(tokens)
+        if piece := self._piece(tokens, len(path)):
+            path += [child for child in self._branch(path, len(path)).children if child.tokens == piece][:1]
+        while path and not (path[-1].users or path[-1].children):
+            (page := path.pop()).forget()
+            for tail, snapshot in list(page.parent.snapshots.items()):
+                if tail and not page.parent.child_starting(tail):
+                    snapshot.forget()
+
+    def by_recency(self) -> list[Page]:
+        """The idle pages, the most recently used first."""
+        items = [*self.pages.spill.idle, *self.pages.idle]
+        return [item for item in reversed(items) if isinstance(item, Page)]
+
+    def _keep(self, branch: Branch, tail: Tokens, row: Callable[[Storage], Any]) -> None:
+        if not (self.snapshots and self.snapshots.available):
+            return
+        if tail not in branch.snapshots:
+            place = self.snapshots.take()
+            self.snapshots.storage.write(place, row(self.snapshots.storage))
+            Snapshot(self.snapshots, place, branch, tail)
+        self.snapshots.let_go(branch.snapshots[tail])
+
+    def _path(self, tokens: Sequence[int]) -> list[Page]:
+        """The whole pages that `tokens` start with."""
+        path: list[Page] = []
+        while len(piece := self._piece(tokens, len(path))) == self.page_tokens:
+            if not (child := self._branch(path, len(path)).child_starting(piece)):
+                break
+            path.append(child)
+        return path
 
     def _twin(self, page: Page) -> Page | None:
         """A sibling that holds all that `page` does. Failing that, the idle ones that `page` covers are forgotten."""
@@ -193,7 +240,7 @@ class PrefixCache:
         return -(-tokens // self.page_tokens)
 
 
-def _common(first: Tokens, second: Tokens) -> int:
+def common(first: Tokens, second: Tokens) -> int:
     return next(
         (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), min(len(first), len(second))
     )

@@ -27,6 +27,10 @@ class Item:
         self.place: int | None = place
         self.saved: Any = None
 
+    @property
+    def is_forgotten(self) -> bool:
+        return self.place is None and self.saved is None
+
     def read(self) -> Any:
         return self.saved if self.place is None else self.shelf.storage.read(self.place)
 

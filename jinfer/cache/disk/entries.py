@@ -1,0 +1,119 @@
+"""An entry is a folder that never changes: an Orbax checkpoint of some pages or of some snapshots, and their index."""
+
+import contextlib
+import functools
+import hashlib
+import logging
+import shutil
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jinfer.cache.disk.records import DamageError, list_of, open_plain, sync, write_record
+from jinfer.cache.prefix import Tokens
+
+PAGES, SNAPSHOTS = "pages", "snapshots"
+INDEX, _CHECKPOINT = "index", "checkpoint"
+
+
+class Key(NamedTuple):
+    """A page holds these tokens, and a snapshot is the state after them. They follow the whole pages of `start`."""
+
+    start: str  # the fingerprint, or the `end` of the page before
+    tokens: Tokens
+
+    @property
+    def end(self) -> str:
+        return hashlib.sha256(f"{self.start} {','.join(map(str, self.tokens))}".encode()).hexdigest()[:32]
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    path: Path
+    kind: str
+    keys: list[Key]  # one for each row
+    checksums: dict[str, Any]  # of the checkpoint's files
+
+    @classmethod
+    def described(cls, path: Path, index: dict[str, Any]) -> "Entry":
+        starts, tokens = list_of(str, index.get("starts")), list_of(list, index.get("tokens"))
+        kind, checksums = index.get("kind"), index.get("checksums")
+        if kind not in (PAGES, SNAPSHOTS) or len(starts) != len(tokens) or not isinstance(checksums, dict):
+            raise DamageError("its index contradicts itself")
+        if not all(start.isascii() for start in starts):
+            raise DamageError("its index has a start that is no hash")
+        keys = [Key(start, tuple(list_of(int, own))) for start, own in zip(starts, tokens, strict=True)]
+        return cls(path, kind, keys, checksums)
+
+    @functools.cached_property
+    def ends(self) -> list[str]:
+        return [key.end for key in self.keys]
+
+    def read(self, row_bytes: int) -> np.ndarray:
+        """uint8 [rows, row_bytes]. Orbax sees only files that are whole, since it trusts the sizes in them."""
+        found = _checksums(self.path / _CHECKPOINT)
+        for name, checksum in self.checksums.items():
+            if found.get(name) != checksum:
+                raise DamageError(f"{name!r:.80} {'has a wrong checksum' if name in found else 'is missing'}")
+        try:
+            rows = checkpointer().restore(self.path / _CHECKPOINT)["rows"]
+        except Exception as error:
+            raise _as_os_error(error) from error
+        if (rows.dtype, rows.shape) != (np.uint8, (len(self.keys), row_bytes)):
+            raise DamageError("its rows have the wrong shape")
+        return rows
+
+
+def write_entry(path: Path, fingerprint: str, kind: str, keys: Sequence[Key], rows: np.ndarray) -> None:
+    """Makes the folder, whose mode keeps others from whatever Orbax makes inside it."""
+    path.mkdir(0o700)
+    try:
+        checkpointer().save(path / _CHECKPOINT, {"rows": rows})
+    except Exception as error:
+        raise _as_os_error(error) from error
+    for part in path.rglob("*"):
+        part.chmod(0o700 if part.is_dir() else 0o600)
+        sync(part)
+    starts, tokens = zip(*keys, strict=True)
+    fields = {"fingerprint": fingerprint, "kind": kind, "checksums": _checksums(path / _CHECKPOINT)}
+    write_record(path / INDEX, fields | {"starts": starts, "tokens": tokens})
+    sync(path)
+
+
+def remove_entry(path: Path) -> None:
+    """Also one that is half written. The folder stays if somebody has put something else into it."""
+    for checkpoint in path.glob(f"{_CHECKPOINT}*"):
+        if checkpoint.name.partition(".orbax")[0] == _CHECKPOINT:
+            shutil.rmtree(checkpoint, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        (path / INDEX).unlink(missing_ok=True)
+        path.rmdir()
+
+
+@functools.cache
+def checkpointer() -> Any:
+    """Plain Zarr without compression: keys and values hardly shrink, and any tool can read it."""
+    import orbax.checkpoint as ocp  # it takes half a second
+
+    logging.getLogger("absl").addFilter(lambda record: "Skipping merge of OCDBT" not in str(record.msg))
+    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_zarr3=False, use_compression=False))
+
+
+def _checksums(folder: Path) -> dict[str, int]:
+    found = {}
+    for path in sorted(path for path in folder.rglob("*") if not path.is_dir()):
+        with open_plain(path) as file:
+            checksum = 0
+            while piece := file.read(1 << 20):
+                checksum = zlib.crc32(piece, checksum)
+        found[path.relative_to(folder).as_posix()] = checksum
+    return found
+
+
+def _as_os_error(error: Exception) -> OSError:
+    """Orbax and TensorStore raise many kinds. The latter's messages end with their source lines, in brackets."""
+    return error if isinstance(error, OSError) else OSError(" ".join(str(error).partition(" [source loc")[0].split()))

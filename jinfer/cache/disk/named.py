@@ -1,0 +1,75 @@
+"""The saves that users name. Each is a small file with a conversation's tokens, which keeps its entries alive."""
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Any
+
+from jinfer.cache.disk.records import VERSION, DamageError, ForeignError, list_of, read_record, sync, write_record
+from jinfer.errors import RequestError
+
+_MOST_NAME_BYTES = 255
+
+
+def check_name(name: Any) -> None:
+    is_text = isinstance(name, str) and name.isprintable() and 0 < len(name.encode()) <= _MOST_NAME_BYTES
+    if not is_text or name in (".", "..") or "/" in name or "\\" in name:
+        raise RequestError(
+            f"filename must be a file's name of up to {_MOST_NAME_BYTES} bytes, without a folder or control "
+            f"characters, not {name!r:.80}"
+        )
+
+
+class NamedSaves:
+    def __init__(self, path: Path, fingerprint: str) -> None:
+        self._path, self._fingerprint = path, fingerprint
+        self._pins: dict[tuple[int, ...], list[str]] = {}  # by the file's identity, so that each is read once
+
+    def check_free(self, name: str) -> None:
+        """Raises unless a save may take this name."""
+        try:
+            read_record(self._path / name)
+        except ForeignError:
+            raise RequestError(f"{name!r} exists and is not a saved conversation; choose another filename") from None
+        except (FileNotFoundError, DamageError):
+            pass
+
+    def write(self, name: str, tokens: list[int], entries: list[str], by_way_of: Path) -> int:
+        """Gives the file's size."""
+        self.check_free(name)
+        write_record(by_way_of, {"fingerprint": self._fingerprint, "entries": entries, "tokens": tokens})
+        size = by_way_of.stat().st_size
+        by_way_of.replace(self._path / name)
+        sync(self._path)
+        return size
+
+    def tokens(self, name: str) -> list[int]:
+        try:
+            fields = read_record(self._path / name)
+            if fields["version"] != VERSION:
+                raise DamageError(f"its format has the version {fields['version']}, and this jinfer reads {VERSION}")
+            if fields.get("fingerprint") != self._fingerprint:
+                raise DamageError("it was saved with another model or other options")
+            return list_of(int, fields.get("tokens"))
+        except FileNotFoundError:
+            raise RequestError(f"there is no saved conversation named {name!r}") from None
+        except DamageError as error:
+            raise RequestError(f"{name!r} cannot be restored: {error}") from None
+
+    def pinned(self) -> set[str]:
+        """The entries that some save needs, whatever its model and version."""
+        pins = {}
+        for file in list(os.scandir(self._path)):
+            with contextlib.suppress(FileNotFoundError, PermissionError):
+                status = file.stat(follow_symlinks=False)
+                identity = status.st_ino, status.st_size, status.st_ctime_ns
+                pins[identity] = self._pins[identity] if identity in self._pins else _entries_of(Path(file))
+        self._pins = pins
+        return {entry for entries in pins.values() for entry in entries}
+
+
+def _entries_of(path: Path) -> list[str]:
+    try:
+        return list_of(str, read_record(path).get("entries"))
+    except DamageError:
+        return []
