@@ -100,10 +100,8 @@ class PrefixCache:
     def fits(self, hit: Hit, length: int) -> bool:
         return self._pages_for(length) - sum(page.users > 0 for page in hit.pages) <= self.pages.available
 
-    def open(self, hit: Hit, length: int, slot: int) -> Lease | None:
-        """Pages for `length` tokens that start with the hit, whose state goes to `slot`. None if they do not fit."""
-        if not self.fits(hit, length):
-            return None
+    def open(self, hit: Hit, length: int, slot: int) -> Lease:
+        """Pages for `length` tokens that start with the hit, whose state goes to `slot`. They must fit."""
         # Taking a page may forget these two, so they are read first.
         partial = hit.partial.read() if hit.partial else None
         if hit.snapshot:
@@ -160,10 +158,11 @@ class PrefixCache:
                 self.pages.let_go(page)
 
     def add_pages(self, tokens: Sequence[int], rows: Sequence[Any]) -> bool:
-        """Caches the last pages of `tokens` from elsewhere. False if those before them are gone, or if there is no room."""
+        """Caches the last pages of `tokens` from elsewhere. False if those before them are gone, or with no room."""
         path, first = self._path(tokens), self._pages_for(len(tokens)) - len(rows)
-        if len(path) < first or not (lease := self.open(Hit(pages=path), len(tokens), -1)):
+        if len(path) < first or not self.fits(Hit(pages=path), len(tokens)):
             return False
+        lease = self.open(Hit(pages=path), len(tokens), -1)
         for depth in range(len(path), len(lease.places)):
             self.pages.storage.write(lease.places[depth], rows[depth - first])
         self.publish(lease, tokens, len(tokens))
@@ -173,8 +172,9 @@ class PrefixCache:
     def add_snapshot(self, tokens: Sequence[int], row: Any) -> bool:
         """Likewise for the state after `tokens`."""
         path, whole = self._path(tokens), len(tokens) // self.page_tokens
-        if len(path) < whole or not (lease := self.open(Hit(pages=path), whole * self.page_tokens, -1)):
+        if len(path) < whole or not self.fits(Hit(pages=path), whole * self.page_tokens):
             return False
+        lease = self.open(Hit(pages=path), whole * self.page_tokens, -1)
         self._keep(*self._locate(lease, tokens, len(tokens)), lambda _: row)
         self.close(lease)
         return True

@@ -12,17 +12,19 @@ import numpy as np
 from jinfer.cache.landmarks import landmarks
 from jinfer.engine.breakers import Breakers, Spellings
 from jinfer.engine.compilation import cached_compilation
+from jinfer.engine.conversations import Conversations
 from jinfer.engine.encoder import Encoder
 from jinfer.engine.inbox import Inbox
 from jinfer.engine.life import Life
 from jinfer.engine.request import Event, Request
-from jinfer.engine.residence import Keeper, Origin, Residence
+from jinfer.engine.residence import Origin, Residence
 from jinfer.engine.sequence import Sequence
 from jinfer.engine.statistics import Counters, Statistics, take_statistics
 from jinfer.engine.steps import Steps
 from jinfer.errors import ContextError, JinferError, RequestError
 from jinfer.models.model import Model
 from jinfer.options.engine import EngineOptions
+from jinfer.options.model import ModelOptions
 from jinfer.options.sampling import Sampling
 from jinfer.pictures.geometry import Geometry
 from jinfer.pictures.views import Cutter
@@ -46,7 +48,7 @@ class Engine:
         encoder: Encoder | None = None,
         options: EngineOptions = USUAL_OPTIONS,
         origin: Origin | None = None,
-        keeper: Keeper | None = None,
+        conversations: Conversations | None = None,
     ) -> None:
         self.plan, self.sites, self.encoder = plan, sites, encoder
         self.context = plan.request_context
@@ -54,6 +56,8 @@ class Engine:
         self.max_queue: int | None = None  # a server sets it: with so many waiting, `submit` raises BusyError
         self._inbox, self._counters, self._spellings = Inbox(), Counters(), Spellings(model.tokenizer)
         self._is_spatial = bool(np.any(model.params.rope.axes))  # it has M-RoPE
+        self.conversations = keeper = conversations or Conversations(plan, ModelOptions(), USUAL_OPTIONS)
+        keeper.call = self.call
         with cached_compilation():
             self._residence = Residence(model, plan, sites, encoder, keeper, self._counters, self._inbox.remove)
         self._life = Life(self._residence, self._inbox, plan, options, origin)
@@ -150,8 +154,9 @@ class Engine:
         return self._life.call(lambda: function(self._life.awake() if wake else self._residence.steps))
 
     def close(self) -> None:
-        """Ends after the step that is running, unless that hangs. Open requests get an error."""
-        self._life.close()
+        """Ends after the step that is running, unless that hangs. Open requests get an error. The cache is saved."""
+        with self.conversations.closing():
+            self._life.close()
 
     def abandon(self, reason: str) -> None:
         """Open requests get an error now, since the step that is running may never end."""

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from jinfer.engine.compilation import cached_compilation
+from jinfer.engine.conversations import Conversations
 from jinfer.engine.encoder import Encoder
 from jinfer.engine.engine import USUAL_OPTIONS, Engine
 from jinfer.engine.residence import Origin
@@ -133,10 +134,11 @@ def build_engine(
 ) -> Engine:
     files = filter(None, [plan, *plan.drafters, plan.projector])
     origin = Origin(model_options, Stamps(file.header for file in files)) if jax.process_count() == 1 else None
+    conversations = Conversations(plan, model_options, options)  # a bad folder is refused before the weights are read
     with cached_compilation():  # a GPU rearranges the matrices
         model, sites = load(plan, model_options)
         encoder = _load_encoder(plan, model_options)
-    return Engine(model, plan, sites, encoder, options, origin)
+    return Engine(model, plan, sites, encoder, options, origin, conversations)
 
 
 def _load_encoder(plan: Plan, options: ModelOptions) -> Encoder | None:

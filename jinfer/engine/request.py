@@ -38,6 +38,7 @@ class Request:
     logits_from: int | None = None
     guide: Guide | None = None
     pictures: tuple[Placed, ...] = ()  # in order; the prompt has the placeholder on each of their rows
+    slot: int = -1  # the slot that the slot actions know it by, if not the one that it happens to run in
 
 
 @dataclass(frozen=True)

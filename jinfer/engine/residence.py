@@ -32,10 +32,10 @@ log = logging.getLogger(__name__)
 class Keeper(Protocol):
     """Keeps the prefix cache beyond the life of the pools. Any error of its own stops the engine."""
 
-    def open(self, steps: Steps) -> None:
+    def attach(self, steps: Steps) -> None:
         """There are new, empty pools: at the start, and after each wake."""
 
-    def save(self) -> None:
+    def detach(self) -> None:
         """The pools are about to go, so it must let go of the steps. Nothing is running, and nothing has failed."""
 
 
@@ -71,7 +71,7 @@ class Residence:
         if self.steps:
             self.steps.drain()
             if self._keeper:
-                self._keeper.save()
+                self._keeper.detach()
 
     def sleep(self) -> None:
         if self.steps:
@@ -122,7 +122,7 @@ class Residence:
         steps.wait()  # or a lack of memory might show only in the first step
         self._costs = steps.costs
         if self._keeper:
-            self._keeper.open(steps)
+            self._keeper.attach(steps)
         return steps
 
 

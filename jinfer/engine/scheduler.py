@@ -4,7 +4,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jinfer.cache.prefix import Lease, PrefixCache
+from jinfer.cache.disk.tasks import Task
+from jinfer.cache.prefix import Hit, Lease, PrefixCache
 from jinfer.engine.sequence import Sequence
 
 STALL_SECONDS = 0.25  # the aim for a step in which some decode and others prefill
@@ -25,6 +26,9 @@ class Scheduler:
 
     When the pool runs out, the newest sequence gives its pages back, and later resumes from what the cache has kept.
     The oldest always goes on, so a sequence that fits the pool alone always finishes.
+
+    A sequence waits in the queue while `recall`'s task brings more of it into the cache. Others may pass it meanwhile,
+    if they leave it a slot and its pages.
     """
 
     def __init__(
@@ -42,6 +46,9 @@ class Scheduler:
         self._slots, self._step_tokens, self._share = slots, step_tokens, LEAST_SHARE
         self._on_admission, self._on_exit, self._before_caching = on_admission, on_exit, before_caching
         self._starved: Sequence | None = None  # it found too few pages, and none have come back since
+        self._recalls: dict[Sequence, Task[None]] = {}  # until each is admitted; they work one after the other
+        self.recall: Callable[[list[int], Hit], Task[None] | None] = lambda tokens, hit: None
+        self.on_release: Callable[[Sequence], None] = lambda sequence: None
 
     def add(self, *sequences: Sequence) -> None:
         """Also drops the cancelled from the queue, which could otherwise grow without end while no slot comes free."""
@@ -63,6 +70,7 @@ class Scheduler:
                 return []
             self.waiting.appendleft(self.running[-1])
             self.release(self.running[-1])
+        self._go_on_recalling()
         self._fill_slots()
         return self._share_out()
 
@@ -94,6 +102,7 @@ class Scheduler:
     def release(self, sequence: Sequence) -> None:
         if sequence.shares and sequence.computed:
             self._cache(sequence, snapshot=True)
+        self.on_release(sequence)
         self.cache.close(sequence.lease)
         self.running.remove(sequence)
         self.free_slots.append(sequence.slot)
@@ -122,27 +131,41 @@ class Scheduler:
 
     def _drop(self, sequence: Sequence) -> None:
         self.waiting.remove(sequence)
+        self._recalls.pop(sequence, None)
         self._on_exit(sequence)
+
+    def _go_on_recalling(self) -> None:
+        """Beside decoding, it never waits for the disk."""
+        if task := next((task for task in self._recalls.values() if not task.is_done), None):
+            task.work(0 if any(sequence.is_replying for sequence in self.running) else STALL_SECONDS)
 
     def _fill_slots(self) -> None:
         """A few sequences that wait for another's prefill may be passed, but not one that waits for pages."""
-        passed = 0
-        while self.free_slots and passed < min(len(self.waiting), 2 * self._slots):
+        passed, promised = 0, list[int]()  # the lengths of those that wait for the disk
+        while len(self.free_slots) > len(promised) and passed < min(len(self.waiting), 2 * self._slots):
             sequence = self.waiting[passed]
             if sequence.cancelled:
                 self._drop(sequence)
             elif sequence is self._starved:
                 return
+            elif sequence in self._recalls and not self._recalls[sequence].is_done:
+                passed, promised = passed + 1, [*promised, len(sequence.tokens)]
             elif any(self._will_compute(other, sequence) for other in self.running):
                 passed += 1
-            elif not self._admit(sequence):
-                self._starved = sequence
+            elif not self._admit(sequence, sum(promised)):
+                self._starved = None if promised else sequence
                 return
 
-    def _admit(self, sequence: Sequence) -> bool:
-        hit = self.cache.find(sequence.keys[: _reusable(sequence)])
-        if (lease := self.cache.open(hit, len(sequence.tokens), self.free_slots[-1])) is None:
+    def _admit(self, sequence: Sequence, promised: int) -> bool:
+        """Or starts to recall it. False if it does not fit beside so many `promised` tokens."""
+        hit = self.cache.find(reusable := sequence.keys[: _reusable(sequence)])
+        is_recalled = self._recalls.pop(sequence, None)
+        if not self.cache.fits(hit, len(sequence.tokens) + promised):
             return False
+        if not is_recalled and (task := self.recall(reusable, hit)):
+            self._recalls[sequence] = task
+            return True
+        lease = self.cache.open(hit, len(sequence.tokens), self.free_slots[-1])
         if hit.shared >= hit.length + self.cache.page_tokens:  # two prompts part here, so a third may
             sequence.marks.add(hit.shared)
         sequence.lease, sequence.slot, sequence.computed = lease, self.free_slots.pop(), hit.length

@@ -74,7 +74,7 @@ class Steps:
         self._drafting = Drafting(model, plan, sites, self.runner, self._sampler, self.costs)
         pools = self.runner.pools + [part for drafter in self._drafting.models for part in drafter.pools]
         states = self.runner.states + [part for drafter in self._drafting.models for part in drafter.states]
-        self._memory, spill, slots = pools + states, Spill(plan.cache_ram_bytes), plan.parallel
+        self.pools, self.states, spill, slots = pools, states, Spill(plan.cache_ram_bytes), plan.parallel
         snapshots = Shelf(range(slots, plan.state_slots), Joined(states), spill) if plan.state_bytes else None
         cache = PrefixCache(PAGE_TOKENS, Shelf(range(plan.pages), Joined(pools), spill), snapshots)
         self.scheduler = Scheduler(slots, plan.step_tokens, cache, self._start, on_exit, self._drafting.catch_up)
@@ -117,7 +117,7 @@ class Steps:
 
     def wait(self) -> None:
         """For the programs that nobody reads, such as the last commit."""
-        jax.block_until_ready([x for part in self._memory for x in part.arrays if isinstance(x, jax.Array)])
+        jax.block_until_ready([x for part in self.pools + self.states for x in part.arrays if isinstance(x, jax.Array)])
 
     def _start(self, sequence: Sequence) -> None:
         spared = sequence.breakers.spared if sequence.breakers else np.zeros(0, int)

@@ -1,17 +1,12 @@
 """What must be the same on every host."""
 
-import hashlib
 import importlib.metadata
 from collections.abc import Mapping
-
-import numpy as np
 
 from jinfer.errors import RequestError
 from jinfer.hosts.link import Link
 from jinfer.options.declare import Group
-from jinfer.weights.header import Header
 
-_SAMPLE_BYTES = 4096  # from the start, the middle and the end of each tensor
 _OWN = {
     "model",
     "hf_repo",
@@ -48,18 +43,3 @@ def settings(*groups: Group) -> dict[str, str]:
         for name, value in values.items()
         if name not in _OWN
     }
-
-
-def fingerprint(header: Header) -> str:
-    """Of all the header and some of every tensor, since reading all would take as long as a download."""
-    digest = hashlib.sha256()
-    for key, value in header.metadata.items():
-        digest.update(key.encode() + (value.tobytes() if isinstance(value, np.ndarray) else ascii(value).encode()))
-    for tensor in header.tensors.values():
-        digest.update(ascii((tensor.name, tensor.shape, tensor.type_id, tensor.offset)).encode())
-        size = min(_SAMPLE_BYTES, tensor.nbytes)
-        with tensor.path.open("rb", buffering=0) as file:
-            for halves in range(3):
-                file.seek(tensor.offset + (tensor.nbytes - size) * halves // 2)
-                digest.update(file.read(size))
-    return digest.hexdigest()[:16]

@@ -10,7 +10,7 @@ from jinfer.engine.engine import Engine
 from jinfer.engine.life import SLEEPLESS
 from jinfer.engine.loading import find_header, find_projector, start_engine
 from jinfer.errors import RequestError
-from jinfer.hosts.agreement import agree, fingerprint, settings, versions
+from jinfer.hosts.agreement import agree, settings, versions
 from jinfer.hosts.link import Link
 from jinfer.hosts.machine import check_names, join_machines
 from jinfer.hosts.mirror import Mirror
@@ -21,6 +21,7 @@ from jinfer.options.drafts import DraftOptions
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
 from jinfer.placement.loading import load_planned
+from jinfer.weights.fingerprint import fingerprint
 
 Options = tuple[ModelOptions, EngineOptions, DraftOptions, DeviceOptions]
 

@@ -51,7 +51,6 @@ class Unsupported(Group):
     )
     draft_min: int | None = _later(COUNT, "llama-server has replaced it with --spec-draft-n-min")("--draft-n-min")
 
-    slot_save_path: str | None = _later(TEXT, "this version cannot save conversations yet")(env="SLOT_SAVE_PATH")
     context_shift: bool | None = _later(
         SWITCH, "dropping old tokens changes replies unseen, and recurrent state cannot be shifted; raise -c", "off"
     )(env="CONTEXT_SHIFT")

@@ -98,6 +98,13 @@ class EngineOptions(Group):
     step_timeout: float = option(
         300, number(0, 1e9), "seconds without any progress after which a step counts as hung; 0 is never"
     )
+    slot_save_path: str | None = option(
+        None, TEXT, "a folder that keeps conversations over a sleep or a restart", env="SLOT_SAVE_PATH"
+    )
+    slot_save_size: int = option(
+        32768, integer(-1, 1 << 30), "MiB of that folder, not counting named saves; -1 is no limit"
+    )
+    slot_save_seconds: float = option(60, number(0, 1e9), "the most time that saving may add to a shutdown")
     mmproj: str | None = option(None, TEXT, "the projector's GGUF file, which lets the model see", "-mm", env="MMPROJ")
     mmproj_auto: bool = option(
         True, SWITCH, "the flag, or False, loads no projector: neither a hub model's or a folder's, nor that of -mm",

@@ -18,13 +18,14 @@ class DeviceStorage:
     def __init__(self, shapes: Any, site: Site, own: bool = True) -> None:
         (leaves, self.structure), self.site, index = jax.tree.flatten(shapes), site, np.int32(0)
         self.arrays: list[jax.Array] = []
+        self.row_shapes: list[jax.ShapeDtypeStruct] = []
         if leaves:
             self.arrays = list(site.compile(partial(reserve, tuple(leaves), site.backend), own=own).run())
             take = site.compile(partial(take_row, backend=site.backend), self.arrays, index, own=own)
             put = site.compile(
                 partial(put_row, backend=site.backend), self.arrays, index, take.results, donate=(0,), own=own
             )
-            self._take, self._put = take.run, put.run
+            self._take, self._put, self.row_shapes = take.run, put.run, take.results
         self.row_bytes = sum(array.nbytes // leaf.shape[0] for array, leaf in zip(self.arrays, leaves, strict=True))
 
     @property

@@ -98,7 +98,6 @@ TABLE = """\
 -sps --slot-prompt-similarity | 0.5 | | slot_prompt_similarity=0.5
 --context-shift | | CONTEXT_SHIFT | raise -c
 --no-context-shift | | CONTEXT_SHIFT | context_shift=False
---slot-save-path | slots | SLOT_SAVE_PATH | save conversations yet
 --jinja | | JINJA | jinja=True
 --chat-template-file | t.jinja | CHAT_TEMPLATE_FILE | chat_template_file='t.jinja'
 --chat-template-kwargs | {"a":1} | CHAT_TEMPLATE_KWARGS | chat_template_kwargs={'a': 1}
@@ -110,6 +109,7 @@ TABLE = """\
 --no-reasoning-preserve | | REASONING_PRESERVE | reasoning_preserve=False
 --sleep-idle-seconds | -1 | | sleep_idle_seconds=-1
 --sleep-idle-seconds | 60 | | sleep_idle_seconds=60.0
+--slot-save-path | slots | SLOT_SAVE_PATH | slot_save_path='slots'
 --metrics | | ENDPOINT_METRICS | metrics=True
 --no-slots | | ENDPOINT_SLOTS | slots=False
 --no-webui --no-ui | | UI | ui=False

@@ -12,7 +12,7 @@ import pytest
 
 from jinfer.errors import JinferError, RequestError, UnavailableError
 from jinfer.hosts import link, meeting, wire
-from jinfer.hosts.agreement import agree, fingerprint, settings
+from jinfer.hosts.agreement import agree, settings
 from jinfer.hosts.link import Link
 from jinfer.hosts.machine import check_names
 from jinfer.hosts.meeting import meet
@@ -22,6 +22,7 @@ from jinfer.options.devices import DeviceOptions
 from jinfer.options.engine import EngineOptions
 from jinfer.options.hosts import HostOptions, split_address
 from jinfer.options.model import ModelOptions
+from jinfer.weights.fingerprint import fingerprint
 from jinfer.weights.header import read_header
 from tests.hosts.support import free_address
 

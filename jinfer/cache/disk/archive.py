@@ -48,7 +48,8 @@ class Archive:
         self.folder, self._page_tokens, self._packings = folder, page_tokens, packings
         self.entry_bytes = min(ENTRY_BYTES, folder.budget / _LEAST_ENTRIES or ENTRY_BYTES)
         self._catalogue = Catalogue(folder.fingerprint, folder.entries())
-        self.worker = ThreadPoolExecutor(1, "jinfer-disk")  # from here on, only it uses the folder
+        self._worker = ThreadPoolExecutor(1, "jinfer-disk")  # from here on, only it uses the folder
+        self.is_open = True
 
     def has_more(self, cache: PrefixCache, tokens: Sequence[int], hit: Hit) -> bool:
         """Whether the disk adds at least a page's worth to the hit. Less is not worth reading an entry."""
@@ -86,7 +87,7 @@ class Archive:
         """
         read = 0
         while _length(found := self._find(tokens)) > (hit := cache.find(tokens)).length:
-            self.worker.submit(self.folder.touch, _times(_names(found)))
+            self._submit(self.folder.touch, _times(_names(found)))
             wanted = [row for row in found if row.entry.kind == PAGES and row.end > hit.shared]
             wanted += found[-1:] if SNAPSHOTS in self._packings else []
             runs = [list(run) for _, run in itertools.groupby(wanted, lambda row: row.entry)]
@@ -107,7 +108,9 @@ class Archive:
         """Gives the conversation's tokens, and the bytes read."""
         tokens = yield from self._await(self.folder.named.tokens, name)
         if len(tokens) > context:
-            raise RequestError(f"{name!r} has {len(tokens)} tokens, and the context only {context}; raise ctx_size (-c)")
+            raise RequestError(
+                f"{name!r} has {len(tokens)} tokens, and the context only {context}; raise ctx_size (-c)"
+            )
         if tokens and cache.snapshots and not cache.snapshots.available:
             raise RequestError(f"{name!r} needs a snapshot of recurrent state, and there is no room for any")
         yield from self.refresh()
@@ -124,7 +127,8 @@ class Archive:
 
     def close(self) -> None:
         """An entry that is being written is finished in the background."""
-        self.worker.shutdown(wait=False, cancel_futures=True)
+        self.is_open = False
+        self._worker.shutdown(wait=False)
 
     def _save(self, cache: PrefixCache, pages: Iterable[Page], is_named: bool) -> Pieces[int]:
         """One batch is gathered while the one before it is written."""
@@ -133,7 +137,7 @@ class Archive:
         sizes = {kind: max(1, int(self.entry_bytes // max(1, own.size))) for kind, own in self._packings.items()}
         order = survey(cache, (page for page in pages if not page.is_forgotten), self._catalogue, sizes)
         times = _times(order)
-        self.worker.submit(self.folder.touch, {name: used for name, used in times.items() if isinstance(name, str)})
+        self._submit(self.folder.touch, {name: used for name, used in times.items() if isinstance(name, str)})
         spared: list[str] = []
         writing: Future[str | None] | None = None
         written = size = 0
@@ -149,18 +153,21 @@ class Archive:
                 writing, written, spared = None, written + size, [*spared, name]
             if part and keys:
                 job = part.kind, keys, rows, times[part], None if is_named else set(spared)
-                writing, size = self.worker.submit(self.folder.write, *job), rows.nbytes
+                writing, size = self._submit(self.folder.write, *job), rows.nbytes
         return written
 
     def _gather(self, batch: Batch) -> tuple[list[Key], np.ndarray]:
-        items, packing = {key: item for key, item in batch.items.items() if not item.is_forgotten}, self._packings[batch.kind]
+        items, packing = (
+            {key: item for key, item in batch.items.items() if not item.is_forgotten},
+            self._packings[batch.kind],
+        )
         rows = np.empty((len(items), packing.size), np.uint8)
         for item, row in zip(items.values(), rows, strict=True):
             packing.pack(item.read(), row)
         return list(items), rows
 
     def _read(self, run: list[Found]) -> Future[np.ndarray | None]:
-        return self.worker.submit(self.folder.read, run[0].entry, self._packings[run[0].entry.kind].size)
+        return self._submit(self.folder.read, run[0].entry, self._packings[run[0].entry.kind].size)
 
     def _insert(self, cache: PrefixCache, tokens: Sequence[int], run: list[Found], rows: np.ndarray) -> bool:
         kind, start = run[0].entry.kind, tokens[: run[-1].end]
@@ -174,8 +181,14 @@ class Archive:
         if (entries := self.folder.entries()) != self._catalogue.entries:
             self._catalogue = Catalogue(self.folder.fingerprint, entries)
 
+    def _submit(self, function: Callable[..., Result], *arguments: Any) -> Future[Result]:
+        try:
+            return self._worker.submit(function, *arguments)
+        except RuntimeError:
+            raise OSError("the program is ending") from None
+
     def _await(self, function: Callable[..., Result], *arguments: Any) -> Pieces[Result]:
-        return awaited(self.worker.submit(function, *arguments))
+        return awaited(self._submit(function, *arguments))
 
 
 def _length(found: list[Found]) -> int:

@@ -51,7 +51,10 @@ class Catalogue:
         for position in range(0, len(tokens) + 1, page_tokens):
             piece, pages = tuple(tokens[position : position + page_tokens]), self._rows[PAGES].get(start, {})
             best = piece if piece in pages else max(pages, key=lambda own: common(own, piece), default=())
-            shared, snapshots = len(piece) if best is piece else common(best, piece), self._rows[SNAPSHOTS].get(start, {})
+            shared, snapshots = (
+                len(piece) if best is piece else common(best, piece),
+                self._rows[SNAPSHOTS].get(start, {}),
+            )
             if () in snapshots:
                 yield Found(*snapshots[()], position)
             if shared:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import hashlib
-import logging
 import shutil
 import zlib
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jinfer.cache.disk.checkpoints import read_rows, write_rows
 from jinfer.cache.disk.records import DamageError, list_of, open_plain, sync, write_record
 from jinfer.cache.prefix import Tokens
 
@@ -59,10 +59,7 @@ class Entry:
         for name, checksum in self.checksums.items():
             if found.get(name) != checksum:
                 raise DamageError(f"{name!r:.80} {'has a wrong checksum' if name in found else 'is missing'}")
-        try:
-            rows = checkpointer().restore(self.path / _CHECKPOINT)["rows"]
-        except Exception as error:
-            raise _as_os_error(error) from error
+        rows = read_rows(self.path / _CHECKPOINT)
         if (rows.dtype, rows.shape) != (np.uint8, (len(self.keys), row_bytes)):
             raise DamageError("its rows have the wrong shape")
         return rows
@@ -71,10 +68,7 @@ class Entry:
 def write_entry(path: Path, fingerprint: str, kind: str, keys: Sequence[Key], rows: np.ndarray) -> None:
     """Makes the folder, whose mode keeps others from whatever Orbax makes inside it."""
     path.mkdir(0o700)
-    try:
-        checkpointer().save(path / _CHECKPOINT, {"rows": rows})
-    except Exception as error:
-        raise _as_os_error(error) from error
+    write_rows(path / _CHECKPOINT, rows)
     for part in path.rglob("*"):
         part.chmod(0o700 if part.is_dir() else 0o600)
         sync(part)
@@ -94,15 +88,6 @@ def remove_entry(path: Path) -> None:
         path.rmdir()
 
 
-@functools.cache
-def checkpointer() -> Any:
-    """Plain Zarr without compression: keys and values hardly shrink, and any tool can read it."""
-    import orbax.checkpoint as ocp  # it takes half a second
-
-    logging.getLogger("absl").addFilter(lambda record: "Skipping merge of OCDBT" not in str(record.msg))
-    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_zarr3=False, use_compression=False))
-
-
 def _checksums(folder: Path) -> dict[str, int]:
     found = {}
     for path in sorted(path for path in folder.rglob("*") if not path.is_dir()):
@@ -112,8 +97,3 @@ def _checksums(folder: Path) -> dict[str, int]:
                 checksum = zlib.crc32(piece, checksum)
         found[path.relative_to(folder).as_posix()] = checksum
     return found
-
-
-def _as_os_error(error: Exception) -> OSError:
-    """Orbax and TensorStore raise many kinds. The latter's messages end with their source lines, in brackets."""
-    return error if isinstance(error, OSError) else OSError(" ".join(str(error).partition(" [source loc")[0].split()))

@@ -33,13 +33,15 @@ class Folder:
         self.named, self._cache = NamedSaves(self.path, fingerprint), self.path / CACHE
         self._entries: dict[str, Entry | None] = {}  # None for those that are skipped
         self._sizes: dict[str, int] = {}
-        self._make()
+        make_folder(self.path)
 
     def entries(self) -> list[Entry]:
         """Those that this model can use, as far as their indexes tell."""
         stale: list[str] = []
         names = self._names(_ENTRY)
-        self._entries = {name: self._entries[name] if name in self._entries else self._open(name, stale) for name in names}
+        self._entries = {
+            name: self._entries[name] if name in self._entries else self._open(name, stale) for name in names
+        }
         for reason in sorted(set(stale)):
             log.warning("%s: skipping %d entries that were saved %s", self._cache, stale.count(reason), reason)
         return [entry for entry in self._entries.values() if entry]
@@ -139,7 +141,7 @@ class Folder:
     @contextlib.contextmanager
     def _turn(self) -> Iterator[Path]:
         """Holds the lock, and gives a path to write to. What is left there is removed."""
-        self._make()
+        make_folder(self.path)
         descriptor = os.open(self._cache, os.O_RDONLY)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
@@ -157,16 +159,6 @@ class Folder:
         for name in self._names(_UNFINISHED, folders=False):
             (self._cache / name).unlink()
 
-    def _make(self) -> None:
-        for folder in (*reversed(self._cache.parents), self._cache):
-            if not folder.is_dir():
-                folder.mkdir(0o700, exist_ok=True)
-                sync(folder.parent)
-        if (status := self._cache.stat()).st_uid != os.geteuid():
-            raise PermissionError(f"{self._cache} belongs to another user")
-        if status.st_mode & 0o077:
-            self._cache.chmod(0o700)
-
     def _names(self, pattern: re.Pattern[str], folders: bool = True) -> list[str]:
         """Links are none of ours."""
         try:
@@ -177,6 +169,19 @@ class Folder:
 
     def _unfinished(self) -> Path:
         return self._cache / f"unfinished-{secrets.token_hex(16)}"
+
+
+def make_folder(path: Path) -> None:
+    """The mode of a `path` that exists is its owner's business, since all that is inside is private."""
+    cache = path / CACHE
+    for folder in (*reversed(cache.parents), cache):
+        if not folder.is_dir():
+            folder.mkdir(0o700, exist_ok=True)
+            sync(folder.parent)
+    if (status := cache.stat()).st_uid != os.geteuid():
+        raise PermissionError(f"{cache} belongs to another user")
+    if status.st_mode & 0o077:
+        cache.chmod(0o700)
 
 
 def _size_of(folder: Path) -> int:

@@ -17,7 +17,9 @@ class Batch:
     items: dict[Key, Item] = field(default_factory=dict)
 
 
-def survey(cache: PrefixCache, pages: Iterable[Page], catalogue: Catalogue, rows: Mapping[str, int]) -> list[str | Batch]:
+def survey(
+    cache: PrefixCache, pages: Iterable[Page], catalogue: Catalogue, rows: Mapping[str, int]
+) -> list[str | Batch]:
     """The entries for these pages, by name or as batches of up to so many `rows`, in the order of their need.
 
     A page comes after those that it follows, so whatever a deadline or the budget cuts off, the rest is of use.

@@ -1,0 +1,219 @@
+"""Keeps the prefix cache on disk over a sleep or a restart, and carries out llama-server's slot actions."""
+
+import contextlib
+import logging
+import math
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import jax
+
+from jinfer.cache.disk.archive import Archive
+from jinfer.cache.disk.checkpoints import checkpointer
+from jinfer.cache.disk.entries import PAGES, SNAPSHOTS
+from jinfer.cache.disk.folder import Folder, make_folder
+from jinfer.cache.disk.named import check_name
+from jinfer.cache.disk.tasks import Pieces, Result, Task
+from jinfer.cache.prefix import Hit, PrefixCache
+from jinfer.engine.packing import Packing, fingerprint_of
+from jinfer.engine.sequence import Sequence
+from jinfer.engine.steps import Steps
+from jinfer.errors import JinferError, RequestError, UnavailableError
+from jinfer.ops.pool import PAGE_TOKENS
+from jinfer.options.engine import EngineOptions
+from jinfer.options.model import ModelOptions
+from jinfer.placement.plan import MIB, Plan
+
+log = logging.getLogger(__name__)
+
+_GLANCE_SECONDS = 0.1  # between two looks at the deadline
+
+
+class Moved(NamedTuple):
+    """What a slot action has done."""
+
+    tokens: int
+    bytes: int
+    seconds: float
+
+
+class Caller(Protocol):
+    """`Engine.call`"""
+
+    def __call__(self, function: Callable[[Steps | None], Result], wake: bool = True) -> Result: ...
+
+
+class Conversations:
+    """A slot stands for the conversation that last ran in it. Any thread but the engine's may call the actions."""
+
+    call: Caller
+
+    def __init__(self, plan: Plan, model_options: ModelOptions, options: EngineOptions) -> None:
+        self._plan, self._model_options, self._options = plan, model_options, options
+        self._path = Path(options.slot_save_path).expanduser() if options.slot_save_path else None
+        self._slots: dict[int, list[int]] = {}
+        self._one_action, self._deadline = threading.Lock(), math.inf
+        self._archive: Archive | None = None
+        self._cache: PrefixCache | None = None
+        self._action: Task[Any] | None = None
+        if self._path and jax.process_count() > 1:
+            raise RequestError("--slot-save-path needs a model on one host, since no host of several has a whole page")
+        if self._path:
+            with _explained(RequestError, "--slot-save-path cannot be used"):
+                make_folder(self._path)
+
+    @property
+    def is_saving(self) -> bool:
+        return self._path is not None
+
+    def save(self, slot: int, filename: str) -> Moved:
+        """Under a name, which keeps it from eviction. The bytes are those that were not on disk already."""
+        archive, began = self._check(slot), time.perf_counter()
+        check_name(filename)
+        with self._one_action, _explained(UnavailableError, f"{filename!r} cannot be saved"):
+            tokens = self._slots.get(slot, [])
+            amount = self._carry_out(lambda: archive.save_as(filename, self._cache, tokens), wake=False)
+        return Moved(*amount, time.perf_counter() - began)
+
+    def restore(self, slot: int, filename: str) -> Moved:
+        """Brings a named save into the prefix cache. The bytes are those that the cache lacked."""
+        archive, began = self._check(slot), time.perf_counter()
+        check_name(filename)
+
+        def start() -> Pieces[tuple[list[int], int]]:
+            assert self._cache
+            return archive.restore_from(filename, self._cache, self._plan.context)
+
+        with self._one_action, _explained(UnavailableError, f"{filename!r} cannot be restored"):
+            tokens, read = self._carry_out(start, wake=True)
+            self._slots[slot] = tokens
+        return Moved(len(tokens), read, time.perf_counter() - began)
+
+    def erase(self, slot: int) -> Moved:
+        """From memory, as far as no other conversation shares it. What is on disk stays."""
+        _, began = self._check(slot), time.perf_counter()
+
+        def erase(_: Steps | None) -> int:
+            tokens = self._slots.pop(slot, [])
+            if self._cache:
+                self._cache.erase(tokens)
+            return len(tokens)
+
+        return Moved(self.call(erase, wake=False), 0, time.perf_counter() - began)
+
+    @contextlib.contextmanager
+    def closing(self) -> Iterator[None]:
+        """While the engine closes. From now on a save has a deadline, even one that a sleep has begun."""
+        self._deadline = min(self._deadline, time.monotonic() + self._options.slot_save_seconds)
+        yield
+        if self._archive:
+            self._archive.close()
+        self._action = self._cache = None  # an engine that has failed never detaches
+
+    def attach(self, steps: Steps) -> None:
+        if self._path:
+            self._archive = self._archive or self._open_archive(self._path, steps)
+            self._cache, scheduler = steps.scheduler.cache, steps.scheduler
+            scheduler.recall, scheduler.on_release = self._recall, self._remember
+            with _skipped("the saved conversations cannot be listed"):
+                Task(self._archive.refresh()).work()
+
+    def detach(self) -> None:
+        """An action that is under way starts again, without this cache."""
+        if self._action:
+            self._action.drop()
+        self._store()
+        self._action = self._cache = None
+
+    def _store(self) -> None:
+        if not (self._archive and self._cache and self._archive.is_open):
+            return
+        began, task = time.perf_counter(), Task(self._archive.save_all(self._cache))
+        with _skipped(f"not all conversations could be saved in {self._path}"):
+            while time.monotonic() < self._deadline and not task.work(_GLANCE_SECONDS):
+                pass
+            if not task.is_done:
+                task.drop()
+                log.warning("--slot-save-seconds has run out, so only the most recent conversations may be saved")
+            elif task.result:
+                log.info("saved %.0f MiB of conversations in %.1f s", task.result / MIB, time.perf_counter() - began)
+
+    def _open_archive(self, path: Path, steps: Steps) -> Archive:
+        packings = {PAGES: Packing(steps.pools, len(steps.runner.pools))}
+        if steps.scheduler.cache.snapshots:
+            packings[SNAPSHOTS] = Packing(steps.states, len(steps.runner.states))
+        sites = [part.site for part in steps.pools]
+        budget = math.inf if self._options.slot_save_size < 0 else self._options.slot_save_size * MIB
+        with _explained(RequestError, "--slot-save-path cannot be used"):
+            folder = Folder(path, fingerprint_of(self._plan, self._model_options, sites, packings), budget)
+            archive = Archive(folder, PAGE_TOKENS, packings)
+            checkpointer()  # now, rather than in the first request's time
+        # `atexit` is too late for Orbax, whose thread pools have ended by then. They end by this same hook.
+        threading._register_atexit(_at_exit, weakref.ref(self))  # type: ignore[attr-defined]
+        return archive
+
+    def _recall(self, tokens: list[int], hit: Hit) -> Task[None] | None:
+        archive, cache = self._archive, self._cache
+        if not (archive and cache and archive.is_open and archive.has_more(cache, tokens, hit)):
+            return None
+
+        def restore() -> Pieces[None]:
+            with _skipped("a saved conversation cannot be restored"):
+                began = time.perf_counter()
+                if read := (yield from archive.restore(cache, tokens)):
+                    log.info("restored %.0f MiB of a conversation in %.1f s", read / MIB, time.perf_counter() - began)
+
+        return Task(restore())
+
+    def _remember(self, sequence: Sequence) -> None:
+        slot = sequence.request.slot if 0 <= sequence.request.slot < self._plan.parallel else sequence.slot
+        self._slots[slot] = sequence.keys[: sequence.computed * sequence.shares]
+
+    def _check(self, slot: int) -> Archive:
+        if not self._archive:
+            raise RequestError("slot actions need --slot-save-path")
+        if type(slot) is not int or not 0 <= slot < self._plan.parallel:
+            raise RequestError(f"the slot must be from 0 to {self._plan.parallel - 1}, not {slot!r:.80}")
+        return self._archive
+
+    def _carry_out(self, start: Callable[[], Pieces[Result]], wake: bool) -> Result:
+        """A piece at a time between the engine's steps. This thread does the waiting."""
+
+        def work(_: Steps | None) -> Task[Result]:
+            task, self._action = self._action or Task(start()), None
+            if not task.work(0):
+                self._action = task
+            return task
+
+        self.call(lambda _: setattr(self, "_action", None), wake=False)  # that of a caller who was interrupted
+        while not (task := self.call(work, wake)).is_done:
+            task.wait()
+        return task.result
+
+
+def _at_exit(reference: "weakref.ref[Conversations]") -> None:
+    """Saves for a program that ends without closing its model, which other threads may still be using."""
+    if (conversations := reference()) and conversations._archive and conversations._archive.is_open:
+        with conversations.closing(), contextlib.suppress(JinferError):
+            conversations.call(lambda _: conversations._store(), wake=False)
+
+
+@contextlib.contextmanager
+def _explained(kind: type[JinferError], what: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise kind(f"{what}: {error}") from None
+
+
+@contextlib.contextmanager
+def _skipped(what: str) -> Iterator[None]:
+    """The disk only saves time, so the engine goes on without it."""
+    try:
+        yield
+    except OSError as error:
+        log.warning("%s: %s", what, str(error))

@@ -1,0 +1,27 @@
+"""Tells a model's files from another's, wherever they lie."""
+
+import hashlib
+
+import numpy as np
+
+from jinfer.weights.header import Header
+
+_SAMPLE_BYTES = 4096  # from the start, the middle and the end of each tensor
+
+
+def fingerprint(header: Header) -> str:
+    """Of all the header and some of every tensor, since reading all would take as long as a download.
+
+    Saved conversations hold it, so a change here makes them all stale.
+    """
+    digest = hashlib.sha256()
+    for key, value in header.metadata.items():
+        digest.update(key.encode() + (value.tobytes() if isinstance(value, np.ndarray) else ascii(value).encode()))
+    for tensor in header.tensors.values():
+        digest.update(ascii((tensor.name, tensor.shape, tensor.type_id, tensor.offset)).encode())
+        size = min(_SAMPLE_BYTES, tensor.nbytes)
+        with tensor.path.open("rb", buffering=0) as file:
+            for halves in range(3):
+                file.seek(tensor.offset + (tensor.nbytes - size) * halves // 2)
+                digest.update(file.read(size))
+    return digest.hexdigest()[:16]

@@ -1,0 +1,85 @@
+"""An archive for the scheduler's make-believe device, which checks every page and state that it is given back."""
+
+import contextlib
+import json
+import math
+import resource
+
+import numpy as np
+
+from jinfer.cache.disk.archive import Archive
+from jinfer.cache.disk.entries import PAGES, SNAPSHOTS
+from jinfer.cache.disk.folder import CACHE, Folder
+from jinfer.cache.disk.tasks import Task
+from tests.engine.test_scheduler import PAGE, Machine
+
+ROW_BYTES = 1024
+
+
+class AsJson:
+    size = ROW_BYTES
+
+    def pack(self, row, into):
+        into[:] = np.frombuffer(json.dumps(row, separators=",:").encode().ljust(self.size), np.uint8)
+
+    def unpack(self, data):
+        row = json.loads(data.tobytes())
+        return {int(offset): tokens for offset, tokens in row.items()} if isinstance(row, dict) else row
+
+
+class Server(Machine):
+    """An entry takes up to `rows` rows."""
+
+    def __init__(self, path, rows=4, size=math.inf, fingerprint="model", snapshots=None, **options):
+        super().__init__(snapshots=snapshots, **options)
+        kinds = [PAGES] if snapshots is None else [PAGES, SNAPSHOTS]
+        self.archive = Archive(Folder(path, fingerprint, size), PAGE, dict.fromkeys(kinds, AsJson()))
+        self.archive.entry_bytes, self.scheduler.recall = rows * ROW_BYTES, self.recall
+
+    def recall(self, tokens, hit):
+        has_more = self.archive.has_more(self.cache, tokens, hit)
+        return Task(self.archive.restore(self.cache, tokens)) if has_more else None
+
+    def ask(self, prompt, **options):
+        """Gives the number of tokens that were not computed."""
+        sequence = self.add(prompt, **options)
+        self.finish()
+        return sequence.cached
+
+    def save(self):
+        return done(self.archive.save_all(self.cache))
+
+    def save_as(self, name, tokens):
+        return done(self.archive.save_as(name, self.cache, tokens))
+
+    def restore(self, name):
+        return done(self.archive.restore_from(name, self.cache, self.pages * PAGE))[0]
+
+
+def done(pieces):
+    (task := Task(pieces)).work()
+    return task.result
+
+
+def talk(first, length):
+    """Those with another `first` token have nothing in common."""
+    return [first] + [1] * (length - 1)
+
+
+def entries_in(path):
+    return {entry.name for entry in (path / CACHE).iterdir()}
+
+
+def bytes_in(path):
+    return sum(part.lstat().st_size for entry in (path / CACHE).iterdir() for part in entry.rglob("*"))
+
+
+@contextlib.contextmanager
+def full_disk(most):
+    """No file of this process can grow past so many bytes."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (most, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
