@@ -76,6 +76,7 @@ class Residence:
     def sleep(self) -> None:
         if self.steps:
             self.save()
+            room.discard(array for part in self.steps.pools + self.steps.states for array in part.arrays)
             self.release()
             self._needs = room.needs(self._plan)
             log.info("asleep")

@@ -3,13 +3,17 @@
 import contextlib
 import ctypes
 import gc
-from collections.abc import Mapping
+import mmap
+from collections.abc import Iterable, Mapping
+
+import jax
 
 from jinfer.errors import JinferError, UnavailableError
 from jinfer.ops import cpu
 from jinfer.placement import cuda
 from jinfer.placement.devices import Device, free_host_bytes, jax_device
 from jinfer.placement.plan import MIB, Plan
+from jinfer.weights.mapping import MappedRows
 
 _UNSTEADY = 0.01  # of free memory, even while nobody takes any
 
@@ -18,12 +22,22 @@ def give_back(plan: Plan) -> None:
     """The memory of the arrays that are gone, which the allocators would keep."""
     gc.collect()  # the prefix tree and the loaders have cycles, and they hold arrays
     cpu.free_scratch()
+    MappedRows.release_all()
     for memory in plan.memories:
         if not memory.is_host and memory.process == plan.machine.host.process:
             with contextlib.suppress(JinferError):  # a device that has failed has nothing to give
                 cuda.give_back(jax_device(memory))
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # only glibc has it
         trim(ctypes.c_size_t(0))
+
+
+def discard(arrays: Iterable[jax.Array]) -> None:
+    """Gives back the pages of idle arrays on the host that are about to go. Of what is freed by a thread other than the
+    main one, glibc keeps up to 64 MiB, trimmed or not."""
+    for shard in (shard for array in arrays for shard in array.addressable_shards if shard.device.platform == "cpu"):
+        start, page = shard.data.unsafe_buffer_pointer(), mmap.PAGESIZE
+        if (size := (shard.data.nbytes - -start % page) // page * page) > 0:
+            ctypes.CDLL(None).madvise(ctypes.c_void_p(start + -start % page), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
 
 
 def needs(plan: Plan) -> dict[Device, int]:

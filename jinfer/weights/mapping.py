@@ -4,7 +4,9 @@ import ctypes
 import logging
 import mmap
 import os
+import weakref
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 
@@ -71,7 +73,12 @@ class MappedFiles:
 
 
 class MappedRows:
-    """A table that is too large to load. It stays in its file in every load mode, and only rows in use are read."""
+    """A table that is too large to load. It stays in its file in every load mode, and only rows in use are read.
+
+    A program that calls back for rows keeps its map. Maps of the same bytes are equal, so it still serves after a wake.
+    """
+
+    _all: ClassVar[weakref.WeakValueDictionary[int, "MappedRows"]] = weakref.WeakValueDictionary()
 
     def __init__(self, tensor: Tensor) -> None:
         self.format, self.row_bytes = tensor.format, tensor.format.size(tensor.shape[-1])
@@ -80,10 +87,24 @@ class MappedRows:
             with tensor.path.open("rb") as file:
                 start, size = tensor.offset - self.lead, self.lead + tensor.nbytes
                 self._map = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ, offset=start)
+                status = os.fstat(file.fileno())
         except OSError as error:
             raise ModelError(f"{tensor.path}: {error.strerror}") from None
         self._map.madvise(mmap.MADV_RANDOM)  # or the system would read far ahead of each row
         self.data = np.frombuffer(self._map, np.uint8)  # from `lead` bytes before the table on
+        self._key, self._all[id(self)] = (tensor, status.st_ino, status.st_mtime_ns), self
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, MappedRows) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    @classmethod
+    def release_all(cls) -> None:
+        """Lets go of the pages read so far."""
+        for rows in list(cls._all.values()):
+            rows._map.madvise(mmap.MADV_DONTNEED)
 
     def read(self, ids: np.ndarray) -> np.ndarray:
         """int64 [...] -> uint8 [..., row_bytes]. All are asked for first, so that the disk fetches many at once."""

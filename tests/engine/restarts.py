@@ -1,0 +1,67 @@
+"""Engines that a test may stop. They share their sites, so only the first one compiles."""
+
+import contextlib
+import dataclasses
+import functools
+import gc
+
+from jinfer.engine.loading import build_engine, plan_for
+from jinfer.options.devices import DeviceOptions
+from jinfer.options.drafts import DraftOptions
+from jinfer.options.engine import EngineOptions
+from jinfer.options.model import ModelOptions
+from jinfer.placement.devices import find_machine
+from jinfer.placement.loading import load_planned, open_site
+
+
+@contextlib.contextmanager
+def quick_collections():
+    """Each sleep collects garbage, which is slow among all that earlier tests have left."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
+class Restarts:
+    """Virtual device n is given the PCI address 0000:0n:00.0."""
+
+    def __init__(self, path, **options):
+        self.path, self._settings = path, ModelOptions(model=str(path), threads=1)
+        devices, sizes = DeviceOptions().take(options), EngineOptions(ctx_size=1 << 16, parallel=2, ubatch_size=32)
+        machine = find_machine(devices)
+        cards = (dataclasses.replace(each, address=f"0000:0{each.name[-1]}:00.0") for each in machine.devices)
+        machine = dataclasses.replace(machine, devices=tuple(cards))
+        self.plan = plan_for(self._settings, sizes, DraftOptions(spec_type=()), devices, machine)
+        self._opened, self._engines = {}, []
+
+    def start(self, lag=0, **options):
+        load, plan = functools.partial(load_planned, open_site=self._open), dataclasses.replace(self.plan, lag=lag)
+        self._engines.append(build_engine(plan, self._settings, EngineOptions(**options), load))
+        return self._engines[-1]
+
+    def close(self):
+        while self._engines:
+            self._engines.pop().close()
+
+    def _open(self, group, *arguments):
+        if group not in self._opened:
+            self._opened[group] = open_site(group, *arguments)
+        return self._opened[group]
+
+
+class Keeper:
+    """Notes its calls, and whether anything was running at them."""
+
+    def __init__(self, engine):
+        self.calls, self._steps = [], engine._steps
+        engine._residence._keeper = self
+
+    def attach(self, steps):
+        self.calls.append("attach")
+        self._steps = steps
+
+    def detach(self):
+        self.calls.append("detach" if self._steps.idle else "detach while running")
+        self._steps = None

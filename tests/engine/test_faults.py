@@ -1,0 +1,205 @@
+"""Injected faults: each stops the engine with its device and cause, and slowness is not taken for one."""
+
+import dataclasses
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import jax
+import numpy as np
+import pytest
+
+import jinfer
+from jinfer.engine import residence, watchdog
+from jinfer.engine.faults import suspects
+from jinfer.engine.runner import Trail
+from jinfer.engine.scoring import logit_rows
+from jinfer.errors import UnavailableError
+from tests.edit import decoded, edited
+from tests.engine.restarts import Keeper, Restarts, quick_collections
+
+slow = pytest.mark.slow
+
+PROMPT, ENDLESS = range(5, 25), {"ignore_eos": True}
+CARDS = "CPU1 (PCI 0000:01:00.0)", "CPU2 (PCI 0000:02:00.0)"
+
+
+@pytest.fixture(scope="module")
+def restarts(tiny_file):
+    with quick_collections():
+        yield Restarts(tiny_file("llama", "q8_0"), device="CPU1,CPU2", tensor_split="1,1")
+
+
+@pytest.fixture
+def start(restarts):
+    yield restarts.start
+    restarts.close()
+
+
+@pytest.fixture
+def released():
+    yield (event := threading.Event())
+    event.set()
+
+
+def spoil(engine, card, change):
+    """From now on the last stage on that card passes its results through `change`."""
+    site = engine.sites[engine.plan.machine.devices[card],]
+    stage = [stage for stage in engine._steps.runner.stages if stage.site is site][-1]
+    run = stage.run
+    stage.run = lambda *arguments: dataclasses.replace(trace := run(*arguments), hidden=change(trace.hidden))
+
+
+def on_device(action):
+    """A program that does this as it runs. It is long enough for JAX not to wait for it."""
+
+    def callback(x):
+        action()
+        return x
+
+    def program(x):
+        x += 0 * jax.numpy.linalg.matrix_power(jax.numpy.full((64, 64), x[0, 0] > np.inf, "float32"), 3).sum()
+        return jax.pure_callback(callback, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
+
+    return jax.jit(program)
+
+
+def lose_the_card():
+    raise OSError("CUDA_ERROR_ECC_UNCORRECTABLE")
+
+
+def assert_stops(engine, job, beginning, cause):
+    """Two requests have slots, and one is queued."""
+    keeper, gate = Keeper(engine), threading.Event()
+    jobs = [job(engine, [first, *PROMPT], watch=lambda _: gate.wait(), **ENDLESS) for first in range(3)]
+    gate.set()
+    for each in jobs:
+        assert isinstance(each.wait().last, UnavailableError) and str(each.last) == engine.stopped
+    assert engine.stopped.startswith(beginning + ": ") and cause in engine.stopped and "\n" not in engine.stopped
+    for later in (lambda: job(engine, PROMPT), engine.sleep, engine.wake):
+        with pytest.raises(UnavailableError, match=cause):
+            later()
+    engine.close()
+    assert keeper.calls == []
+
+
+@slow
+@pytest.mark.parametrize(("card", "lag"), [(0, 1), (1, 0)])
+def test_a_device_error(start, job, card, lag):
+    spoil(engine := start(lag), card, on_device(lose_the_card))
+    assert_stops(engine, job, f"the engine failed on {CARDS[card]}", "CUDA_ERROR_ECC_UNCORRECTABLE")
+
+
+@slow
+@pytest.mark.parametrize(("card", "lag"), [(0, 1), (1, 0)])
+def test_a_step_that_hangs(start, job, released, card, lag):
+    engine, hangs = start(lag, step_timeout=0.5), threading.Event()
+    program = on_device(lambda: hangs.is_set() and released.wait())
+    spoil(engine, card, lambda x: program(x) if len(x) > 2 else x)
+    engine._life.watchdog.seconds = 0  # while that compiles
+    job(engine, range(9), max_tokens=1).wait()
+    engine._life.watchdog.seconds = 0.5
+    hangs.set()
+    assert_stops(engine, job, f"the engine hangs on {CARDS[card]}", "no progress for 0.5 s")
+    assert engine._life.thread.is_alive() and engine.stalled_seconds >= 0.5
+    released.set()
+    engine._life.thread.join(60)
+    assert not engine._life.thread.is_alive() and engine._residence._keeper.calls == []
+
+
+@slow
+def test_a_wake_that_hangs(start, released, monkeypatch):
+    engine, load = start(), residence.load_weights
+    engine.sleep()
+    engine._life.watchdog.seconds = 0.5
+    monkeypatch.setattr(residence, "load_weights", lambda *arguments: released.wait() and load(*arguments))
+    with pytest.raises(UnavailableError, match=r"hangs on .*0000:01:00.0.* or .*0000:02:00.0.*: waking"):
+        engine.wake()
+
+
+@slow
+@pytest.mark.parametrize(("card", "lag"), [(0, 1), (1, 0)])
+def test_values_that_are_not_finite(start, job, card, lag):
+    spoil(engine := start(lag), card, lambda x: x * np.float32(np.nan) if len(x) == 2 else x)  # in decoding
+    assert_stops(engine, job, f"the engine failed on {CARDS[card]}", r"are not finite")
+
+
+@slow
+def test_a_bad_prefill_is_noticed_though_nothing_is_drawn_from_it(start, job):
+    spoil(engine := start(), 1, lambda x: x * np.float32(np.inf))
+    assert "the hidden state at position 19 is not finite" in str(job(engine, PROMPT, max_tokens=0).wait().last)
+
+
+@slow
+def test_a_files_bad_values_stop_the_engine_whoever_reads_the_logits(tiny_file, tmp_path):
+    norm = decoded(tiny_file("llama"))["output_norm.weight"] * np.float32(np.nan)
+    path = edited(tiny_file("llama"), tmp_path / "m.gguf", tensors={"output_norm.weight": norm})
+    reason = r"failed on CPU: the logits at position 2 are not finite; .* file"
+    with jinfer.LLM(path, warmup=False) as llm, pytest.raises(UnavailableError, match=reason):
+        list(logit_rows(llm._engine, [1, 2, 3, 4], 2))
+
+
+@pytest.mark.parametrize(
+    ("way", "sound", "blamed"),
+    [
+        ("AB", "", "A"),
+        ("AB", "A", "B"),
+        ("AB", "AB", ""),
+        ("ABABA", "", "AB"),
+        ("ABABA", "B", "A"),
+        ("HAHAB", "", "HA"),
+    ],
+)
+def test_a_fault_is_traced_along_the_stages(way, sound, blamed):
+    results = {site: jax.device_put(np.array(site in sound)) for site in way}
+    assert suspects([Trail(1, list(way), results)], lambda result, _: bool(result)) == list(blamed)
+
+
+@slow
+def test_a_long_step_whose_kernels_go_on_is_no_hang(start, job):
+    engine = start(step_timeout=0.5)
+    runner, forward = engine._steps.runner, engine._steps.runner.forward
+
+    def dawdle(*arguments):
+        for _ in range(40):
+            time.sleep(0.025)
+            runner.pools[-1].read(0)
+        return forward(*arguments)
+
+    runner.forward = dawdle
+    assert len(job(engine, PROMPT, max_tokens=1).wait().tokens) == 1 and not engine.stopped
+
+
+def test_neither_rest_nor_waiting_for_a_disk_is_a_hang(monkeypatch):
+    readings, hung = [], threading.Event()
+
+    def traffic():
+        readings.append(hung.is_set())
+        if len(readings) == 30:
+            dog.beat()
+        return min(max(len(readings), 29), 60) << 20
+
+    monkeypatch.setattr(watchdog, "disk_traffic", traffic)
+    dog = watchdog.Watchdog(0.02, hung.set)
+    assert hung.wait(60) and 70 <= len(readings) <= 71
+    dog.close()
+
+
+@slow
+def test_a_suspended_process_is_no_hang():
+    script = f"""
+import os, runpy, sys, types
+sys.modules["jinfer.ops"] = types.SimpleNamespace(cpu=types.SimpleNamespace(finished_calls=int))
+dog = runpy.run_path({watchdog.__file__!r})["Watchdog"](1, lambda: os._exit(3))
+dog.beat()
+os.kill(os.getpid(), {signal.SIGSTOP})
+dog.thread.join(0.25)
+"""
+    with subprocess.Popen([sys.executable, "-c", script]) as child:
+        os.waitid(os.P_PID, child.pid, os.WSTOPPED)
+        time.sleep(1.2)
+        child.send_signal(signal.SIGCONT)
+        assert child.wait(60) == 0
