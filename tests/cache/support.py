@@ -71,7 +71,7 @@ def entries_in(path):
 
 
 def bytes_in(path):
-    return sum(part.lstat().st_size for entry in (path / CACHE).iterdir() for part in entry.rglob("*"))
+    return sum(part.stat().st_size for part in (path / CACHE).rglob("*") if part.is_file())
 
 
 @contextlib.contextmanager

@@ -186,6 +186,6 @@ def make_folder(path: Path) -> None:
 
 def _size_of(folder: Path) -> int:
     try:
-        return sum(path.lstat().st_size for path in folder.rglob("*"))
+        return sum(path.lstat().st_size for path in folder.rglob("*") if not path.is_dir())
     except FileNotFoundError:  # a reader has found it damaged
         return 0

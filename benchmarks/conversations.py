@@ -1,0 +1,98 @@
+"""How fast a long conversation is saved and restored, and what that costs in memory and to a stream beside it.
+
+To compute it would take hours on a CPU, so its pages hold random numbers. Their path to the disk and back is the
+engine's own. Usage: conversations.py MODEL FOLDER TOKENS, where FOLDER does not exist yet.
+"""
+
+import itertools
+import os
+import sys
+import threading
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+import psutil
+
+import jinfer
+from jinfer.engine.steps import Steps
+from jinfer.ops.pool import PAGE_TOKENS
+
+GB, MIB = 1e9, 1 << 20
+OPTIONS = {"spec_type": "none", "cache_type_k": "f32", "cache_type_v": "f32"}  # so a small model has large pages
+
+
+class Peak:
+    """Of the process's own memory, which leaves out mapped files."""
+
+    def __enter__(self) -> "Peak":
+        self.first = self.most = self.now()
+        self._ended, self._began = threading.Event(), time.perf_counter()
+        threading.Thread(target=self._watch).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.seconds = time.perf_counter() - self._began
+        self._ended.set()
+
+    @staticmethod
+    def now() -> int:
+        memory = psutil.Process().memory_info()
+        return memory.rss - memory.shared
+
+    def _watch(self) -> None:
+        while not self._ended.wait(0.02):
+            self.most = max(self.most, self.now())
+
+
+def fill(steps: Steps, tokens: list[int]) -> None:
+    cache, rng = steps.scheduler.cache, np.random.default_rng(0)
+
+    def noise(parts: list) -> list:
+        return jax.tree.map(lambda x: (rng.random(x.shape) / 9).astype(x.dtype), [part.row_shapes for part in parts])
+
+    assert cache.add_pages(tokens, [noise(steps.pools)] * (len(tokens) // PAGE_TOKENS))
+    assert not cache.snapshots or cache.add_snapshot(tokens, noise(steps.states))
+    steps.wait()
+
+
+def forget_cached_files(folder: Path) -> None:
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def main(model: str, folder: Path, count: int) -> None:
+    folder.mkdir()
+    tokens = np.random.default_rng(0).integers(1000, size=count - count % PAGE_TOKENS).tolist()
+    with jinfer.LLM(model, ctx_size=count + 4096, cache_ram=0, slot_save_path=str(folder), **OPTIONS) as llm:
+        engine, size = llm._engine, len(tokens) // PAGE_TOKENS * llm.plan.page_bytes + llm.plan.state_bytes
+        engine.call(lambda steps: fill(steps, tokens))
+        print(f"{len(tokens):,} tokens, {size / GB:.1f} GB")
+        with Peak() as saving:
+            engine.sleep()
+        print(f"sleep: {saving.seconds:.1f} s, {(saving.most - saving.first) / MIB:.0f} MiB more at the peak")
+
+        forget_cached_files(folder)
+        engine.wake()
+        with Peak() as restoring:
+            cached = llm.generate([*tokens, 1], max_tokens=0).usage.cached_tokens
+        extra = (restoring.most - restoring.first - size) / MIB
+        print(f"restore: {restoring.seconds:.1f} s for {cached:,} tokens, {extra:.0f} MiB more than them at the peak")
+        with Peak() as again:
+            engine.sleep()
+        print(f"sleep again: {again.seconds:.1f} s")
+
+        forget_cached_files(folder)
+        stream = llm.stream([1], max_tokens=4000, ignore_eos=True, cache_prompt=False)
+        alone = np.diff([time.perf_counter() for _ in itertools.islice(stream, 50)])
+        (other := threading.Thread(target=lambda: llm.generate([*tokens, 1], max_tokens=0))).start()
+        gaps = np.diff([time.perf_counter() for _ in itertools.takewhile(lambda _: other.is_alive(), stream)])
+        other.join()
+        print(f"a stream's ms between tokens: {1e3 * alone.mean():.0f} alone; beside a restore of {gaps.sum():.1f} s,")
+        print(f"  {1e3 * gaps.mean():.0f} on average and {1e3 * np.percentile(gaps, 99):.0f} at the 99th percentile")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]))
