@@ -58,17 +58,20 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(model: Path, *flags: object) -> Iterator[Server]:
+def serving(model: Path, *flags: object, log: Path | None = None) -> Iterator[Server]:
     with socket.create_server((HOST, 0)) as first, socket.create_server((HOST, 0)) as second:
         ports = first.getsockname()[1], second.getsockname()[1]
     command = [JINFER, "serve", "-m", model, "--host", HOST, "--port", ports[0], "--grpc-port", ports[1], "--metrics"]
-    with tempfile.TemporaryFile("w+") as log, subprocess.Popen([*map(str, [*command, *flags])], stderr=log) as process:
+    with (
+        log.open("w+") if log else tempfile.TemporaryFile("w+") as output,
+        subprocess.Popen([*map(str, [*command, *flags])], stderr=output) as process,
+    ):
         try:
             server = Server(psutil.Process(process.pid), *ports)
             while not server.is_ready():
                 if process.poll() is not None:
-                    log.seek(0)
-                    sys.exit(f"jinfer serve failed:\n{log.read()}")
+                    output.seek(0)
+                    sys.exit(f"jinfer serve failed:\n{output.read()}")
                 time.sleep(0.2)
             yield server
         finally:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from jinfer.cli.launch import Launch
 from jinfer.cli.main import leave
+from jinfer.cli.systemd import Systemd
 from jinfer.errors import JinferError, RequestError
 from jinfer.options.hosts import HostOptions
 
@@ -38,10 +39,12 @@ def leading(options: HostOptions, model: Launch) -> Iterator["Prompter"]:
         yield model.prompter_for(engine)
 
 
-def follow(options: HostOptions, model: Launch) -> NoReturn:
+def follow(options: HostOptions, model: Launch, systemd: Systemd) -> NoReturn:
     with _linked(options) as link:
         from jinfer.hosts import loading
 
+        systemd.ready("following host 0")  # from here on, the link ends this process if anything fails
+        systemd.ping_for_ever()
         loading.follow(link, model.options)
 
 

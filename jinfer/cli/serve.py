@@ -3,49 +3,68 @@
 import contextlib
 import ipaddress
 import logging
+import signal
 import socket
-from concurrent.futures import Future, wait
+import threading
+import time
+from concurrent.futures import wait
+from typing import TYPE_CHECKING
 
 from jinfer.cli import hosts, launch
 from jinfer.cli.flags import Parser
 from jinfer.cli.main import leave
+from jinfer.cli.signals import stop_on_signals
+from jinfer.cli.systemd import Systemd
 from jinfer.errors import JinferError
 from jinfer.options.hosts import HostOptions
 from jinfer.options.server import ServerOptions
 from jinfer.serving.http.sockets import address, listen
 from jinfer.serving.service import Service
 
+if TYPE_CHECKING:
+    from jinfer.engine.engine import Engine
+    from jinfer.serving.servers import Servers
+
 log = logging.getLogger(__name__)
 
 GROUPS = ServerOptions, HostOptions, *launch.GROUPS
-WATCH_SECONDS = 0.5
+WATCH_SECONDS = 0.2
+CLOSE_SECONDS = 15  # for the engine to close, beyond --slot-save-seconds
 
 
 def run(arguments: list[str]) -> None:
     keywords = Parser("serve", "Serves a model over HTTP and gRPC.", GROUPS).keywords(arguments)
     options, others = ServerOptions().take(keywords), HostOptions().take(keywords)
-    model = launch.Launch(keywords)
+    model, systemd = launch.Launch(keywords), Systemd()
     if model.inform():
         return
-    if others.host_index:
-        hosts.follow(others, model)
-    service = Service(options, model.model_name)
-    with listen(options) as sockets:
+    with systemd.supervising():
+        if others.host_index:
+            hosts.follow(others, model, systemd)
+        _serve(Service(options, model.model_name), model, others, systemd)
+    log.info("stopped")
+    leave(None, 0)  # or Python would wait for threads whose clients have gone, and JAX for the followers
+
+
+def _serve(service: Service, model: launch.Launch, others: HostOptions, systemd: Systemd) -> None:
+    """If the engine fails, this raises without closing it: there is nothing sound to save, and closing might hang."""
+    with listen(service.options) as sockets:
         from jinfer.serving.servers import serving
 
         with serving(service, sockets) as servers, contextlib.ExitStack() as stack:
             _announce(service, sockets)
             prompter = stack.enter_context(hosts.leading(others, model)) if others.coordinator else model.start()
-            prompter.engine.max_queue = options.max_queue
-            with contextlib.closing(prompter.engine), contextlib.suppress(KeyboardInterrupt):
-                service.open(prompter)
-                log.info(
-                    "ready: %d tokens of context, %d slots", prompter.engine.context, prompter.engine.plan.parallel
-                )
-                _watch(service, servers)
-    log.info("stopped")
-    if others.coordinator:
-        leave(None, 0)  # or JAX would wait for the followers, which have gone
+            engine = prompter.engine
+            engine.max_queue = service.options.max_queue
+            stop_on_signals(lambda: setattr(service, "is_stopping", True), _leave_at_once)
+            service.open(prompter)
+            log.info("ready: %d tokens of context, %d slots", engine.context, engine.plan.parallel)
+            systemd.ready(service.state(engine))
+            _watch(service, engine, servers, systemd)
+            systemd.stopping("waiting for open requests")
+            _drain(service, engine, servers)
+            systemd.status("closing the model")
+            _close(engine, model.options[1].slot_save_seconds + CLOSE_SECONDS)
 
 
 def _announce(service: Service, sockets: list[socket.socket]) -> None:
@@ -57,9 +76,40 @@ def _announce(service: Service, sockets: list[socket.socket]) -> None:
         log.warning("anyone who can reach this machine can use the model; set --api-key")
 
 
-def _watch(service: Service, servers: Future[None]) -> None:
-    """Ends only by raising: for a signal, or with the reason why the engine or the servers stopped."""
-    engine = service.prompter.engine
-    while not engine.stopped and not wait([servers], WATCH_SECONDS).done:
-        pass
-    raise JinferError(engine.stopped or f"the server failed: {servers.exception()!r}")
+def _watch(service: Service, engine: "Engine", servers: "Servers", systemd: Systemd) -> None:
+    """Until a signal comes. The engine has a watchdog of its own, so systemd's is for the event loop and for Python."""
+    while not service.is_stopping:
+        systemd.status(service.state(engine))
+        systemd.ping(lambda: servers.answer(WATCH_SECONDS))
+        _pause(engine, servers, WATCH_SECONDS)
+
+
+def _drain(service: Service, engine: "Engine", servers: "Servers") -> None:
+    deadline = time.monotonic() + (seconds := service.options.drain_seconds)
+    servers.answer(WATCH_SECONDS)  # a request that was just being let in is counted after this
+    if count := service.open_requests:
+        log.info("stopping: waiting up to %g s for open requests (%d); a second signal ends it now", seconds, count)
+    while service.open_requests and (left := deadline - time.monotonic()) > 0:
+        _pause(engine, servers, min(left, WATCH_SECONDS))
+    servers.loop.call_soon_threadsafe(service.cut_off)
+    servers.answer(WATCH_SECONDS)
+
+
+def _pause(engine: "Engine", servers: "Servers", seconds: float) -> None:
+    """Raises the reason why the engine or the servers have stopped, if they have."""
+    if wait([servers.ended], seconds).done or engine.stopped:
+        raise JinferError(engine.stopped or f"the server failed: {servers.ended.exception()!r}")
+
+
+def _close(engine: "Engine", seconds: float) -> None:
+    closing = threading.Thread(target=engine.close, name="jinfer-closing", daemon=True)
+    closing.start()
+    closing.join(seconds)
+    if reason := engine.failure:
+        raise JinferError(reason)
+    if closing.is_alive():
+        raise JinferError(f"the engine has not ended its step or its save within {seconds:g} s of the shutdown")
+
+
+def _leave_at_once(number: signal.Signals) -> None:
+    leave(f"ended by a second signal, {number.name}", 128 + number)

@@ -2,10 +2,14 @@
 
 import signal
 import sys
+import time
 import traceback
+from collections.abc import Callable
 from types import FrameType
 
 RETRY_SECONDS = 0.05
+ECHO_SECONDS = 0.2  # `timeout`, a wrapper or a closing terminal may send one signal twice
+_ENDING = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 
 
 class Signalled(KeyboardInterrupt):
@@ -13,10 +17,27 @@ class Signalled(KeyboardInterrupt):
 
 
 def unwind_on_signals() -> None:
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    for number in _ENDING:
         if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
             signal.signal(number, _unwind)
     sys.unraisablehook = _recover
+
+
+def stop_on_signals(ask: Callable[[], None], insist: Callable[[signal.Signals], None]) -> None:
+    """From now on they unwind nothing: the first signal calls `ask`, and a later one `insist`."""
+    first: float | None = None
+
+    def handle(number: int, _: FrameType | None) -> None:
+        nonlocal first
+        if first is None:
+            first = time.monotonic()
+            ask()
+        elif time.monotonic() - first > ECHO_SECONDS:
+            insist(signal.Signals(number))
+
+    for number in _ENDING:
+        if signal.getsignal(number) is _unwind:
+            signal.signal(number, handle)
 
 
 def _unwind(number: int, frame: FrameType | None) -> None:

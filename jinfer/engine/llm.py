@@ -89,6 +89,18 @@ class LLM:
         """Control tokens are written out, unless `special` is false."""
         return self._tokenizer.decode(as_token_ids(token_ids), special=special)
 
+    @property
+    def is_sleeping(self) -> bool:
+        return self._engine.is_sleeping
+
+    def sleep(self) -> None:
+        """Gives the model's memory back to the system, until `wake` or the next call that computes."""
+        self._engine.sleep()
+
+    def wake(self) -> None:
+        """Returns once the model is in memory, by the same plan as before."""
+        self._engine.wake()
+
     def close(self) -> None:
         """Stops the engine and frees its memory."""
         self._close()

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from jinfer.options.declare import NAMES, SWITCH, TEXT, Group, integer, option
+from jinfer.options.declare import NAMES, SWITCH, TEXT, Group, integer, number, option
 
 PORT = integer(0, 65535)
 KEYS = replace(NAMES, repeats=True)
@@ -30,6 +30,9 @@ class ServerOptions(Group):
     )
     sse_ping_interval: int = option(
         30, SECONDS, "seconds between comments in a silent stream; 0 sends none", env="SSE_PING_INTERVAL"
+    )
+    drain_seconds: float = option(
+        30, number(0, 1e9), "how long open requests may go on after SIGTERM or Ctrl-C, before they get an error"
     )
     metrics: bool = option(False, SWITCH, "serve /metrics", env="ENDPOINT_METRICS")
     slots: bool = option(True, SWITCH, "the flag turns /slots off", env="ENDPOINT_SLOTS")

@@ -1,10 +1,12 @@
 """Running the HTTP and gRPC servers, on one event loop in a thread of its own."""
 
+import asyncio
 import contextlib
 import socket
 import threading
 from collections.abc import Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
+from typing import NamedTuple
 
 import uvicorn
 import uvloop
@@ -16,11 +18,24 @@ from jinfer.serving.http.sockets import BACKLOG
 from jinfer.serving.service import Service
 
 
+class Servers(NamedTuple):
+    loop: asyncio.AbstractEventLoop
+    ended: Future[None]  # it is done early only if they fail
+
+    def answer(self, seconds: float) -> bool:
+        """Whether the loop comes round within so long."""
+        turn = Future[None]()
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self.loop.call_soon_threadsafe(turn.set_result, None)
+        return bool(wait([turn], seconds).done)
+
+
 @contextlib.contextmanager
-def serving(service: Service, sockets: list[socket.socket]) -> Iterator[Future[None]]:
-    """The servers answer inside the block. The future is done early only if they fail."""
+def serving(service: Service, sockets: list[socket.socket]) -> Iterator[Servers]:
+    """The servers answer inside the block."""
     http = uvicorn.Server(_configure(service))
     started, ended = threading.Event(), Future[None]()
+    loop = uvloop.new_event_loop()  # each token wakes the loop, on a core that the kernels want
 
     async def serve() -> None:
         async with contextlib.AsyncExitStack() as stack:
@@ -33,7 +48,10 @@ def serving(service: Service, sockets: list[socket.socket]) -> Iterator[Future[N
 
     def run() -> None:
         try:
-            ended.set_result(uvloop.run(serve()))  # each token wakes the loop, on a core that the kernels want
+            with asyncio.Runner(loop_factory=lambda: loop) as runner:
+                asyncio.set_event_loop(loop)
+                runner.run(serve())
+            ended.set_result(None)
         except BaseException as error:
             ended.set_exception(error)
         started.set()
@@ -43,7 +61,7 @@ def serving(service: Service, sockets: list[socket.socket]) -> Iterator[Future[N
     try:
         if ended.done():
             ended.result()
-        yield ended
+        yield Servers(loop, ended)
     finally:
         http.should_exit = True
         with contextlib.suppress(TimeoutError):

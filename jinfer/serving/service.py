@@ -1,15 +1,22 @@
 """What the gRPC and HTTP servers share. It exists before the model does, and imports no JAX."""
 
+import asyncio
+import contextlib
 import hashlib
 import hmac
-from typing import TYPE_CHECKING
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, TypeVar
 
 from jinfer.errors import RequestError, UnavailableError
 from jinfer.options.server import ServerOptions
 from jinfer.text.files import read_text
 
 if TYPE_CHECKING:
+    from jinfer.engine.engine import Engine
     from jinfer.engine.prompts import Prompter
+
+T = TypeVar("T")
 
 
 class Service:
@@ -20,10 +27,16 @@ class Service:
         self.names = options.alias or (model,)
         self._digests = [_digest(key) for key in _keys(options)]
         self._prompter: Prompter | None = None
+        self.is_stopping = False  # then no request is let in
+        self.is_unloaded = False  # its sleep was asked for
+        self._is_waking = False
+        self._open: set[asyncio.Timeout] = set()
+        # An action may take minutes, so it must not hold a thread that requests need.
+        self._actions = ThreadPoolExecutor(1, "jinfer-actions")
 
     @property
     def ready(self) -> bool:
-        return self._prompter is not None and not self._prompter.engine.stopped
+        return self._prompter is not None and not (self._prompter.engine.stopped or self.is_stopping)
 
     @property
     def prompter(self) -> "Prompter":
@@ -31,10 +44,73 @@ class Service:
             raise UnavailableError("Loading model")
         if reason := self._prompter.engine.stopped:
             raise UnavailableError(reason)
+        if self.is_stopping:
+            raise UnavailableError("the server is shutting down")
         return self._prompter
+
+    @property
+    def open_requests(self) -> int:
+        return len(self._open)
 
     def open(self, prompter: "Prompter") -> None:
         self._prompter = prompter
+
+    @contextlib.asynccontextmanager
+    async def attending(self) -> AsyncIterator["Prompter"]:
+        """A request is open inside the block: a shutdown waits for it, until `cut_off` raises UnavailableError here."""
+        prompter = self.prompter
+        try:
+            async with asyncio.timeout(None) as deadline:
+                self._open.add(deadline)
+                try:
+                    yield prompter
+                finally:
+                    self._open.remove(deadline)
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            late = f"this request did not end within {self.options.drain_seconds:g} s (--drain-seconds)"
+            raise UnavailableError(f"the server is shutting down, and {late}") from None
+
+    def cut_off(self) -> None:
+        """Call it in the event loop. It waits for no step of the engine's."""
+        for deadline in self._open:
+            deadline.reschedule(0)
+
+    async def act(self, action: Callable[[], T]) -> T:
+        """Runs what waits for the engine, one action at a time."""
+        return await asyncio.get_running_loop().run_in_executor(self._actions, action)
+
+    def unload(self, engine: "Engine") -> None:
+        self.is_unloaded = True  # already, so that a request that comes meanwhile waits for the wake
+        try:
+            engine.sleep()
+        except Exception:
+            self.is_unloaded = False
+            raise
+
+    def load(self, engine: "Engine") -> None:
+        self._is_waking = True
+        try:
+            engine.wake()
+        finally:
+            self._is_waking = False
+        self.is_unloaded = False
+
+    async def rouse(self, engine: "Engine") -> None:
+        """A request would wake the engine by itself, but a stream's status is gone before it hears of a failure."""
+
+        def is_away() -> bool:
+            return self.is_unloaded or engine.is_sleeping
+
+        if is_away():
+            await self.act(lambda: self.load(engine) if is_away() else None)
+
+    def state(self, engine: "Engine") -> str:
+        """In llama-server's words."""
+        if not engine.is_sleeping:
+            return "loaded"
+        return "loading" if self._is_waking else "unloaded" if self.is_unloaded else "sleeping"
 
     def admits(self, key: str | None) -> bool:
         """Digests are compared, and all of them, so the time tells nothing of a key or its length."""

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Iterable
 
 from jinfer.engine.prompts import Prompter
-from jinfer.errors import JinferError, RequestError
+from jinfer.errors import JinferError, RequestError, UnavailableError
 from jinfer.serving.batch.lines import CHAT, COMPLETIONS, RESPONSES, Line, request_of
 from jinfer.serving.batch.results import Results
 from jinfer.serving.dialects.answer import Answer
@@ -20,7 +20,7 @@ _ANSWERS = {CHAT: ChatCompletion, COMPLETIONS: TextCompletion, RESPONSES: Respon
 async def answer_lines(
     prompter: Prompter, model: str, lines: Iterable[Line], results: Results, advance: Callable[[], None]
 ) -> None:
-    """If the engine fails this raises, and the lines that were open are left for the next run."""
+    """If the engine fails or cannot wake this raises, and the lines that were open are left for the next run."""
     queue, in_turn = iter(sorted(lines, key=lambda line: line.order)), asyncio.Lock()
 
     def prepare(line: Line) -> Answer:
@@ -36,8 +36,8 @@ async def answer_lines(
                     answer = await asyncio.to_thread(prepare, line)
                 await answer.run()
             except Exception as error:
-                if prompter.engine.stopped:
-                    raise JinferError(prompter.engine.stopped) from None
+                if prompter.engine.stopped or isinstance(error, UnavailableError):
+                    raise JinferError(prompter.engine.stopped or str(error)) from None
                 described = describe(error)
                 results.add(line, {"error": described}, described)
             else:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import secrets
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
@@ -25,6 +26,7 @@ class Answer:
     def __init__(self, prompter: Prompter, body: Fields, model: str) -> None:
         self.prompter, self.model, self.created = prompter, model, int(time.time())
         self.streams: bool = body.get("stream", bool, default=False)
+        self.slot: int = max(-1, body.get("id_slot", int, default=-1))  # by which the slot actions will know it
 
     def opening(self) -> Iterable[Json]:
         return ()
@@ -64,6 +66,8 @@ class Answer:
             async for item in items:
                 await pass_on(self.delta(index, item) if isinstance(item, Delta) else self.progress(index, item))
 
+        for builder in self.builders if self.slot >= 0 else ():
+            builder.request = dataclasses.replace(builder.request, slot=self.slot)
         with contextlib.ExitStack() as stack:
             engine = self.prompter.engine
             running = [stack.enter_context(AsyncDeltas(engine, builder, progress=True)) for builder in self.builders]

@@ -34,7 +34,7 @@ class NativeCompletion(Choices):
             "tokens_predicted": self._predicted[index],
             "tokens_evaluated": len(self.builders[index].request.prompt),
         }
-        return {"index": index, "content": "", "tokens": [], "stop": False, "id_slot": -1} | counts
+        return {"index": index, "content": "", "tokens": [], "stop": False, "id_slot": self.slot} | counts
 
     def chunks(self, index: int, delta: Delta) -> Iterable[Json]:
         self._predicted[index] += len(delta.token_ids)

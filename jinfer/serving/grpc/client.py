@@ -78,6 +78,12 @@ class Client:
     def statistics(self) -> pb.Statistics:
         return self._stub.GetStatistics(pb.GetStatisticsRequest(), **self._call)
 
+    def sleep(self) -> None:
+        self._stub.Sleep(pb.SleepRequest(), **self._call)
+
+    def wake(self) -> None:
+        self._stub.Wake(pb.WakeRequest(), **self._call)
+
     def close(self) -> None:
         self._channel.close()
 

@@ -382,7 +382,7 @@ class GetModelInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ModelInfo(_message.Message):
-    __slots__ = ("names", "architecture", "context", "trained_context", "vocabulary_size", "parameters", "weight_bytes", "slots", "input_modalities", "chat_template", "default_sampling", "server_version")
+    __slots__ = ("names", "architecture", "context", "trained_context", "vocabulary_size", "parameters", "weight_bytes", "slots", "input_modalities", "chat_template", "default_sampling", "server_version", "is_sleeping")
     NAMES_FIELD_NUMBER: _ClassVar[int]
     ARCHITECTURE_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_FIELD_NUMBER: _ClassVar[int]
@@ -395,6 +395,7 @@ class ModelInfo(_message.Message):
     CHAT_TEMPLATE_FIELD_NUMBER: _ClassVar[int]
     DEFAULT_SAMPLING_FIELD_NUMBER: _ClassVar[int]
     SERVER_VERSION_FIELD_NUMBER: _ClassVar[int]
+    IS_SLEEPING_FIELD_NUMBER: _ClassVar[int]
     names: _containers.RepeatedScalarFieldContainer[str]
     architecture: str
     context: int
@@ -407,7 +408,8 @@ class ModelInfo(_message.Message):
     chat_template: str
     default_sampling: Sampling
     server_version: str
-    def __init__(self, names: _Optional[_Iterable[str]] = ..., architecture: _Optional[str] = ..., context: _Optional[int] = ..., trained_context: _Optional[int] = ..., vocabulary_size: _Optional[int] = ..., parameters: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., slots: _Optional[int] = ..., input_modalities: _Optional[_Iterable[str]] = ..., chat_template: _Optional[str] = ..., default_sampling: _Optional[_Union[Sampling, _Mapping]] = ..., server_version: _Optional[str] = ...) -> None: ...
+    is_sleeping: bool
+    def __init__(self, names: _Optional[_Iterable[str]] = ..., architecture: _Optional[str] = ..., context: _Optional[int] = ..., trained_context: _Optional[int] = ..., vocabulary_size: _Optional[int] = ..., parameters: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., slots: _Optional[int] = ..., input_modalities: _Optional[_Iterable[str]] = ..., chat_template: _Optional[str] = ..., default_sampling: _Optional[_Union[Sampling, _Mapping]] = ..., server_version: _Optional[str] = ..., is_sleeping: _Optional[bool] = ...) -> None: ...
 
 class GetStatisticsRequest(_message.Message):
     __slots__ = ()
@@ -440,3 +442,19 @@ class Statistics(_message.Message):
     drafts: int
     accepted_by_position: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, running: _Optional[int] = ..., queued: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., prompt_seconds: _Optional[float] = ..., predicted_tokens: _Optional[int] = ..., predicted_seconds: _Optional[float] = ..., steps: _Optional[int] = ..., draft_tokens: _Optional[int] = ..., accepted_draft_tokens: _Optional[int] = ..., drafts: _Optional[int] = ..., accepted_by_position: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class SleepRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class SleepResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class WakeRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class WakeResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...

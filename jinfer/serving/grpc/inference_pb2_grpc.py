@@ -31,8 +31,8 @@ class InferenceStub:
     INVALID_ARGUMENT    the request is wrong; the message says how
     OUT_OF_RANGE        the prompt does not fit the context
     UNAUTHENTICATED     the key is missing or wrong
-    RESOURCE_EXHAUSTED  the queue is full, or the request is too large
-    UNAVAILABLE         the model is loading, or the engine has ended
+    RESOURCE_EXHAUSTED  the queue is full, the request is too large, or Sleep finds requests open
+    UNAVAILABLE         the model is loading or cannot wake, the engine has ended, or the server is shutting down
     INTERNAL            the model or the server failed
     """
 
@@ -82,6 +82,16 @@ class InferenceStub:
                 request_serializer=jinfer_dot_v1_dot_inference__pb2.GetStatisticsRequest.SerializeToString,
                 response_deserializer=jinfer_dot_v1_dot_inference__pb2.Statistics.FromString,
                 _registered_method=True)
+        self.Sleep = channel.unary_unary(
+                '/jinfer.v1.Inference/Sleep',
+                request_serializer=jinfer_dot_v1_dot_inference__pb2.SleepRequest.SerializeToString,
+                response_deserializer=jinfer_dot_v1_dot_inference__pb2.SleepResponse.FromString,
+                _registered_method=True)
+        self.Wake = channel.unary_unary(
+                '/jinfer.v1.Inference/Wake',
+                request_serializer=jinfer_dot_v1_dot_inference__pb2.WakeRequest.SerializeToString,
+                response_deserializer=jinfer_dot_v1_dot_inference__pb2.WakeResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServicer:
@@ -90,8 +100,8 @@ class InferenceServicer:
     INVALID_ARGUMENT    the request is wrong; the message says how
     OUT_OF_RANGE        the prompt does not fit the context
     UNAUTHENTICATED     the key is missing or wrong
-    RESOURCE_EXHAUSTED  the queue is full, or the request is too large
-    UNAVAILABLE         the model is loading, or the engine has ended
+    RESOURCE_EXHAUSTED  the queue is full, the request is too large, or Sleep finds requests open
+    UNAVAILABLE         the model is loading or cannot wake, the engine has ended, or the server is shutting down
     INTERNAL            the model or the server failed
     """
 
@@ -145,6 +155,20 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Sleep(self, request, context):
+        """Gives the model's memory back to the system, until Wake or the next call that generates.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Wake(self, request, context):
+        """Returns once the model is in memory.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -188,6 +212,16 @@ def add_InferenceServicer_to_server(servicer, server):
                     request_deserializer=jinfer_dot_v1_dot_inference__pb2.GetStatisticsRequest.FromString,
                     response_serializer=jinfer_dot_v1_dot_inference__pb2.Statistics.SerializeToString,
             ),
+            'Sleep': grpc.unary_unary_rpc_method_handler(
+                    servicer.Sleep,
+                    request_deserializer=jinfer_dot_v1_dot_inference__pb2.SleepRequest.FromString,
+                    response_serializer=jinfer_dot_v1_dot_inference__pb2.SleepResponse.SerializeToString,
+            ),
+            'Wake': grpc.unary_unary_rpc_method_handler(
+                    servicer.Wake,
+                    request_deserializer=jinfer_dot_v1_dot_inference__pb2.WakeRequest.FromString,
+                    response_serializer=jinfer_dot_v1_dot_inference__pb2.WakeResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'jinfer.v1.Inference', rpc_method_handlers)
@@ -202,8 +236,8 @@ class Inference:
     INVALID_ARGUMENT    the request is wrong; the message says how
     OUT_OF_RANGE        the prompt does not fit the context
     UNAUTHENTICATED     the key is missing or wrong
-    RESOURCE_EXHAUSTED  the queue is full, or the request is too large
-    UNAVAILABLE         the model is loading, or the engine has ended
+    RESOURCE_EXHAUSTED  the queue is full, the request is too large, or Sleep finds requests open
+    UNAVAILABLE         the model is loading or cannot wake, the engine has ended, or the server is shutting down
     INTERNAL            the model or the server failed
     """
 
@@ -413,6 +447,60 @@ class Inference:
             '/jinfer.v1.Inference/GetStatistics',
             jinfer_dot_v1_dot_inference__pb2.GetStatisticsRequest.SerializeToString,
             jinfer_dot_v1_dot_inference__pb2.Statistics.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Sleep(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/jinfer.v1.Inference/Sleep',
+            jinfer_dot_v1_dot_inference__pb2.SleepRequest.SerializeToString,
+            jinfer_dot_v1_dot_inference__pb2.SleepResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Wake(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/jinfer.v1.Inference/Wake',
+            jinfer_dot_v1_dot_inference__pb2.WakeRequest.SerializeToString,
+            jinfer_dot_v1_dot_inference__pb2.WakeResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -38,6 +38,7 @@ def write_model_info(prompter: Prompter, names: tuple[str, ...]) -> pb.ModelInfo
         chat_template=prompter.template.source,
         default_sampling=_sampling(prompter.sampling),
         server_version=importlib.metadata.version("jinfer"),
+        is_sleeping=engine.is_sleeping,
     )
 
 

@@ -15,7 +15,8 @@ from jinfer.errors import JinferError
 from jinfer.options.server import ServerOptions
 from jinfer.serving.dialects.fields import MAX_TOTAL_BYTES
 from jinfer.serving.grpc import inference_pb2, inference_pb2_grpc
-from jinfer.serving.grpc.inference import Context, Inference
+from jinfer.serving.grpc.inference import Context, Inference, abort
+from jinfer.serving.record import Record
 from jinfer.serving.service import Service
 
 INFERENCE = inference_pb2.DESCRIPTOR.services_by_name["Inference"].full_name
@@ -68,18 +69,27 @@ class _Gate(grpc.aio.ServerInterceptor):  # type: ignore[misc]
         self._service = service
 
     async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
-        metadata = dict(handler_call_details.invocation_metadata)
+        method, metadata = handler_call_details.method, dict(handler_call_details.invocation_metadata)
+        # gRPC serves the whole call in this task, so even one that reaches no handler gets its line.
+        record, task = Record("grpc", method), asyncio.current_task()
+        assert task
+        task.add_done_callback(lambda _: record.close())
         scheme, _, token = metadata.get("authorization", "").partition(" ")
         keys = token.strip() if scheme.lower() == "bearer" else None, metadata.get("x-api-key")
-        if handler_call_details.method.startswith(f"/{HEALTH}/") or any(map(self._service.admits, keys)):
-            return await continuation(handler_call_details)
-        return grpc.stream_stream_rpc_method_handler(_refuse)
+        if not (method.startswith(f"/{HEALTH}/") or any(map(self._service.admits, keys))):
+            return grpc.stream_stream_rpc_method_handler(_refuse)
+        if (handler := await continuation(handler_call_details)) is None:
+            record.status = "UNIMPLEMENTED"
+        elif method.startswith(f"/{INFERENCE}/"):
+            record.status, record.is_poll = "UNREAD", method.startswith(f"/{INFERENCE}/Get")
+        else:
+            record.is_poll = True
+        return handler
 
 
 async def _refuse(requests: Any, context: Context) -> None:
-    await context.abort(
-        grpc.StatusCode.UNAUTHENTICATED, 'the API key is missing or wrong: send "authorization: Bearer KEY"'
-    )
+    code = grpc.StatusCode.UNAUTHENTICATED
+    await abort(context, code, 'the API key is missing or wrong: send "authorization: Bearer KEY"')
 
 
 class _Health:

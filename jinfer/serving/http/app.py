@@ -12,8 +12,8 @@ from jinfer.engine.prompts import Prompter
 from jinfer.serving.dialects import anthropic, chat, completions, native, responses
 from jinfer.serving.dialects.errors import StatusError
 from jinfer.serving.dialects.fields import Fields, Json
-from jinfer.serving.http import status
-from jinfer.serving.http.exchange import Exchange, Handler
+from jinfer.serving.http import actions, status
+from jinfer.serving.http.exchange import Action, Exchange, Handler
 from jinfer.serving.http.gate import Gate
 from jinfer.serving.service import Service
 from jinfer.text.chat import Chat
@@ -34,21 +34,15 @@ _COUNTS = {
     "/v1/responses/input_tokens": responses.conversation,
     "/v1/messages/count_tokens": anthropic.conversation,
 }
-_UNSUPPORTED = {
-    "/slots/{id}": "this version cannot save, restore or erase slots yet",
-    "/models/load": "this version keeps its one model loaded",
-    "/models/unload": "this version keeps its one model loaded",
-    "/v1/embeddings": "jinfer does not compute embeddings",
-}
 
 
 def make_app(service: Service) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _no_route})
     app.include_router(status.routes(service))
 
-    def post(path: str, handle: Handler) -> None:
+    def post(path: str, handle: Handler, kind: type[Exchange] = Exchange) -> None:
         async def endpoint() -> Response:
-            return Exchange(service, handle)
+            return kind(service, handle)
 
         app.post(path)(endpoint)
 
@@ -59,8 +53,16 @@ def make_app(service: Service) -> FastAPI:
     post("/tokenize", native.tokenize)
     post("/detokenize", native.detokenize)
     post("/apply-template", lambda prompter, body: {"prompt": prompter.render(chat.conversation(body))})
-    for path, reason in _UNSUPPORTED.items():
-        app.post(path)(_refusal(reason))
+    post("/models/unload", functools.partial(actions.unload, service), Action)
+    post("/models/load", functools.partial(actions.load, service), Action)
+
+    @app.post("/slots/{name}")
+    async def slot_action(name: str, action: str = "") -> Response:
+        return Action(service, functools.partial(actions.on_slot, service, name, action))
+
+    @app.post("/v1/embeddings")
+    async def embeddings() -> Response:
+        raise StatusError(501, "jinfer does not compute embeddings")
 
     app.add_middleware(Gate, service=service)
     # Outside the gate, since a browser's preflight carries no key and its page should be able to read errors.
@@ -71,13 +73,6 @@ def make_app(service: Service) -> FastAPI:
 
 def _count(conversation: Callable[[Fields], Chat], prompter: Prompter, body: Fields) -> Json:
     return {"object": "response.input_tokens", "input_tokens": prompter.count(conversation(body))}
-
-
-def _refusal(reason: str) -> Callable[[], Response]:
-    def endpoint() -> Response:
-        raise StatusError(501, reason)
-
-    return endpoint
 
 
 async def _no_route(request: Request, error: HTTPException) -> NoReturn:

@@ -5,9 +5,11 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from fastapi import Request, Response
+from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from jinfer.engine.prompts import Prompter
+from jinfer.serving import record
 from jinfer.serving.dialects.answer import Answer
 from jinfer.serving.dialects.errors import StatusError, describe
 from jinfer.serving.dialects.fields import MAX_TOTAL_BYTES, SIZE_LIMIT, Fields, Json, encode, is_too_large, parse
@@ -27,6 +29,13 @@ def json_response(value: object, status: int = 200, headers: dict[str, str] | No
     return Response(encode(value), status, headers, "application/json")
 
 
+def failed(error: Exception) -> Json:
+    """Describes the error to the client, and to the log."""
+    described, entry = describe(error), record.current.get()
+    entry.status, entry.error = described["code"], described["type"]
+    return described
+
+
 class Exchange(Response):
     """`handle` runs in a thread. An error that comes before the headers is raised, and a later one is an event."""
 
@@ -34,22 +43,32 @@ class Exchange(Response):
         super().__init__()
         self._service, self._handle = service, handle
         self._patience = service.options.timeout if service.options.timeout > 0 else None
+        self._stream: EventStream | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        prompter = self._service.prompter
-        data = await self._read(Request(scope, receive))
+        try:
+            async with self._service.attending() as prompter:
+                data = await self._read(Request(scope, receive))
+                whole = await _unless_hung_up(self._work(prompter, data, send), receive)
+        except Exception as error:
+            if isinstance(error, ClientDisconnect) or not (self._stream and self._stream.has_begun):
+                raise
+            await self._stream.end(failed(error))
+        else:
+            await (self._stream.end() if self._stream else json_response(whole)(scope, receive, send))
 
-        async def respond() -> None:
-            result = await asyncio.to_thread(lambda: self._handle(prompter, _parse(data)))
-            if not isinstance(result, Answer):
-                await json_response(result)(scope, receive, send)
-            elif result.streams:
-                await EventStream(result, send).run(self._service.options.sse_ping_interval)
-            else:
-                await result.run()
-                await json_response(await asyncio.to_thread(result.whole))(scope, receive, send)
-
-        await _unless_hung_up(respond(), receive)
+    async def _work(self, prompter: Prompter, data: bytes, send: Send) -> object:
+        """Gives the answer, unless it has been streamed."""
+        result = await asyncio.to_thread(lambda: self._handle(prompter, _parse(data)))
+        if not isinstance(result, Answer):
+            return result
+        record.current.get().builders = result.builders
+        await self._service.rouse(prompter.engine)
+        if result.streams:
+            self._stream = EventStream(result, send)
+            return await self._stream.run(self._service.options.sse_ping_interval)
+        await result.run()
+        return await asyncio.to_thread(result.whole)
 
     async def _read(self, request: Request) -> bytes:
         data, chunks = bytearray(), request.stream()
@@ -65,6 +84,14 @@ class Exchange(Response):
         raise StatusError(413, _TOO_LARGE)
 
 
+class Action(Exchange):
+    """Its `handle` waits for the engine, and its body may be empty."""
+
+    async def _work(self, prompter: Prompter, data: bytes, send: Send) -> object:
+        body = await asyncio.to_thread(_parse, data.strip() or b"{}")
+        return await self._service.act(lambda: self._handle(prompter, body))
+
+
 def _parse(data: bytes) -> Fields:
     if is_too_large(data):
         raise StatusError(413, _TOO_LARGE)
@@ -77,18 +104,19 @@ class EventStream:
         self._clock = asyncio.get_running_loop().time
         self._last_write: float | None = None  # None until the headers have gone
 
+    @property
+    def has_begun(self) -> bool:
+        return self._last_write is not None
+
     async def run(self, ping_interval: int) -> None:
         pings = asyncio.create_task(self._keep_alive(ping_interval))
         try:
             await self._answer.run(self._emit)
-            last = self._answer.ending
-        except Exception as error:
-            if self._last_write is None:
-                raise
-            last = self._answer.frame(self._answer.failure(describe(error)))
         finally:
             pings.cancel()
-        await self._write(last, more=False)
+
+    async def end(self, error: Json | None = None) -> None:
+        await self._write(self._answer.frame(self._answer.failure(error)) if error else self._answer.ending, more=False)
 
     async def _emit(self, events: list[Json]) -> None:
         if self._last_write is None:
@@ -107,13 +135,15 @@ class EventStream:
             await (self._write(b":\n\n") if silence >= interval else asyncio.sleep(interval - silence))
 
 
-async def _unless_hung_up(work: Coroutine[Any, Any, None], receive: Receive) -> None:
+async def _unless_hung_up(work: Coroutine[Any, Any, object], receive: Receive) -> object:
     """With the body read, the only message left to receive is that the client has gone."""
     working, listening = asyncio.create_task(work), asyncio.ensure_future(receive())
     try:
         await asyncio.wait([working, listening], return_when=asyncio.FIRST_COMPLETED)
     finally:
         listening.cancel()
-        working.cancel()
-    if working.done():
-        working.result()
+        if working.cancel():
+            await asyncio.wait([working])  # so that it writes nothing after the response has ended
+    if working.cancelled():
+        raise ClientDisconnect
+    return working.result()

@@ -1,15 +1,17 @@
-"""What every request passes: the check of its key, and errors put in its dialect's shape."""
+"""What every request passes: the check of its key, errors put in its dialect's shape, and its line in the log."""
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from jinfer.serving.dialects import anthropic
-from jinfer.serving.dialects.errors import StatusError, describe
-from jinfer.serving.http.exchange import json_response
+from jinfer.serving.dialects.errors import StatusError
+from jinfer.serving.http.exchange import failed, json_response
+from jinfer.serving.record import Record
 from jinfer.serving.service import Service
 
 OPEN_PATHS = "/health", "/v1/health"
+_HUNG_UP = 499  # as in nginx's log
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 408: {"connection": "close"}, 429: {"retry-after": "1"}}
 
 
@@ -18,16 +20,21 @@ class Gate:
         self._app, self._service = app, service
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        record = Record("http", scope["path"], method=scope["method"], client=(scope.get("client") or [None])[0])
         try:
             if scope["path"] not in OPEN_PATHS and not any(map(self._service.admits, _keys(Headers(scope=scope)))):
                 raise StatusError(401, "Invalid API Key")
             await self._app(scope, receive, send)
+            record.status = record.status or 200
         except ClientDisconnect:
-            pass
+            record.status = _HUNG_UP
         except Exception as error:
-            described = describe(error)
+            described = failed(error)
             body = anthropic.error_body(described) if scope["path"].startswith("/v1/messages") else {"error": described}
             await json_response(body, described["code"], _HEADERS.get(described["code"]))(scope, receive, send)
+        finally:
+            record.is_poll = scope["method"] in ("GET", "HEAD") and record.status in (200, 503)
+            record.close()
 
 
 def _keys(headers: Headers) -> list[str]:

@@ -71,6 +71,7 @@ def _model(service: Service, started: int) -> Json:
         "object": "model",
         "created": started,
         "owned_by": "jinfer",
+        "status": {"value": service.state(engine)},
         "architecture": {"input_modalities": service.prompter.modalities, "output_modalities": ["text"]},
         "meta": {
             "n_ctx": engine.context,
@@ -96,7 +97,7 @@ def _properties(service: Service) -> Json:
         "endpoint_slots": service.options.slots,
         "endpoint_metrics": service.options.metrics,
         "build_info": f"jinfer-{importlib.metadata.version('jinfer')}",
-        "is_sleeping": False,
+        "is_sleeping": prompter.engine.is_sleeping,
     }
 
 
