@@ -74,7 +74,8 @@ class Runner:
         decoding = decoding or (count_decoding(chunks) == len(chunks) and not has_pictures)
         bucket = next(bucket for bucket in self.buckets if bucket.decoding == decoding and bucket.size >= count)
         batches, last = Batches(self.packer, chunks, bucket, tape), self.stages[0].site
-        x = overlay_of(chunks, bucket.size, self._plan.config.width) if has_pictures else self._blanks.get(bucket)
+        overlay = overlay_of(chunks, bucket.size, self._plan.config.width) if has_pictures else None
+        x: Any = overlay or self._blanks.get(bucket)
         taps: dict[int, tuple[jax.Array, Site]] = {}
         saved: dict[int, list[jax.Array]] = {}
         for stage in self.stages:
@@ -83,7 +84,7 @@ class Runner:
             x, last = trace.hidden, site
             taps |= {tap: (array, site) for tap, array in trace.taps.items()}
             saved |= trace.saved
-        return Pass(batches, self._site.take(trace.hidden, last), taps, saved)
+        return Pass(batches, self._site.take(trace.hidden, last), taps, saved, overlay)
 
     def commit(self, run: Pass, tape: Tape) -> None:
         """Advances the recurrent state over those rows of the tentative spans that the verifier has let stand."""
@@ -101,7 +102,8 @@ class Runner:
         return self.packer.home.take(logits, self._site)
 
     def _compile(self, bucket: Bucket) -> None:
-        plan, x = self._plan, self._blanks.get(bucket)
+        plan = self._plan
+        x: Any = self._blanks.get(bucket)
         saved: dict[int, list[jax.Array]] = {}
         if plan.lag or (bucket.decoding and plan.drafters):
             self.packer.allow_unread(bucket)

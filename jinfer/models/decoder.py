@@ -121,7 +121,7 @@ def trunk(params: Params, cache: Cache, batch: Batch, taps: Sequence[int] = (), 
 
 def _embed(params: Params, batch: Batch, overlay: Overlay | None) -> jax.Array:
     x = embed(params.embedding, batch.tokens, batch.rows)
-    x = x if overlay is None else jnp.where(overlay.mask[:, None], overlay.rows, x)
+    x = x if overlay is None else overlay.over(x)
     return jnp.tile(x, params.streams) if params.streams > 1 else x
 
 

@@ -15,7 +15,7 @@ from jinfer.models.reader import EXCLUDED
 from jinfer.models.rope import load_rope
 from jinfer.models.source import Source
 from jinfer.ops.attention import Sight
-from jinfer.ops.batch import Batch
+from jinfer.ops.batch import Batch, Overlay
 from jinfer.ops.embed import embed
 from jinfer.ops.linear import project
 from jinfer.ops.matrix import NO_NORM, Dense, Matrix, Norm
@@ -51,7 +51,7 @@ class DFlash(struct.PyTreeNode):
     selector: Selector | None
     sizes: DFlashSizes = struct.field(pytree_node=False)
 
-    def follow(self, cache: Cache, taps: Sequence[jax.Array], batch: Batch) -> Cache:
+    def follow(self, cache: Cache, taps: Sequence[jax.Array], batch: Batch, overlay: Overlay | None = None) -> Cache:
         # Of a residual of several streams, it reads their mean.
         means = [tap.reshape(len(tap), -1, self.embedding.shape[1]).mean(axis=1) for tap in taps]
         (context,) = project(jnp.hstack(means), NO_NORM, [self.join], batch.rows)

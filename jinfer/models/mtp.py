@@ -16,7 +16,7 @@ from jinfer.models.layers import Attention, FeedForward, Head
 from jinfer.models.mixture import Mixture
 from jinfer.models.source import Source
 from jinfer.models.streams import StreamMixer, StreamMixture, load_stream_head
-from jinfer.ops.batch import Batch
+from jinfer.ops.batch import Batch, Overlay
 from jinfer.ops.embed import embed
 from jinfer.ops.linear import project
 from jinfer.ops.matrix import NO_NORM, Dense, Matrix, Norm, normalise
@@ -37,12 +37,12 @@ class Mtp(struct.PyTreeNode):
     feed_forward: FeedForward | Mixture | StreamMixture
     head: Head
 
-    def follow(self, cache: Cache, taps: Sequence[jax.Array], batch: Batch) -> Cache:
+    def follow(self, cache: Cache, taps: Sequence[jax.Array], batch: Batch, overlay: Overlay | None = None) -> Cache:
         (x,), last = taps, jnp.asarray(cache.states[0])
         first, count, _, slot = jnp.asarray(batch.spans).T
         starts = jnp.where(count > 0, first, len(x))
         before = jnp.roll(x, 1, axis=0).at[starts].set(_carried(last, batch), mode="drop")
-        joined = self._join(normalise(before, self.target_norm), batch)
+        joined = self._join(normalise(before, self.target_norm), batch, overlay)
         pool = self.attention.remember(joined, cache.pools[0], batch, rotation_of(self.rope, batch))
         last = last.at[jnp.where(count > 0, slot, len(last))].set(x[first + count - 1], mode="drop")
         return Cache({0: pool}, {0: last})
@@ -57,14 +57,11 @@ class Mtp(struct.PyTreeNode):
         x = self.feed_forward(x, batch.rows)
         return self.head(x, batch.rows), normalise(x, self.head.norm), Cache({0: pool}, cache.states)
 
-    def _join(self, h: jax.Array, batch: Batch) -> jax.Array:
+    def _join(self, h: jax.Array, batch: Batch, overlay: Overlay | None = None) -> jax.Array:
         """h [T, D] -> join([norm(embedding); norm(h)]), for each stream of h"""
-        e = normalise(embed(self.embedding, batch.tokens, batch.rows), self.input_norms[0])
-        streams = h.shape[1] // e.shape[1]
-        parts = (
-            jnp.repeat(e, streams, axis=0),
-            normalise_streams(h, self.input_norms[1], streams).reshape(-1, e.shape[1]),
-        )
+        e, (e_norm, h_norm) = embed(self.embedding, batch.tokens, batch.rows), self.input_norms
+        e, streams = normalise(e if overlay is None else overlay.over(e), e_norm), h.shape[1] // e.shape[1]
+        parts = jnp.repeat(e, streams, axis=0), normalise_streams(h, h_norm, streams).reshape(-1, e.shape[1])
         return project(jnp.hstack(parts), NO_NORM, [self.join], batch.rows.repeated(streams))[0].reshape(h.shape)
 
 

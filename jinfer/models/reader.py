@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import jax
 
 from jinfer.models.decoder import Cache
-from jinfer.ops.batch import Batch
+from jinfer.ops.batch import Batch, Overlay
 
 EXCLUDED = -1e30  # the logit of a token that a drafter cannot propose; the sampler refuses one that is not finite
 
@@ -17,10 +17,10 @@ class Reader(Protocol):
     `begin` and `guess` may write pages at their spans' positions, and never write states.
     """
 
-    def follow(self, cache: Cache, taps: Sequence[jax.Array], batch: Batch) -> Cache:
+    def follow(self, cache: Cache, taps: Sequence[jax.Array], batch: Batch, overlay: Overlay | None = None) -> Cache:
         """Takes in rows that the target has computed and kept. `taps` are its residuals [T, D] at `DraftFile.taps`.
 
-        Spans may be empty, and unused rows may lie between them.
+        Spans may be empty, and unused rows may lie between them. One that embeds the tokens takes the `overlay` too.
         """
 
     def begin(self, cache: Cache, batch: Batch) -> tuple[Any, Cache]:

@@ -69,6 +69,9 @@ class Overlay(struct.PyTreeNode):
     rows: Array  # float32 [T, D]
     mask: Array  # bool [T]
 
+    def over(self, embeddings: jax.Array) -> jax.Array:
+        return jnp.where(self.mask[:, None], self.rows, embeddings)
+
 
 def count_decoding(chunks: Sequence[Chunk]) -> int:
     return next((index for index, chunk in enumerate(chunks) if len(chunk.tokens) > 1), len(chunks))

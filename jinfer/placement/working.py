@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING
 
 from jinfer.models.config import Config
+from jinfer.models.drafters import MTP
 from jinfer.ops import indexer
 from jinfer.placement.devices import Device
 from jinfer.placement.layout import EMBEDDING
@@ -80,10 +81,11 @@ def _between_stages(plan: "Plan", device: Device, blocks: list[int]) -> int:
 
 
 def _drafting_bytes(plan: "Plan", index: int) -> int:
-    """A drafter's taps, joined and apart, and its logits: of a whole block, or of one token a sequence."""
+    """A drafter's taps, joined and apart, its overlays, and its logits: of a block, or of one token a sequence."""
     rows = plan.parallel + (plan.decoding_rows[-1] if plan.drafters[index].longest else 0)
     logits = 4 * rows * plan.config.vocab_size
-    return 3 * len(plan.drafters[index].taps) * hidden_bytes(plan) + logits
+    overlays = 2 * 4 * plan.step_tokens * plan.config.width * bool(plan.projector and plan.drafters[index].kind == MTP)
+    return 3 * len(plan.drafters[index].taps) * hidden_bytes(plan) + overlays + logits
 
 
 def _sampling_bytes(plan: "Plan") -> int:

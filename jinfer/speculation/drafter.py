@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import jax
 
 from jinfer.cache.prefix import Lease
-from jinfer.ops.batch import Chunk
+from jinfer.ops.batch import Chunk, Overlay
 from jinfer.ops.tape import UNREAD, Tape
 from jinfer.pictures.geometry import Geometry
 from jinfer.placement.batches import Batches
@@ -46,6 +46,7 @@ class Pass(NamedTuple):
     hidden: jax.Array  # [T, D], beside the head
     taps: dict[int, tuple[jax.Array, Site]]  # as in `Trace`, and where each lies
     saved: dict[int, list[jax.Array]]
+    overlay: Overlay | None  # on the host, if the step had pictures
 
 
 class Offer(NamedTuple):

@@ -7,8 +7,9 @@ import jax
 import numpy as np
 
 from jinfer.models.decoder import Cache
+from jinfer.models.drafters import MTP
 from jinfer.models.reader import Reader
-from jinfer.ops.batch import Batch
+from jinfer.ops.batch import Batch, Overlay, overlay_of
 from jinfer.ops.tape import Tape, kept
 from jinfer.placement.batches import Batches, Bucket, Packer
 from jinfer.placement.plan import Plan
@@ -17,8 +18,10 @@ from jinfer.placement.storage import DeviceStorage
 from jinfer.speculation.drafter import Lengths, ModelDrafter, Pass, Text, unread
 
 
-def follow(reader: Reader, cache: Cache, taps: Sequence[jax.Array], batch: Batch, cursors: jax.Array) -> Cache:
-    return reader.follow(cache, taps, kept(batch, cursors))
+def follow(
+    reader: Reader, cache: Cache, taps: Sequence[jax.Array], batch: Batch, cursors: jax.Array, overlay: Overlay | None
+) -> Cache:
+    return reader.follow(cache, taps, kept(batch, cursors), overlay)
 
 
 def begin(reader: Reader, cache: Cache, batch: Batch) -> tuple[Any, Cache]:
@@ -48,10 +51,15 @@ class Reading(ModelDrafter):
         shapes, self._thought = plan.drafter_shapes(index), None
         self.pools, self.states = [DeviceStorage(shapes.pools, site)], [DeviceStorage(shapes.states, site)]
         cursors, self._follows = Tape.shapes(plan.parallel, plan.context).cursors, {}
+        self._blanks = {  # the overlays of a prefill without pictures
+            bucket: site.put(overlay_of([], bucket.size, plan.config.width))
+            for bucket in buckets
+            if plan.projector and plan.drafters[index].kind == MTP and not bucket.decoding
+        }
         for bucket in buckets:
             taps = [jax.ShapeDtypeStruct((bucket.size, plan.config.residual_width), np.float32)] * len(self._taps)
-            inputs = reader, self._cache, taps, packer.pack([], bucket, site), cursors
-            self._follows[bucket] = site.compile(follow, *inputs, donate=(1,), own=True).run
+            followed = taps, packer.pack([], bucket, site), cursors, self._blanks.get(bucket)
+            self._follows[bucket] = site.compile(follow, reader, self._cache, *followed, donate=(1,), own=True).run
 
         self._block = Bucket(min(plan.verifying_rows, plan.parallel * (1 + lengths.most)), True)
         self._rows = Bucket(plan.parallel, True)
@@ -79,7 +87,8 @@ class Reading(ModelDrafter):
     def follow(self, run: Pass, tape: Tape) -> None:
         taps, batch = [self._site.take(*run.taps[tap]) for tap in self._taps], run.batches.on(self._site)
         cursors = self._site.take(tape.cursors, self._packer.home)
-        self._cache = self._follows[run.batches.bucket](self._reader, self._cache, taps, batch, cursors)
+        overlay = (blank := self._blanks.get(run.batches.bucket)) and (run.overlay or blank)
+        self._cache = self._follows[run.batches.bucket](self._reader, self._cache, taps, batch, cursors, overlay)
 
     @property
     def _cache(self) -> Cache:
