@@ -12,6 +12,10 @@ from jinfer.hub.resolve import resolve
 from tests import tiny, tiny_drafters, tiny_vision
 
 jax.config.update("jax_num_cpu_devices", 4)  # for the tests of several devices; the rest use the first
+# These flags halve the time spent compiling, which is most of it. Later JAX lacks the first.
+if jax.__version_info__ < (0, 11):
+    _FLAGS = "cpu_use_fusion_emitters=false", "cpu_parallel_codegen_split_count=1", "backend_optimization_level=0"
+    os.environ.setdefault("XLA_FLAGS", " ".join(f"--xla_{flag}" for flag in _FLAGS))
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -66,5 +66,6 @@ def test_a_wheel_runs_outside_the_checkout(tmp_path, tiny_file, llm):
     search = os.pathsep.join([str(tmp_path / "site"), *(path for path in sys.path if path.endswith("site-packages"))])
     code = "import jinfer as j, sys; print(j.__file__, j.LLM(sys.argv[1]).generate('a', temp=0, n_predict=5).token_ids)"
     command = [sys.executable, "-S", "-c", code, tiny_file("qwen3", "q8_0")]
-    out = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": search}, cwd=tmp_path, text=True)
+    users = os.environ | {"PYTHONPATH": search, "XLA_FLAGS": ""}
+    out = subprocess.check_output(command, env=users, cwd=tmp_path, text=True)
     assert out == f"{tmp_path}/site/jinfer/__init__.py {llm.generate('a', temp=0, n_predict=5).token_ids}\n"

@@ -20,7 +20,8 @@ RECORDED = {
 }
 
 
-def test_the_readme_command(jinfer_command):
+def test_the_readme_command(jinfer_command, monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS", raising=False)  # it is compiled as a user's would be
     model = "HuggingFaceTB/SmolLM2-135M-Instruct"
     status, out, _ = jinfer_command("chat", "-hf", model, "-p", "What is the capital of France?", "--seed", 1, "-n", 40)
     assert status == 0 and "Paris" in out
