@@ -12,7 +12,7 @@ import sys
 import httpx
 import pytest
 
-from tests.serving.http.support import events
+from tests.serving.http.support import ending, events
 
 pytestmark = pytest.mark.slow
 
@@ -60,7 +60,7 @@ def test_tls_keys_sockets_and_a_clean_stop(program, tiny_file, tmp_path):
                 reply = client.post("/completion", json={"prompt": "x"}, headers={"x-api-key": secret}).json()
                 assert (reply["content"], reply["model"]) == ("aaa", "name")
         process.send_signal(signal.SIGTERM)
-        assert (process.communicate(timeout=60)[1], process.returncode) == ("stopped\n", 0)
+        assert ending(process) == (0, "stopped\n")
     assert not path.exists() and "--flash-attn has no effect" in log
     assert "ready: 512 tokens" in (tmp_path / "log").read_text()
 
@@ -71,7 +71,7 @@ def test_a_failed_engine_tells_its_clients_and_ends_the_process(tiny_file):
         first, *_, last = events(httpx.post(re.search(r"http://[\d.:]+", log)[0] + "/completion", json=body))
         reason = "the engine failed on CPU: ZeroDivisionError: division by zero"
         assert first["tokens"] and (last["error"]["code"], last["error"]["message"]) == (503, reason)
-        assert (process.communicate(timeout=60)[1], process.returncode) == (f"jinfer: error: {reason}\n", 1)
+        assert ending(process) == (1, f"jinfer: error: {reason}\n")
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import pytest
 import jinfer
 from jinfer.cli import main, serve
 from tests.pictures.drawn import data_url, noise, saved
+from tests.serving.http.support import until
 from tests.tiny_vision import with_markers
 
 BOTH, SPLIT = "--device CPU0,CPU1", "CPU0+CPU1"
@@ -64,7 +65,7 @@ CASES = {
     "Flash-Next": Case("streams-mtp", HOST_EXPERTS, {"CPU0", "CPU1", "CPU"}, ["CPU1"], None),
     "a projector": Case("hybrid", PLAIN, {"CPU"}, [], "CPU"),
     **{
-        flag: Case("hybrid", f"{PLAIN} --sleep-idle-seconds -1 {flag}", {"CPU"}, [], projector)
+        flag: Case("hybrid", f"{PLAIN} --sleep-idle-seconds 0.1 {flag}", {"CPU"}, [], projector)
         for flag, projector in {"--fit off": "CPU", "--fit-target 0": "CPU", "--no-mmproj": None}.items()
     },
 }
@@ -79,17 +80,21 @@ def names(groups):
 def test_it_starts_and_answers(drafter_file, vision_files, tmp_path, monkeypatch, caplog, case):
     seen = {}
 
-    def ask(service, _):
+    def ask(service, engine, *_):
         url, greedy = re.search(r"listening on (\S+)", caplog.text)[1], {"n_predict": 12, "temperature": 0}
         seen.update(httpx.post(f"{url}/completion", json={"prompt": [5, 106, 207]} | greedy, timeout=60).json())
+        if "--sleep-idle-seconds" in case.flags:
+            until(lambda: httpx.get(f"{url}/props").json()["is_sleeping"])
+            again = httpx.post(f"{url}/completion", json={"prompt": [5, 106, 207]} | greedy, timeout=60).json()
+            assert again["content"] == seen["content"]
         message = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": data_url(saved(noise()))}}]}
         seen["chat"] = httpx.post(
             f"{url}/v1/chat/completions", json={"messages": [message]} | greedy, timeout=60
         ).json()
-        seen["plan"] = service.prompter.engine.plan
-        raise KeyboardInterrupt
+        seen["plan"] = engine.plan
 
     monkeypatch.setattr(serve, "_watch", ask)
+    monkeypatch.setattr(serve, "leave", lambda *_: None)
     monkeypatch.setenv("GGML_CUDA_ALLREDUCE", "internal")
     files = {"DRAFT": drafter_file("dflash2"), "PROJECTOR": vision_files()[1]}
     model = with_markers(drafter_file(case.model), tmp_path / "model.gguf")

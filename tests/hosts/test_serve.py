@@ -16,7 +16,7 @@ import pytest
 
 import jinfer
 from tests.hosts.support import free_address
-from tests.serving.http.support import until
+from tests.serving.http.support import ending, until
 
 pytestmark = pytest.mark.slow
 
@@ -49,10 +49,6 @@ def until_ready(host):
         assert line, log
         log += line
     return log
-
-
-def ending(host):
-    return host.wait(60), host.stderr.read()
 
 
 @pytest.fixture(scope="module")

@@ -35,6 +35,12 @@ def until(condition):
     return result
 
 
+def ending(process):
+    """A server's exit status, and the rest of its log but for the requests' lines."""
+    status = process.wait(60)
+    return status, "".join(line for line in process.stderr if not line.startswith("request "))
+
+
 def asking(path, text="a"):
     """The least body of a route."""
     if path.endswith(("chat/completions", "messages")):
