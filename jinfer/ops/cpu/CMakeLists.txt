@@ -10,10 +10,13 @@ execute_process(
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+# scripts/sanitize sets these.
+set(JINFER_OPTIMISATION -O3 CACHE STRING "The compiler's flag for optimisation")
+set(JINFER_ONLY_LEVEL "" CACHE STRING "The one instruction set to build; empty is all")
 # The compiler may not fuse a multiply and an add by itself: it could do so in one tile shape and not in another.
-add_compile_options(-O3 -ffp-contract=off -fno-math-errno -fno-strict-aliasing -Wall -Wno-psabi)
+add_compile_options(${JINFER_OPTIMISATION} -ffp-contract=off -fno-math-errno -fno-strict-aliasing -Wall -Wno-psabi)
 
-add_library(kernels MODULE ffi.cc levels.cc sample.cc threads.cc)
+add_library(kernels MODULE crash.cc ffi.cc levels.cc sample.cc threads.cc)
 set_target_properties(kernels PROPERTIES SUFFIX ".so")
 target_include_directories(kernels SYSTEM PRIVATE "${JAXLIB}/include")
 target_link_libraries(kernels PRIVATE Threads::Threads)
@@ -26,6 +29,11 @@ add_custom_target(tables DEPENDS "${TABLES}")
 
 # These are compiled once for each instruction set, and levels.cc picks one at run time.
 function(add_level name)
+  if(JINFER_ONLY_LEVEL STREQUAL name)
+    set_source_files_properties(levels.cc PROPERTIES COMPILE_DEFINITIONS JINFER_ONLY_LEVEL=${name})
+  elseif(JINFER_ONLY_LEVEL)
+    return()
+  endif()
   add_library(${name} OBJECT level.cc products.cc)
   add_dependencies(${name} tables)
   target_include_directories(${name} PRIVATE "${CMAKE_CURRENT_BINARY_DIR}")

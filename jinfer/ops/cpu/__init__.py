@@ -1,6 +1,7 @@
 """The native CPU kernels: loading them, and calling one through `jax.ffi`."""
 
 import ctypes
+import faulthandler
 import functools
 import itertools
 from collections.abc import Callable, Sequence
@@ -12,16 +13,20 @@ import numpy as np
 
 from jinfer.errors import JinferError
 
+LIBRARY = str(resources.files(__name__) / "libkernels.so")
+
 
 @functools.cache
 def _library() -> ctypes.CDLL:
     try:
-        library = ctypes.CDLL(str(resources.files(__name__) / "libkernels.so"))
+        library = ctypes.CDLL(LIBRARY)
     except OSError as error:
         raise JinferError(f"the CPU kernels do not load; install jinfer with pip, which builds them: {error}") from None
     library.jinfer_level_name.restype = library.jinfer_kernel_name.restype = ctypes.c_char_p
     library.jinfer_handler.restype = ctypes.c_void_p
     library.jinfer_finished_calls.restype = ctypes.c_uint64
+    if faulthandler.is_enabled():  # as in every command; otherwise the signals are left to the program that uses us
+        library.jinfer_report_crashes()
     for index, name in enumerate(_names(library.jinfer_kernel_name)):
         jax.ffi.register_ffi_target(f"jinfer_{name}", jax.ffi.pycapsule(library.jinfer_handler(index)), platform="cpu")
     return library

@@ -5,6 +5,7 @@
 #include <exception>
 #include <vector>
 
+#include "crash.h"
 #include "kernels.h"
 #include "threads.h"
 #include "xla/ffi/api/ffi.h"
@@ -59,10 +60,11 @@ class Call {
   const int threads;
 };
 
-template <void (*kKernel)(Call&)>
+template <void (*kKernel)(Call&), const char* kName>
 ffi::Error handle(ffi::RemainingArgs inputs, ffi::RemainingRets outputs, ffi::Span<const int64_t> integers,
                   ffi::Span<const float> reals) {
   try {
+    NamedForCrash named(kName);
     Running running;
     FlushDenormals flush;
     Call call(inputs, outputs, integers.begin(), reals.begin());
@@ -88,9 +90,10 @@ struct Handler {
 
 std::vector<Handler> handlers;
 
-#define HANDLER(name)                                               \
-  XLA_FFI_DEFINE_HANDLER(name##_handler, handle<name>, binding()); \
-  const bool name##_listed = (handlers.push_back({#name, name##_handler}), true)
+#define HANDLER(name)                                                             \
+  constexpr char name##_name[] = #name;                                           \
+  XLA_FFI_DEFINE_HANDLER(name##_handler, (handle<name, name##_name>), binding()); \
+  const bool name##_listed = (handlers.push_back({name##_name, name##_handler}), true)
 
 }  // namespace
 }  // namespace jinfer

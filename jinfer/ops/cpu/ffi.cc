@@ -111,6 +111,7 @@ extern "C" const char* jinfer_kernel_name(size_t index) {
 extern "C" XLA_FFI_Handler* jinfer_handler(size_t index) { return handlers[index].function; }
 extern "C" const char* jinfer_level_name(int index) { return level(index) ? level(index)->name : nullptr; }
 extern "C" int jinfer_has_format(int format) { return level(0)->has_format(format); }
+extern "C" void jinfer_report_crashes() { report_crashes(); }
 extern "C" void jinfer_free_scratch() { free_idle_scratch(); }
 extern "C" uint64_t jinfer_finished_calls() { return finished_calls(); }
 

@@ -11,6 +11,9 @@ namespace jinfer {
 
 extern const Level portable, avx, avx2, avx512, neon;
 
+#ifdef JINFER_ONLY_LEVEL
+static std::vector<const Level*> detect() { return {&JINFER_ONLY_LEVEL}; }
+#else
 static std::vector<const Level*> detect() {
   std::vector<const Level*> found;
 #if defined(__x86_64__)
@@ -26,6 +29,7 @@ static std::vector<const Level*> detect() {
   found.push_back(&portable);
   return found;
 }
+#endif
 
 const Level* level(int index) {
   static const std::vector<const Level*> levels = detect();

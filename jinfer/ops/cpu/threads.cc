@@ -13,6 +13,9 @@
 #if defined(__x86_64__)
 #include <xmmintrin.h>
 #endif
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
 
 namespace jinfer {
 namespace {
@@ -124,6 +127,9 @@ class Pool {
       while (share.next.load(std::memory_order_relaxed) < share.end) {
         const int task = share.next.fetch_add(1, std::memory_order_relaxed);
         if (task < share.end) function_(context_, task, thread);
+#ifdef __SANITIZE_THREAD__  // or one thread would finish a test's small job before another has woken
+        if (i == 0 && task + 1 == share.end) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+#endif
       }
     }
   }
@@ -186,7 +192,12 @@ uint8_t* scratch(size_t bytes) {
     own.memory.reset(new Scratch::Line[bytes / 32 + 1]);  // twice the need; pages that are not touched cost nothing
     own.capacity = 2 * bytes;
   }
-  return reinterpret_cast<uint8_t*>(own.memory.get());
+  auto* memory = reinterpret_cast<uint8_t*>(own.memory.get());
+#ifdef __SANITIZE_ADDRESS__  // or the spare room would hide an overrun
+  ASAN_POISON_MEMORY_REGION(memory, own.capacity);
+  ASAN_UNPOISON_MEMORY_REGION(memory, bytes);
+#endif
+  return memory;
 }
 
 void free_idle_scratch() {

@@ -1,0 +1,19 @@
+// Says where native code was when the process crashed.
+#pragma once
+
+namespace jinfer {
+
+// From now on a fatal signal prints its thread's native stack, and then goes to the handler that it had before.
+void report_crashes();
+
+// While it lives, a report names this kernel. Of several that run at once, that is the last to have started.
+class NamedForCrash {
+ public:
+  explicit NamedForCrash(const char* kernel);
+  ~NamedForCrash();
+
+ private:
+  const char* kernel_;
+};
+
+}  // namespace jinfer
