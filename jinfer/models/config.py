@@ -9,6 +9,7 @@ import numpy as np
 from jinfer.weights.header import Header, Tensor
 
 MAX_BLOCKS = 4096
+MAX_HEAD = 1 << 16  # of a count of heads, and of a head's size, so that a cache's bytes fit in 64 bits
 TABLE, TABLE_SCALE = "per_layer_token_embd.weight", "per_layer_token_embd.scale"  # of hashed n-grams
 _FLOATS = re.compile(r"(norm|ple_norm_\w+|conv1d|rope_freqs|(attn|ffn)_inject)\.weight$")
 
@@ -117,9 +118,16 @@ def read_size(header: Header, key: str, default: int | None = None, least: int =
     return value
 
 
+def read_epsilon(header: Header, key: str) -> float:
+    if not 0 <= (value := header.get(key, float)) <= 1:
+        raise header.error(f"{key} is {value}, outside 0 to 1")
+    return value
+
+
 def read_config(header: Header, hybrid: bool = False, mixture: bool = False) -> Config:
     architecture, size = header.get("general.architecture", str), functools.partial(read_size, header)
-    width, heads, blocks = size("embedding_length"), size("attention.head_count"), size("block_count", most=MAX_BLOCKS)
+    small = functools.partial(size, most=MAX_HEAD)
+    width, heads, blocks = size("embedding_length"), small("attention.head_count"), size("block_count", most=MAX_BLOCKS)
     if heads % (kv_heads := size("attention.head_count_kv", heads)):
         raise header.error(f"{heads} heads cannot share {kv_heads} KV heads evenly")
     layers = blocks - size("nextn_predict_layers", 0, least=0, most=blocks - 1)
@@ -130,7 +138,7 @@ def read_config(header: Header, hybrid: bool = False, mixture: bool = False) -> 
         if len(recurrent) < layers:
             raise header.error(f"attention.recurrent_layers names {len(recurrent)} of {layers} layers")
         delta = DeltaSizes(
-            *(size(f"ssm.{key}") for key in ("group_count", "time_step_rank", "state_size", "conv_kernel"))
+            *(small(f"ssm.{key}") for key in ("group_count", "time_step_rank", "state_size", "conv_kernel"))
         )
     if mixture:
         count = size("expert_count")
@@ -143,8 +151,8 @@ def read_config(header: Header, hybrid: bool = False, mixture: bool = False) -> 
         ffn_width=size("expert_shared_feed_forward_length" if mixture else "feed_forward_length"),
         heads=heads,
         kv_heads=kv_heads,
-        head_size=size("attention.key_length", width // heads),
-        norm_epsilon=header.get(f"{architecture}.attention.layer_norm_rms_epsilon", float),
+        head_size=small("attention.key_length", width // heads),
+        norm_epsilon=read_epsilon(header, f"{architecture}.attention.layer_norm_rms_epsilon"),
         recurrent=tuple(map(bool, recurrent)),
         draft_blocks=blocks - layers,
         delta=delta,

@@ -9,6 +9,7 @@ from tokenizers import models, normalizers, pre_tokenizers
 from jinfer.weights.header import Header
 
 PREFIX = "tokenizer.ggml."
+MAX_PIECE = 512  # characters, which is SentencePiece's own limit; finding a piece's merges takes their square
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,8 @@ class SentencePiece:
         scores = header.get(PREFIX + "scores", np.ndarray, np.zeros(len(tokens)))
         if len(scores) != len(tokens):
             raise header.error(f"the vocabulary has {len(tokens):,} tokens but {len(scores):,} scores")
+        if (longest := max(map(len, tokens))) > MAX_PIECE:
+            raise header.error(f"a token has {longest:,} characters, over the limit of {MAX_PIECE}")
 
         # Of equal scores the leftmost pair should win. Ranks cannot say so, but putting long left halves first
         # has that effect where ties matter: in runs of one character, such as indentation.

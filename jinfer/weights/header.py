@@ -22,6 +22,7 @@ MAX_NAME = 512  # characters in a key or in a tensor's name
 MAX_DIMENSIONS = 4
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_LEAST_FLOAT, _MOST_FLOAT = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
 _STRING, _ARRAY = 8, 9
 _PART = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-\d{5}\.gguf")
 
@@ -64,6 +65,8 @@ class Header:
             value = float(value)
         if not isinstance(value, kind):
             raise self.error(f"{key!r} should be of type {kind.__name__}, not {type(value).__name__}")
+        if isinstance(value, float) and value and not _LEAST_FLOAT <= abs(value) <= _MOST_FLOAT:
+            raise self.error(f"{key} is {value}, which is outside the range of F32")
         return value
 
     def error(self, cause: str) -> ModelError:

@@ -64,7 +64,7 @@ def turn_of(form, messages=HI, options=None, **fields):
     return make_turn(Chat(messages, **fields), ChatOptions().take(options or {}), ChatTemplate(source), form_of(source))
 
 
-def read(syntax, chunks, cut=False):
+def read(syntax, chunks, cut=False, raw=False):
     """Reasoning, answer and calls, put together from the deltas as a client would."""
     parser = ReplyParser(syntax)
     reasoning, text, deltas = zip(*map(parser.push, chunks), parser.push("", last=True, cut=cut), strict=True)
@@ -74,7 +74,8 @@ def read(syntax, chunks, cut=False):
         calls += [[delta.name, ""]] if delta.id else []
         calls[delta.index][1] += delta.arguments
     assert calls == [[call.name, call.arguments] for call in parser.log.calls]
-    return "".join(reasoning), "".join(text), [(name, text if cut else json.loads(text)) for name, text in calls]
+    calls = [(name, text if cut or raw else json.loads(text)) for name, text in calls]
+    return "".join(reasoning), "".join(text), calls
 
 
 @functools.cache

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jinfer.errors import RequestError
-from jinfer.models.config import MAX_BLOCKS, Config, read_size
+from jinfer.models.config import MAX_BLOCKS, Config, read_epsilon, read_size
 from jinfer.ops.gpu.catalogue import exists, matmul
 from jinfer.ops.patches import BAND_ROWS, BLOCK_ROWS, padded_size
 from jinfer.pictures.cutting import Tiles, Whole
@@ -138,7 +138,7 @@ def _read_config(header: Header) -> Config:
         heads=heads,
         kv_heads=heads,
         head_size=width // heads,
-        norm_epsilon=header.get("clip.vision.attention.layer_norm_epsilon", float),
+        norm_epsilon=read_epsilon(header, "clip.vision.attention.layer_norm_epsilon"),
         recurrent=(False,) * _size(header, "block_count", most=MAX_BLOCKS),
         draft_blocks=0,
         delta=None,

@@ -29,7 +29,8 @@ class ValueWriter:
             self._write(_escaped(text) if self._known == "string" else text)
             return
         self._held.append(text)
-        self._size, self._first = self._size + len(text), self._first or text.lstrip(SPACES)[:1]
+        start = text[: max(0, _LONGEST_SCALAR + 1 - self._size)]  # what comes later cannot count, however it is cut
+        self._size, self._first = self._size + len(text), self._first or start.lstrip(SPACES)[:1]
         if _CONTAINERS.get(self._first) in self._types:
             if "string" not in self._types:
                 self._begin("json")

@@ -1,0 +1,54 @@
+"""Fuzzes for long, guided by coverage: `python -m tests.fuzz TARGET SECONDS [CORPUS]`, after `pip install atheris`.
+
+It prints each kind of fault once, with its input, and goes on. A slow input, or one that takes much memory, ends it.
+"""
+
+import functools
+import sys
+import tempfile
+import traceback
+import warnings
+from pathlib import Path
+
+import atheris
+
+with atheris.instrument_imports(include=["jinfer"]):
+    from jinfer.errors import JinferError
+    from tests.fuzz import files, replies
+    from tests.fuzz.choices import Choices
+
+
+def main(name, seconds, *corpus):
+    folder, seen = tempfile.TemporaryDirectory(), set()
+    target = {
+        "header": lambda: functools.partial(files.header_bytes, folder=Path(folder.name)),
+        "vocabulary": lambda: files.vocabulary,
+        "model": lambda: functools.partial(files.model, families=files.families_in(Path(folder.name))),
+        "reply": lambda: replies.reply,
+        "grammar": lambda: replies.grammar,
+    }[name]()
+    warnings.simplefilter("error", RuntimeWarning)
+
+    def attempt(data):
+        try:
+            target(Choices(data))
+        except JinferError:
+            pass
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:  # a panic in Rust is no Exception
+            frames = [
+                frame for frame in traceback.extract_tb(error.__traceback__) if "site-packages" not in frame.filename
+            ]
+            if (kind := (type(error), frames[-1].filename, frames[-1].lineno)) not in seen:
+                seen.add(kind)
+                print(f"FAULT {error!r:.300} with {data.hex()}\n", *traceback.format_list(frames[-3:]), flush=True)
+
+    limits = [f"-max_total_time={seconds}", "-timeout=10", "-rss_limit_mb=2048", "-len_control=0"]
+    atheris.Setup(
+        [sys.argv[0], *limits, f"-max_len={32 if name in ('model', 'vocabulary') else 256}", *corpus], attempt
+    )
+    atheris.Fuzz()
+
+
+main(*sys.argv[1:])
