@@ -45,7 +45,7 @@ INLINE void quantize(const float* x, QuantizedInput& out) {
     UNROLL for (int i = part * kPerPart; i < (part + 1) * kPerPart; ++i) {
       const I32 codes = round_to_int(load<F32>(x + i * kLanes) * inverse);
       store(ordered + i * kLanes, __builtin_convertvector(codes, Vector<int8_t, kLanes>::Type));
-      sums += codes;
+      sums += I32(U32(codes) << 24) >> 24;  // as stored: a NaN's code can be anything, and must not overflow this
     }
     if (kMins) out.parts[part].negated_sum = -sum_lanes<int32_t>(sums);
     if (kZero) out.parts[part].start = -kZero * sum_lanes<int32_t>(sums);
