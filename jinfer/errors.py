@@ -28,6 +28,10 @@ class ContextError(RequestError):
         )
 
 
+class DeviceError(JinferError):
+    """A device's driver has failed."""
+
+
 class BusyError(JinferError):
     """The queue is full. The same request may succeed later."""
 

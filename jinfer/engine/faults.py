@@ -1,19 +1,42 @@
-"""Why the engine has failed, and on which devices."""
+"""Why the engine has failed, and on which devices. `trails` are those of the steps under way, the oldest first."""
 
 import errno
-from collections.abc import Callable, Iterable
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import jax
 import numpy as np
 
 from jinfer.engine.runner import Trail
+from jinfer.errors import DeviceError
+from jinfer.placement.layout import Group
+from jinfer.placement.plan import Plan
 from jinfer.placement.site import Site
 
-DOCTOR = "`jinfer doctor` tests the hardware"
+_DOCTOR = "`jinfer doctor` tests the hardware"
 
 
 class NotFiniteError(Exception):
     """A step has given values that are not finite. They come before any sampler, so no option can be their cause."""
+
+
+def of_error(error: Exception, plan: Plan, sites: Mapping[Group, Site], trails: Sequence[Trail]) -> str:
+    if isinstance(error, NotFiniteError):
+        blamed = suspects(trails[:1], _is_finite)
+        if not blamed and all(isinstance(result, jax.Array) for result in trails[0].results.values()):
+            blamed = [sites[plan.layout.head]]
+        cause = f"{error}; the device or the model's file is faulty, and {_DOCTOR}"
+    else:
+        blamed, is_devices = (
+            suspects(trails, _has_no_error),
+            isinstance(error, jax.errors.JaxRuntimeError | DeviceError),
+        )
+        cause = cause_of(error) + f"; {_DOCTOR}" * is_devices
+    return f"the engine failed on {_named(blamed, plan, sites)}: {cause}"
+
+
+def of_hang(cause: str, plan: Plan, sites: Mapping[Group, Site], trails: Sequence[Trail]) -> str:
+    return f"the engine hangs on {_named(suspects(trails, _has_arrived), plan, sites)}: {cause}; {_DOCTOR}"
 
 
 def cause_of(error: BaseException) -> str:
@@ -38,7 +61,14 @@ def suspects(trails: Iterable[Trail], is_sound: Callable[[jax.Array, int], bool]
     return []
 
 
-def has_arrived(result: jax.Array, _: int) -> bool:
+def _named(blamed: Sequence[Site], plan: Plan, sites: Mapping[Group, Site]) -> str:
+    """With nobody to blame, all that are in use. The projector counts with the first stage, which takes its rows."""
+    groups = [group for group in plan.groups if sites[group] in blamed] or plan.groups
+    projector = [plan.projector_device] if plan.projector and plan.layout.embedding in groups else []
+    return " or ".join(map(str, dict.fromkeys(itertools.chain(*groups, projector))))
+
+
+def _has_arrived(result: jax.Array, _: int) -> bool:
     """It does not wait."""
     try:
         return bool(result.is_ready())
@@ -46,7 +76,7 @@ def has_arrived(result: jax.Array, _: int) -> bool:
         return False
 
 
-def has_no_error(result: jax.Array, _: int) -> bool:
+def _has_no_error(result: jax.Array, _: int) -> bool:
     """It does not wait either, since a device may hang on one that has failed."""
     try:
         if result.is_ready():
@@ -56,5 +86,5 @@ def has_no_error(result: jax.Array, _: int) -> bool:
     return True
 
 
-def is_finite(result: jax.Array, rows: int) -> bool:
-    return has_no_error(result, rows) and bool(np.isfinite(np.asarray(result)[:rows]).all())
+def _is_finite(result: jax.Array, rows: int) -> bool:
+    return _has_no_error(result, rows) and bool(np.isfinite(np.asarray(result)[:rows]).all())

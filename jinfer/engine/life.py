@@ -8,15 +8,14 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-import jax
-
-from jinfer.engine.faults import DOCTOR, NotFiniteError, cause_of, has_arrived, has_no_error, is_finite, suspects
+from jinfer.engine import faults
 from jinfer.engine.inbox import Arrival, Call, Inbox
 from jinfer.engine.residence import Origin, Residence
+from jinfer.engine.runner import Trail
 from jinfer.engine.sequence import Sequence
 from jinfer.engine.steps import Steps
 from jinfer.engine.watchdog import Watchdog
-from jinfer.errors import BusyError, JinferError, RequestError, UnavailableError
+from jinfer.errors import BusyError, DeviceError, JinferError, RequestError, UnavailableError
 from jinfer.options.engine import EngineOptions
 from jinfer.placement.plan import Plan
 
@@ -83,7 +82,7 @@ class Life:
             self._serve()
         except Exception as error:
             log.debug("the engine failed", exc_info=True)
-            reason = self._explain(error)
+            reason = faults.of_error(error, self._plan, self._residence.sites, self._trails())
             if self._inbox.stopped:  # so nobody else will tell
                 log.warning(reason)
             self._inbox.stop(reason)
@@ -148,26 +147,15 @@ class Life:
             self.watchdog.beat()
             try:
                 self._inbox.end(call, call.function())
+            except DeviceError:
+                raise
             except (JinferError, OSError) as error:
                 self._inbox.end(call, error.with_traceback(None))  # whose frames would keep the pools from sleep
 
-    def _explain(self, error: Exception) -> str:
-        if isinstance(error, NotFiniteError):
-            places = self._places(is_finite)
-            return f"the engine failed on {places}: {error}; the device or the model's file is faulty, and {DOCTOR}"
-        advice = f"; {DOCTOR}" if isinstance(error, jax.errors.JaxRuntimeError) else ""
-        return f"the engine failed on {self._places(has_no_error)}: {cause_of(error)}{advice}"
-
     def _report_hang(self) -> None:
         what = "a step" if self._residence.steps else "waking or falling asleep"
-        cause = f"{what} has made no progress for {self._options.step_timeout:g} s (--step-timeout)"
-        self.abandon(f"the engine hangs on {self._places(has_arrived)}: {cause}; {DOCTOR}")
+        cause = f"{what} has made no progress for {self.watchdog.seconds:g} s (--step-timeout)"
+        self.abandon(faults.of_hang(cause, self._plan, self._residence.sites, self._trails()))
 
-    def _places(self, is_sound: Callable[[jax.Array, int], bool]) -> str:
-        """All that are in use, unless the steps under way clear some."""
-        groups, steps = self._plan.groups, self._residence.steps
-        if steps and len(groups) > 1:
-            sites = suspects(steps.trails(), is_sound)
-            groups = [group for group in groups if self._residence.sites[group] in sites] or groups
-        projector = [self._plan.projector_device] if self._plan.projector and groups is self._plan.groups else []
-        return " or ".join(map(str, dict.fromkeys([*itertools.chain(*groups), *projector])))
+    def _trails(self) -> list[Trail]:
+        return steps.trails() if (steps := self._residence.steps) else []

@@ -154,7 +154,7 @@ def _load_encoder(plan: Plan, options: ModelOptions) -> Encoder | None:
 def suggested_sampling(header: Header) -> Sampling:
     """The built-in defaults, under those that the file suggests. Its Mirostat is refused later, unless overridden."""
     try:
-        return Sampling(mirostat=header.metadata.get("general.sampling.mirostat", 0)).take(
+        return Sampling(mirostat=header.get("general.sampling.mirostat", int, 0)).take(
             {name: header.metadata.get(f"general.sampling.{key}") for name, key in _SUGGESTED.items()}
         )
     except RequestError as error:

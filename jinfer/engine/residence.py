@@ -65,6 +65,7 @@ class Residence:
         self._costs: Costs | None = None  # of drafts; they are learnt slowly, so they outlast a sleep
         self._needs: dict[Device, int] = {}
         self.steps: Steps | None = self._build()
+        room.trim_heap()  # of what compiling has left
 
     def save(self) -> None:
         """Ends whatever is still running, and hands the cache to the keeper."""

@@ -42,10 +42,10 @@ def follow(link: Link, options: Options) -> NoReturn:
 def _build(
     link: Link, model: ModelOptions, options: EngineOptions, drafts: DraftOptions, devices: DeviceOptions
 ) -> tuple[Engine, Mirror]:
-    agree(link, versions())
-    agree(link, settings(model, options, drafts, devices))
     if options.sleep_idle_seconds >= 0:
         raise RequestError(f"{SLEEPLESS}; leave out --sleep-idle-seconds")
+    agree(link, versions())
+    agree(link, settings(model, options, drafts, devices))
     check_names(devices, link.count)
     header, name = find_header(model), drafts.spec_draft_model
     projector = find_projector(model, options, header)

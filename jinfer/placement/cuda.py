@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from jinfer.errors import JinferError
+from jinfer.errors import DeviceError, JinferError
 from jinfer.placement.cards import DRIVERS, library
 
 _THEIRS = ("XLA_PYTHON_CLIENT_", "XLA_CLIENT_")
@@ -74,4 +74,4 @@ def _context(device: Any) -> Iterator[ctypes.c_int]:
 
 def _call(function: str, *arguments: Any) -> None:
     if status := getattr(_driver(), function)(*arguments):
-        raise JinferError(f"NVIDIA's driver failed in {function}, with error {status}")
+        raise DeviceError(f"NVIDIA's driver failed in {function}, with error {status}")

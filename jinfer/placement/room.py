@@ -27,6 +27,10 @@ def give_back(plan: Plan) -> None:
         if not memory.is_host and memory.process == plan.machine.host.process:
             with contextlib.suppress(JinferError):  # a device that has failed has nothing to give
                 cuda.give_back(jax_device(memory))
+    trim_heap()
+
+
+def trim_heap() -> None:
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # only glibc has it
         trim(ctypes.c_size_t(0))
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from unittest import mock
 
 import jax
 import numpy as np
@@ -17,7 +18,8 @@ from jinfer.engine import residence, watchdog
 from jinfer.engine.faults import suspects
 from jinfer.engine.runner import Trail
 from jinfer.engine.scoring import logit_rows
-from jinfer.errors import UnavailableError
+from jinfer.errors import DeviceError, UnavailableError
+from jinfer.placement import room
 from tests.edit import decoded, edited
 from tests.engine.restarts import Keeper, Restarts, quick_collections
 
@@ -125,6 +127,23 @@ def test_a_wake_that_hangs(start, released, monkeypatch):
 def test_values_that_are_not_finite(start, job, card, lag):
     spoil(engine := start(lag), card, lambda x: x * np.float32(np.nan) if len(x) == 2 else x)  # in decoding
     assert_stops(engine, job, f"the engine failed on {CARDS[card]}", r"are not finite")
+
+
+@slow
+def test_bad_logits_from_sound_stages_are_the_heads(start, job):
+    engine = start(lag=1)
+    runner, logits = engine._steps.runner, engine._steps.runner.logits
+    runner.logits = lambda *arguments: logits(*arguments) * np.float32(np.inf)
+    assert_stops(engine, job, f"the engine failed on {CARDS[1]}", "are not finite")
+
+
+@slow
+def test_a_driver_that_fails_at_a_wake(start):
+    (engine := start()).sleep()
+    lost = mock.patch.object(room, "free_bytes", side_effect=DeviceError("error 999"))
+    with lost, pytest.raises(UnavailableError, match=r"failed on .*0000:01:00.0.*error 999; `jinfer doctor`"):
+        engine.wake()
+    assert engine.stopped
 
 
 @slow

@@ -18,8 +18,10 @@ import pytest
 
 import jinfer
 from jinfer.engine import residence, steps
-from jinfer.errors import BusyError, JinferError, UnavailableError
+from jinfer.errors import BusyError, JinferError, RequestError, UnavailableError
+from jinfer.hosts.loading import lead
 from jinfer.ops import cpu
+from jinfer.options.engine import EngineOptions
 from jinfer.placement import room
 from tests import drawings, tiny_vision
 from tests.engine.restarts import Keeper, Restarts, quick_collections
@@ -168,6 +170,16 @@ def test_races_between_sleep_wake_requests_and_close(start, job):
         for run in runs:
             run.result(60)
     assert not engine.is_sleeping
+
+
+def test_several_hosts_refuse_the_flag_and_the_call(start):
+    with pytest.raises(RequestError, match=r"several hosts cannot sleep.*--sleep-idle-seconds"):
+        lead(None, (None, EngineOptions(sleep_idle_seconds=60), None, None))
+    with mock.patch("jax.process_count", return_value=2):
+        engine = start()
+    with pytest.raises(RequestError, match="several hosts cannot sleep"):
+        engine.sleep()
+    assert not (engine.is_sleeping or engine.stopped)
 
 
 def test_an_error_of_a_call_goes_to_its_caller(start):
