@@ -20,7 +20,6 @@ from jinfer.engine.steps import Steps
 from jinfer.ops.pool import PAGE_TOKENS
 
 GB, MIB = 1e9, 1 << 20
-OPTIONS = {"spec_type": "none", "cache_type_k": "f32", "cache_type_v": "f32"}  # so a small model has large pages
 
 
 class Peak:
@@ -28,12 +27,14 @@ class Peak:
 
     def __enter__(self) -> "Peak":
         self.first = self.most = self.now()
-        self._ended, self._began = threading.Event(), time.perf_counter()
+        self._ended, self._began = threading.Event(), (time.perf_counter(), time.process_time())
         threading.Thread(target=self._watch).start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.seconds = time.perf_counter() - self._began
+        self.took = (
+            f"{time.perf_counter() - self._began[0]:.1f} s ({time.process_time() - self._began[1]:.1f} s of CPU)"
+        )
         self._ended.set()
 
     @staticmethod
@@ -66,23 +67,23 @@ def forget_cached_files(folder: Path) -> None:
 def main(model: str, folder: Path, count: int) -> None:
     folder.mkdir()
     tokens = np.random.default_rng(0).integers(1000, size=count - count % PAGE_TOKENS).tolist()
-    with jinfer.LLM(model, ctx_size=count + 4096, cache_ram=0, slot_save_path=str(folder), **OPTIONS) as llm:
+    with jinfer.LLM(model, ctx_size=count + 4096, cache_ram=0, spec_type="none", slot_save_path=str(folder)) as llm:
         engine, size = llm._engine, len(tokens) // PAGE_TOKENS * llm.plan.page_bytes + llm.plan.state_bytes
         engine.call(lambda steps: fill(steps, tokens))
         print(f"{len(tokens):,} tokens, {size / GB:.1f} GB")
         with Peak() as saving:
             engine.sleep()
-        print(f"sleep: {saving.seconds:.1f} s, {(saving.most - saving.first) / MIB:.0f} MiB more at the peak")
+        print(f"sleep: {saving.took}, {(saving.most - saving.first) / MIB:.0f} MiB more at the peak")
 
         forget_cached_files(folder)
         engine.wake()
         with Peak() as restoring:
             cached = llm.generate([*tokens, 1], max_tokens=0).usage.cached_tokens
         extra = (restoring.most - restoring.first - size) / MIB
-        print(f"restore: {restoring.seconds:.1f} s for {cached:,} tokens, {extra:.0f} MiB more than them at the peak")
+        print(f"restore: {restoring.took} for {cached:,} tokens, {extra:.0f} MiB more than them at the peak")
         with Peak() as again:
             engine.sleep()
-        print(f"sleep again: {again.seconds:.1f} s")
+        print(f"sleep again: {again.took}")
 
         forget_cached_files(folder)
         stream = llm.stream([1], max_tokens=4000, ignore_eos=True, cache_prompt=False)

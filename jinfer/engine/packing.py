@@ -34,12 +34,14 @@ class Packing:
         ends = [0, *itertools.accumulate(math.prod(likes[i].shape) * likes[i].dtype.itemsize for i in order)]
         places = dict(zip(order, itertools.starmap(slice, itertools.pairwise(ends)), strict=True))
         self._leaves = [(places[index], like.dtype, like.shape) for index, like in enumerate(likes)]
+        self._has_card = any(part.site.devices[0].platform != "cpu" for part in parts)
         self.size, self.layout = ends[-1], [[*owners[i], likes[i].dtype.name, likes[i].shape] for i in order]
 
     def pack(self, row: Any, into: np.ndarray) -> None:
-        arrays = jax.device_get(jax.tree.leaves(row))
+        # A card's copies overlap if they are begun together. On the CPU that takes longer than the copying.
+        arrays = jax.tree.leaves(jax.device_get(row) if self._has_card else row)
         for array, place in zip(arrays, self._views(into), strict=True):
-            place[...] = array
+            place[...] = np.asarray(array)
 
     def unpack(self, data: np.ndarray) -> Any:
         return jax.tree.unflatten(self._structure, self._views(data))

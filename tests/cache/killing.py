@@ -39,7 +39,7 @@ def serve(folder, turn, tell, is_last):
 
 def main(folder, kills):
     rng, report = random.Random(0), {"starts": 0, "half_written": 0}
-    checkpointer(), jax.devices()
+    checkpointer(), jax.devices()  # JAX warns of its threads, but nothing here gives them work
     for turn in range(kills + 1):
         hear, tell = os.pipe()
         if not (child := os.fork()):

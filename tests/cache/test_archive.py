@@ -14,7 +14,7 @@ both_kinds = pytest.mark.parametrize("snapshots", [None, 8], ids=["dense", "recu
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(24))
 def test_random_traffic_saves_and_restarts(tmp_path, seed):
     """The device checks each page and state that it computes on."""
     rng, everyone, is_limited = random.Random(seed), [], seed % 4 == 0

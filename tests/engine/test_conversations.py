@@ -97,7 +97,8 @@ def test_with_a_full_disk_the_engine_goes_on(engine, turn, caplog):
         with pytest.raises(UnavailableError, match=r"'full' cannot be saved: .*too large"):
             engine.conversations.save(slot, "full")
         engine.sleep()
-    assert [record.levelno for record in caplog.records if "not all" in record.message] == [logging.WARNING]
+    [warning] = (record.message for record in caplog.records if record.levelno >= logging.WARNING)
+    assert warning.startswith("not all conversations could be saved") and warning.endswith("File too large")
     assert turn(engine, text(5, 100)).last.cached < 32
     assert_goes_on(engine, turn, text(4, 100), first)
 

@@ -60,7 +60,11 @@ class Archive:
 
     def save_all(self, cache: PrefixCache) -> Pieces[int]:
         """The most recently used first, while the budget lasts. Gives the bytes written."""
-        written = (yield from self._save(cache, cache.by_recency(), is_named=False)) if self.folder.budget else 0
+        try:
+            written = (yield from self._save(cache, cache.by_recency(), is_named=False)) if self.folder.budget else 0
+        except OSError:
+            yield from self._await(self.folder.trim)  # so lowering the budget frees a full disk
+            raise
         yield from self._await(self.folder.trim)
         yield from self.refresh()
         return written

@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import logging
+import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -24,9 +26,8 @@ def read_rows(path: Path) -> np.ndarray:
 def checkpointer() -> Any:
     """Plain Zarr without compression: keys and values hardly shrink, and any tool can read it."""
     with _contained():
-        import orbax.checkpoint as ocp  # it takes half a second
+        import orbax.checkpoint as ocp  # it takes half a second, and logs
 
-        logging.getLogger("absl").addFilter(lambda record: "Skipping merge of OCDBT" not in str(record.msg))
         return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_zarr3=False, use_compression=False))
 
 
@@ -43,13 +44,22 @@ class _StandIn(logging.Handler):
 
 @contextlib.contextmanager
 def _contained() -> Iterator[None]:
-    """Whatever Orbax raises becomes an OSError. It logs through absl, which would give a root logger without a handler
-    one for good, and so double each line of the program's log."""
+    """Whatever Orbax raises becomes an OSError, and its log, which has a traceback for a full disk, is left out.
+
+    It logs through absl, which would give a root logger without a handler one for good and double every line.
+    """
+
+    def is_anothers(record: logging.LogRecord) -> bool:
+        return "orbax" not in Path(record.pathname).parts
+
     logging.root.addHandler(stand_in := _StandIn(logging.WARNING))
+    logging.getLogger("absl").addFilter(is_anothers)
     try:
         yield
     except Exception as error:
-        cause = str(error).partition(" [source loc")[0]  # TensorStore's messages end with its source lines
-        raise OSError(" ".join(cause.split()) or type(error).__name__) from error
+        if code := re.search(r"os_error_code='(\d+)'", str(error)):  # in one of TensorStore's long messages
+            raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
+        raise OSError(" ".join(str(error).split()) or type(error).__name__) from error
     finally:
+        logging.getLogger("absl").removeFilter(is_anothers)
         logging.root.removeHandler(stand_in)

@@ -89,11 +89,11 @@ def remove_entry(path: Path) -> None:
 
 
 def _checksums(folder: Path) -> dict[str, int]:
-    found = {}
+    found, buffer = {}, memoryview(bytearray(1 << 20))
     for path in sorted(path for path in folder.rglob("*") if not path.is_dir()):
         with open_plain(path) as file:
             checksum = 0
-            while piece := file.read(1 << 20):
-                checksum = zlib.crc32(piece, checksum)
+            while count := file.readinto(buffer):
+                checksum = zlib.crc32(buffer[:count], checksum)
         found[path.relative_to(folder).as_posix()] = checksum
     return found

@@ -1,11 +1,12 @@
 """Small files that describe what is stored: a line with a checksum, then JSON."""
 
 import hashlib
+import io
 import json
 import os
 import stat
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 VERSION = 1
 _MARK = b"jinfer-conversations "
@@ -50,7 +51,7 @@ def list_of(kind: type, value: Any) -> list[Any]:
     return value
 
 
-def open_plain(path: Path) -> BinaryIO:
+def open_plain(path: Path) -> io.BufferedReader:
     """Only a regular file: a link could lead out of the folder, and a pipe would never end."""
     if not stat.S_ISREG(path.lstat().st_mode):
         raise ForeignError(f"{path.name} is not a regular file")
