@@ -117,10 +117,10 @@ class Tokenizer:
 
     def _read_types(self, header: Header) -> np.ndarray:
         types = header.get(PREFIX + "token_type", np.ndarray, np.full(self.vocab_size, NORMAL))
-        if types.dtype.kind not in "iu":
-            raise header.error(f"the token types should be whole numbers, not {types.dtype}")
         if len(types) != self.vocab_size:
             raise header.error(f"the vocabulary has {self.vocab_size:,} tokens but {len(types):,} token types")
+        if types.dtype.kind not in "iu":
+            raise header.error(f"the token types should be whole numbers, not {types.dtype}")
         for token_id in np.flatnonzero(types == BYTE):
             if not re.fullmatch(r"<0x[0-9A-Fa-f]{2}>", token := self._tokens[token_id]):
                 raise header.error(f"token {token_id} is marked as a byte but spelled {token[:80]!r}")

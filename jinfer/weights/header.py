@@ -143,12 +143,13 @@ class _Parser:
             raise self.error("general.alignment is not a power of two")
         start = -(-self.position // alignment) * alignment
         tensors: dict[str, Tensor] = {}
+        path = self.path.absolute()  # a wake reads the file again, perhaps from another working folder
         for name, shape, type_id, offset in entries:
             if name in tensors:
                 raise self.error(f"tensor {name!r} is listed twice")
             if offset % alignment:
                 raise self.error(f"tensor {name!r} does not start at a multiple of {alignment} bytes")
-            tensors[name] = Tensor(name, shape, type_id, self.path, start + offset)
+            tensors[name] = Tensor(name, shape, type_id, path, start + offset)
         self.check([tensor for tensor in tensors.values() if tensor.type_id in BY_ID])
         return Header(self.path, metadata, tensors)
 

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import pytest
 
+from jinfer.ops import cpu
 from jinfer.ops.backend import REFERENCE, Backend
 from jinfer.ops.sample import NONE_ALLOWED, NOT_FINITE, Slots, is_short, logprobs, sample, settings_of
 from jinfer.ops.stages import Past
@@ -20,7 +21,7 @@ SHARES = np.array([0.05, 0.4, 0.02, 0.25, 0.15, 0.1, 0.03])
 jitted = jax.jit(sample, static_argnums=(4, 5))
 
 
-@pytest.fixture(params=["portable", pytest.param(REFERENCE, marks=pytest.mark.slow)])
+@pytest.fixture(params=[cpu.levels()[-1], pytest.param(REFERENCE, marks=pytest.mark.slow)])
 def backend(request):
     return Backend(request.param, threads=2)
 
@@ -188,7 +189,7 @@ def test_the_short_program_draws_what_the_kernel_draws():
     logits, history = case(rng, 9001)
     samplings = list(filter(is_short, (random_sampling(rng, usual=True) for _ in range(400))))
     arguments = inputs(logits.round(1), list(map(settings_of, samplings)), history)  # with ties
-    short, native = jitted(*arguments, Backend(), True), jitted(*arguments, Backend("portable"), False)
+    short, native = jitted(*arguments, Backend(), True), jitted(*arguments, Backend(cpu.levels()[-1]), False)
     assert len(samplings) > 150 and len(set(short.tolist())) > 20
     np.testing.assert_array_equal(short, native)
 
