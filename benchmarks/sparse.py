@@ -4,6 +4,7 @@
 
 The index and the queries are random, so the indexer's choices are scattered, and neighbouring tokens share no more of
 them than chance has it. Pages are shuffled. Before each call, the caches are flushed, as a step's weights flush them.
+The time of the same call with no rows is taken off, since a step pays for a call once and not for each layer.
 """
 
 import argparse
@@ -23,7 +24,7 @@ from jinfer.ops.buffers import reserve
 from jinfer.ops.indexer import choose, record
 from jinfer.ops.matrix import Norm
 from jinfer.ops.pool import Pool, pages_for, pool_shapes
-from jinfer.ops.rope import Rope, rotation_of
+from jinfer.ops.rope import Rope, Rotation, rotation_of
 
 HEADS, KV_HEADS, HEAD_SIZE, PAIRS = 24, 2, 256, 32
 INDEX_HEADS, INDEX_SIZE, BUDGET, GROUP = 4, 128, 2048, 4
@@ -46,13 +47,15 @@ def fill(pool: Pool, k: jax.Array, v: jax.Array, raw: jax.Array, batch: Batch) -
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def indexer(pool: Pool, qk: list[jax.Array], rotation: Any, batch: Batch) -> tuple[jax.Array, Pool]:
+def indexer(pool: Pool, qk: list[jax.Array], rotation: Rotation, batch: Batch) -> tuple[jax.Array, Pool]:
     chosen, index = choose(*qk, INDEX_NORMS, rotation, pool.index, batch, BUDGET)
     return chosen, pool.replace(index=index)
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def attention(pool: Pool, qkv: list[jax.Array], rotation: Any, batch: Batch, chosen: Any) -> tuple[jax.Array, Pool]:
+def attention(
+    pool: Pool, qkv: list[jax.Array], rotation: Rotation, batch: Batch, chosen: Any
+) -> tuple[jax.Array, Pool]:
     return attend(*qkv, NORMS, rotation, pool, batch, gated=True, chosen=chosen)
 
 
@@ -69,9 +72,12 @@ class Layer:
             batch = self._batch(start, min(CHUNK, context - start), CHUNK)
             self._pool = fill(self._pool, *kv, normal(CHUNK, INDEX_SIZE), batch)
 
-    def times(self, rows: int) -> tuple[float, float]:
+    def times(self, rows: int) -> np.ndarray:
         """The seconds of attention and of the indexer, for the context's last rows with new queries."""
-        batch, chosen, choosing = jax.device_put(self._batch(self._context - rows, rows, rows)), None, 0.0
+        return np.subtract(self._times(rows, rows), self._times(0, rows))
+
+    def _times(self, count: int, rows: int) -> tuple[float, float]:
+        batch, chosen, choosing = jax.device_put(self._batch(self._context - rows, count, rows)), None, 0.0
         rotation = jax.jit(rotation_of)(ROPE, batch)
         if self._pool.index:
             qk = [normal(rows, heads * INDEX_SIZE) for heads in (INDEX_HEADS, 1)]
@@ -80,7 +86,7 @@ class Layer:
         return self._timed(attention, qkv, rotation, batch, chosen)[0], choosing
 
     def _batch(self, start: int, count: int, size: int) -> Batch:
-        return pack([Chunk([0] * count, start, self._pages)], size, 1, pages_for(MOST_TOKENS), self._backend, count > 1)
+        return pack([Chunk([0] * count, start, self._pages)], size, 1, pages_for(MOST_TOKENS), self._backend, size > 1)
 
     def _timed(self, program: Callable[..., Any], *arguments: Any) -> tuple[float, jax.Array]:
         jax.block_until_ready((self._pool, arguments))

@@ -9,7 +9,7 @@ from pallas_kernels.formats import FORMATS
 from pallas_kernels.target import Target
 
 TINY_MODELS = ["tiny llama", "tiny qwen2", "tiny qwen3", "tiny qwen35", "tiny qwen35moe", "tiny qwen4exp"]
-TINY_MODELS += ["tiny drafts hybrid-mtp", "tiny drafts moe-mtp", "tiny drafts streams-mtp", "tiny drafts hybrid dflash2"]
+TINY_MODELS += [f"tiny drafts {name}" for name in ("hybrid-mtp", "moe-mtp", "streams-mtp", "hybrid dflash2")]
 STEPS = ["27B decode Q4", "27B decode Q6", "27B decode IQ3", "27B prefill Q6"]
 STEPS += ["27B drafts verifier Q6", "27B drafts MTP Q6", "27B drafts DFlash2 Q6"]
 STEPS += ["27B split decode Q6", "27B split prefill Q6"]

@@ -12,10 +12,17 @@ inline int count_from(const int32_t* scores, int count, int32_t least) {
   return sum_lanes<int32_t>(found);
 }
 
+// Which of 32 scores reach the `least`.
+INLINE uint32_t bits_from(const int32_t* scores, int32_t least) {
+  U32 bits = {};
+  for (int i = 0; i < 32; i += kLanes) bits |= U32(load<I32>(scores + i) >= least) & 1u << U32(lane_numbers() + i);
+  return sum_lanes<uint32_t>(bits);
+}
+
 // Writes the places of the `most` best of more scores than that, in order. Among equals the earlier wins.
-// A score is the bits of a float that is not negative, so it sorts as an integer. There is room for whole vectors.
+// A score is the bits of a float that is not negative, so it sorts as an integer. There is room for a multiple of 32.
 inline void choose_best(int32_t* scores, int count, int most, int32_t* chosen) {
-  for (int i = count; i % kLanes; ++i) scores[i] = -1;
+  for (int i = count; i % 32; ++i) scores[i] = -1;
   int32_t bar = 0;
   int reaching = count, above = 0;
   for (int32_t bit = 1 << 30; bit && reaching > most; bit >>= 1) {
@@ -24,9 +31,11 @@ inline void choose_best(int32_t* scores, int count, int most, int32_t* chosen) {
     else above = found;
   }
   int equals = reaching > most ? most - above : most;
-  for (int i = 0, taken = 0; taken < most; ++i) {
-    chosen[taken] = i;
-    taken += scores[i] == bar ? equals-- > 0 : scores[i] > bar;
+  for (int first = 0; first < count; first += 32) {
+    for (uint32_t bits = bits_from(scores + first, bar); bits; bits &= bits - 1) {
+      const int place = first + __builtin_ctz(bits);
+      if (scores[place] > bar || equals-- > 0) *chosen++ = place;
+    }
   }
 }
 

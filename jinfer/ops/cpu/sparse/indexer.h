@@ -121,10 +121,11 @@ class Indexer {
   // The scores of the panel from group `first` on. Those of groups that a token has not completed may be anything.
   void score(Round round, int first, int groups, float* memory) const {
     const int rows = round.count * job_.heads, last_page = (groups - 1) / page_groups_;
-    const Element* pages[2 * kPageTokens];  // of this panel, then of the next
-    for (int i = 0; i < 2 * job_.group; ++i) {
+    const Element* pages[4 * kPageTokens];  // of this panel and the next three
+    for (int i = 0; i < 4 * job_.group; ++i) {
       pages[i] = keys_of(page_of(round.span, min(first / page_groups_ + i, last_page)));
     }
+    for (int i = 3 * job_.group; i < 4 * job_.group; ++i) prefetch(pages[i]);  // for the TLB
     Element* panel = reinterpret_cast<Element*>(memory);
     float* products = memory + row_floats_ * kPanel;
     with_constant<6>(__builtin_ctz(page_groups_) + 1, [&](auto n) { gather<1 << (n.value - 1)>(pages, panel); });

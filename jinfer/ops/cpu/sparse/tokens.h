@@ -8,7 +8,8 @@ namespace {
 
 constexpr int kTileHeads = kAccumulators / 2;
 constexpr int kScoreWidth = ceil_div(kTileHeads, kLanes) * kLanes;  // a token's scores: one head to a lane
-constexpr int kRunTokens = 32;  // that are multiplied at a time, while as many after them in the list are fetched
+constexpr int kRunTokens = 32;                                      // that are multiplied at a time
+constexpr int kTokensAhead = 2 * kRunTokens;                        // that must follow them in the list
 
 struct TokenProduct {
   const Page* tokens;  // each one's own key or value
@@ -19,17 +20,22 @@ struct TokenProduct {
   bool adds;
 };
 
-// A run of tokens of one type, with their scales as floats.
+// A run of tokens of one type, with their scales as floats. While it is multiplied, the next run is fetched.
 template <class Kv>
 class TokenRun {
  public:
-  explicit TokenRun(const TokenProduct& p) : tokens_(p.tokens), size_(p.size) {
+  explicit TokenRun(const TokenProduct& p) : tokens_(p.tokens), size_(p.size), ahead_(p.tokens + kRunTokens) {
+    // Scattered tokens miss the TLB too, so the walks for the run after the next begin now.
+    for (int i = 0; i < p.count; i += 4) {
+      prefetch(tokens_[i + kTokensAhead].data);
+      if (Kv::kScaled) prefetch(tokens_[i + kTokensAhead].scales);
+    }
     if constexpr (Kv::kScaled) {
       uint16_t halves[kRunTokens * kMaxQuantizedHead / 32];
       const int blocks = size_ / 32;
       for (int i = 0; i < p.count; ++i) {
         memcpy(halves + i * blocks, tokens_[i].scales, blocks * sizeof(uint16_t));
-        prefetch(tokens_[i + kRunTokens].scales);
+        prefetch(ahead_[i].scales);
       }
       for (int i = 0; i < p.count * blocks; i += kLanes) store(scales_ + i, load_halves(halves + i));
     }
@@ -43,15 +49,19 @@ class TokenRun {
     return Kv::read(padded, nullptr, 0, 0, 0);
   }
 
-  template <int kColumns>
-  INLINE void fetch_ahead(size_t i, size_t column) const {
-    const uint8_t* start = tokens_[i + kRunTokens].data + column * Kv::kBits / 8;
-    UNROLL for (int line = 0; line < kColumns * Kv::kBits / 8; line += 64) prefetch(start + line);
+  // Fetches so many more numbers, in the order in which they lie, since memory is fastest that way.
+  template <int kCount>
+  INLINE void fetch() {
+    const uint8_t* start = ahead_->data + fetched_ * Kv::kBits / 8;
+    UNROLL for (int line = 0; line < kCount * Kv::kBits / 8; line += 64) prefetch(start + line);
+    if ((fetched_ += kCount) >= size_) fetched_ = 0, ++ahead_;
   }
 
  private:
   const Page* const tokens_;
   const size_t size_;
+  const Page* ahead_;
+  size_t fetched_ = 0;
   float scales_[Kv::kScaled ? kRunTokens * kMaxQuantizedHead / 32 : 1];
 };
 
@@ -84,7 +94,7 @@ INLINE void store_sums(const F32 (&vectors)[kCount], float* out) {
 // scores[i, h] = queries[h] . keys[i], for an even count of keys
 template <class Kv, int kHeads>
 void score_tokens(const TokenProduct& p) {
-  const TokenRun<Kv> keys(p);
+  TokenRun<Kv> keys(p);
   const size_t size = p.size;
   for (int i = 0; i < p.count; i += 2) {
     F32 first[kHeads] = {}, second[kHeads] = {};
@@ -96,8 +106,10 @@ void score_tokens(const TokenProduct& p) {
     };
     size_t column = 0;
     for (; column + 32 <= size; column += 32) {
-      keys.template fetch_ahead<32>(i, column), keys.template fetch_ahead<32>(i + 1, column);
-      UNROLL for (int c = 0; c < 32; c += kLanes) add(column + c, keys.read(i, column + c), keys.read(i + 1, column + c));
+      keys.template fetch<32>(), keys.template fetch<32>();
+      UNROLL for (int c = 0; c < 32; c += kLanes) {
+        add(column + c, keys.read(i, column + c), keys.read(i + 1, column + c));
+      }
     }
     if constexpr (!Kv::kScaled) {
       for (; column < size; column += kLanes) {
@@ -109,12 +121,12 @@ void score_tokens(const TokenProduct& p) {
 }
 
 template <class Kv, int kHeads, int kVectors, bool kRagged>
-INLINE void weigh_columns(const TokenProduct& p, const TokenRun<Kv>& values, size_t column) {
+INLINE void weigh_columns(const TokenProduct& p, TokenRun<Kv>& values, size_t column) {
 #define EACH UNROLL for (int h = 0; h < kHeads; ++h) UNROLL for (int c = 0; c < kVectors; ++c)
   F32 sums[kHeads][kVectors] = {};
   if (p.adds) EACH sums[h][c] = load<F32>(p.heads + h * p.stride + column + c * kLanes);
   for (size_t i = 0, count = p.count; i < count; ++i) {
-    values.template fetch_ahead<kVectors * kLanes>(i, column);
+    values.template fetch<kVectors * kLanes>();
     F32 value[kVectors];
     UNROLL for (int c = 0; c < kVectors; ++c) value[c] = values.template read<kRagged>(i, column + c * kLanes);
     EACH sums[h][c] = fma(splat(p.scores[i * kScoreWidth + h]), value[c], sums[h][c]);
@@ -126,7 +138,7 @@ INLINE void weigh_columns(const TokenProduct& p, const TokenRun<Kv>& values, siz
 // sums[h] (+)= sum over i of scores[i, h] * values[i], in the order of i
 template <class Kv, int kHeads>
 void weigh_tokens(const TokenProduct& p) {
-  const TokenRun<Kv> values(p);
+  TokenRun<Kv> values(p);
   int column = 0;
   for (; column + 2 * kLanes <= p.size; column += 2 * kLanes) weigh_columns<Kv, kHeads, 2, false>(p, values, column);
   if constexpr (!Kv::kScaled) {
