@@ -1,17 +1,24 @@
 """On the headers of the real models."""
 
 import json
+import os
 import random
 import re
 
+import gguf
 import pytest
 
 import jinfer
+from benchmarks.pictures import describe_tower
 from jinfer.cli import plan as plan_command
+from jinfer.hub.convert import stored_type
+from jinfer.hub.writer import write_header
+from jinfer.models.vision import read_projector
 from jinfer.options.devices import DeviceOptions
 from jinfer.placement import runtime
 from jinfer.placement.assumed import assumed_machine
 from jinfer.placement.plan import MIB
+from jinfer.weights.header import read_header
 from tests.placement.plans import GIB, cards, hollow, layout_of, picture, plan_on
 
 pytestmark = pytest.mark.slow
@@ -23,6 +30,14 @@ def dense(tmp_path_factory):
     header = hollow(tmp_path_factory.getbasetemp(), "27B", "Q6")
     assert sum(tensor.nbytes for tensor in header.tensors.values()) / GIB == pytest.approx(23.6, abs=0.1)
     return header
+
+
+@pytest.fixture(scope="module")
+def projector(tmp_path_factory, dense):
+    (writer, weights), path = describe_tower("27B"), tmp_path_factory.getbasetemp() / "hollow-mmproj.gguf"
+    write_header(writer, path, [(weight, stored_type(weight, gguf.GGMLQuantizationType.BF16)) for weight in weights])
+    os.truncate(path, GIB)
+    return read_projector(read_header(path), dense)
 
 
 @pytest.fixture(scope="module")
@@ -42,14 +57,22 @@ def refusal(*arguments, **options):
 
 
 @pytest.mark.parametrize("mode", ["layer", "tensor"])
-def test_the_27b_on_two_cards(dense, mode):
+def test_the_27b_on_two_cards(dense, projector, mode):
     small, large = (assumed_machine([size * GIB] * 2, DeviceOptions(), 64 * GIB) for size in (22, 24))
     plan = plan_on(small, dense, split_mode=mode, spec_type="draft-mtp", **Q8)
     assert (plan.context, len(plan.drafters), on_host(plan), plan.warnings) == (262_144, 1, (0, 0), [])
-    projector = int(1.9 * GIB)
     plan = plan_on(large, dense, None, projector, split_mode=mode, cache_type_k="bf16", cache_type_v="bf16")
     assert plan.context >= 131_072 and on_host(plan) == (0, 0) and not plan.warnings
-    assert plan.usage[large.devices[0]]["projector"] == projector
+    assert 1.5 * GIB < plan.usage[large.devices[0]]["projector"] < 2.5 * GIB
+
+
+def test_a_projector_that_does_not_fit_may_stay_on_the_host(dense, projector):
+    options = {"ctx_size": 8192, "n_gpu_layers": "all", "spec_type": ()}
+    machine = cards(27.5)
+    message = refusal(machine, dense, None, projector, **options)
+    assert "--no-mmproj-offload" in message and "use --no-mmproj" in message
+    plan = plan_on(machine, dense, None, projector, mmproj_offload=False, **options)
+    assert "projector" in plan.usage[machine.host] and "projector" not in plan.usage[machine.devices[0]]
 
 
 def test_no_other_cut_gives_a_longer_context(dense):
