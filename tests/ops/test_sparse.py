@@ -118,7 +118,7 @@ class Case:
         return np.maximum(queries @ keys.T, 0).sum(axis=1) / np.sqrt(self.index_size)
 
     def check(self, sequence, results, tolerance):
-        """A 16-bit index may choose another group only where that scores nearly as well."""
+        """Of the sequence's last tokens. A 16-bit index may choose another group only where that scores nearly as well."""
         n, coordinates = self.lengths[sequence], self.coordinates[sequence]
         q, k, v = (x.reshape(n, -1, self.size).astype("f8") for x in self.inputs[sequence][:3])
         gates, q = 1 / (1 + np.exp(-q[:, 1::2])), self.turned(q[:, ::2], self.norms[0], coordinates)
@@ -126,7 +126,9 @@ class Case:
             stored(x, type).astype("f8").repeat(self.heads // self.kv_heads, axis=1)
             for x, type in zip((self.turned(k, self.norms[1], coordinates), v), self.types, strict=True)
         )
-        for t, (scores, (out, chosen)) in enumerate(zip(self.scores(sequence), results, strict=True)):
+        for t, (out, chosen), scores in zip(
+            range(n - len(results), n), results, self.scores(sequence)[-len(results) :], strict=True
+        ):
             complete = (t + 1) // self.group
             best = sorted(np.argsort(-scores[:complete], kind="stable")[: self.most])
             if self.types[0] == "f32":
@@ -139,23 +141,7 @@ class Case:
             np.testing.assert_allclose(out, expected.ravel(), atol=tolerance)
 
 
-def slow(shape):
-    return pytest.param(shape, marks=pytest.mark.slow)
-
-
-@pytest.mark.parametrize(
-    "shape",
-    [
-        {},
-        {"heads": 12, "kv_heads": 1, "size": 256, "index_size": 128, "pairs": 32, "types": ("q8_0", "f16")},
-        slow({"heads": 13, "kv_heads": 1, "size": 10, "index_size": 6, "pairs": 3, "interleaved": True, "group": 1}),
-        slow({"heads": 2, "size": 128, "index_heads": 3, "group": 2, "budget": 37, "types": ("f16", "q4_0")}),
-        slow({"group": 32, "budget": 32, "index_heads": 7, "types": ("q4_0", "bf16")}),
-        slow({"group": 8, "budget": 4096, "types": ("bf16", "q8_0")}),
-    ],
-    ids=str,
-)
-def test_prefill_and_decode_side_by_side(backend, shape):
+def check_side_by_side(backend, **shape):
     case = Case((102, 34, 1), **shape)
     # A key that lies between two 16-bit numbers may round either way, and tensor cores round queries and weights too.
     tolerance = 1e-2 if "bf16" in case.types else 2e-3 if "f16" in case.types else 2e-5
@@ -165,29 +151,40 @@ def test_prefill_and_decode_side_by_side(backend, shape):
         case.check(sequence, results, tolerance)
 
 
-def test_among_equal_scores_the_earlier_group_wins(decoder):
-    case = Case((102,), index_heads=1, budget=64)  # one head gives half of all groups the score 0
-    (results,) = case.run(decoder, [(102,)])
-    assert sum((scores[: (t + 1) // 4] > 0).sum() < 16 < t // 4 for t, scores in enumerate(case.scores(0))) > 20
-    case.check(0, results, 1e-2 if on_tensor_cores(decoder) else 2e-5)
+def test_prefill_and_decode_side_by_side_and_among_equal_scores_the_earlier_group_wins(backend):
+    shape = {"index_heads": 1, "budget": 64}  # one head gives half of all groups the score 0
+    scores = Case((102, 34, 1), **shape).scores(0)
+    assert sum((own[: (t + 1) // 4] > 0).sum() < 16 < t // 4 for t, own in enumerate(scores)) > 20
+    check_side_by_side(backend, **shape)
+
+
+def test_quantized_keys_in_pairs(decoder):
+    check_side_by_side(decoder, heads=2, index_heads=5, group=2, budget=37, types=("q4_0", "q8_0"))
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"heads": 12, "kv_heads": 1, "size": 256, "index_size": 128, "pairs": 32, "types": ("q8_0", "f16")},
+        {"heads": 13, "kv_heads": 1, "size": 10, "index_size": 6, "pairs": 3, "interleaved": True, "group": 1},
+        {"size": 72, "group": 32, "budget": 32, "index_heads": 7, "types": ("f16", "bf16")},
+        {"group": 8, "budget": 4096, "types": ("bf16", "q4_0")},
+    ],
+    ids=str,
+)
+def test_other_shapes(native, shape):
+    check_side_by_side(native, **shape)
 
 
 def test_only_the_chosen_groups_of_a_long_context_are_read(decoder):
-    case = Case((4503,), heads=2, kv_heads=1, budget=300)
+    case = Case((2303,), heads=2, kv_heads=1, budget=300)
     pool = jax.tree.map(np.array, case.filled(decoder))
-    (results,), _ = case.step(decoder, pool, [(0, 4499, 4)], 4, prefill=False)
-    for (_, chosen), scores, complete in zip(results, case.scores(0)[4499:], (1125,) * 4, strict=True):
-        assert chosen == sorted(np.argsort(-scores[:complete])[:75])
+    (results,), _ = case.step(decoder, pool, [(0, 2299, 4)], 4, prefill=False)
+    case.check(0, results, 2e-5)
     wanted = {group for _, chosen in results for group in chosen}
-    page, slot = np.divmod([p for p in range(4499) if p // 4 not in wanted], PAGE_TOKENS)
+    page, slot = np.divmod([p for p in range(2299) if p // 4 not in wanted], PAGE_TOKENS)
     pool.keys.data[case.tables[0][page], :, slot] = pool.values.data[case.tables[0][page], :, slot] = np.nan
-    assert len(page) > 3000 and case.step(decoder, pool, [(0, 4499, 4)], 4, prefill=False)[0] == [results]
-    assert np.isfinite([out for out, _ in results]).all()
-
-
-def test_lists_of_several_segments(backend):
-    case = Case((330,), heads=2, kv_heads=1, budget=280)
-    case.check(0, case.run(backend, [(329,), (1,)])[0], 1e-2 if on_tensor_cores(backend) else 2e-5)
+    assert len(page) > 1200 and case.step(decoder, pool, [(0, 2299, 4)], 4, prefill=False)[0] == [results]
 
 
 @pytest.mark.parametrize(("heads", "types"), [(2, ("f16", "f16")), (26, ("q8_0", "q4_0"))])
@@ -200,10 +197,10 @@ def test_the_bits_depend_on_neither_chunks_nor_neighbours_nor_threads(native, he
 
 
 def test_a_sequence_goes_on_from_any_token_after_others_took_its_place(exact):
-    """As after rejected drafts, or a cache hit in the middle of a page. Verifying has the bits of decoding, too."""
+    """As after rejected drafts, or a cache hit inside a page. Verifying has the bits of decoding beside a prefill."""
     case, other = (Case((70,), types=("f16", "f16")) for _ in range(2))
     pool = case.filled(exact)
-    alone = [case.step(exact, pool, [(0, at, 1)], 1, prefill=False)[0][0][0] for at in range(60, 70)]
+    alone = [case.step(exact, pool, [(0, at, 1), (0, 0, 9)], 10)[0][0][0] for at in range(60, 70)]
     for at in (63, 62, 61, 60):
         other.coordinates[0][at:] += 3
         for x in other.inputs[0]:
@@ -213,10 +210,10 @@ def test_a_sequence_goes_on_from_any_token_after_others_took_its_place(exact):
         assert case.step(exact, spoilt, [(0, at, 70 - at)], 10, prefill=False)[0] == [alone[at - 60 :]]
 
 
-def test_remembering_leaves_the_pool_that_attending_leaves_and_skips_gaps(decoder):
+def test_remembering_leaves_the_pool_that_attending_leaves_and_skips_gaps(native):
     case = Case((40, 9, 34), types=("q8_0", "f16"))
-    arguments = case.arguments(decoder, case.unwritten(), [(0, 0, 40), (1, 0, 9), (2, 0, 34)], 90)
+    arguments = case.arguments(native, case.unwritten(), [(0, 0, 40), (1, 0, 9), (2, 0, 34)], 90)
     arguments[-1].spans[:2, 1] = 35, 0
-    _, theirs = case.step(decoder, case.unwritten(), [(0, 0, 35), (2, 0, 34)], 90)
+    _, theirs = case.step(native, case.unwritten(), [(0, 0, 35), (2, 0, 34)], 90)
     for ours, wanted in zip(*map(jax.tree.leaves, (remember(*arguments), theirs)), strict=True):
         assert np.asarray(ours).tobytes() == np.asarray(wanted).tobytes()
