@@ -1,4 +1,7 @@
-"""The operations of a picture's encoder, whose rows are patches. They come by the thousand, and all see each other."""
+"""The operations of a picture's encoder, whose rows are patches. They come by the thousand, and all see each other.
+
+On x86 the native kernels multiply by F16 and BF16 matrices in 16-bit integers, which round about as finely as F16.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +16,7 @@ from jinfer.ops.linear import add_projection, project
 from jinfer.ops.matrix import NO_NORM, Dense
 from jinfer.ops.rope import Rotation, rotate
 
-BAND_ROWS = 528  # that the native kernels multiply at a time, so that their inputs stay in the cache
+BAND_ROWS = 264  # that the native kernels multiply at a time, so that their inputs stay in the cache
 BLOCK_ROWS = 1024  # the queries and the keys whose scores the reference holds at a time
 
 

@@ -19,7 +19,7 @@ LENGTH, COUNT = 150, 133  # no tile or block divides either
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(patches, "BAND_ROWS", 60)
+    monkeypatch.setattr(patches, "BAND_ROWS", 25)
     monkeypatch.setattr(patches, "BLOCK_ROWS", 64)
 
 
@@ -56,15 +56,25 @@ def test_layer_norm_then_products(backend):
         assert distance(ours, product(runs.reshape(x.shape))) < tolerance
 
 
-@pytest.mark.parametrize(("exact", "type"), [(False, "F16"), (True, "F32")])
-def test_gelu_then_a_product_and_the_residual(backend, exact, type):
+@pytest.mark.parametrize("exact", [False, True])
+def test_gelu_then_a_product_and_the_residual(backend, exact):
     x, residual = 2 * normal(COUNT, 44).astype(np.float64), normal(COUNT, 37, seed=2)
     x[0, :2] = -100, 100
     curve = np.vectorize(math.erf)(x / 2**0.5) if exact else np.tanh((2 / math.pi) ** 0.5 * (x + 0.044715 * x**3))
-    dense, product = layer(type, 37, 44, backend)
+    dense, product = layer("F32", 37, 44, backend)
     (found,) = jax.jit(transform)(padded(np.float32(x)), Gelu(exact), [dense], rows_on(backend), padded(residual))
-    tolerance = 1e-3 if backend.target and type == "F16" else 1e-6  # the two forms are 5e-5 apart
-    assert distance(found, residual + product(x * (1 + curve) / 2)) < tolerance
+    assert distance(found, residual + product(x * (1 + curve) / 2)) < 1e-6
+
+
+@pytest.mark.parametrize("type", ["F16", "BF16"])
+def test_sixteen_bit_matrices_lose_little_and_never_overflow(backend, type):
+    (dense, product), x, residual = layer(type, 37, 599, backend), normal(COUNT, 599), normal(COUNT, 37, seed=2)
+    x[:37] = product(np.eye(599)).T - dense.bias[:, None]  # parallel to a row of the matrix, for the largest sums
+    x[40], x[41], x[42], x[43, 300] = 0, 1e12 * x[41], np.eye(599)[598], 1000
+    x[-1, 7] = np.nan
+    (found,) = jax.jit(transform)(padded(x), None, [dense], rows_on(backend), padded(residual))
+    assert distance(found, (residual + product(x))[:-1]) < (1e-3 if backend.target else 3e-4)
+    assert not np.isfinite(found[COUNT - 1]).any()
 
 
 def attended(backend, size, turns, length=LENGTH, count=COUNT):
@@ -89,3 +99,6 @@ def test_every_patch_sees_all_and_no_padding(backend, size, turns):
 def test_neither_threads_nor_the_bucket_change_a_bit(native):
     alone, _ = attended(dataclasses.replace(native, threads=1), 64, True, length=COUNT)
     np.testing.assert_array_equal(attended(native, 64, True)[0], alone)
+    x, (dense, _) = normal(COUNT, 300), layer("F16", 70, 300, native)
+    (few,) = jax.jit(transform)(x[70:75], Gelu(), [dense], rows_on(dataclasses.replace(native, threads=1), 5))
+    np.testing.assert_array_equal(jax.jit(transform)(x, Gelu(), [dense], rows_on(native))[0][70:75], few)

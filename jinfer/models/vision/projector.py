@@ -77,7 +77,7 @@ class Projector:
         if is_host:
             rows = 3 * width + 2 * pixels, 8 * width, 4 * width + c.ffn_width, 3 * width + out
             bands = BAND_ROWS * max(c.ffn_width, width, pixels), min(BAND_ROWS, tokens) * joined
-            others = (3 * max(bands),) * 4
+            others = (4 * max(bands),) * 4
         else:  # XLA fuses less, holds a block of scores for each head, and may unpack a matrix
             padded, scores = c.heads * padded_size(c.head_size), 3 * c.heads * min(patches, BLOCK_ROWS) ** 2
             rows = 7 * width + 3 * pixels, 4 * width + 5 * padded, 4 * width + 3 * c.ffn_width, 6 * width + 2 * out

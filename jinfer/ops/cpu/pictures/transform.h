@@ -3,6 +3,7 @@
 
 #include "../linear.h"
 #include "jobs.h"
+#include "words.h"
 
 namespace jinfer {
 namespace {
@@ -23,7 +24,8 @@ inline void layer_norm(const float* x, const LayerNorm& norm, float* __restrict 
 // (1 + tanh u) / 2 is the sigmoid of 2u.
 INLINE F32 gelu(F32 x) { return x / (1.0f + exp(x * fma(x * x, splat(-0.0713548163f), splat(-1.5957691216f)))); }
 
-inline void play_prelude(const TransformJob& job, const float* x, int columns, float* out) {
+inline const float* play_prelude(const TransformJob& job, const float* x, int columns, float* out) {
+  if (job.prelude == Prelude::kNone) return x;
   if (job.prelude == Prelude::kLayerNorm) {
     for (int i = 0; i < columns; i += job.norm.size) layer_norm(x + i, job.norm, out + i);
   } else if (job.prelude == Prelude::kGelu) {
@@ -33,20 +35,27 @@ inline void play_prelude(const TransformJob& job, const float* x, int columns, f
   } else {
     for (int i = 0; i < columns; ++i) out[i] = 0.5f * x[i] * (1 + __builtin_erff(x[i] * 0.7071067812f));
   }
+  return out;
 }
 
 void transform_patches(const TransformJob& job) {
   const LinearJob& all = job.linear;
   const size_t columns = all.projections[0].matrix.columns;
-  for (size_t first = 0; first < size_t(all.tokens); first += job.band_rows) {
+  const bool in_words = suits_words(all);
+  const int height = job.band_rows * (in_words ? 4 : 1);  // each band has to round the matrix anew
+  for (size_t first = 0; first < size_t(all.tokens); first += height) {
     LinearJob band = all;
-    band.tokens = min<int>(job.band_rows, all.tokens - first);
+    band.tokens = min<int>(height, all.tokens - first);
     band.x += first * columns;
     if (band.residual) band.residual += first * band.projections[0].matrix.rows;
     for (int i = 0; i < band.count; ++i) band.projections[i].out += first * band.projections[i].matrix.rows;
+    const auto input = [&](int row, float* room) { return play_prelude(job, band.x + row * columns, columns, room); };
+    if (in_words) {
+      linear_in_words(band, input);
+      continue;
+    }
     if (job.prelude != Prelude::kNone) {
-      parallel(band.threads, band.tokens,
-               [&](int row, int) { play_prelude(job, band.x + row * columns, columns, job.band + row * columns); });
+      parallel(band.threads, band.tokens, [&](int row, int) { input(row, job.band + row * columns); });
       band.x = job.band;
     }
     linear(band);
