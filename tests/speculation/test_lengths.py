@@ -53,6 +53,14 @@ def test_it_follows_a_drafter_that_gets_worse_or_better(chance_at):
     assert speed("bound by memory", chance_at) > 1.1 * speed("bound by memory", chance_at, fixed=0)
 
 
+def test_one_sequence_does_not_race_ahead_at_the_cost_of_the_others():
+    costs = SimpleNamespace(predict=lambda sequences, drafts, _: 0.6 + 0.1 * (sequences + drafts))
+    (alone,), (beside_one,), (crowded,) = (
+        choose_lengths([Offer(None, [0.97] * 60)], n, 64, [], costs) for n in (1, 2, 8)
+    )
+    assert alone > beside_one > crowded == 0
+
+
 def test_fixed_lengths_share_the_rows_and_short_drafts_are_all_or_nothing():
     model, costs = object(), Costs([(0.02, 0.1)])
     assert choose_lengths([Offer(model, [0.01] * 8, is_fixed=True)] * 2, 2, 64, [model], costs) == [8, 8]
