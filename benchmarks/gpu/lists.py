@@ -1,6 +1,6 @@
 """The names of the tasks."""
 
-from jinfer.ops.gpu.catalogue import EXPERTS, Kernel, attention, delta, exists, indexer, matmul
+from jinfer.ops.gpu.catalogue import EXPERTS, STREAMS, Kernel, attention, delta, exists, indexer, matmul
 from jinfer.options.engine import KV_TYPES
 from jinfer.weights.formats import BY_NAME
 from pallas_kernels.attention import HEAD_SIZES
@@ -34,7 +34,7 @@ def kernels(target: Target) -> list[Kernel]:
     found = [matmul(BY_NAME[name]) for name in FORMATS]
     groups = dict(zip(HEAD_SIZES, (3, 4, 6), strict=True))
     found += [attention(size, group, (type, type)) for size, group in groups.items() for type in KV_TYPES]
-    found += [attention(256, 8, ("f16", "f16")), *(delta(size, 4) for size in DELTA_SIZES), EXPERTS]
+    found += [attention(256, 8, ("f16", "f16")), *(delta(size, 4) for size in DELTA_SIZES), EXPERTS, STREAMS]
     found += [attention(256, 12, (type, type), 4) for type in KV_TYPES]
     found += [
         attention(64, 3, ("f16", "f16"), 2),

@@ -7,7 +7,7 @@ from typing import Any
 
 from jinfer.models.config import Config, is_matrix
 from jinfer.ops.backend import Backend
-from jinfer.ops.gpu.catalogue import EXPERTS, Kernel, attention, delta, indexer, matmul
+from jinfer.ops.gpu.catalogue import EXPERTS, STREAMS, Kernel, attention, delta, indexer, matmul
 from jinfer.ops.self_check import prove
 from jinfer.weights.formats import Format
 from jinfer.weights.header import Header, Tensor
@@ -54,6 +54,7 @@ def needed_kernels(parts: Sequence[Part], kv_types: tuple[str, str]) -> list[Ker
             kernels += [indexer(c.indexer.head_size, group, kv_types[0])] if c.indexer and group else []
         kernels += [delta(c.delta.head_size, c.delta.taps)] if c.delta and "ssm_out" in roles else []
         kernels += [EXPERTS] if "ffn_down_exps" in roles else []
+        kernels += [STREAMS] if c.streams else []
     return list(dict.fromkeys(kernels))
 
 

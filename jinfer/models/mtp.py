@@ -61,7 +61,8 @@ class Mtp(struct.PyTreeNode):
         """h [T, D] -> join([norm(embedding); norm(h)]), for each stream of h"""
         e, (e_norm, h_norm) = embed(self.embedding, batch.tokens, batch.rows), self.input_norms
         e, streams = normalise(e if overlay is None else overlay.over(e), e_norm), h.shape[1] // e.shape[1]
-        parts = jnp.repeat(e, streams, axis=0), normalise_streams(h, h_norm, streams).reshape(-1, e.shape[1])
+        h = normalise_streams(h, h_norm, streams, batch.rows.backend)
+        parts = jnp.repeat(e, streams, axis=0), h.reshape(-1, e.shape[1])
         return project(jnp.hstack(parts), NO_NORM, [self.join], batch.rows.repeated(streams))[0].reshape(h.shape)
 
 

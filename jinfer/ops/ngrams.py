@@ -10,7 +10,7 @@ from flax import struct
 
 from jinfer.ops.batch import Batch
 from jinfer.ops.matrix import Matrix, Norm
-from jinfer.ops.streams import normalise_streams
+from jinfer.ops.streams import dot_streams, normalise_streams
 from jinfer.ops.windows import earlier, slide
 from jinfer.weights.decode import dequantize
 from jinfer.weights.mapping import MappedRows
@@ -100,11 +100,12 @@ def add_ngrams(
         )
         return x, window, normalised
 
-    products = normalise_streams(keys, key_norm, streams) * normalise_streams(x, query_norm, streams)
-    match = products.reshape(len(x), streams, width).sum(axis=-1, keepdims=True) * width**-0.5
+    normalise = functools.partial(normalise_streams, streams=streams, backend=batch.rows.backend)
+    queries = normalise(x, query_norm)[:, None]
+    match = dot_streams(normalise(keys, key_norm), queries, streams, batch.rows.backend).mT * width**-0.5
     gated = (jax.nn.sigmoid(jnp.sign(match) * jnp.sqrt(jnp.maximum(abs(match), 1e-6))) * value[:, None]).reshape(
         x.shape
     )
-    normalised, backs = normalise_streams(gated, last_norm, streams), range(reach, -1, -reach // (taps - 1))
+    normalised, backs = normalise(gated, last_norm), range(reach, -1, -reach // (taps - 1))
     convolved = sum(convolution.weight[i] * earlier(window, normalised, back, 0, batch) for i, back in enumerate(backs))
     return x + gated + jax.nn.silu(convolved), slide(window, normalised, batch), normalised

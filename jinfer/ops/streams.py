@@ -1,16 +1,31 @@
 """What lies between the matmuls where the residual is M parallel streams. A row holds them one after another."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 
+from jinfer.ops.backend import Backend
 from jinfer.ops.batch import Rows
-from jinfer.ops.matrix import Norm, normalise
+from jinfer.ops.gpu.catalogue import STREAMS
+from jinfer.ops.matrix import Norm
 
 
-def normalise_streams(x: jax.Array, norm: Norm, streams: int) -> jax.Array:
+def dot_streams(a: jax.Array, b: jax.Array, streams: int, backend: Backend) -> jax.Array:
+    """a [T, M * D], b [T or 1, K, M * D] -> their dot products within each stream, [T, K, M]"""
+    if backend.runs(STREAMS):
+        from pallas_kernels.streams import dot_in_streams
+
+        return dot_in_streams(a, b, streams, backend.target)
+    return (a[:, None] * b).reshape(len(a), b.shape[1], streams, -1).sum(axis=-1)
+
+
+def normalise_streams(x: jax.Array, norm: Norm, streams: int, backend: Backend) -> jax.Array:
     """x [T, M * D]: each stream by itself, with its share of the weight."""
-    weight = None if norm.weight is None else norm.weight.reshape(streams, -1)
-    return normalise(x.reshape(len(x), streams, -1), norm.replace(weight=weight)).reshape(x.shape)
+    if norm.weight is None:
+        return x
+    factors = jax.lax.rsqrt(dot_streams(x, x[:, None], streams, backend).mT * (streams / x.shape[1]) + norm.epsilon)
+    return (x.reshape(len(x), streams, -1) * factors).reshape(x.shape) * norm.weight
 
 
 def open_streams(
@@ -25,8 +40,10 @@ def open_streams(
             reals=[norm.epsilon],
         )
         return y, next(iter(shares), None)
-    y = normalise_streams(x, norm, streams)
-    return y, None if inject is None else 2 * jax.nn.sigmoid((y[:, None] * inject).sum(axis=-1) / streams)
+    y = normalise_streams(x, norm, streams, rows.backend)
+    if inject is None:
+        return y, None
+    return y, 2 * jax.nn.sigmoid(_mean(dot_streams(y, inject[None], streams, rows.backend), 2))
 
 
 def scaled_silu(x: jax.Array, scale: float, rows: Rows) -> jax.Array:
@@ -43,7 +60,7 @@ def blend_streams(y: jax.Array, gates: jax.Array, streams: int, rows: Rows) -> j
     if rows.backend.native:
         kernel = rows.backend.kernel("blend_streams")
         return kernel([rows.count, y, gates], [_floats(len(y), width)], integers=[streams, width])[0]
-    return (jax.nn.sigmoid(gates) * y).reshape(len(y), streams, width).mean(axis=1)
+    return _mean((jax.nn.sigmoid(gates) * y).reshape(len(y), streams, width), 1)
 
 
 def add_to_streams(x: jax.Array, shares: jax.Array, result: jax.Array, rows: Rows) -> jax.Array:
@@ -52,6 +69,11 @@ def add_to_streams(x: jax.Array, shares: jax.Array, result: jax.Array, rows: Row
         sizes = [shares.shape[1], result.shape[1]]
         return rows.backend.kernel("add_to_streams")([x, rows.count, shares, result], [], integers=sizes, updated=1)[0]
     return x + (shares[:, :, None] * result[:, None]).reshape(x.shape)
+
+
+def _mean(x: jax.Array, axis: int) -> jax.Array:
+    """Over the streams, in their order, which XLA's own sum need not keep."""
+    return functools.reduce(jnp.add, jnp.unstack(x, axis=axis)) / x.shape[axis]
 
 
 def _floats(*shape: int) -> jax.ShapeDtypeStruct:

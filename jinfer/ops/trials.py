@@ -21,6 +21,7 @@ from jinfer.ops.linear import add_projection, project_gated
 from jinfer.ops.matrix import NO_NORM, Dense, Matrix, Norm, Stack, place_matrix
 from jinfer.ops.pool import pool_shapes
 from jinfer.ops.rope import Rotation
+from jinfer.ops.streams import open_streams
 from jinfer.weights.decode import dequantize
 from jinfer.weights.formats import BY_NAME
 
@@ -30,7 +31,7 @@ Trial = tuple[Callable[..., list[jax.Array]], tuple[Any, ...]]
 _COUNTS, _POSITIONS, _PAGES, _ROWS = (1, 1, 1, 1, 1, 70, 3), (150, 31, 32, 0, 7, 21, 0), 5, 80
 _KEPT = 1, 0, 0, 1, 1, 2, 2  # of their rows, where the delta net advances
 # The root mean square of a row's error, against that of the reference. Rounding to 8 bits costs about 1%.
-_TOLERANCES = {"matmul": 0.04, "experts": 0.04, "attention": 0.02, "indexer": 1e-3, "delta-net": 1e-3}
+_TOLERANCES = {"matmul": 0.04, "experts": 0.04, "attention": 0.02, "indexer": 1e-3, "delta-net": 1e-3, "streams": 1e-3}
 
 
 def trial(kernel: Kernel, backend: Backend) -> Trial:
@@ -156,12 +157,20 @@ def _experts(random: _Random, batch: Batch) -> Trial:
     return lambda *arguments: [add_mixture(*arguments)], arguments
 
 
+def _streams(random: _Random, batch: Batch) -> Trial:
+    def opened(x: jax.Array, norm: Norm, inject: jax.Array, batch: Batch) -> list[Any]:
+        return list(open_streams(x, norm, inject, 3, batch.rows))
+
+    return opened, (random(_ROWS, 1920), random.norm(1920), random(3, 1920) / 16, batch)
+
+
 _TRIALS: dict[str, Callable[..., Trial]] = {
     "matmul": _matmul,
     "attention": _attention,
     "indexer": _indexer,
     "delta-net": _delta_net,
     "experts": _experts,
+    "streams": _streams,
 }
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ class Kernel(NamedTuple):
         return self._replace(tensor_cores=True)
 
 
-EXPERTS = Kernel("experts")
+EXPERTS, STREAMS = Kernel("experts"), Kernel("streams")
 
 
 def matmul(format: Format) -> Kernel:
@@ -59,4 +59,4 @@ def exists(kernel: Kernel, target: Target) -> bool:
         return int(details[0]) in attention.HEAD_SIZES
     if operation == "indexer":
         return not tensor_cores and int(details[0]) % 32 == 0
-    return not tensor_cores and (kernel == EXPERTS or int(details[0]) in delta.HEAD_SIZES)
+    return not tensor_cores and (kernel in (EXPERTS, STREAMS) or int(details[0]) in delta.HEAD_SIZES)
