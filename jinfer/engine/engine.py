@@ -132,6 +132,11 @@ class Engine:
         return take_statistics(self._counters, self._inbox.open(), self.plan.parallel)
 
     @property
+    def failure(self) -> str | None:
+        """The reason of a failure or a hang, even of one while it was closing."""
+        return self._life.failure
+
+    @property
     def is_sleeping(self) -> bool:
         return self._residence.steps is None and not self.stopped
 

@@ -35,6 +35,7 @@ class Life:
         self, residence: Residence, inbox: Inbox, plan: Plan, options: EngineOptions, origin: Origin | None
     ) -> None:
         self._residence, self._inbox, self._plan, self._options, self._origin = residence, inbox, plan, options, origin
+        self.failure: str | None = None
         self._used = time.monotonic()  # when it last had work
         self._is_abandoned, self._is_over = False, threading.Event()
         self.watchdog = Watchdog(options.step_timeout, self._report_hang)
@@ -58,8 +59,8 @@ class Life:
 
     def abandon(self, reason: str) -> None:
         self._is_abandoned = True
+        self._fail(reason)
         self._is_over.set()
-        self._inbox.stop(reason)
 
     def sleep(self) -> None:
         if self._origin is None:
@@ -82,16 +83,19 @@ class Life:
             self._serve()
         except Exception as error:
             log.debug("the engine failed", exc_info=True)
-            reason = faults.of_error(error, self._plan, self._residence.sites, self._trails())
-            if self._inbox.stopped:  # so nobody else will tell
-                log.warning(reason)
-            self._inbox.stop(reason)
+            self._fail(faults.of_error(error, self._plan, self._residence.sites, self._trails()))
             self.watchdog.seconds = min(self.watchdog.seconds or _LAST_SECONDS, _LAST_SECONDS)
         self.watchdog.beat()
         with contextlib.suppress(Exception):  # a device that has failed may fail again
             self._residence.release()
         self.watchdog.close()
         self._is_over.set()
+
+    def _fail(self, reason: str) -> None:
+        if self._inbox.stopped and not self.failure:  # it is closing, so no request will hear of it
+            log.warning(reason)
+        self.failure = self.failure or reason
+        self._inbox.stop(reason)
 
     def _serve(self) -> None:
         while (arrivals := self._inbox.take(self._rest())) is not None:

@@ -85,7 +85,7 @@ def assert_stops(engine, job, beginning, cause):
         with pytest.raises(UnavailableError, match=cause):
             later()
     engine.close()
-    assert keeper.calls == []
+    assert keeper.calls == [] and engine.failure == engine.stopped
 
 
 @slow
@@ -110,6 +110,15 @@ def test_a_step_that_hangs(start, job, released, card, lag):
     released.set()
     engine._life.thread.join(60)
     assert not engine._life.thread.is_alive() and engine._residence._keeper.calls == []
+
+
+@slow
+def test_a_failure_while_closing_is_told_from_a_clean_close(start):
+    clean, failing = start(), start()
+    Keeper(failing).detach = mock.Mock(side_effect=DeviceError("error 999"))
+    for engine in clean, failing:
+        engine.close()
+    assert clean.stopped == failing.stopped and clean.failure is None and "error 999" in failing.failure
 
 
 @slow
