@@ -47,7 +47,7 @@ def run(arguments: list[str]) -> None:
 
 
 def _serve(service: Service, model: launch.Launch, others: HostOptions, systemd: Systemd) -> None:
-    """If the engine fails, this raises without closing it: there is nothing sound to save, and closing might hang."""
+    """After a failure the engine is not closed, since that might hang, or save what is unsound."""
     with listen(service.options) as sockets:
         from jinfer.serving.servers import serving
 

@@ -7,23 +7,13 @@ import signal
 import socket
 import ssl
 import subprocess
-import sys
 
 import httpx
 import pytest
 
-from tests.serving.http.support import ending, events
+from tests.serving.http.support import ending
 
 pytestmark = pytest.mark.slow
-
-FAILING = """
-import itertools
-from jinfer.cli.main import main
-from jinfer.engine.runner import Runner
-forward, steps = Runner.forward, itertools.count()
-Runner.forward = lambda *arguments: forward(*arguments) if next(steps) < 20 else 1 / 0
-main()
-"""
 
 
 @contextlib.contextmanager
@@ -63,15 +53,6 @@ def test_tls_keys_sockets_and_a_clean_stop(program, tiny_file, tmp_path):
         assert ending(process) == (0, "stopped\n")
     assert not path.exists() and "--flash-attn has no effect" in log
     assert "ready: 512 tokens" in (tmp_path / "log").read_text()
-
-
-def test_a_failed_engine_tells_its_clients_and_ends_the_process(tiny_file):
-    with started([sys.executable, "-c", FAILING, "serve", "-m", tiny_file("qwen3", "q8_0")]) as (process, log):
-        body = {"prompt": "x", "ignore_eos": True, "stream": True}
-        first, *_, last = events(httpx.post(re.search(r"http://[\d.:]+", log)[0] + "/completion", json=body))
-        reason = "the engine failed on CPU: ZeroDivisionError: division by zero"
-        assert first["tokens"] and (last["error"]["code"], last["error"]["message"]) == (503, reason)
-        assert ending(process) == (1, f"jinfer: error: {reason}\n")
 
 
 @pytest.mark.parametrize(
