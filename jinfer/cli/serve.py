@@ -102,13 +102,11 @@ def _pause(engine: "Engine", servers: "Servers", seconds: float) -> None:
 
 
 def _close(engine: "Engine", seconds: float) -> None:
-    from jinfer.engine.life import _CLOSED
-
     closing = threading.Thread(target=engine.close, name="jinfer-closing", daemon=True)
     closing.start()
     closing.join(seconds)
-    if engine.stopped not in (None, _CLOSED):
-        raise JinferError(engine.stopped)
+    if reason := engine.failure:
+        raise JinferError(reason)
     if closing.is_alive():
         raise JinferError(f"the engine has not ended its step or its save within {seconds:g} s of the shutdown")
 

@@ -197,11 +197,14 @@ def test_a_chat_ends_at_logits_that_are_not_finite(jinfer_command, tiny_file, tm
     assert status == 1 and re.match("jinfer: error: the engine failed on CPU: .* not finite", log.splitlines()[-1])
 
 
-def test_an_engine_that_does_not_close_is_left_behind():
-    engine = SimpleNamespace(close=(released := threading.Event()).wait, stopped=None, failure=None)
+def test_a_close_that_hangs_or_fails_is_an_error():
+    engine = SimpleNamespace(close=(released := threading.Event()).wait, failure=None)
     with pytest.raises(jinfer.JinferError, match="has not ended its step or its save"):
         serve._close(engine, 0.01)
     released.set()
+    engine.failure = "the engine failed in its last step"
+    with pytest.raises(jinfer.JinferError, match=engine.failure):
+        serve._close(engine, 60)
 
 
 def test_one_signal_that_comes_twice_is_not_a_second(monkeypatch):
