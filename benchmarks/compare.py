@@ -40,7 +40,7 @@ def measure(*command: object) -> Run:
     if status:
         sys.exit(f"failed: {' '.join(map(str, command))}")
     rates = json.loads(output)
-    return Run(rates["prefill"][0], rates["decode"][0], usage.ru_maxrss * 1024)
+    return Run(rates["prefill"][-1], rates["decode"][-1], usage.ru_maxrss * 1024)
 
 
 def seconds_to_first_token(path: Path, threads: int) -> float:
@@ -89,11 +89,15 @@ def speeds(ours: list[float], theirs: list[float]) -> str:
 def row(name: str, args: argparse.Namespace, bandwidth_program: Path) -> str:
     path = model_path(name)
     peer = ["--peer", args.peer] if args.peer else []
+    # llama.cpp rearranges a copy of some weights. Where that pushes the file out of memory, each engine prefills twice,
+    # so that neither is timed while it reads experts from the disk.
+    runs = 1 + (2 * path.stat().st_size > psutil.virtual_memory().total)
+    peer += ["--warm", PROMPT] if runs > 1 else []
     ours, theirs, bandwidths = [], [], []
     for _ in range(args.rounds):
         theirs.append(measure(sys.executable, HERE / "peer.py", path, args.threads, PROMPT, REPLY, *peer))
         ours.append(
-            measure(JINFER, "bench", "-m", path, "-t", args.threads, "-p", PROMPT, "-n", REPLY, "-r", 1, "--json")
+            measure(JINFER, "bench", "-m", path, "-t", args.threads, "-p", PROMPT, "-n", REPLY, "-r", runs, "--json")
         )
         bandwidths.append(float(subprocess.check_output([bandwidth_program, str(args.threads)])))
     share = median(run.decode * bytes_per_token(path) / limit for run, limit in zip(ours, bandwidths, strict=True))

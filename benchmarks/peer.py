@@ -15,7 +15,8 @@ def time_bindings(args: argparse.Namespace, flash: bool) -> dict[str, float]:
     import llama_cpp
 
     threads = {"n_threads": args.threads, "n_threads_batch": args.threads}
-    llm = llama_cpp.Llama(args.model, n_ctx=max(args.prompt, args.gen + 1), flash_attn=flash, verbose=False, **threads)
+    context = max(args.prompt, args.gen + 1, args.warm + 1)
+    llm = llama_cpp.Llama(args.model, n_ctx=context, flash_attn=flash, verbose=False, **threads)
 
     def seconds(batches: list[list[int]]) -> float:
         llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(llm.ctx), True)
@@ -30,7 +31,7 @@ def time_bindings(args: argparse.Namespace, flash: bool) -> dict[str, float]:
     def fresh(count: int) -> list[int]:
         return random.choices(range(llm.n_vocab()), k=count)
 
-    seconds([fresh(32), fresh(1)])  # brings the weights into memory
+    seconds([fresh(args.warm), fresh(1)])  # brings the weights into memory
     prefill = args.prompt / seconds([fresh(args.prompt)])
     return {"prefill": prefill, "decode": args.gen / seconds([fresh(1) for _ in range(args.gen)])}
 
@@ -48,6 +49,7 @@ def main() -> None:
     for name in ("threads", "prompt", "gen"):
         parser.add_argument(name, type=int)
     parser.add_argument("--peer", type=Path)
+    parser.add_argument("--warm", type=int, default=32, help="tokens of the untimed prefill; llama-bench has its own")
     args = parser.parse_args()
     runs = [(time_llama_bench if args.peer else time_bindings)(args, flash) for flash in (True, False)]
     print(json.dumps({test: [max(run[test] for run in runs)] for test in ("prefill", "decode")}))

@@ -24,6 +24,7 @@ def facts_of(plan: Plan) -> dict[str, Any]:
         "snapshots": plan.snapshots,
         "weights_fit": plan.weights_fit,
         "bytes": {WEIGHTS: plan.weight_bytes} | plan.parts,
+        "table_bytes": plan.table_bytes,
         "devices": [
             {"name": device.name, "free": device.free_bytes, "bytes": plan.usage[device]} | _contents(plan, device)
             for device in _devices(plan)
@@ -44,6 +45,8 @@ def show(plan: Plan) -> None:
     for device in devices:
         if held := "; ".join(_describe(plan, device)):
             print(f"{device} holds {held}.")
+    if plan.table_bytes:
+        print(f"The table of n-grams, {_mebibytes(plan.table_bytes)} MiB, stays in the file and is read by rows.")
     for warning in plan.warnings:
         print(f"Note: {warning}.")
 
