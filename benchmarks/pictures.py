@@ -6,13 +6,13 @@ attention on and off. It comes from the `bench` extra: run `scripts/setup bench`
 
 import argparse
 import ctypes
+import functools
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import median
 
 import gguf
-import jax
 import numpy as np
 import psutil
 from PIL import Image
@@ -20,20 +20,17 @@ from PIL import Image
 from benchmarks import synthetic
 from benchmarks.compare import processor
 from benchmarks.turns import spread
-from jinfer.engine.encoder import Encoder
 from jinfer.hub.checkpoint import Config
 from jinfer.hub.convert import stored_type
 from jinfer.hub.resolve import resolve, resolve_projector
 from jinfer.hub.towers import tower
 from jinfer.hub.weights import Weight
 from jinfer.hub.writer import write_gguf
-from jinfer.models.vision import read_projector
 from jinfer.ops.backend import choose_backend
 from jinfer.options.model import cache_folder
-from jinfer.pictures.views import Grid, View
-from jinfer.placement.site import Site
 from jinfer.weights.header import read_header
 from tests.drawings import discs
+from tests.encoding import encoded, encoder_for
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 TOWERS = {
@@ -42,6 +39,7 @@ TOWERS = {
 }
 CASES = [f"SmolVLM:{type}:2048x512" for type in ("Q8_0", "F16")]
 CASES += ["0.8B:F16:1280x736", *(f"27B:{type}:640x480" for type in ("Q8_0", "F16", "BF16"))]
+_SILENCE = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)(lambda *_: None)
 
 Encode = Callable[[Image.Image], Iterator[np.ndarray]]  # gives the rows of each view
 
@@ -71,23 +69,6 @@ def synthetic_files(shape: str, type: str) -> tuple[Path, Path]:
     return model, projector
 
 
-def jinfer_encoder(model: Path, path: Path, threads: int) -> Encode:
-    projector, backend = read_projector(read_header(path), read_header(model)), choose_backend(threads)
-    encoder = Encoder(projector, Site(jax.devices()[:1], backend, backend, skips_padding=True))
-
-    def encode(image: Image.Image) -> Iterator[np.ndarray]:
-        grids = [part for part in projector.cutter.outline(*image.size) if isinstance(part, Grid)]
-        for grid, pixels in zip(grids, projector.cutter.cut(image), strict=True):
-            steps = encoder.encode(View(b"", grid, pixels))
-            try:
-                while True:
-                    next(steps)
-            except StopIteration as end:
-                yield end.value
-
-    return encode
-
-
 def peer_encoder(model: Path, path: Path, threads: int, flash: bool) -> Encode:
     import llama_cpp
     from llama_cpp import mtmd_cpp as mtmd
@@ -115,9 +96,6 @@ def peer_encoder(model: Path, path: Path, threads: int, flash: bool) -> Encode:
     return encode
 
 
-_SILENCE = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)(lambda *_: None)
-
-
 def timed(work: Callable[[], np.ndarray]) -> tuple[float, np.ndarray]:
     start, rows = time.perf_counter(), work()
     return time.perf_counter() - start, rows
@@ -129,7 +107,8 @@ def row(case: str, threads: int, rounds: int) -> str:
         files = resolve(hf_repo=f"{SMOLVLM}:{type}"), resolve_projector(hf_repo=f"{SMOLVLM}:{type}")
     else:
         files = synthetic_files(name, type)
-    image, ours = discs(*map(int, size.split("x"))), jinfer_encoder(*files, threads)
+    image = discs(*map(int, size.split("x")))
+    ours = functools.partial(encoded, encoder_for(*files, choose_backend(threads), max_tokens=None))
     peers = [peer_encoder(*files, threads, flash) for flash in (True, False)]
     for encode in ours, *peers:  # brings the weights into memory
         next(encode(image.resize((128, 64))))

@@ -22,19 +22,23 @@ def encoder_for(model, projector, backend=None, max_tokens=40):
     return Encoder(read_projector(read_header(projector), read_header(model), None, max_tokens), site)
 
 
+def encoded(encoder, image):
+    """Yields the rows of each view."""
+    cutter = encoder.projector.cutter
+    grids = [part for part in cutter.outline(*image.size) if isinstance(part, Grid)]
+    for grid, pixels in zip(grids, cutter.cut(image), strict=True):
+        steps = encoder.encode(View(b"", grid, pixels))
+        try:
+            while True:
+                next(steps)
+        except StopIteration as end:
+            yield end.value
+
+
 def rows_of(encoder, images=None):
-    """Of all their views. By default the pictures are those of EXPECTED."""
-    cutter, found = encoder.projector.cutter, []
-    for image in images or [discs(*picture) for picture in EXPECTED["pictures"]]:
-        grids = [part for part in cutter.outline(*image.size) if isinstance(part, Grid)]
-        for grid, pixels in zip(grids, cutter.cut(image), strict=True):
-            steps = encoder.encode(View(b"", grid, pixels))
-            try:
-                while True:
-                    next(steps)
-            except StopIteration as end:
-                found.append(end.value)
-    return np.concatenate(found)
+    """By default the pictures are those of EXPECTED."""
+    images = images or [discs(*picture) for picture in EXPECTED["pictures"]]
+    return np.concatenate([rows for image in images for rows in encoded(encoder, image)])
 
 
 def distance(found, wanted):
