@@ -118,7 +118,7 @@ class Case:
         return np.maximum(queries @ keys.T, 0).sum(axis=1) / np.sqrt(self.index_size)
 
     def check(self, sequence, results, tolerance):
-        """Of the sequence's last tokens. A 16-bit index may choose another group only where that scores nearly as well."""
+        """Of the sequence's last tokens. A 16-bit index may choose other groups that score nearly as well."""
         n, coordinates = self.lengths[sequence], self.coordinates[sequence]
         q, k, v = (x.reshape(n, -1, self.size).astype("f8") for x in self.inputs[sequence][:3])
         gates, q = 1 / (1 + np.exp(-q[:, 1::2])), self.turned(q[:, ::2], self.norms[0], coordinates)
