@@ -76,5 +76,5 @@ def build_engine(plan: Plan, site: AbsentSite) -> Model:
         mock.patch("jax.make_array_from_single_device_arrays", array),
     ):
         model, sites = load_planned(plan, ModelOptions(), lambda *_: Opened(site, []))
-    Steps(model, plan, sites, Counters(), lambda _: None)
+    Steps(model, plan, sites, None, Counters(), lambda _: None)
     return model
