@@ -54,7 +54,7 @@ def upload(words: np.ndarray, device: Any) -> jax.Array:
 
 
 def download(words: jax.Array) -> np.ndarray:
-    return np.array(words) if words.device.platform == "cpu" else np.asarray(words)
+    return np.array(words) if next(iter(words.devices())).platform == "cpu" else np.asarray(words)
 
 
 def _random(size: int) -> np.ndarray:

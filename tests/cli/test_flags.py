@@ -62,7 +62,7 @@ def test_mistakes_are_named(arguments, message):
         keywords(*arguments.split())
 
 
-@pytest.mark.parametrize("command", ["", "chat", "serve", "batch", "convert", "plan", "bench", "perplexity"])
+@pytest.mark.parametrize("command", ["", "chat", "serve", "batch", "convert", "plan", "bench", "perplexity", "doctor"])
 def test_help_does_not_wait_for_jax(program, command):
     done = subprocess.run(
         [sys.executable, "-X", "importtime", program, *command.split(), "--help"], capture_output=True
