@@ -8,7 +8,7 @@ import numpy as np
 from jinfer.models.config import Config, read_size
 from jinfer.weights.header import Header
 
-MAX_CANDIDATES, MAX_CONVOLUTION = 1024, 64
+MAX_BLOCK, MAX_CANDIDATES, MAX_CONVOLUTION = 256, 1024, 64
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def read_sizes(header: Header, config: Config) -> DFlashSizes:
     if "d2t" in header.tensors and "output.weight" not in header.tensors:
         raise header.error("it has a reduced vocabulary (d2t), but no head of its own")
     return DFlashSizes(
-        block=read_size(header, "block_size", 16, least=2),
+        block=read_size(header, "block_size", 16, least=2, most=MAX_BLOCK),
         taps=tuple(taps.tolist()),
         mask_token=mask,
         causal=header.get("dflash.attention.causal", bool, False),

@@ -55,6 +55,13 @@ def test_an_absurd_number_is_refused(tiny_file, key, value, refusal):
         files.start(Header(header.path, {**header.metadata, key: value}, header.tensors))
 
 
+def test_a_drafter_with_a_huge_block_is_refused(drafter_file):
+    draft = read_header(drafter_file("dflash2"))
+    draft = Header(draft.path, {**draft.metadata, "dflash.block_size": 2**31 - 1}, draft.tensors)
+    with pytest.raises(ModelError, match="outside 2 to 256"):
+        files.start(read_header(drafter_file("dense")), draft)
+
+
 def test_an_absurd_vocabulary_is_refused():
     sound = vocabularies.sentencepiece()
     with pytest.raises(ModelError, match="whole numbers, not float64"):
