@@ -3,6 +3,7 @@
 import errno
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -68,7 +69,7 @@ def _named(blamed: Sequence[Site], plan: Plan, sites: Mapping[Group, Site]) -> s
     return " or ".join(map(str, dict.fromkeys(itertools.chain(*groups, projector))))
 
 
-def _has_arrived(result: jax.Array, _: int) -> bool:
+def _has_arrived(result: Any, _: int) -> bool:
     """It does not wait."""
     try:
         return bool(result.is_ready())
@@ -76,7 +77,7 @@ def _has_arrived(result: jax.Array, _: int) -> bool:
         return False
 
 
-def _has_no_error(result: jax.Array, _: int) -> bool:
+def _has_no_error(result: Any, _: int) -> bool:
     """It does not wait either, since a device may hang on one that has failed."""
     try:
         if result.is_ready():

@@ -132,7 +132,8 @@ def _shapes(weights: Any) -> Any:
     """A card's arrays are deleted, whoever may still refer to them."""
 
     def shape(leaf: Any) -> jax.ShapeDtypeStruct:
-        if isinstance(leaf, jax.Array) and any(device.platform != "cpu" for device in leaf.sharding.device_set):
+        devices: Any = leaf.sharding.device_set if isinstance(leaf, jax.Array) else ()
+        if any(device.platform != "cpu" for device in devices):
             leaf.delete()
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
 

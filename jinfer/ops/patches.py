@@ -50,7 +50,7 @@ def transform(
     """x [N, K] -> layer(prelude(x)) for each of up to four layers; or, for one, `residual` plus that."""
     if not rows.backend.has_kernels(*(layer.weight.format for layer in layers)):
         x = x if prelude is None else prelude(x)
-        return project(x, NO_NORM, layers, rows) if residual is None else [add_projection(residual, x, *layers, rows)]
+        return project(x, NO_NORM, layers, rows) if residual is None else [add_projection(residual, x, layers[0], rows)]
     norm = prelude if isinstance(prelude, LayerNorm) else None
     kind = 2 + prelude.exact if isinstance(prelude, Gelu) else int(norm is not None)  # Prelude in the native kernels
     shapes = [(min(len(x), BAND_ROWS), x.shape[1]), *((len(x), layer.weight.shape[0]) for layer in layers)]

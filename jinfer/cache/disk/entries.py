@@ -60,7 +60,7 @@ class Entry:
             if found.get(name) != checksum:
                 raise DamageError(f"{name!r:.80} {'has a wrong checksum' if name in found else 'is missing'}")
         rows = read_rows(self.path / _CHECKPOINT)
-        if (rows.dtype, rows.shape) != (np.uint8, (len(self.keys), row_bytes)):
+        if rows.dtype != np.uint8 or rows.shape != (len(self.keys), row_bytes):
             raise DamageError("its rows have the wrong shape")
         return rows
 

@@ -58,7 +58,7 @@ class NamedSaves:
 
     def pinned(self) -> set[str]:
         """The entries that some save needs, whatever its model and version."""
-        pins = {}
+        pins: dict[tuple[int, ...], list[str]] = {}
         for file in list(os.scandir(self._path)):
             with contextlib.suppress(FileNotFoundError, PermissionError):
                 status = file.stat(follow_symlinks=False)

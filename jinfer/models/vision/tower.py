@@ -38,7 +38,7 @@ def cut_patches(view: View, projector: Projector, length: int) -> Patches:
     (rows, columns), cell, size = view.grid, projector.cell, projector.patch
     count, sides = view.grid.tokens * cell**2, np.array([rows * cell, columns * cell])
     pixels = view.pixels[: sides[0] * size, : sides[1] * size].reshape(rows, cell, size, columns, cell, size * 3)
-    places = np.indices(sides).reshape(2, rows, cell, columns, cell).transpose(1, 3, 2, 4, 0).reshape(count, 2)
+    places = np.indices(tuple(sides)).reshape(2, rows, cell, columns, cell).transpose(1, 3, 2, 4, 0).reshape(count, 2)
     padded = [np.zeros(like.shape, like.dtype) for like in patch_shapes(projector, length)]
     padded[0][:count] = pixels.transpose(0, 3, 1, 4, 2, 5).reshape(count, -1)
     padded[1][:count], padded[2][:count] = places, places * (projector.side - 1) / np.maximum(sides - 1, 1)
@@ -124,14 +124,14 @@ def _load_entrance(source: Source, projector: Projector, backend: Backend) -> En
     weights = np.sum([source.values(name, width, 3, size, size) for name in frames], axis=0)
     weights = np.ascontiguousarray(weights.transpose(0, 2, 3, 1)).reshape(width, -1)
     matrix = source.place(weights.view(np.uint8).ravel(), PATCH_FORMAT, (width, weights.shape[1]), 0, backend)
-    mean, deviation = (np.tile(np.float32(values), size * size) for values in (projector.mean, projector.deviation))
+    mean, deviation = np.tile(np.array([projector.mean, projector.deviation], np.float32), size * size)
     quarter = source.config.head_size // 4
     return Entrance(
         scale=source.array(1 / (255 * deviation)),
         shift=source.array(-mean / deviation),
         embedding=Dense(matrix, source.floats("v.patch_embd.bias", width)),
         positions=source.array(source.values("v.position_embd.weight", side * side, width).reshape(side, side, width)),
-        frequencies=source.array(np.float32(_ROPE_BASE ** -(np.arange(quarter) / quarter)))
+        frequencies=source.array((_ROPE_BASE ** -(np.arange(quarter) / quarter)).astype(np.float32))
         if projector.is_qwen
         else None,
     )

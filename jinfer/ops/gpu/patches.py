@@ -16,7 +16,8 @@ def attend_padded(qkv: list[jax.Array], padded: int, angles: jax.Array | None, r
     if angles is None:
         angles = jnp.broadcast_to(jnp.array([[1.0], [0.0]]), (length, 2, 1))
     pool, table = pool_shapes(pages_for(length), heads, padded, ("f16", "f16")), jnp.arange(pages_for(length))[None]
-    pools = [Pages(jnp.zeros(x.data.shape, x.data.dtype), None, x.type, padded) for x in (pool.keys, pool.values)]
+    sides = (pool.keys, True), (pool.values, False)
+    pools = [Pages(jnp.zeros(x.data.shape, x.data.dtype), None, x.type, padded, transposed) for x, transposed in sides]
     places = jnp.stack([0 * index, jnp.where(index < rows.count, index, -1)], axis=1)
     queries, pools = store_rows(qkv, [None, None], angles, places, table, pools, heads, (0, 0), False, target)
     lasts, ends = places.at[:, 1].set(rows.count - 1), jnp.reshape(rows.count, 1)

@@ -66,7 +66,8 @@ class Exchange(Response):
         await self._service.rouse(prompter.engine)
         if result.streams:
             self._stream = EventStream(result, send)
-            return await self._stream.run(self._service.options.sse_ping_interval)
+            await self._stream.run(self._service.options.sse_ping_interval)
+            return None
         await result.run()
         return await asyncio.to_thread(result.whole)
 
