@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import subprocess
 from pathlib import Path
@@ -18,6 +19,13 @@ if jax.__version_info__ < (0, 11):
     os.environ.setdefault("XLA_FLAGS", " ".join(f"--xla_{flag}" for flag in _FLAGS))
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """Each engine that closes collects garbage, which would walk all that JAX has cached for the earlier modules."""
+    gc.collect()
+    gc.freeze()
 
 
 def folder_from(variable, holding):

@@ -103,11 +103,12 @@ class Residence:
         raise UnavailableError(reason)
 
     def release(self) -> None:
-        self.steps, model = None, self.model
-        self.model = dataclasses.replace(model, params=_shapes(model.params), drafters=_shapes(model.drafters))
+        self.steps, model, cards = None, self.model, room.own_cards(self._plan)
+        params, drafters = _shapes((model.params, model.drafters), cards)
+        self.model = dataclasses.replace(model, params=params, drafters=drafters)
         del model
         if self._encoder:
-            self._encoder.weights = _shapes(self._encoder.weights)
+            self._encoder.weights = _shapes(self._encoder.weights, cards)
         room.give_back(self._plan)
 
     def _load(self, options: ModelOptions) -> None:
@@ -128,12 +129,11 @@ class Residence:
         return steps
 
 
-def _shapes(weights: Any) -> Any:
+def _shapes(weights: Any, cards: list[Any]) -> Any:
     """A card's arrays are deleted, whoever may still refer to them."""
 
     def shape(leaf: Any) -> jax.ShapeDtypeStruct:
-        devices: Any = leaf.sharding.device_set if isinstance(leaf, jax.Array) else ()
-        if any(device.platform != "cpu" for device in devices):
+        if isinstance(leaf, jax.Array) and not leaf.sharding.device_set.isdisjoint(cards):
             leaf.delete()
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
 

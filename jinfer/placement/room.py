@@ -5,6 +5,7 @@ import ctypes
 import gc
 import mmap
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import jax
 
@@ -23,11 +24,17 @@ def give_back(plan: Plan) -> None:
     gc.collect()  # the prefix tree and the loaders have cycles, and they hold arrays
     cpu.free_scratch()
     MappedRows.release_all()
-    for memory in plan.memories:
-        if not memory.is_host and memory.process == plan.machine.host.process:
-            with contextlib.suppress(JinferError):  # a device that has failed has nothing to give
-                cuda.give_back(jax_device(memory))
+    for card in own_cards(plan):
+        with contextlib.suppress(JinferError):  # a device that has failed has nothing to give
+            cuda.give_back(card)
     trim_heap()
+
+
+def own_cards(plan: Plan) -> list[Any]:
+    """JAX's devices for the cards of this process."""
+    return [
+        jax_device(each) for each in plan.memories if not each.is_host and each.process == plan.machine.host.process
+    ]
 
 
 def trim_heap() -> None:

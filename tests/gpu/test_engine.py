@@ -35,7 +35,9 @@ def own_cache(tmp_path_factory):
 def quick_compiling():
     """These programs are compiled for longer than they run."""
     jax.config.update("jax_disable_most_optimizations", True)
-    yield
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # for the processes that check kernels
+        yield
     jax.config.update("jax_disable_most_optimizations", False)
 
 
@@ -77,7 +79,7 @@ def test_a_hybrid_with_mtp_gives_the_same_tokens_with_drafts_and_without(tmp_pat
 def test_closing_frees_the_weights(tmp_path, monkeypatch):
     monkeypatch.setenv("JINFER_KERNELS", "reference")
     take_the_cpu_for_a_card(monkeypatch)
-    with jinfer.LLM(whole.tiny_model(tmp_path, "llama"), ctx_size=64) as llm:
+    with jinfer.LLM(whole.tiny_model(tmp_path, "llama"), ctx_size=64, parallel=1, spec_type="none") as llm:
         weights = llm._engine.model.params.embedding.data
         assert not weights.is_deleted()
     assert weights.is_deleted()

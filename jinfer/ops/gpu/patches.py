@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from jinfer.ops.batch import Rows
 from jinfer.ops.pool import pages_for, pool_shapes
-from pallas_kernels.attention import Pages, attend_tensor, store_rows
+from pallas_kernels.attention import Pages, Tables, attend_tensor, store_rows
 
 
 def attend_padded(qkv: list[jax.Array], padded: int, angles: jax.Array | None, rows: Rows) -> jax.Array:
@@ -15,7 +15,8 @@ def attend_padded(qkv: list[jax.Array], padded: int, angles: jax.Array | None, r
     qkv = [jnp.pad(x, [(0, 0), (0, 0), (0, padded - size)]).reshape(length, -1) for x in qkv]
     if angles is None:
         angles = jnp.broadcast_to(jnp.array([[1.0], [0.0]]), (length, 2, 1))
-    pool, table = pool_shapes(pages_for(length), heads, padded, ("f16", "f16")), jnp.arange(pages_for(length))[None]
+    pages = pages_for(length)
+    pool, table = pool_shapes(pages, heads, padded, ("f16", "f16")), Tables(jnp.arange(pages)[None])
     sides = (pool.keys, True), (pool.values, False)
     pools = [Pages(jnp.zeros(x.data.shape, x.data.dtype), None, x.type, padded, transposed) for x, transposed in sides]
     places = jnp.stack([0 * index, jnp.where(index < rows.count, index, -1)], axis=1)
