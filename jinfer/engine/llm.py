@@ -29,7 +29,8 @@ from jinfer.text.template import read_template
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
 
-_CHAT_KEYWORDS = {field.name for field in dataclasses.fields(Chat)} - {"messages", "constraint"}
+GROUPS = ModelOptions, EngineOptions, DraftOptions, DeviceOptions, ChatOptions, Sampling
+CHAT_KEYWORDS = {field.name for field in dataclasses.fields(Chat)} - {"messages", "constraint"}
 
 
 class LLM:
@@ -39,7 +40,7 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **options: Any) -> None:
-        refuse_unknown(options, [ModelOptions, EngineOptions, DraftOptions, DeviceOptions, ChatOptions, Sampling])
+        refuse_unknown(options, GROUPS)
         model_options, engine_options = ModelOptions().take({**options, "model": model}), EngineOptions().take(options)
         draft_options, chat_options = DraftOptions().take(options), ChatOptions().take(options)
         device_options = DeviceOptions().take(options)
@@ -72,8 +73,8 @@ class LLM:
 
     def stream(self, prompt: Prompt | Messages, **options: Any) -> Iterator[Delta]:
         """`chat` or `generate`, delta by delta. Dropping the iterator stops the work."""
-        options = {name: value for name, value in options.items() if value is not None or name not in _CHAT_KEYWORDS}
-        if _is_list_of(prompt, Mapping) or options.keys() & _CHAT_KEYWORDS:
+        options = {name: value for name, value in options.items() if value is not None or name not in CHAT_KEYWORDS}
+        if _is_list_of(prompt, Mapping) or options.keys() & CHAT_KEYWORDS:
             return self._run([self._for_chat(prompt, options)])
         return self._run(self._for_prompts([prompt], options))
 
@@ -128,7 +129,7 @@ class LLM:
         return self._prompter.sampling.take(options), constraint
 
     def _for_chat(self, messages: Any, options: dict[str, Any]) -> ReplyBuilder:
-        fields = {name: options.pop(name) for name in _CHAT_KEYWORDS & options.keys()}
+        fields = {name: options.pop(name) for name in CHAT_KEYWORDS & options.keys()}
         sampling, constraint = self._settings(options)
         return self._prompter.chat(Chat(messages, constraint=constraint, **fields), sampling)
 
