@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.compare import JINFER
+from benchmarks.machine import JINFER
 
 HOST = "127.0.0.1"
 

@@ -9,7 +9,7 @@ import jax
 import psutil
 
 import jinfer
-from benchmarks.compare import processor
+from benchmarks.machine import processor
 from benchmarks.models import model_path
 from benchmarks.turns import in_turns, spread
 

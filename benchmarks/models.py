@@ -52,8 +52,7 @@ MODELS: dict[str, Callable[[], Path]] = {
         for mix in ("Q4", "Q6", "IQ3")
     },
     "synthetic-Flash-Next-8L-Q4": partial(synthetic, "Flash-Next", "Q4", 8),
-}
-_ON_REQUEST = {
+    "synthetic-0.8B-8L-Q8_0": partial(synthetic, "0.8B", "Q8_0", 8),
     "synthetic-0.8B-MTP-Q8_0": partial(synthetic, "0.8B", "Q8_0", mtp=True),
     "synthetic-27B-8L-Q8_0": partial(synthetic, "27B", "Q8_0", 8),
 }
@@ -61,4 +60,4 @@ _ON_REQUEST = {
 
 def model_path(name: str) -> Path:
     """Of a named model, which is fetched or made if need be, or of any file."""
-    return make() if (make := (MODELS | _ON_REQUEST).get(name)) else Path(name)
+    return make() if (make := MODELS.get(name)) else Path(name)

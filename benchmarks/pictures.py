@@ -18,7 +18,7 @@ import psutil
 from PIL import Image
 
 from benchmarks import synthetic
-from benchmarks.compare import processor
+from benchmarks.machine import processor
 from benchmarks.turns import spread
 from jinfer.hub.checkpoint import Config
 from jinfer.hub.convert import stored_type

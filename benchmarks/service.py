@@ -1,12 +1,10 @@
-"""Measures the service, and prints a Markdown table. Run it as `python -m benchmarks.service`, with the bench extra."""
+"""Measures the service, and prints a Markdown table. Run it as `python -m benchmarks.service`."""
 
 import argparse
 import asyncio
 import collections
 import json
 import random
-import subprocess
-import sys
 import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +16,7 @@ import psutil
 
 import jinfer
 from benchmarks.clients import HOST, Server, serving
-from benchmarks.compare import HERE, processor
+from benchmarks.machine import processor
 from benchmarks.models import model_path
 from benchmarks.turns import spread
 from jinfer.engine.engine import Engine
@@ -72,17 +70,13 @@ def one_stream(args: argparse.Namespace) -> Iterator[Row]:
 
 
 def four_streams(args: argparse.Namespace) -> Iterator[Row]:
-    path, one, four, theirs = model_path(args.large), [], [], []
-    peer = [sys.executable, HERE / "peer_streams.py", path, args.threads, STREAMS, PROMPT, args.tokens]
+    path, one, four = model_path(args.large), [], []
     with serving(path, "-t", args.threads, *FLAGS) as server, ThreadPoolExecutor(STREAMS) as pool:
         for _ in range(args.rounds):
             for rates, count in ((one, 1), (four, STREAMS)):
                 streams = [server.stream(prompt(seed), **fixed(args.tokens)) for seed in range(count)]
                 rates.append(total_rate(*pool.map(arrivals, streams)))
-            done = subprocess.run([*map(str, peer)], capture_output=True, text=True)
-            theirs.append(float(done.stdout) if done.returncode == 0 else sys.exit(done.stderr[-2000:]))
     yield f"Four streams over HTTP, against one, {args.large}", ratio(four, one)
-    yield "The same, against llama.cpp's four", ratio(four, theirs)
 
 
 def python_time(args: argparse.Namespace) -> Iterator[Row]:

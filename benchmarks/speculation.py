@@ -10,9 +10,9 @@ from typing import Any
 import psutil
 
 import jinfer
-from benchmarks.compare import processor
 from benchmarks.context import small_and_large
 from benchmarks.lockstep import Pair, in_lockstep
+from benchmarks.machine import processor
 from benchmarks.models import model_path
 from benchmarks.speculation_texts import CODE, EDITS, PROSE
 from benchmarks.turns import spread
