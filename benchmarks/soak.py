@@ -54,6 +54,8 @@ class Soak:
         with ThreadPoolExecutor(len(self._users)) as pool:
             list(pool.map(lambda user: self._behave(*user, end), self._users))
         self._await("requests stay open", lambda: not self._server.open_requests())
+        if self.levels and not self._clients.on_slot("restore", 0):
+            self.faults.append("an idle server has no room for a restore")
         self._clients.on_slot("erase", 0)
         self._clients.on_slot("save", 0)  # the name now holds nothing, so the whole folder is under the budget
         self._clients.http.post("/models/load").raise_for_status()
@@ -100,7 +102,7 @@ class Soak:
             self._count("sleeps amid the traffic", clients.unload(by_grpc=rng.random() < 0.5))
         elif kind == "slot action":
             for action in ("save", "erase", "restore"):
-                clients.on_slot(action, rng.randrange(self._args.slots))
+                self._count("restores without room", not clients.on_slot(action, rng.randrange(self._args.slots)))
         elif kind == "hang-up":
             clients.hang_up(self._question(rng, turns, calls=False), rng, time.sleep)
         else:

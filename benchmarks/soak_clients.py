@@ -135,8 +135,10 @@ class Clients:
         response = self.http.post("/models/unload", json={"model": "m"})
         return response.status_code != 429 and response.raise_for_status().json()["success"]
 
-    def on_slot(self, action: str, slot: int) -> None:
-        self.http.post(f"/slots/{slot}?action={action}", json={"filename": "named"}).raise_for_status()
+    def on_slot(self, action: str, slot: int) -> bool:
+        """False if a restore is refused since running requests fill the pool."""
+        response = self.http.post(f"/slots/{slot}?action={action}", json={"filename": "named"})
+        return (action, response.status_code) != ("restore", 429) and response.raise_for_status().is_success
 
     def _openai(self, question: Question) -> tuple[Said, int]:
         request = {"tools": TOOLS, "tool_choice": TOOLS[0]} if question.calls else {}
