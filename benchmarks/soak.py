@@ -59,7 +59,7 @@ class Soak:
         self._clients.on_slot("erase", 0)
         self._clients.on_slot("save", 0)  # the name now holds nothing, so the whole folder is under the budget
         self._clients.http.post("/models/load").raise_for_status()
-        awake = self._server.process.memory_info().rss / 2**20
+        awake = self._private_mib()
         if by_idling:
             self._await("it does not fall asleep while it is polled", self._clients.poll)
         else:
@@ -68,7 +68,7 @@ class Soak:
         if not (self._clients.poll() and self._clients.poll()):
             self.faults.append("polling has woken it")
         process = self._server.process
-        self.levels.append(Level(awake, process.memory_info().rss / 2**20, process.num_threads(), process.num_fds()))
+        self.levels.append(Level(awake, self._private_mib(), process.num_threads(), process.num_fds()))
         disk = sum(path.stat().st_size for path in (self._folder / "jinfer-cache").rglob("*") if path.is_file())
         self.most_disk = max(self.most_disk, disk / 2**20)
 
@@ -132,6 +132,11 @@ class Soak:
     def _count(self, what: str, amount: int = 1) -> None:
         with self._counting:
             self.counts[what] += amount
+
+    def _private_mib(self) -> float:
+        """Without the pages of files, which the system may drop at any time, and so hide a leak."""
+        memory = self._server.process.memory_info()
+        return (memory.rss - memory.shared) / 2**20
 
     def _cpu_seconds(self) -> float:
         return time.process_time() + sum(self._server.process.cpu_times()[:2])
