@@ -1,8 +1,10 @@
 """`jinfer serve`: the servers run in a thread, while this one loads the model and then watches the engine."""
 
 import contextlib
+import ctypes
 import ipaddress
 import logging
+import os
 import signal
 import socket
 import threading
@@ -30,6 +32,7 @@ log = logging.getLogger(__name__)
 GROUPS = ServerOptions, HostOptions, *launch.GROUPS
 WATCH_SECONDS = 0.2
 CLOSE_SECONDS = 15  # for the engine to close, beyond --slot-save-seconds
+_M_ARENA_MAX = -8  # from malloc.h
 
 
 def run(arguments: list[str]) -> None:
@@ -38,12 +41,19 @@ def run(arguments: list[str]) -> None:
     model, systemd = launch.Launch(keywords), Systemd()
     if model.inform():
         return
+    _share_one_heap()
     with systemd.supervising():
         if others.host_index:
             hosts.follow(others, model, systemd)
         _serve(Service(options, model.model_name), model, others, systemd)
     log.info("stopped")
     leave(None, 0)  # or Python would wait for threads whose clients have gone, and JAX for the followers
+
+
+def _share_one_heap() -> None:
+    """glibc gives threads heaps of their own, whose free ends it never trims, so memory would creep up for hours."""
+    if "MALLOC_ARENA_MAX" not in os.environ and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_ARENA_MAX, 1)
 
 
 def _serve(service: Service, model: launch.Launch, others: HostOptions, systemd: Systemd) -> None:

@@ -27,7 +27,6 @@ from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
 from jinfer.options.sampling import Sampling
 from jinfer.pictures.geometry import Geometry
-from jinfer.pictures.views import Cutter
 from jinfer.placement.layout import Group
 from jinfer.placement.plan import Plan
 from jinfer.placement.site import Site
@@ -52,7 +51,6 @@ class Engine:
     ) -> None:
         self.plan, self.sites, self.encoder = plan, sites, encoder
         self.context = plan.request_context
-        self.cutter: Cutter | None = plan.projector.cutter if plan.projector else None
         self.max_queue: int | None = None  # a server sets it: with so many waiting, `submit` raises BusyError
         self._inbox, self._counters, self._spellings = Inbox(), Counters(), Spellings(model.tokenizer)
         self._is_spatial = bool(np.any(model.params.rope.axes))  # it has M-RoPE
@@ -60,6 +58,7 @@ class Engine:
         keeper.call = self.call
         with cached_compilation():
             self._residence = Residence(model, plan, sites, encoder, keeper, self._counters, self._inbox.remove)
+        self.album = self._residence.album
         self._life = Life(self._residence, self._inbox, plan, options, origin)
 
     @property
@@ -77,7 +76,7 @@ class Engine:
         for token in itertools.chain(request.prompt, (token for token, _ in request.sampling.logit_bias)):
             if not 0 <= token < vocab_size:
                 raise RequestError(f"token id {token} is outside the vocabulary of {vocab_size} tokens")
-        if request.pictures and not self.cutter:
+        if request.pictures and not self.album:
             raise RequestError("pictures need a projector, and none is loaded; name one with --mmproj")
         if request.sampling.mirostat:
             raise RequestError("the model's file suggests Mirostat, which jinfer does not have; set mirostat to 0")

@@ -14,7 +14,6 @@ from jinfer.engine.request import Request
 from jinfer.errors import RequestError
 from jinfer.options.chat import ChatOptions
 from jinfer.options.sampling import Sampling
-from jinfer.pictures.album import Album
 from jinfer.pictures.reading import Picture
 from jinfer.pictures.views import Placed
 from jinfer.text.chat import Chat, Constraint
@@ -39,8 +38,8 @@ class Prompter:
         self.engine, self.options, self.sampling = engine, options, sampling
         self.tokenizer = engine.model.tokenizer
         self._opens_files = opens_files
-        self._placeholder = engine.cutter.placeholder if engine.cutter else ""
-        self._album = Album(engine.cutter, engine.context) if engine.cutter else None
+        self._placeholder = engine.album.placeholder if engine.album else ""
+        self._album = engine.album
         source = read_template(options.chat_template_file) if options.chat_template_file else None
         self.template = ChatTemplate.of(engine.model.header, self.tokenizer, source, self._placeholder)
         self.form = form_of(self.template.source)

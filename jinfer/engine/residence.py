@@ -17,6 +17,7 @@ from jinfer.engine.viewing import Viewing
 from jinfer.errors import ModelError, UnavailableError
 from jinfer.models.model import Model
 from jinfer.options.model import ModelOptions
+from jinfer.pictures.album import Album
 from jinfer.placement import room
 from jinfer.placement.devices import Device
 from jinfer.placement.layout import Group
@@ -62,6 +63,7 @@ class Residence:
     ) -> None:
         self.model, self._plan, self.sites, self._encoder, self._keeper = model, plan, sites, encoder, keeper
         self._counters, self._on_exit = counters, on_exit
+        self.album = Album(plan.projector.cutter, plan.request_context) if plan.projector else None
         self._costs: Costs | None = None  # of drafts; they are learnt slowly, so they outlast a sleep
         self._needs: dict[Device, int] = {}
         self.steps: Steps | None = self._build()
@@ -109,6 +111,8 @@ class Residence:
         del model
         if self._encoder:
             self._encoder.weights = _shapes(self._encoder.weights, cards)
+        if self.album:
+            self.album.clear()
         room.give_back(self._plan)
 
     def _load(self, options: ModelOptions) -> None:

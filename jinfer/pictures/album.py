@@ -14,7 +14,7 @@ class Album:
     """It keeps the views of up to `capacity` tokens, and drops those unused for longest. Threads can share it."""
 
     def __init__(self, cutter: Cutter, capacity: int) -> None:
-        self._cutter, self._capacity = cutter, capacity
+        self._cutter, self._capacity, self.placeholder = cutter, capacity, cutter.placeholder
         self._views = collections.OrderedDict[bytes | None, list[View]]()
         self._tokens = 0
         self._keeping = threading.Lock()
@@ -36,6 +36,11 @@ class Album:
                 if digest:
                     self._keep(digest, views)
         return views
+
+    def clear(self) -> None:
+        with self._keeping:
+            self._views.clear()
+            self._tokens = 0
 
     def _recall(self, digest: bytes | None) -> list[View]:
         with self._keeping:

@@ -10,6 +10,7 @@ from jinfer.engine.prompts import MAX_PICTURES, Prompter
 from jinfer.errors import ContextError, RequestError
 from jinfer.options.chat import ChatOptions
 from jinfer.options.sampling import Sampling
+from jinfer.pictures.album import Album
 from jinfer.pictures.cutting import Tiles, Whole
 from jinfer.pictures.views import Grid
 from jinfer.text.chat import Chat
@@ -41,7 +42,7 @@ def prompter(tiny_file, tmp_path_factory):
     def make(template=None, cutter=WHOLE):
         (path := folder / "template").write_text(template or header.metadata["tokenizer.chat_template"])
         model = types.SimpleNamespace(header=header, tokenizer=Tokenizer(header))
-        engine = types.SimpleNamespace(model=model, cutter=cutter, context=4096, check=check)
+        engine = types.SimpleNamespace(model=model, album=cutter and Album(cutter, 4096), context=4096, check=check)
         return Prompter(engine, ChatOptions(chat_template_file=str(path)), Sampling())
 
     return make
@@ -50,7 +51,7 @@ def prompter(tiny_file, tmp_path_factory):
 def shown(prompter, messages, **fields):
     """The prompt after its first token, with [n] for a view of n rows. Those, and no others, are placeholders."""
     chat, tokenizer = Chat(messages, **fields), prompter.tokenizer
-    request, (row,) = prompter.chat(chat, Sampling()).request, tokenizer.encode(prompter.engine.cutter.placeholder)
+    request, (row,) = prompter.chat(chat, Sampling()).request, tokenizer.encode(prompter.engine.album.placeholder)
     rows = [index for placed in request.pictures for index in range(placed.start, placed.end)]
     assert rows == [index for index, token in enumerate(request.prompt) if token == row]
     assert prompter.count(chat) == len(request.prompt) and request.prompt[0] == tiny.END_OF_TEXT
