@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from jinfer.ops import cpu
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -58,7 +60,8 @@ def test_a_wheel_runs_outside_the_checkout(tmp_path, tiny_file, llm):
     """Its kernels are not optimised, which builds four times as fast and must draw the same tokens."""
     (launcher := tmp_path / "unoptimised").write_text('#!/bin/sh\nexec "$@" -O0\n')
     launcher.chmod(0o755)
-    build = [sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, ROOT]
+    one_level = f"--config-settings=cmake.define.JINFER_ONLY_LEVEL={cpu.levels()[0]}"
+    build = [sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", one_level, "-w", tmp_path, ROOT]
     subprocess.run(build, env=os.environ | {"CMAKE_CXX_COMPILER_LAUNCHER": str(launcher)}, check=True)
     (wheel,) = tmp_path.glob("jinfer-*-py3-none-*.whl")
     zipfile.ZipFile(wheel).extractall(tmp_path / "site")

@@ -35,9 +35,7 @@ def own_cache(tmp_path_factory):
 def quick_compiling():
     """These programs are compiled for longer than they run."""
     jax.config.update("jax_disable_most_optimizations", True)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # for the processes that check kernels
-        yield
+    yield
     jax.config.update("jax_disable_most_optimizations", False)
 
 
