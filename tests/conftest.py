@@ -1,7 +1,9 @@
 import functools
 import gc
 import os
+import re
 import subprocess
+import time
 from pathlib import Path
 
 import jax
@@ -19,6 +21,8 @@ if jax.__version_info__ < (0, 11):
     os.environ.setdefault("XLA_FLAGS", " ".join(f"--xla_{flag}" for flag in _FLAGS))
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# These programs print from a thread that they do not wait for, and on a busy machine lose the end of most outputs.
+LAST_WORDS = {"llama-completion": rb"\S\s*\n\n\Z", "llama-mtmd-cli": rb"\S\s*\n\n\Z", "llama-perplexity": rb",\n+\Z"}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -46,13 +50,13 @@ def llama_cpp():
 
     def run(program, *args):
         command = [folder / program, *map(str, args)]
-        # llama-completion prints from a thread that it does not wait for, and now and then loses its last words.
-        for _ in range(5):
+        deadline = time.monotonic() + 120
+        while True:
             done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=600)
             assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]
-            if program != "llama-completion" or done.stdout.endswith(b"\n\n"):
-                break
-        return done.stdout.decode(errors="replace")
+            if re.search(LAST_WORDS.get(program, b""), done.stdout):
+                return done.stdout.decode(errors="replace")
+            assert time.monotonic() < deadline, f"{program} keeps ending with {done.stdout[-80:]!r}"
 
     return run
 
