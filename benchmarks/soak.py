@@ -50,9 +50,10 @@ class Soak:
         self._counting, self._start = threading.Lock(), (time.monotonic(), self._cpu_seconds())
 
     def round(self) -> None:
-        end, by_idling = time.monotonic() + self._args.round_seconds, len(self.levels) % 2 == 0
+        """What the caches hold at its end follows the traffic, so every round has as much, however long it takes."""
+        by_idling = len(self.levels) % 2 == 0
         with ThreadPoolExecutor(len(self._users)) as pool:
-            list(pool.map(lambda user: self._behave(*user, end), self._users))
+            list(pool.map(lambda user: self._behave(*user), self._users))
         self._await("requests stay open", lambda: not self._server.open_requests())
         if self.levels and not self._clients.on_slot("restore", 0):
             self.faults.append("an idle server has no room for a restore")
@@ -77,20 +78,16 @@ class Soak:
         """Of one processor, for the server and the clients together."""
         return (self._cpu_seconds() - self._start[1]) / (time.monotonic() - self._start[0])
 
-    def _behave(self, rng: random.Random, turns: list[Turn], end: float) -> None:
-        """Every client acts at least once in a round, so that conversations go on after each sleep."""
-        kind = "reply after a sleep" if turns else "reply"
-        while True:
+    def _behave(self, rng: random.Random, turns: list[Turn]) -> None:
+        first = "reply after a sleep" if turns else "reply"
+        for kind in first, *rng.choices(list(MIX), list(MIX.values()), k=self._args.acts - 1):
             try:
                 self._act(kind, rng, turns)
             except Exception as error:
                 self.faults.append(f"{kind}: {type(error).__name__}: {error}")
             self._count(kind)
-            while self.share > self._args.share and time.monotonic() < end:
+            while self.share > self._args.share:
                 time.sleep(0.5 - time.monotonic() % 0.5)  # all look at once, so their requests share steps
-            if time.monotonic() >= end:
-                return
-            [kind] = rng.choices(list(MIX), list(MIX.values()))
 
     def _act(self, kind: str, rng: random.Random, turns: list[Turn]) -> None:
         clients = self._clients
@@ -172,7 +169,7 @@ def run(args: argparse.Namespace, flags: list[object], folder: Path) -> list[str
     sleepy = "--sleep-idle-seconds", IDLE_SECONDS, "--slot-save-path", folder / "saved", "--slot-save-size", budget
     with serving(model, "-np", args.slots, "--cache-ram", budget, *sleepy, *flags, log=folder / "log") as server:
         soak, began = Soak(server, args, folder / "saved"), time.monotonic()
-        while (minutes := (time.monotonic() - began) / 60) < args.minutes and not soak.faults:
+        while ((minutes := (time.monotonic() - began) / 60) < args.minutes or len(soak.levels) < 2) and not soak.faults:
             try:
                 soak.round()
             except Exception as error:
@@ -206,7 +203,7 @@ def run(args: argparse.Namespace, flags: list[object], folder: Path) -> list[str
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--minutes", type=float, default=30)
-    parser.add_argument("--round-seconds", type=float, default=20, help="of traffic between two sleeps")
+    parser.add_argument("--acts", type=int, default=8, help="of each client between two sleeps")
     parser.add_argument("--share", type=float, default=1 / 3, help="processors for the server and the clients together")
     parser.add_argument("--model", type=Path, help="a GGUF file, in place of the tiny one")
     parser.add_argument("--mmproj", type=Path, help="that model's projector; without one, no pictures are sent")
@@ -217,8 +214,6 @@ def main() -> None:
     parser.add_argument("--samples", type=int, default=300, help="replies that are asked for again, alone")
     parser.add_argument("--seed", type=int, default=0)
     args, flags = parser.parse_known_args()
-    if args.minutes * 60 <= args.round_seconds + IDLE_SECONDS:
-        parser.error("--minutes must leave time for two rounds")
     with tempfile.TemporaryDirectory() as folder:
         faults = run(args, list(flags), Path(folder))
     if faults:
