@@ -39,7 +39,6 @@ class Prompter:
         self.tokenizer = engine.model.tokenizer
         self._opens_files = opens_files
         self._placeholder = engine.album.placeholder if engine.album else ""
-        self._album = engine.album
         source = read_template(options.chat_template_file) if options.chat_template_file else None
         self.template = ChatTemplate.of(engine.model.header, self.tokenizer, source, self._placeholder)
         self.form = form_of(self.template.source)
@@ -47,7 +46,7 @@ class Prompter:
 
     @property
     def modalities(self) -> list[str]:
-        return ["text", "image"] if self._album else ["text"]
+        return ["text", "image"] if self.engine.album else ["text"]
 
     def render(self, chat: Chat) -> str:
         """With one placeholder for each picture."""
@@ -65,7 +64,7 @@ class Prompter:
         turn, pictures = self._turn(chat)
         tokens, starts = self._tokens(turn, pictures)
         requests = [replace(self._request(tokens, each), guide=make_guide(turn, self._grammars)) for each in samplings]
-        views = [view for picture in pictures for view in self._album.views(picture)] if self._album else []
+        views = [view for picture in pictures for view in album.views(picture)] if (album := self.engine.album) else []
         placed = tuple(map(Placed, starts, views))
         return [ReplyBuilder(replace(each, pictures=placed), self.tokenizer, turn.syntax) for each in requests]
 
@@ -78,7 +77,7 @@ class Prompter:
 
     def _turn(self, chat: Chat) -> tuple[Turn, list[Picture]]:
         turn, sources = make_turn(chat, self.options, self.template, self.form), picture_sources(chat.messages)
-        if sources and not self._album:
+        if sources and not self.engine.album:
             raise RequestError(
                 "image input is not supported, since no projector is loaded; name the model's with mmproj (--mmproj)"
             )
@@ -88,9 +87,9 @@ class Prompter:
 
     def _tokens(self, turn: Turn, pictures: Sequence[Picture]) -> tuple[list[int], list[int]]:
         """The prompt, and where each view starts in it."""
-        if not self._album:
+        if not (album := self.engine.album):
             return self.tokenizer.encode(turn.prompt, add_special=True), []
-        return lay_out(turn.prompt, list(map(self._album.outline, pictures)), self._placeholder, self.tokenizer)
+        return lay_out(turn.prompt, list(map(album.outline, pictures)), self._placeholder, self.tokenizer)
 
     def _request(self, tokens: Sequence[int], sampling: Sampling) -> Request:
         request = Request(tuple(tokens), sampling)

@@ -1,9 +1,7 @@
 """Engines that a test may stop. They share their sites, so only the first one compiles."""
 
-import contextlib
 import dataclasses
 import functools
-import gc
 
 from jinfer.engine.loading import build_engine, plan_for
 from jinfer.options.devices import DeviceOptions
@@ -12,16 +10,6 @@ from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
 from jinfer.placement.devices import find_machine
 from jinfer.placement.loading import load_planned, open_site
-
-
-@contextlib.contextmanager
-def quick_collections():
-    """Each sleep collects garbage, which is slow among all that earlier tests have left."""
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
 
 
 class Restarts:

@@ -21,7 +21,7 @@ from jinfer.engine.scoring import logit_rows
 from jinfer.errors import DeviceError, UnavailableError
 from jinfer.placement import room
 from tests.edit import decoded, edited
-from tests.engine.restarts import Keeper, Restarts, quick_collections
+from tests.engine.restarts import Keeper, Restarts
 
 slow = pytest.mark.slow
 
@@ -31,8 +31,7 @@ CARDS = "CPU1 (PCI 0000:01:00.0)", "CPU2 (PCI 0000:02:00.0)"
 
 @pytest.fixture(scope="module")
 def restarts(tiny_file):
-    with quick_collections():
-        yield Restarts(tiny_file("llama", "q8_0"), device="CPU1,CPU2", tensor_split="1,1")
+    return Restarts(tiny_file("llama", "q8_0"), device="CPU1,CPU2", tensor_split="1,1")
 
 
 @pytest.fixture

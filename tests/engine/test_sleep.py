@@ -24,7 +24,7 @@ from jinfer.ops import cpu
 from jinfer.options.engine import EngineOptions
 from jinfer.placement import room
 from tests import drawings, tiny_vision
-from tests.engine.restarts import Keeper, Restarts, quick_collections
+from tests.engine.restarts import Keeper, Restarts
 
 pytestmark = pytest.mark.slow
 
@@ -81,8 +81,7 @@ def test_cycles_with_a_projector_and_mtp(drafter_file, vision_files, tmp_path, p
 
 @pytest.fixture(scope="module", autouse=True)
 def restarts(tiny_file, tmp_path_factory):
-    with quick_collections():
-        yield Restarts(shutil.copy(tiny_file("llama", "q8_0"), tmp_path_factory.mktemp("sleep")))
+    return Restarts(shutil.copy(tiny_file("llama", "q8_0"), tmp_path_factory.mktemp("sleep")))
 
 
 @pytest.fixture
