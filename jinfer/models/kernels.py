@@ -7,7 +7,7 @@ from typing import Any
 
 from jinfer.models.config import Config, is_matrix
 from jinfer.ops.backend import Backend
-from jinfer.ops.gpu.catalogue import EXPERTS, STREAMS, Kernel, attention, delta, indexer, matmul
+from jinfer.ops.gpu.catalogue import EXPERTS, STREAMS, Kernel, PrefillPath, attention, delta, indexer, matmul
 from jinfer.ops.self_check import prove
 from jinfer.weights.formats import Format
 from jinfer.weights.header import Header, Tensor
@@ -15,7 +15,6 @@ from jinfer.weights.header import Header, Tensor
 log = logging.getLogger(__name__)
 
 Part = tuple[Config, Sequence[Tensor]]  # what a device holds of the model, or of one of its drafters
-_TENSOR_CORES, _XLA = "tensor-core Pallas", "XLA's matmul on unpacked weights"
 
 
 def describe(header: Header, config: Config, backend: Backend) -> str:
@@ -27,7 +26,7 @@ def choose_kernels(
 ) -> tuple[Backend, list[str], bool]:
     """The backend with those Pallas kernels that pass their check on the device, what is left to the reference, and
     whether a prefill's padding is skipped throughout."""
-    prefills: list[str | None] = []
+    paths: list[PrefillPath] = []
     if backend.native:
         slow = [str(matmul(format)) for format in _formats(parts) if not backend.has_kernels(format)]
     else:
@@ -35,12 +34,13 @@ def choose_kernels(
         if forms := [form for kernel in kernels for form in (kernel, kernel.for_prefill) if backend.runs(form)]:
             backend = dataclasses.replace(backend, proven=prove(forms, backend, device))
         for kernel in filter(backend.runs, kernels):
-            prefills.append(prefill := _prefill(kernel, backend))
-            log.info("%s: %s", kernel, f"few-row Pallas for decoding, {prefill} for prefill" if prefill else "Pallas")
+            paths.append(path := backend.prefill_path(kernel))
+            both = f"{PrefillPath.FEW_ROWS} for decoding, {path} for prefill"
+            log.info("%s: %s", kernel, "Pallas" if path == PrefillPath.FEW_ROWS else both)
         slow = [str(kernel) for kernel in kernels if not backend.runs(kernel)]
     if slow:
         log.warning("these run through the plain-JAX reference, which is slow: %s", ", ".join(slow))
-    return backend, slow, not slow and _XLA not in prefills
+    return backend, slow, not slow and PrefillPath.XLA not in paths
 
 
 def needed_kernels(parts: Sequence[Part], kv_types: tuple[str, str]) -> list[Kernel]:
@@ -61,10 +61,3 @@ def needed_kernels(parts: Sequence[Part], kv_types: tuple[str, str]) -> list[Ker
 def _formats(parts: Sequence[Part]) -> list[Format]:
     formats = {tensor.format for _, tensors in parts for tensor in tensors if is_matrix(tensor.name)}
     return sorted(formats, key=lambda format: format.name)
-
-
-def _prefill(kernel: Kernel, backend: Backend) -> str | None:
-    """What runs an operation's prefill, unless that is the kernel that decodes."""
-    if backend.runs(kernel.for_prefill):
-        return _TENSOR_CORES
-    return _XLA if kernel.operation == "matmul" and kernel.details != ("F32",) else None

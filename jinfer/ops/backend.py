@@ -12,7 +12,7 @@ import psutil
 
 from jinfer.errors import RequestError
 from jinfer.ops import cpu
-from jinfer.ops.gpu.catalogue import Kernel, exists
+from jinfer.ops.gpu.catalogue import Kernel, PrefillPath, exists
 from jinfer.weights.formats import Format
 from pallas_kernels.target import Target
 
@@ -50,6 +50,12 @@ class Backend:
         return (
             self.target is not None and exists(kernel, self.target) and (self.proven is None or kernel in self.proven)
         )
+
+    def prefill_path(self, kernel: Kernel) -> PrefillPath:
+        """For a Pallas kernel that is in use."""
+        if self.runs(kernel.for_prefill):
+            return PrefillPath.TENSOR_CORES
+        return PrefillPath.XLA if kernel.multiplies_in_f16 else PrefillPath.FEW_ROWS
 
 
 def _usable_processors() -> int:

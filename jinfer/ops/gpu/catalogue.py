@@ -1,5 +1,6 @@
 """Names for the Pallas kernels, as finely as their code differs. Each is checked, and used or not, on its own."""
 
+from enum import StrEnum
 from typing import NamedTuple
 
 from jinfer.weights.formats import Format
@@ -22,6 +23,19 @@ class Kernel(NamedTuple):
     @property
     def for_prefill(self) -> "Kernel":
         return self._replace(tensor_cores=True)
+
+    @property
+    def multiplies_in_f16(self) -> bool:
+        """Whether it is a matmul whose prefill may be rounded so. F32 keeps its precision."""
+        return self.operation == "matmul" and self.details != ("F32",)
+
+
+class PrefillPath(StrEnum):
+    """What computes an operation's prefill, in the log's words."""
+
+    TENSOR_CORES = "tensor-core Pallas"
+    XLA = "XLA's matmul on unpacked weights"
+    FEW_ROWS = "few-row Pallas"  # the kernel that decodes
 
 
 EXPERTS, STREAMS = Kernel("experts"), Kernel("streams")
@@ -53,8 +67,8 @@ def exists(kernel: Kernel, target: Target) -> bool:
     operation, details, tensor_cores = kernel
     if tensor_cores and not target.tensor_cores:
         return False
-    if operation == "matmul":  # F32 keeps its precision
-        return details[0] in formats.FORMATS and not (tensor_cores and details[0] == "F32")
+    if operation == "matmul":
+        return details[0] in formats.FORMATS and (kernel.multiplies_in_f16 or not tensor_cores)
     if operation == "attention":
         return int(details[0]) in attention.HEAD_SIZES
     if operation == "indexer":

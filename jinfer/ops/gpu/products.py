@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jinfer.ops.backend import Backend
 from jinfer.ops.batch import Rows
-from jinfer.ops.gpu.catalogue import matmul
+from jinfer.ops.gpu.catalogue import PrefillPath, matmul
 from jinfer.ops.matrix import Dense, Matrix, Norm, normalise
 from jinfer.weights.formats import BY_NAME
 from pallas_kernels.activations import Form, half_scale, prepare
@@ -66,11 +66,12 @@ class Products:
         def jobs(tokens: int) -> jax.Array:
             return cut(rows.firsts, rows.ends, tokens, -(-length // tokens) + min(length, jnp.size(rows.ends)) - 1)
 
-        if self.backend.runs(matmul(BY_NAME[matrix.format]).for_prefill):
+        path = self.backend.prefill_path(matmul(BY_NAME[matrix.format]))
+        if path == PrefillPath.TENSOR_CORES:
             return matmul_tensor(
                 matrix, self._form("fragments", False), jobs(rows.tokens), epilogue, rows.tokens, target
             )
-        if matrix.stride or matrix.format == "F32":
+        if path == PrefillPath.FEW_ROWS or matrix.stride:  # XLA's path takes one matrix, and no stack of experts
             tokens = target.few_tokens
             return matmul_few(matrix, self._form(form, False), jobs(tokens), epilogue, None, tokens, length, target)
         return self._through_xla(matrix, epilogue)
