@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import queue
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
 
 import numpy as np
@@ -16,7 +16,7 @@ from jinfer.engine.conversations import Conversations
 from jinfer.engine.encoder import Encoder
 from jinfer.engine.inbox import Inbox
 from jinfer.engine.life import Life
-from jinfer.engine.request import Event, Request
+from jinfer.engine.request import Event, Request, is_last
 from jinfer.engine.residence import Origin, Residence
 from jinfer.engine.sequence import Sequence
 from jinfer.engine.statistics import Counters, Statistics, take_statistics
@@ -103,17 +103,23 @@ class Engine:
         self._inbox.put(sequence, None if self.max_queue is None else self.plan.parallel + self.max_queue)
         return sequence
 
+    def run(self, request: Request) -> Iterator[Event]:
+        """Submits it, and gives its events up to the last, which may be an error. Dropping them stops the work."""
+        events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        sequence = self.submit(request, events.put)
+        try:
+            while not is_last(event := events.get()):
+                yield event
+            yield event
+        finally:
+            sequence.cancelled = True
+
     def warm_up(self) -> None:
         """A dry run of a prefill, of decoding and of a draft, before any request. A device that fails does so here."""
-        events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        sampling = Sampling(max_tokens=2 + bool(self.plan.drafters), cache_prompt=False, ignore_eos=True)
         if self.context > 2:
-            self.submit(
-                Request((0, 0), Sampling(max_tokens=2 + bool(self.plan.drafters), cache_prompt=False, ignore_eos=True)),
-                events.put,
-            )
             try:
-                while not (isinstance(event := events.get(), JinferError) or getattr(event, "finish_reason", None)):
-                    pass
+                list(self.run(Request((0, 0), sampling)))
             except KeyboardInterrupt:  # nobody has the engine yet, so nobody else could close it
                 self.close()
                 raise

@@ -80,5 +80,8 @@ class Progress:
     accepted: int = field(default=0, compare=False)
 
 
-# A request ends with an error, or with progress that has a finish reason.
 Event = Prefilled | Logits | Progress | JinferError
+
+
+def is_last(event: Event) -> bool:
+    return isinstance(event, JinferError) or (isinstance(event, Progress) and event.finish_reason is not None)

@@ -1,30 +1,22 @@
 """The logits of given tokens, and how well they predict them."""
 
-import queue
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from jinfer.engine.engine import Engine
-from jinfer.engine.request import Event, Logits, Progress, Request
+from jinfer.engine.request import Logits, Request
 from jinfer.errors import JinferError
 from jinfer.options.sampling import Sampling
 
 
 def logit_rows(engine: Engine, tokens: Sequence[int], first: int = 0) -> Iterator[np.ndarray]:
     """The logits of `tokens[first:]`, some rows at a time."""
-    events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-    sequence = engine.submit(
-        Request(tuple(tokens), Sampling(max_tokens=0, cache_prompt=False), logits_from=first), events.put
-    )
-    try:
-        while not isinstance(event := events.get(), Progress):
-            if isinstance(event, JinferError):
-                raise event
-            if isinstance(event, Logits):
-                yield event.rows
-    finally:
-        sequence.cancelled = True
+    for event in engine.run(Request(tuple(tokens), Sampling(max_tokens=0, cache_prompt=False), logits_from=first)):
+        if isinstance(event, JinferError):
+            raise event
+        if isinstance(event, Logits):
+            yield event.rows
 
 
 def surprisals(engine: Engine, tokens: Sequence[int], first: int) -> np.ndarray:
