@@ -74,7 +74,7 @@ def _serve(service: Service, model: launch.Launch, others: HostOptions, systemd:
             systemd.stopping("waiting for open requests")
             _drain(service, engine, servers)
             systemd.status("closing the model")
-            _close(engine, model.options[1].slot_save_seconds + CLOSE_SECONDS)
+            _close(engine, model.options.engine.slot_save_seconds + CLOSE_SECONDS)
 
 
 def _announce(service: Service, sockets: list[socket.socket]) -> None:
@@ -82,7 +82,7 @@ def _announce(service: Service, sockets: list[socket.socket]) -> None:
     places = [address(listener, scheme) for listener in sockets] + ([f"port {grpc} for gRPC"] if grpc else [])
     log.info("listening on %s", ", ".join(places))
     hosts = (listener.getsockname()[0] for listener in sockets if listener.family != socket.AF_UNIX)
-    if service.admits(None) and not all(ipaddress.ip_address(host).is_loopback for host in hosts):
+    if service.keys.admit(None) and not all(ipaddress.ip_address(host).is_loopback for host in hosts):
         log.warning("anyone who can reach this machine can use the model; set --api-key")
 
 

@@ -11,10 +11,10 @@ import numpy as np
 
 from jinfer.engine.engine import Engine
 from jinfer.engine.events import deltas
-from jinfer.engine.loading import start_engine, suggested_sampling
 from jinfer.engine.prompts import Prompter, as_token_ids
 from jinfer.engine.reply import Delta, Reply, ReplyBuilder
 from jinfer.engine.scoring import logit_rows
+from jinfer.engine.settings import Settings
 from jinfer.errors import JinferError
 from jinfer.options.chat import ChatOptions
 from jinfer.options.declare import refuse_unknown
@@ -24,7 +24,6 @@ from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
 from jinfer.options.sampling import Sampling
 from jinfer.text.chat import Chat, Constraint
-from jinfer.text.template import read_template
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
@@ -41,18 +40,11 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **options: Any) -> None:
         refuse_unknown(options, GROUPS)
-        model_options, engine_options = ModelOptions().take({**options, "model": model}), EngineOptions().take(options)
-        draft_options, chat_options = DraftOptions().take(options), ChatOptions().take(options)
-        device_options = DeviceOptions().take(options)
-        Sampling().take(dict(options))  # a bad value or file is refused before any download
-        if chat_options.chat_template_file:
-            read_template(chat_options.chat_template_file)
-
-        engine = start_engine(model_options, engine_options, draft_options, device_options)
+        settings = Settings({**options, "model": model})
+        engine = settings.start_engine()
         self._close = weakref.finalize(self, engine.close)
         self.plan, self._tokenizer = engine.plan, engine.model.tokenizer
-        sampling = suggested_sampling(engine.model.header).take(options)
-        self._open: Prompter | None = Prompter(engine, chat_options, sampling, opens_files=True)
+        self._open: Prompter | None = settings.prompter_for(engine, opens_files=True)
 
     def chat(self, messages: Messages, **options: Any) -> Reply:
         """The next turn of a conversation. The options are those of sampling, tools, thinking and constraints.

@@ -24,7 +24,6 @@ from jinfer.options.devices import NO_CHOICE, DeviceOptions
 from jinfer.options.drafts import DraftOptions
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
-from jinfer.options.sampling import Sampling
 from jinfer.placement.cuda import allocate_on_demand
 from jinfer.placement.devices import Machine, find_machine, jax_device
 from jinfer.placement.fitting import make_plan
@@ -40,18 +39,6 @@ log = logging.getLogger(__name__)
 
 Load = Callable[[Plan, ModelOptions], tuple[Model, Mapping[Group, Site]]]
 
-_SUGGESTED = {
-    "top_k": "top_k",
-    "top_p": "top_p",
-    "min_p": "min_p",
-    "temperature": "temp",
-    "repeat_last_n": "penalty_last_n",
-    "repeat_penalty": "penalty_repeat",
-    "samplers": "sequence",
-    "xtc_probability": "xtc_probability",
-    "xtc_threshold": "xtc_threshold",
-}
-
 
 def load(model: str | os.PathLike[str] | None = None, **options: Any) -> Model:
     """Loads a GGUF file, a folder or a hub name as a pure function. The keywords are the model options."""
@@ -63,6 +50,10 @@ def load(model: str | os.PathLike[str] | None = None, **options: Any) -> Model:
 
 def find_header(options: ModelOptions) -> Header:
     return read_header(resolve(options.model, options.hf_repo, offline=options.offline))
+
+
+def find_draft_header(model: ModelOptions, drafts: DraftOptions) -> Header | None:
+    return read_header(resolve(name, offline=model.offline)) if (name := drafts.spec_draft_model) else None
 
 
 def find_projector(model: ModelOptions, options: EngineOptions, header: Header) -> Projector | None:
@@ -91,12 +82,9 @@ def plan_for(
     machine: Machine | None = None,
 ) -> Plan:
     machine = machine or find_machine(devices)
-    header, name = find_header(model_options), drafts.spec_draft_model
-    draft = read_header(resolve(name, offline=model_options.offline)) if name else None
-    drafters, projector = (
-        choose_drafters(header, draft, drafts.spec_type),
-        find_projector(model_options, options, header),
-    )
+    header = find_header(model_options)
+    drafters = choose_drafters(header, find_draft_header(model_options, drafts), drafts.spec_type)
+    projector = find_projector(model_options, options, header)
     return make_plan(header, machine, options, drafts, drafters, devices, projector)
 
 
@@ -149,13 +137,3 @@ def _load_encoder(plan: Plan, options: ModelOptions) -> Encoder | None:
     device = jax_device(plan.projector_device)
     backend = choose_backend(options.threads, device).with_threads(options.threads_batch)
     return Encoder(plan.projector, Site([device], backend, backend, skips_padding=False), options.loading)
-
-
-def suggested_sampling(header: Header) -> Sampling:
-    """The built-in defaults, under those that the file suggests. Its Mirostat is refused later, unless overridden."""
-    try:
-        return Sampling(mirostat=header.get("general.sampling.mirostat", int, 0)).take(
-            {name: header.metadata.get(f"general.sampling.{key}") for name, key in _SUGGESTED.items()}
-        )
-    except RequestError as error:
-        raise header.error(f"in its sampling defaults, {error}") from None

@@ -2,15 +2,13 @@
 
 import asyncio
 import contextlib
-import hashlib
-import hmac
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, TypeVar
 
-from jinfer.errors import RequestError, UnavailableError
+from jinfer.errors import UnavailableError
 from jinfer.options.server import ServerOptions
-from jinfer.text.files import read_text
+from jinfer.serving.keys import Keys
 
 if TYPE_CHECKING:
     from jinfer.engine.engine import Engine
@@ -25,7 +23,7 @@ class Service:
     def __init__(self, options: ServerOptions, model: str) -> None:
         self.options = options
         self.names = options.alias or (model,)
-        self._digests = [_digest(key) for key in _keys(options)]
+        self.keys = Keys(options)
         self._prompter: Prompter | None = None
         self.is_stopping = False  # then no request is let in
         self.is_unloaded = False  # its sleep was asked for
@@ -111,23 +109,3 @@ class Service:
         if not engine.is_sleeping:
             return "loaded"
         return "loading" if self._is_waking else "unloaded" if self.is_unloaded else "sleeping"
-
-    def admits(self, key: str | None) -> bool:
-        """Digests are compared, and all of them, so the time tells nothing of a key or its length."""
-        if not self._digests:
-            return True
-        offered = _digest(key or "")
-        return sum(hmac.compare_digest(offered, digest) for digest in self._digests) > 0
-
-
-def _keys(options: ServerOptions) -> list[str]:
-    if options.api_key_file is None:
-        return list(options.api_key)
-    lines = [line.strip() for line in read_text(options.api_key_file).splitlines()]
-    if not (keys := [line for line in lines if line and not line.startswith("#")]):
-        raise RequestError(f"{options.api_key_file}: holds no key, which would leave the server open")
-    return [*options.api_key, *keys]
-
-
-def _digest(key: str) -> bytes:
-    return hashlib.sha256(key.encode(errors="surrogateescape")).digest()

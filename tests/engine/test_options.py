@@ -12,8 +12,8 @@ import pytest
 import jinfer
 from jinfer.cli.flags import Parser
 from jinfer.engine.breakers import Breakers, Spellings
-from jinfer.engine.loading import suggested_sampling
 from jinfer.engine.runner import Runner
+from jinfer.engine.settings import suggested_sampling
 from jinfer.errors import ContextError
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
@@ -96,7 +96,7 @@ def test_shares_of_the_pool_steps_and_threads(tiny_file, monkeypatch):
 
     monkeypatch.setattr(Packer, "pack", spy)
     options = {"kv_unified": False, "batch_size": 10, "threads": 1, "threads_batch": 2, "warmup": False}
-    with jinfer.LLM(tiny_file("llama"), ctx_size=100, parallel=2, **options) as llm:
+    with jinfer.LLM(tiny_file("llama"), ctx_size=100, parallel=2, spec_type="none", **options) as llm:
         assert batches == {None}
         assert llm.generate([1] * 30, ignore_eos=True).usage.total_tokens == 50
         assert batches == {None, (1, 1), (10, min(2, len(os.sched_getaffinity(0))))}

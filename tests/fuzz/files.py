@@ -7,7 +7,7 @@ import struct
 
 import numpy as np
 
-from jinfer.engine.loading import suggested_sampling
+from jinfer.engine.settings import suggested_sampling
 from jinfer.hub.convert import convert
 from jinfer.models.vision import read_projector
 from jinfer.models.vision.tower import load_tower

@@ -15,7 +15,7 @@ from jinfer.cli import batch, chat, launch
 from jinfer.engine.prompts import Prompter
 from jinfer.options.chat import ChatOptions
 from jinfer.options.sampling import Sampling
-from jinfer.serving.dialects.fields import MAX_BODY_BYTES
+from jinfer.serving.limits import MAX_BODY_BYTES
 from tests import tiny_vision
 from tests.pictures.drawn import claiming, data_url, in_base64, noise, said, saved
 from tests.serving.grpc.support import free_port, refused

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from jinfer.errors import RequestError
-from jinfer.serving.dialects.fields import PICTURE_STRING, SIZE_LIMIT, Fields, encode, is_too_large, parse
+from jinfer.serving.dialects.fields import Fields, encode, parse
+from jinfer.serving.limits import PICTURE_STRING, SIZE_LIMIT, is_too_large
 
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 ID_PREFIX = "batch_req_"

@@ -1,18 +1,11 @@
 """Reading a JSON body. Null is the same as a missing field, and unknown fields are ignored."""
 
 import json
-import re
 from typing import Any, NoReturn
 
 from jinfer.errors import RequestError
 
-MAX_BODY_BYTES = 16 << 20  # pictures apart
-MAX_TOTAL_BYTES = 256 << 20
 MAX_NESTING = 200
-SIZE_LIMIT = f"the limit of {MAX_BODY_BYTES >> 20} MiB, or {MAX_TOTAL_BYTES >> 20} MiB with its pictures"
-
-# Finds the strings that can be pictures in JSON that has not been parsed.
-PICTURE_STRING = re.compile(rb'"(?:url|image_url|image|data)"\s*:\s*"([^"]{256,})')
 
 Json = dict[str, Any]
 
@@ -76,13 +69,6 @@ class Fields:
 
     def error(self, name: str, problem: str) -> RequestError:
         return RequestError(f"{self._prefix}{name} {problem}")
-
-
-def is_too_large(data: bytes) -> bool:
-    """Text and structure cost far more to read than pictures, so they have the lower limit."""
-    if not MAX_BODY_BYTES < len(data) <= MAX_TOTAL_BYTES:
-        return len(data) > MAX_TOTAL_BYTES
-    return len(data) - sum(match.end(1) - match.start(1) for match in PICTURE_STRING.finditer(data)) > MAX_BODY_BYTES
 
 
 def parse(data: bytes) -> Fields:

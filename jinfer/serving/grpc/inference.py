@@ -13,10 +13,10 @@ from jinfer.engine.prompts import Prompter
 from jinfer.engine.reply import ReplyBuilder
 from jinfer.errors import BusyError, ContextError, JinferError, RequestError, UnavailableError
 from jinfer.serving import record
-from jinfer.serving.dialects.fields import SIZE_LIMIT
 from jinfer.serving.grpc import inference_pb2 as pb
 from jinfer.serving.grpc.requests import is_too_large, read_chat, read_constraint, read_prompt, read_sampling
 from jinfer.serving.grpc.responses import write_delta, write_model_info, write_reply, write_statistics
+from jinfer.serving.limits import SIZE_LIMIT
 from jinfer.serving.service import Service
 
 log = logging.getLogger(__name__)

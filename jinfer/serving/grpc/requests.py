@@ -6,8 +6,8 @@ from typing import Any
 
 from jinfer.errors import RequestError
 from jinfer.options.sampling import Sampling
-from jinfer.serving.dialects.fields import MAX_BODY_BYTES
 from jinfer.serving.grpc import inference_pb2 as pb
+from jinfer.serving.limits import MAX_BODY_BYTES
 from jinfer.text.chat import Chat, Constraint
 
 _MODES = {

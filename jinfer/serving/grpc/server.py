@@ -13,9 +13,9 @@ from grpc_reflection.v1alpha import reflection
 
 from jinfer.errors import JinferError
 from jinfer.options.server import ServerOptions
-from jinfer.serving.dialects.fields import MAX_TOTAL_BYTES
 from jinfer.serving.grpc import inference_pb2, inference_pb2_grpc
 from jinfer.serving.grpc.inference import Context, Inference, abort
+from jinfer.serving.limits import MAX_TOTAL_BYTES
 from jinfer.serving.record import Record
 from jinfer.serving.service import Service
 
@@ -76,7 +76,7 @@ class _Gate(grpc.aio.ServerInterceptor):  # type: ignore[misc]
         task.add_done_callback(lambda _: record.close())
         scheme, _, token = metadata.get("authorization", "").partition(" ")
         keys = token.strip() if scheme.lower() == "bearer" else None, metadata.get("x-api-key")
-        if not (method.startswith(f"/{HEALTH}/") or any(map(self._service.admits, keys))):
+        if not (method.startswith(f"/{HEALTH}/") or self._service.keys.admit(*keys)):
             return grpc.stream_stream_rpc_method_handler(_refuse)
         if (handler := await continuation(handler_call_details)) is None:
             record.status = "UNIMPLEMENTED"

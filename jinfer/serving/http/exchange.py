@@ -12,7 +12,8 @@ from jinfer.engine.prompts import Prompter
 from jinfer.serving import record
 from jinfer.serving.dialects.answer import Answer
 from jinfer.serving.dialects.errors import StatusError, describe
-from jinfer.serving.dialects.fields import MAX_TOTAL_BYTES, SIZE_LIMIT, Fields, Json, encode, is_too_large, parse
+from jinfer.serving.dialects.fields import Fields, Json, encode, parse
+from jinfer.serving.limits import MAX_TOTAL_BYTES, SIZE_LIMIT, is_too_large
 from jinfer.serving.service import Service
 
 Handler = Callable[[Prompter, Fields], Answer | Json]

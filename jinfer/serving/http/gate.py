@@ -22,7 +22,7 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         record = Record("http", scope["path"], method=scope["method"], client=(scope.get("client") or [None])[0])
         try:
-            if scope["path"] not in OPEN_PATHS and not any(map(self._service.admits, _keys(Headers(scope=scope)))):
+            if scope["path"] not in OPEN_PATHS and not self._service.keys.admit(*_keys(Headers(scope=scope))):
                 raise StatusError(401, "Invalid API Key")
             await self._app(scope, receive, send)
             record.status = record.status or 200

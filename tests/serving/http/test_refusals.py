@@ -6,8 +6,9 @@ import openai
 import pytest
 
 from jinfer.errors import JinferError
-from jinfer.serving.dialects.fields import MAX_BODY_BYTES, MAX_NESTING
+from jinfer.serving.dialects.fields import MAX_NESTING
 from jinfer.serving.http.app import make_app
+from jinfer.serving.limits import MAX_BODY_BYTES
 from tests.serving.http.support import HI, PATHS, ROUTES, asking, events, running, tool
 
 

@@ -1,0 +1,36 @@
+"""The API keys, on either protocol."""
+
+import hashlib
+import hmac
+
+from jinfer.errors import RequestError
+from jinfer.options.server import ServerOptions
+from jinfer.text.files import read_text
+
+
+class Keys:
+    def __init__(self, options: ServerOptions) -> None:
+        self._digests = [_digest(key) for key in _read(options)]
+
+    def admit(self, *offered: str | None) -> bool:
+        """Whether one of these lets a client in, as anything does if no key is set.
+
+        Digests are compared, and all of them, so the time tells nothing of a key or its length.
+        """
+        if not self._digests:
+            return True
+        digests = [_digest(key or "") for key in offered]
+        return sum(hmac.compare_digest(theirs, ours) for theirs in digests for ours in self._digests) > 0
+
+
+def _read(options: ServerOptions) -> list[str]:
+    if options.api_key_file is None:
+        return list(options.api_key)
+    lines = [line.strip() for line in read_text(options.api_key_file).splitlines()]
+    if not (keys := [line for line in lines if line and not line.startswith("#")]):
+        raise RequestError(f"{options.api_key_file}: holds no key, which would leave the server open")
+    return [*options.api_key, *keys]
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode(errors="surrogateescape")).digest()

@@ -1,0 +1,17 @@
+"""How large a request may be, over HTTP, over gRPC and in a batch."""
+
+import re
+
+MAX_BODY_BYTES = 16 << 20  # pictures apart
+MAX_TOTAL_BYTES = 256 << 20
+SIZE_LIMIT = f"the limit of {MAX_BODY_BYTES >> 20} MiB, or {MAX_TOTAL_BYTES >> 20} MiB with its pictures"
+
+# Finds the strings that can be pictures in JSON that has not been parsed.
+PICTURE_STRING = re.compile(rb'"(?:url|image_url|image|data)"\s*:\s*"([^"]{256,})')
+
+
+def is_too_large(data: bytes) -> bool:
+    """Text and structure cost far more to read than pictures, so they have the lower limit."""
+    if not MAX_BODY_BYTES < len(data) <= MAX_TOTAL_BYTES:
+        return len(data) > MAX_TOTAL_BYTES
+    return len(data) - sum(match.end(1) - match.start(1) for match in PICTURE_STRING.finditer(data)) > MAX_BODY_BYTES
