@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks.gpu import lists
 from benchmarks.gpu.cards import CARDS
 from benchmarks.gpu.report import Report
-from jinfer.ops.gpu.isolation import Result, run_apart
+from jinfer.ops.isolation import Result, run_apart
 from pallas_kernels.target import Target
 
 SECONDS = 440  # for all that runs on a card

@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 
 from benchmarks.gpu.cards import CARDS
-from jinfer.ops.gpu.isolation import Result
+from jinfer.ops.isolation import Result
 
 
 def require(condition: bool, complaint: str) -> None:

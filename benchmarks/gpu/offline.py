@@ -18,7 +18,7 @@ from jinfer.ops.backend import PALLAS, Backend, target_of
 from jinfer.ops.batch import Batch, pack
 from jinfer.ops.embed import embed
 from jinfer.ops.gpu.catalogue import Kernel
-from jinfer.ops.gpu.isolation import Result, serve
+from jinfer.ops.isolation import Result, serve
 from jinfer.ops.linear import add_projection
 from jinfer.ops.matrix import Dense, Matrix, stored_shape
 from jinfer.ops.trials import trial

@@ -14,7 +14,7 @@ import numpy as np
 
 import jinfer
 from benchmarks.gpu import whole
-from jinfer.ops.gpu.isolation import Result, serve
+from jinfer.ops.isolation import Result, serve
 from jinfer.options.devices import DeviceOptions
 from jinfer.placement import link
 from jinfer.placement.devices import Device, find_machine, jax_device

@@ -11,7 +11,7 @@ from benchmarks.gpu.absent import AbsentSite, Wanted, build_engine
 from benchmarks.gpu.inspection import collectives, copied_shapes, largest_made, require
 from jinfer.models.config import trunk_tensors
 from jinfer.models.drafters import choose_drafters
-from jinfer.ops.gpu.isolation import Result
+from jinfer.ops.isolation import Result
 from jinfer.options.devices import DeviceOptions
 from jinfer.options.drafts import DraftOptions
 from jinfer.options.engine import EngineOptions

@@ -15,7 +15,7 @@ import jinfer
 from benchmarks import synthetic
 from jinfer.engine.request import Event, Progress, Request
 from jinfer.hub.convert import convert
-from jinfer.ops.gpu.isolation import Result, serve
+from jinfer.ops.isolation import Result, serve
 from jinfer.options.devices import DeviceOptions
 from jinfer.options.sampling import Sampling
 from jinfer.placement.devices import find_machine

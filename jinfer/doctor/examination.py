@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from jinfer.doctor.findings import GOOD, Verdict, describe, judge
 from jinfer.doctor.tasks import Task
 from jinfer.errors import RequestError
-from jinfer.ops.gpu.isolation import Result, run_apart
+from jinfer.ops.isolation import Result, run_apart
 from jinfer.placement.names import HOST
 
 PROGRAM = "jinfer.doctor.program"

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from jinfer.ops.gpu.isolation import Result
+from jinfer.ops.isolation import Result
 
 GOOD = "good"
 

@@ -12,7 +12,7 @@ from jinfer.doctor.findings import WrongDataError
 from jinfer.doctor.tasks import Task
 from jinfer.errors import JinferError, RequestError
 from jinfer.ops.backend import choose_backend
-from jinfer.ops.gpu.isolation import Result, serve
+from jinfer.ops.isolation import Result, serve
 from jinfer.options.devices import DeviceOptions
 from jinfer.placement import link, link_trial, runtime
 from jinfer.placement.cards import find_cards

@@ -19,7 +19,7 @@ from jinfer.cache.disk.folder import Folder, make_folder
 from jinfer.cache.disk.named import check_name
 from jinfer.cache.disk.tasks import Pieces, Result, Task
 from jinfer.cache.prefix import Hit, PrefixCache
-from jinfer.engine.packing import Packing, fingerprint_of
+from jinfer.engine.page_bytes import Packing, fingerprint_of
 from jinfer.engine.sequence import Sequence
 from jinfer.engine.steps import Steps
 from jinfer.errors import JinferError, RequestError, UnavailableError

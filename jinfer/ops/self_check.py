@@ -12,7 +12,7 @@ import jax
 import pallas_kernels
 from jinfer.ops.backend import Backend
 from jinfer.ops.gpu.catalogue import Kernel
-from jinfer.ops.gpu.isolation import environment_for, run_apart
+from jinfer.ops.isolation import environment_for, run_apart
 from jinfer.options.model import cache_folder
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from jinfer.errors import JinferError
-from jinfer.ops.gpu.isolation import environment_for, run_apart
+from jinfer.ops.isolation import environment_for, run_apart
 from jinfer.placement.devices import Device, jax_device
 from jinfer.placement.layout import Group
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jinfer.ops.gpu.isolation import Result, serve
+from jinfer.ops.isolation import Result, serve
 
 _ROUNDS = 3  # with new values each, so that a stale buffer shows
 

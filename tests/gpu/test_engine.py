@@ -15,7 +15,7 @@ from jinfer.engine import loading
 from jinfer.ops import self_check, trials
 from jinfer.ops.backend import PALLAS, Backend, choose_backend
 from jinfer.ops.gpu.catalogue import Kernel
-from jinfer.ops.gpu.isolation import run_apart
+from jinfer.ops.isolation import run_apart
 from jinfer.placement.devices import Device, Machine
 from pallas_kernels.target import Target
 from pallas_kernels.threads import arithmetic
@@ -147,7 +147,7 @@ def test_a_trial_sees_one_wrong_instruction(name, module, function, monkeypatch)
 def test_tasks_go_on_past_every_kind_of_failure(tmp_path, monkeypatch):
     code = """
 import os, sys, time
-from jinfer.ops.gpu.isolation import serve
+from jinfer.ops.isolation import serve
 def abort():
     print("LLVM ERROR: Cannot select", file=sys.stderr, flush=True)
     os._exit(134)

@@ -15,7 +15,7 @@ A, B, C = (Device(f"CPU{n}", False, 0, 0, address=f"0000:0{n}:00.0") for n in ra
 # Only the large sum fails, as on boards where small messages get through.
 STAND_IN = """
 import os, time
-from jinfer.ops.gpu.isolation import serve
+from jinfer.ops.isolation import serve
 def task(name):
     if int(name.split()[-1]) < 10_000 or os.environ.get("NCCL_P2P_DISABLE") == os.environ["CURE"]:
         return {}
