@@ -16,8 +16,8 @@ from jinfer.ops.backend import Backend, choose_backend
 from jinfer.ops.batch import Batch, Chunk, pack
 from jinfer.ops.delta import DeltaRule, States, delta_net
 from jinfer.ops.experts import Experts, add_mixture
-from jinfer.ops.isolation import Result, serve
 from jinfer.ops.indexer import choose
+from jinfer.ops.isolation import Result, serve
 from jinfer.ops.linear import project
 from jinfer.ops.matrix import NO_NORM, Dense, Matrix, Norm, Stack, place_matrix
 from jinfer.ops.pool import pages_for, pool_shapes

@@ -15,8 +15,8 @@ from jinfer.ops.delta import DeltaRule, States, advance, delta_net
 from jinfer.ops.embed import embed
 from jinfer.ops.experts import Experts, add_mixture
 from jinfer.ops.gpu.catalogue import Kernel, matmul
-from jinfer.ops.isolation import Result, serve
 from jinfer.ops.indexer import choose
+from jinfer.ops.isolation import Result, serve
 from jinfer.ops.linear import add_projection, project_gated
 from jinfer.ops.matrix import NO_NORM, Dense, Matrix, Norm, Stack, place_matrix
 from jinfer.ops.pool import pool_shapes
