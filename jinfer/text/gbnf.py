@@ -18,7 +18,7 @@ MAX_PARTS = 1 << 14  # rules, brackets and repetitions together
 _CHAIN, _TERMINAL_SIZE = 32, 1 << 20
 
 _TOKEN = re.compile(
-    r"""(?P<space>(?:\s|\#[^\n]*)++) | (?P<head>[\w-]++)[ \t]*::= | (?P<name>[\w-]+)
+    r"""(?P<space>(?:\s|\#[^\r\n]*)++) | (?P<head>[\w-]++)[ \t]*::= | (?P<name>[\w-]+)
     | "(?P<text>(?:[^"\\]|\\.)*+)" | \[(?P<set>(?:[^\]\\]|\\.)++)\]
     | (?P<repeat>[*+?]|\{\s*\d+\s*(?:,\s*\d*\s*)?\}) | (?P<mark>[()|.])""",
     re.VERBOSE | re.DOTALL | re.ASCII,

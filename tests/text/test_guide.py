@@ -179,6 +179,7 @@ def test_the_budget_closes_the_thinking(form, budget, wish, thoughts):
     [
         ('root ::= word "ab"\nword ::= [a-b]+', "[ab]+ab"),
         ('\ufeff# note\r\nroot ::= ( "a" |\r\n  "\\u00e9" | ) . # "b"\r\n', "(?s)[aé]?."),
+        ('# note\rroot ::= "a" # more\r  "b"\r', "ab"),
         (r'root ::= [^\]a-b\n]{1,2} | "\x5d"{ 3 } | [-\n]', r"[^]ab\n]{1,2}|]{3}|\n"),
         ('root ::= word "ab"? "b" | "]" root\nword ::= [a-b]*', "]*[ab]*b"),
         ('root ::= "a" root "b" | my-Rule\nmy-Rule ::= "]"?', "]?|a]?b"),
