@@ -48,6 +48,8 @@ def run(arguments: list[str]) -> None:
         raise RequestError("give --prompt or --file, not both")
     prompt = given.prompt if given.file is None else read_text(given.file).removesuffix("\n")
     pictures = list(map(_picture, given.image))
+    if given.file is not None and not prompt and not pictures:
+        raise RequestError(f"{given.file}: the prompt is empty")
     llm = jinfer.LLM(**keywords)
     messages: list[Message] = (
         [] if given.system_prompt is None else [{"role": "system", "content": given.system_prompt}]

@@ -59,6 +59,7 @@ def test_convert_then_bench(jinfer_command, tmp_path):
         ("chat -m no\x1bne.gguf -p hi", 1, "no\\x1bne.gguf: no such file"),
         ("chat -hf nobody/nothing --offline -p hi", 1, "is not cached"),
         ("chat -m MODEL -c 8 -p hello", 2, "exceeds the available context size (8 tokens"),
+        (f"chat -m MODEL -f {os.devnull}", 2, "the prompt is empty"),
         ("perplexity -m MODEL -f MODEL", 2, "not UTF-8 text"),
         (f"perplexity -m MODEL -f {os.devnull}", 2, "0 tokens do not fill one chunk of 512"),
     ],
