@@ -47,21 +47,21 @@ def test_opencode_runs_a_tool_and_its_next_turns_hit_the_cache(smollm, tmp_path,
 
     with running(engine) as server:
         server.load()
-        plain = server.service.prompter.chat
+        plain = server.service.prompter.choices
 
-        def steered(chat, sampling):
+        def steered(chat, samplings):
             """So small a model must be made to call once, and to keep the arguments short."""
             calling = bool(chat.tools) and not turns
             choice = {"type": "function", "function": {"name": "todowrite"}} if calling else "none"
             short = dataclasses.replace(
-                sampling, temperature=0, max_tokens=200 if calling else 8, logit_bias=biases * calling
+                samplings[0], temperature=0, max_tokens=200 if calling else 8, logit_bias=biases * calling
             )
-            builder = plain(dataclasses.replace(chat, tool_choice=choice, parallel_tool_calls=False), short)
+            (builder,) = plain(dataclasses.replace(chat, tool_choice=choice, parallel_tool_calls=False), [short])
             turns.extend([(chat, builder)] if chat.tools else [])
-            return builder
+            return [builder]
 
         biases = tuple((token, 8.0) for mark in '"]}' for token in engine.model.tokenizer.encode(mark))
-        monkeypatch.setattr(server.service.prompter, "chat", steered)
+        monkeypatch.setattr(server.service.prompter, "choices", steered)
         events = opencode(server.url, project, "Note that the tests must be fixed.")
         opencode(server.url, project, "--continue", "Thanks.")
     engine.close()
