@@ -8,10 +8,27 @@ import sys
 import tempfile
 import traceback
 import warnings
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
 import atheris
 
+
+class PlainLoaders:
+    """An editable install wraps each module's loader, and through that wrapper atheris instruments nothing."""
+
+    finders = tuple(sys.meta_path)
+
+    def find_spec(self, name, path, target=None):
+        if name.partition(".")[0] != "jinfer":
+            return None
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in self.finders)), None)
+        if spec and str(spec.origin).endswith(".py"):
+            spec.loader = SourceFileLoader(name, spec.origin)
+        return spec
+
+
+sys.meta_path.insert(0, PlainLoaders())
 with atheris.instrument_imports(include=["jinfer"]):
     from jinfer.errors import JinferError
     from tests.fuzz import files, replies
