@@ -21,4 +21,4 @@ def in_turns(first: jinfer.LLM, second: jinfer.LLM, jobs: Iterable[Sequence[Any]
 
 
 def spread(ratios: Sequence[float]) -> str:
-    return f"**{median(ratios):.2f}** ({min(ratios):.2f} to {max(ratios):.2f})"
+    return f"**{median(ratios):.2f}**" + f" ({min(ratios):.2f} to {max(ratios):.2f})" * (len(ratios) > 1)

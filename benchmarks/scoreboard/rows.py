@@ -101,18 +101,13 @@ def streams(settings: Settings) -> Iterator[Score]:
 
 
 def conversation(settings: Settings) -> Iterator[Score]:
-    """Each round has new engines, which have never seen the text. Each goes on from its own replies."""
+    """The engines take turns at each of its ten replies, so one round does. Each goes on from its own replies."""
     arguments = model_path(name := "1.7B-Q8_0"), settings.threads
-    seconds: list[list[float]] = [[], []]
-    for _ in range(settings.rounds):
-        with apart(JinferChat, *arguments) as ours, apart(LlamaCppChat, *arguments) as theirs:
-            turns = list(zip(_converse(ours), _converse(theirs), strict=True))
-        tokens = [sum(turn[side][0] for turn in turns) for side in range(2)]
-        for side in range(2):
-            seconds[side].append(sum(turn[side][1] for turn in turns))
-    ratios, times = [b / a for a, b in zip(*seconds, strict=True)], (f"{median(side):.0f} s" for side in seconds)
-    note = f"{tokens[0]:,} and {tokens[1]:,} tokens"
-    yield Score("Ten edits of a file", name, *times, "2", median(ratios) >= 2, note, ratios, 2)
+    with apart(JinferChat, *arguments) as ours, apart(LlamaCppChat, *arguments) as theirs:
+        sides = list(zip(*zip(_converse(ours), _converse(theirs), strict=True), strict=True))
+    tokens, seconds = ([sum(turn[part] for turn in side) for side in sides] for part in range(2))
+    ratio, note = seconds[1] / seconds[0], f"{tokens[0]:,} and {tokens[1]:,} tokens"
+    yield Score("Ten edits of a file", name, *(f"{side:.0f} s" for side in seconds), "2", ratio >= 2, note, [ratio], 2)
 
 
 def _converse(engine: Remote) -> Iterator[tuple[int, float]]:

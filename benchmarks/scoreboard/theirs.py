@@ -34,7 +34,7 @@ class BetterAttention:
 
 
 class LlamaCpp:
-    """It times the low-level decode call, with no sampler. A filled depth is saved, since filling takes minutes."""
+    """It times the low-level decode call, with no sampler."""
 
     peak_bytes = staticmethod(peak_bytes)
 
@@ -55,18 +55,20 @@ class LlamaCpp:
         return self._better.rate(("decode", tokens, streams), lambda flash: self._rate(flash, [1] * tokens, streams))
 
     def _rate(self, flash: bool, counts: list[int], streams: int) -> float:
+        past = self._filled(flash) if self._depth else None
         with self._context(flash, streams) as context:
-            if self._depth:
-                self._fill(context, flash)
+            if past:
+                _load(context, past, 0, self._depth)
             self._run(context, self._depth, [1], streams)  # a new context's first step is slow
             start = time.perf_counter()
             self._run(context, self._depth + 1, counts, streams)
             return streams * sum(counts) / (time.perf_counter() - start)
 
     @contextlib.contextmanager
-    def _context(self, flash: bool, streams: int) -> Iterator[object]:
+    def _context(self, flash: bool, streams: int, unified: bool = False) -> Iterator[object]:
         settings = llama_cpp.llama_context_default_params()
         settings.n_ctx, settings.n_seq_max, settings.flash_attn_type = self._size, streams, int(flash)
+        settings.kv_unified = unified
         settings.n_threads = settings.n_threads_batch = self._threads
         settings.type_k = settings.type_v = _KV_TYPES[self._kv_type]
         if not (context := llama_cpp.llama_init_from_model(self._model, settings)):
@@ -76,16 +78,23 @@ class LlamaCpp:
         finally:
             llama_cpp.llama_free(context)
 
-    def _fill(self, context: object, flash: bool) -> None:
+    def _filled(self, flash: bool) -> Path:
+        """A file with the state of `depth` tokens. Their values do not change the speed, so each batch is computed in
+        an empty context and then joined to the rest, which saves most of an hour."""
         name = f"{self._path.stem}-{self._depth}-{self._kv_type}-{int(flash)}-{llama_cpp.__version__}.state"
-        path, count = cache_folder() / "benchmarks" / name, ctypes.c_size_t()
-        if not path.exists():
-            self._run(context, 0, [min(_BATCH, self._depth - at) for at in range(0, self._depth, _BATCH)], 1)
-            with replacing(path) as temporary:
-                llama_cpp.llama_state_seq_save_file(context, bytes(temporary), 0, None, 0)
-        llama_cpp.llama_state_seq_load_file(context, bytes(path), 0, (llama_cpp.llama_token * 1)(), 1, count)
-        if llama_cpp.llama_memory_seq_pos_max(llama_cpp.llama_get_memory(context), 0) != self._depth - 1:
-            raise RuntimeError(f"llama.cpp cannot read {path}; delete it")
+        if not (path := cache_folder() / "benchmarks" / name).exists():
+            with self._context(flash, 2, unified=True) as whole, replacing(path) as temporary:
+                memory = llama_cpp.llama_get_memory(whole)
+                for start in range(0, self._depth, _BATCH):
+                    end = min(start + _BATCH, self._depth)
+                    with self._context(flash, 1) as part:
+                        self._run(part, start, [end - start], 1)
+                        llama_cpp.llama_state_seq_save_file(part, bytes(temporary), 0, None, 0)
+                    _load(whole, temporary, 1, end)
+                    llama_cpp.llama_memory_seq_cp(memory, 1, 0, -1, -1)
+                    llama_cpp.llama_memory_seq_rm(memory, 1, -1, -1)
+                llama_cpp.llama_state_seq_save_file(whole, bytes(temporary), 0, None, 0)
+        return path
 
     def _run(self, context: object, position: int, counts: list[int], streams: int) -> None:
         """A call for each count, with so many tokens of each stream, and the logits of each one's last."""
@@ -101,6 +110,14 @@ class LlamaCpp:
             position += count
         llama_cpp.llama_synchronize(context)
         llama_cpp.llama_batch_free(batch)
+
+
+def _load(context: object, path: Path, stream: int, length: int) -> None:
+    llama_cpp.llama_state_seq_load_file(
+        context, bytes(path), stream, (llama_cpp.llama_token * 1)(), 1, ctypes.c_size_t()
+    )
+    if llama_cpp.llama_memory_seq_pos_max(llama_cpp.llama_get_memory(context), stream) != length - 1:
+        raise RuntimeError(f"llama.cpp cannot read {path}; delete it")
 
 
 class LlamaBench:
