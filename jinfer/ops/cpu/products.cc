@@ -80,18 +80,29 @@ INLINE Panel panel_at(const Product& product, int row, uint8_t* spare) {
   return find_panel(product.matrix, row, row_bytes<Format>(product.matrix.columns), whole, spare);
 }
 
+// Asks for kBytes of memory, so that calls for the addresses in turn cover it all, each line twice, since a busy memory
+// system drops requests. Once is in order. The other time is earlier, and takes a line from each of several pages: an
+// Intel core reads a quarter faster from several pages at once than from one.
+template <int kBytes>
+INLINE void fetch_ahead(const uint8_t* address) {
+  constexpr uintptr_t kPage = 4096, kLines = (kBytes + 63) / 64, kWindow = kLines * kPage;
+  const uintptr_t offset = uintptr_t(address) % kWindow;
+  const uint8_t* column = address - offset + kWindow + offset / kLines;
+  UNROLL for (uintptr_t i = 0; i < kLines; ++i) prefetch(column + i * kPage);
+  UNROLL for (uintptr_t i = 0; i < kLines; ++i) prefetch(address + i * 64);
+}
+
 // Emits a panel's groups.
 template <class Format, class Emit>
 INLINE void scan_panel(const Panel& panel, size_t groups, const Emit& emit) {
   Block block = panel.first;
-  // So many streams of reads defeat the processor's prefetcher. Instead, the next panel is fetched in the order of
-  // its addresses, a little with each group. A busy memory system drops requests, so each line is asked for twice.
+  // So many short streams of reads defeat the processor's prefetcher, so each group fetches a share of the next panel.
   constexpr int kGroups = Format::kValues / kGroup, kShare = kLanes * Format::kBytes / kGroups;
   const uint8_t* ahead = panel.next;
   for (size_t first = 0; first < groups; first += kGroups) {
     Format::unpack(block, [&](int g, const typename Format::Group& group) LAMBDA {
       asm volatile("" : "+r"(ahead) : : "memory");  // keeps the compiler from gathering the prefetches
-      UNROLL for (int i = 0; i < kShare; i += 64) prefetch(ahead + i), prefetch(ahead + i + 4096);
+      fetch_ahead<kShare>(ahead);
       ahead += kShare;
       emit(first + g, group);
     });
