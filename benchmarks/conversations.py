@@ -1,12 +1,12 @@
 """How fast a long conversation is saved and restored, and what that costs in memory and to a stream beside it.
 
 To compute it would take hours on a CPU, so its pages hold random numbers. Their path to the disk and back is the
-engine's own. Usage: conversations.py MODEL FOLDER TOKENS, where FOLDER does not exist yet.
+engine's own.
 """
 
+import argparse
 import itertools
 import os
-import sys
 import threading
 import time
 from pathlib import Path
@@ -64,7 +64,7 @@ def forget_cached_files(folder: Path) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def main(model: str, folder: Path, count: int) -> None:
+def measure(model: str, folder: Path, count: int) -> None:
     folder.mkdir()
     tokens = np.random.default_rng(0).integers(1000, size=count - count % PAGE_TOKENS).tolist()
     with jinfer.LLM(model, ctx_size=count + 4096, cache_ram=0, spec_type="none", slot_save_path=str(folder)) as llm:
@@ -95,5 +95,16 @@ def main(model: str, folder: Path, count: int) -> None:
         print(f"  {1e3 * gaps.mean():.0f} on average and {1e3 * np.percentile(gaps, 99):.0f} at the 99th percentile")
 
 
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("folder", type=Path, help="where to save; it must not exist yet")
+    parser.add_argument("tokens", type=int)
+    args = parser.parse_args()
+    if args.folder.exists():
+        parser.error(f"{args.folder} exists already")
+    measure(args.model, args.folder, args.tokens)
+
+
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]))
+    main()
