@@ -2,6 +2,7 @@ import functools
 import gc
 import os
 import re
+import signal
 import subprocess
 import time
 from pathlib import Path
@@ -19,6 +20,8 @@ jax.config.update("jax_num_cpu_devices", 4)  # for the tests of several devices;
 if jax.__version_info__ < (0, 11):
     _FLAGS = "cpu_use_fusion_emitters=false", "cpu_parallel_codegen_split_count=1", "backend_optimization_level=0"
     os.environ.setdefault("XLA_FLAGS", " ".join(f"--xla_{flag}" for flag in _FLAGS))
+# A background job starts with this signal ignored, and would pass that on to the programs that the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # These programs print from a thread that they do not wait for, and on a busy machine lose the end of most outputs.

@@ -15,7 +15,6 @@ def in_a_collection():
 def in_an_import():
     import extension
 
-signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
 cli.run = lambda _: (PLACE(), time.sleep(30))
 cli.main()
 """

@@ -210,6 +210,7 @@ def test_neither_rest_nor_waiting_for_a_disk_is_a_hang(monkeypatch):
         return min(max(len(readings), 29), 60) << 20
 
     monkeypatch.setattr(watchdog, "disk_traffic", traffic)
+    monkeypatch.setattr(watchdog.cpu, "finished_calls", lambda: 0)  # an earlier test's last step may still run
     dog = watchdog.Watchdog(0.02, hung.set)
     assert hung.wait(60) and 70 <= len(readings) <= 71
     dog.close()

@@ -43,11 +43,10 @@ def shard(folder):
 def start_python(code):
     """Starts a process that ends as the command line does: in the message of a ModelError."""
     script = f"""
-import resource, signal, sys
+import resource, sys
 from pathlib import Path
 from jinfer.errors import ModelError
 from jinfer.hub.resolve import resolve
-signal.signal(signal.SIGINT, signal.default_int_handler)
 try:
     {code}
 except ModelError as error:
