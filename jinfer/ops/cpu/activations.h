@@ -7,50 +7,65 @@ namespace jinfer {
 namespace {
 
 // 32 activations, as scale * code.
-struct QuantizedInput {
+template <class Coding, bool = Coding::kQuantized>
+struct Input {
+  static constexpr int kFirstSum = Coding::kStarts * Coding::kRuns;
   int8_t codes[kGroup];
   float scale;
   union {
-    int32_t start;      // -kZero times the sum of a part's codes: a dot product that starts here has the zero removed
-    float negated_sum;  // of a part's codes, for formats with mins
-  } parts[2];
+    int32_t start;      // of each run
+    float negated_sum;  // of each part's codes, for formats with mins
+  } extras[max(1, kFirstSum + Coding::kMins * Coding::kParts)];
 };
 
-struct FloatInput {
+template <class Coding>
+struct Input<Coding, false> {
   float values[kGroup];
 };
 
-template <bool kQuantized>
-struct InputOf {
-  using Type = FloatInput;
+struct PairSums {
+  int low, high;
 };
-template <>
-struct InputOf<true> {
-  using Type = QuantizedInput;
-};
-template <class Coding>
-using Input = typename InputOf<Coding::kQuantized>::Type;
 
-template <int kZero, int kParts, bool kMins, int kPlanes>
-INLINE void quantize(const float* x, QuantizedInput& out) {
-  constexpr int kVectors = kGroup / kLanes, kPerPart = kVectors / kParts;
-  I32 magnitudes = {};  // compared as integers, so that a NaN wins and reaches the result
-  UNROLL for (int i = 0; i < kVectors; ++i) magnitudes = max(magnitudes, load<I32>(x + i * kLanes) & 0x7fffffff);
-  const int32_t largest_bits = max_lanes<int32_t>(magnitudes);
-  const float largest = load<float>(&largest_bits), inverse = largest > 1e-30f ? 127 / largest : 0;
-  out.scale = largest * (1 / 127.0f);
-  int8_t ordered[kGroup];
-  UNROLL for (int part = 0; part < kParts; ++part) {
-    I32 sums = {};
-    UNROLL for (int i = part * kPerPart; i < (part + 1) * kPerPart; ++i) {
-      const I32 codes = round_to_int(load<F32>(x + i * kLanes) * inverse);
-      store(ordered + i * kLanes, __builtin_convertvector(codes, Vector<int8_t, kLanes>::Type));
-      sums += I32(U32(codes) << 24) >> 24;  // as stored: a NaN's code can be anything, and must not overflow this
-    }
-    if (kMins) out.parts[part].negated_sum = -sum_lanes<int32_t>(sums);
-    if (kZero) out.parts[part].start = -kZero * sum_lanes<int32_t>(sums);
+// Over some words of codes, the sum of the first two bytes of each, and that of the other two.
+template <int kWords>
+INLINE PairSums sum_pairs(const int8_t* codes) {
+  static_assert(kWords % 2 == 0);
+  constexpr uint64_t kHalves = 0x0001000100010001;
+  uint64_t sums = 0;
+  UNROLL for (int i = 0; i < kWords / 2; ++i) {
+    const uint64_t raised = load<uint64_t>(codes + 8 * i) ^ 0x8080 * kHalves;
+    sums += (raised & 0xff * kHalves) + (raised >> 8 & 0xff * kHalves);
   }
+  sums += sums >> 32;
+  return {uint16_t(sums) - 256 * kWords, uint16_t(sums >> 16) - 256 * kWords};
+}
+
+INLINE float largest_magnitude(const float* x) {
+  I32 magnitudes = {};  // compared as integers, so that a NaN wins and reaches the result
+  UNROLL for (int i = 0; i < kGroup; i += kLanes) magnitudes = max(magnitudes, load<I32>(x + i) & 0x7fffffff);
+  const int32_t bits = max_lanes<int32_t>(magnitudes);
+  return load<float>(&bits);
+}
+
+template <class Coding, int kZero, int kPlanes>
+INLINE void quantize(const float* x, float largest, Input<Coding>& out) {
+  constexpr int kSteps = kGroup / 4 / Coding::kParts, kCentre = kZero + Coding::kCentre;
+  const float inverse = largest > 1e-30f ? 127 / largest : 0;
+  out.scale = largest * (1 / 127.0f);
+  int32_t wide[kGroup];
+  int8_t ordered[kGroup];
+  UNROLL for (int i = 0; i < kGroup; i += kLanes) store(wide + i, round_to_int(load<F32>(x + i) * inverse));
+  ROLLED for (int i = 0; i < kGroup; ++i) ordered[i] = wide[i];  // GCC vectorises this, but not a vector's conversion
   UNROLL for (int i = 0; i < kGroup; ++i) out.codes[i] = ordered[column_of(i, kPlanes)];
+  UNROLL for (int run = 0; run < Coding::kStarts * Coding::kRuns; ++run) {
+    const PairSums sums = sum_pairs<Coding::kRun>(out.codes + 4 * Coding::kRun * run);
+    out.extras[run].start = start_of(-kCentre * sums.low, -kCentre * sums.high);
+  }
+  UNROLL for (int part = 0; part < Coding::kMins * Coding::kParts; ++part) {
+    const PairSums sums = sum_pairs<kSteps>(out.codes + 4 * kSteps * part);
+    out.extras[Input<Coding>::kFirstSum + part].negated_sum = -sums.low - sums.high;
+  }
 }
 
 // Adds one group of columns to the sums of kPanels panels for kTokens tokens, whose inputs lie `stride` apart.
@@ -61,20 +76,24 @@ INLINE void accumulate(const typename Coding::Group* groups, const Input<Coding>
 #define EACH UNROLL for (int t = 0; t < kTokens; ++t) UNROLL for (int p = 0; p < kPanels; ++p)
   F32 terms[kTokens][kPanels] = {};
   if constexpr (Coding::kQuantized) {
-    constexpr int kSteps = kGroup / 4 / Coding::kParts;
+    constexpr int kRuns = Coding::kRuns / Coding::kParts;
     UNROLL for (int part = 0; part < Coding::kParts; ++part) {
-      Dot<Coding::kMaxCode> dots[kTokens][kPanels];
-      EACH dots[t][p].sum = splat(Coding::kHasZero ? x[t * stride].parts[part].start : 0);
-      UNROLL for (int step = 0; step < kSteps; ++step) {
-        const int word = part * kSteps + step;
-        EACH dots[t][p].add(step, groups[p].codes[word], splat(load<int32_t>(x[t * stride].codes + 4 * word)));
+      I32 totals[kTokens][kPanels] = {};
+      UNROLL for (int run = part * kRuns; run < (part + 1) * kRuns; ++run) {
+        Dot<Coding::kSigned> dots[kTokens][kPanels];
+        EACH dots[t][p].sum = splat(Coding::kStarts ? x[t * stride].extras[run].start : 0);
+        UNROLL for (int word = run * Coding::kRun; word < (run + 1) * Coding::kRun; ++word) {
+          EACH dots[t][p].add(groups[p].codes[word], splat(load<int32_t>(x[t * stride].codes + 4 * word)));
+        }
+        EACH totals[t][p] += dots[t][p].total();
       }
       EACH {
-        const F32 dot = to_float(dots[t][p].total(kSteps)), scale = groups[p].factors[part];
+        const F32 dot = to_float(totals[t][p]), scale = groups[p].factors[part];
         terms[t][p] = part ? fma(dot, scale, terms[t][p]) : dot * scale;
         if constexpr (Coding::kMins) {
-          const F32 min = groups[p].factors[Coding::kParts + part];
-          terms[t][p] = fma(min, splat(x[t * stride].parts[part].negated_sum), terms[t][p]);
+          F32 min = groups[p].factors[Coding::kParts + part];
+          if (Coding::kCentre) min = fma(scale, splat(-float(Coding::kCentre)), min);
+          terms[t][p] = fma(min, splat(x[t * stride].extras[Input<Coding>::kFirstSum + part].negated_sum), terms[t][p]);
         }
         if (part == Coding::kParts - 1) sums[t][p] = fma(terms[t][p], splat(x[t * stride].scale), sums[t][p]);
       }

@@ -43,18 +43,20 @@ INLINE void finish(const Product& product, const F32 (&sums)[kTokens][kPanels], 
   write_tile(product, copy, token, token + kTokens, row, row + kPanels * kLanes);
 }
 
-inline void copy_row(const float* x, int groups, uint8_t* input) { memcpy(input, x, groups * sizeof(FloatInput)); }
+inline void copy_row(const float* x, int groups, uint8_t* input) { memcpy(input, x, groups * sizeof(Input<FloatCoding>)); }
 
-template <int kZero, int kParts, bool kMins, int kPlanes>
+template <class Coding, int kZero, int kPlanes>
 void quantize_row(const float* x, int groups, uint8_t* input) {
-  auto* out = reinterpret_cast<QuantizedInput*>(input);
-  for (int g = 0; g < groups; ++g) quantize<kZero, kParts, kMins, kPlanes>(x + g * kGroup, out[g]);
+  auto* out = reinterpret_cast<Input<Coding>*>(input);
+  // In one loop, a group's chain of steps is too long for the processor to overlap it with the next.
+  for (int g = 0; g < groups; ++g) out[g].scale = largest_magnitude(x + g * kGroup);
+  for (int g = 0; g < groups; ++g) quantize<Coding, kZero, kPlanes>(x + g * kGroup, out[g].scale, out[g]);
 }
 
 // Formats that take the same input get the same function, by which neighbouring products know to share it.
 template <class Format, class Coding = typename Format::Coding>
 constexpr auto preparation() {
-  if constexpr (Coding::kQuantized) return quantize_row<Format::kZero, Coding::kParts, Coding::kMins, Format::kPlanes>;
+  if constexpr (Coding::kQuantized) return quantize_row<Coding, Format::kZero, Format::kPlanes>;
   else return copy_row;
 }
 

@@ -14,10 +14,12 @@ struct FloatCoding {
   };
 };
 
-template <int kMaxCode_, bool kHasZero_, int kParts_, bool kMins_>
+// The codes are multiplied in runs of kRun words. With kStarts, each run starts from minus a centre times the sum of its
+// inputs. That centre is the format's zero, or else kCentre, which the mins then make up for.
+template <bool kSigned_, int kRun_, bool kStarts_, int kParts_, bool kMins_, int kCentre_>
 struct ByteCoding {
-  static constexpr int kMaxCode = kMaxCode_, kParts = kParts_;
-  static constexpr bool kQuantized = true, kHasZero = kHasZero_, kMins = kMins_;
+  static constexpr int kRun = kRun_, kRuns = kGroup / 4 / kRun, kParts = kParts_, kCentre = kCentre_;
+  static constexpr bool kQuantized = true, kSigned = kSigned_, kStarts = kStarts_, kMins = kMins_;
   struct Group {
     U32 codes[kGroup / 4];
     F32 factors[kParts * (1 + kMins)];  // the scales, then the mins
@@ -44,7 +46,10 @@ struct QuantizedFormat {
   static constexpr int kId = kId_, kValues = kValues_, kBytes = kBytes_, kPlanes = kPlanes_;
   static constexpr int kZero = kShifted ? 128 : kZero_;
   static_assert(!(kMins && kZero) && 4 * kPlanes * kParts <= kGroup);
-  using Coding = ByteCoding<code_limit(kMaxCode), kZero != 0, kParts, kMins>;
+  static constexpr int kSteps = kGroup / 4 / kParts;
+  static constexpr int kCentre = kMins && run_steps(kMaxCode) < kSteps ? (kMaxCode + 1) / 2 : 0;
+  static constexpr int kRun = min(kSteps, run_steps(max(kZero + kCentre, kMaxCode - kZero - kCentre)));
+  using Coding = ByteCoding<kMaxCode == 0 && kSignedCodes, kRun, kZero + kCentre != 0, kParts, kMins, kCentre>;
   using Group = typename Coding::Group;
 };
 

@@ -75,14 +75,15 @@ INLINE void from_halves(U32 bits, F32& low, F32& high) {
 INLINE F32 load_halves(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
 INLINE void store_halves(void* to, F32 value) { store(to, _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT)); }
 
-constexpr int code_limit(int) { return 0; }
+constexpr int run_steps(int) { return 8; }
+constexpr int32_t start_of(int low, int high) { return low + high; }
 
-template <int kMaxCode>
+template <bool kSigned>
 struct Dot {
   I32 sum;
 
-  INLINE void add(int, U32 codes, I32 x) { sum = I32(_mm512_dpbusd_epi32(__m512i(sum), __m512i(codes), __m512i(x))); }
-  INLINE I32 total(int) const { return sum; }
+  INLINE void add(U32 codes, I32 x) { sum = I32(_mm512_dpbusd_epi32(__m512i(sum), __m512i(codes), __m512i(x))); }
+  INLINE I32 total() const { return sum; }
 };
 
 }  // namespace

@@ -25,14 +25,15 @@ INLINE U32 reflect(U32 codes, uint8_t sum, U32 flags, uint32_t mask) {
   return U32(vabdq_u8(uint8x16_t(codes), set & sum));
 }
 
-constexpr int code_limit(int) { return 0; }
+constexpr int run_steps(int) { return 8; }
+constexpr int32_t start_of(int low, int high) { return low + high; }
 
-template <int kMaxCode>
+template <bool kSigned>
 struct Dot {
   I32 sum;
 
-  INLINE void add(int, U32 codes, I32 x) { sum = I32(vdotq_s32(int32x4_t(sum), int8x16_t(codes), int8x16_t(x))); }
-  INLINE I32 total(int) const { return sum; }
+  INLINE void add(U32 codes, I32 x) { sum = I32(vdotq_s32(int32x4_t(sum), int8x16_t(codes), int8x16_t(x))); }
+  INLINE I32 total() const { return sum; }
 };
 
 }  // namespace

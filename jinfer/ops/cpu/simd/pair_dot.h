@@ -1,5 +1,5 @@
-// Byte products on x86 without VNNI. `multiply_pairs` gives 16-bit sums, which are added up for as many steps as
-// cannot overflow and only then widened.
+// Byte products on x86 without VNNI. `multiply_pairs` gives 16-bit sums, which are added up for a run of steps and only
+// then widened. They may wrap around on the way, as long as the run's own result fits.
 #pragma once
 
 namespace jinfer {
@@ -12,24 +12,19 @@ INLINE U32 reflect(U32 codes, uint8_t sum, U32 flags, uint32_t mask) {
   return magnitudes(U32(U8(codes) - U8(with_signs(I32(signed_sums), flags & mask))));
 }
 
-constexpr int code_limit(int max_code) {
-  return max_code == 0 ? 0 : max_code <= 16 ? 16 : max_code <= 32 ? 32 : max_code <= 64 ? 64 : 127;
-}
+constexpr int run_steps(int largest) { return largest <= 16 ? 8 : largest <= 32 ? 4 : largest <= 64 ? 2 : 1; }
+constexpr int32_t start_of(int low, int high) { return uint16_t(low) | uint32_t(high) << 16; }
 
-template <int kMaxCode>
+template <bool kSigned>
 struct Dot {
-  static constexpr int kRun = kMaxCode ? 32767 / (2 * 127 * kMaxCode) : 1;
   I32 sum;
-  I16 run = {};
 
-  INLINE void add(int step, U32 codes, I32 x) {
-    const I16 pairs = kMaxCode ? multiply_pairs(codes, x) : multiply_pairs(magnitudes(codes), with_signs(x, codes));
-    run = step % kRun ? run + pairs : pairs;
-    if ((step + 1) % kRun == 0) sum += widen(run);
-    asm("" : "+x"(run));  // keeps the compiler from regrouping the sums into a tree that spills
-    if (kRun == 1) asm("" : "+x"(sum));
+  INLINE void add(U32 codes, I32 x) {
+    if (kSigned) sum += widen(multiply_pairs(magnitudes(codes), with_signs(x, codes)));
+    else sum = I32(U16(sum) + U16(multiply_pairs(codes, x)));
+    asm("" : "+x"(sum));  // keeps the compiler from regrouping the sums into a tree that spills
   }
-  INLINE I32 total(int steps) const { return steps % kRun ? sum + widen(run) : sum; }
+  INLINE I32 total() const { return kSigned ? sum : widen(I16(sum)); }
 };
 
 }  // namespace

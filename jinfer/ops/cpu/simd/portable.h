@@ -26,20 +26,21 @@ INLINE U32 reflect(U32 codes, uint8_t sum, U32 flags, uint32_t mask) {
   return U32(U8(flags & mask) == 0 ? U8(codes) : sum - U8(codes));
 }
 
-constexpr int code_limit(int) { return 0; }
+constexpr int run_steps(int) { return 8; }
+constexpr int32_t start_of(int low, int high) { return low + high; }
 
-template <int kMaxCode>
+template <bool kSigned>
 struct Dot {
   I32 sum;
 
   static INLINE I16 even(I16 bytes) { return I16(U16(bytes) << 8) >> 8; }
 
-  INLINE void add(int, U32 codes, I32 x) {
+  INLINE void add(U32 codes, I32 x) {
     // Activations stay within 127 of zero, so two products fit in 16 bits.
     const I32 pairs = I32(even(I16(codes)) * even(I16(x)) + (I16(codes) >> 8) * (I16(x) >> 8));
     sum += (I32(U32(pairs) << 16) >> 16) + (pairs >> 16);
   }
-  INLINE I32 total(int) const { return sum; }
+  INLINE I32 total() const { return sum; }
 };
 
 }  // namespace

@@ -11,8 +11,9 @@
 //   from_halves(u, low, high) both F16 numbers of each lane
 //   load_halves(p)            consecutive F16 numbers
 //   store_halves(p, f)        the reverse, rounding to even
-//   Dot<kMaxCode>             sums of byte products, four to a lane at each step; kMaxCode 0 means signed codes
-//   code_limit(max_code)      the largest kMaxCode whose Dot is the same
+//   Dot<kSigned>              sums of byte products, four to a lane at each step, from a start
+//   start_of(low, high)       the start that adds `low` to the first two products of a step, and `high` to the others
+//   run_steps(largest)        how many steps a Dot takes, if its start centres its codes to within `largest` of zero
 //   kSignedCodes              whether Dot takes signed codes
 //   kPassTokens               the most tokens that a matmul takes while it unpacks; each count costs build time
 //   kTilePanels, kTileTokens  the matmul's register tile
