@@ -88,12 +88,21 @@ def test_product(backend, name):
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_row_has_the_same_bits_in_every_tile_and_on_every_thread(exact, name):
     weight, _ = matrix(name, ROWS, COLUMNS, offset=OFFSET)
-    # On the CPU, 100 are enough for whole rows to be unpacked; fewer take bands, and the fewest neither.
+    # On the CPU, 100 are enough for wide bands to be unpacked; fewer take narrow ones, and the fewest neither.
     x, counts = (normal(TOKENS, COLUMNS), (1, 6)) if exact.target else (normal(100, COLUMNS), range(1, 20))
     together = product(x, weight, exact)
     for count in counts:
         np.testing.assert_array_equal(product(np.roll(x, -7, 0), weight, exact, count), together[7 : 7 + count])
     np.testing.assert_array_equal(product(x, weight, dataclasses.replace(exact, threads=46)), together)
+
+
+@pytest.mark.parametrize("name", ["Q8_0", "Q5_K"])
+def test_long_rows_have_the_same_bits_whole_and_in_bands(native, name):
+    weight, _ = matrix(name, 40, 13 * 1024)
+    x = normal(513, 13 * 1024)
+    whole = product(x, weight, native)
+    for count in (1, 96, 512):
+        np.testing.assert_array_equal(product(x, weight, native, count), whole[:count])
 
 
 @pytest.mark.parametrize("name", QUANTIZED)

@@ -68,27 +68,35 @@ INLINE void quantize(const float* x, float largest, Input<Coding>& out) {
   }
 }
 
+#define EACH UNROLL for (int t = 0; t < kTokens; ++t) UNROLL for (int p = 0; p < kPanels; ++p)
+
+// The products of the codes in one part of a group.
+template <class Group, class Coding, int kPanels, int kTokens>
+INLINE void dot_products(const Group* groups, const Input<Coding, true>* x, size_t stride, int part,
+                         I32 (&dots)[kTokens][kPanels]) {
+  constexpr int kRuns = Coding::kRuns / Coding::kParts;
+  UNROLL for (int run = part * kRuns; run < (part + 1) * kRuns; ++run) {
+    Dot<Coding::kSigned> runs[kTokens][kPanels];
+    EACH runs[t][p].sum = splat(Coding::kStarts ? x[t * stride].extras[run].start : 0);
+    UNROLL for (int word = run * Coding::kRun; word < (run + 1) * Coding::kRun; ++word) {
+      EACH runs[t][p].add(groups[p].codes[word], splat(load<int32_t>(x[t * stride].codes + 4 * word)));
+    }
+    EACH dots[t][p] += runs[t][p].total();
+  }
+}
+
 // Adds one group of columns to the sums of kPanels panels for kTokens tokens, whose inputs lie `stride` apart.
 // This alone fixes the order of a matmul's arithmetic, for every shape of tile.
 template <class Coding, int kPanels, int kTokens>
 INLINE void accumulate(const typename Coding::Group* groups, const Input<Coding>* x, size_t stride,
                        F32 (&sums)[kTokens][kPanels]) {
-#define EACH UNROLL for (int t = 0; t < kTokens; ++t) UNROLL for (int p = 0; p < kPanels; ++p)
   F32 terms[kTokens][kPanels] = {};
   if constexpr (Coding::kQuantized) {
-    constexpr int kRuns = Coding::kRuns / Coding::kParts;
     UNROLL for (int part = 0; part < Coding::kParts; ++part) {
-      I32 totals[kTokens][kPanels] = {};
-      UNROLL for (int run = part * kRuns; run < (part + 1) * kRuns; ++run) {
-        Dot<Coding::kSigned> dots[kTokens][kPanels];
-        EACH dots[t][p].sum = splat(Coding::kStarts ? x[t * stride].extras[run].start : 0);
-        UNROLL for (int word = run * Coding::kRun; word < (run + 1) * Coding::kRun; ++word) {
-          EACH dots[t][p].add(groups[p].codes[word], splat(load<int32_t>(x[t * stride].codes + 4 * word)));
-        }
-        EACH totals[t][p] += dots[t][p].total();
-      }
+      I32 dots[kTokens][kPanels] = {};
+      dot_products(groups, x, stride, part, dots);
       EACH {
-        const F32 dot = to_float(totals[t][p]), scale = groups[p].factors[part];
+        const F32 dot = to_float(dots[t][p]), scale = groups[p].factors[part];
         terms[t][p] = part ? fma(dot, scale, terms[t][p]) : dot * scale;
         if constexpr (Coding::kMins) {
           F32 min = groups[p].factors[Coding::kParts + part];
@@ -113,7 +121,6 @@ INLINE void accumulate(const typename Coding::Group* groups, const Input<Coding>
       ROLLED for (int first = 0; first < kGroup; first += 8) add_run(first);
     }
   }
-#undef EACH
 }
 
 }  // namespace

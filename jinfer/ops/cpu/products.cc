@@ -1,12 +1,13 @@
 // The matmul kernels of one level, for every format. See level.cc on linkage.
-#include "activations.h"
+#include "crossed.h"
 
 namespace jinfer {
 namespace {
 
 // Up to kPassTokens tokens, weights go from memory through registers. For more, they are unpacked into scratch memory,
-// which register tiles then read: whole rows, or for a middling number of tokens, bands that stay in the first cache.
-constexpr int kBandTokens = 96, kBandGroups = 8;
+// which register tiles then read, a band of columns at a time. Up to so many tokens, a band has so many groups: the
+// narrow ones stay in the first cache, and the wide ones in the second. Yet more tokens take whole rows.
+constexpr int kNarrowTokens = 96, kNarrowGroups = 8, kWideTokens = 512, kWideGroups = 192;
 
 INLINE int groups_of(const Product& product) { return ceil_div(product.matrix.columns, kGroup); }
 
@@ -43,7 +44,7 @@ INLINE void finish(const Product& product, const F32 (&sums)[kTokens][kPanels], 
   write_tile(product, copy, token, token + kTokens, row, row + kPanels * kLanes);
 }
 
-inline void copy_row(const float* x, int groups, uint8_t* input) { memcpy(input, x, groups * sizeof(Input<FloatCoding>)); }
+inline void copy_row(const float* x, int groups, uint8_t* input) { memcpy(input, x, groups * kGroup * sizeof(float)); }
 
 template <class Coding, int kZero, int kPlanes>
 void quantize_row(const float* x, int groups, uint8_t* input) {
@@ -51,6 +52,9 @@ void quantize_row(const float* x, int groups, uint8_t* input) {
   // In one loop, a group's chain of steps is too long for the processor to overlap it with the next.
   for (int g = 0; g < groups; ++g) out[g].scale = largest_magnitude(x + g * kGroup);
   for (int g = 0; g < groups; ++g) quantize<Coding, kZero, kPlanes>(x + g * kGroup, out[g].scale, out[g]);
+  if constexpr (Crossed<Coding>::kExists) {
+    for (int g = 0; g < groups; ++g) Crossed<Coding>::prepare(out[g]);
+  }
 }
 
 // Formats that take the same input get the same function, by which neighbouring products know to share it.
@@ -82,20 +86,20 @@ INLINE Panel panel_at(const Product& product, int row, uint8_t* spare) {
   return find_panel(product.matrix, row, row_bytes<Format>(product.matrix.columns), whole, spare);
 }
 
-// Asks for kBytes of memory, so that calls for the addresses in turn cover it all, each line twice, since a busy memory
-// system drops requests. Once is in order. The other time is earlier, and takes a line from each of several pages: an
-// Intel core reads a quarter faster from several pages at once than from one.
-template <int kBytes>
+// Asks for kBytes of memory, so that calls for the addresses in turn cover it all. With kTwice, each line is also asked
+// for earlier, since a busy memory system drops requests. That takes a line from each of several pages, from which a
+// core reads up to a quarter faster than from one.
+template <int kBytes, bool kTwice>
 INLINE void fetch_ahead(const uint8_t* address) {
   constexpr uintptr_t kPage = 4096, kLines = (kBytes + 63) / 64, kWindow = kLines * kPage;
   const uintptr_t offset = uintptr_t(address) % kWindow;
   const uint8_t* column = address - offset + kWindow + offset / kLines;
-  UNROLL for (uintptr_t i = 0; i < kLines; ++i) prefetch(column + i * kPage);
+  UNROLL for (uintptr_t i = 0; i < kLines; ++i) if (kTwice) prefetch(column + i * kPage);
   UNROLL for (uintptr_t i = 0; i < kLines; ++i) prefetch(address + i * 64);
 }
 
 // Emits a panel's groups.
-template <class Format, class Emit>
+template <class Format, bool kFetchTwice = true, class Emit>
 INLINE void scan_panel(const Panel& panel, size_t groups, const Emit& emit) {
   Block block = panel.first;
   // So many short streams of reads defeat the processor's prefetcher, so each group fetches a share of the next panel.
@@ -104,7 +108,7 @@ INLINE void scan_panel(const Panel& panel, size_t groups, const Emit& emit) {
   for (size_t first = 0; first < groups; first += kGroups) {
     Format::unpack(block, [&](int g, const typename Format::Group& group) LAMBDA {
       asm volatile("" : "+r"(ahead) : : "memory");  // keeps the compiler from gathering the prefetches
-      fetch_ahead<kShare>(ahead);
+      fetch_ahead<kShare, kFetchTwice>(ahead);
       ahead += kShare;
       emit(first + g, group);
     });
@@ -113,19 +117,21 @@ INLINE void scan_panel(const Panel& panel, size_t groups, const Emit& emit) {
 }
 
 // Unpacks a panel into its place in a tile.
-template <class Format>
-__attribute__((noinline)) void store_panel(const Panel& panel, size_t groups, typename Format::Group* out) {
+template <class Format, class Group>
+__attribute__((noinline)) void store_panel(const Panel& panel, size_t groups, Group* out) {
   scan_panel<Format>(panel, groups, [&](size_t g, const auto& group) LAMBDA { out[g * kTilePanels] = group; });
 }
 
 template <class Format, int kTokens>
 __attribute__((noinline)) void multiply_few(const Product& product, int first_row, uint8_t* spare) {
   using Coding = typename Format::Coding;
+  constexpr bool kWaitsForMemory = 4 * kTokens <= kLanes;  // and otherwise for the arithmetic
   const size_t stride = groups_of(product);
   const auto* x = reinterpret_cast<const Input<Coding>*>(product.input);
   for (int row = first_row; row < min(first_row + kTaskRows, product.matrix.rows); row += kLanes) {
     F32 sums[kTokens][1] = {};
-    scan_panel<Format>(panel_at<Format>(product, row, spare), stride, [&](size_t g, const auto& group) LAMBDA {
+    const Panel panel = panel_at<Format>(product, row, spare);
+    scan_panel<Format, kWaitsForMemory>(panel, stride, [&](size_t g, const auto& group) LAMBDA {
       accumulate<Coding>(&group, x + g, stride, sums);
     });
     finish(product, sums, 0, row);
@@ -142,7 +148,7 @@ struct Band {
 
 template <class Coding, int kTokens>
 __attribute__((noinline)) void multiply_tile(const Product& product, const Band<Coding>& band, int token, int row) {
-#define EACH UNROLL for (int t = 0; t < kTokens; ++t) UNROLL for (int p = 0; p < kTilePanels; ++p)
+  constexpr int kPanels = kTilePanels;
   const size_t stride = groups_of(product);
   const auto* weights = band.weights;
   const auto* x = reinterpret_cast<const Input<Coding>*>(product.input) + token * stride;
@@ -154,13 +160,13 @@ __attribute__((noinline)) void multiply_tile(const Product& product, const Band<
   }
   if (band.end == stride) return finish(product, sums, token, row);
   EACH band.carried[token + t][p] = sums[t][p];
-#undef EACH
 }
 
-template <class Format>
+template <class Format, class Coding>
 void multiply_many(const Product& product, int row, uint8_t* memory) {
-  using Coding = typename Format::Coding;
-  const size_t groups = groups_of(product), width = product.tokens <= kBandTokens ? kBandGroups : groups;
+  const size_t groups = groups_of(product);
+  const size_t width =
+      product.tokens <= kNarrowTokens ? kNarrowGroups : product.tokens <= kWideTokens ? kWideGroups : groups;
   auto* weights = reinterpret_cast<typename Coding::Group*>(memory);
   uint8_t* spare = reinterpret_cast<uint8_t*>(weights + groups * kTilePanels);
   Panel panels[kTilePanels];
@@ -168,7 +174,7 @@ void multiply_many(const Product& product, int row, uint8_t* memory) {
     panels[p] = panel_at<Format>(product, row + p * kLanes, spare + p * kLanes * row_bytes<Format>(groups * kGroup));
   }
   const uint8_t* ahead = panels[kTilePanels - 1].next;
-  F32 carried[kBandTokens][kTilePanels];
+  F32 carried[kWideTokens][kTilePanels];
   for (size_t first = 0; first < groups; first += width) {
     const Band<Coding> band{weights, first, min(groups, first + width), carried};
     const size_t bytes = row_bytes<Format>((band.end - first) * kGroup);
@@ -186,7 +192,11 @@ void multiply_many(const Product& product, int row, uint8_t* memory) {
 
 template <class Format>
 void multiply(const Product& product, int row, uint8_t* scratch) {
-  if (product.tokens > kPassTokens) return multiply_many<Format>(product, row, scratch);
+  using Coding = typename Format::Coding;
+  if constexpr (Crossed<Coding>::kExists) {
+    if (Crossed<Coding>::pays(product.tokens)) return multiply_many<Format, Crossed<Coding>>(product, row, scratch);
+  }
+  if (product.tokens > kPassTokens) return multiply_many<Format, Coding>(product, row, scratch);
   with_constant<kPassTokens>(product.tokens,
                              [&](auto n) { multiply_few<Format, decltype(n)::value>(product, row, scratch); });
 }
@@ -229,7 +239,8 @@ constexpr FormatKernels kKernels = {
     Format::kValues,
     Format::kBytes,
     sizeof(Input<typename Format::Coding>),
-    kTilePanels * sizeof(typename Format::Group) + kTaskRows * (row_bytes<Format>(kGroup) + 1),
+    kTilePanels * sizeof(typename Crossed<typename Format::Coding>::Group) +
+        kTaskRows * (row_bytes<Format>(kGroup) + 1),
     preparation<Format>(),
     multiply<Format>,
     decode_row<Format>,

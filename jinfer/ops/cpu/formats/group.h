@@ -14,8 +14,8 @@ struct FloatCoding {
   };
 };
 
-// The codes are multiplied in runs of kRun words. With kStarts, each run starts from minus a centre times the sum of its
-// inputs. That centre is the format's zero, or else kCentre, which the mins then make up for.
+// The codes are multiplied in runs of kRun words. With kStarts, each run starts from minus a centre times the sum of
+// its inputs. That centre is the format's zero, or else kCentre, which the mins then make up for.
 template <bool kSigned_, int kRun_, bool kStarts_, int kParts_, bool kMins_, int kCentre_>
 struct ByteCoding {
   static constexpr int kRun = kRun_, kRuns = kGroup / 4 / kRun, kParts = kParts_, kCentre = kCentre_;
