@@ -28,6 +28,8 @@ def prove(kernels: Sequence[Kernel], backend: Backend, device: Any = None) -> fr
     if new := [str(kernel) for kernel in kernels if kernel not in passed]:
         log.info("checking %d GPU kernels against the reference, once for this card", len(new))
     environment = environment_for([device]) | {"JINFER_KERNELS": backend.kernels}
+    if device.platform != "cpu":
+        environment["JAX_PLATFORMS"] = "cuda,cpu"  # the reference runs on the CPU
     for name, result in run_apart("jinfer.ops.trials", new, _SECONDS, environment):
         if "error" in result:
             log.warning("the kernel %r failed its check and is not used: %s", name, result["error"])

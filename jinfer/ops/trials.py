@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -45,7 +46,12 @@ def trial(kernel: Kernel, backend: Backend) -> Trial:
 
 
 def compare(kernel: Kernel, backend: Backend) -> Result:
-    found, wanted = (jax.jit(function)(*args) for function, args in (trial(kernel, b) for b in (backend, Backend())))
+    """Runs the kernel on the default device, and the reference on the CPU, where a faulty GPU cannot reach it."""
+    function, arguments = trial(kernel, backend)
+    found = jax.jit(function)(*arguments)
+    with _on_cpu():
+        function, arguments = trial(kernel, Backend())
+        wanted = jax.jit(function)(*arguments)
     errors = []
     for ours, theirs in zip(found, wanted, strict=True):
         ours, theirs = (np.asarray(x)[: sum(_COUNTS)].reshape(min(len(x), sum(_COUNTS)), -1) for x in (ours, theirs))
@@ -54,6 +60,10 @@ def compare(kernel: Kernel, backend: Backend) -> Result:
     if not distance <= _TOLERANCES[kernel.operation]:
         return {"error": f"a row is {distance:.2g} of its length away from the reference"}
     return {"distance": distance}
+
+
+def _on_cpu() -> AbstractContextManager[None]:
+    return jax.default_device(jax.local_devices(backend="cpu")[0])
 
 
 class _Random:
@@ -74,7 +84,8 @@ class _Random:
         """Random bytes, of which the blocks with weights of a likely size are kept."""
         format = BY_NAME[name]
         blocks = self._rng.integers(256, size=(1 << 15, format.block_bytes), dtype=np.uint8)
-        peaks = np.abs(jax.jit(dequantize, static_argnums=0)(format, blocks)).max(axis=1)
+        with _on_cpu():
+            peaks = np.abs(jax.jit(dequantize, static_argnums=0)(format, blocks)).max(axis=1)
         kept = self._rng.choice(blocks[(peaks > 0.05) & (peaks < 0.5)], rows * columns // format.block_size)
         return place_matrix(kept.ravel(), format, (rows, columns), self._backend)
 
