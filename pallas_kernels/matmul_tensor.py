@@ -1,4 +1,4 @@
-"""The matmul for many tokens, on the tensor cores of sm_80 and later: F16 products, summed in F32.
+"""The matmul for many tokens, on the tensor cores: F16 products, summed in F32.
 
 The order of a sum's terms is free, so each of the four lanes that share a row unpacks a unit of its own, straight
 into the operands of `mma`. The input already lies as the other operand, and is read through the cache. So there is
@@ -50,7 +50,7 @@ def matmul_tensor(matrix: Tiled, x: Any, jobs: jax.Array, epilogue: Epilogue, to
                 for half, m in np.ndindex(2, depth):
                     (a0, a2), (a1, a3) = (row[4 * step + 2 * half :][:2] for row in weights[2 * m : 2 * m + 2])
                     for n, b in enumerate(inputs):
-                        c[m * tiles + n] = mma(c[m * tiles + n], (a0, a1, a2, a3), b[2 * half : 2 * half + 2])
+                        c[m * tiles + n] = mma(c[m * tiles + n], (a0, a1, a2, a3), b[2 * half : 2 * half + 2], target)
             return c, [[*sixteens[1:], sixteens[-1]] for sixteens in state[1]]
 
         def add_four_units(index: jax.Array, c: list[Any]) -> list[Any]:

@@ -1,6 +1,6 @@
 """The kernels that this machine can run, as test parameters. The quick tests take only the fastest.
 
-With JINFER_KERNELS=interpret they are the Pallas kernels instead, with tensor cores and without.
+With JINFER_KERNELS=interpret they are the Pallas kernels instead, for Ampere and for Turing.
 """
 
 import os
@@ -14,7 +14,7 @@ from jinfer.ops.matrix import Matrix, place_matrix
 from pallas_kernels.target import Target
 
 INTERPRETED = os.environ.get("JINFER_KERNELS") == INTERPRET
-TARGETS = {"ampere": Target(interpret=True), "turing": Target(tensor_cores=False, interpret=True)}
+TARGETS = {"ampere": Target(interpret=True), "turing": Target(capability=75, interpret=True)}
 if INTERPRETED:
     FASTEST, NATIVE, EXACT, ALL = INTERPRET, [], ["ampere"], list(TARGETS)
 else:

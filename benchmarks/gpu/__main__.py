@@ -13,7 +13,6 @@ from benchmarks.gpu import lists
 from benchmarks.gpu.cards import CARDS
 from benchmarks.gpu.report import Report
 from jinfer.ops.isolation import Result, run_apart
-from pallas_kernels.target import Target
 
 SECONDS = 440  # for all that runs on a card
 
@@ -31,7 +30,7 @@ def on_card(report: Report, scratch: str, only: str, cards: str) -> None:
     card = report.add("Card", run("benchmarks.gpu.timing", ["card"]))["card"]
     if "error" in card:
         return
-    kernels = list(map(str, lists.kernels(Target(tensor_cores=card["tensor_cores"]))))
+    kernels = list(map(str, lists.kernels()))
     workers = max(1, min(8, (os.cpu_count() or 1) // 2))
     with ThreadPoolExecutor(workers) as pool:
         shares = [("Speed", "benchmarks.gpu.whole", ["writing the synthetic 27B"])]
@@ -52,8 +51,7 @@ def on_card(report: Report, scratch: str, only: str, cards: str) -> None:
 
 def compile_only(report: Report, only: str, architectures: Sequence[str]) -> None:
     def run(architecture: str) -> None:
-        kernels = lists.kernels(Target(tensor_cores=architecture != "sm_75"))
-        names = [f"{architecture} {name}" for name in [*lists.STEPS, *kernels]]
+        names = [f"{architecture} {name}" for name in [*lists.STEPS, *lists.kernels()]]
         environment = os.environ | {"JAX_PLATFORMS": "cpu"}
         report.add(architecture, run_apart("benchmarks.gpu.offline", [n for n in names if only in n], 900, environment))
 

@@ -44,7 +44,7 @@ class Wanted:
 
 class AbsentSite(Site):
     def __init__(self, devices: Sequence[Any], backend: Backend) -> None:
-        super().__init__(devices, backend, backend, skips_padding=backend.target.tensor_cores)
+        super().__init__(devices, backend, backend, skips_padding=True)
         self.wanted: list[Wanted] = []
 
     def compile(

@@ -6,7 +6,6 @@ from jinfer.weights.formats import BY_NAME
 from pallas_kernels.attention import HEAD_SIZES
 from pallas_kernels.delta import HEAD_SIZES as DELTA_SIZES
 from pallas_kernels.formats import FORMATS
-from pallas_kernels.target import Target
 
 TINY_MODELS = ["tiny llama", "tiny qwen2", "tiny qwen3", "tiny qwen35", "tiny qwen35moe", "tiny qwen4exp"]
 TINY_MODELS += [f"tiny drafts {name}" for name in ("hybrid-mtp", "moe-mtp", "streams-mtp", "hybrid dflash2")]
@@ -29,8 +28,8 @@ SWEEPS = [
 ]
 
 
-def kernels(target: Target) -> list[Kernel]:
-    """Every kernel for this card. A tensor-core form stands for both, since its trial has rows that decode too."""
+def kernels() -> list[Kernel]:
+    """Every kernel. A tensor-core form stands for both, since its trial has rows that decode too."""
     found = [matmul(BY_NAME[name]) for name in FORMATS]
     groups = dict(zip(HEAD_SIZES, (3, 4, 6), strict=True))
     found += [attention(size, group, (type, type)) for size, group in groups.items() for type in KV_TYPES]
@@ -42,4 +41,4 @@ def kernels(target: Target) -> list[Kernel]:
         indexer(128, 4, "f32"),
         indexer(32, 32, "f16"),
     ]
-    return [kernel.for_prefill if exists(kernel.for_prefill, target) else kernel for kernel in found]
+    return [kernel.for_prefill if exists(kernel.for_prefill) else kernel for kernel in found]

@@ -36,11 +36,10 @@ def card(_: Backend) -> Result:
     """Bandwidth is the better of a sum's and a copy's."""
     device, x = jax.local_devices()[0], jnp.ones((2 * ROTATION // 1024, 256), jnp.float32)
     rates = [x.nbytes / seconds(jnp.sum, x), 2 * x.nbytes / seconds(lambda x: x + 1, x)]
-    capability, target = getattr(device, "compute_capability", None), BACKEND.target
+    capability = getattr(device, "compute_capability", None)
     return {
         "name": device.device_kind,
         "capability": capability,
-        "tensor_cores": target.tensor_cores,
         "GB/s": max(rates) / 1e9,
         "cards": [each.name for each in runtime.accelerators()],
     }

@@ -7,7 +7,7 @@ from typing import Any
 
 from jinfer.models.config import Config, is_matrix
 from jinfer.ops.backend import Backend
-from jinfer.ops.gpu.catalogue import EXPERTS, STREAMS, Kernel, PrefillPath, attention, delta, indexer, matmul
+from jinfer.ops.gpu.catalogue import EXPERTS, STREAMS, Kernel, attention, delta, indexer, matmul
 from jinfer.ops.self_check import prove
 from jinfer.weights.formats import Format
 from jinfer.weights.header import Header, Tensor
@@ -23,10 +23,8 @@ def describe(header: Header, config: Config, backend: Backend) -> str:
 
 def choose_kernels(
     parts: Sequence[Part], kv_types: tuple[str, str], backend: Backend, device: Any = None
-) -> tuple[Backend, list[str], bool]:
-    """The backend with those Pallas kernels that pass their check on the device, what is left to the reference, and
-    whether a prefill's padding is skipped throughout."""
-    paths: list[PrefillPath] = []
+) -> tuple[Backend, list[str]]:
+    """The backend with those Pallas kernels that pass their check on the device, and what is left to the reference."""
     if backend.native:
         slow = [str(matmul(format)) for format in _formats(parts) if not backend.has_kernels(format)]
     else:
@@ -34,13 +32,12 @@ def choose_kernels(
         if forms := [form for kernel in kernels for form in (kernel, kernel.for_prefill) if backend.runs(form)]:
             backend = dataclasses.replace(backend, proven=prove(forms, backend, device))
         for kernel in filter(backend.runs, kernels):
-            paths.append(path := backend.prefill_path(kernel))
-            both = f"{PrefillPath.FEW_ROWS} for decoding, {path} for prefill"
-            log.info("%s: %s", kernel, "Pallas" if path == PrefillPath.FEW_ROWS else both)
+            both = "few-row Pallas for decoding, tensor-core Pallas for prefill"
+            log.info("%s: %s", kernel, both if backend.runs(kernel.for_prefill) else "Pallas")
         slow = [str(kernel) for kernel in kernels if not backend.runs(kernel)]
     if slow:
         log.warning("these run through the plain-JAX reference, which is slow: %s", ", ".join(slow))
-    return backend, slow, not slow and PrefillPath.XLA not in paths
+    return backend, slow
 
 
 def needed_kernels(parts: Sequence[Part], kv_types: tuple[str, str]) -> list[Kernel]:

@@ -55,7 +55,7 @@ def load_model(header: Header, options: ModelOptions) -> Model:
     """To JAX's default device."""
     config, backend = config_of(header), choose_backend(options.threads)
     log.info("%s", describe(header, config, backend))
-    backend, fallbacks, _ = choose_kernels([(config, trunk_tensors(header, config))], _KV_TYPES, backend)
+    backend, fallbacks = choose_kernels([(config, trunk_tensors(header, config))], _KV_TYPES, backend)
     source = Source(header, config, backend, options.loading)
     source.finish(params := ARCHITECTURES[config.architecture].load_params(source, options))
     return Model(config, params, Tokenizer(header), header, backend, fallbacks)

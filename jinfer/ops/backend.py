@@ -12,7 +12,7 @@ import psutil
 
 from jinfer.errors import RequestError
 from jinfer.ops import cpu
-from jinfer.ops.gpu.catalogue import Kernel, PrefillPath, exists
+from jinfer.ops.gpu.catalogue import Kernel, exists
 from jinfer.weights.formats import Format
 from pallas_kernels.target import Target
 
@@ -47,15 +47,7 @@ class Backend:
 
     def runs(self, kernel: Kernel) -> bool:
         """Whether this Pallas kernel is in use."""
-        return (
-            self.target is not None and exists(kernel, self.target) and (self.proven is None or kernel in self.proven)
-        )
-
-    def prefill_path(self, kernel: Kernel) -> PrefillPath:
-        """For a Pallas kernel that is in use."""
-        if self.runs(kernel.for_prefill):
-            return PrefillPath.TENSOR_CORES
-        return PrefillPath.XLA if kernel.multiplies_in_f16 else PrefillPath.FEW_ROWS
+        return self.target is not None and exists(kernel) and (self.proven is None or kernel in self.proven)
 
 
 def _usable_processors() -> int:
@@ -88,6 +80,6 @@ def target_of(device: Any) -> Target | None:
     elif not _HAS_PALLAS:
         reason = f"jinfer's GPU kernels need JAX 0.11.2 or later, and so Python 3.12, but this is JAX {jax.__version__}"
     else:
-        return Target(tensor_cores=float(capability) >= 8)
+        return Target(capability=round(10 * float(capability)))
     log.warning("%s will be slow: %s", device.device_kind, reason)
     return None

@@ -13,11 +13,11 @@ CONTEXT_BYTES = 768 << 20  # allowed for what the driver and CUDA's context keep
 
 
 def assumed_machine(sizes: Sequence[int], options: DeviceOptions = NO_CHOICE, host_bytes: int | None = None) -> Machine:
-    """The cards have no tensor cores, since those without need the most working memory. The host is this one."""
+    """The host is this one."""
     room = free_host_bytes() if host_bytes is None else host_bytes
     devices = {
         (card := Card("CUDA", number)): Device(
-            card.name, False, max(0, size - CONTEXT_BYTES), room, Target(tensor_cores=False), "assumed"
+            card.name, False, max(0, size - CONTEXT_BYTES), room, Target(), "assumed"
         )
         for number, size in enumerate(sizes)
     }

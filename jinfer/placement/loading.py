@@ -37,8 +37,9 @@ def open_site(group: Group, parts: Sequence[Part], plan: Plan, options: ModelOpt
     first = next((device for device in devices if device.process_index == jax.process_index()), devices[0])
     backend = choose_backend(options.threads, first)
     log.info("%s, on %s", describe(plan.header, plan.config, backend), names)
-    backend, fallbacks, skips_padding = choose_kernels(parts, plan.kv_types, backend, first)
-    return Opened(Site(devices, backend, backend.with_threads(options.threads_batch), skips_padding), fallbacks)
+    backend, fallbacks = choose_kernels(parts, plan.kv_types, backend, first)
+    site = Site(devices, backend, backend.with_threads(options.threads_batch), skips_padding=not fallbacks)
+    return Opened(site, fallbacks)
 
 
 def load_planned(

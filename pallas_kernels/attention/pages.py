@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from pallas_kernels.target import Target
 from pallas_kernels.threads.arithmetic import byte_value, narrow, nearest, pair, peak, permute, widen
 from pallas_kernels.threads.control import WARP, across, shuffle, split, swap, when
 from pallas_kernels.threads.instruction import as_float, word
@@ -36,10 +37,9 @@ class Pages:
     def heads(self) -> int:
         return self.data.shape[1]
 
-    @property
-    def operand(self) -> str:
+    def operand(self, target: Target) -> str:
         """The type that the tensor cores take these as."""
-        return "bf16" if self.type == "bf16" else "f16"
+        return "bf16" if self.type == "bf16" and not target.is_turing else "f16"
 
     def keys(self, sheet: jax.Array, dimension: jax.Array, part: jax.Array, count: int) -> list[Run]:
         """For four dimensions from a multiple of 4 on, the run of `count` tokens that is number `part` of the page."""
@@ -60,14 +60,18 @@ class Pages:
     def floats(self, run: Run) -> list[jax.Array]:
         return [widen(x, i, self.type) for x in run for i in range(2)] if self._halves else run
 
-    def pairs(self, first: Run, second: Run) -> list[jax.Array]:
+    def pairs(self, first: Run, second: Run, operand: str) -> list[jax.Array]:
         """Each number of one run with that of the other, as an operand of the tensor cores."""
-        both = zip(first, second, strict=True)
-        return [permute(*x, s) for x in both for s in (0x5410, 0x7632)] if self._halves else [pair(*x) for x in both]
+        if operand == self.type:
+            return [permute(*x, selector) for x in zip(first, second, strict=True) for selector in (0x5410, 0x7632)]
+        return list(map(pair, self.floats(first), self.floats(second)))
 
-    def neighbours(self, run: Run) -> list[jax.Array]:
+    def neighbours(self, run: Run, operand: str) -> list[jax.Array]:
         """The numbers of one run two by two, as such operands."""
-        return run if self._halves else list(map(pair, run[::2], run[1::2]))
+        if operand == self.type:
+            return run
+        floats = self.floats(run)
+        return list(map(pair, floats[::2], floats[1::2]))
 
     def write(self, sheet: jax.Array, token: jax.Array, dimension: jax.Array, value: jax.Array) -> None:
         """A warp stores one block, in which each lane has a number."""

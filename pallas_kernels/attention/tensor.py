@@ -1,4 +1,4 @@
-"""Attention for a prefill, on the tensor cores of sm_80 and later.
+"""Attention for a prefill, on the tensor cores.
 
 A warp has 16 queries of one KV head, each a token and one of its heads, and keeps a running softmax over the pages
 that they may see. Tokens and dimensions are dealt to the lanes in whatever order lets each read runs of memory.
@@ -40,6 +40,7 @@ def attend_tensor(
     # The loads that overlap: steps of 16 dimensions of keys, and dimensions of values. F32 takes twice the registers.
     group, steps, reach = heads // kv_heads, 2 if pools[0].type == "f32" else 4, 128 if pools[1].type == "f32" else 256
     stride = group if tables.lists is None else -(-group // 16) * 16  # from one token's queries to the next one's
+    key_type, value_type = (pool.operand(target) for pool in pools)
     jobs = cut(firsts * stride, ends * stride, 16 * WARPS, length * stride // (16 * WARPS) + len(firsts))
 
     def attend_tensor_cores(
@@ -52,7 +53,7 @@ def attend_tensor(
         def stage_queries(step: jax.Array, own_heads: list[jax.Array]) -> list[jax.Array]:
             """Registers cannot hold the queries beside the sums. Each thread keeps its own, so no barrier is needed."""
             q = [load_floats(queries, head * (size // 4) + 4 * step + t, 4) for head in own_heads]
-            store(staged, step * THREADS + me, [pair(row[i], row[i + 1], keys.operand) for i in (0, 2) for row in q])
+            store(staged, step * THREADS + me, [pair(row[i], row[i + 1], key_type) for i in (0, 2) for row in q])
             return own_heads
 
         def add_page(row: jax.Array, positions: list[jax.Array], page: jax.Array, state: Any) -> Any:
@@ -60,8 +61,8 @@ def attend_tensor(
 
             def add_keys(start: jax.Array, scores: Any) -> Any:
                 for step in (start + i for i in range(steps)):
-                    k, q = tile.key_operands(16 * step + 4 * t), load(staged, step * THREADS + me, 16)
-                    scores = [mma(c, q, b, keys.operand) for c, b in zip(scores, k, strict=True)]
+                    k, q = tile.key_operands(16 * step + 4 * t, key_type), load(staged, step * THREADS + me, 16)
+                    scores = [mma(c, q, b, target, key_type) for c, b in zip(scores, k, strict=True)]
                 return scores
 
             def soften(r: int, top: jax.Array, mass: jax.Array) -> Any:
@@ -75,15 +76,16 @@ def attend_tensor(
             scores = loop(0, rolled(size // 16, first), steps, add_keys, [[np.float32(0)] * 4] * 4)
             weights, decays, tops, masses = map(list, zip(*map(soften, range(2), *state[:2]), strict=True))
             sums = [[x * decays[i // 2] for i, x in enumerate(c)] for c in state[2]]
-            p = [pair(own[i], own[i + 1], values.operand) for i in range(0, 8, 2) for own in weights]
+            p = [pair(own[i], own[i + 1], value_type) for i in range(0, 8, 2) for own in weights]
 
             def add_values(starts: range, four: jax.Array, sums: list[Any]) -> list[Any]:
                 tokens = [tile.locate(8 * t + four + i) for i in range(4)]
                 a, sums = [jnp.where(four == 0, p[i], p[4 + i]) for i in range(4)], list(sums)
                 for start in starts:
                     v = [values.run(token, start + 8 * g, 8) for token in tokens]
-                    for i, b in enumerate(zip(values.pairs(*v[:2]), values.pairs(*v[2:]), strict=True), start // 8):
-                        sums[i] = mma(sums[i], a, b, values.operand)
+                    operands = zip(values.pairs(*v[:2], value_type), values.pairs(*v[2:], value_type), strict=True)
+                    for i, b in enumerate(operands, start // 8):
+                        sums[i] = mma(sums[i], a, b, target, value_type)
                 return sums
 
             for start in range(0, size, reach):

@@ -49,10 +49,10 @@ class Sheet:
         """For each of the lane's tokens, four dimensions from a multiple of 4 on."""
         return list(zip(*map(self._keys.floats, self._keys.keys(self._sheet, dimension, *self._tokens)), strict=True))
 
-    def key_operands(self, dimension: jax.Array) -> list[Any]:
+    def key_operands(self, dimension: jax.Array, operand: str) -> list[Any]:
         """The same, as two pairs for the tensor cores."""
         runs = self._keys.keys(self._sheet, dimension, *self._tokens)
-        return list(zip(self._keys.pairs(*runs[:2]), self._keys.pairs(*runs[2:]), strict=True))
+        return list(zip(self._keys.pairs(*runs[:2], operand), self._keys.pairs(*runs[2:], operand), strict=True))
 
     def locate(self, token: jax.Array) -> jax.Array:
         """A token of the tile, for `Pages.run`."""
@@ -69,8 +69,8 @@ class Stretch:
     def key_floats(self, dimension: jax.Array) -> list[Any]:
         return list(map(self._keys.floats, self._runs(dimension)))
 
-    def key_operands(self, dimension: jax.Array) -> list[Any]:
-        return list(map(self._keys.neighbours, self._runs(dimension)))
+    def key_operands(self, dimension: jax.Array, operand: str) -> list[Any]:
+        return [self._keys.neighbours(run, operand) for run in self._runs(dimension)]
 
     def locate(self, token: jax.Array) -> jax.Array:
         return shuffle(self._own, token)

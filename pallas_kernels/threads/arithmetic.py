@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pallas_kernels.target import Target
 from pallas_kernels.threads.control import across
-from pallas_kernels.threads.instruction import Instruction, as_float, as_word, word
+from pallas_kernels.threads.instruction import Instruction, as_float, as_word, register_lists, word
 
 _HALVES = {"f16": np.float16, "bf16": jnp.bfloat16}
 
@@ -70,8 +71,12 @@ _from_half = [
     for i in range(2)
 ]
 _pair = {
-    name: _one(f"cvt.rn.{name}x2.f32 $0, $2, $1;", np.int32, lambda a, b, t=dtype: _words(np.stack([a, b], axis=1), t))
-    for name, dtype in _HALVES.items()
+    name: _one(ptx, np.int32, lambda a, b, dtype=_HALVES[name]: _words(np.stack([a, b], axis=1), dtype))
+    for name, ptx in {
+        # Turing lacks cvt.rn.f16x2.f32. Elsewhere ptxas makes that one instruction of these three.
+        "f16": "{ .reg .b16 h0, h1; cvt.rn.f16.f32 h0, $1; cvt.rn.f16.f32 h1, $2; mov.b32 $0, {h0, h1}; }",
+        "bf16": "cvt.rn.bf16x2.f32 $0, $2, $1;",
+    }.items()
 }
 
 
@@ -88,7 +93,7 @@ def narrow(value: jax.Array, type: str = "f16") -> jax.Array:
 
 
 def pair(first: jax.Array, second: Any, type: str = "f16") -> jax.Array:
-    """Two `narrow` numbers in a word. It needs sm_80."""
+    """Two `narrow` numbers in a word. BF16 needs sm_80."""
     return _pair[type](first, second)
 
 
@@ -97,22 +102,34 @@ def byte_value(bytes: jax.Array, which: int, zero: int) -> jax.Array:
     return as_float(permute(bytes, 0x4B000000, 0x7440 + which)) - np.float32(2**23 + zero)
 
 
-def mma(c: Sequence[jax.Array], a: Sequence[jax.Array], b: Sequence[jax.Array], type: str = "f16") -> list[jax.Array]:
-    """c [16, 8] + a [16, 16] @ b [16, 8] on the tensor cores, spread over a warp. It needs sm_80.
+def mma(
+    c: Sequence[jax.Array], a: Sequence[jax.Array], b: Sequence[jax.Array], target: Target, type: str = "f16"
+) -> list[jax.Array]:
+    """c [16, 8] + a [16, 16] @ b [16, 8] on the tensor cores, spread over a warp.
 
     With g, t = divmod(lane, 4), a lane has columns 2t and 2t + 1 of c, in row g and then in row g + 8. Of the 16
     terms of a sum it has two pairs, of its own: a holds the first pair for rows g and g + 8 and then the second
     pair, and b holds the two pairs for column g.
     """
+    if target.is_turing:
+        first_pairs = _mma(1, type).apply(*a[:2], b[0], *c)
+        return list(_mma(1, type).apply(*a[2:], b[1], *first_pairs))
+    return list(_mma(2, type).apply(*a, *b, *c))
+
+
+@functools.cache
+def _mma(pairs: int, type: str) -> Instruction:
+    """The form in which each lane has so many pairs of terms."""
 
     def meaning(*registers: np.ndarray) -> list[np.ndarray]:
-        a0, a1, a2, a3, b0, b1 = (_parts(x, _HALVES[type], np.float32).reshape(-1, 8, 8) for x in registers[:6])
-        product = np.block([[a0, a2], [a1, a3]]).astype(np.float64) @ np.block([b0, b1]).mT
-        return [c + product[:, 8 * (i // 2) :][:, :8, i % 2 :: 2].ravel() for i, c in enumerate(registers[6:])]
+        tiles = [_parts(x, _HALVES[type]).reshape(-1, 8, 8) for x in registers[: 3 * pairs]]
+        a = np.block([tiles[0 : 2 * pairs : 2], tiles[1 : 2 * pairs : 2]])
+        product = a @ np.block(tiles[2 * pairs :]).mT
+        return [c + product[:, 8 * (i // 2) :][:, :8, i % 2 :: 2].ravel() for i, c in enumerate(registers[3 * pairs :])]
 
-    operands = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}"
-    ptx = f"mma.sync.aligned.m16n8k16.row.col.f32.{type}.{type}.f32 {operands};"
-    return list(Instruction(ptx, (np.float32,) * 4, meaning, collective=True).apply(*a, *b, *c))
+    operands = register_lists(4, 2 * pairs, pairs, 4)
+    ptx = f"mma.sync.aligned.m16n8k{8 * pairs}.row.col.f32.{type}.{type}.f32 {operands};"
+    return Instruction(ptx, (np.float32,) * 4, meaning, collective=True)
 
 
 def peak(values: Sequence[jax.Array], lanes: int = 1) -> jax.Array:

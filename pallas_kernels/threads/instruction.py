@@ -1,5 +1,6 @@
 """One PTX instruction inside a Pallas kernel."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -66,6 +67,13 @@ class Access(Instruction):
         address = arith.addi(start, arith.muli(arith.extui(i64, index.registers.item()), utils.c(self.size, i64)))
         ptx = self.ptx.replace("SPACE", "shared" if shared else "global")
         return self._emit(ptx, [address, *(x.registers.item() for x in values)], ordered=True)
+
+
+def register_lists(*counts: int) -> str:
+    """Spells consecutive operands as PTX's vectors, each of so many registers."""
+    numbers = itertools.count()
+    lists = (", ".join(f"${number}" for number in itertools.islice(numbers, count)) for count in counts)
+    return ", ".join(f"{{{names}}}" for names in lists)
 
 
 def word(bits: int) -> np.int32:

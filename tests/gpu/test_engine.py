@@ -55,12 +55,11 @@ def pretend(backend, monkeypatch):
 @pytest.mark.parametrize("card", levels.TARGETS)
 def test_a_hybrid_moe_matches_the_reference(card, tmp_path, monkeypatch, caplog):
     pretend(levels.backend_named(card), monkeypatch)
-    if card == "turing":  # whose kernels are some of the others
+    if card == "turing":  # whose kernels differ only in `mma`
         monkeypatch.setattr("jinfer.models.kernels.prove", lambda kernels, *_: frozenset(kernels))
     with caplog.at_level(logging.INFO, "jinfer"):
         assert "error" not in whole.check_tiny(tmp_path, "qwen35moe")
-    prefill = "tensor-core Pallas" if card == "ampere" else "XLA's matmul on unpacked weights"
-    assert f"matmul Q8_0: few-row Pallas for decoding, {prefill} for prefill" in caplog.messages
+    assert "matmul Q8_0: few-row Pallas for decoding, tensor-core Pallas for prefill" in caplog.messages
     for operation in ("matmul F32", "attention 64 2 f16 f16", "delta-net 32 4", "experts"):
         assert any(line.startswith(f"{operation}: ") and "Pallas" in line for line in caplog.messages)
 

@@ -67,10 +67,11 @@ def test_unknown_kernels_are_refused(tiny_file, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("failed", "skips"), [("", True), ("tensor-core attention", True), ("tensor-core matmul", False), ("matmul", False)]
+    ("failed", "fallbacks"),
+    [("", []), ("tensor-core attention", []), ("tensor-core matmul", []), ("matmul", ["matmul Q8_0"])],
 )
-def test_padding_is_skipped_unless_a_failed_check_leaves_work_to_xla(tiny_file, monkeypatch, failed, skips):
+def test_the_kernel_that_decodes_stands_in_for_a_failed_tensor_core_kernel(tiny_file, monkeypatch, failed, fallbacks):
     monkeypatch.setattr(kernels, "prove", lambda forms, *_: {f for f in forms if not str(f).startswith(f"{failed} ")})
     config = config_of(header := read_header(tiny_file("wide", "q8_0")))
-    parts, backend = [(config, trunk_tensors(header, config))], Backend(PALLAS, 1, Target(tensor_cores=True))
-    assert kernels.choose_kernels(parts, ("f16", "f16"), backend)[2] == skips
+    parts, backend = [(config, trunk_tensors(header, config))], Backend(PALLAS, 1, Target())
+    assert kernels.choose_kernels(parts, ("f16", "f16"), backend)[1] == fallbacks

@@ -17,7 +17,7 @@ def exact(request):
 
 @pytest.fixture(params=[level for level in levels.ALL if level != "turing"])
 def decoder(request):
-    """For what is the same with tensor cores and without."""
+    """For what is the same on Ampere and on Turing."""
     return levels.backend_named(request.param)
 
 

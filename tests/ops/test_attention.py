@@ -21,7 +21,7 @@ def step(q, k, v, norms, rope, pool, batch, gated, sight):
 
 
 def on_tensor_cores(backend):
-    return backend.target and backend.target.tensor_cores
+    return backend.target is not None
 
 
 def stored(x, type):

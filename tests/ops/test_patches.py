@@ -92,7 +92,7 @@ def attended(backend, size, turns, length=LENGTH, count=COUNT):
 @pytest.mark.parametrize(("size", "turns"), [(72, True), (22, False)])
 def test_every_patch_sees_all_and_no_padding(backend, size, turns):
     for count in (COUNT, 1, LENGTH):
-        tolerance = 3e-3 if backend.target and backend.target.tensor_cores else 3e-6
+        tolerance = 3e-3 if backend.target else 3e-6
         assert distance(*attended(backend, size, turns, count=count)) < tolerance
 
 

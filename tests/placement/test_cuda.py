@@ -89,9 +89,9 @@ path = sys.argv[1]
 @pytest.mark.parametrize(
     ("capability", "recent", "outcome"),
     [
-        ("7.5", True, False),
-        ("8.6", True, True),
-        ("12.0", True, True),
+        ("7.5", True, 75),
+        ("8.6", True, 86),
+        ("12.0", True, 120),
         ("6.1", True, "from the RTX 20 series on"),
         ("gfx1100", True, "for NVIDIA cards"),
         ("8.6", False, "need JAX 0.11.2 or later, and so Python 3.12"),
@@ -104,4 +104,4 @@ def test_what_a_card_gets(capability, recent, outcome, monkeypatch, caplog):
     if isinstance(outcome, str):
         assert chosen.kernels == "reference" and "will be slow" in caplog.text and outcome in caplog.text
     else:
-        assert (chosen.kernels, chosen.target.tensor_cores, caplog.text) == ("pallas", outcome, "")
+        assert (chosen.kernels, chosen.target.capability, caplog.text) == ("pallas", outcome, "")

@@ -1,10 +1,8 @@
 """Names for the Pallas kernels, as finely as their code differs. Each is checked, and used or not, on its own."""
 
-from enum import StrEnum
 from typing import NamedTuple
 
 from jinfer.weights.formats import Format
-from pallas_kernels.target import Target
 
 
 class Kernel(NamedTuple):
@@ -23,19 +21,6 @@ class Kernel(NamedTuple):
     @property
     def for_prefill(self) -> "Kernel":
         return self._replace(tensor_cores=True)
-
-    @property
-    def multiplies_in_f16(self) -> bool:
-        """Whether it is a matmul whose prefill may be rounded so. F32 keeps its precision."""
-        return self.operation == "matmul" and self.details != ("F32",)
-
-
-class PrefillPath(StrEnum):
-    """What computes an operation's prefill, in the log's words."""
-
-    TENSOR_CORES = "tensor-core Pallas"
-    XLA = "XLA's matmul on unpacked weights"
-    FEW_ROWS = "few-row Pallas"  # the kernel that decodes
 
 
 EXPERTS, STREAMS = Kernel("experts"), Kernel("streams")
@@ -61,14 +46,12 @@ def delta(head_size: int, taps: int) -> Kernel:
     return Kernel("delta-net", (str(head_size), str(taps)))
 
 
-def exists(kernel: Kernel, target: Target) -> bool:
+def exists(kernel: Kernel) -> bool:
     from pallas_kernels import attention, delta, formats
 
     operation, details, tensor_cores = kernel
-    if tensor_cores and not target.tensor_cores:
-        return False
-    if operation == "matmul":
-        return details[0] in formats.FORMATS and (kernel.multiplies_in_f16 or not tensor_cores)
+    if operation == "matmul":  # the tensor cores would round F32 weights
+        return details[0] in formats.FORMATS and not (tensor_cores and details[0] == "F32")
     if operation == "attention":
         return int(details[0]) in attention.HEAD_SIZES
     if operation == "indexer":

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 
 from jinfer.ops.backend import Backend
 from jinfer.ops.batch import Rows
-from jinfer.ops.gpu.catalogue import PrefillPath, matmul
-from jinfer.ops.matrix import Dense, Matrix, Norm, normalise
+from jinfer.ops.gpu.catalogue import matmul
+from jinfer.ops.matrix import Dense, Matrix, Norm
 from jinfer.weights.formats import BY_NAME
-from pallas_kernels.activations import Form, half_scale, prepare
+from pallas_kernels.activations import Form, prepare
 from pallas_kernels.epilogue import Epilogue
 from pallas_kernels.formats import FORMATS
 from pallas_kernels.jobs import cut
@@ -66,22 +66,12 @@ class Products:
         def jobs(tokens: int) -> jax.Array:
             return cut(rows.firsts, rows.ends, tokens, -(-length // tokens) + min(length, jnp.size(rows.ends)) - 1)
 
-        path = self.backend.prefill_path(matmul(BY_NAME[matrix.format]))
-        if path == PrefillPath.TENSOR_CORES:
+        if self.backend.runs(matmul(BY_NAME[matrix.format]).for_prefill):
             return matmul_tensor(
                 matrix, self._form("fragments", False), jobs(rows.tokens), epilogue, rows.tokens, target
             )
-        if path == PrefillPath.FEW_ROWS or matrix.stride:  # XLA's path takes one matrix, and no stack of experts
-            tokens = target.few_tokens
-            return matmul_few(matrix, self._form(form, False), jobs(tokens), epilogue, None, tokens, length, target)
-        return self._through_xla(matrix, epilogue)
-
-    def _through_xla(self, matrix: Tiled, epilogue: Epilogue) -> jax.Array:
-        # The barrier keeps XLA from unpacking the matrices of later layers early.
-        x, matrix = jax.lax.optimization_barrier((normalise(self.x, self.norm), matrix))
-        weights = unpack(matrix, jnp.arange(matrix.rows), jnp.float16, self.backend.target)
-        scale = half_scale(jnp.abs(x).max(axis=1, keepdims=True))
-        return epilogue.apply(jnp.dot((x / scale).astype(jnp.float16), weights.T, preferred_element_type="f4") * scale)
+        tokens = target.few_tokens
+        return matmul_few(matrix, self._form(form, False), jobs(tokens), epilogue, None, tokens, length, target)
 
     def _form(self, form: Form, decoding: bool) -> Any:
         if (form, decoding) not in self._forms:
@@ -104,7 +94,7 @@ def dense_products(x: jax.Array, norm: Norm, rows: Rows) -> Products:
 
 
 def look_up(matrix: Matrix, ids: jax.Array, backend: Backend) -> jax.Array:
-    return unpack(tiled(matrix), ids, jnp.float32, backend.target)
+    return unpack(tiled(matrix), ids, backend.target)
 
 
 def tiled(matrix: Matrix) -> Tiled:
