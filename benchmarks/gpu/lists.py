@@ -1,5 +1,6 @@
 """The names of the tasks."""
 
+from benchmarks.gpu.schedule import Job
 from jinfer.ops.gpu.catalogue import EXPERTS, STREAMS, Kernel, attention, delta, exists, indexer, matmul
 from jinfer.options.engine import KV_TYPES
 from jinfer.weights.formats import BY_NAME
@@ -12,8 +13,9 @@ TINY_MODELS += [f"tiny drafts {name}" for name in ("hybrid-mtp", "moe-mtp", "str
 STEPS = ["27B decode Q4", "27B decode Q6", "27B decode IQ3", "27B prefill Q6"]
 STEPS += ["27B drafts verifier Q6", "27B drafts MTP Q6", "27B drafts DFlash2 Q6"]
 STEPS += ["27B split decode Q6", "27B split prefill Q6"]
-CARD_CHECKS = ["links", "traffic", "tiny layer", "tiny tensor", "tiny experts"]
-CARD_TIMINGS = ["27B tensor", "27B layer"]
+SEVERAL_CARDS = ["links", "traffic", "tiny layer", "tiny tensor", "tiny experts", "27B tensor", "27B layer"]
+AS_TURING = " as Turing"
+TURING_KERNELS = ["matmul Q4_K", "matmul Q6_K", "attention 256 6 f16 f16", "attention 128 4 bf16 q8_0"]
 TIMINGS = [
     *(f"few {name}" for name in ("Q8_0", "Q6_K", "Q4_K", "Q5_K", "IQ4_XS", "IQ3_S")),
     *(f"prefill {name}" for name in ("Q8_0", "Q6_K", "Q4_K")),
@@ -26,6 +28,19 @@ SWEEPS = [
     *(f"attention f16 attention_warps={warps}" for warps in (512, 2048)),
     *(f"experts 512 expert_tokens={tokens}" for tokens in (16, 64)),
 ]
+
+
+def jobs_for_one_card(free_gib: float, workers: int) -> list[Job]:
+    """A 27B is cut to the layers that fit, and leaves some room for the checks that run beside it."""
+    names = list(map(str, kernels())) + [f"tensor-core {name}{AS_TURING}" for name in TURING_KERNELS]
+    jobs = []
+    for mix, gib in (("Q4", 24), ("Q6", 32)):
+        gib = min(gib, int(0.85 * free_gib))
+        jobs.append(Job("Speed", "benchmarks.gpu.whole", [f"synthetic 27B {mix} in {gib} GiB"], gib))
+    jobs += [Job("Tiny models", "benchmarks.gpu.whole", [name], 1.5) for name in TINY_MODELS]
+    jobs += [Job("Kernels", "benchmarks.gpu.trials", names[first::workers], 0.75) for first in range(workers)]
+    jobs += [Job("Speed", "benchmarks.gpu.timing", [name], 3) for name in TIMINGS]
+    return jobs + [Job("Tile sizes", "benchmarks.gpu.timing", [name], 3) for name in SWEEPS]
 
 
 def kernels() -> list[Kernel]:

@@ -11,7 +11,7 @@ import jax
 from jinfer.ops.isolation import Result
 
 # The least share of the card's measured bandwidth, or of cuBLAS's rate, that a task should reach.
-TARGETS = {"few Q8_0": 0.8, "few Q6_K": 0.8, "few Q4_K": 0.7, "attention f16": 0.7, "synthetic 27B": 0.65}
+TARGETS = {"few Q8_0": 0.8, "few Q6_K": 0.8, "few Q4_K": 0.7, "attention f16": 0.7, "synthetic 27B Q6": 0.65}
 
 
 class Report:
@@ -37,7 +37,7 @@ class Report:
         return int(failed > 0 or not results)
 
     def _judged(self, name: str, result: Result) -> Result:
-        card, target = self._sections.get("Card", {}).get("card", {}), TARGETS.get(name)
+        card, target = self._sections.get("Card", {}).get("card", {}), TARGETS.get(name.partition(" in ")[0])
         if "GB/s" in result and card:
             result["share"] = result["GB/s"] / card["GB/s"]
         if "cuBLAS TFLOPS" in result:

@@ -78,10 +78,10 @@ def tiny(devices: tuple[Device, ...], placement: str) -> Result:
 
 
 def speed(devices: tuple[Device, ...], placement: str) -> Result:
-    """Of the file that one card is timed on."""
+    """Of the Q6 mix, cut to the layers that fit one card."""
     path, options = Path(os.environ["JINFER_CACHE"]) / "27B.gguf", _options(devices, placement)
     if not path.exists():
-        whole.write_27b(path, device=options["device"])
+        whole.write_27b(path, "Q6", min(device.free_bytes for device in devices))
     result = whole.time_27b(path, **options)
     result.pop("GB/s", None)  # which the report would hold against one card's
     return result

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from benchmarks.gpu import sharing
 from jinfer.ops.attention import attend
 from jinfer.ops.backend import Backend, choose_backend
 from jinfer.ops.batch import Batch, Chunk, pack
@@ -22,7 +23,8 @@ from jinfer.ops.linear import project
 from jinfer.ops.matrix import NO_NORM, Dense, Matrix, Norm, Stack, place_matrix
 from jinfer.ops.pool import pages_for, pool_shapes
 from jinfer.ops.rope import Rotation
-from jinfer.placement import runtime
+from jinfer.placement import cuda, runtime
+from jinfer.placement.devices import free_host_bytes
 from jinfer.weights.formats import BY_NAME
 from tests.blocks import random_blocks
 
@@ -34,12 +36,14 @@ SHAPES = [(17408, 5120), (5120, 17408), (10240, 5120), (5120, 6144)]
 
 def card(_: Backend) -> Result:
     """Bandwidth is the better of a sum's and a copy's."""
-    device, x = jax.local_devices()[0], jnp.ones((2 * ROTATION // 1024, 256), jnp.float32)
+    device = jax.local_devices()[0]
+    free = free_host_bytes() if device.platform == "cpu" else cuda.free_bytes(device)
+    x = jnp.ones((2 * ROTATION // 1024, 256), jnp.float32)
     rates = [x.nbytes / seconds(jnp.sum, x), 2 * x.nbytes / seconds(lambda x: x + 1, x)]
-    capability = getattr(device, "compute_capability", None)
     return {
         "name": device.device_kind,
-        "capability": capability,
+        "capability": getattr(device, "compute_capability", None),
+        "free GiB": free / 2**30,
         "GB/s": max(rates) / 1e9,
         "cards": [each.name for each in runtime.accelerators()],
     }
@@ -129,12 +133,14 @@ def seconds(function: Callable[..., Any], *arguments: Any) -> float:
 def _median(run: Callable[[], Any]) -> float:
     """Of five rounds, each of which dispatches its runs without waiting."""
     rounds, runs = [], -(-10 // SHRINK)
-    for _ in range(1 + -(-5 // SHRINK)):
-        start = time.perf_counter()
-        for _ in range(runs):
-            last = run()
-        jax.block_until_ready(last)
-        rounds.append((time.perf_counter() - start) / runs)
+    jax.block_until_ready(run())
+    with sharing.alone():
+        for _ in range(1 + -(-5 // SHRINK)):
+            start = time.perf_counter()
+            for _ in range(runs):
+                last = run()
+            jax.block_until_ready(last)
+            rounds.append((time.perf_counter() - start) / runs)
     return statistics.median(rounds[1:])
 
 
@@ -192,7 +198,8 @@ def task(name: str) -> Result:
     arguments = [int(word) if word.isdigit() else word for word in words if "=" not in word]
     backend = dataclasses.replace(BACKEND, target=dataclasses.replace(BACKEND.target, **sizes))
     tasks = {f.__name__: f for f in (card, few, prefill, attention, sparse, delta, experts)}
-    return tasks[function](backend, *arguments)
+    with sharing.shared():
+        return tasks[function](backend, *arguments)
 
 
 if __name__ == "__main__":

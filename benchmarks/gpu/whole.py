@@ -1,8 +1,10 @@
 """Whole models through `LLM`: tiny ones against the reference and with drafts, and the synthetic 27B's speed."""
 
+import functools
 import os
 import queue
 import shutil
+import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -13,17 +15,20 @@ import numpy as np
 
 import jinfer
 from benchmarks import synthetic
+from benchmarks.gpu import sharing
+from benchmarks.gpu.profiling import kernel_times
 from jinfer.engine.request import Event, Progress, Request
 from jinfer.hub.convert import convert
 from jinfer.ops.isolation import Result, serve
-from jinfer.options.devices import DeviceOptions
 from jinfer.options.sampling import Sampling
-from jinfer.placement.devices import find_machine
 from jinfer.weights.header import read_header
 from tests import tiny, tiny_drafters
 
 GREEDY = {"temperature": 0, "ignore_eos": True, "cache_prompt": False}
 ONE_CARD = {"split_mode": "none"}
+# The bytes of a card that the 27B takes: for each four layers, and for its ends, its caches and its working memory.
+_FOUR_LAYERS = {"Q4": 1000 << 20, "Q6": 1500 << 20}
+_BESIDE_LAYERS = 6 << 30
 
 
 def kernel_sized(name: str) -> dict[str, Any]:
@@ -98,42 +103,44 @@ def same_beside_neighbours(llm: jinfer.LLM, prompt: list[int], count: int) -> bo
     return beside == alone
 
 
-def write_27b(path: Path, **options: Any) -> Result:
-    """As many layers as fit one card, and the disk."""
-    machine = find_machine(DeviceOptions(**options))
-    room = min(
-        min(device.free_bytes for device in machine.devices or [machine.host]), shutil.disk_usage(path.parent).free
-    )
-    synthetic.write(path, "27B", "Q6", layers := min(64, (room - (7 << 30)) // (1500 << 20) * 4))
-    return {"layers": layers}
+def write_27b(path: Path, mix: str, room: int) -> int:
+    """Writes as many layers as fit in `room` bytes of a card, and on the disk, and says how many."""
+    room = min(room, shutil.disk_usage(path.parent).free)
+    layers = min(64, (room - _BESIDE_LAYERS) // _FOUR_LAYERS[mix] * 4)
+    synthetic.write(path, "27B", mix, layers)
+    return layers
 
 
 def time_27b(path: Path, **options: Any) -> Result:
     """A token reads every tensor but the embedding."""
     size = sum(tensor.nbytes for name, tensor in read_header(path).tensors.items() if name != "token_embd.weight")
-    start, prompt = time.perf_counter(), list(range(1000, 3048))
+    prompt = list(range(1000, 3048))
+    start = time.perf_counter()
     with jinfer.LLM(path, ctx_size=8192, ctx_checkpoints=0, spec_type="none", n_gpu_layers="all", **options) as llm:
-        ready, same = time.perf_counter() - start, same_beside_neighbours(llm, prompt[:600], 8)
-        prefill = llm.generate(prompt, max_tokens=1, **GREEDY).timings.prompt_per_second
-        decode = llm.generate(prompt[:32], max_tokens=128, **GREEDY).timings.predicted_per_second
+        result: Result = {"seconds to start": time.perf_counter() - start}
+        same = same_beside_neighbours(llm, prompt[:600], 8)
+        prefill = functools.partial(llm.generate, prompt, max_tokens=1, **GREEDY)
+        decode = functools.partial(llm.generate, prompt[:1], **GREEDY)
+        with sharing.alone():
+            result["prefill"] = statistics.median(prefill().timings.prompt_per_second for _ in range(3))
+            result["decode"] = statistics.median(decode(max_tokens=128).timings.predicted_per_second for _ in range(3))
+            result["a token's kernels"] = kernel_times(lambda: decode(max_tokens=16), steps=16)
+            result["512 tokens' kernels"] = kernel_times(prefill, steps=4)
         fallbacks = llm._engine.model.fallbacks
-    result = {
-        "seconds to start": ready,
-        "prefill": prefill,
-        "decode": decode,
-        "GB/s": size * decode / 1e9,
-    }
-    result |= {"same with neighbours": same, "fallbacks": fallbacks}
+    result |= {"GB/s": size * result["decode"] / 1e9, "same with neighbours": same, "fallbacks": fallbacks}
     return result if same and not fallbacks else {"error": str(result)}
 
 
 def task(name: str) -> Result:
-    scratch = Path(os.environ["JINFER_CACHE"])
-    if name.startswith("tiny drafts"):
-        return check_drafts(Path(tempfile.mkdtemp(dir=scratch)), *name.split()[2:])
-    if name.startswith("tiny"):
-        return check_tiny(Path(tempfile.mkdtemp(dir=scratch)), name.split()[1])
-    return (time_27b if name == "synthetic 27B" else write_27b)(scratch / "27B.gguf", **ONE_CARD)
+    with sharing.shared(), tempfile.TemporaryDirectory(dir=os.environ["JINFER_CACHE"]) as folder:
+        if name.startswith("tiny drafts"):
+            return check_drafts(Path(folder), *name.split()[2:])
+        if name.startswith("tiny"):
+            return check_tiny(Path(folder), name.split()[1])
+        _, _, mix, _, gib, _ = name.split()
+        path = Path(folder) / "27B.gguf"
+        layers = write_27b(path, mix, int(gib) << 30)
+        return {"layers": layers} | time_27b(path, **ONE_CARD)
 
 
 if __name__ == "__main__":

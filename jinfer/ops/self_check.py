@@ -3,7 +3,9 @@
 import contextlib
 import hashlib
 import logging
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +14,13 @@ import jax
 import pallas_kernels
 from jinfer.ops.backend import Backend
 from jinfer.ops.gpu.catalogue import Kernel
-from jinfer.ops.isolation import environment_for, run_apart
+from jinfer.ops.isolation import Result, environment_for, run_apart
 from jinfer.options.model import cache_folder
 
 log = logging.getLogger(__name__)
 
 _SECONDS = 180  # for one kernel, with the start of its process
+_MOST_PROCESSES = 4  # each has a CUDA context, which takes a few hundred MB of the GPU
 
 
 def prove(kernels: Sequence[Kernel], backend: Backend, device: Any = None) -> frozenset[Kernel]:
@@ -30,7 +33,7 @@ def prove(kernels: Sequence[Kernel], backend: Backend, device: Any = None) -> fr
     environment = environment_for([device]) | {"JINFER_KERNELS": backend.kernels}
     if device.platform != "cpu":
         environment["JAX_PLATFORMS"] = "cuda,cpu"  # the reference runs on the CPU
-    for name, result in run_apart("jinfer.ops.trials", new, _SECONDS, environment):
+    for name, result in _try_in_parallel(new, environment):
         if "error" in result:
             log.warning("the kernel %r failed its check and is not used: %s", name, result["error"])
             continue
@@ -39,6 +42,17 @@ def prove(kernels: Sequence[Kernel], backend: Backend, device: Any = None) -> fr
             folder.mkdir(parents=True, exist_ok=True)
             (folder / name).touch()
     return frozenset(passed)
+
+
+def _try_in_parallel(names: Sequence[str], environment: Mapping[str, str]) -> list[tuple[str, Result]]:
+    """Compiling takes most of a trial's time, and uses one core."""
+    count = min(_MOST_PROCESSES, len(os.sched_getaffinity(0)))
+
+    def try_share(first: int) -> list[tuple[str, Result]]:
+        return list(run_apart("jinfer.ops.trials", names[first::count], _SECONDS, environment))
+
+    with ThreadPoolExecutor(count) as pool:
+        return [outcome for share in pool.map(try_share, range(count)) for outcome in share]
 
 
 def _circumstances(backend: Backend, device: Any) -> str:

@@ -119,7 +119,7 @@ def test_a_pass_is_remembered_for_one_card_and_version(monkeypatch):
     monkeypatch.setattr(self_check, "run_apart", run)
     good, bad = kernels = [Kernel.named("tensor-core matmul Q4_1"), Kernel.named("matmul Q5_0")]
     assert self_check.prove(kernels, AMPERE) == self_check.prove(kernels, AMPERE) == {good}
-    assert asked == [str(good), str(bad), str(bad)]
+    assert sorted(asked) == [str(bad), str(bad), str(good)]
     monkeypatch.setattr("jax.__version__", "99")
     self_check.prove([good], AMPERE)
     assert asked[3:] == [str(good)]
