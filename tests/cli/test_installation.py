@@ -30,12 +30,8 @@ def test_a_missing_tool_is_one_line(checkout, variable, message):
     assert not (checkout / ".venv").exists()
 
 
-@pytest.mark.parametrize(
-    ("driver", "newest", "python", "install"),
-    [(False, 12, "python3", ".[dev]"), (True, 12, "python3.12", ".[cuda,dev]"), (True, 11, "python3", ".[cuda,dev]")],
-)
-def test_a_driver_brings_the_cuda_extra_and_a_newer_python(checkout, driver, newest, python, install):
-    """These Pythons only note what they are asked to do."""
+def set_up(checkout, driver, newest, **variables):
+    """Runs the script with Pythons up to 3.`newest`, which only note what they are asked to do."""
     if not driver and Path("/proc/driver/nvidia").exists():
         pytest.skip("this machine has a driver")
     (tools := checkout / "tools").mkdir()
@@ -49,10 +45,29 @@ def test_a_driver_brings_the_cuda_extra_and_a_newer_python(checkout, driver, new
     (tools / "nvidia-smi").write_text(f"#!/bin/sh\nexit {int(not driver)}\n")
     for tool in tools.iterdir():
         tool.chmod(0o755)
-    environment = {"PATH": f"{tools}:{os.environ['PATH']}", "HOME": str(checkout)}
-    done = subprocess.run([checkout / "scripts/setup", "dev"], env=environment, capture_output=True, text=True)
+    environment = {"PATH": f"{tools}:{os.environ['PATH']}", "HOME": str(checkout), **variables}
+    return subprocess.run([checkout / "scripts/setup", "dev"], env=environment, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    ("driver", "newest", "platforms", "python", "install"),
+    [
+        (False, 12, "", "python3", ".[dev]"),
+        (True, 12, "", "python3.12", ".[cuda,dev]"),
+        (True, 12, "cpu", "python3.12", ".[cuda,dev]"),
+        (True, 11, "cpu", "python3", ".[dev]"),
+    ],
+)
+def test_a_driver_brings_the_cuda_extra_and_a_newer_python(checkout, driver, newest, platforms, python, install):
+    set_up(checkout, driver, newest, JAX_PLATFORMS=platforms)
     assert (checkout / "calls").read_text().endswith(f"{python} -m pip install --no-input --editable {install}\n")
-    assert ("the GPU will be slow: its kernels need Python 3.12" in done.stderr) == (newest == 11)
+
+
+def test_a_driver_without_a_newer_python_is_refused(checkout):
+    done = set_up(checkout, driver=True, newest=11)
+    assert done.returncode == 1 and done.stderr.count("\n") == 1
+    assert "Python 3.12 or later" in done.stderr and "JAX_PLATFORMS=cpu" in done.stderr
+    assert not (checkout / ".venv").exists()
 
 
 @pytest.mark.slow
