@@ -115,17 +115,16 @@ def _transfers(task: Task, device: Device) -> Result:
 
 
 def _copies(task: Task, source: Device, target: Device) -> Result:
-    try:
-        link.prove_copies(source, target)
-    except JinferError as error:
-        raise WrongDataError(str(error)) from None
+    if failure := link.try_copies(source, target):
+        raise WrongDataError(f"{failure}; the usual cause is the board's IOMMU or ACS")
     return {"summary": _sizes()}
 
 
 def _sums(task: Task, *devices: Device) -> Result:
-    platform = jax_device(devices[0]).platform
+    if reason := link.obstacle_to_sums(devices):
+        return {"skipped": reason}
     for size in link.SIZES:
-        if error := link_trial.check(f"{platform} {jax.local_device_count(platform)} {size}").get("error"):
+        if error := link_trial.check_sums(list(map(jax_device, devices)), size).get("error"):
             raise WrongDataError(error)
     return {"summary": _sizes()}
 

@@ -9,6 +9,7 @@ import jax
 from jax.experimental.compilation_cache import compilation_cache
 
 from jinfer.options.model import cache_folder
+from jinfer.placement.runtime import accelerators
 
 _lock = threading.Lock()
 
@@ -31,8 +32,8 @@ def cached_compilation() -> Iterator[None]:
 
 
 def _settings() -> dict[str, object]:
-    # JAX's key does not say which of a process's cards a program is for, so unlike cards would get each other's.
-    if len({device.device_kind for device in jax.local_devices()}) > 1:
+    # JAX's key names a client's first GPU, and only NVIDIA's GPUs get a client for each architecture.
+    if len({card.model for card in accelerators() if card.family != "CUDA"}) > 1:
         return {"jax_enable_compilation_cache": False}
     folder = str(cache_folder() / "compiled")
     return {"jax_compilation_cache_dir": folder, "jax_persistent_cache_min_compile_time_secs": 0}

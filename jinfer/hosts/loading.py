@@ -17,6 +17,7 @@ from jinfer.hosts.machine import check_names, join_machines
 from jinfer.hosts.mirror import Mirror
 from jinfer.hosts.opening import open_shared
 from jinfer.hosts.runtime import start_runtime
+from jinfer.placement.devices import jax_device
 from jinfer.placement.loading import load_planned
 from jinfer.weights.fingerprint import fingerprint
 
@@ -53,6 +54,7 @@ def _build(link: Link, given: Options) -> tuple[Engine, Mirror]:
     start_runtime(link)
     machine, places = join_machines(link, devices)
     found = {device: next(d for d in jax.devices(kind) if d.id == id) for device, (kind, id) in places.items()}
+    found |= {device: jax_device(device) for device in found if device.process == link.index and not device.is_host}
     mirror = Mirror(link)
     load = functools.partial(load_planned, open_site=functools.partial(open_shared, mirror, found))
     return start_engine(model, dataclasses.replace(options, warmup=False), drafts, devices, machine, load), mirror

@@ -10,9 +10,9 @@ from jinfer.hosts.agreement import agree
 from jinfer.hosts.link import Link
 from jinfer.options.devices import DeviceOptions, overrides
 from jinfer.placement.cards import Card, find_cards
-from jinfer.placement.devices import Device, Machine, find_machine, jax_device
+from jinfer.placement.devices import Device, Machine, find_machine
 from jinfer.placement.names import HOST, is_host
-from jinfer.placement.runtime import obstacle
+from jinfer.placement.runtime import listed_device, obstacle
 from pallas_kernels.target import Target
 
 _FOREIGN = re.compile(r"([1-9][0-9]{0,3}):([A-Za-z]{3,}[0-9]+)")  # which no PCI address matches
@@ -53,7 +53,8 @@ def _find_own(link: Link, options: DeviceOptions) -> Machine:
 
 
 def _describe(device: Device) -> Any:
-    return dataclasses.asdict(device), (found := jax_device(device)).platform, found.id
+    listed = listed_device(device.name, device.process)
+    return dataclasses.asdict(device), listed.platform, listed.id
 
 
 def _device(fields: dict[str, Any], platform: str, number: int) -> tuple[Device, tuple[str, int]]:

@@ -18,6 +18,7 @@ from jinfer.ops.gpu.catalogue import Kernel
 from jinfer.options.model import ModelOptions
 from jinfer.placement.devices import Device
 from jinfer.placement.layout import Group
+from jinfer.placement.link import obstacle_to_sums
 from jinfer.placement.loading import Opened, open_site
 from jinfer.placement.plan import Plan
 from pallas_kernels.target import Target
@@ -35,6 +36,8 @@ def open_shared(
 ) -> Opened:
     """`devices` has JAX's device for each."""
     link, own = mirror.link, tuple(device for device in group if device.process == mirror.link.index)
+    if len(group) > 1 and (reason := obstacle_to_sums(own)):
+        raise JinferError(f"a tensor split cannot run on {' and '.join(map(str, own))}: {reason}")
     choices = link.gather(_describe(open_site(own, parts, plan, options)) if own else None)
     first, *others = (host for host, choice in enumerate(choices) if choice)
     for host in (host for host in others if choices[host]["backend"] != choices[first]["backend"]):

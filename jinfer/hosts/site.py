@@ -8,6 +8,7 @@ import numpy as np
 
 from jinfer.hosts.mirror import Mirror
 from jinfer.ops.backend import Backend
+from jinfer.placement import copies
 from jinfer.placement.site import Program, Site, Tree
 
 
@@ -89,7 +90,7 @@ class SharedSite(Site):
         if not self._local:
             return Absent(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=self.whole), self._mirror)
         copy = leaf.addressable_data(0) if isinstance(leaf, jax.Array) else leaf
-        parts = [jax.device_put(copy, device) for device in self._local]
+        parts = [copies.put(copy, jax.sharding.SingleDeviceSharding(device)) for device in self._local]
         return jax.make_array_from_single_device_arrays(leaf.shape, self.whole, parts)
 
     def _build(self, jitted: Any, arguments: tuple[Any, ...]) -> Program:

@@ -3,6 +3,7 @@
 import functools
 import logging
 import os
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import jax
 import psutil
 
-from jinfer.errors import RequestError
+from jinfer.errors import JinferError, RequestError
 from jinfer.ops import cpu
 from jinfer.ops.gpu.catalogue import Kernel, exists
 from jinfer.weights.formats import Format
@@ -19,6 +20,7 @@ from pallas_kernels.target import Target
 log = logging.getLogger(__name__)
 
 REFERENCE, PALLAS, INTERPRET = "reference", "pallas", "interpret"
+LEAST_CAPABILITY = 75  # of the RTX 20 series
 _HAS_PALLAS = jax.__version_info__ >= (0, 11, 2)
 
 
@@ -73,13 +75,30 @@ def choose_backend(threads: int = -1, device: Any = None) -> Backend:
 
 @functools.cache
 def target_of(device: Any) -> Target | None:
-    """What the Pallas kernels are built for on an accelerator. If they cannot run there, the log says why."""
-    capability = str(getattr(device, "compute_capability", ""))  # such as 8.6, or gfx1100 on AMD's cards
-    if not capability[:1].isdigit() or float(capability) < 7.5:
-        reason = "jinfer's GPU kernels are for NVIDIA cards from the RTX 20 series on"
-    elif not _HAS_PALLAS:
-        reason = f"jinfer's GPU kernels need JAX 0.11.2 or later, and so Python 3.12, but this is JAX {jax.__version__}"
-    else:
-        return Target(capability=round(10 * float(capability)))
-    log.warning("%s will be slow: %s", device.device_kind, reason)
-    return None
+    """Gives what the Pallas kernels are built for on an accelerator, or None and a warning if it has no kernels.
+
+    A GPU that lacks only a recent JAX is refused, unless JINFER_KERNELS asks for the reference.
+    """
+    version = str(getattr(device, "compute_capability", ""))  # such as 8.6, or gfx1100 on AMD's GPUs
+    capability = round(10 * float(version)) if version[:1].isdigit() else 0
+    if capability < LEAST_CAPABILITY:
+        log.warning(
+            "%s will be slow: jinfer's GPU kernels are for NVIDIA's GPUs from the RTX 20 series on", device.device_kind
+        )
+        return None
+    if _HAS_PALLAS:
+        return Target(capability=capability)
+    if os.environ.get("JINFER_KERNELS") == REFERENCE:
+        return None
+    raise JinferError(
+        f"{device.device_kind} cannot be used: its kernels need JAX 0.11.2 or later, but this is {jax.__version__}; "
+        f"{cuda_advice()}"
+    )
+
+
+def cuda_advice() -> str:
+    """Says what to install for an NVIDIA GPU, and how to do without it."""
+    install = "install jinfer[cuda]"
+    if sys.version_info < (3, 12):
+        install += " on Python 3.12 or later"
+    return f"{install}, or run on the CPU with --device CPU or JAX_PLATFORMS=cpu"

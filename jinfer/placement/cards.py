@@ -18,6 +18,8 @@ DRIVERS = {
     "CUDA": (("libcuda.so.1",), "cu", "DeviceTotalMem_v2"),
     "ROCm": (("libamdhip64.so", "libamdhip64.so.7", "/opt/rocm/lib/libamdhip64.so"), "hip", "DeviceTotalMem"),
 }
+_CAPABILITY_MAJOR = 75  # values of CUdevice_attribute
+_CAPABILITY_MINOR = 76
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Card:
     model: str = field(default="", compare=False)
     address: str = field(default="", compare=False)
     total_bytes: int = field(default=0, compare=False)
+    capability: int = field(default=0, compare=False)  # of NVIDIA's GPUs, such as 86
 
     @property
     def name(self) -> str:
@@ -75,6 +78,11 @@ def _enumerate(family: str) -> Iterator[Card]:
         if status := getattr(driver, prefix + function)(*arguments):
             raise JinferError(f"the {family} driver failed in {prefix}{function}, with error {status}")
 
+    def attribute(card: ctypes.c_int, which: int) -> int:
+        value = ctypes.c_int()
+        call("DeviceGetAttribute", ctypes.byref(value), which, card)
+        return value.value
+
     count, card, size = ctypes.c_int(), ctypes.c_int(), ctypes.c_size_t()
     model, address = ctypes.create_string_buffer(256), ctypes.create_string_buffer(32)
     call("DeviceGetCount" if family == "CUDA" else "GetDeviceCount", ctypes.byref(count))
@@ -83,4 +91,8 @@ def _enumerate(family: str) -> Iterator[Card]:
         call("DeviceGetName", model, len(model), card)
         call("DeviceGetPCIBusId", address, len(address), card)
         call(total_memory, ctypes.byref(size), card)
-        yield Card(family, number, model.value.decode(errors="replace"), address.value.decode().lower(), size.value)
+        capability = 0
+        if family == "CUDA":
+            capability = 10 * attribute(card, _CAPABILITY_MAJOR) + attribute(card, _CAPABILITY_MINOR)
+        name = model.value.decode(errors="replace")
+        yield Card(family, number, name, address.value.decode().lower(), size.value, capability)

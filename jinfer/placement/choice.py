@@ -53,6 +53,8 @@ def _candidates(names: Sequence[str], wants_all: bool) -> list[Card]:
     if not wants_all and all(Card.named(name) in virtual for name in names):
         return virtual
     cards = find_cards()
+    if any(map(runtime.lacks_only_plugin, cards)) and not runtime.has_started():
+        return cards + virtual  # JAX would warn that it falls back to the CPU
     if runtime.has_started() or all(map(runtime.obstacle, cards)):  # only JAX knows of others, such as TPUs
         runtime.start(virtual if wants_all or cards else spelled, with_accelerators=True)
         cards += [card for card in runtime.accelerators() if card not in cards]
@@ -60,10 +62,14 @@ def _candidates(names: Sequence[str], wants_all: bool) -> list[Card]:
 
 
 def _accelerators(options: DeviceOptions, cards: Sequence[Card]) -> Iterator[Card]:
-    """-mg and -ts count as they did before JAX started, whichever cards it has started on."""
+    """Leaves out those that cannot be used, but for a GPU that lacks only JAX's plugin, which must end in a refusal.
+
+    -mg and -ts count as they did before JAX started, whichever cards it has started on.
+    """
     counts = options.split_mode == "none" or bool(options.tensor_split)
     for card in (card for card in cards if card.family != "CPU"):
-        if (reason := runtime.absence(card)) and (runtime.obstacle(card) or not counts):
+        reason = None if runtime.lacks_only_plugin(card) else runtime.absence(card)
+        if reason and (runtime.obstacle(card) or not counts):
             log.warning("%s is not used: %s", card.name, reason)
         else:
             yield card

@@ -71,6 +71,7 @@ def find_machine(options: DeviceOptions = NO_CHOICE) -> Machine:
 
 
 def jax_device(device: Device) -> Any:
+    """Gives the device of JAX's on which its arrays lie and its programs run."""
     return runtime.device_named(device.name.removeprefix(f"{device.process}:"), device.process)
 
 

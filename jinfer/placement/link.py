@@ -13,6 +13,8 @@ import numpy as np
 
 from jinfer.errors import JinferError
 from jinfer.ops.isolation import environment_for, run_apart
+from jinfer.placement import copies
+from jinfer.placement.clients import has_collectives
 from jinfer.placement.devices import Device, jax_device
 from jinfer.placement.layout import Group
 
@@ -47,6 +49,8 @@ def prove_sums(group: Sequence[Device]) -> None:
     cards = " and ".join(map(str, group))
     if len({getattr(jax_device(device), "compute_capability", None) for device in group}) > 1:
         raise JinferError(f"a tensor split runs one program, but {cards} differ in architecture; use -sm layer")
+    if reason := obstacle_to_sums(group):
+        raise JinferError(f"a tensor split cannot run on {cards}: {reason}")
     log.info("checking the link between %s", " and ".join(names))
     if failure := _try_sums(group, {}):
         if NO_PEERS.keys() & os.environ.keys():
@@ -61,19 +65,45 @@ def prove_sums(group: Sequence[Device]) -> None:
     _proven.add(names)
 
 
+def obstacle_to_sums(group: Sequence[Device]) -> str | None:
+    """Says why GPUs of one architecture cannot run an all-reduce in this process."""
+    if all(has_collectives(jax_device(device)) for device in group):
+        return None
+    return (
+        "only GPUs of the first one's architecture can run an all-reduce; "
+        "put these first in CUDA_VISIBLE_DEVICES, or use -sm layer"
+    )
+
+
 def prove_copies(source: Device, target: Device) -> None:
+    """Has copies go through host memory if the direct link fails, and refuses the start if they fail that way too."""
+    failure = try_copies(source, target)
+    if not failure:
+        return
+    copies.avoid_link(jax_device(source), jax_device(target))
+    if second := try_copies(source, target):
+        raise JinferError(f"{second}, even through host memory; test the GPUs with jinfer doctor, or use -sm none")
+    log.warning(
+        "%s, so copies between them go through host memory; the usual cause is the board's IOMMU or ACS", failure
+    )
+
+
+def try_copies(source: Device, target: Device) -> str | None:
+    """Copies random bytes as a step would, and says what went wrong, if anything."""
     random = np.random.default_rng()  # so that what an earlier run has left in memory cannot pass
     for size in SIZES:
         sent = np.frombuffer(random.bytes(4 * size), np.uint32)
-        if wrong := int((_round_trip(sent, jax_device(source), jax_device(target)) != sent).sum()):
-            raise JinferError(
-                f"a copy from {source} to {target} arrives with {wrong:,} of {size:,} values wrong; turn off the "
-                "board's IOMMU or ACS, or use one card, with -sm none"
-            )
+        try:
+            arrived = _round_trip(sent, jax_device(source), jax_device(target))
+        except jax.errors.JaxRuntimeError as error:
+            return f"a copy from {source} to {target} fails ({' '.join(str(error).split())})"
+        if wrong := int((arrived != sent).sum()):
+            return f"a copy from {source} to {target} arrives with {wrong:,} of {size:,} values wrong"
+    return None
 
 
 def _round_trip(values: np.ndarray, source: Any, target: Any) -> np.ndarray:
-    return np.asarray(jax.device_put(jax.device_put(values, source), target))
+    return np.asarray(copies.put(jax.device_put(values, source), jax.sharding.SingleDeviceSharding(target)))
 
 
 def _try_sums(group: Sequence[Device], variables: dict[str, str]) -> str | None:

@@ -22,9 +22,14 @@ def check(task: str) -> Result:
     platform, count, size = task.split()
     if len(devices := jax.local_devices(backend=platform)) != int(count):
         return {"error": f"its process finds {len(devices)} of the {count} devices"}
-    (function, sharding), random = all_reduce(devices), np.random.default_rng()
+    return check_sums(devices, int(size))
+
+
+def check_sums(devices: Sequence[Any], size: int) -> Result:
+    function, sharding = all_reduce(devices)
+    random = np.random.default_rng()
     for _ in range(_ROUNDS):
-        rows = random.integers(1, 1 << 16, (len(devices), int(size))).astype(np.float32)  # whose sums are exact
+        rows = random.integers(1, 1 << 16, (len(devices), size)).astype(np.float32)  # whose sums are exact
         if wrong := int((np.asarray(function(jax.device_put(rows, sharding))) != rows.sum(axis=0)).sum()):
             return {"error": f"{wrong:,} of {rows.size:,} sums are wrong"}
     return {}

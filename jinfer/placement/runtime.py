@@ -1,5 +1,6 @@
 """Starts JAX on some of the devices. It can start only once in a process, and the user's own settings stay."""
 
+import logging
 import os
 from collections.abc import Sequence
 from importlib.metadata import entry_points
@@ -9,11 +10,17 @@ import jax
 from jax._src import xla_bridge
 
 from jinfer.errors import JinferError, RequestError
+from jinfer.ops.backend import LEAST_CAPABILITY, cuda_advice
 from jinfer.placement.cards import DRIVERS, Card
+from jinfer.placement.clients import with_own_compiler
 from jinfer.placement.cuda import allocate_on_demand
 from jinfer.placement.names import HOST
 
+log = logging.getLogger(__name__)
+
 MOST_VIRTUAL = 64
+# JAX 0.11 takes a GPU's number as its id, and then refuses to compile for an id that is not below the count of GPUs.
+_NEEDS_NUMBERS_FROM_ZERO = jax.__version_info__[:2] == (0, 11)
 
 
 def has_started() -> bool:
@@ -31,8 +38,7 @@ def start(cards: Sequence[Card], with_accelerators: bool = False) -> None:
         jax.config.update("jax_num_cpu_devices", virtual)
     families = [family for family in DRIVERS if any(card.family == family for card in cards)]
     for family in families:
-        numbers = sorted({card.number for card in cards if card.family == family})
-        jax.config.update(_visible(family), ",".join(map(str, numbers)))
+        _restrict(family, sorted({card.number for card in cards if card.family == family}))
     if not with_accelerators or _platforms():
         platforms = _platforms() if with_accelerators else [family.lower() for family in families]
         jax.config.update("jax_platforms", ",".join(dict.fromkeys([*platforms, "cpu"])))
@@ -41,7 +47,26 @@ def start(cards: Sequence[Card], with_accelerators: bool = False) -> None:
         jax.local_devices()
     except RuntimeError as error:
         reason = " ".join(str(error).split())
-        raise JinferError(f"JAX cannot start: {reason}; --device CPU runs without an accelerator") from None
+        advice = "--device CPU runs without an accelerator"
+        if "CUDA" in families:
+            advice = f"an NVIDIA GPU needs driver 580 or later; {cuda_advice()}"
+        raise JinferError(f"JAX cannot start: {reason}; {advice}") from None
+
+
+def _restrict(family: str, numbers: list[int]) -> None:
+    """Has JAX start on these GPUs of a family."""
+    skipped = [number for number in range(numbers[-1]) if number not in numbers]
+    if skipped and family == "CUDA" and _NEEDS_NUMBERS_FROM_ZERO and not jax.distributed.is_initialized():
+        if len(numbers) == 1:
+            jax.config.update("mock_num_gpu_processes", 1)  # which gives it the id 0, and turns off only NCCL
+        else:
+            log.warning(
+                "JAX 0.11 cannot leave out %s, and takes memory for a context there; to avoid that, "
+                "choose the GPUs with CUDA_VISIBLE_DEVICES",
+                " or ".join(Card(family, number).name for number in skipped),
+            )
+            numbers = list(range(numbers[-1] + 1))
+    jax.config.update(_visible(family), ",".join(map(str, numbers)))
 
 
 def accelerators() -> list[Card]:
@@ -50,6 +75,15 @@ def accelerators() -> list[Card]:
 
 
 def device_named(name: str, process: int) -> Any:
+    """Gives the device that runs programs there. For a GPU unlike the first, it is not among `jax.devices()`."""
+    device = listed_device(name, process)
+    if process == jax.process_index() and device.platform == "gpu" and _card_of(device).family == "CUDA":
+        return with_own_compiler(device)
+    return device
+
+
+def listed_device(name: str, process: int) -> Any:
+    """Gives the device by which JAX knows it on every host."""
     card = Card("CPU", 0) if name == HOST else Card.named(name)
     if card is None or card.family != "CPU":
         for device in _accelerators(process):
@@ -80,14 +114,26 @@ def obstacle(card: Card) -> str | None:
     if card.family not in DRIVERS:
         return None
     platform, visible = card.family.lower(), jax.config.values[_visible(card.family)]
-    if not any(platform in plugin.value for plugin in entry_points(group="jax_plugins")):
-        return f"JAX's plugin for {card.family} is missing; install jinfer[{platform}]"
+    if not _has_plugin(card.family):
+        advice = cuda_advice() if card.family == "CUDA" else f"install jinfer[{platform}]"
+        return f"JAX's plugin for {card.family} is missing; {advice}"
     allowed = os.environ.get("JAX_PLATFORMS", "") if has_started() else ",".join(_platforms())
     if allowed and not {platform, "gpu"} & set(allowed.split(",")):
         return "JAX_PLATFORMS leaves it out"
     if not has_started() and visible != "all" and str(card.number) not in visible.split(","):
         return f"{_visible(card.family)} leaves it out"
     return None
+
+
+def lacks_only_plugin(card: Card) -> bool:
+    """Tells whether the kernels would run on a GPU, were JAX's plugin installed."""
+    platforms = _platforms()
+    is_allowed = not platforms or "cuda" in platforms or "gpu" in platforms
+    return is_allowed and card.capability >= LEAST_CAPABILITY and not _has_plugin(card.family)
+
+
+def _has_plugin(family: str) -> bool:
+    return any(family.lower() in plugin.value for plugin in entry_points(group="jax_plugins"))
 
 
 def _accelerators(process: int) -> list[Any]:

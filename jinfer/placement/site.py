@@ -13,6 +13,7 @@ import jax
 
 from jinfer.ops.backend import Backend
 from jinfer.ops.collectives import AXIS
+from jinfer.placement import copies
 
 Tree = TypeVar("Tree")
 
@@ -64,7 +65,7 @@ class Site:
 
     def put(self, tree: Tree) -> Tree:
         """A program also takes NumPy's arrays, so this is only for those that several programs will read."""
-        moved: Tree = jax.device_put(tree, self.whole)
+        moved: Tree = copies.put(tree, self.whole)
         return moved
 
     def save(self, tree: Any) -> Any:

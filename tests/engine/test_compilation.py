@@ -1,15 +1,22 @@
-from unittest import mock
-
 import jax
 import pytest
 
 from jinfer.engine import compilation
+from jinfer.placement.cards import Card
 
 
-@pytest.mark.parametrize(("kinds", "is_cached"), [(["RTX 3090"] * 2, True), (["RTX 3090", "RTX 2080 Ti"], False)])
-def test_unlike_cards_share_no_programs(monkeypatch, tmp_path, kinds, is_cached):
+@pytest.mark.parametrize(
+    ("family", "models", "is_cached"),
+    [
+        ("CUDA", ["RTX 3090", "RTX 2080 Ti"], True),
+        ("ROCm", ["RX 7900 XTX", "RX 7900 XTX"], True),
+        ("ROCm", ["RX 7900 XTX", "RX 6800"], False),
+    ],
+)
+def test_the_cache_is_off_where_it_cannot_tell_gpus_apart(monkeypatch, tmp_path, family, models, is_cached):
+    cards = [Card(family, number, model) for number, model in enumerate(models)]
     monkeypatch.setattr(compilation, "cache_folder", lambda: tmp_path)
-    monkeypatch.setattr(jax, "local_devices", lambda: [mock.Mock(device_kind=kind) for kind in kinds])
+    monkeypatch.setattr(compilation, "accelerators", lambda: cards)
     with compilation.cached_compilation():
         jax.jit(lambda x: x + 1).lower(1.0).compile()
     assert any(tmp_path.rglob("*-cache")) == is_cached and jax.config.jax_enable_compilation_cache

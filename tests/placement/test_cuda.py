@@ -93,8 +93,8 @@ path = sys.argv[1]
         ("8.6", True, 86),
         ("12.0", True, 120),
         ("6.1", True, "from the RTX 20 series on"),
-        ("gfx1100", True, "for NVIDIA cards"),
-        ("8.6", False, "need JAX 0.11.2 or later, and so Python 3.12"),
+        ("6.1", False, "from the RTX 20 series on"),
+        ("gfx1100", True, "for NVIDIA's GPUs"),
     ],
 )
 def test_what_a_card_gets(capability, recent, outcome, monkeypatch, caplog):
@@ -105,3 +105,14 @@ def test_what_a_card_gets(capability, recent, outcome, monkeypatch, caplog):
         assert chosen.kernels == "reference" and "will be slow" in caplog.text and outcome in caplog.text
     else:
         assert (chosen.kernels, chosen.target.capability, caplog.text) == ("pallas", outcome, "")
+
+
+@pytest.mark.parametrize(("python", "install"), [((3, 11, 9), r"\] on Python 3.12 or later"), ((3, 12, 0), r"\]")])
+def test_a_gpu_with_an_old_jax_is_refused_unless_the_reference_is_asked_for(python, install, monkeypatch):
+    monkeypatch.setattr(backend, "_HAS_PALLAS", False)
+    monkeypatch.setattr(backend, "sys", SimpleNamespace(version_info=python))
+    gpu = mock.Mock(platform="gpu", compute_capability="8.6")
+    with pytest.raises(JinferError, match=rf"need JAX 0.11.2 .* install jinfer\[cuda{install}, or .* --device CPU"):
+        backend.choose_backend(device=gpu)
+    os.environ["JINFER_KERNELS"] = "reference"
+    assert backend.target_of(gpu) is None

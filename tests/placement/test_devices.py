@@ -27,13 +27,14 @@ LIBRARIES = r"""
 static const char *models[] = {"RTX 4090", "RTX 3090", "RTX 2080 Ti"};
 static const char *places[] = {"0000:0A:00.0", "0000:01:00.0", "0001:01:00.0"};
 static long current;
-int asked, contexts;
+int asked, contexts, major;
 int cuInit(unsigned flags) { asked = 1; return flags; }
 int cuDeviceGetCount(int *count) { *count = 3; return !asked; }
 int cuDeviceGet(int *card, int ordinal) { *card = 10 + ordinal; return 0; }
 int cuDeviceGetName(char *out, int size, int card) { snprintf(out, size, "%s", models[card - 10]); return 0; }
 int cuDeviceGetPCIBusId(char *out, int size, int card) { snprintf(out, size, "%s", places[card - 10]); return 0; }
 int cuDeviceTotalMem_v2(size_t *bytes, int card) { *bytes = (size_t)(34 - card) << 30; return 0; }
+int cuDeviceGetAttribute(int *value, int which, int card) { *value = which == 75 ? major : 6; return 0; }
 int cuDevicePrimaryCtxRetain(long *out, int card) { contexts |= 1 << (card - 10); *out = card; return 0; }
 int cuDevicePrimaryCtxRelease_v2(int card) { return 0; }
 int cuCtxPushCurrent_v2(long context) { current = context; return 0; }
@@ -55,6 +56,7 @@ class Jax:
         values = dict.fromkeys(names, "all") | {"jax_platforms": None, "jax_num_cpu_devices": -1}
         self.config, self.devices = SimpleNamespace(values=values, update=values.__setitem__), None
         self.process_index = lambda: 0
+        self.distributed = SimpleNamespace(is_initialized=lambda: False)
         self.backends_are_initialized = lambda: self.devices is not None
         self.backends = lambda: {"any": SimpleNamespace(devices=self.local_devices)}
 
@@ -62,7 +64,8 @@ class Jax:
         if self.devices is None:
             values = self.config.values
             visible = values["jax_cuda_visible_devices"].replace("all", "0,1,2").split(",")
-            self.devices = [card(int(number)) for number in visible if "cuda" in (values["jax_platforms"] or "cuda")]
+            has_cuda = self.plugins and "cuda" in (values["jax_platforms"] or "cuda")
+            self.devices = [card(int(number)) for number in visible if has_cuda]
             self.devices += [SimpleNamespace(platform="cpu")] * max(1, values["jax_num_cpu_devices"])
         return [device for device in self.devices if backend in (None, device.platform)]
 
@@ -73,7 +76,8 @@ class Jax:
 
 def card(number):
     facts = {"platform": "gpu", "process_index": 0, "compute_capability": "8.6", "memory_stats": dict}
-    return mock.Mock(local_hardware_id=number, client=SimpleNamespace(platform_version="cuda 13000"), **facts)
+    client = SimpleNamespace(platform_version="cuda 13000", local_devices=lambda: [card(0)])
+    return mock.Mock(local_hardware_id=number, client=client, **facts)
 
 
 @pytest.fixture(scope="module")
@@ -89,6 +93,10 @@ def world(libraries, monkeypatch):
     driver, fake = ctypes.CDLL(libraries), Jax()
     fake.asked, fake.contexts = (ctypes.c_int.in_dll(driver, name) for name in ("asked", "contexts"))
     fake.asked.value = fake.contexts.value = 0
+    fake.major = ctypes.c_int.in_dll(driver, "major")
+    fake.major.value = 8
+    monkeypatch.setattr("jinfer.ops.backend._HAS_PALLAS", True)
+    monkeypatch.setattr(runtime, "_NEEDS_NUMBERS_FROM_ZERO", False)
     fake.plugins = [SimpleNamespace(value="jax_plugins.xla_cuda13")]
     for module in (cards, cuda):
         monkeypatch.setattr(module, "library", lambda name, *_: None if "hip" in name else driver)
@@ -188,9 +196,37 @@ def test_a_card_that_jax_passes_over_is_an_error(world):
         machine_for("-dev CUDA1")
 
 
-def test_a_card_without_its_plugin_is_explained(world, caplog):
+@pytest.mark.parametrize(
+    ("flags", "started", "is_renumbered", "warning"),
+    [
+        ("-dev CUDA0,CUDA1", [0, 1], False, ""),
+        ("-dev CUDA2", [2], True, ""),
+        ("-dev CUDA0,CUDA2", [0, 1, 2], False, "cannot leave out CUDA1"),
+    ],
+)
+def test_jax_0_11_gets_gpus_that_are_numbered_from_zero(
+    world, monkeypatch, caplog, flags, started, is_renumbered, warning
+):
+    monkeypatch.setattr(runtime, "_NEEDS_NUMBERS_FROM_ZERO", True)
+    assert names(machine_for(flags).devices) == flags.removeprefix("-dev ").replace(",", " ")
+    assert world.started == started
+    assert ("mock_num_gpu_processes" in world.config.values) == is_renumbered
+    assert warning in caplog.text and bool(caplog.text) == bool(warning)
+
+
+@pytest.mark.parametrize("flags", ["", "-sm none", "-dev CUDA0", "-ngl 0 -devd CUDA0"])
+def test_a_gpu_without_its_plugin_is_refused(world, flags):
     world.plugins.clear()
-    world.config.update("jax_platforms", "cpu")
+    with pytest.raises(JinferError, match=r"CUDA0 cannot be used: .* install jinfer\[cuda\].* --device CPU"):
+        machine_for(flags)
+    assert not machine_for("-dev CPU").devices
+
+
+@pytest.mark.parametrize(("platforms", "major"), [("cpu", 8), (None, 6)])
+def test_a_missing_plugin_is_a_warning_if_the_cpu_is_asked_for_or_the_gpu_is_too_old(world, caplog, platforms, major):
+    world.plugins.clear()
+    world.major.value = major
+    world.config.update("jax_platforms", platforms)
     assert not machine_for("").devices and "CUDA2 is not used: JAX's plugin for CUDA is missing" in caplog.text
     with pytest.raises(JinferError, match=r"CUDA0 cannot be used: .* install jinfer\[cuda\]"):
         machine_for("-dev CUDA0")
@@ -230,6 +266,7 @@ from jax._src import xla_bridge
 from jinfer.options.devices import DeviceOptions
 from jinfer.placement import devices, runtime
 runtime.entry_points = lambda group: [types.SimpleNamespace(value="jax_plugins.xla_cuda13")]
+runtime._NEEDS_NUMBERS_FROM_ZERO = False
 xla_bridge.hardware_utils.has_visible_nvidia_gpu = lambda: True
 xla_bridge._init_backend = lambda name: exit(f"{name} {xla_bridge._options_from_jax_configs(name)['visible_devices']}")
 devices.find_machine(DeviceOptions(device=("0001:01:00.0", "CUDA1")))

@@ -5,10 +5,12 @@ import os
 from unittest import mock
 
 import jax
+import numpy as np
 import pytest
 
+import jinfer
 from jinfer.errors import JinferError
-from jinfer.placement import link, link_trial
+from jinfer.placement import copies, link, link_trial
 from jinfer.placement.devices import Device
 
 A, B, C = (Device(f"CPU{n}", False, 0, 0, address=f"0000:0{n}:00.0") for n in range(3))  # taken for cards
@@ -27,6 +29,7 @@ serve(task)
 @pytest.fixture(autouse=True)
 def fresh(monkeypatch):
     monkeypatch.setattr(link, "_proven", set())
+    monkeypatch.setattr(copies, "_broken", set())
     with mock.patch.dict(os.environ):
         os.environ.pop("NCCL_P2P_DISABLE", None)
         yield
@@ -93,10 +96,63 @@ def test_unlike_cards_are_refused_without_a_trial(monkeypatch):
         link.prove_links([(A, B)])
 
 
-def test_a_copy_that_is_corrupt_in_one_direction_is_refused(monkeypatch):
-    link.prove_links([(A,), (B,), (C,)])
-    honest, bad = link._round_trip, (jax.devices()[2], jax.devices()[0])
-    monkeypatch.setattr(link, "_round_trip", lambda x, *ends: honest(x, *ends) * (ends != bad or x.size < 10_000))
+def test_gpus_of_a_further_client_are_refused_without_a_trial(monkeypatch):
+    monkeypatch.setattr(link, "jax_device", lambda device: mock.Mock(compute_capability="8.6"))
+    with pytest.raises(JinferError, match="put these first in CUDA_VISIBLE_DEVICES"):
+        link.prove_links([(A, B)])
+
+
+def break_link(monkeypatch, source, target, fault):
+    """Passes each array that `jax.device_put` takes straight from one device to the other through `fault`."""
+    honest = jax.device_put
+
+    def carry(leaf):
+        is_direct = isinstance(leaf, jax.Array) and leaf.devices() == {jax.devices()[source]}
+        return fault(np.asarray(leaf)) if is_direct else leaf
+
+    def device_put(tree, place=None):
+        if getattr(place, "device_set", {place}) == {jax.devices()[target]}:
+            tree = jax.tree.map(carry, tree)
+        return honest(tree, place)
+
+    monkeypatch.setattr(jax, "device_put", device_put)
+
+
+def lose_large(values):
+    return values * (values.size < 10_000)
+
+
+def fail(values):
+    raise jax.errors.JaxRuntimeError("INTERNAL: peer access is not supported")
+
+
+@pytest.mark.parametrize(("fault", "cause"), [(lose_large, "values wrong"), (fail, "peer access is not supported")])
+def test_only_the_pair_with_a_broken_link_copies_through_the_host(monkeypatch, caplog, fault, cause):
+    break_link(monkeypatch, 2, 0, fault)
     link.prove_links([(A,), (B,)])
-    with pytest.raises(JinferError, match=r"from CPU2 \(PCI 0000:02:00.0\) to CPU0 .* values wrong"):
-        link.prove_links([(A,), (B,), (C,)])
+    assert not caplog.text
+    link.prove_links([(A,), (B,), (C,)])
+    (warning,) = caplog.messages
+    assert warning.startswith("a copy from CPU2 (PCI 0000:02:00.0) to CPU0") and cause in warning
+    assert link.try_copies(C, A) is None
+    break_link(monkeypatch, 1, 0, fault)
+    assert cause in link.try_copies(B, A)
+
+
+def test_a_layer_split_over_a_broken_link_gives_one_devices_logits(monkeypatch, tiny_file):
+    def logits(device):
+        with jinfer.LLM(tiny_file("qwen3"), device=device, ctx_size=64) as llm:
+            return np.asarray(llm.logits([5, 106, 207]))
+
+    wanted = logits("CPU0")
+    break_link(monkeypatch, 0, 1, np.flip)
+    assert not np.array_equal(logits("CPU0,CPU1"), wanted)
+    link.prove_links([(A,), (B,)])
+    np.testing.assert_array_equal(logits("CPU0,CPU1"), wanted)
+
+
+def test_a_copy_that_is_wrong_through_the_host_too_is_refused(monkeypatch):
+    honest = link._round_trip
+    monkeypatch.setattr(link, "_round_trip", lambda *arguments: lose_large(honest(*arguments)))
+    with pytest.raises(JinferError, match="values wrong, even through host memory"):
+        link.prove_links([(A,), (B,)])
