@@ -58,7 +58,7 @@ class Sizes:
 
 def _held_bytes(tensor: Tensor, shape: tuple[int, ...], target: Target | None) -> int:
     rows, columns = math.prod(shape[:-1]), shape[-1]
-    if target and is_matrix(tensor.name) and exists(matmul(tensor.format), target):
+    if target and is_matrix(tensor.name) and exists(matmul(tensor.format)):
         from pallas_kernels.tiling import tiled_shape
 
         return math.prod(tiled_shape(tensor.format.name, rows, columns))

@@ -189,7 +189,7 @@ def _is_matrix(tensor: Tensor) -> bool:
 
 def _held_bytes(tensor: Tensor, target: Target | None) -> int:
     format = tensor.format if _is_matrix(tensor) else PATCH_FORMAT
-    if target and len(tensor.shape) > 1 and exists(matmul(format), target):
+    if target and len(tensor.shape) > 1 and exists(matmul(format)):
         from pallas_kernels.tiling import tiled_shape
 
         return math.prod(tiled_shape(format.name, tensor.shape[0], math.prod(tensor.shape[1:])))
