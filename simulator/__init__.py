@@ -1,0 +1,5 @@
+"""A simulated NVIDIA GPU, on which JAX's CUDA plugin and jinfer run unchanged. docs/simulator.md describes it."""
+
+
+class SimulatorError(Exception):
+    """A failure that is reported in one line."""
