@@ -127,6 +127,7 @@ class Residence:
         viewing = Viewing(encoder.encode, plan.step_tokens, plan.encoded_rows) if encoder else None
         steps = Steps(self.model, plan, self.sites, viewing, self._counters, self._on_exit, self._costs)
         steps.wait()  # or a lack of memory might show only in the first step
+        room.hold(plan)
         self._costs = steps.costs
         if self._keeper:
             self._keeper.attach(steps)

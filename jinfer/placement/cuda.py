@@ -1,6 +1,7 @@
 """A card's memory. JAX would take 75% of it at its start and keep that, so jinfer picks an allocator that grows as
 needed, and asks NVIDIA's driver for what JAX does not offer."""
 
+import collections
 import contextlib
 import ctypes
 import os
@@ -11,6 +12,18 @@ from jinfer.errors import DeviceError, JinferError
 from jinfer.placement.cards import DRIVERS, library
 
 _THEIRS = ("XLA_PYTHON_CLIENT_", "XLA_CLIENT_")
+# From cuda.h: two of CUmemPool_attribute, and one CUresult.
+_RELEASE_THRESHOLD = 4
+_USED_MEMORY = 7
+_OUT_OF_MEMORY = 2
+_NEVER_RELEASE = (1 << 64) - 1
+
+# For each card's number, the bytes that each engine's steps work in.
+_working_bytes: collections.defaultdict[int, dict[object, int]] = collections.defaultdict(dict)
+
+
+class ShortageError(JinferError, MemoryError):
+    """Another program has taken memory that the plan counts on."""
 
 
 def allocate_on_demand() -> None:
@@ -40,14 +53,44 @@ def free_bytes(device: Any) -> int:
     return min(limits)
 
 
-def give_back(device: Any) -> None:
-    """Returns the memory of arrays that are gone to the system."""
-    if _is_nvidia(device) and os.environ.get("XLA_PYTHON_CLIENT_ALLOCATOR") == "cuda_async":
-        pool = ctypes.c_void_p()
-        with _context(device) as card:
+def hold(device: Any, owner: object, size: int) -> None:
+    """Keeps `size` bytes for an owner's steps, beside the arrays that exist now, until it gives them back."""
+    _working_bytes[device.local_hardware_id][owner] = size
+    try:
+        _fit_pool(device)
+    except ShortageError:
+        give_back(device, owner)
+        raise
+
+
+def give_back(device: Any, owner: object = None) -> None:
+    """Returns to the system the memory of arrays that are gone, and what is held for the `owner`."""
+    _working_bytes[device.local_hardware_id].pop(owner, None)
+    _fit_pool(device)
+
+
+def _fit_pool(device: Any) -> None:
+    """Makes the driver's pool as large as the arrays in it and the working memory that is held.
+
+    Left to itself, the pool returns its free memory at every synchronisation, where another program may take it.
+    """
+    if not _is_nvidia(device) or os.environ.get("XLA_PYTHON_CLIENT_ALLOCATOR") != "cuda_async":
+        return
+    working = sum(_working_bytes[device.local_hardware_id].values())
+    threshold = ctypes.c_uint64(_NEVER_RELEASE if working else 0)
+    pool = ctypes.c_void_p()
+    used = ctypes.c_uint64()
+    with _context(device) as card:
+        _call("cuCtxSynchronize")
+        _call("cuDeviceGetDefaultMemPool", ctypes.byref(pool), card)
+        _call("cuMemPoolSetAttribute", pool, _RELEASE_THRESHOLD, ctypes.byref(threshold))
+        _call("cuMemPoolGetAttribute", pool, _USED_MEMORY, ctypes.byref(used))
+        _call("cuMemPoolTrimTo", pool, ctypes.c_size_t(used.value + working))
+        if working:
+            block = ctypes.c_uint64()
+            _call("cuMemAllocFromPoolAsync", ctypes.byref(block), ctypes.c_size_t(working), pool, None)
+            _call("cuMemFreeAsync", block, None)
             _call("cuCtxSynchronize")
-            _call("cuDeviceGetDefaultMemPool", ctypes.byref(pool), card)
-            _call("cuMemPoolTrimTo", pool, ctypes.c_size_t(0))
 
 
 def _is_nvidia(device: Any) -> bool:
@@ -73,5 +116,8 @@ def _context(device: Any) -> Iterator[ctypes.c_int]:
 
 
 def _call(function: str, *arguments: Any) -> None:
-    if status := getattr(_driver(), function)(*arguments):
+    status = getattr(_driver(), function)(*arguments)
+    if status == _OUT_OF_MEMORY:
+        raise ShortageError("the GPU has less free memory than the plan needs")
+    if status:
         raise DeviceError(f"NVIDIA's driver failed in {function}, with error {status}")

@@ -1,4 +1,4 @@
-"""Giving a plan's memory back to the system, and seeing whether it is still there to be taken again."""
+"""Holding a plan's memory, giving it back to the system, and seeing whether it is still there to be taken again."""
 
 import contextlib
 import ctypes
@@ -19,6 +19,12 @@ from jinfer.weights.mapping import MappedRows
 _UNSTEADY = 0.01  # of free memory, even while nobody takes any
 
 
+def hold(plan: Plan) -> None:
+    """Takes the plan's working memory on each card now, so that no other program can."""
+    for memory in _own_cards(plan):
+        cuda.hold(jax_device(memory), id(plan), plan.usage[memory]["working memory"])
+
+
 def give_back(plan: Plan) -> None:
     """The memory of the arrays that are gone, which the allocators would keep."""
     gc.collect()  # the prefix tree and the loaders have cycles, and they hold arrays
@@ -26,15 +32,17 @@ def give_back(plan: Plan) -> None:
     MappedRows.release_all()
     for card in own_cards(plan):
         with contextlib.suppress(JinferError):  # a device that has failed has nothing to give
-            cuda.give_back(card)
+            cuda.give_back(card, id(plan))
     trim_heap()
 
 
 def own_cards(plan: Plan) -> list[Any]:
     """JAX's devices for the cards of this process."""
-    return [
-        jax_device(each) for each in plan.memories if not each.is_host and each.process == plan.machine.host.process
-    ]
+    return list(map(jax_device, _own_cards(plan)))
+
+
+def _own_cards(plan: Plan) -> list[Device]:
+    return [each for each in plan.memories if not each.is_host and each.process == plan.machine.host.process]
 
 
 def trim_heap() -> None:

@@ -14,19 +14,28 @@ from jinfer.ops import backend
 from jinfer.placement import cuda
 
 GIB = 1 << 30
-# With the signatures of cuda.h. Card 1 has 20 GiB free, and 2 more once its pool is trimmed.
+# With the signatures of cuda.h. Card 1 has 20 GiB free. Its pool has 1 GiB of arrays, and 2 GiB that are unused.
 DRIVER = """
+#include <algorithm>
 #include <cstddef>
-static int depth, retained; static size_t unused = size_t(2) << 30; static char context, pool;
+static const size_t used = size_t(1) << 30;
+static int depth, retained; static size_t unused = size_t(2) << 30, threshold = -1; static char context, pool;
 extern "C" {
 int cuDeviceGet(int* card, int ordinal) { *card = 7; return ordinal == 1 ? 0 : 101; }
 int cuDevicePrimaryCtxRetain(void** out, int card) { *out = &context; ++retained; return card != 7; }
 int cuDevicePrimaryCtxRelease_v2(int card) { --retained; return card != 7; }
 int cuCtxPushCurrent_v2(void* given) { ++depth; return given != &context; }
 int cuCtxPopCurrent_v2(void** out) { *out = &context; return --depth; }
-int cuCtxSynchronize() { return depth != 1; }
+int cuCtxSynchronize() { if (used + unused > threshold) unused = 0; return depth != 1; }
 int cuDeviceGetDefaultMemPool(void** out, int card) { *out = &pool; return card != 7; }
-int cuMemPoolTrimTo(void* given, size_t kept) { unused = kept; return given != &pool; }
+int cuMemPoolSetAttribute(void* given, int which, size_t* in) { threshold = *in; return given != &pool || which != 4; }
+int cuMemPoolGetAttribute(void* given, int which, size_t* out) { *out = used; return given != &pool || which != 7; }
+int cuMemPoolTrimTo(void* given, size_t kept) { unused = std::min(unused, kept - used); return given != &pool; }
+int cuMemAllocFromPoolAsync(size_t* out, size_t size, void* given, void*) {
+  if (size > size_t(22) << 30) return 2;
+  *out = 5; unused = std::max(unused, size); return given != &pool;
+}
+int cuMemFreeAsync(size_t block, void*) { return block != 5; }
 int cuMemGetInfo_v2(size_t* free, size_t* total) { *free = (size_t(22) << 30) - unused; *total = 0; return depth != 1; }
 int held() { return depth + retained; }
 }
@@ -64,6 +73,19 @@ def test_free_memory_is_the_drivers_once_the_pool_has_given_back(driver):
     assert driver.held() == 0
     with pytest.raises(JinferError, match="cuDeviceGet, with error 101"):
         cuda.free_bytes(card(ordinal=5))
+
+
+def test_each_engines_working_memory_is_held_until_it_is_given_back(driver):
+    cuda.allocate_on_demand()
+    cuda.hold(card(), "first", 3 * GIB)
+    cuda.hold(card(), "second", 4 * GIB)
+    assert cuda.free_bytes(card()) == 15 * GIB
+    with pytest.raises(MemoryError, match="less free memory than the plan needs"):
+        cuda.hold(card(), "third", 16 * GIB)
+    cuda.give_back(card(), "first")
+    assert cuda.free_bytes(card()) == 18 * GIB
+    cuda.give_back(card(), "second")
+    assert cuda.free_bytes(card()) == 22 * GIB
 
 
 def test_the_users_own_allocator_settings_stay():
