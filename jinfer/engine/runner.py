@@ -71,9 +71,10 @@ class Runner:
         }
         self.trail = Trail()  # of the last step
         self._heads: dict[tuple[int, int], Any] = {}
+        self._checks: dict[int, Any] = {}
         self._commits: dict[tuple[Bucket, Site], Any] = {}
         for bucket in self.buckets:
-            self._compile(bucket)
+            self._compile(bucket, verifies)
 
     def forward(self, chunks: Sequence[Chunk], tape: Tape | None, decoding: bool) -> Pass:
         """Runs the chunks' tokens, one after the other. The `tape` has the unread ones.
@@ -113,7 +114,14 @@ class Runner:
         logits: jax.Array = self._heads[hidden.shape[0], len(chosen)](self._head, count, hidden, chosen)
         return self.packer.home.take(logits, self._site)
 
-    def _compile(self, bucket: Bucket) -> None:
+    def are_finite(self, hidden: jax.Array, rows: Sequence[int]) -> jax.Array:
+        """Starts a check of up to one row for each sequence, so that the host need not copy the hidden state."""
+        chosen = np.zeros(self._plan.parallel, np.int32)
+        chosen[: len(rows)] = rows
+        found: jax.Array = self._checks[hidden.shape[0]](hidden, chosen)
+        return found
+
+    def _compile(self, bucket: Bucket, verifies: bool) -> None:
         plan = self._plan
         x: Any = self._blanks.get(bucket)
         saved: dict[int, list[jax.Array]] = {}
@@ -128,6 +136,8 @@ class Runner:
             inputs = rules, {layer: saved[layer] for layer in rules}, self._memories[site].states.tree
             batch, cursors = self.packer.pack([], bucket, site), Tape.shapes(plan.parallel, plan.context).cursors
             self._commits[bucket, site] = site.compile(_commit, *inputs, batch, cursors, donate=(2,), own=True).run
+        if verifies:
+            self._checks[bucket.size] = self._site.compile(_are_finite, x, np.zeros(plan.parallel, np.int32)).run
         count, head = Rows(np.array(0, np.int32), self._site.backend), _Logits(plan.config.vocab_size)
         for width in set(map(self._width, range(1, 1 + min(bucket.size, bucket.size * bucket.decoding or LOGIT_ROWS)))):
             self._heads[bucket.size, width] = self._site.compile(
@@ -157,6 +167,10 @@ class _Logits:
         logits = head(hidden[chosen], rows)[:, : self.vocab_size]
         lacking = self.vocab_size - logits.shape[1]
         return jnp.pad(logits, ((0, 0), (0, lacking)), constant_values=EXCLUDED) if lacking else logits
+
+
+def _are_finite(hidden: jax.Array, rows: Array) -> jax.Array:
+    return jnp.isfinite(hidden[rows]).all(axis=1)
 
 
 def _commit(rules: Any, saved: Any, states: Any, batch: Batch, cursors: jax.Array) -> Any:

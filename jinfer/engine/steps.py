@@ -9,7 +9,7 @@ import itertools
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax
 import numpy as np
@@ -51,6 +51,8 @@ class Flight:
     drawing: dict[Sequence, range]  # each one's rows of `hidden`
     trail: Trail
     drawn: Drawn | None = None
+    unsampled: list[Work] = field(default_factory=list)  # the chunks of a prefill from which nothing is drawn
+    are_finite: jax.Array | None = None  # their last rows
 
 
 class Steps:
@@ -138,7 +140,7 @@ class Steps:
         step = [work._replace(end=work.start + len(chunk.tokens)) for work, chunk in zip(step, chunks, strict=True)]
         tape = self._sampler.tape if any(chunk.tokens[0] == UNREAD for chunk in chunks) else None
         run = self.runner.forward(chunks, tape, is_decoding)
-        ends = itertools.accumulate(len(chunk.tokens) for chunk in chunks)
+        ends = list(itertools.accumulate(len(chunk.tokens) for chunk in chunks))
         drawing = {
             sequence: range(row - (end + 1 - sequence.length), row)
             for (sequence, _, end), row in zip(step, ends, strict=True)
@@ -148,6 +150,10 @@ class Steps:
         self.scheduler.complete(step)
 
         flight = Flight(step, began, is_decoding, drafts, run.hidden, drawing, self.runner.trail)
+        last_rows = {work: end - 1 for work, end in zip(step, ends, strict=True) if work.sequence not in drawing}
+        if last_rows and not is_decoding:
+            flight.unsampled = list(last_rows)
+            flight.are_finite = self.runner.are_finite(run.hidden, list(last_rows.values()))
         if drawing:
             logits = self.runner.logits(run.hidden, [row for rows in drawing.values() for row in rows])
             if waits:
@@ -192,8 +198,8 @@ class Steps:
         """A sequence with no slot ended after the step was dispatched, and its results are dropped."""
         if flight.drawn is None:
             flight.hidden.block_until_ready()  # or steps would pile up on the device, where they cannot be cancelled
-        if not flight.is_decoding:
-            _check_prefill(flight)
+        if flight.are_finite is not None:
+            _check_prefill(flight.unsampled, flight.are_finite)
         drawn = iter(flight.drawn.read() if flight.drawn else [])
         began, self._settled = max(flight.began, self._settled), time.perf_counter()
         if flight.is_decoding:
@@ -218,12 +224,8 @@ class Steps:
             row += end - start
 
 
-def _check_prefill(flight: Flight) -> None:
+def _check_prefill(chunks: list[Work], are_finite: jax.Array) -> None:
     """Chunks are cached before any logits are drawn from them. A bad value in one reaches its last row."""
-    if not isinstance(flight.hidden, jax.Array):  # it is on another host
-        return
-    rows = itertools.accumulate(end - start for _, start, end in flight.step)
-    for (sequence, _, end), row in zip(flight.step, rows, strict=True):
-        is_unchecked = sequence.slot >= 0 and sequence not in flight.drawing
-        if is_unchecked and not np.isfinite(np.asarray(flight.hidden)[row - 1]).all():
-            raise NotFiniteError(f"the hidden state at position {end - 1} is not finite")
+    for work, is_finite in zip(chunks, np.asarray(are_finite), strict=False):
+        if work.sequence.slot >= 0 and not is_finite:
+            raise NotFiniteError(f"the hidden state at position {work.end - 1} is not finite")
