@@ -114,8 +114,8 @@ class Runner:
         logits: jax.Array = self._heads[hidden.shape[0], len(chosen)](self._head, count, hidden, chosen)
         return self.packer.home.take(logits, self._site)
 
-    def are_finite(self, hidden: jax.Array, rows: Sequence[int]) -> jax.Array:
-        """Starts a check of up to one row for each sequence, so that the host need not copy the hidden state."""
+    def find_faults(self, hidden: jax.Array, rows: Sequence[int]) -> jax.Array:
+        """Says which of these rows, at most one for each sequence, are not finite. The rows stay on the device."""
         chosen = np.zeros(self._plan.parallel, np.int32)
         chosen[: len(rows)] = rows
         found: jax.Array = self._checks[hidden.shape[0]](hidden, chosen)
@@ -137,7 +137,7 @@ class Runner:
             batch, cursors = self.packer.pack([], bucket, site), Tape.shapes(plan.parallel, plan.context).cursors
             self._commits[bucket, site] = site.compile(_commit, *inputs, batch, cursors, donate=(2,), own=True).run
         if verifies:
-            self._checks[bucket.size] = self._site.compile(_are_finite, x, np.zeros(plan.parallel, np.int32)).run
+            self._checks[bucket.size] = self._site.compile(_are_not_finite, x, np.zeros(plan.parallel, np.int32)).run
         count, head = Rows(np.array(0, np.int32), self._site.backend), _Logits(plan.config.vocab_size)
         for width in set(map(self._width, range(1, 1 + min(bucket.size, bucket.size * bucket.decoding or LOGIT_ROWS)))):
             self._heads[bucket.size, width] = self._site.compile(
@@ -169,8 +169,8 @@ class _Logits:
         return jnp.pad(logits, ((0, 0), (0, lacking)), constant_values=EXCLUDED) if lacking else logits
 
 
-def _are_finite(hidden: jax.Array, rows: Array) -> jax.Array:
-    return jnp.isfinite(hidden[rows]).all(axis=1)
+def _are_not_finite(hidden: jax.Array, rows: Array) -> jax.Array:
+    return ~jnp.isfinite(hidden[rows]).all(axis=1)
 
 
 def _commit(rules: Any, saved: Any, states: Any, batch: Batch, cursors: jax.Array) -> Any:

@@ -52,7 +52,7 @@ class Flight:
     trail: Trail
     drawn: Drawn | None = None
     unsampled: list[Work] = field(default_factory=list)  # the chunks of a prefill from which nothing is drawn
-    are_finite: jax.Array | None = None  # their last rows
+    faults: jax.Array | None = None  # which of their last rows are not finite
 
 
 class Steps:
@@ -153,7 +153,7 @@ class Steps:
         last_rows = {work: end - 1 for work, end in zip(step, ends, strict=True) if work.sequence not in drawing}
         if last_rows and not is_decoding:
             flight.unsampled = list(last_rows)
-            flight.are_finite = self.runner.are_finite(run.hidden, list(last_rows.values()))
+            flight.faults = self.runner.find_faults(run.hidden, list(last_rows.values()))
         if drawing:
             logits = self.runner.logits(run.hidden, [row for rows in drawing.values() for row in rows])
             if waits:
@@ -198,8 +198,8 @@ class Steps:
         """A sequence with no slot ended after the step was dispatched, and its results are dropped."""
         if flight.drawn is None:
             flight.hidden.block_until_ready()  # or steps would pile up on the device, where they cannot be cancelled
-        if flight.are_finite is not None:
-            _check_prefill(flight.unsampled, flight.are_finite)
+        if flight.faults is not None:
+            _check_prefill(flight.unsampled, flight.faults)
         drawn = iter(flight.drawn.read() if flight.drawn else [])
         began, self._settled = max(flight.began, self._settled), time.perf_counter()
         if flight.is_decoding:
@@ -224,8 +224,8 @@ class Steps:
             row += end - start
 
 
-def _check_prefill(chunks: list[Work], are_finite: jax.Array) -> None:
+def _check_prefill(chunks: list[Work], faults: jax.Array) -> None:
     """Chunks are cached before any logits are drawn from them. A bad value in one reaches its last row."""
-    for work, is_finite in zip(chunks, np.asarray(are_finite), strict=False):
-        if work.sequence.slot >= 0 and not is_finite:
+    for work, is_faulty in zip(chunks, np.asarray(faults), strict=False):
+        if work.sequence.slot >= 0 and is_faulty:
             raise NotFiniteError(f"the hidden state at position {work.end - 1} is not finite")
