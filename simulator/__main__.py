@@ -4,7 +4,6 @@ import argparse
 import json
 import os
 import signal
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -13,9 +12,9 @@ from typing import Any
 from simulator import SimulatorError, install
 from simulator.counts import read_counts
 from simulator.gpus import GPU, GPUS, parse_gpus
+from simulator.process import run_to_end
 
 FAULT_STATUS = 70  # as in driver/run.cc
-PASSED_SIGNALS = signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2
 
 XLA_FLAGS = (
     # Autotuning times kernels, which means nothing here.
@@ -54,21 +53,6 @@ def environment_for(gpus: list[GPU], run: Path, dry: bool) -> dict[str, str]:
         "PATH": before_own("PATH", str(install.TOOLKIT / "bin"), ":"),
         "XLA_FLAGS": before_own("XLA_FLAGS", xla_flags, " "),
     }
-
-
-def run_to_end(command: list[str], environment: dict[str, str]) -> tuple[int, int]:
-    """Runs a command and passes signals on to it. Returns its process id, and its status as a shell would give it."""
-    awaited = {*PASSED_SIGNALS, signal.SIGCHLD}
-    unblocked = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
-    child = subprocess.Popen(
-        command, env=environment, preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_SETMASK, unblocked)
-    )
-    while child.poll() is None:
-        received = signal.sigwaitinfo(awaited)
-        # What a terminal sends has no sender, and reaches the child by itself.
-        if received.si_signo != signal.SIGCHLD and received.si_pid != 0:
-            child.send_signal(received.si_signo)
-    return child.pid, child.returncode if child.returncode >= 0 else 128 - child.returncode
 
 
 def write_counts(file: Path, counts: dict[str, Any]) -> None:
