@@ -10,26 +10,26 @@ void require_whole_warp(u32 lanes) {
   if (lanes != kAllLanes) throw Fault("a matrix instruction needs all 32 lanes");
 }
 
-// An element type says how many elements a register holds, and reads one of them as the type of the sums.
+// An element type says how an element is stored, and reads one as the type of the sums.
 template <class Format>
 struct Halves {
+  using Bits = u16;
   using Sum = float;
-  static constexpr u32 kCount = 2;
-  static float at(u32 word, u32 index) { return Format::widen(word >> 16 * index); }
+  static float value(u16 bits) { return Format::widen(bits); }
 };
 
 template <class Byte>
 struct Bytes {
+  using Bits = Byte;
   using Sum = s32;
-  static constexpr u32 kCount = 4;
-  static s32 at(u32 word, u32 index) { return Byte(word >> 8 * index); }
+  static s32 value(Byte bits) { return bits; }
 };
 
 // D [M, 8] = A [M, K] B [K, 8] + C. The ISA leaves the order and the rounding of the sums open.
 template <u32 M, u32 K, class A, class B>
 struct Product {
   using Sum = typename A::Sum;
-  static constexpr u32 kCount = A::kCount;
+  static constexpr u32 kCount = 4 / sizeof(typename A::Bits);  // of elements in a register
   static constexpr u32 kRun = 4 * kCount;  // the values of k in one register of four neighbouring lanes
   static constexpr u32 kRegistersOfA = M / 8 * K / kRun;
   static constexpr u32 kRegistersOfB = K / kRun;
@@ -38,12 +38,12 @@ struct Product {
   // Unpacks one register into 8 runs of k, one for each g.
   template <class Element>
   static void unpack(const u32* __restrict words, Sum* __restrict runs) {
-    for (u32 lane = 0; lane < kLanes; ++lane) {
-      for (u32 i = 0; i < kCount; ++i) runs[lane * kCount + i] = Element::at(words[lane], i);
-    }
+    typename Element::Bits elements[kLanes * kCount];
+    std::memcpy(elements, words, sizeof elements);
+    for (u32 i = 0; i < kLanes * kCount; ++i) runs[i] = Element::value(elements[i]);
   }
 
-  static void run(const Step& step, Warp& warp, u32 lanes) {
+  [[gnu::flatten]] static void run(const Step& step, Warp& warp, u32 lanes) {
     require_whole_warp(lanes);
     const Slot* slots_of_a = &step.slots[kRegistersOfC];
     const Slot* slots_of_b = slots_of_a + kRegistersOfA;
@@ -58,12 +58,14 @@ struct Product {
       Sum columns[8][kRun];
       unpack<B>(warp.lanes_of(slots_of_b[r]), columns[0]);
       for (u32 k = 0; k < kRun; ++k) {
+#pragma GCC unroll 8
         for (u32 n = 0; n < 8; ++n) b[r * kRun + k][n] = columns[n][k];
       }
     }
 
     Row rows[M] = {};
     for (u32 k = 0; k < K; ++k) {
+#pragma GCC unroll 16
       for (u32 m = 0; m < M; ++m) rows[m] += a[k / kRun][m][k % kRun] * b[k];
     }
 
