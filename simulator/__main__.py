@@ -51,6 +51,9 @@ def environment_for(gpus: list[GPU], run: Path, dry: bool) -> dict[str, str]:
         "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1",  # of the versions of libraries that are not there
         "LD_LIBRARY_PATH": before_own("LD_LIBRARY_PATH", str(install.TOOLKIT / "lib"), ":"),
         "PATH": before_own("PATH", str(install.TOOLKIT / "bin"), ":"),
+        # Each process would otherwise compile JAX's Python anew, wherever its bytecode cannot be kept beside it.
+        "PYTHONPYCACHEPREFIX": str(install.FOLDER / "bytecode"),
+        "PYTHONDONTWRITEBYTECODE": "",
         "XLA_FLAGS": before_own("XLA_FLAGS", xla_flags, " "),
     }
 

@@ -114,7 +114,9 @@ Work sim::kernel_work(const CUDA_KERNEL_NODE_PARAMS& call) {
   }
   launch->allocation_at = [device = function.module->device](u64 address) {
     Allocation allocation = allocation_at(address);
-    return allocation.device == device || allocation.device == kHost ? allocation.range : Range{};
+    if (allocation.device != device && allocation.device != kHost) return Range{};
+    // LLVM may widen a load to the 16 aligned bytes that hold it.
+    return Range{allocation.range.begin, round_up(allocation.range.end, 16)};
   };
   std::shared_ptr<const ptx::Program> program = is_dry() ? nullptr : program_of(function);
   std::string counter = "kernels_by_name/" + without_number(function.source->name);

@@ -1,8 +1,9 @@
 import os
+from pathlib import Path
 
 import pytest
 
-from benchmarks.gpu import whole
+from tests.simulator import model_files
 from tests.simulator.support import Simulator
 
 # `scripts/test --simulator` runs these.
@@ -11,22 +12,14 @@ collect_ignore_glob = [] if os.environ.get("JINFER_TEST_SIMULATOR") else ["*"]
 
 @pytest.fixture(scope="session")
 def simulator(tmp_path_factory):
-    """Runs commands with a cache folder that all of this run's tests share, so each kernel is checked once."""
+    """Runs commands with one cache folder, so that each kernel is checked once. It is new unless JINFER_CACHE is set."""
     folder = tmp_path_factory.getbasetemp()
     if os.environ.get("PYTEST_XDIST_WORKER"):
         folder = folder.parent
-    return Simulator(folder / "simulator-cache")
+    return Simulator(Path(os.environ.get("JINFER_CACHE") or folder / "simulator-cache"))
 
 
 @pytest.fixture(scope="session")
 def model_file(tmp_path_factory):
-    """Gives the path of one of `tiny_drafters.NAMES`, in Q8_0 and with heads of sizes that have kernels."""
-    folder = tmp_path_factory.mktemp("simulated")
-    paths = {}
-
-    def make(name):
-        if name not in paths:
-            paths[name] = whole.drafting_model(folder, name)
-        return paths[name]
-
-    return make
+    """Gives the path of one of `tiny_drafters.NAMES`."""
+    return model_files.drafting_models_in(tmp_path_factory.mktemp("simulated"))

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import jinfer
-from benchmarks.gpu import whole
-from tests.simulator import models
+from tests.simulator import model_files, models
 
 ARCHITECTURES = "llama", "qwen2", "qwen3", "qwen35", "qwen35moe", "qwen4exp"
 WITH_EXPERTS = "qwen35moe", "qwen4exp"
@@ -32,7 +31,7 @@ def cases():
 @pytest.mark.parametrize(("architecture", "placement"), list(cases()))
 def test_logits_are_the_references(simulator, tmp_path, monkeypatch, architecture, placement):
     gpus, options, devices = PLACEMENTS[placement]
-    path = whole.tiny_model(tmp_path, architecture)
+    path = model_files.write_model(tmp_path, architecture)
     run = simulator.call(gpus, models.prefill_and_decode, path, PROMPT, **options)
     assert run.fallbacks == []
     assert run.devices >= devices

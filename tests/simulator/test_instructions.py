@@ -21,7 +21,7 @@ def test_instructions_give_what_the_isa_defines(simulator):
         ("ld.global.mmio.b32 o0, [at_i0];", "the instruction is not known"),
         ("mov.u32 o0, %clock;", "the name %clock is not known"),
         ("add.s32 o0 i0;", "expected , but found i0"),
-        ("ld.global.b32 o0, [at_i0+4];", "warp 1, line 13 of the PTX: lane 31 accesses 4 bytes at the global address"),
+        ("ld.global.b32 o0, [at_i0+4];", "lane 31 accesses 4 bytes at the global address"),
         ("ld.global.b16 o0, [at_i0+1];", "which is misaligned"),
         ("st.shared.b32 [tile+4096], i0;", "at the shared address 0x1000, which is out of bounds"),
         ("setp.eq.u32 p, i0, 3; @p trap;", "the kernel traps"),
