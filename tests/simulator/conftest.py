@@ -12,7 +12,7 @@ collect_ignore_glob = [] if os.environ.get("JINFER_TEST_SIMULATOR") else ["*"]
 
 @pytest.fixture(scope="session")
 def simulator(tmp_path_factory):
-    """Runs commands with one cache folder, so that each kernel is checked once. It is new unless JINFER_CACHE is set."""
+    """Runs commands with one cache folder, so each kernel is checked once. It is new unless JINFER_CACHE is set."""
     folder = tmp_path_factory.getbasetemp()
     if os.environ.get("PYTEST_XDIST_WORKER"):
         folder = folder.parent

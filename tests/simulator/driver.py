@@ -54,7 +54,7 @@ def run_alone(body):
 
 
 def _kernel(body, inputs, outputs):
-    """Beside the inputs, `body` has `thread`, `lane`, 4 KiB of shared `tile`, and each array's address as in `at_i0`."""
+    """`body` also has `thread`, `lane`, 4 KiB of shared `tile`, and the address of each element, as in `at_i0`."""
     arrays = {f"i{i}": array for i, array in enumerate(inputs)} | {f"o{i}": array for i, array in enumerate(outputs)}
     before = []
     after = []

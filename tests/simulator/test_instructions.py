@@ -51,6 +51,8 @@ def test_undefined_memory_reads_as_nan(simulator, body):
 
 def test_an_unknown_call_fails_the_run_even_from_another_process(simulator):
     child = "import ctypes; ctypes.CDLL('libcuda.so.1').cuTexObjectCreate()"
-    done = simulator.run("--python", "86", "-c", f"import subprocess, sys; subprocess.run([sys.executable, '-c', {child!r}])")
+    done = simulator.run(
+        "--python", "86", "-c", f"import subprocess, sys; subprocess.run([sys.executable, '-c', {child!r}])"
+    )
     assert done.returncode == FAULT
     assert done.stderr.endswith("gpu-sim: error: cuTexObjectCreate is not simulated\n")

@@ -17,7 +17,9 @@ def groups():
             yield pytest.param(gpu, IN_CI[gpu], id=f"{gpu}-in CI")
         others = [name for name in NAMES if name not in IN_CI.get(gpu, ())]
         for first in range(0, len(others), GROUP):
-            yield pytest.param(gpu, others[first : first + GROUP], id=f"{gpu}-from {others[first]}", marks=pytest.mark.slow)
+            yield pytest.param(
+                gpu, others[first : first + GROUP], id=f"{gpu}-from {others[first]}", marks=pytest.mark.slow
+            )
 
 
 @pytest.mark.parametrize(("gpu", "names"), list(groups()))
