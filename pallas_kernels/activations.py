@@ -9,18 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.formats.format import UNIT
+from pallas_kernels.quantized import Quantized
 from pallas_kernels.target import Target
-from pallas_kernels.threads.arithmetic import dot, nearest, pair, peak, total
-from pallas_kernels.threads.control import THREADS, WARP, WARPS, across, block, loop, split, thread, when
+from pallas_kernels.threads.arithmetic import dot, pair, peak, total
+from pallas_kernels.threads.control import THREADS, WARP, WARPS, across, block, fold_ahead, loop, split, thread, when
 from pallas_kernels.threads.launch import launch
 from pallas_kernels.threads.memory import Ref, barrier, load, load_floats, store
 
 # floats:    [row, column]
-# bytes:     [row, unit, RECORD words]: 64 codes, the scales of two groups of 32, and 16-bit sums of four groups of 16
+# bytes:     `Quantized`
 # fragments: [tile of 8 rows, four units, step, row, unit, 8 F16 numbers], and a scale for each row
 Form = Literal["floats", "bytes", "fragments"]
-RECORD = 20
-_SPREAD = 1024  # columns of a block, where there are too few rows to fill the card
+_AHEAD = 10  # reads of a thread that are under way at once, while it measures a row
+_SPREAD = 512  # columns of a block, where there are too few rows to fill the card
 
 
 @functools.partial(jax.jit, static_argnames=("epsilon", "form", "target"))
@@ -37,21 +38,22 @@ def prepare(
         (row, part), me = split(block(), parts), thread()
         (source,) = load(sources, row)
 
-        def read(start: jax.Array) -> tuple[list[jax.Array], list[jax.Array]]:
-            """Threads past the end read the last numbers again, so that all make the same loops and shuffles."""
-            quad = jnp.minimum(start + me, quads - 1)
+        def read(quad: jax.Array) -> tuple[list[jax.Array], list[jax.Array]]:
             raw = load_floats(x, source * quads + quad, 4)
             return raw, raw if weight is None else list(map(operator.mul, raw, load_floats(weight, quad, 4)))
 
-        def measure(start: jax.Array, state: Any) -> Any:
-            raw, values = read(start)
-            return jnp.where(start + me < quads, dot(raw, raw, state[0]), state[0]), peak([state[1], *values])
+        def measure(state: Any, found: Any) -> Any:
+            squares, largest = state
+            raw, values = found
+            return dot(raw, raw, squares), peak([largest, *values])
 
         @when(source >= 0)
         def _() -> None:
             factor: Any = np.float32(1)
             if weight is not None or form == "fragments":
-                squares, largest = _over_block(loop(0, quads, THREADS, measure, (np.float32(0),) * 2), shared, me)
+                ahead = min(_AHEAD, -(-quads // THREADS))
+                own = fold_ahead(me, np.int32(quads), THREADS, ahead, read, measure, (np.float32(0),) * 2)
+                squares, largest = _over_block(own, shared, me)
                 factor = factor if weight is None else jax.lax.rsqrt(squares / columns + epsilon)
             if form == "fragments":
                 scale = half_scale(largest)
@@ -59,14 +61,16 @@ def prepare(
                 factor = 1 / scale
 
             def write(start: jax.Array, _: None) -> None:
-                _WRITERS[form](out, row, start + me, quads, [value * factor for value in read(start)[1]])
+                """Threads past the end read the last numbers again, so that all make the same shuffles."""
+                _, values = read(jnp.minimum(start + me, quads - 1))
+                _WRITERS[form](out, row, start + me, quads, [value * factor for value in values])
 
             loop(part * THREADS, quads, parts * THREADS, write, None)
 
-    shape, overrun = jax.ShapeDtypeStruct, max(target.tensor_tokens, target.expert_tokens)
+    shape, overrun = jax.ShapeDtypeStruct, max(target.prefill_tokens, target.expert_tokens)
     out = {
         "floats": shape((rows, width), jnp.float32),
-        "bytes": shape((rows, width // UNIT, 2 * RECORD), jnp.int16),
+        "bytes": Quantized.shapes(rows, width // UNIT),
         "fragments": (shape((-(-(rows + overrun) // 8), 8 * width), jnp.float16), shape((rows,), jnp.float32)),
     }[form]
     return launch(prepare_rows, rows * parts, [x, weight, sources], [out], target, shared=2 * WARPS)[0]
@@ -96,21 +100,6 @@ def _write_floats(out: Ref, row: jax.Array, quad: jax.Array, quads: int, values:
     when(quad < quads)(lambda: store(out, row * quads + quad, values))
 
 
-def _write_bytes(out: Ref, row: jax.Array, quad: jax.Array, quads: int, values: list[jax.Array]) -> None:
-    scale = peak(values, 8) / 127
-    inverse = jnp.where(scale > 1e-30, 1 / scale, 0)
-    codes = [nearest(value * inverse) for value in values]
-    sixteen = across(operator.add, total(codes), 4)
-    unit, within = split(quad, 16)
-    start = (row * (quads // 16) + unit) * RECORD
-
-    @when(quad < quads)
-    def _() -> None:
-        store(out, start + within, [total([(code & 255) << 8 * i for i, code in enumerate(codes)])])
-        when(within & 7 == 0)(lambda: store(out, start + (within >> 3), [scale], skip=16))
-        when(within & 3 == 0)(lambda: store(out, 2 * start + (within >> 2), [sixteen], size=2, skip=36))
-
-
 def _write_fragments(out: Ref, row: jax.Array, quad: jax.Array, quads: int, values: list[jax.Array]) -> None:
     unit, within = split(quad, 16)
     piece = fragment_start(row, quads // 16) + (unit >> 2) * 256 + (within >> 1) * 32 + (unit & 3)
@@ -118,4 +107,4 @@ def _write_fragments(out: Ref, row: jax.Array, quad: jax.Array, quads: int, valu
     when(quad < quads)(lambda: store(out[0], 2 * piece + (within & 1), pairs))
 
 
-_WRITERS = {"floats": _write_floats, "bytes": _write_bytes, "fragments": _write_fragments}
+_WRITERS = {"floats": _write_floats, "bytes": Quantized.write, "fragments": _write_fragments}

@@ -9,12 +9,15 @@ class Target:
 
     capability: int = 86  # the compute capability, as in sm_86
     interpret: bool = False
+    slices: int = 16  # partial sums of a matrix row, each of which has a thread in the few-row matmul
     few_tokens: int = 4  # that share one pass over the weights in the few-row matmul
-    few_slices: int = 16  # threads that share a matrix row there
     few_depth: int = 1  # matrix rows of a thread there
-    tensor_tokens: int = 64  # of a warp in the tensor-core matmul
-    tensor_depth: int = 2  # tiles of 16 matrix rows of a warp there
-    expert_tokens: int = 32  # in place of `tensor_tokens`, where an expert has few
+    few_prefetch: int = 1
+    batch_tokens: int = 8  # of a block in the matmul for drafts and small batches
+    batch_rows: int = 16  # of the matrix, likewise
+    prefill_tokens: int = 64  # of a block in a prefill's matmuls
+    prefill_mmas: int = 16
+    expert_tokens: int = 32  # in their place, where an expert has few
     attention_warps: int = 1024  # that share the context of a decoding token
 
     @property

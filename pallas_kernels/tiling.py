@@ -15,11 +15,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.formats import FORMATS
-from pallas_kernels.formats.format import BLOCK, UNIT, Codes, Fields, Floats
+from pallas_kernels.formats.format import BLOCK, UNIT, Codes, Fields, Floats, Grouping
 from pallas_kernels.threads.control import split
 from pallas_kernels.threads.memory import load
 
 TILE = 8
+
+Fetched = dict[int, jax.Array]  # a unit's registers, by the first byte that each holds
 
 
 class Piece(NamedTuple):
@@ -56,14 +58,32 @@ class Tiled:
     def table(self) -> np.ndarray | None:
         return FORMATS[self.format].table()
 
+    @property
+    def grouping(self) -> Grouping:
+        """Of a quantized format."""
+        return _grouping_of(self.format)
+
     def read(self, table: Any, row: jax.Array, unit: jax.Array) -> Codes | Floats:
         """Inside a kernel: a unit of a row of the data."""
-        layout, registers = layout_of(self.format, self.columns), dict[int, jax.Array]()
+        return self.unpack(table, self.fetch(row, unit))
+
+    def fetch(self, row: jax.Array, unit: jax.Array) -> Fetched:
+        """Starts a unit's loads, which have time to arrive until it is unpacked."""
+        layout = layout_of(self.format, self.columns)
         tile, within = split(row, TILE)
+        registers: Fetched = {}
         for start, size, offset, units in layout.pieces:
             index = tile * (layout.tile_bytes // size) + split(unit, units)[0] * TILE + within
             registers |= dict(zip(itertools.count(start, 4), load(self.data, index, size, offset // size, once=True)))
-        return FORMATS[self.format].unpack(Fields(layout.places, registers, table))
+        return registers
+
+    def unpack(self, table: Any, registers: Fetched) -> Codes | Floats:
+        places = layout_of(self.format, self.columns).places
+        return FORMATS[self.format].unpack(Fields(places, registers, table))
+
+    def data_row(self, expert: jax.Array, row: jax.Array) -> jax.Array:
+        """Where a row of one matrix of the stack lies. The last row stands in for those past it."""
+        return self.first + expert * self.stride + jnp.minimum(row, self.rows - 1)
 
 
 @functools.cache
@@ -84,6 +104,14 @@ def layout_of(name: str, columns: int) -> Layout:
         pieces.append(Piece(start, size, offset, sharing))
         start, offset = start + size, offset + units // sharing * TILE * size
     return Layout(units, places, pieces, -(-offset // 16) * 16)
+
+
+@functools.cache
+def _grouping_of(name: str) -> Grouping:
+    def read_unit(data: jax.Array, table: jax.Array) -> Codes | Floats:
+        return Tiled(jax.new_ref(data), name, TILE, 256).read(jax.new_ref(table), data[0], data[0])
+
+    return jax.eval_shape(read_unit, *[jax.ShapeDtypeStruct((1,), np.int32)] * 2).grouping
 
 
 def tiled_shape(name: str, rows: int, columns: int) -> tuple[int, int]:

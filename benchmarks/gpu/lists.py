@@ -19,12 +19,22 @@ TURING_KERNELS = ["matmul Q4_K", "matmul Q6_K", "attention 256 6 f16 f16", "atte
 TIMINGS = [
     *(f"few {name}" for name in ("Q8_0", "Q6_K", "Q4_K", "Q5_K", "IQ4_XS", "IQ3_S")),
     *(f"prefill {name}" for name in ("Q8_0", "Q6_K", "Q4_K")),
-    *("few Q4_K 4", "attention f16", "attention q8_0", "attention f16 512", "delta 1", "delta 512"),
+    *(
+        "few Q4_K 4",
+        "few Q4_K 8",
+        "few Q4_K 16",
+        "prefill F16",
+        "attention f16",
+        "attention q8_0",
+        "attention f16 512",
+        "delta 1",
+        "delta 512",
+    ),
     *("experts 1", "experts 512", "sparse 8000", "sparse 64000", "sparse 8000 512", "sparse 64000 512"),
 ]
 SWEEPS = [
-    *(f"few Q4_K {sizes}" for sizes in ("few_depth=2", "few_slices=8", "few_slices=4", "4 few_depth=2")),
-    *(f"prefill Q6_K {sizes}" for sizes in ("tensor_depth=1", "tensor_tokens=32", "tensor_depth=1 tensor_tokens=128")),
+    *(f"few Q4_K {sizes}" for sizes in ("few_depth=2", "slices=8", "4 few_depth=2", "8 batch_rows=32")),
+    *("few Q4_K 16 batch_tokens=16", "prefill Q4_K prefill_tokens=32", "prefill Q4_K slices=8"),
     *(f"attention f16 attention_warps={warps}" for warps in (512, 2048)),
     *(f"experts 512 expert_tokens={tokens}" for tokens in (16, 64)),
 ]

@@ -173,7 +173,7 @@ def _time_products(matrices: list[Matrix], batch: Batch) -> float:
 def _batch(backend: Backend, counts: list[int], position: int = 0) -> Batch:
     pages = np.random.default_rng(0).permutation(pages_for(position + max(counts))).tolist()
     chunks = [Chunk([0] * count, position, pages) for count in counts]
-    return pack(chunks, max(4, sum(counts)), 4, len(pages), backend, prefill=max(counts) > 1)
+    return pack(chunks, max(4, sum(counts)), max(4, len(counts)), len(pages), backend, prefill=max(counts) > 1)
 
 
 def _matrices(name: str, backend: Backend) -> list[Matrix]:

@@ -59,7 +59,17 @@ def compare(kernel: Kernel, backend: Backend) -> Result:
     distance = float(np.concatenate(errors).max())
     if not distance <= _TOLERANCES[kernel.operation]:
         return {"error": f"a row is {distance:.2g} of its length away from the reference"}
+    if kernel.operation == "matmul" and not _have_same_bits(kernel, found):
+        return {"error": "a row's bits depend on the rows beside it"}
     return {"distance": distance}
+
+
+def _have_same_bits(kernel: Kernel, results: list[jax.Array]) -> bool:
+    """Whether a matmul gives a row one result among few rows, among more, and if it is quantized, in a prefill."""
+    _, prefill, _, few, more = map(np.asarray, results)
+    is_quantized = BY_NAME[kernel.details[0]].block_size > 1
+    pairs = [(few, more), (more, prefill) if is_quantized else (few, prefill)]
+    return all(np.array_equal(shorter, longer[: len(shorter)]) for shorter, longer in pairs)
 
 
 def _on_cpu() -> AbstractContextManager[None]:
@@ -102,7 +112,17 @@ def _respanned(batch: Batch, column: int, values: Any) -> Batch:
 def _matmul(random: _Random, batch: Batch, name: str) -> Trial:
     def products(x: jax.Array, norm: Norm, layer: Dense, residual: jax.Array, batch: Batch) -> list[jax.Array]:
         rows = embed(layer.weight, np.arange(_ROWS, dtype=np.int32)[::-1], batch.rows)
-        return [rows, add_projection(residual, x, layer, batch.rows), project_gated(x, norm, layer, layer, batch.rows)]
+        # Few rows that decode, and more of them, have kernels of their own.
+        decoding = [
+            add_projection(residual[:count], x[:count], layer, Rows(np.int32(count), batch.rows.backend))
+            for count in (3, 11)
+        ]
+        return [
+            rows,
+            add_projection(residual, x, layer, batch.rows),
+            project_gated(x, norm, layer, layer, batch.rows),
+            *decoding,
+        ]
 
     layer = Dense(random.matrix(name, 140, 1280), random(140))
     return products, (random(_ROWS, 1280), random.norm(1280), layer, random(_ROWS, 140), batch)

@@ -8,7 +8,7 @@ from pallas_kernels.attention.few import attend_few
 from pallas_kernels.attention.indexing import index_rows, score_groups
 from pallas_kernels.attention.pages import HEAD_SIZES, Pages
 from pallas_kernels.attention.storing import store_rows
-from pallas_kernels.attention.tensor import attend_tensor
+from pallas_kernels.attention.tensor import attend_split, attend_tensor
 from pallas_kernels.attention.tiles import Tables
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "Pages",
     "Tables",
     "attend_few",
+    "attend_split",
     "attend_tensor",
     "choose_best",
     "index_rows",

@@ -13,7 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.attention.output import UNSEEN, write_four
+from pallas_kernels.attention.merging import Parts, first_page, merge
+from pallas_kernels.attention.output import UNSEEN
 from pallas_kernels.attention.pages import BLOCK, PAGE, Pages
 from pallas_kernels.attention.tiles import Tables
 from pallas_kernels.target import Target
@@ -48,12 +49,7 @@ def attend_few(
     parts = max(1, warps // teams)
     abreast = min(parts, WARPS)
 
-    def first_page(firsts: Ref, row: jax.Array) -> Any:
-        return 0 if firsts is None else split(load(firsts, row)[0], PAGE)[0]
-
-    def attend_in_parts(
-        queries: Ref, places: Ref, firsts: Ref, tables: Tables, pools: Any, masses: Ref, sums: Ref
-    ) -> None:
+    def attend_in_parts(queries: Ref, places: Ref, firsts: Ref, tables: Tables, pools: Any, found: Parts) -> None:
         """A block has some parts of one row. Its neighbours have the same of others, and may share its pages in L2."""
         (index, lane), (keys, values) = warp(), pools
         index, within = split(index, abreast)
@@ -102,34 +98,12 @@ def attend_few(
             state = loop(own_first, split(position, PAGE)[0] + 1, parts, add_page, start)
             for h, (top, mass, own) in enumerate(zip(*state, strict=True)):
                 place, step = (first_head + h) * parts + part, min(width, 4)
-                when(lane == 0)(functools.partial(store, masses, place, [top, across(operator.add, mass, 4)]))
+                when(lane == 0)(functools.partial(store, found.masses, place, [top, across(operator.add, mass, 4)]))
                 for i in range(width // step):
-                    store(sums, (place * WARP + lane) * (width // step), own[i * step : (i + 1) * step], skip=i)
+                    store(found.sums, (place * WARP + lane) * (width // step), own[i * step : (i + 1) * step], skip=i)
 
-    def merge_parts(gates: Ref, places: Ref, firsts: Ref, masses: Ref, sums: Ref, out: Ref) -> None:
-        index, lane = warp()
-        (head, sixteen), (slice, quad) = split(index, size // 16), split(lane, 4)
-        row, quad = split(head, heads)[0], 4 * sixteen + quad
-        position = load(places, row, 8)[1]
-        end = head * parts + jnp.minimum(split(position, PAGE)[0] + 1 - first_page(firsts, row), parts)
-
-        @when(position >= 0)
-        def _() -> None:
-            def add_part(place: jax.Array, state: Any) -> Any:
-                own_top, mass = load_floats(masses, place, 2)
-                found, weight = [mass, *load_floats(sums, place * (size // 4) + quad, 4)], exp2(own_top - top)
-                return [fma(weight, x, before) for x, before in zip(found, state, strict=True)]
-
-            def raise_top(place: jax.Array, top: jax.Array) -> jax.Array:
-                return larger(top, load_floats(masses, 2 * place)[0])
-
-            top = across(larger, loop(head * parts + lane, end, WARP, raise_top, np.float32(UNSEEN)))
-            state = loop(head * parts + slice, end, 8, add_part, [np.float32(0)] * 5)
-            mass, *four = (across(operator.add, x, 8, 4) for x in state)
-            when(slice == 0)(lambda: write_four(out, gates, size, head, quad, [x / mass for x in four]))
-
-    shapes = [jax.ShapeDtypeStruct((rows, heads, parts, n), jnp.float32) for n in (2, size)]
     blocks = math.ceil(math.ceil(teams * parts / abreast) * abreast * rows / WARPS)
-    found = launch(attend_in_parts, blocks, [queries, places, firsts, tables, pools], shapes, target)
+    shapes = Parts.shapes(rows, heads, parts, size)
+    (found,) = launch(attend_in_parts, blocks, [queries, places, firsts, tables, pools], [shapes], target)
     out = jax.ShapeDtypeStruct((length, heads * size), jnp.float32) if into is None else into
-    return launch(merge_parts, rows * heads * size // 16 // WARPS, [gates, places, firsts, *found], [out], target)[0]
+    return merge(found, gates, places, firsts, out, target)

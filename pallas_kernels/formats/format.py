@@ -18,6 +18,13 @@ UNIT = 64
 BLOCK = "block"  # the one field that all the units of a block share
 
 
+class Grouping(NamedTuple):
+    """How many scales a unit has, and whether it has as many floors."""
+
+    groups: int
+    has_floors: bool
+
+
 class Codes(NamedTuple):
     """A weight is scale * (code - zero) - floor, where 2 or 4 equal groups each have a scale and a floor."""
 
@@ -25,6 +32,15 @@ class Codes(NamedTuple):
     zero: int
     scales: Sequence[jax.Array]
     floors: Sequence[jax.Array] | None = None
+
+    @property
+    def grouping(self) -> Grouping:
+        return Grouping(len(self.scales), self.floors is not None)
+
+    def zero_unless(self, condition: jax.Array) -> "Codes":
+        """Weights that are all 0 where the condition fails."""
+        scales, floors = jax.tree.map(lambda factor: jnp.where(condition, factor, 0), (self.scales, self.floors))
+        return self._replace(scales=scales, floors=floors)
 
     def floats(self) -> list[jax.Array]:
         def weight(index: int) -> jax.Array:

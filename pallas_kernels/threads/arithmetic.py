@@ -9,11 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.target import Target
 from pallas_kernels.threads.control import across
-from pallas_kernels.threads.instruction import Instruction, as_float, as_word, register_lists, word
+from pallas_kernels.threads.instruction import Instruction, as_float, as_word, word
 
-_HALVES = {"f16": np.float16, "bf16": jnp.bfloat16}
+HALVES = {"f16": np.float16, "bf16": jnp.bfloat16}
 
 
 def _one(ptx: str, result: type, meaning: Callable[..., np.ndarray]) -> Callable[..., jax.Array]:
@@ -21,7 +20,8 @@ def _one(ptx: str, result: type, meaning: Callable[..., np.ndarray]) -> Callable
     return lambda *operands: instruction.apply(*(word(x) if isinstance(x, int) else x for x in operands))[0]
 
 
-def _parts(words: np.ndarray, dtype: Any, wide: type = np.float64) -> np.ndarray:
+def parts_of(words: np.ndarray, dtype: Any, wide: type = np.float64) -> np.ndarray:
+    """Splits each thread's word into the numbers that it holds."""
     return np.ascontiguousarray(words).view(dtype).reshape(len(words), -1).astype(wide)
 
 
@@ -47,18 +47,10 @@ nearest = _one("cvt.rni.s32.f32 $0, $1;", np.int32, lambda x: np.rint(np.nan_to_
 dot_bytes = _one(
     "dp4a.u32.s32 $0, $1, $2, $3;",
     np.int32,
-    lambda a, b, c: np.einsum("ij,ij->i", _parts(a, np.uint8, np.int32), _parts(b, np.int8, np.int32)) + c,
+    lambda a, b, c: np.einsum("ij,ij->i", parts_of(a, np.uint8, np.int32), parts_of(b, np.int8, np.int32)) + c,
 )
 # Each of the selector's four low nibbles picks one of the eight bytes of two words.
 permute = _one("prmt.b32 $0, $1, $2, $3;", np.int32, _permute)
-fma_pairs = _one(
-    "fma.rn.f16x2 $0, $1, $2, $3;",
-    np.int32,
-    lambda a, b, c: _words(_parts(a, np.float16) * _parts(b, np.float16) + _parts(c, np.float16), np.float16),
-)
-subtract_pairs = _one(
-    "sub.rn.f16x2 $0, $1, $2;", np.int32, lambda a, b: _words(_parts(a, np.float16) - _parts(b, np.float16), np.float16)
-)
 _to_half = _one(
     "{ .reg .b16 h; cvt.rn.f16.f32 h, $1; cvt.u32.u16 $0, h; }", np.int32, lambda x: x.astype("f2").view("u2")
 )
@@ -66,12 +58,12 @@ _from_half = [
     _one(
         f"{{ .reg .b16 h0, h1; mov.b32 {{h0, h1}}, $1; cvt.f32.f16 $0, h{i}; }}",
         np.float32,
-        lambda x, i=i: _parts(x, np.float16)[:, i],
+        lambda x, i=i: parts_of(x, np.float16)[:, i],
     )
     for i in range(2)
 ]
 _pair = {
-    name: _one(ptx, np.int32, lambda a, b, dtype=_HALVES[name]: _words(np.stack([a, b], axis=1), dtype))
+    name: _one(ptx, np.int32, lambda a, b, dtype=HALVES[name]: _words(np.stack([a, b], axis=1), dtype))
     for name, ptx in {
         # Turing lacks cvt.rn.f16x2.f32. Elsewhere ptxas makes that one instruction of these three.
         "f16": "{ .reg .b16 h0, h1; cvt.rn.f16.f32 h0, $1; cvt.rn.f16.f32 h1, $2; mov.b32 $0, {h0, h1}; }",
@@ -100,36 +92,6 @@ def pair(first: jax.Array, second: Any, type: str = "f16") -> jax.Array:
 def byte_value(bytes: jax.Array, which: int, zero: int) -> jax.Array:
     """An unsigned byte less `zero`, as a float. Setting it into the mantissa of 2^23 is faster than a conversion."""
     return as_float(permute(bytes, 0x4B000000, 0x7440 + which)) - np.float32(2**23 + zero)
-
-
-def mma(
-    c: Sequence[jax.Array], a: Sequence[jax.Array], b: Sequence[jax.Array], target: Target, type: str = "f16"
-) -> list[jax.Array]:
-    """c [16, 8] + a [16, 16] @ b [16, 8] on the tensor cores, spread over a warp.
-
-    With g, t = divmod(lane, 4), a lane has columns 2t and 2t + 1 of c, in row g and then in row g + 8. Of the 16
-    terms of a sum it has two pairs, of its own: a holds the first pair for rows g and g + 8 and then the second
-    pair, and b holds the two pairs for column g.
-    """
-    if target.is_turing:
-        first_pairs = _mma(1, type).apply(*a[:2], b[0], *c)
-        return list(_mma(1, type).apply(*a[2:], b[1], *first_pairs))
-    return list(_mma(2, type).apply(*a, *b, *c))
-
-
-@functools.cache
-def _mma(pairs: int, type: str) -> Instruction:
-    """The form in which each lane has so many pairs of terms."""
-
-    def meaning(*registers: np.ndarray) -> list[np.ndarray]:
-        tiles = [_parts(x, _HALVES[type]).reshape(-1, 8, 8) for x in registers[: 3 * pairs]]
-        a = np.block([tiles[0 : 2 * pairs : 2], tiles[1 : 2 * pairs : 2]])
-        product = a @ np.block(tiles[2 * pairs :]).mT
-        return [c + product[:, 8 * (i // 2) :][:, :8, i % 2 :: 2].ravel() for i, c in enumerate(registers[3 * pairs :])]
-
-    operands = register_lists(4, 2 * pairs, pairs, 4)
-    ptx = f"mma.sync.aligned.m16n8k{8 * pairs}.row.col.f32.{type}.{type}.f32 {operands};"
-    return Instruction(ptx, (np.float32,) * 4, meaning, collective=True)
 
 
 def peak(values: Sequence[jax.Array], lanes: int = 1) -> jax.Array:

@@ -1,5 +1,6 @@
 """Who a thread is, where it goes, and what it learns from the others in its warp."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -45,6 +46,22 @@ def loop(start: Any, stop: Any, step: Any, body: Callable[[Any, Any], Any], carr
     """`carry = body(i, carry) for i in range(start, stop, step)`, whose bounds may differ between threads."""
     first = np.int32(start) if isinstance(start, int) else start
     return lax.while_loop(lambda s: s[0] < stop, lambda s: (s[0] + step, body(*s)), (first, carry))[1]
+
+
+def fold_ahead(
+    start: Any, stop: Any, step: int, ahead: int, read: Callable[[Any], Any], add: Callable[[Any, Any], Any], carry: Any
+) -> Any:
+    """`carry = add(carry, read(i)) for i in range(start, stop, step)`, with so many reads under way at once."""
+
+    def body(first: jax.Array, carry: Any) -> Any:
+        indices = [first + i * step for i in range(1, ahead)]
+        found = [read(first), *(read(lax.min(index, stop - 1)) for index in indices)]
+        carry = add(carry, found[0])
+        for index, each in zip(indices, found[1:], strict=True):
+            carry = jax.tree.map(functools.partial(lax.select, index < stop), add(carry, each), carry)
+        return carry
+
+    return loop(start, stop, ahead * step, body, carry)
 
 
 def rolled(stop: int, natural: jax.Array) -> jax.Array:

@@ -53,7 +53,7 @@ class Instruction:
 class Access(Instruction):
     """A load, or a store if it has no results, of the `size` bytes that start `size * index + offset` into a buffer.
 
-    The operands are the buffer, the index, and what is stored.
+    The operands are the buffer, the index, and what is stored. A `meaning` says how a warp shares out what it loads.
     """
 
     size: int = 4

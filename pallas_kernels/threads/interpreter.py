@@ -125,12 +125,12 @@ class _Machine:
     def _execute(self, instruction: Any, operands: list[Any], active: np.ndarray) -> Sequence[Any]:
         if instruction in (THREAD, BLOCK):
             return [self._threads % THREADS if instruction is THREAD else self._threads // THREADS]
-        if isinstance(instruction, Access):
-            return self._access(instruction, operands[0], operands[1:], active)
         if instruction.collective:
             groups = active.reshape(-1, THREADS if instruction is BARRIER else WARP)
             if (groups != groups[:, :1]).any():
                 raise KernelFault(f"divergence: only some threads reach {instruction.ptx}")
+        if isinstance(instruction, Access):
+            return self._access(instruction, operands[0], operands[1:], active)
         if instruction is BARRIER:
             for buffer in self.shared:
                 buffer.synchronise(self._threads[active][::THREADS] // THREADS)
@@ -147,4 +147,5 @@ class _Machine:
             return []
         words = np.zeros((len(access.results), len(active)), np.int32)
         words[:, active] = buffer.read(*where, access.size).view({1: "u1", 2: "u2"}.get(access.size, "i4")).T
+        words = access.meaning(words) if access.meaning else words
         return list(words.view(access.results[0]))

@@ -4,7 +4,7 @@ A buffer counts as a run of equal pieces, whatever its shape and type, so an acc
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,6 +13,13 @@ from pallas_kernels.threads.instruction import Access, Instruction
 
 Ref = Any
 BARRIER = Instruction("bar.sync 0;", (), collective=True)
+
+
+class Region(NamedTuple):
+    """The part of a buffer from a byte on, which must be a multiple of 16. Loads and stores take it as a buffer."""
+
+    buffer: Ref
+    start: int = 0
 
 
 def load(
@@ -25,9 +32,25 @@ def load(
     if size > 16:
         parts = size // 16
         return [x for i in range(parts) for x in load(buffer, index * parts, 16, skip * parts + i, dtype, once)]
+    buffer, offset = _place(buffer, skip * size)
     count, hint = max(1, size // 4), ".nc.L1::no_allocate" if once else ""
-    ptx = f"ld.SPACE{hint}{_type(buffer, size)} {_registers(0, count)}, [${count}+{skip * size}];"
-    return list(Access(ptx, (dtype,) * count, size=size, offset=skip * size).apply(buffer, _index(index)))
+    ptx = f"ld.SPACE{hint}{_type(buffer, size)} {_registers(0, count)}, [${count}+{offset}];"
+    return list(Access(ptx, (dtype,) * count, size=size, offset=offset).apply(buffer, _index(index)))
+
+
+def load_matrices(shared: Ref, index: jax.Array, skip: int = 0) -> list[jax.Array]:
+    """Loads four matrices of 8 rows for the tensor cores, as a warp. Each lane names a row, a piece of 16 bytes.
+
+    With g, t = divmod(lane, 4), a lane gets word t of row g of each matrix.
+    """
+
+    def deal(words: np.ndarray) -> np.ndarray:
+        by_warp = words.reshape(4, -1, 4, 8)  # word, warp, matrix, row
+        return by_warp.transpose(2, 1, 3, 0).reshape(4, -1)
+
+    shared, offset = _place(shared, skip * 16)
+    ptx = f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {_registers(0, 4)}, [$4+{offset}];"
+    return list(Access(ptx, (np.int32,) * 4, deal, collective=True, size=16, offset=offset).apply(shared, index))
 
 
 def load_floats(buffer: Ref, index: Any, count: int = 1, skip: int = 0) -> list[jax.Array]:
@@ -37,13 +60,18 @@ def load_floats(buffer: Ref, index: Any, count: int = 1, skip: int = 0) -> list[
 def store(buffer: Ref, index: Any, values: Sequence[jax.Array], size: int | None = None, skip: int = 0) -> None:
     """Writes up to four words as a piece; or the low 1 or 2 bytes of one, if `size` says so."""
     size = size or 4 * len(values)
-    ptx = f"st.SPACE{_type(buffer, size)} [$0+{skip * size}], {_registers(1, len(values))};"
-    Access(ptx, (), size=size, offset=skip * size).apply(buffer, _index(index), *values)
+    buffer, offset = _place(buffer, skip * size)
+    ptx = f"st.SPACE{_type(buffer, size)} [$0+{offset}], {_registers(1, len(values))};"
+    Access(ptx, (), size=size, offset=offset).apply(buffer, _index(index), *values)
 
 
 def barrier() -> None:
     """Waits for the whole block, whose stores to shared memory can then be read."""
     BARRIER.apply()
+
+
+def _place(buffer: Ref, offset: int) -> tuple[Ref, int]:
+    return (buffer.buffer, buffer.start + offset) if isinstance(buffer, Region) else (buffer, offset)
 
 
 def _index(index: Any) -> Any:

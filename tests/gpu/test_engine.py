@@ -128,9 +128,9 @@ def test_a_pass_is_remembered_for_one_card_and_version(monkeypatch):
 @pytest.mark.parametrize(
     ("name", "module", "function"),
     [
-        ("tensor-core matmul Q5_1", "matmul_tensor", "fma_pairs"),
+        ("tensor-core matmul Q5_1", "staging", "fma"),
         ("attention 64 1 f16 q4_0", "attention.few", "fma"),
-        ("tensor-core attention 64 5 bf16 q8_0", "attention.tensor", "fma"),
+        ("tensor-core attention 64 5 bf16 q8_0", "attention.softmax", "fma"),
         ("delta-net 32 2", "delta", "fma"),
         ("indexer 32 8 f16", "attention.indexing", "larger"),
     ],

@@ -82,7 +82,7 @@ def readers(monkeypatch, size, piece):
 def test_the_blocks_that_read_the_same_weights_are_neighbours(monkeypatch):
     tiles, size = tiled_shape("Q8_0", 40, 1024)
     found = readers(monkeypatch, tiles * size, size)
-    product(normal(12, 1024), matrix("Q8_0", 40, 1024)[0], backend_named("ampere"))
+    product(normal(20, 1024), matrix("Q8_0", 40, 1024)[0], backend_named("ampere"))
     assert len(found) == 5 and all(len(blocks) == 3 == max(blocks) + 1 - min(blocks) for blocks in found.values())
 
 

@@ -138,7 +138,10 @@ def test_prefill_and_decode_side_by_side(backend, shape):
     for sequence, out in enumerate(outs):
         expected = case.expected(sequence)
         np.testing.assert_allclose(out, expected, atol=in_prefill if on_tensor_cores(backend) else tolerance)
-        np.testing.assert_allclose(out[-1], expected[-1], atol=tolerance)
+        decodes_in_16_bits = on_tensor_cores(backend) and "f32" not in case.types
+        np.testing.assert_allclose(
+            out[-1], expected[-1], atol=max(tolerance, 2e-3) if decodes_in_16_bits else tolerance
+        )
 
 
 def test_a_context_of_several_segments(backend):

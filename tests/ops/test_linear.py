@@ -81,8 +81,10 @@ def test_product(backend, name):
         assert_close(product(x, weight, backend, count), x[:count] @ values.T, 5e-6)
     if backend.target:
         beside = product(x, weight, backend, decoding=3)
-        assert_close(beside, x @ values.T, 1e-3)  # a prefill multiplies in F16
-        np.testing.assert_array_equal(beside[:3], product(x, weight, backend, 3))
+        assert_close(beside, x @ values.T, 1e-3)  # a prefill multiplies floats in F16
+        np.testing.assert_array_equal(beside[:3], product(x[:3], weight, backend))
+        same = TOKENS if name in QUANTIZED else 3
+        np.testing.assert_array_equal(beside[:same], product(x, weight, backend, same))
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -12,7 +12,7 @@ from jinfer.ops.gpu.catalogue import Kernel
 from jinfer.ops.matrix import NO_NORM, Norm
 from jinfer.ops.pool import Paged, Pool, pages_for
 from jinfer.ops.rope import Rotation
-from pallas_kernels.attention import Pages, Tables, attend_few, attend_tensor, store_rows
+from pallas_kernels.attention import Pages, Tables, attend_few, attend_split, attend_tensor, store_rows
 
 
 def attend_paged(
@@ -44,15 +44,25 @@ def attend_paged(
     def few(places: jax.Array, into: jax.Array | None, warps: int) -> jax.Array:
         return attend_few(queries, gates, places, firsts if sight.window else None, tables, pools, into, warps, target)
 
+    has_tensor_cores = sight == CAUSAL and rows.backend.runs(kernel.for_prefill)
+    starts = batch.spans[:, 0]
+    ends = starts + batch.spans[:, 1]
     if rows.decoding is None:
         out = None
-    elif sight == CAUSAL and rows.backend.runs(kernel.for_prefill):
-        starts, ends = jnp.maximum(batch.spans[:, 0], count), batch.spans[:, 0] + batch.spans[:, 1]
-        out = attend_tensor(queries, gates, places, starts, ends, tables, pools, target)
+    elif has_tensor_cores:
+        out = attend_tensor(queries, gates, places, jnp.maximum(starts, count), ends, tables, pools, target)
     else:  # there are rows enough to fill the card, so no context is split
         out = few(jnp.where(decodes, -1, places), None, 1)
     sheets = pools[0].heads * (pages_for(reach) + 1) if reach else target.attention_warps
-    return few(jnp.where(decodes, places, -1)[:most], out, min(sheets, target.attention_warps)), _updated(pool, pools)
+    warps = min(sheets, target.attention_warps)
+    decoding = jnp.where(decodes, places, -1)[:most]
+    # An F32 KV cache is asked for its precision, which the tensor cores would round away.
+    if has_tensor_cores and "f32" not in (side.type for side in pools):
+        ends = jnp.minimum(ends, count)
+        out = attend_split(queries, gates, decoding, starts, ends, tables, pools, out, warps, target)
+    else:
+        out = few(decoding, out, warps)
+    return out, _updated(pool, pools)
 
 
 def store_paged(k: jax.Array, v: jax.Array, key_norm: Norm, rotation: Rotation, pool: Pool, batch: Batch) -> Pool:

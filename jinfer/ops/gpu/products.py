@@ -1,4 +1,8 @@
-"""Chooses the matmul for each row. Rows that decode always take the few-row kernel, also beside a prefill."""
+"""Chooses the matmul for each row.
+
+The kernels for a quantized matrix all give the same bits, so the choice is one of speed. Those for a matrix of floats
+do not, so its rows that decode always take the few-row kernel, also beside a prefill.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -15,8 +19,11 @@ from pallas_kernels.activations import Form, prepare
 from pallas_kernels.epilogue import Epilogue
 from pallas_kernels.formats import FORMATS
 from pallas_kernels.jobs import cut
+from pallas_kernels.matmul_batch import matmul_batch
 from pallas_kernels.matmul_few import matmul_few
-from pallas_kernels.matmul_tensor import matmul_tensor
+from pallas_kernels.matmul_floats import matmul_floats
+from pallas_kernels.matmul_prefill import matmul_prefill
+from pallas_kernels.target import Target
 from pallas_kernels.tiling import Tiled
 from pallas_kernels.unpack import unpack
 
@@ -48,39 +55,55 @@ class Products:
     decoding: Decoding
     prefill: Prefill | None
     backend: Backend
-    _forms: dict[tuple[Form, bool], Any] = field(default_factory=dict)
+    _forms: dict[Form, Any] = field(default_factory=dict)
 
     def dense(self, layer: Dense, gate: jax.Array | None, residual: jax.Array | None) -> jax.Array:
-        return self.times(tiled(layer.weight), Epilogue(layer.bias, gate, residual))
+        matrix = tiled(layer.weight)
+        epilogue = Epilogue(layer.bias, gate, residual)
+        target = self._target
+        if FORMATS[matrix.format].quantized and self._has_tensor_cores(matrix):
+            if self.prefill:
+                return self._prefill(matrix, epilogue, self.prefill._replace(firsts=0))
+            if self.decoding.most > target.few_tokens:
+                jobs = self._jobs(0, self.decoding.count, target.batch_tokens)
+                return matmul_batch(matrix, self._form("bytes"), jobs, epilogue, target)
+        return self.times(matrix, epilogue)
 
     def times(self, matrix: Tiled, epilogue: Epilogue) -> jax.Array:
-        form: Form = "bytes" if FORMATS[matrix.format].quantized else "floats"
-        (_, _, jobs, tokens), target = self.decoding, self.backend.target
-        others = self._prefill(matrix, epilogue, form, self.prefill) if self.prefill else None
-        return matmul_few(matrix, self._form(form, True), jobs, epilogue, others, tokens, len(self.sources), target)
+        """With the few-row kernel for the rows that decode."""
+        others = self._prefill(matrix, epilogue, self.prefill) if self.prefill else None
+        return self._few(matrix, self.decoding.jobs, self.decoding.tokens, epilogue, others)
 
-    def _prefill(self, matrix: Tiled, epilogue: Epilogue, form: Form, rows: Prefill) -> jax.Array:
-        length, target = len(self.sources), self.backend.target
-        assert target
+    def _prefill(self, matrix: Tiled, epilogue: Epilogue, rows: Prefill) -> jax.Array:
+        target = self._target
+        if not self._has_tensor_cores(matrix):
+            jobs = self._jobs(rows.firsts, rows.ends, target.few_tokens)
+            return self._few(matrix, jobs, target.few_tokens, epilogue, None)
+        jobs = self._jobs(rows.firsts, rows.ends, rows.tokens)
+        if FORMATS[matrix.format].quantized:
+            return matmul_prefill(matrix, self._form("bytes"), jobs, epilogue, rows.tokens, target)
+        return matmul_floats(matrix, self._form("fragments"), jobs, epilogue, rows.tokens, target)
 
-        def jobs(tokens: int) -> jax.Array:
-            return cut(rows.firsts, rows.ends, tokens, -(-length // tokens) + min(length, jnp.size(rows.ends)) - 1)
+    def _few(self, matrix: Tiled, jobs: jax.Array, tokens: int, epilogue: Epilogue, into: Any) -> jax.Array:
+        x = self._form("bytes" if FORMATS[matrix.format].quantized else "floats")
+        return matmul_few(matrix, x, jobs, epilogue, into, tokens, len(self.sources), self._target)
 
-        if self.backend.runs(matmul(BY_NAME[matrix.format]).for_prefill):
-            return matmul_tensor(
-                matrix, self._form("fragments", False), jobs(rows.tokens), epilogue, rows.tokens, target
-            )
-        tokens = target.few_tokens
-        return matmul_few(matrix, self._form(form, False), jobs(tokens), epilogue, None, tokens, length, target)
+    def _jobs(self, firsts: Any, ends: Any, tokens: int) -> jax.Array:
+        length = len(self.sources)
+        return cut(firsts, ends, tokens, -(-length // tokens) + min(length, jnp.size(ends)) - 1)
 
-    def _form(self, form: Form, decoding: bool) -> Any:
-        if (form, decoding) not in self._forms:
-            wanted = (jnp.arange(len(self.sources)) < self.decoding.count) == decoding
-            sources = jnp.where(wanted, self.sources, -1)[: self.decoding.most if decoding else None]
-            self._forms[form, decoding] = prepare(
-                self.x, self.norm.weight, self.norm.epsilon, sources, form, self.backend.target
-            )
-        return self._forms[form, decoding]
+    def _form(self, form: Form) -> Any:
+        if form not in self._forms:
+            self._forms[form] = prepare(self.x, self.norm.weight, self.norm.epsilon, self.sources, form, self._target)
+        return self._forms[form]
+
+    def _has_tensor_cores(self, matrix: Tiled) -> bool:
+        return self.backend.runs(matmul(BY_NAME[matrix.format]).for_prefill)
+
+    @property
+    def _target(self) -> Target:
+        assert self.backend.target
+        return self.backend.target
 
 
 def dense_products(x: jax.Array, norm: Norm, rows: Rows) -> Products:
@@ -89,7 +112,9 @@ def dense_products(x: jax.Array, norm: Norm, rows: Rows) -> Products:
     count, most = rows.decoders(len(x))
     tokens = min(target.few_tokens, most)
     decoding = Decoding(count, most, cut(0, count, tokens, -(-most // tokens)), tokens)
-    prefill = None if rows.decoding is None else Prefill(count, rows.count, target.tensor_tokens)
+    # With more tokens, Turing's shared memory would hold only one block.
+    prefill_tokens = min(target.prefill_tokens, 32) if target.is_turing else target.prefill_tokens
+    prefill = None if rows.decoding is None else Prefill(count, rows.count, prefill_tokens)
     return Products(x, norm, jnp.where(index < rows.count, index, -1), decoding, prefill, rows.backend)
 
 
