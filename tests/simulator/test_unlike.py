@@ -1,10 +1,12 @@
 """GPUs of different architectures in one process."""
 
+import jax
 import numpy as np
 import pytest
 
 import jinfer
 from benchmarks.gpu.whole import GREEDY
+from jinfer.placement.devices import find_machine, jax_device
 from tests import tiny_vision
 from tests.pictures.drawn import data_url, noise, saved
 
@@ -50,6 +52,7 @@ def agrees_with_reference(monkeypatch):
     return check
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gpus", ["86,75", "86,89"])
 def test_a_layer_split_gives_the_references_logits(gpus, simulator, model_file, agrees_with_reference):
     model = model_file("dense")
@@ -58,6 +61,7 @@ def test_a_layer_split_gives_the_references_logits(gpus, simulator, model_file, 
     agrees_with_reference(seen, model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gpus", ["86,75", "86,89"])
 def test_a_draft_model_runs_on_the_other_gpu(gpus, simulator, model_file, agrees_with_reference):
     model = model_file("dense")
@@ -68,20 +72,30 @@ def test_a_draft_model_runs_on_the_other_gpu(gpus, simulator, model_file, agrees
     agrees_with_reference(seen, model)
 
 
-def test_the_projector_and_calls_to_the_host_run_on_the_second_architecture(
+@pytest.mark.slow
+def test_the_projector_runs_on_the_second_architecture(
     simulator, model_file, tmp_path, vision_files, agrees_with_reference
 ):
-    """This model reads its n-grams' embeddings from the host, in its first layers."""
-    model = tiny_vision.with_markers(model_file("streams"), tmp_path / "sighted.gguf")
+    model = tiny_vision.with_markers(model_file("dense"), tmp_path / "sighted.gguf")
     projector = {"mmproj": str(vision_files(type="q8_0")[1]), "image_max_tokens": 16}
-    seen = simulator.call(
-        "86,75", observe, model, device="CUDA1,CUDA0", tensor_split="3,1", spec_type="none", **projector
-    )
+    seen = simulator.call("86,75", observe, model, device="CUDA1,CUDA0", spec_type="none", **projector)
     assert seen["projector"] == "CUDA1"
     wanted = agrees_with_reference(seen, model, **projector)
     assert seen["image's log-probability"] == pytest.approx(wanted["image's log-probability"], abs=0.1)
 
 
+def call_host_from_each_gpu():
+    """Flash-Next reads its n-grams' embeddings in this way."""
+    program = jax.jit(lambda x: 2 * jax.pure_callback(np.flip, x, x))
+    gpus = map(jax_device, find_machine().devices)
+    return [program(jax.device_put(np.arange(3.0), gpu)).tolist() for gpu in gpus]
+
+
+def test_a_program_calls_the_host_from_either_architecture(simulator):
+    assert simulator.call("86,75", call_host_from_each_gpu) == [[4, 2, 0], [4, 2, 0]]
+
+
+@pytest.mark.slow
 def test_the_second_gpu_runs_alone(simulator, model_file, agrees_with_reference):
     model = model_file("dense")
     seen = simulator.call("86,75", observe, model, device="CUDA1", spec_type="none")
@@ -97,6 +111,6 @@ def test_the_second_gpu_runs_alone(simulator, model_file, agrees_with_reference)
     ],
 )
 def test_tensor_parallelism_is_refused_in_one_line(gpus, devices, refusal, simulator, model_file):
-    done = simulator.run(gpus, "chat", "-m", model_file("dense"), "-dev", devices, "-sm", "tensor", "-p", "a")
+    done = simulator.run(gpus, "chat", "-m", model_file("moe"), "-dev", devices, "-sm", "tensor", "-p", "a")
     assert done.returncode == 1 and "Traceback" not in done.stderr
     assert refusal in done.stderr.splitlines()[-1]
