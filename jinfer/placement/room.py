@@ -42,7 +42,7 @@ def own_cards(plan: Plan) -> list[Any]:
 
 
 def _own_cards(plan: Plan) -> list[Device]:
-    return [each for each in plan.memories if not each.is_host and each.process == plan.machine.host.process]
+    return [each for each in plan.memories if not each.is_host and each.process == jax.process_index()]
 
 
 def trim_heap() -> None:
