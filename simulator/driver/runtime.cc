@@ -1,4 +1,4 @@
-// Stand-ins for the little of CUDA's runtime, cuBLAS and cuDNN that XLA calls as it starts. They compute nothing.
+// Stand-ins for the little of CUDA's runtime, cuBLAS and cuDNN that XLA and JAX call. They compute nothing.
 #include "driver/driver.h"
 
 using namespace sim;
@@ -29,6 +29,13 @@ void __cudaRegisterVar() {}
 int cudaRuntimeGetVersion(int* version) { return answer(version, kCudaVersion); }
 int cudaDriverGetVersion(int* version) { return answer(version, kCudaVersion); }
 int cudaGetDeviceCount(int* count) { return answer(count, visible_gpus().size()); }
+
+// A program's callback into Python moves its arguments and results with these.
+int cudaMemcpyAsync(void* target, const void* source, size_t bytes, int, CUstream stream) {
+  return bytes ? cuMemcpyAsync(CUdeviceptr(target), CUdeviceptr(source), bytes, stream) : CUDA_SUCCESS;
+}
+
+int cudaStreamSynchronize(CUstream stream) { return cuStreamSynchronize(stream); }
 
 // An error ends the process, so there never is a last one.
 int cudaGetLastError() { return kSuccess; }

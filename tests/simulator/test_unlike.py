@@ -73,6 +73,17 @@ def test_a_draft_model_runs_on_the_other_gpu(gpus, simulator, model_file, agrees
 
 
 @pytest.mark.slow
+def test_a_draft_model_runs_beside_tensor_parallel_gpus(simulator, model_file, agrees_with_reference):
+    model = model_file("moe")
+    draft = {"spec_draft_model": str(model_file("small-dense")), "spec_type": "draft-simple", "spec_draft_n_max": 3}
+    places = {"device": "CUDA0,CUDA1", "split_mode": "tensor", "spec_draft_device": "CUDA2"}
+    seen = simulator.call("86,86,75", observe, model, **places, **draft)
+    assert seen["devices"] == ["CUDA0", "CUDA1", "CUDA2"]
+    assert seen["accepted"] > 0
+    agrees_with_reference(seen, model)
+
+
+@pytest.mark.slow
 def test_the_projector_runs_on_the_second_architecture(
     simulator, model_file, tmp_path, vision_files, agrees_with_reference
 ):
