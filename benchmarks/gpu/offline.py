@@ -56,7 +56,8 @@ def compile_kernel(compile: Callable[..., Any], backend: Backend, kernel: Kernel
 
     format, shape = BY_NAME[kernel.details[0]], (5120, 17408)
     layer = Dense(Matrix(Shape(stored_shape(format, shape, backend), np.uint8), format, shape))
-    compile(down, Shape((512, 17408), np.float32), layer, pack([], 512, 4, 1, backend))
+    for rows in (4, 16, 512):  # a step, one with drafts, and a prefill
+        compile(down, Shape((rows, 17408), np.float32), layer, pack([], rows, 4, 1, backend, prefill=rows == 512))
     return {}
 
 

@@ -1,16 +1,15 @@
 """The interpreter must see what it claims to, and its instructions must mean what the hardware's do."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental.mosaic import gpu as mgpu
 
 from pallas_kernels.target import Target
-from pallas_kernels.threads.arithmetic import mma
 from pallas_kernels.threads.control import block, loop, swap, thread, when
 from pallas_kernels.threads.launch import launch
-from pallas_kernels.threads.memory import barrier, load, load_floats, store
+from pallas_kernels.threads.memory import barrier, load, store
+from pallas_kernels.threads.tensor_cores import mma
 
 NUMBERS = np.arange(256, dtype=np.int32)
 
@@ -79,18 +78,25 @@ def registers_of(array, layout):
     return np.tile(ordered.reshape(128 if warps else 32, -1), (1 if warps else 4, 1))
 
 
-def test_mma_spreads_its_operands_as_mosaic_does():
-    rng, layouts = np.random.default_rng(0), mgpu.MMALayouts(jnp.float16)
-    a, b, c = (
-        rng.integers(-9, 9, shape).astype(t) for shape, t in [((64, 16), "f2"), ((16, 8), "f2"), ((64, 8), "f4")]
-    )
+@pytest.mark.parametrize("capability", [75, 86])
+@pytest.mark.parametrize(
+    ("type", "operand", "sum", "terms"), [("f16", np.float16, np.float32, 16), ("s8", np.int8, np.int32, 32)]
+)
+def test_mma_spreads_its_operands_as_mosaic_does(capability, type, operand, sum, terms):
+    rng = np.random.default_rng(0)
+    layouts = mgpu.MMALayouts(operand)
+    target = Target(capability, interpret=True)
+    a = rng.integers(-9, 9, (64, terms)).astype(operand)
+    b = rng.integers(-9, 9, (terms, 8)).astype(operand)
+    c = rng.integers(-9, 9, (64, 8)).astype(sum)
 
     def multiply(a, b, c, out):
-        store(out, thread(), mma(load_floats(c, thread(), 4), load(a, thread(), 16), load(b, thread(), 8)))
+        operands = load(c, thread(), 16, dtype=sum), load(a, thread(), 16), load(b, thread(), 8)
+        store(out, thread(), mma(*operands, target, type))
 
     inputs = [registers_of(a, layouts.lhs), registers_of(b, layouts.rhs), registers_of(c, layouts.acc)]
-    (out,) = launch(multiply, 1, inputs, [jax.ShapeDtypeStruct((128, 4), "f4")], Target(interpret=True))
-    np.testing.assert_array_equal(out, registers_of(c + a @ b, layouts.acc))
+    (out,) = launch(multiply, 1, inputs, [jax.ShapeDtypeStruct((128, 4), sum)], target)
+    np.testing.assert_array_equal(out, registers_of(c + a.astype(sum) @ b.astype(sum), layouts.acc))
 
 
 def test_a_kernel_can_be_mapped_and_lowers_for_a_card():
