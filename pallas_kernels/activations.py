@@ -62,7 +62,7 @@ def prepare(
 
             def write(start: jax.Array, _: None) -> None:
                 """Threads past the end read the last numbers again, so that all make the same shuffles."""
-                _, values = read(jnp.minimum(start + me, quads - 1))
+                values = read(jnp.minimum(start + me, quads - 1))[1]
                 _WRITERS[form](out, row, start + me, quads, [value * factor for value in values])
 
             loop(part * THREADS, quads, parts * THREADS, write, None)

@@ -77,7 +77,8 @@ class Tiled:
             registers |= dict(zip(itertools.count(start, 4), load(self.data, index, size, offset // size, once=True)))
         return registers
 
-    def unpack(self, table: Any, registers: Fetched) -> Codes | Floats:
+    def unpack(self, table: Any, registers: Fetched) -> Any:
+        """Gives `Codes` if the format is quantized, and otherwise `Floats`."""
         places = layout_of(self.format, self.columns).places
         return FORMATS[self.format].unpack(Fields(places, registers, table))
 

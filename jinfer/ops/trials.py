@@ -114,7 +114,7 @@ def _matmul(random: _Random, batch: Batch, name: str) -> Trial:
         rows = embed(layer.weight, np.arange(_ROWS, dtype=np.int32)[::-1], batch.rows)
         # Few rows that decode, and more of them, have kernels of their own.
         decoding = [
-            add_projection(residual[:count], x[:count], layer, Rows(np.int32(count), batch.rows.backend))
+            add_projection(residual[:count], x[:count], layer, Rows(np.array(count, np.int32), batch.rows.backend))
             for count in (3, 11)
         ]
         return [

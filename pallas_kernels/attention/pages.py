@@ -60,8 +60,9 @@ class Pages:
     def floats(self, run: Run) -> list[jax.Array]:
         return [widen(x, i, self.type) for x in run for i in range(2)] if self._halves else run
 
-    def pairs(self, first: Run, second: Run, operand: str) -> list[jax.Array]:
+    def pairs(self, runs: list[Run], operand: str) -> list[jax.Array]:
         """Each number of one run with that of the other, as an operand of the tensor cores."""
+        first, second = runs
         if operand == self.type:
             return [permute(*x, selector) for x in zip(first, second, strict=True) for selector in (0x5410, 0x7632)]
         return list(map(pair, self.floats(first), self.floats(second)))

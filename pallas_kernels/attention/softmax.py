@@ -110,7 +110,7 @@ def attend_pages(
             sums = list(sums)
             for start in starts:
                 v = [values.run(token, start + 8 * g, 8) for token in tokens]
-                operands = zip(values.pairs(*v[:2], value_type), values.pairs(*v[2:], value_type), strict=True)
+                operands = zip(values.pairs(v[:2], value_type), values.pairs(v[2:], value_type), strict=True)
                 for i, b in enumerate(operands, start // 8):
                     sums[i] = mma(sums[i], a, b, target, value_type)
             return sums

@@ -96,9 +96,9 @@ def attend_split(
             for quad, four in query.sums:
                 store(found.sums, place * (size // 4) + quad, four)
 
-        def attend_item(item: jax.Array, _: None) -> None:
+        def attend_item(item: jax.Array, _carry: None) -> None:
             part, kv_head = split(jax.lax.div(item, job_count), kv_heads)
-            sequence, first, end, _ = load(jobs, jax.lax.rem(item, job_count), 16)
+            sequence, first, end = load(jobs, jax.lax.rem(item, job_count), 16)[:3]
             job = kv_head, sequence, first, end
 
             @when(part * PAGE <= load(places, split(end - 1, stride)[0], 8)[1])

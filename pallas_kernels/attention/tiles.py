@@ -52,7 +52,7 @@ class Sheet:
     def key_operands(self, dimension: jax.Array, operand: str) -> list[Any]:
         """The same, as two pairs for the tensor cores."""
         runs = self._keys.keys(self._sheet, dimension, *self._tokens)
-        return list(zip(self._keys.pairs(*runs[:2], operand), self._keys.pairs(*runs[2:], operand), strict=True))
+        return list(zip(self._keys.pairs(runs[:2], operand), self._keys.pairs(runs[2:], operand), strict=True))
 
     def locate(self, token: jax.Array) -> jax.Array:
         """A token of the tile, for `Pages.run`."""

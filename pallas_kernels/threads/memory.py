@@ -57,7 +57,7 @@ def load_floats(buffer: Ref, index: Any, count: int = 1, skip: int = 0) -> list[
     return load(buffer, index, 4 * count, skip, np.float32)
 
 
-def store(buffer: Ref, index: Any, values: Sequence[jax.Array], size: int | None = None, skip: int = 0) -> None:
+def store(buffer: Ref, index: Any, values: Sequence[Any], size: int | None = None, skip: int = 0) -> None:
     """Writes up to four words as a piece; or the low 1 or 2 bytes of one, if `size` says so."""
     size = size or 4 * len(values)
     buffer, offset = _place(buffer, skip * size)

@@ -7,6 +7,7 @@ and b has that of column g.
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,7 +18,7 @@ from pallas_kernels.threads.instruction import Instruction, register_lists
 
 _OPERANDS = HALVES | {"s8": np.int8}
 
-Registers = Sequence[jax.Array]
+Registers = Sequence[Any]
 
 
 def mma(c: Registers, a: Registers, b: Registers, target: Target, type: str = "f16") -> list[jax.Array]:
