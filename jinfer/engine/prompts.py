@@ -17,6 +17,7 @@ from jinfer.options.sampling import Sampling
 from jinfer.pictures.reading import Picture
 from jinfer.pictures.views import Placed
 from jinfer.text.chat import Chat, Constraint
+from jinfer.text.escaping import unescape
 from jinfer.text.forms import form_of
 from jinfer.text.grammars import Grammars
 from jinfer.text.messages import PICTURE, picture_sources
@@ -50,7 +51,7 @@ class Prompter:
 
     def render(self, chat: Chat) -> str:
         """With one placeholder for each picture."""
-        return self._turn(chat)[0].prompt.replace(PICTURE, self._placeholder)
+        return unescape(self._turn(chat)[0].prompt).replace(PICTURE, self._placeholder)
 
     def count(self, chat: Chat) -> int:
         """The prompt's tokens. No picture is decoded for it."""

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from jinfer.errors import RequestError
+from jinfer.text.schemas import MAX_DEPTH, depth
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 PICTURE = f"[picture{secrets.token_hex(16)}]"  # a picture's place in text; random, so that nobody can type it
@@ -103,8 +104,10 @@ def _call(call: Mapping[str, Any], where: str) -> dict[str, Any]:
 
 def _arguments(given: object) -> Mapping[str, Any]:
     """Clients send JSON text, and templates want a mapping. A call that was cut short must not fail later turns."""
+    if isinstance(given, Mapping):
+        return given
     try:
-        parsed = json.loads(given) if isinstance(given, str) else given
+        parsed = json.loads(given) if isinstance(given, str) else None
     except (ValueError, RecursionError):
         parsed = None
-    return parsed if isinstance(parsed, Mapping) else {"arguments": given}
+    return parsed if isinstance(parsed, dict) and depth(parsed) <= MAX_DEPTH else {"arguments": given}

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Self
 
@@ -10,9 +10,11 @@ from jinja2 import Template, TemplateSyntaxError
 from jinja2.exceptions import SecurityError
 
 from jinfer.errors import ModelError, RequestError
+from jinfer.text.escaping import Escaper, unescape
 from jinfer.text.files import read_text
 from jinfer.text.messages import PICTURE, as_parts, normalize
 from jinfer.text.sandbox import Refusal, compile_template, run_template
+from jinfer.text.strings import map_strings
 from jinfer.text.tokenizer import Tokenizer
 from jinfer.weights.header import Header
 
@@ -23,16 +25,30 @@ CHATML = (
 
 # What a model's own template puts around its placeholder, for where a template writes no picture.
 _FRAMES = {"<|image_pad|>": "<|vision_start|>{}<|vision_end|>"}
+# The special tokens that a model writes within its own turn.
+_REPLY_TAG = re.compile("think|tool_?call", re.IGNORECASE)
 
 
 class ChatTemplate:
     """A Jinja chat template. It compiles on first use, so a model with a broken one can still complete raw text.
 
-    `placeholder` is the token that the model's template writes for a picture, if there is a projector.
+    `placeholder` is the token that the model's template writes for a picture, if there is a projector. `special` has
+    the spellings of the tokens that only the template may write.
     """
 
-    def __init__(self, source: str, *, bos_token: str = "", eos_token: str = "", placeholder: str = "") -> None:
-        self.source, self._placeholder = source, placeholder
+    def __init__(
+        self,
+        source: str,
+        *,
+        bos_token: str = "",
+        eos_token: str = "",
+        placeholder: str = "",
+        special: Collection[str] = (),
+    ) -> None:
+        self.source = source
+        self._placeholder = placeholder
+        self._escaper = Escaper(special)
+        self._reply_escaper = Escaper(spelling for spelling in special if not _REPLY_TAG.search(spelling))
         self._defaults = {"bos_token": bos_token, "eos_token": eos_token, "tools": None, "documents": None}
         # Templates skip roles that they do not know, so a role beyond the usual ones must be named in the source.
         self._quoted_words = frozenset(re.findall(r"""['"](\w+)(?=['"])""", source))
@@ -46,10 +62,15 @@ class ChatTemplate:
             for token_id in (tokenizer.bos_id, tokenizer.eos_id)
         )
         source = CHATML if source in ("", "chatml") else source
-        return cls(source, bos_token=bos, eos_token=eos, placeholder=placeholder)
+        special = tokenizer.special_spellings(source)
+        return cls(source, bos_token=bos, eos_token=eos, placeholder=placeholder, special=special)
 
     def normalize(self, messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
         return normalize(messages, self._quoted_words)
+
+    def escape(self, value: Any, role: str = "user") -> Any:
+        """Escapes the special tokens in all strings of `value`. The assistant keeps its thinking and call tags."""
+        return map_strings(self._reply_escaper if role == "assistant" else self._escaper, value)
 
     def render(
         self, messages: Sequence[Mapping[str, Any]], /, *, add_generation_prompt: bool = True, **variables: Any
@@ -146,4 +167,4 @@ def read_template(path: str) -> str:
 
 
 def _one_line(error: object) -> str:
-    return " ".join(str(error)[:400].split()) or type(error).__name__
+    return " ".join(unescape(str(error))[:400].split()) or type(error).__name__

@@ -7,6 +7,8 @@ import numpy as np
 
 from jinfer.errors import RequestError
 from jinfer.text.encoders import ENCODERS, PREFIX
+from jinfer.text.escaping import unescape
+from jinfer.text.strings import well_formed
 from jinfer.weights.header import Header
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
@@ -57,20 +59,32 @@ class Tokenizer:
         self, text: str, *, add_special: bool = False, parse_special: bool = True, as_text: int | None = None
     ) -> list[int]:
         """`add_special` adds the BOS and EOS that the file asks for. `parse_special` reads control tokens in `text`,
-        but for the token `as_text`."""
+        but for the token `as_text` and those that are escaped. A lone surrogate counts as U+FFFD."""
         if not isinstance(text, str):
             raise RequestError(f"the text to tokenize must be a string, not {type(text).__name__}")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise RequestError(
-                f"the text is not valid Unicode: character {error.start:,} is the lone surrogate {text[error.start]!a}"
-            ) from None
         ids: list[int] = []
-        for part in self._cut_literals(text, parse_special, as_text):
-            ids += [part] if isinstance(part, int) else self._encoder.encode(part)
+        for part in self._cut_literals(well_formed(text), parse_special, as_text):
+            if isinstance(part, int):
+                ids.append(part)
+            elif plain := unescape(part):
+                ids += self._encoder.encode(plain)
         before, after = self.ends_for(ids) if add_special else ([], [])
         return before + ids + after
+
+    def special_spellings(self, template: str) -> set[str]:
+        """Lists the tokens that give a conversation its structure under a chat template.
+
+        User-defined tokens count only if they are tags of the chat format. Others, such as runs of spaces or HTML
+        tags, are how the model reads ordinary text.
+        """
+
+        def is_special(token_id: int) -> bool:
+            token = self._tokens[token_id]
+            if self._types[token_id] != USER_DEFINED or token in _TAGS or token.startswith("<|"):
+                return True
+            return token.startswith(("<", "[")) and token in template
+
+        return {self._tokens[token_id] for token_id in self._literals if is_special(token_id)}
 
     def ends_for(self, ids: list[int]) -> tuple[list[int], list[int]]:
         """What the file wants before and after a prompt of these ids."""

@@ -8,11 +8,13 @@ from llguidance import LLMatcher
 from jinfer.errors import RequestError
 from jinfer.options.chat import ChatOptions
 from jinfer.text.chat import Chat, Constraint
+from jinfer.text.escaping import unescape
 from jinfer.text.forms.form import Form
 from jinfer.text.grammars import Grammars
 from jinfer.text.guide import ReplyGuide, Rules
 from jinfer.text.messages import PICTURE
 from jinfer.text.parser import END_THINK, THINK, Syntax
+from jinfer.text.strings import map_strings, well_formed
 from jinfer.text.template import ChatTemplate
 from jinfer.text.tools import Toolbox
 
@@ -21,7 +23,7 @@ _OVERRIDES = {field.name for field in fields(Chat)} & {field.name for field in f
 
 @dataclass(frozen=True)
 class Turn:
-    prompt: str
+    prompt: str  # special tokens in the client's text are escaped
     syntax: Syntax
     options: ChatOptions
     toolbox: Toolbox
@@ -31,11 +33,19 @@ class Turn:
 
 def make_turn(chat: Chat, defaults: ChatOptions, template: ChatTemplate, form: Form) -> Turn:
     given = {name: getattr(chat, name) for name in _OVERRIDES}
-    options, toolbox = defaults.take(dict(given)), Toolbox.of(chat.tools, chat.tool_choice, chat.parallel_tool_calls)
+    options = defaults.take(dict(given))
+    toolbox = Toolbox.of(map_strings(well_formed, chat.tools), chat.tool_choice, chat.parallel_tool_calls)
     messages = template.normalize(chat.messages)
     final = messages.pop() if _continues(chat, messages) else None
-    messages, tools = form.present(messages, toolbox.offered)
-    variables = {"preserve_thinking": options.reasoning_preserve} | _variables(defaults, ChatOptions().take(given))
+    escaped = [template.escape(message, message["role"]) for message in messages]
+    messages, tools = form.present(escaped, template.escape(toolbox.offered))
+    requested = ChatOptions().take(given)
+    requested = replace(
+        requested,
+        chat_template_kwargs=template.escape(requested.chat_template_kwargs),
+        reasoning_effort=template.escape(requested.reasoning_effort),
+    )
+    variables = {"preserve_thinking": options.reasoning_preserve} | _variables(defaults, requested)
     if final or chat.add_generation_prompt is not None:
         variables["add_generation_prompt"] = bool(final or chat.add_generation_prompt)
     if tools:
@@ -43,7 +53,7 @@ def make_turn(chat: Chat, defaults: ChatOptions, template: ChatTemplate, form: F
     prompt = template.render(messages, **variables)
 
     start: Literal["free", "opened", "thinking", "answer"] = "opened" if prompt.rstrip().endswith(THINK) else "free"
-    thoughts, begun = _parts(final) if final else ("", None)
+    thoughts, begun = _parts(template.escape(final, "assistant")) if final else ("", None)
     if thoughts and not prompt.rstrip().endswith(END_THINK):
         prompt, start = prompt + ("" if start == "opened" else f"{THINK}\n") + thoughts, "thinking"
     if begun is not None:
@@ -52,7 +62,7 @@ def make_turn(chat: Chat, defaults: ChatOptions, template: ChatTemplate, form: F
     if start == "free" and (chat.constraint or toolbox.required) and not may_think:
         start = "answer"
     syntax = Syntax(start, options.reasoning_format, form, toolbox.callable, chat.constraint is not None)
-    return Turn(prompt, syntax, options, toolbox, chat.constraint, begun or "")
+    return Turn(prompt, syntax, options, toolbox, chat.constraint, unescape(begun or ""))
 
 
 def make_guide(turn: Turn, grammars: Grammars) -> ReplyGuide | None:

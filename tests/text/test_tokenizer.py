@@ -167,10 +167,13 @@ def test_numpy_ids_are_accepted(tokenizer):
     assert tokenizer.decode(np.array(tokenizer.encode("Hello"), np.int32)) == "Hello"
 
 
-@pytest.mark.parametrize(("text", "cause"), [("ab\ud83d", "character 2 is the lone surrogate"), (b"ab", "not bytes")])
-def test_bad_text_is_refused(tokenizer, text, cause):
-    with pytest.raises(RequestError, match=cause):
-        tokenizer.encode(text)
+def test_a_lone_surrogate_is_the_replacement_character(tokenizer):
+    assert tokenizer.encode("a\ud83d b\ude00\ud83d\ude00") == tokenizer.encode("a\ufffd b\ufffd😀")
+
+
+def test_bytes_are_refused(tokenizer):
+    with pytest.raises(RequestError, match="not bytes"):
+        tokenizer.encode(b"ab")
 
 
 @pytest.mark.parametrize(
