@@ -46,10 +46,11 @@ class ChatOptions(Group):
     chat_template_kwargs: Mapping[str, Any] | None = option(
         None, VARIABLES, "the template's variables, as a JSON object", env="CHAT_TEMPLATE_KWARGS"
     )
-    reasoning: bool | None = option(None, ON_OFF_AUTO, "on or off sets enable_thinking", "-rea", env="REASONING")
+    reasoning: bool | None = option(None, ON_OFF_AUTO, "off sets enable_thinking to false", "-rea", env="REASONING")
     reasoning_effort: str | None = option(
-        None, _string(64), "sets the template's reasoning_effort; none turns thinking off", env="REASONING_EFFORT"
-    )
+        None, _string(64), "the template gets its nearest level; default leaves it unset, and none turns thinking off",
+        env="REASONING_EFFORT",
+    )  # fmt: skip
     reasoning_format: str = option(
         "auto", choice("auto", "deepseek", "deepseek-legacy", "none"),
         "where thinking goes: deepseek (or auto) in a field of its own, none in the text, deepseek-legacy in both",

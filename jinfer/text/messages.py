@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from jinfer.errors import RequestError
+from jinfer.text.history import in_call_order, with_one_opening
 from jinfer.text.schemas import MAX_DEPTH, depth
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -13,29 +14,40 @@ PICTURE = f"[picture{secrets.token_hex(16)}]"  # a picture's place in text; rand
 
 _PICTURE_TYPES = ("image_url", "image")
 _SOURCE_KEYS = ("image_url", "image", "url", "path")  # OpenAI's, then those of transformers
+_REASONING_KEYS = ("reasoning_content", "reasoning", "reasoning_text", "thinking")
 
 
 def normalize(messages: Sequence[Mapping[str, Any]], other_roles: Collection[str] = ()) -> list[dict[str, Any]]:
-    """Copies of `messages` whose content is a string, with all system text in one message at the start.
+    """Checks `messages`, and copies them with content that is a string, in which each picture is PICTURE.
 
-    Templates refuse a second or a late system message, or leave it out without a word. Each picture becomes PICTURE.
+    The system messages at the start become one, and tool results take the order of their calls.
     """
     if not isinstance(messages, list | tuple):
         raise RequestError(f"messages must be a list, not {type(messages).__name__}")
     if not messages:
         raise RequestError("messages is empty")
-    checked = [_message(message, f"messages[{index}]", other_roles) for index, message in enumerate(messages)]
-    system = [message for message in checked if message["role"] == "system"]
-    if not system:
-        return checked
-    merged = system[0] | {"content": "\n\n".join(message["content"] for message in system if message["content"])}
-    return [merged, *(message for message in checked if message["role"] != "system")]
+    checked = {id(each): _message(each, f"messages[{index}]", other_roles) for index, each in enumerate(messages)}
+    ordered = [checked.get(id(message), message) for message in in_call_order(messages)]
+    return [dict(message) for message in with_one_opening(ordered)]
 
 
 def picture_sources(messages: Sequence[Mapping[str, Any]]) -> list[object]:
     """What stands behind each PICTURE of `normalize(messages)`, in order."""
-    contents = (content for message in messages if isinstance(content := message.get("content"), list | tuple))
-    return [source_of(part) for content in contents for part in content if is_picture(part)]
+    contents = (message.get("content") for message in in_call_order(messages))
+    parts = (part for content in contents if isinstance(content, list | tuple) for part in content)
+    return [source_of(part) for part in parts if is_picture(part)]
+
+
+def reasoning_of(message: Mapping[str, Any]) -> str | None:
+    """Reads an assistant message's thinking, under whichever name its client has for it."""
+    for key in _REASONING_KEYS:
+        if message.get(key) and isinstance(message[key], str):
+            return message[key]
+    details = message.get("reasoning_details")
+    if not isinstance(details, list | tuple):
+        return None
+    texts = (detail.get("text") or detail.get("summary") for detail in details if isinstance(detail, Mapping))
+    return "".join(text for text in texts if isinstance(text, str)) or None
 
 
 def is_picture(part: object) -> bool:
@@ -68,6 +80,9 @@ def _message(message: object, where: str, other_roles: Collection[str]) -> dict[
     result["content"] = _text(message.get("content"), f"{where}.content")
     if result["role"] == "system" and PICTURE in result["content"]:
         raise RequestError("a system message cannot hold an image; put it in a user message")
+    result.pop("reasoning_content", None)
+    if role == "assistant" and (reasoning := reasoning_of(message)):
+        result["reasoning_content"] = reasoning
     if calls := message.get("tool_calls"):
         if not isinstance(calls, list | tuple) or not all(isinstance(call, Mapping) for call in calls):
             raise RequestError(f"{where}.tool_calls must be a list of mappings")

@@ -3,6 +3,7 @@
 import contextlib
 import re
 from collections.abc import Collection, Mapping, Sequence
+from datetime import date
 from functools import cached_property
 from typing import Any, Self
 
@@ -12,6 +13,7 @@ from jinja2.exceptions import SecurityError
 from jinfer.errors import ModelError, RequestError
 from jinfer.text.escaping import Escaper, unescape
 from jinfer.text.files import read_text
+from jinfer.text.history import Message, simplifications, without_late_system
 from jinfer.text.messages import PICTURE, as_parts, normalize
 from jinfer.text.sandbox import Refusal, compile_template, run_template
 from jinfer.text.strings import map_strings
@@ -27,6 +29,19 @@ CHATML = (
 _FRAMES = {"<|image_pad|>": "<|vision_start|>{}<|vision_end|>"}
 # The special tokens that a model writes within its own turn.
 _REPLY_TAG = re.compile("think|tool_?call", re.IGNORECASE)
+_EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max", "ultra")
+
+_QUESTION = {"role": "user", "content": "Hi"}
+_CALL = {"id": "0" * 9, "type": "function", "function": {"name": "f", "arguments": {}}}
+_TOOL_LOOP: list[Message] = [
+    _QUESTION,
+    {"role": "assistant", "content": "", "reasoning_content": "Hm", "tool_calls": [_CALL]},
+    {"role": "tool", "tool_call_id": _CALL["id"], "content": "Done"},
+]
+
+
+class _RefusedError(RequestError):
+    """The template raised an error of its own."""
 
 
 class ChatTemplate:
@@ -79,22 +94,68 @@ class ChatTemplate:
 
         The template also sees `variables`, such as `tools` and `enable_thinking`.
         """
-        conversation = self.normalize(messages)
-        context = self._defaults | variables | {"add_generation_prompt": add_generation_prompt}
+        context = self._defaults | _dates() | variables | {"add_generation_prompt": add_generation_prompt}
+        context = self._with_known_effort(context)
+        conversation = self._with_system_in_place(self.normalize(messages), context)
+        try:
+            return self._render(conversation, context)
+        except _RefusedError:
+            for simpler in simplifications(conversation):
+                with contextlib.suppress(_RefusedError):
+                    return self._render(simpler, context)
+            raise
+
+    def _with_known_effort(self, context: dict[str, Any]) -> dict[str, Any]:
+        """Replaces a reasoning effort that the template refuses with the nearest that it takes."""
+        effort = context.get("reasoning_effort")
+        if not isinstance(effort, str):
+            return context
+        for level in _by_nearness(effort):
+            # Some templates have the second name for it.
+            candidate = context | {"reasoning_effort": level, "reasoning_strength": level}
+            if self._probe([_QUESTION], candidate) is not None:
+                return candidate
+        return context
+
+    def _with_system_in_place(self, conversation: Sequence[Message], context: dict[str, Any]) -> Sequence[Message]:
+        """Keeps a late system message where it is, so that the prompt before it stays cached."""
+        if self._takes_late_system or all(message["role"] != "system" for message in conversation[1:]):
+            return conversation
+        # Some templates drop all thinking before the last user message, so a new one would rewrite a tool loop.
+        context = context | {"add_generation_prompt": False}
+        before = self._probe(_TOOL_LOOP, context)
+        after = self._probe([*_TOOL_LOOP, _QUESTION], context)
+        only_appends = before is not None and after is not None and after.startswith(before)
+        return without_late_system(conversation, joins_results=not only_appends)
+
+    @cached_property
+    def _takes_late_system(self) -> bool:
+        turns = [_QUESTION, {"role": "assistant", "content": "plugh"}, {"role": "system", "content": "xyzzy"}]
+        prompt = self._probe([*turns, _QUESTION], self._defaults) or ""
+        return "xyzzy" in prompt.partition("plugh")[2]
+
+    def _probe(self, conversation: Sequence[Message], context: dict[str, Any]) -> str | None:
+        """Renders a small conversation to learn what the template does. It gives None if the template fails."""
+        try:
+            return self._render(conversation, context)
+        except RequestError:
+            return None
+
+    def _render(self, conversation: Sequence[Message], context: dict[str, Any]) -> str:
         pictures = sum(message["content"].count(PICTURE) for message in conversation)
         # The template writes the pictures of every role, or else the user's, or else none.
         roles = frozenset(message["role"] for message in conversation if PICTURE in message["content"])
         for typed in filter(None, dict.fromkeys([roles, roles & {"user"}])):
             with contextlib.suppress(RequestError):
-                prompt = self._marking._fill(context | {"messages": self._shaped(conversation, typed)})
+                prompt = self._marking._run(context | {"messages": self._shaped(conversation, typed)})
                 if prompt.count(PICTURE) == pictures:
                     return prompt
-        prompt = self._fill(context | {"messages": self._shaped(conversation, frozenset())})
+        prompt = self._run(context | {"messages": self._shaped(conversation, frozenset())})
         if (written := prompt.count(PICTURE)) != pictures:
             raise RequestError(f"the conversation has {pictures} pictures, but the chat template writes {written}")
         return prompt
 
-    def _shaped(self, conversation: list[dict[str, Any]], typed: frozenset[str]) -> list[dict[str, Any]]:
+    def _shaped(self, conversation: Sequence[Message], typed: frozenset[str]) -> list[dict[str, Any]]:
         """Pictures are parts of their own in the `typed` roles, and are written into the text in the others."""
         framed = _FRAMES.get(self._placeholder, "{}").format(PICTURE)
 
@@ -104,7 +165,7 @@ class ChatTemplate:
             text = text.replace(PICTURE, framed)
             return [{"type": "text", "text": text}] if self._needs_parts else text
 
-        return [message | {"content": content(message["role"], message["content"])} for message in conversation]
+        return [{**message, "content": content(message["role"], message["content"])} for message in conversation]
 
     @cached_property
     def _marking(self) -> "ChatTemplate":
@@ -123,21 +184,12 @@ class ChatTemplate:
 
         return "text" in self._quoted_words and not shows("xyzzy") and shows(as_parts("xyzzy"))
 
-    def _fill(self, context: dict[str, Any]) -> str:
-        try:
-            return self._run(context)
-        except RequestError:
-            if context.get("reasoning_effort") != "high":
-                raise
-        # Clients ask for "high", which some templates know only as "xhigh".
-        return self._run(context | {"reasoning_effort": "xhigh"})
-
     def _run(self, context: Mapping[str, Any]) -> str:
         template = self._compiled
         try:
             return run_template(template, context)
         except Refusal as error:
-            raise RequestError(f"the chat template refuses this conversation: {_one_line(error)}") from None
+            raise _RefusedError(f"the chat template refuses this conversation: {_one_line(error)}") from None
         except SecurityError as error:
             raise ModelError(f"the chat template does what the sandbox forbids: {_one_line(error)}") from None
         except Exception as error:  # a template is a program, and can raise whatever Python can
@@ -164,6 +216,21 @@ def read_template(path: str) -> str:
     except ModelError as error:
         raise RequestError(f"{path}: {error}") from None
     return source
+
+
+def _dates() -> dict[str, str]:
+    """Gives today's date in the two variables that llama-server has for it."""
+    today = date.today()
+    return {"date_string": today.strftime("%d %b %Y"), "datetime": today.strftime("%b %d %Y")}
+
+
+def _by_nearness(effort: str) -> list[str]:
+    """Lists `effort`, and then the usual levels by their distance from it. Of two as near, the higher is first."""
+    if effort.lower() not in _EFFORTS:
+        return [effort]
+    rank = _EFFORTS.index(effort.lower())
+    levels = sorted(_EFFORTS[::-1], key=lambda level: abs(_EFFORTS.index(level) - rank))
+    return list(dict.fromkeys([effort, *levels]))
 
 
 def _one_line(error: object) -> str:

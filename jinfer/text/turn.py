@@ -45,7 +45,7 @@ def make_turn(chat: Chat, defaults: ChatOptions, template: ChatTemplate, form: F
         chat_template_kwargs=template.escape(requested.chat_template_kwargs),
         reasoning_effort=template.escape(requested.reasoning_effort),
     )
-    variables = {"preserve_thinking": options.reasoning_preserve} | _variables(defaults, requested)
+    variables = _variables(defaults, requested)
     if final or chat.add_generation_prompt is not None:
         variables["add_generation_prompt"] = bool(final or chat.add_generation_prompt)
     if tools:
@@ -116,16 +116,22 @@ def _parts(message: dict[str, Any]) -> tuple[str, str | None]:
     return (thoughts.strip(), content) if content else (thoughts.lstrip(), None)
 
 
-def _variables(*layers: ChatOptions) -> dict[str, Any]:
-    """The flags, then the request. Within each, the named options win over chat_template_kwargs."""
-    variables: dict[str, Any] = {}
-    for layer in layers:
+def _variables(flags: ChatOptions, request: ChatOptions) -> dict[str, Any]:
+    """Gives a template the variables that llama-server does.
+
+    The request wins over the flags. Within each, the named options win over chat_template_kwargs.
+    """
+    variables: dict[str, Any] = {"enable_thinking": True, "preserve_reasoning": flags.reasoning_preserve}
+    for layer in (flags, request):
         named = {"enable_thinking": layer.reasoning, "reasoning_effort": layer.reasoning_effort or None}
         given = dict(layer.chat_template_kwargs or {}) | {key: v for key, v in named.items() if v is not None}
         if given.get("enable_thinking") and variables.get("reasoning_effort") == "none":
             del variables["reasoning_effort"]
         variables |= {key: value for key, value in given.items() if value is not None or key not in named}
     if variables.get("reasoning_effort") == "none":
-        del variables["reasoning_effort"]
         variables["enable_thinking"] = False
-    return variables
+    if variables.get("reasoning_effort") in ("none", "default", "auto"):
+        del variables["reasoning_effort"]
+    preserves = bool(variables["preserve_reasoning"])
+    drops = dict.fromkeys(["clear_thinking", "truncate_history_thinking", "drop_thinking"], not preserves)
+    return {"preserve_thinking": preserves} | drops | variables

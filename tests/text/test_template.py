@@ -53,7 +53,7 @@ def test_all_text_of_an_untidy_history_reaches_the_prompt(published, name):
     ]
     before = copy.deepcopy(messages)
     prompt = published(name).render(messages, tools=[{"type": "function", "function": {"name": "<é>"}}])
-    for text in ["Alpha\n\nBetaGamma\n\nEpsilon", "Hi", "cut short", "Found", "Delta", "Zeta", '"name": "<é>"']:
+    for text in ["Alpha\n\nBetaGamma", "Epsilon", "Hi", "cut short", "Found", "Delta", "Zeta", '"name": "<é>"']:
         assert text in prompt
     assert "None" not in prompt
     assert messages == before

@@ -1,6 +1,7 @@
 """From a request to its prompt."""
 
 import json
+from datetime import date
 
 import pytest
 
@@ -55,22 +56,46 @@ def test_tool_choice_leaves_the_prompt_and_so_the_cache_alone():
 @pytest.mark.parametrize(
     ("options", "fields", "expected"),
     [
-        ({}, {}, ",,True,"),
+        ({}, {}, "True,,True,"),
         ({"reasoning": "off", "reasoning_preserve": False}, {}, "False,,False,"),
         ({"reasoning": "off"}, {"chat_template_kwargs": {"enable_thinking": True}}, "True,,True,"),
         ({"reasoning_effort": "none"}, {}, "False,,True,"),
-        ({"reasoning_effort": "none"}, {"reasoning_effort": "low"}, ",low,True,"),
+        ({"reasoning_effort": "none"}, {"reasoning_effort": "low"}, "True,low,True,"),
         ({"reasoning_effort": "none"}, {"reasoning": True}, "True,,True,"),
+        ({"reasoning_effort": "default"}, {}, "True,,True,"),
+        ({"reasoning_effort": "low"}, {"reasoning_effort": "default"}, "True,,True,"),
+        ({}, {"chat_template_kwargs": {"preserve_reasoning": False}}, "True,,False,"),
         ({"reasoning": "on"}, {"reasoning_effort": "none"}, "False,,True,"),
         (
             {"chat_template_kwargs": {"other": 1, "reasoning_effort": "low"}},
             {"chat_template_kwargs": {"other": 2, "preserve_thinking": False, "self": 0, "enable_thinking": None}},
-            ",low,False,2",
+            "True,low,False,2",
         ),
     ],
 )
 def test_the_request_wins_over_the_flags(options, fields, expected):
     assert turn_of(VARIABLES, options=options, **fields).prompt == expected
+
+
+def test_templates_get_the_variables_of_llama_server(published):
+    assert turn_of(published("Qwen-QwQ-32B")).prompt.endswith("assistant\n<think>\n")
+    days = [date.today()]
+    prompt = turn_of(published("meta-llama-Llama-3.3-70B-Instruct")).prompt
+    days.append(date.today())
+    assert any(f"Today Date: {day:%d %b %Y}\n" in prompt for day in days)
+    history = [*HI, {"role": "assistant", "content": "Hello", "reasoning_content": "Alpha"}, *HI]
+    assert "Alpha" in turn_of(published("GLM-4.7-Flash"), history).prompt
+    assert "Alpha" not in turn_of(published("GLM-4.7-Flash"), history, {"reasoning_preserve": False}).prompt
+
+
+@pytest.mark.parametrize(
+    ("effort", "level"), [("minimal", "low"), ("Medium", "medium"), ("max", "xhigh"), ("default", "xhigh")]
+)
+def test_an_effort_becomes_the_templates_nearest(published, effort, level):
+    source = published("unsloth-Qwen3.8")
+    expected = turn_of(source, reasoning_effort=level).prompt
+    assert turn_of(source, reasoning_effort=effort).prompt == expected
+    assert turn_of(source, options={"reasoning_effort": effort}).prompt == expected
 
 
 @pytest.mark.parametrize(

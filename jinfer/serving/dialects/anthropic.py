@@ -43,7 +43,7 @@ def conversation(body: Fields) -> Chat:
         parallel_tool_calls=False if choice.get("disable_parallel_tool_use", bool) else None,
         reasoning={"enabled": True, "disabled": False}.get(mode),
         reasoning_budget=thinking.get("budget_tokens", int),
-        reasoning_effort="high" if output.get("effort") == "max" else output.get("effort", str),
+        reasoning_effort=output.get("effort", str),
     )
 
 

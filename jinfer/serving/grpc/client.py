@@ -14,7 +14,8 @@ from jinfer.options.sampling import Sampling
 from jinfer.pictures.reading import Picture
 from jinfer.serving.grpc import inference_pb2 as pb
 from jinfer.serving.grpc.inference_pb2_grpc import InferenceStub
-from jinfer.text.messages import is_picture, source_of
+from jinfer.text.messages import is_picture, reasoning_of, source_of
+from jinfer.text.strings import map_strings, well_formed
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any] | pb.Reply]
@@ -152,10 +153,12 @@ def _message(message: Mapping[str, Any] | pb.Reply) -> pb.Message:
     if isinstance(message, pb.Reply):
         said, thought = message.text, message.reasoning
         return pb.Message(role="assistant", content=said, reasoning_content=thought, tool_calls=message.tool_calls)
+    message = map_strings(well_formed, message)
     content = message.get("content") or ""
     calls = [(call.get("id"), call["function"]) for call in message.get("tool_calls") or ()]
     return pb.Message(
-        **{key: message.get(key) for key in ("role", "reasoning_content", "tool_call_id", "name")},
+        **{key: message.get(key) for key in ("role", "tool_call_id", "name")},
+        reasoning_content=reasoning_of(message),
         parts=[{"text": content}] if isinstance(content, str) else list(map(_part, content)),
         tool_calls=[{"id": id, "name": call["name"], "arguments": _json(call.get("arguments"))} for id, call in calls],
     )

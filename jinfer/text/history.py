@@ -1,0 +1,124 @@
+"""Arranges a conversation's messages in an order that a chat template can render."""
+
+import collections
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+Message = Mapping[str, Any]
+
+NO_RESULT = "[This call has no result.]"
+
+
+def in_call_order(messages: Sequence[Message]) -> list[Message]:
+    """Puts tool results straight after their calls, in the calls' order. Templates match them by place, not by id."""
+    ordered: list[Message] = []
+    calls: list[Message] = []
+    for from_assistant, run in itertools.groupby(messages, lambda message: message["role"] == "assistant"):
+        group = list(run)
+        if from_assistant:
+            calls = [call for message in group for call in message.get("tool_calls") or ()]
+        elif calls:
+            results = [message for message in group if message["role"] == "tool"]
+            others = [message for message in group if message["role"] != "tool"]
+            group = [*_matched(calls, results), *others]
+        ordered += group
+    return ordered
+
+
+def _matched(calls: Sequence[Message], results: Sequence[Message]) -> Iterator[Message]:
+    """Yields the results by their calls' ids. Those without a known id take the free places, in their own order."""
+    places = collections.defaultdict[str, collections.deque[int]](collections.deque)
+    for place, call in enumerate(calls):
+        if isinstance(call.get("id"), str):
+            places[call["id"]].append(place)
+    placed: dict[int, Message] = {}
+    unplaced = collections.deque[Message]()
+    for result in results:
+        call_id = result.get("tool_call_id")
+        if isinstance(call_id, str) and places[call_id]:
+            placed[places[call_id].popleft()] = result
+        else:
+            unplaced.append(result)
+    for place in range(max(placed, default=-1) + 1):
+        if place in placed:
+            yield placed[place]
+        elif unplaced:
+            yield unplaced.popleft()
+        else:
+            yield {"role": "tool", "tool_call_id": calls[place].get("id") or "", "content": NO_RESULT}
+    yield from unplaced
+
+
+def with_one_opening(messages: Sequence[Message]) -> list[Message]:
+    """Merges the system messages at the start. Templates refuse a second one, or leave it out without a word."""
+    opening = list(itertools.takewhile(lambda message: message["role"] == "system", messages))
+    rest = [message for message in messages[len(opening) :] if message["role"] != "system" or message["content"]]
+    return [_joined(opening), *rest] if opening else rest
+
+
+def without_late_system(messages: Sequence[Message], *, joins_results: bool) -> list[Message]:
+    """Turns later system messages into user text. With `joins_results`, one after a tool's result is added to it."""
+    groups = [[message] for message in messages[:1]]
+    for message in messages[1:]:
+        if message["role"] != "system":
+            groups.append([message])
+        elif joins_results and groups[-1][0]["role"] == "tool":
+            groups[-1].append(message)
+        else:
+            groups.append([{**message, "role": "user"}])
+    return [_joined(group) for group in groups]
+
+
+def simplifications(messages: Sequence[Message]) -> Iterator[list[Message]]:
+    """Yields ever plainer forms of a conversation, with all of its text, for a template that refuses it as it is."""
+    latest = list(messages)
+    for simplify in (_user_first, _alternating, _without_system):
+        simpler = simplify(latest)
+        if simpler != latest:
+            yield simpler
+        latest = simpler
+
+
+def _user_first(messages: Sequence[Message]) -> list[Message]:
+    """Adds an empty user message where the conversation starts without one, as a compacted history may."""
+    start = 1 if messages[0]["role"] == "system" else 0
+    if start < len(messages) and messages[start]["role"] == "user":
+        return list(messages)
+    return [*messages[:start], {"role": "user", "content": ""}, *messages[start:]]
+
+
+def _alternating(messages: Sequence[Message]) -> list[Message]:
+    """Merges messages until the user and the assistant take turns. A result without a call becomes user text."""
+    groups = [[messages[0]]]
+    for message in messages[1:]:
+        previous = groups[-1]
+        role = message["role"]
+        follows_call = previous[0]["role"] == "tool" or "tool_calls" in previous[-1]
+        if role == "system" or (role == "tool" and not follows_call):
+            role = "user"
+        if (previous[0]["role"], role) in (("user", "user"), ("tool", "user"), ("assistant", "assistant")):
+            previous.append(message)
+        elif role != "assistant" or message["content"] or "tool_calls" in message:
+            groups.append([{**message, "role": role}])
+    return [_joined(group) for group in groups]
+
+
+def _without_system(messages: Sequence[Message]) -> list[Message]:
+    if messages[0]["role"] != "system":
+        return list(messages)
+    return _alternating([{**messages[0], "role": "user"}, *messages[1:]])
+
+
+def _joined(messages: Sequence[Message]) -> Message:
+    """Makes one message, in the first one's role, of the text, thinking and calls of all."""
+    joined = {**messages[0], "content": _paragraphs(messages, "content")}
+    if thinking := _paragraphs(messages, "reasoning_content"):
+        joined["reasoning_content"] = thinking
+    if calls := [call for message in messages for call in message.get("tool_calls", ())]:
+        joined["tool_calls"] = calls
+    return joined
+
+
+def _paragraphs(messages: Sequence[Message], key: str) -> str:
+    return "\n\n".join(message[key] for message in messages if message.get(key))
