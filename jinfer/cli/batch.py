@@ -69,6 +69,7 @@ def run(arguments: list[str]) -> None:
             from jinfer.serving.batch.job import answer_lines
 
             prompter = model.start()
+            prompter.refuses_pictures = True  # a line's error is seen, and its author can mend the line
             with _progress(len(lines) - len(left), len(lines)) as advance:
                 asyncio.run(answer_lines(prompter, model.model_name, left, results, advance))
             prompter.engine.close()

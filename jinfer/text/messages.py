@@ -7,13 +7,14 @@ from typing import Any
 
 from jinfer.errors import RequestError
 from jinfer.text.history import in_call_order, with_one_opening
+from jinfer.text.parts import is_picture, left_out, text_of
 from jinfer.text.schemas import MAX_DEPTH, depth
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 PICTURE = f"[picture{secrets.token_hex(16)}]"  # a picture's place in text; random, so that nobody can type it
 
-_PICTURE_TYPES = ("image_url", "image")
-_SOURCE_KEYS = ("image_url", "image", "url", "path")  # OpenAI's, then those of transformers
+_SYSTEM_ROLES = ("system", "developer")
+_THINKING_TYPES = ("thinking", "reasoning", "redacted_thinking")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "reasoning_text", "thinking")
 
 
@@ -22,20 +23,50 @@ def normalize(messages: Sequence[Mapping[str, Any]], other_roles: Collection[str
 
     The system messages at the start become one, and tool results take the order of their calls.
     """
-    if not isinstance(messages, list | tuple):
-        raise RequestError(f"messages must be a list, not {type(messages).__name__}")
-    if not messages:
-        raise RequestError("messages is empty")
-    checked = {id(each): _message(each, f"messages[{index}]", other_roles) for index, each in enumerate(messages)}
+    check_messages(messages, other_roles)
+    checked = {id(each): _message(each, f"messages[{index}]") for index, each in enumerate(messages)}
     ordered = [checked.get(id(message), message) for message in in_call_order(messages)]
     return [dict(message) for message in with_one_opening(ordered)]
 
 
-def picture_sources(messages: Sequence[Mapping[str, Any]]) -> list[object]:
-    """What stands behind each PICTURE of `normalize(messages)`, in order."""
-    contents = (message.get("content") for message in in_call_order(messages))
-    parts = (part for content in contents if isinstance(content, list | tuple) for part in content)
-    return [source_of(part) for part in parts if is_picture(part)]
+def check_messages(messages: object, other_roles: Collection[str] = ()) -> None:
+    """Checks that `messages` is a list of messages, each with a known role and with its calls in a list."""
+    if not isinstance(messages, list | tuple):
+        raise RequestError(f"messages must be a list, not {type(messages).__name__}")
+    if not messages:
+        raise RequestError("messages is empty")
+    for index, message in enumerate(messages):
+        where = f"messages[{index}]"
+        if not isinstance(message, Mapping):
+            raise RequestError(f"{where} must be a mapping with a role and content, not {type(message).__name__}")
+        role = message.get("role")
+        if not isinstance(role, str):
+            raise RequestError(f"{where} needs a role, one of {', '.join(ROLES)}")
+        if role not in ROLES and role not in other_roles:
+            raise RequestError(f"{where} has the unknown role {role[:80]!r}; the known ones are {', '.join(ROLES)}")
+        if "content" not in message and role not in ("assistant", "tool"):
+            raise RequestError(f"{where} has no content")
+        calls = message.get("tool_calls") or ()
+        if not isinstance(calls, list | tuple) or not all(isinstance(call, Mapping) for call in calls):
+            raise RequestError(f"{where}.tool_calls must be a list of mappings")
+
+
+def picture_parts(messages: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """Lists the part behind each PICTURE of `normalize(messages)`, in order."""
+    contents = (each.get("content") for each in in_call_order(messages) if each["role"] not in _SYSTEM_ROLES)
+    return [part for content in contents if isinstance(content, list | tuple) for part in content if is_picture(part)]
+
+
+def with_notes(messages: Sequence[Mapping[str, Any]], notes: Mapping[int, str]) -> list[Mapping[str, Any]]:
+    """Copies `messages` with text in place of the parts whose `id` is a key of `notes`."""
+
+    def noted(message: Mapping[str, Any]) -> Mapping[str, Any]:
+        if not isinstance(message.get("content"), list | tuple):
+            return message
+        parts = [{"text": notes[id(part)]} if id(part) in notes else part for part in message["content"]]
+        return {**message, "content": parts}
+
+    return list(map(noted, messages))
 
 
 def reasoning_of(message: Mapping[str, Any]) -> str | None:
@@ -43,20 +74,17 @@ def reasoning_of(message: Mapping[str, Any]) -> str | None:
     for key in _REASONING_KEYS:
         if message.get(key) and isinstance(message[key], str):
             return message[key]
-    details = message.get("reasoning_details")
-    if not isinstance(details, list | tuple):
-        return None
-    texts = (detail.get("text") or detail.get("summary") for detail in details if isinstance(detail, Mapping))
-    return "".join(text for text in texts if isinstance(text, str)) or None
+    for key in ("reasoning_details", "content"):
+        if isinstance(message.get(key), list | tuple):
+            parts = [part for part in message[key] if key != "content" or is_thinking(part)]
+            if thinking := "".join(_thought(part) for part in parts if isinstance(part, Mapping)):
+                return thinking
+    return None
 
 
-def is_picture(part: object) -> bool:
-    return isinstance(part, Mapping) and part.get("type") in _PICTURE_TYPES
-
-
-def source_of(part: Mapping[str, Any]) -> object:
-    source = next((part[key] for key in _SOURCE_KEYS if part.get(key) is not None), None)
-    return source.get("url") if isinstance(source, Mapping) else source
+def _thought(part: Mapping[str, Any]) -> str:
+    texts = (part.get(key) for key in ("thinking", "text", "summary"))
+    return next((text for text in texts if isinstance(text, str)), "")
 
 
 def as_parts(content: str) -> list[dict[str, str]]:
@@ -65,53 +93,44 @@ def as_parts(content: str) -> list[dict[str, str]]:
     return [part for part in parts[1:] if part.get("text") != ""]
 
 
-def _message(message: object, where: str, other_roles: Collection[str]) -> dict[str, Any]:
-    if not isinstance(message, Mapping):
-        raise RequestError(f"{where} must be a mapping with a role and content, not {type(message).__name__}")
-    if not isinstance(role := message.get("role"), str):
-        raise RequestError(f"{where} needs a role, one of {', '.join(ROLES)}")
-    if role not in ROLES and role not in other_roles:
-        raise RequestError(f"{where} has the unknown role {role[:80]!r}; the known ones are {', '.join(ROLES)}")
-    if "content" not in message and role != "assistant":
-        raise RequestError(f"{where} has no content")
+def _message(message: Mapping[str, Any], where: str) -> dict[str, Any]:
+    role = message["role"]
     # Templates ask whether a key is there, while clients send null or [] for what is not.
     result = {key: value for key, value in message.items() if value is not None and key != "tool_calls"}
     result["role"] = "system" if role == "developer" else role
-    result["content"] = _text(message.get("content"), f"{where}.content")
-    if result["role"] == "system" and PICTURE in result["content"]:
-        raise RequestError("a system message cannot hold an image; put it in a user message")
+    result["content"] = _text(message.get("content"), role, f"{where}.content")
     result.pop("reasoning_content", None)
     if role == "assistant" and (reasoning := reasoning_of(message)):
         result["reasoning_content"] = reasoning
     if calls := message.get("tool_calls"):
-        if not isinstance(calls, list | tuple) or not all(isinstance(call, Mapping) for call in calls):
-            raise RequestError(f"{where}.tool_calls must be a list of mappings")
         result["tool_calls"] = [_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)]
     return result
 
 
-def _text(content: object, where: str) -> str:
+def _text(content: object, role: str, where: str) -> str:
     if content is None or isinstance(content, str):
         return content or ""
     if not isinstance(content, list | tuple):
         raise RequestError(f"{where} must be a string, null or a list of parts, not {type(content).__name__}")
-    return "".join(_part(part, f"{where}[{index}]") for index, part in enumerate(content))
+    return "".join(_part(part, role, f"{where}[{index}]") for index, part in enumerate(content))
 
 
-def _part(part: object, where: str) -> str:
+def _part(part: object, role: str, where: str) -> str:
     if is_picture(part):
-        return PICTURE
-    if isinstance(part, Mapping) and (kind := part.get("type", "text")) != "text":
-        raise RequestError(f"{where} is of type {str(kind)[:80]!r}, and only text, image_url and image are supported")
-    if not isinstance(part, Mapping) or not isinstance(part.get("text"), str):
-        raise RequestError(
-            f'{where} must be a text part, such as {{"type": "text", "text": "Hi"}}, or a part of type "image"'
-        )
-    return part["text"]
+        return left_out("a picture", "a system message cannot hold one") if role in _SYSTEM_ROLES else PICTURE
+    if role == "assistant" and is_thinking(part):
+        return ""
+    return text_of(part, where)
+
+
+def is_thinking(part: object) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in _THINKING_TYPES
 
 
 def _call(call: Mapping[str, Any], where: str) -> dict[str, Any]:
     function = call.get("function", call)
+    if isinstance(custom := call.get("custom"), Mapping):
+        function = {"name": custom.get("name"), "arguments": {"input": custom.get("input", "")}}
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise RequestError(f'{where} must be {{"function": {{"name": ..., "arguments": ...}}}}')
     return {**call, "function": {**function, "arguments": _arguments(function.get("arguments") or {})}}

@@ -66,7 +66,7 @@ class ChatTemplate:
         self._reply_escaper = Escaper(spelling for spelling in special if not _REPLY_TAG.search(spelling))
         self._defaults = {"bos_token": bos_token, "eos_token": eos_token, "tools": None, "documents": None}
         # Templates skip roles that they do not know, so a role beyond the usual ones must be named in the source.
-        self._quoted_words = frozenset(re.findall(r"""['"](\w+)(?=['"])""", source))
+        self.quoted_words = frozenset(re.findall(r"""['"](\w+)(?=['"])""", source))
 
     @classmethod
     def of(cls, header: Header, tokenizer: Tokenizer, source: str | None = None, placeholder: str = "") -> Self:
@@ -81,7 +81,7 @@ class ChatTemplate:
         return cls(source, bos_token=bos, eos_token=eos, placeholder=placeholder, special=special)
 
     def normalize(self, messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-        return normalize(messages, self._quoted_words)
+        return normalize(messages, self.quoted_words)
 
     def escape(self, value: Any, role: str = "user") -> Any:
         """Escapes the special tokens in all strings of `value`. The assistant keeps its thinking and call tags."""
@@ -182,7 +182,7 @@ class ChatTemplate:
             except RequestError:
                 return False
 
-        return "text" in self._quoted_words and not shows("xyzzy") and shows(as_parts("xyzzy"))
+        return "text" in self.quoted_words and not shows("xyzzy") and shows(as_parts("xyzzy"))
 
     def _run(self, context: Mapping[str, Any]) -> str:
         template = self._compiled
@@ -229,8 +229,8 @@ def _by_nearness(effort: str) -> list[str]:
     if effort.lower() not in _EFFORTS:
         return [effort]
     rank = _EFFORTS.index(effort.lower())
-    levels = sorted(_EFFORTS[::-1], key=lambda level: abs(_EFFORTS.index(level) - rank))
-    return list(dict.fromkeys([effort, *levels]))
+    ranks = sorted(range(len(_EFFORTS)), key=lambda other: (abs(other - rank), -other))
+    return list(dict.fromkeys([effort, *(_EFFORTS[other] for other in ranks)]))
 
 
 def _one_line(error: object) -> str:

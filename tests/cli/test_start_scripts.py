@@ -108,7 +108,7 @@ def test_it_starts_and_answers(drafter_file, vision_files, tmp_path, monkeypatch
     if case.projector:
         assert plan.projector_device.name == case.projector and seen["chat"]["usage"]["completion_tokens"] == 12
     else:
-        assert "no projector is loaded" in seen["chat"]["error"]["message"]
+        assert "no projector is loaded" in caplog.text
 
 
 @pytest.mark.parametrize("command", ["chat -p Hi", "bench", "perplexity -f FILE", "batch FILE OUT", "plan", None])

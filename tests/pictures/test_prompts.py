@@ -39,11 +39,11 @@ def prompter(tiny_file, tmp_path_factory):
         if len(request.prompt) >= 4096:
             raise ContextError(len(request.prompt), 4096)
 
-    def make(template=None, cutter=WHOLE):
+    def make(template=None, cutter=WHOLE, strict=True):
         (path := folder / "template").write_text(template or header.metadata["tokenizer.chat_template"])
         model = types.SimpleNamespace(header=header, tokenizer=Tokenizer(header))
         engine = types.SimpleNamespace(model=model, album=cutter and Album(cutter, 4096), context=4096, check=check)
-        return Prompter(engine, ChatOptions(chat_template_file=str(path)), Sampling())
+        return Prompter(engine, ChatOptions(chat_template_file=str(path)), Sampling(), opens_files=strict)
 
     return make
 
@@ -121,7 +121,7 @@ def test_nothing_is_decoded_to_count_or_for_a_prompt_that_is_too_long(prompter):
 @pytest.mark.parametrize(
     ("template", "messages", "cause"),
     [
-        (None, [said(*[TWO] * (MAX_PICTURES + 1))], "has 1,001 pictures, and the limit is 1,000"),
+        (None, [said(*[TWO] * (MAX_PICTURES + 1))], "more pictures than the limit of 1,000"),
         (None, [said("a"), said(TWO, role="assistant")], "cannot be continued"),
         ("{{ messages[-1].content }}", [said(TWO), said(SIX)], "has 2 pictures, but the chat template writes 1"),
     ],
@@ -129,3 +129,13 @@ def test_nothing_is_decoded_to_count_or_for_a_prompt_that_is_too_long(prompter):
 def test_refusals(prompter, template, messages, cause):
     with pytest.raises(RequestError, match=cause):
         prompter(template).chat(Chat(messages), Sampling())
+
+
+def test_a_server_puts_a_note_in_place_of_each_picture_that_it_cannot_use(prompter):
+    qwen = prompter(strict=False)
+    messages = [said(SIX, role="system"), said(b"no picture", TWO, claiming(64, 64), SIX)]
+    request = qwen.chat(Chat(messages), Sampling()).request
+    notes = re.findall(r"\[Left out a picture: (.*)\]", qwen.tokenizer.decode(request.prompt))
+    assert [placed.end - placed.start for placed in request.pictures] == [2, 6]
+    for note, cause in zip(notes, ["a system message", "not a PNG", "damaged"], strict=True):
+        assert cause in note

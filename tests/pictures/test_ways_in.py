@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import socket
 import sys
 import types
@@ -94,6 +95,10 @@ def asked(seeing, expected, monkeypatch):
     return types.SimpleNamespace(wanted=requests.pop(), requests=requests)
 
 
+def last_prompt(server, asked):
+    return server.engine.model.tokenizer.decode(asked.requests[-1][0])
+
+
 @pytest.fixture
 def paths(tmp_path):
     for path, data in zip(paths := [tmp_path / "one.png", tmp_path / "the other.png"], FILES, strict=True):
@@ -148,7 +153,7 @@ def test_the_chat_command(seeing, asked, paths, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("route", ROUTES)
-def test_a_bad_picture_is_a_400_and_nothing_is_fetched(server, route, paths):
+def test_a_bad_picture_is_a_note_and_nothing_is_fetched(server, route, paths, asked):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         for url, cause in [
             (f"http://127.0.0.1:{listener.getsockname()[1]}/a.png", "fetches none"),
@@ -157,16 +162,19 @@ def test_a_bad_picture_is_a_400_and_nothing_is_fetched(server, route, paths):
             (data_url(FILES[0][:-500]), "damaged"),
             (data_url(claiming(9000, 9000)), "limit of 80,000,000 pixels"),
         ]:
-            with pytest.raises((openai.BadRequestError, anthropic.BadRequestError), match=f"picture 2: .*{cause}"):
-                server.ask(route, True, messages=in_dialect(route, data_url(FILES[0]), url))
+            server.ask(route, True, messages=in_dialect(route, data_url(FILES[0]), url), max_tokens=1)
+            assert re.search(f"Left out a picture: picture 2: .*{cause}", last_prompt(server, asked))
         listener.setblocking(False)
         with pytest.raises(BlockingIOError):
             listener.accept()
 
 
-def test_a_bad_picture_over_grpc(server):
-    with refused("INVALID_ARGUMENT", "picture 2: the image is damaged"):
-        server.grpc.chat(conversation(FILES[0], FILES[1][:-500]))
+def test_a_bad_picture_is_a_note_over_grpc_and_an_error_in_the_library(seeing, server, asked):
+    messages = conversation(FILES[0], FILES[1][:-500])
+    server.grpc.chat(messages, max_tokens=1)
+    assert "Left out a picture: picture 2: the image is damaged" in last_prompt(server, asked)
+    with pytest.raises(jinfer.RequestError, match="picture 2: the image is damaged"):
+        seeing.chat(messages)
 
 
 def test_pictures_do_not_count_against_the_limit_on_text(server, expected):
@@ -177,7 +185,7 @@ def test_pictures_do_not_count_against_the_limit_on_text(server, expected):
     assert server.post("/v1/chat/completions", messages=[said(in_base64(large))]).status_code == 413
 
 
-def test_the_server_says_whether_it_sees(server, llm, monkeypatch):
+def test_the_server_says_whether_it_sees(server, llm, monkeypatch, caplog):
     def reported():
         (model,) = server.http.get("/v1/models").json()["data"]
         assert model["architecture"]["input_modalities"] == list(server.grpc.model_info().input_modalities)
@@ -187,5 +195,6 @@ def test_the_server_says_whether_it_sees(server, llm, monkeypatch):
     monkeypatch.setattr(server.service, "_prompter", Prompter(llm._engine, ChatOptions(), Sampling()))
     assert reported() == (["text"], False)
     for route in ROUTES:
-        with pytest.raises((openai.BadRequestError, anthropic.BadRequestError), match="no projector is loaded"):
-            server.ask(route, messages=in_dialect(route, *map(data_url, FILES)))
+        caplog.clear()
+        server.ask(route, messages=in_dialect(route, *map(data_url, FILES)), max_tokens=1)
+        assert caplog.text.count("no projector is loaded") == 2

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from jinfer.text.history import NO_RESULT
-from jinfer.text.messages import normalize, picture_sources
+from jinfer.text.messages import normalize, picture_parts
 from jinfer.text.template import CHATML
 from tests.text.replies import HI, TOOLS, turn_of
 
@@ -58,7 +58,7 @@ def test_missing_unknown_and_repeated_ids(calls, later, expected):
 
 def test_pictures_move_with_their_results():
     results = [result(id, [{"type": "image", "image": id}]) for id in "ba"]
-    assert picture_sources([*HI, calling("a", "b"), *results]) == ["a", "b"]
+    assert [part["image"] for part in picture_parts([*HI, calling("a", "b"), *results])] == ["a", "b"]
 
 
 @pytest.mark.parametrize(
@@ -68,6 +68,7 @@ def test_pictures_move_with_their_results():
         {"reasoning_content": "", "reasoning": "Hm"},
         {"reasoning_content": "Hm", "reasoning": "Other"},
         {"thinking": "Hm"},
+        {"content": [{"type": "thinking", "thinking": "Hm"}, {"type": "text", "text": "Hello"}]},
         {"reasoning_details": [{"type": "reasoning.text", "text": "Hm"}, {"type": "reasoning.encrypted", "data": "a"}]},
     ],
 )

@@ -12,8 +12,10 @@ from jinfer.engine.request import Prefilled
 from jinfer.serving.dialects.answer import new_id
 from jinfer.serving.dialects.blocks import Block, Blocks
 from jinfer.serving.dialects.fields import Fields, Json
-from jinfer.serving.dialects.settings import read_chat, read_constraint, read_sampling
+from jinfer.serving.dialects.settings import read_chat, read_constraint, read_sampling, skip_tool
 from jinfer.text.chat import Chat
+from jinfer.text.messages import is_thinking
+from jinfer.text.parts import text_of
 
 DEFAULT_MAX_TOKENS = 4096
 
@@ -38,7 +40,7 @@ def conversation(body: Fields) -> Chat:
         body,
         system + [message for turn in body.parts("messages") for message in _messages(turn)],
         read_constraint(body, output.part("format") if output.get("format") else body.part("output_format")),
-        tools=[_tool(tool) for tool in body.parts("tools")] or None,
+        tools=list(_tools(body)) or None,
         tool_choice=_tool_choice(choice),
         parallel_tool_calls=False if choice.get("disable_parallel_tool_use", bool) else None,
         reasoning={"enabled": True, "disabled": False}.get(mode),
@@ -50,7 +52,7 @@ def conversation(body: Fields) -> Chat:
 def _texts(holder: Fields, name: str) -> list[str]:
     if isinstance(text := holder.get(name, str, list), str):
         return [text]
-    return [block.need("text", str) for block in holder.parts(name) if block.one_of("type", "text")]
+    return [text_of(block.values, block.path) for block in holder.parts(name)]
 
 
 def _messages(turn: Fields) -> Iterator[Json]:
@@ -59,20 +61,20 @@ def _messages(turn: Fields) -> Iterator[Json]:
     if isinstance(content, str):
         yield {"role": role, "content": content}
         return
-    kinds = ("thinking", "redacted_thinking", "tool_use") if role == "assistant" else ("image", "tool_result")
-    blocks: dict[str, list[Fields]] = {kind: [] for kind in ("text", *kinds)}
+    calls = []
+    parts = []
+    has_results = False
     for block in turn.parts("content"):
-        blocks[block.one_of("type", *blocks)].append(block)
-    for result in blocks.get("tool_result", []):
-        yield {"role": "tool", "tool_call_id": result.need("tool_use_id", str), "content": _result(result)}
-    parts = [_part(block) for block in turn.parts("content") if block.get("type") in ("text", "image")]
-    if parts or not blocks.get("tool_result"):
-        yield {
-            "role": role,
-            "content": parts,
-            "reasoning_content": "".join(block.need("thinking", str) for block in blocks.get("thinking", [])) or None,
-            "tool_calls": [_call(block) for block in blocks.get("tool_use", [])],
-        }
+        kind = block.need("type", str)
+        if kind == "tool_result":
+            has_results = True
+            yield {"role": "tool", "tool_call_id": block.need("tool_use_id", str), "content": _result(block)}
+        elif kind == "tool_use" and role == "assistant":
+            calls.append(_call(block))
+        else:
+            parts.append(_part(block))
+    if parts or calls or not has_results:
+        yield {"role": role, "content": parts, "tool_calls": calls}
 
 
 def _result(result: Fields) -> str | list[Json]:
@@ -87,11 +89,13 @@ def _result(result: Fields) -> str | list[Json]:
 
 
 def _part(block: Fields) -> Json:
-    if block.one_of("type", "text", "image") == "text":
-        return {"type": "text", "text": block.need("text", str)}
+    if is_thinking(block.values):
+        return block.values
+    if block.need("type", str) != "image":
+        return {"type": "text", "text": text_of(block.values, block.path)}
     source = block.part("source")
-    key = "data" if source.one_of("type", "base64", "url") == "base64" else "url"
-    return {"type": "image", "image": source.need(key, str)}
+    key = "data" if source.need("type", str) == "base64" else "url"
+    return {"type": "image", "image": source.get(key, str)}
 
 
 def _call(block: Fields) -> Json:
@@ -99,8 +103,16 @@ def _call(block: Fields) -> Json:
     return {"id": block.need("id", str), "type": "function", "function": function}
 
 
+def _tools(body: Fields) -> Iterator[Json]:
+    for tool in body.parts("tools"):
+        kind = tool.get("type", str, default="custom")
+        if kind == "custom":
+            yield _tool(tool)
+        else:
+            skip_tool(kind)
+
+
 def _tool(tool: Fields) -> Json:
-    tool.one_of("type", "custom", default="custom")
     function = {"name": tool.need("name", str), "description": tool.get("description", str, default="")}
     strict = {"strict": True} if tool.get("strict", bool) else {}
     return {"type": "function", "function": function | {"parameters": tool.need("input_schema", dict)} | strict}

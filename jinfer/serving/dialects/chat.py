@@ -7,7 +7,7 @@ from jinfer.engine.reply import Delta
 from jinfer.engine.request import Logprob
 from jinfer.serving.dialects.choices import OpenAIChoices, report_logprobs, report_timings
 from jinfer.serving.dialects.fields import Fields, Json
-from jinfer.serving.dialects.settings import read_chat, read_choices, read_constraint, read_sampling
+from jinfer.serving.dialects.settings import read_chat, read_choices, read_constraint, read_sampling, skip_tool
 from jinfer.text.calls import CallDelta
 from jinfer.text.chat import Chat
 
@@ -15,9 +15,18 @@ DEFAULT_TOP_LOGPROBS = 20  # as in llama-server
 
 
 def conversation(body: Fields) -> Chat:
-    body.refuse(functions=([],), function_call=("none",), audio=(), modalities=(["text"],), web_search_options=())
-    body.refuse(verbosity=("medium",), parse_tool_calls=(True,))
-    tools, choice = body.get("tools", list), body.get("tool_choice", str, dict)
+    body.refuse(functions=([],), function_call=("none",), audio=(), modalities=(["text"],))
+    body.refuse(parse_tool_calls=(True,))
+    if "web_search_options" in body.values:
+        skip_tool("web_search")
+    tools = []
+    for tool, fields in zip(body.get("tools", list, default=[]), body.parts("tools"), strict=True):
+        kind = fields.get("type", str, default="function")
+        if kind in ("function", "custom"):
+            tools.append(tool)
+        else:
+            skip_tool(kind)
+    choice = body.get("tool_choice", str, dict)
     return read_chat(body, body.need("messages", list), read_constraint(body), tools=tools, tool_choice=choice)
 
 

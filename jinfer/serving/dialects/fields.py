@@ -28,6 +28,7 @@ class Fields:
         if not isinstance(values, dict):
             raise RequestError(f"{path or 'the body'} must be an object, not {_TYPE_NAMES[type(values)]}")
         self.values: Json = {name: value for name, value in values.items() if value is not None}
+        self.path = path
         self._prefix = path and path + "."
 
     def get(self, name: str, *types: type, default: Any = None) -> Any:

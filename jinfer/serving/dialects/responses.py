@@ -10,8 +10,9 @@ from jinfer.serving.dialects.answer import new_id
 from jinfer.serving.dialects.blocks import Block, Blocks
 from jinfer.serving.dialects.choices import report_logprobs
 from jinfer.serving.dialects.fields import Fields, Json
-from jinfer.serving.dialects.settings import read_chat, read_constraint, read_sampling
-from jinfer.text.chat import Chat
+from jinfer.serving.dialects.response_input import read_input
+from jinfer.serving.dialects.response_tools import Declared
+from jinfer.serving.dialects.settings import read_sampling
 
 # For each kind of block: how its item's id begins, and the name of its events.
 _NAMES = {
@@ -19,80 +20,6 @@ _NAMES = {
     "text": ("msg", "output_text"),
     "call": ("fc", "function_call_arguments"),
 }
-_TEXTS = "input_text", "output_text", "reasoning_text", "summary_text", "text"
-
-
-def conversation(body: Fields) -> Chat:
-    for name in body.values.keys() & {"previous_response_id", "conversation", "prompt"}:
-        raise body.error(name, "is not supported, since nothing is stored; send the whole conversation as input")
-    body.refuse(background=(False,), truncation=("disabled",), context_management=([],))
-    body.part("text").refuse(verbosity=("medium",))
-    messages = [{"role": "system", "content": text}] if (text := body.get("instructions", str)) else []
-    if isinstance(given := body.need("input", str, list), str):
-        messages.append({"role": "user", "content": given})
-    else:
-        for item in body.parts("input"):
-            _add(messages, item)
-    choice = body.get("tool_choice", str, dict)
-    return read_chat(
-        body,
-        messages,
-        read_constraint(body, body.part("text").part("format")),
-        tools=[_function(tool, "description", "parameters", "strict") for tool in body.parts("tools")] or None,
-        tool_choice=_tool_choice(body.part("tool_choice")) if isinstance(choice, dict) else choice,
-    )
-
-
-def _add(messages: list[Json], item: Fields) -> None:
-    """An assistant's thinking, text and calls are items of their own, and together one message."""
-    kind = item.one_of("type", "message", "reasoning", "function_call", "function_call_output", default="message")
-    if kind == "function_call_output":
-        messages.append({"role": "tool", "tool_call_id": item.need("call_id", str), "content": _parts(item, "output")})
-        return
-    if kind == "message" and item.need("role", str) != "assistant":
-        messages.append({"role": item.get("role"), "content": _parts(item, "content")})
-        return
-    if not messages or messages[-1]["role"] != "assistant":
-        messages.append({"role": "assistant", "content": "", "reasoning_content": None, "tool_calls": []})
-    if kind == "message":
-        messages[-1]["content"] += _text(item, "content")
-    elif kind == "reasoning":
-        thought = _text(item, "content") or _text(item, "summary")
-        messages[-1]["reasoning_content"] = (messages[-1]["reasoning_content"] or "") + thought or None
-    else:
-        function = {"name": item.need("name", str), "arguments": item.need("arguments", str)}
-        messages[-1]["tool_calls"].append({"id": item.need("call_id", str), "type": "function", "function": function})
-
-
-def _text(item: Fields, name: str) -> str:
-    if isinstance(text := item.get(name, str, list), str):
-        return text
-    return "".join(part.need("text", str) for part in item.parts(name) if part.one_of("type", *_TEXTS))
-
-
-def _parts(item: Fields, name: str) -> str | list[Json]:
-    return text if isinstance(text := item.get(name, str, list), str) else list(map(_part, item.parts(name)))
-
-
-def _part(part: Fields) -> Json:
-    if part.one_of("type", *_TEXTS, "input_image") in _TEXTS:
-        return {"type": "text", "text": part.need("text", str)}
-    if part.get("file_id"):
-        raise part.error("file_id", "is not supported, since nothing is stored; send the image as a data: URL")
-    return {"type": "image_url", "image_url": part.need("image_url", str, dict)}
-
-
-def _function(tool: Fields, *optional: str) -> Json:
-    tool.one_of("type", "function")
-    details = {name: tool.values[name] for name in optional if name in tool.values}
-    return {"type": "function", "function": {"name": tool.need("name", str)} | details}
-
-
-def _tool_choice(choice: Fields) -> Json:
-    if choice.one_of("type", "function", "allowed_tools") == "function":
-        return _function(choice)
-    allowed = {"mode": choice.get("mode", str, default="auto"), "tools": list(map(_function, choice.parts("tools")))}
-    return {"type": "allowed_tools", "allowed_tools": allowed}
 
 
 class Response(Blocks):
@@ -100,9 +27,9 @@ class Response(Blocks):
         super().__init__(prompter, body, model)
         included = "message.output_text.logprobs" in body.get("include", list, default=[])
         top = body.get("top_logprobs", int) or (0 if included else None)
-        self.ask(
-            conversation(body), read_sampling(prompter, body, max_tokens=body.get("max_output_tokens"), logprobs=top)
-        )
+        chat, tools = read_input(body)
+        self._tools = tools.by_name
+        self.ask(chat, read_sampling(prompter, body, max_tokens=body.get("max_output_tokens"), logprobs=top))
         self._echoed = {
             "instructions": body.get("instructions"),
             "tools": body.get("tools", default=[]),
@@ -135,17 +62,21 @@ class Response(Blocks):
         logprobs, self._unsent_logprobs = self._unsent_logprobs, []
         self._block_logprobs += logprobs
         more = {"logprobs": logprobs} if block.kind == "text" else {}
-        yield self._within(block, f"{_NAMES[block.kind][1]}.delta", delta=piece, **more)
+        if block.kind != "call" or self._tool(block).kind == "function":  # the input of others is sent whole
+            yield self._within(block, f"{_NAMES[block.kind][1]}.delta", delta=piece, **more)
 
     def closed(self, block: Block) -> Iterable[Json]:
         done = f"{_NAMES[block.kind][1]}.done"
-        if block.kind == "call":
-            yield self._within(block, done, name=block.name, arguments=block.text)
-        else:
+        item = self._item(block, self._status() if self.replies else "completed")
+        if item["type"] == "function_call":
+            yield self._within(block, done, name=item["name"], arguments=block.text)
+        elif item["type"] == "custom_tool_call":
+            yield self._within(block, "custom_tool_call_input.delta", delta=item["input"])
+            yield self._within(block, "custom_tool_call_input.done", input=item["input"])
+        elif block.kind != "call":
             part = self._part(block)
             yield self._within(block, done, **{name: part[name] for name in ("text", "logprobs") if name in part})
             yield self._within(block, "content_part.done", part=part)
-        item = self._item(block, self._status() if self.replies else "completed")
         yield self._event("output_item.done", output_index=len(self._items), item=item)
         self._items.append(item)
 
@@ -177,14 +108,17 @@ class Response(Blocks):
         head = {"id": f"resp_{self._token}", "object": "response", "created_at": self.created, "model": self.model}
         return head | {"status": status, "output": [], "error": None} | self._echoed
 
+    def _tool(self, block: Block) -> Declared:
+        name = block.name or ""
+        return self._tools.get(name) or Declared("function", name, None, {})
+
     def _item_id(self, block: Block) -> str:
         return f"{_NAMES[block.kind][0]}_{self._token}{len(self._items)}"
 
     def _item(self, block: Block, status: str) -> Json:
         item = {"id": self._item_id(block), "status": status}
         if block.kind == "call":
-            call = {"call_id": block.call_id, "name": block.name, "arguments": block.text}
-            return item | {"type": "function_call"} | call
+            return item | {"call_id": block.call_id} | self._tool(block).call(block.text)
         if block.kind == "thinking":
             return item | {"type": "reasoning", "summary": [], "content": [self._part(block)]}
         return item | {"type": "message", "role": "assistant", "content": [self._part(block)]}

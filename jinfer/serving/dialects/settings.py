@@ -1,6 +1,7 @@
 """The fields that llama-server reads on every route that generates."""
 
 import dataclasses
+import logging
 import math
 import re
 from typing import Any
@@ -11,6 +12,8 @@ from jinfer.options.sampling import Sampling
 from jinfer.serving.dialects.fields import Fields, Json
 from jinfer.text.chat import Chat, Constraint
 from jinfer.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
 
 MAX_CHOICES = 128  # replies to one request
 
@@ -73,6 +76,11 @@ def read_chat(body: Fields, messages: Any, constraint: Constraint | None, **own:
         "add_generation_prompt": body.get("add_generation_prompt", bool),
     }
     return Chat(messages, constraint=constraint, **given | {k: v for k, v in own.items() if v is not None})
+
+
+def skip_tool(kind: object) -> None:
+    """Logs that a tool is not offered to the model. Agents list hosted tools, such as web search, by default."""
+    log.warning("a tool of type %.80r is skipped, since only its provider can describe or run it", kind)
 
 
 def read_prompts(tokenizer: Tokenizer, body: Fields) -> list[list[int]]:

@@ -14,7 +14,8 @@ from jinfer.options.sampling import Sampling
 from jinfer.pictures.reading import Picture
 from jinfer.serving.grpc import inference_pb2 as pb
 from jinfer.serving.grpc.inference_pb2_grpc import InferenceStub
-from jinfer.text.messages import is_picture, reasoning_of, source_of
+from jinfer.text.messages import is_thinking, reasoning_of
+from jinfer.text.parts import is_picture, source_of, text_of
 from jinfer.text.strings import map_strings, well_formed
 
 Prompt = str | Sequence[int]
@@ -166,7 +167,7 @@ def _message(message: Mapping[str, Any] | pb.Reply) -> pb.Message:
 
 def _part(part: Mapping[str, Any]) -> pb.Part:
     if not is_picture(part):
-        return pb.Part(text=part["text"])
+        return pb.Part(text="" if is_thinking(part) else text_of(part, "a part"))
     picture = Picture(source_of(part), "a picture", opens_files=True)
     if isinstance(picture.content, bytes):
         return pb.Part(image=pb.Image(data=picture.content))

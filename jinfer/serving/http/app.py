@@ -9,7 +9,7 @@ from fastapi.middleware.cors import CORSMiddleware
 from starlette.exceptions import HTTPException
 
 from jinfer.engine.prompts import Prompter
-from jinfer.serving.dialects import anthropic, chat, completions, native, responses
+from jinfer.serving.dialects import anthropic, chat, completions, native, response_input, responses
 from jinfer.serving.dialects.errors import StatusError
 from jinfer.serving.dialects.fields import Fields, Json
 from jinfer.serving.http import actions, status
@@ -31,7 +31,7 @@ _ANSWERS = {
 _COUNTS = {
     "/v1/chat/completions/input_tokens": chat.conversation,
     "/chat/completions/input_tokens": chat.conversation,
-    "/v1/responses/input_tokens": responses.conversation,
+    "/v1/responses/input_tokens": response_input.conversation,
     "/v1/messages/count_tokens": anthropic.conversation,
 }
 

@@ -178,7 +178,6 @@ def test_a_full_queue_is_refused(server, monkeypatch):
     [
         ({"messages": []}, "INVALID_ARGUMENT", "messages is empty"),
         ({"messages": [{"content": "Hi"}]}, "INVALID_ARGUMENT", "needs a role"),
-        ({"messages": [{"role": "user", "parts": [{"image": {}}]}]}, "INVALID_ARGUMENT", "no projector"),
         ({"messages": [{"role": "user", "content": "x" * 600}]}, "OUT_OF_RANGE", "exceeds the available context"),
         ({"messages": [{"role": "user", "content": "x" * 2**24}]}, "RESOURCE_EXHAUSTED", "the limit of 16 MiB"),
         ({"sampling": {"temperature": -1}}, "INVALID_ARGUMENT", "temperature must be"),

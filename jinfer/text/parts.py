@@ -1,0 +1,106 @@
+"""Reads the typed parts of a message's content. What a model cannot take becomes a short note."""
+
+import binascii
+import logging
+import re
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import unquote
+
+from jinfer.errors import RequestError
+
+log = logging.getLogger(__name__)
+
+TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
+
+_PICTURE_TYPES = ("image_url", "image")
+_SOURCE_KEYS = ("image_url", "image", "url", "path")  # OpenAI's, then those of transformers
+_DATA_URL = re.compile(r"data:([^;,]{0,128})([^,]{0,128}),")
+
+
+def is_picture(part: object) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in _PICTURE_TYPES
+
+
+def source_of(part: Mapping[str, Any]) -> object:
+    source = next((part[key] for key in _SOURCE_KEYS if part.get(key) is not None), None)
+    return source.get("url") if isinstance(source, Mapping) else source
+
+
+def left_out(what: str, cause: str = "the model cannot read it") -> str:
+    """Logs that something does not reach the model, and returns the note that takes its place."""
+    log.warning("%s was left out of a prompt: %s", what, cause)
+    return f"[Left out {what}: {cause}]\n"
+
+
+def text_of(part: object, where: str) -> str:
+    """Returns a part's text, or a note if it has none. It knows OpenAI's parts and Anthropic's blocks."""
+    if not isinstance(part, Mapping):
+        raise _not_a_part(where)
+    kind = part.get("type", "text")
+    if kind in TEXT_TYPES:
+        if not isinstance(part.get("text"), str):
+            raise _not_a_part(where)
+        return part["text"]
+    if kind == "refusal" and isinstance(part.get("refusal"), str):
+        return part["refusal"]
+    if kind == "tool_reference":
+        return f"[The tool {part.get('tool_name')} is available.]\n"
+    return _attachment(part)
+
+
+def _not_a_part(where: str) -> RequestError:
+    return RequestError(
+        f'{where} must be a text part, such as {{"type": "text", "text": "Hi"}}, or a part of type "image"'
+    )
+
+
+def _attachment(part: Mapping[str, Any]) -> str:
+    """Reads a document, a file or a search result, under its title."""
+    fields = {**part, **_mapping(part.get("file"))}
+    title = fields.get("title") or fields.get("filename")
+    text = _body({**fields, **_mapping(fields.get("source"))})
+    if text is None:
+        name = f" {title!r:.80}" if title else ""
+        return left_out(f"the {part.get('type')!s:.40} part{name}")
+    lines = [title, fields.get("source"), fields.get("context"), text]
+    return "".join(f"{line}\n" for line in lines if isinstance(line, str) and line)
+
+
+def _body(fields: Mapping[str, Any]) -> str | None:
+    content = fields.get("content", fields.get("text"))
+    if isinstance(content, str):
+        return content
+    if isinstance(content, list | tuple):
+        return "\n".join(_inner_text(_mapping(block)) for block in content)
+    data = fields.get("file_data", fields.get("data"))
+    if not isinstance(data, str):
+        return None
+    if fields.get("type") == "text":
+        return data
+    head = _DATA_URL.match(data)
+    if head and "base64" not in head[2]:
+        return unquote(data[head.end() :])
+    if head:
+        return _decoded(data[head.end() :])
+    return _decoded(data) if fields.get("type") in ("base64", "file", "input_file") else None
+
+
+def _inner_text(block: Mapping[str, Any]) -> str:
+    if isinstance(block.get("text"), str):
+        return block["text"]
+    lines = [block[key] for key in ("title", "url") if isinstance(block.get(key), str)]
+    return " ".join(lines) or left_out(f"the {block.get('type')!s:.40} part")
+
+
+def _decoded(digits: str) -> str | None:
+    """Decodes base64 if it holds text. Clients label source files with all sorts of media types, so the bytes tell."""
+    try:
+        text = binascii.a2b_base64(digits + "==").decode("utf-8-sig")
+    except ValueError:
+        return None
+    return None if not text or "\0" in text or text.startswith("%PDF-") else text
+
+
+def _mapping(value: object) -> Mapping[str, Any]:
+    return value if isinstance(value, Mapping) else {}
