@@ -23,8 +23,8 @@ from jinfer.text.escaping import unescape
 from jinfer.text.forms import form_of
 from jinfer.text.grammars import Grammars
 from jinfer.text.messages import PICTURE, check_messages, picture_parts, with_notes
-from jinfer.text.parts import left_out, source_of
 from jinfer.text.parser import Syntax
+from jinfer.text.parts import left_out, source_of
 from jinfer.text.pictures import lay_out
 from jinfer.text.template import ChatTemplate, read_template
 from jinfer.text.turn import Turn, completion_guide, make_guide, make_turn

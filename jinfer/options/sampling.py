@@ -13,7 +13,11 @@ MAX_STOP_LENGTH = 4096
 MAX_LOGPROBS = 100
 MAX_BREAKERS, MAX_BREAKER_LENGTH, MAX_DRY_RUN = 64, 40, 2048
 SAMPLERS = "penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"
-_SAMPLER_ALIASES = {"typ": "typ_p", "typical": "typ_p", "typical_p": "typ_p", "nucleus": "top_p", "temp": "temperature"}
+_SAMPLER_NAMES = {name.replace("_", ""): name for name in SAMPLERS}
+_SAMPLER_NAMES |= {"typ": "typ_p", "typical": "typ_p", "typicalp": "typ_p", "nucleus": "top_p", "temp": "temperature"}
+_SAMPLER_LETTERS = {"e": "penalties", "d": "dry", "s": "topnsigma", "k": "topk", "y": "typp", "p": "topp", "m": "minp"}
+_SAMPLER_LETTERS |= {"x": "xtc", "t": "temperature", "a": "adaptivep", "i": "infill"}
+_SAMPLERS_OFF = "adaptivep", "tfsz"  # the settings that would turn these on are refused, so listing them asks nothing
 
 
 def _check_stops(value: Any) -> tuple[str, ...]:
@@ -34,13 +38,15 @@ def _parse_bias(text: str) -> tuple[int, float]:
 
 
 def _check_samplers(value: Any) -> tuple[str, ...]:
-    given = [
-        str(name).strip().replace("-", "_") for name in (re.split("[;,]", value) if isinstance(value, str) else value)
-    ]
-    names = tuple(_SAMPLER_ALIASES.get(name, name) for name in given if name)
-    for name in {"adaptive_p", "infill"}.intersection(names):
-        raise UnsupportedError(f"jinfer has no {name} sampler")
-    return tuple(require(len(set(names) & set(SAMPLERS)) == len(names), names))
+    given = re.split("[;,]", value) if isinstance(value, str) else value
+    words = [re.sub("[-_]", "", str(word).strip().lower()) for word in given]
+    if isinstance(value, str) and words[0] not in _SAMPLER_NAMES and set(value) <= _SAMPLER_LETTERS.keys():
+        words = [_SAMPLER_LETTERS[letter] for letter in value]
+    if "infill" in words:
+        raise UnsupportedError("jinfer has no infill sampler")
+    words = [word for word in words if word and word not in _SAMPLERS_OFF]
+    require(len(set(words) & _SAMPLER_NAMES.keys()) == len(words), words)
+    return tuple(dict.fromkeys(_SAMPLER_NAMES[word] for word in words))  # SillyTavern lists typ_p under two names
 
 
 def _check_breakers(value: Any) -> tuple[str, ...]:

@@ -42,7 +42,7 @@ def test_llama_servers_spellings():
     ("group", "line", "reason"),
     [
         (Sampling, "--mirostat 2", "no Mirostat"),
-        (Sampling, "--samplers top_k;adaptive_p", "no adaptive_p sampler"),
+        (Sampling, "--samplers top_k;infill", "no infill sampler"),
         (Sampling, "--samplers top_k;top_k", "each once"),
         (Sampling, "--samplers best", "some of penalties;dry"),
         (EngineOptions, "-ctk q5_1", "no kernels for a q5_1 cache"),

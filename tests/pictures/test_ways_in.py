@@ -7,8 +7,6 @@ import socket
 import sys
 import types
 
-import anthropic
-import openai
 import pytest
 
 import jinfer
@@ -19,7 +17,7 @@ from jinfer.options.sampling import Sampling
 from jinfer.serving.limits import MAX_BODY_BYTES
 from tests import tiny_vision
 from tests.pictures.drawn import claiming, data_url, in_base64, noise, said, saved
-from tests.serving.grpc.support import free_port, refused
+from tests.serving.grpc.support import free_port
 from tests.serving.http.support import running
 
 pytestmark = pytest.mark.slow

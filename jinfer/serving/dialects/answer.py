@@ -12,6 +12,7 @@ from jinfer.engine.prompts import Prompter
 from jinfer.engine.reply import Delta, Reply, ReplyBuilder
 from jinfer.engine.request import Prefilled
 from jinfer.serving.dialects.fields import Fields, Json, encode
+from jinfer.serving.dialects.foreign import translate
 
 
 class Answer:
@@ -24,6 +25,7 @@ class Answer:
     ending = b""
 
     def __init__(self, prompter: Prompter, body: Fields, model: str) -> None:
+        translate(body)
         self.prompter, self.model, self.created = prompter, model, int(time.time())
         self.streams: bool = body.get("stream", bool, default=False)
         self.slot: int = max(-1, body.get("id_slot", int, default=-1))  # by which the slot actions will know it

@@ -34,8 +34,8 @@ def conversation(body: Fields) -> Chat:
     body.need("messages", list)
     body.refuse(mcp_servers=([],), container=())
     system = [{"role": "system", "content": _STAMP.sub(r"\1fffff", text)} for text in _texts(body, "system")]
-    thinking, output, choice = body.part("thinking"), body.part("output_config"), body.part("tool_choice")
-    mode = thinking.one_of("type", "enabled", "disabled", "adaptive", default="adaptive")
+    output = body.part("output_config")
+    choice = body.part("tool_choice")
     return read_chat(
         body,
         system + [message for turn in body.parts("messages") for message in _messages(turn)],
@@ -43,8 +43,6 @@ def conversation(body: Fields) -> Chat:
         tools=list(_tools(body)) or None,
         tool_choice=_tool_choice(choice),
         parallel_tool_calls=False if choice.get("disable_parallel_tool_use", bool) else None,
-        reasoning={"enabled": True, "disabled": False}.get(mode),
-        reasoning_budget=thinking.get("budget_tokens", int),
         reasoning_effort=output.get("effort", str),
     )
 

@@ -15,7 +15,7 @@ class TextCompletion(OpenAIChoices):
 
     def __init__(self, prompter: Prompter, body: Fields, model: str) -> None:
         super().__init__(prompter, body, model)
-        body.refuse(echo=(False,), suffix=("",), best_of=(1, body.get("n")))
+        body.refuse(suffix=("",), best_of=(1, body.get("n")))
         top = body.get("logprobs", int, bool)
         sampling = read_sampling(prompter, body, logprobs=None if top is None or top is False else int(top))
         prompts, constraint = read_prompts(prompter.tokenizer, body), read_constraint(body)

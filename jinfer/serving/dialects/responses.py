@@ -29,7 +29,7 @@ class Response(Blocks):
         top = body.get("top_logprobs", int) or (0 if included else None)
         chat, tools = read_input(body)
         self._tools = tools.by_name
-        self.ask(chat, read_sampling(prompter, body, max_tokens=body.get("max_output_tokens"), logprobs=top))
+        self.ask(chat, read_sampling(prompter, body, logprobs=top))
         self._echoed = {
             "instructions": body.get("instructions"),
             "tools": body.get("tools", default=[]),

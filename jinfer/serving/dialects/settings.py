@@ -1,6 +1,7 @@
 """The fields that llama-server reads on every route that generates."""
 
 import dataclasses
+import json
 import logging
 import math
 import re
@@ -8,6 +9,7 @@ from typing import Any
 
 from jinfer.engine.prompts import Prompter
 from jinfer.errors import RequestError
+from jinfer.options.declare import MAX_CONTEXT
 from jinfer.options.sampling import Sampling
 from jinfer.serving.dialects.fields import Fields, Json
 from jinfer.text.chat import Chat, Constraint
@@ -18,13 +20,34 @@ log = logging.getLogger(__name__)
 MAX_CHOICES = 128  # replies to one request
 
 _SAMPLING_FIELDS = [option.name for option in Sampling.options() if option.name != "logprobs"]
+_BUDGET_FIELDS = (
+    *("reasoning_budget_tokens", "thinking_budget_tokens", "reasoning_budget"),
+    *("thinking_token_budget", "thinking_budget"),
+)
+# A value beyond these is clamped by llama-server, or has the same effect there as the limit.
+_LIMITS = {
+    **dict.fromkeys(["top_p", "min_p", "typical_p", "xtc_probability", "xtc_threshold"], (0, 1)),
+    **dict.fromkeys(["temperature", "dynatemp_range"], (0, 1e6)),
+    **dict.fromkeys(["repeat_last_n", "dry_penalty_last_n"], (-math.inf, MAX_CONTEXT)),
+    "top_k": (-1, 2**31 - 1),
+    "top_n_sigma": (-1, 1e6),
+    "mirostat": (0, 2),
+}
 
 
 def read_sampling(prompter: Prompter, body: Fields, **own: Any) -> Sampling:
     """`own` has the options that a dialect spells in its own way, as None if they were not given."""
-    body.refuse(lora=([],), n_indent=(0,), t_max_predict_ms=(0, -1), post_sampling_probs=(False,))
-    body.refuse(adaptive_target=(-1,))
-    given = {name: body.get(name) for name in _SAMPLING_FIELDS}
+    body.refuse(n_indent=(0,), t_max_predict_ms=(0, -1), post_sampling_probs=(False,))
+    if any(adapter.get("scale") != 0 for adapter in body.parts("lora")):
+        raise body.error("lora", "is not supported")
+    if body.get("adaptive_target", int, float, default=-1) >= 0:
+        raise body.error("adaptive_target", "is not supported; a negative value turns it off")
+    given = {name: _clamped(name, body.get(name)) for name in _SAMPLING_FIELDS}
+    if not body.get("dry_multiplier", default=prompter.sampling.dry_multiplier):
+        given["dry_allowed_length"] = given["dry_allowed_length"] or None
+    if type(given["dry_base"]) in (int, float) and given["dry_base"] < 1:  # llama-server takes its default then
+        given["dry_base"] = None
+    given["dry_sequence_breakers"] = _breakers(given["dry_sequence_breakers"])
     given["max_tokens"] = body.first("n_predict", "max_completion_tokens", "max_tokens")
     given["seed"] = -1 if given["seed"] == 2**32 - 1 else given["seed"]  # how llama-server writes -1
     given["logprobs"] = body.get("n_probs", int) or None
@@ -62,15 +85,14 @@ def read_constraint(body: Fields, form: Fields | None = None) -> Constraint | No
 
 def read_chat(body: Fields, messages: Any, constraint: Constraint | None, **own: Any) -> Chat:
     """`own` has the rest of the fields of a `Chat`, and those that a dialect spells in its own way."""
-    switch = body.get("reasoning", bool, str, dict)
-    reasoning = body.part("reasoning") if isinstance(switch, dict) else Fields({"enabled": switch})
+    reasoning = _reasoning(body)
     given = {
         "parallel_tool_calls": body.get("parallel_tool_calls", bool),
         "chat_template_kwargs": body.get("chat_template_kwargs", dict),
         "reasoning": reasoning.get("enabled"),
-        "reasoning_effort": reasoning.get("effort", str, default=body.get("reasoning_effort", str)),
+        "reasoning_effort": reasoning.get("effort", str),
         "reasoning_format": body.get("reasoning_format", str),
-        "reasoning_budget": body.first("reasoning_budget_tokens", "thinking_budget_tokens", "reasoning_budget"),
+        "reasoning_budget": reasoning.get("max_tokens"),
         "reasoning_budget_message": body.get("reasoning_budget_message", str),
         "continue_final_message": body.get("continue_final_message", bool),
         "add_generation_prompt": body.get("add_generation_prompt", bool),
@@ -85,6 +107,7 @@ def skip_tool(kind: object) -> None:
 
 def read_prompts(tokenizer: Tokenizer, body: Fields) -> list[list[int]]:
     """A list with a token id in it is one prompt, and any other list is several."""
+    body.refuse(add_special_tokens=(True,))
     prompt = body.need("prompt", str, list)
     several = isinstance(prompt, list) and prompt and not any(type(part) is int for part in prompt)
     if several and len(prompt) > MAX_CHOICES:
@@ -110,6 +133,45 @@ def report_sampling(sampling: Sampling) -> Json:
     biases = [[token, bias if bias > -math.inf else False] for token, bias in sampling.logit_bias]
     spelled = {"n_predict": sampling.max_tokens, "n_probs": sampling.logprobs or 0, "logit_bias": biases}
     return {name: getattr(sampling, name) for name in _SAMPLING_FIELDS} | spelled
+
+
+def _clamped(name: str, value: Any) -> Any:
+    if name not in _LIMITS or type(value) not in (int, float):
+        return value
+    low, high = _LIMITS[name]
+    return min(max(value, low), high)
+
+
+def _breakers(given: Any) -> Any:
+    """Reads DRY's breakers, which SillyTavern sends to some servers as the JSON text of a list."""
+    try:
+        parsed = json.loads(given) if isinstance(given, str) else None
+    except (ValueError, RecursionError):
+        return given
+    return parsed if isinstance(parsed, list) else given
+
+
+def _reasoning(body: Fields) -> Fields:
+    """Reads the thinking settings, in any server's fields, as the object that `reasoning` can be."""
+    settings: Json = {}
+    for name, types in {"think": (bool, str), "thinking": (bool, dict), "enable_thinking": (bool,)}.items():
+        value = body.get(name, *types)
+        if isinstance(value, bool):
+            settings["enabled"] = value
+        elif isinstance(value, str):
+            settings["effort"] = value
+        elif value is not None:
+            mode = body.part(name).one_of("type", "enabled", "disabled", "adaptive", default="adaptive")
+            settings["enabled"] = {"enabled": True, "disabled": False}.get(mode)
+            settings["max_tokens"] = body.part(name).get("budget_tokens", int)
+    switch = body.get("reasoning", bool, str, dict)
+    own = {
+        "enabled": None if isinstance(switch, dict) else switch,
+        "effort": body.get("reasoning_effort", str),
+        "max_tokens": body.first(*_BUDGET_FIELDS),
+    }
+    nested = body.part("reasoning").values if isinstance(switch, dict) else {}
+    return Fields(settings | Fields(own).values | nested, "reasoning")
 
 
 def _biases(tokenizer: Tokenizer, body: Fields) -> list[tuple[int, Any]] | None:
