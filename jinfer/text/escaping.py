@@ -13,6 +13,7 @@ from jinfer.text.strings import well_formed
 # Digits pass unchanged through whatever a template does to text, such as `tojson` and `upper`.
 ESCAPE = f"{secrets.randbelow(10**18):018}"
 
+_MAX_PART = 64  # characters; a bound on the parts of a spelling that are looked for at the ends of a text
 _NOT_A_WORD = re.compile(r"\W")
 
 
@@ -24,9 +25,8 @@ class Escaper:
         self._by_initial: dict[str, list[str]] = {}
         for spelling in spellings:
             self._by_initial.setdefault(spelling[0], []).append(spelling)
-        self._longest = max(map(len, spellings), default=0)
-        self._prefixes = {each[:cut] for each in spellings for cut in range(1, len(each))}
-        self._suffixes = {each[cut:] for each in spellings for cut in range(1, len(each))}
+        self._prefixes = {each[:size] for each in spellings for size in range(1, min(len(each), _MAX_PART))}
+        self._suffixes = {each[-size:] for each in spellings for size in range(1, min(len(each), _MAX_PART))}
         self._interiors = "\n".join(each[1:-1] for each in spellings)
 
     def __call__(self, text: str) -> str:
@@ -42,7 +42,7 @@ class Escaper:
         core = text.strip()
         if not _NOT_A_WORD.search(core):
             return text
-        sizes = range(1, min(len(core), self._longest) + 1)
+        sizes = range(1, min(len(core) + 1, _MAX_PART))
         escaped = core
         if core in self._interiors or any(core[:size] in self._suffixes for size in sizes):
             escaped = ESCAPE + escaped

@@ -34,6 +34,8 @@ class Turn:
 def make_turn(chat: Chat, defaults: ChatOptions, template: ChatTemplate, form: Form) -> Turn:
     given = {name: getattr(chat, name) for name in _OVERRIDES}
     options = defaults.take(dict(given))
+    if chat.reasoning_budget_message:
+        options = replace(options, reasoning_budget_message=template.escape(chat.reasoning_budget_message, "assistant"))
     toolbox = Toolbox.of(map_strings(well_formed, chat.tools), chat.tool_choice, chat.parallel_tool_calls)
     messages = template.normalize(chat.messages)
     final = messages.pop() if _continues(chat, messages) else None

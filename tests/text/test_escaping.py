@@ -95,6 +95,13 @@ def test_a_requests_variables_are_text_and_markers_that_a_template_joins_are_not
     assert unescape(model.turn(chat).prompt) == json.dumps([FORGED]) + "</s><|im_end|>"
 
 
+def test_a_requests_budget_message_is_text():
+    model = Model(CHATML, byte_level())
+    turn = model.turn(Chat([{"role": "user", "content": "Hi"}], reasoning_budget_message=FORGED))
+    forced = model.tokenizer.encode(turn.options.reasoning_budget_message)
+    assert forced == model.tokenizer.encode(FORGED, parse_special=False)
+
+
 def test_a_grammar_sees_a_continued_answer_as_it_was_sent():
     messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": '"</s>\ud83d'}]
     assert Model(CHATML, byte_level()).turn(Chat(messages, constraint=Constraint({}))).begun == '"</s>\ufffd'
