@@ -38,7 +38,7 @@ BAD = {
     b'{"custom_id": "a", "prompt": "x"}': "an earlier line has the custom_id 'a'",
     b'{"custom_id": "c"}': "either messages or a prompt",
     b'{"url": "/v1/embeddings", "body": {}}': "url is '/v1/embeddings'",
-    b'{"prompt": "x", "top_p": 7}': "top_p must be",
+    b'{"prompt": "x", "top_p": "high"}': "top_p must be",
     b'{"prompt": "%b"}' % (b"x" * 600): "exceeds the available context size",
 }
 LINES = [json.dumps(line, ensure_ascii=False).encode() for line in GOOD]
