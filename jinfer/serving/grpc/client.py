@@ -14,7 +14,9 @@ from jinfer.options.sampling import Sampling
 from jinfer.pictures.reading import Picture
 from jinfer.serving.grpc import inference_pb2 as pb
 from jinfer.serving.grpc.inference_pb2_grpc import InferenceStub
-from jinfer.text.messages import is_picture, source_of
+from jinfer.text.messages import is_thinking, reasoning_of
+from jinfer.text.parts import is_picture, source_of, text_of
+from jinfer.text.strings import map_strings, well_formed
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any] | pb.Reply]
@@ -152,10 +154,12 @@ def _message(message: Mapping[str, Any] | pb.Reply) -> pb.Message:
     if isinstance(message, pb.Reply):
         said, thought = message.text, message.reasoning
         return pb.Message(role="assistant", content=said, reasoning_content=thought, tool_calls=message.tool_calls)
+    message = map_strings(well_formed, message)
     content = message.get("content") or ""
     calls = [(call.get("id"), call["function"]) for call in message.get("tool_calls") or ()]
     return pb.Message(
-        **{key: message.get(key) for key in ("role", "reasoning_content", "tool_call_id", "name")},
+        **{key: message.get(key) for key in ("role", "tool_call_id", "name")},
+        reasoning_content=reasoning_of(message),
         parts=[{"text": content}] if isinstance(content, str) else list(map(_part, content)),
         tool_calls=[{"id": id, "name": call["name"], "arguments": _json(call.get("arguments"))} for id, call in calls],
     )
@@ -163,7 +167,7 @@ def _message(message: Mapping[str, Any] | pb.Reply) -> pb.Message:
 
 def _part(part: Mapping[str, Any]) -> pb.Part:
     if not is_picture(part):
-        return pb.Part(text=part["text"])
+        return pb.Part(text="" if is_thinking(part) else text_of(part, "a part"))
     picture = Picture(source_of(part), "a picture", opens_files=True)
     if isinstance(picture.content, bytes):
         return pb.Part(image=pb.Image(data=picture.content))
