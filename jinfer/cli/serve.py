@@ -82,7 +82,7 @@ def _announce(service: Service, sockets: list[socket.socket]) -> None:
     places = [address(listener, scheme) for listener in sockets] + ([f"port {grpc} for gRPC"] if grpc else [])
     log.info("listening on %s", ", ".join(places))
     hosts = (listener.getsockname()[0] for listener in sockets if listener.family != socket.AF_UNIX)
-    if service.keys.admit(None) and not all(ipaddress.ip_address(host).is_loopback for host in hosts):
+    if not service.keys.are_required and not all(ipaddress.ip_address(host).is_loopback for host in hosts):
         log.warning("anyone who can reach this machine can use the model; set --api-key")
 
 

@@ -23,7 +23,11 @@ class ServerOptions(Group):
     api_key_file: str | None = option(None, TEXT, "a file with more keys, one a line", env="API_KEY_FILE")
     ssl_cert_file: str | None = option(None, TEXT, "a PEM certificate, which turns TLS on", env="SSL_CERT_FILE")
     ssl_key_file: str | None = option(None, TEXT, "the certificate's PEM private key", env="SSL_KEY_FILE")
-    cors_origins: tuple[str, ...] = option(("*",), NAMES, "origins whose web pages may call", env="CORS_ORIGINS")
+    cors_origins: tuple[str, ...] = option(
+        (), NAMES, "the only origins whose web pages may call, or *; by default local pages, or any with a key",
+        env="CORS_ORIGINS",
+    )  # fmt: skip
+    allowed_hosts: tuple[str, ...] = option((), NAMES, "public host names that a server with no key answers to, or *")
     max_queue: int = option(128, integer(0, 1 << 20), "most requests that wait for a slot; one more gets a 429")
     timeout: int = option(
         3600, SECONDS, "seconds that a client may stall a read or a write; 0 is no limit", "-to", env="TIMEOUT"

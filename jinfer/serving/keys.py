@@ -12,6 +12,10 @@ class Keys:
     def __init__(self, options: ServerOptions) -> None:
         self._digests = [_digest(key) for key in _read(options)]
 
+    @property
+    def are_required(self) -> bool:
+        return bool(self._digests)
+
     def admit(self, *offered: str | None) -> bool:
         """Whether one of these lets a client in, as anything does if no key is set.
 

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from fastapi import FastAPI, Request, Response
-from fastapi.middleware.cors import CORSMiddleware
 from starlette.exceptions import HTTPException
 
 from jinfer.engine.prompts import Prompter
@@ -15,6 +14,7 @@ from jinfer.serving.dialects.fields import Fields, Json
 from jinfer.serving.http import actions, status
 from jinfer.serving.http.exchange import Action, Exchange, Handler
 from jinfer.serving.http.gate import Gate
+from jinfer.serving.http.origins import Cors
 from jinfer.serving.service import Service
 from jinfer.text.chat import Chat
 
@@ -66,8 +66,7 @@ def make_app(service: Service) -> FastAPI:
 
     app.add_middleware(Gate, service=service)
     # Outside the gate, since a browser's preflight carries no key and its page should be able to read errors.
-    origins = service.options.cors_origins
-    app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["GET", "POST"], allow_headers=["*"])
+    app.add_middleware(Cors, service=service)
     return app
 
 

@@ -1,4 +1,4 @@
-"""What every request passes: the check of its key, errors put in its dialect's shape, and its line in the log."""
+"""What every request passes: the checks of origin and key, errors in its dialect's shape, and its line in the log."""
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
@@ -7,6 +7,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from jinfer.serving.dialects import anthropic
 from jinfer.serving.dialects.errors import StatusError
 from jinfer.serving.http.exchange import failed, json_response
+from jinfer.serving.http.origins import refusal
 from jinfer.serving.record import Record
 from jinfer.serving.service import Service
 
@@ -22,6 +23,8 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         record = Record("http", scope["path"], method=scope["method"], client=(scope.get("client") or [None])[0])
         try:
+            if reason := refusal(self._service, scope):
+                raise StatusError(403, reason)
             if scope["path"] not in OPEN_PATHS and not self._service.keys.admit(*_keys(Headers(scope=scope))):
                 raise StatusError(401, "Invalid API Key")
             await self._app(scope, receive, send)
