@@ -11,6 +11,7 @@ from jinfer.cli.main import leave
 from jinfer.cli.systemd import Systemd
 from jinfer.errors import JinferError, RequestError
 from jinfer.options.hosts import HostOptions
+from jinfer.serving.keys import Keys
 
 if TYPE_CHECKING:
     from jinfer.engine.prompts import Prompter
@@ -23,8 +24,8 @@ _LAST_SECONDS = 10  # for the servers to tell their clients
 
 
 @contextlib.contextmanager
-def leading(options: HostOptions, model: Launch) -> Iterator["Prompter"]:
-    with _linked(options) as link:
+def leading(options: HostOptions, keys: Keys, model: Launch) -> Iterator["Prompter"]:
+    with _linked(options, keys) as link:
         from jinfer.hosts.loading import lead
 
         engine = lead(link, model.options)
@@ -39,8 +40,8 @@ def leading(options: HostOptions, model: Launch) -> Iterator["Prompter"]:
         yield model.prompter_for(engine)
 
 
-def follow(options: HostOptions, model: Launch, systemd: Systemd) -> NoReturn:
-    with _linked(options) as link:
+def follow(options: HostOptions, keys: Keys, model: Launch, systemd: Systemd) -> NoReturn:
+    with _linked(options, keys) as link:
         from jinfer.hosts import loading
 
         systemd.ready("following host 0")  # from here on, the link ends this process if anything fails
@@ -49,12 +50,14 @@ def follow(options: HostOptions, model: Launch, systemd: Systemd) -> NoReturn:
 
 
 @contextlib.contextmanager
-def _linked(options: HostOptions) -> Iterator["Link"]:
+def _linked(options: HostOptions, keys: Keys) -> Iterator["Link"]:
     """However the block ends, the other hosts are told why."""
     from jinfer.hosts.link import Link
     from jinfer.hosts.meeting import meet
+    from jinfer.hosts.secret import read_secret
 
-    link, name = Link(options, meet(options), _end), f"host {options.host_index}"
+    link = Link(options, meet(options, read_secret(options, keys.joint_secret)), _end)
+    name = f"host {options.host_index}"
     try:
         yield link
     except KeyboardInterrupt:

@@ -17,10 +17,11 @@ from jinfer.cli.flags import Parser
 from jinfer.cli.main import leave
 from jinfer.cli.signals import stop_on_signals
 from jinfer.cli.systemd import Systemd
-from jinfer.errors import JinferError
+from jinfer.errors import JinferError, RequestError
 from jinfer.options.hosts import HostOptions
 from jinfer.options.server import ServerOptions
-from jinfer.serving.http.sockets import address, listen
+from jinfer.serving.http.sockets import address, grpc_socket, listen
+from jinfer.serving.keys import Keys
 from jinfer.serving.service import Service
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ def run(arguments: list[str]) -> None:
     _share_one_heap()
     with systemd.supervising():
         if others.host_index:
-            hosts.follow(others, model, systemd)
+            hosts.follow(others, Keys(options), model, systemd)
         _serve(Service(options, model.model_name), model, others, systemd)
     log.info("stopped")
     leave(None, 0)  # or Python would wait for threads whose clients have gone, and JAX for the followers
@@ -59,11 +60,15 @@ def _share_one_heap() -> None:
 def _serve(service: Service, model: launch.Launch, others: HostOptions, systemd: Systemd) -> None:
     """After a failure the engine is not closed, since that might hang, or save what is unsound."""
     with listen(service.options) as sockets:
+        _check_exposure(service, sockets)
         from jinfer.serving.servers import serving
 
         with serving(service, sockets) as servers, contextlib.ExitStack() as stack:
             _announce(service, sockets)
-            prompter = stack.enter_context(hosts.leading(others, model)) if others.coordinator else model.start()
+            if others.coordinator:
+                prompter = stack.enter_context(hosts.leading(others, service.keys, model))
+            else:
+                prompter = model.start()
             engine = prompter.engine
             engine.max_queue = service.options.max_queue
             stop_on_signals(lambda: setattr(service, "is_stopping", True), _leave_at_once)
@@ -77,13 +82,27 @@ def _serve(service: Service, model: launch.Launch, others: HostOptions, systemd:
             _close(engine, model.options.engine.slot_save_seconds + CLOSE_SECONDS)
 
 
+def _check_exposure(service: Service, sockets: list[socket.socket]) -> None:
+    """Warns of a server that is open to the network, and refuses one whose key was meant to be set."""
+    addresses = (listener.getsockname()[0] for listener in sockets if listener.family != socket.AF_UNIX)
+    if service.keys.are_required or all(ipaddress.ip_address(each).is_loopback for each in addresses):
+        return
+    for option in ServerOptions.options():
+        if option.name in ("api_key", "api_key_file") and os.environ.get(str(option.variable)) == "":
+            raise RequestError(
+                f"{option.variable} is empty, which would leave the server open to the network; "
+                "give it a value, or unset it to serve without a key"
+            )
+    log.warning("anyone who can reach this machine can use the model; set --api-key")
+
+
 def _announce(service: Service, sockets: list[socket.socket]) -> None:
-    scheme, grpc = "https" if service.options.ssl_cert_file else "http", service.options.grpc_port
-    places = [address(listener, scheme) for listener in sockets] + ([f"port {grpc} for gRPC"] if grpc else [])
+    options = service.options
+    places = [address(listener, "https" if options.ssl_cert_file else "http") for listener in sockets]
+    if options.grpc_port:
+        place = grpc_socket(options) or f"port {options.grpc_port}"
+        places.append(f"{place} for gRPC")
     log.info("listening on %s", ", ".join(places))
-    hosts = (listener.getsockname()[0] for listener in sockets if listener.family != socket.AF_UNIX)
-    if not service.keys.are_required and not all(ipaddress.ip_address(host).is_loopback for host in hosts):
-        log.warning("anyone who can reach this machine can use the model; set --api-key")
 
 
 def _watch(service: Service, engine: "Engine", servers: "Servers", systemd: Systemd) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from jinfer.errors import RequestError
-from jinfer.options.declare import Group, Kind, integer, option, require
+from jinfer.options.declare import TEXT, Group, Kind, integer, option, require
 
 MAX_HOSTS = 64
 
@@ -20,9 +20,10 @@ _ADDRESS = Kind("ADDRESS:PORT", lambda text: split_address(str(text)) and text)
 class HostOptions(Group):
     """Several hosts"""
 
-    coordinator: str | None = option(None, _ADDRESS, "where host 0 waits for the others; it admits anyone")
+    coordinator: str | None = option(None, _ADDRESS, "where host 0 waits for the others")
     host_count: int = option(1, integer(1, MAX_HOSTS), "how many hosts run the model together")
     host_index: int = option(0, integer(0, MAX_HOSTS - 1), "which of them this is; 0 serves, and the others follow")
+    host_secret_file: str | None = option(None, TEXT, "a file with the hosts' shared secret, in place of the API keys")
 
     def __post_init__(self) -> None:
         if self.host_index >= self.host_count:

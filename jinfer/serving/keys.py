@@ -13,6 +13,11 @@ class Keys:
         self._digests = [_digest(key) for key in _read(options)]
 
     @property
+    def joint_secret(self) -> bytes:
+        """A secret that takes all the keys to know. It is empty if there are none."""
+        return b"".join(sorted(set(self._digests)))
+
+    @property
     def are_required(self) -> bool:
         return bool(self._digests)
 

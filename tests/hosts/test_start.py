@@ -1,6 +1,7 @@
 """The link and what is agreed over it, with threads for hosts."""
 
 import contextlib
+import ipaddress
 import queue
 import socket
 import struct
@@ -17,11 +18,14 @@ from jinfer.hosts.link import Link
 from jinfer.hosts.machine import check_names
 from jinfer.hosts.meeting import meet
 from jinfer.hosts.mirror import Mirror
+from jinfer.hosts.secret import read_secret
 from jinfer.hosts.wire import Message, encode, read
 from jinfer.options.devices import DeviceOptions
 from jinfer.options.engine import EngineOptions
 from jinfer.options.hosts import HostOptions, split_address
 from jinfer.options.model import ModelOptions
+from jinfer.options.server import ServerOptions
+from jinfer.serving.keys import Keys
 from jinfer.weights.fingerprint import fingerprint
 from jinfer.weights.header import read_header
 from tests.hosts.support import free_address
@@ -142,6 +146,52 @@ def test_a_stray_caller_is_ignored(pool):
         stray.sendall(b"GET / HTTP/1.1\r\n\r\n")
         with meet(HostOptions(address, 3, 1))[0], first.result(60)[1], first.result()[2]:
             assert list(first.result()) == [1, 2]
+
+
+@pytest.mark.parametrize("wrong", [b"", b"other"])
+def test_only_a_follower_with_the_secret_joins(pool, wrong):
+    address = free_address()
+    first = pool.submit(meet, HostOptions(address, 2, 0), b"secret")
+    with pytest.raises(RequestError, match="does not have this host's secret"):
+        meet(HostOptions(address, 3, 1), wrong)  # not even its wrong count disturbs host 0
+    with meet(HostOptions(address, 2, 1), b"secret")[0] as follower, first.result(60)[1] as joined:
+        assert joined.getpeername() == follower.getsockname()
+
+
+def test_a_follower_neither_sends_the_secret_nor_trusts_an_echo(pool):
+    address = free_address()
+    proofs = []
+    with socket.create_server(split_address(address)) as listener:
+        for _ in range(2):
+            follower = pool.submit(meet, HostOptions(address, 2, 1), b"secret")
+            with listener.accept()[0] as connection:
+                greeting = read(connection)
+                connection.sendall(encode(Message("challenge", "the same each time")))
+                proofs.append(encode(read(connection)))
+                connection.sendall(proofs[-1])
+                assert "does not have this host's secret" in str(follower.exception(60))
+            assert b"secret" not in encode(greeting) + proofs[-1]
+    assert proofs[0] != proofs[1]
+
+
+@pytest.mark.parametrize("index", [0, 1])
+def test_hosts_on_a_network_need_a_secret(monkeypatch, index):
+    monkeypatch.setattr(ipaddress.IPv4Address, "is_loopback", False)
+    with pytest.raises(RequestError, match="need a shared secret"):
+        meet(HostOptions(free_address(), 2, index))
+
+
+def test_the_secret_is_a_file_or_all_the_keys(tmp_path):
+    def secret(*keys, path=None):
+        return read_secret(HostOptions(host_secret_file=path), Keys(ServerOptions(api_key=keys)).joint_secret)
+
+    assert secret("a", "b") == secret("b", "a") != secret("a") != secret() == b""
+    path = tmp_path / "secret"
+    path.write_text("text\n")
+    assert secret("a", path=str(path)) == b"text"
+    path.write_text("\n")
+    with pytest.raises(RequestError, match="holds no secret"):
+        secret("a", path=str(path))
 
 
 def test_every_host_names_the_option_that_differs(pool):

@@ -15,6 +15,7 @@ from jinfer.errors import JinferError
 from jinfer.options.server import ServerOptions
 from jinfer.serving.grpc import inference_pb2, inference_pb2_grpc
 from jinfer.serving.grpc.inference import Context, Inference, abort
+from jinfer.serving.http.sockets import grpc_socket
 from jinfer.serving.limits import MAX_TOTAL_BYTES
 from jinfer.serving.record import Record
 from jinfer.serving.service import Service
@@ -36,25 +37,28 @@ async def start(service: Service) -> grpc.aio.Server:
     health_pb2_grpc.add_HealthServicer_to_server(_Health(service), server)
     reflection.enable_server_reflection([INFERENCE, HEALTH, reflection.SERVICE_NAME], server)
     options = service.options
-    for host in [host for host in dict.fromkeys(options.host) if not host.endswith(".sock")] or ["127.0.0.1"]:
+    path = grpc_socket(options)
+    for host in [path] if path else [host for host in dict.fromkeys(options.host) if not host.endswith(".sock")]:
         try:
-            _listen(server, host, options)
+            _listen(server, path or _tcp_address(host, options.grpc_port), options)
         except (OSError, RuntimeError) as error:
             number = getattr(error, "errno", None) or 0
             cause = os.strerror(number) if number > 0 else error
-            raise JinferError(
-                f"cannot listen for gRPC on {host} port {options.grpc_port}: {cause}; "
-                "choose another with --grpc-port, or 0 for none"
-            ) from None
+            place = path or f"{host} port {options.grpc_port}"
+            advice = "turn it off with --grpc-port 0" if path else "choose another with --grpc-port, or 0 for none"
+            raise JinferError(f"cannot listen for gRPC on {place}: {cause}; {advice}") from None
     await server.start()
     return server
 
 
-def _listen(server: grpc.aio.Server, host: str, options: ServerOptions) -> None:
+def _tcp_address(host: str, port: int) -> str:
     """Given a name, gRPC is content with any one of its addresses, and it never says why a port failed."""
-    family, *_, where = min(socket.getaddrinfo(host.strip("[]"), options.grpc_port, type=socket.SOCK_STREAM))
+    family, *_, where = min(socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM))
     socket.create_server(where, family=family).close()
-    address = ("[{}]:{}" if family == socket.AF_INET6 else "{}:{}").format(*where)
+    return ("[{}]:{}" if family == socket.AF_INET6 else "{}:{}").format(*where)
+
+
+def _listen(server: grpc.aio.Server, address: str, options: ServerOptions) -> None:
     if options.ssl_cert_file:
         files = options.ssl_key_file or options.ssl_cert_file, options.ssl_cert_file
         server.add_secure_port(address, grpc.ssl_server_credentials([tuple(Path(f).read_bytes() for f in files)]))

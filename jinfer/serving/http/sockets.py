@@ -35,6 +35,13 @@ def address(listener: socket.socket, scheme: str) -> str:
     return f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
 
 
+def grpc_socket(options: ServerOptions) -> str | None:
+    """Returns gRPC's address if --host has only Unix sockets, since no TCP port may be opened then."""
+    if all(host.endswith(".sock") for host in options.host):
+        return f"unix:{options.host[0].removesuffix('.sock')}.grpc.sock"
+    return None
+
+
 def _tcp(host: str, port: int, timeout: int) -> socket.socket:
     family, *_, where = min(socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM))  # IPv4 if it has both
     listener = socket.create_server(where, family=family, backlog=BACKLOG)
