@@ -66,7 +66,6 @@ class Grammars:
     def __init__(self, tokenizer: Tokenizer, form: Form) -> None:
         self.tokenizer, self._form = tokenizer, form
         self._lock, self._vocabulary = threading.Lock(), list[Vocabulary]()
-        self._compile = functools.lru_cache(KEPT_GRAMMARS)(self._compile_anew)
         self._call_rules = functools.lru_cache(KEPT_GRAMMARS)(self._call_rules_anew)
 
     @property
@@ -96,9 +95,7 @@ class Grammars:
         return "\n".join(["start: GAP? calls", _GAP, *self._form.rules(toolbox)])
 
     def _matcher(self, what: str, rules: str, exact: bool = False) -> LLMatcher:
-        return self._compile(what, rules, exact).deep_copy()
-
-    def _compile_anew(self, what: str, rules: str, exact: bool) -> LLMatcher:
+        """Compiles the rules anew. Copies of a matcher share its lexer, and all fail for good once that has failed."""
         matcher = lark.compile_rules(rules, self.vocabulary.compiled)
         if fault := lark.fault(matcher, exact=exact):
             raise RequestError(f"{what} cannot be enforced: {fault}")

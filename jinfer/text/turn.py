@@ -1,5 +1,6 @@
 """A conversation's next turn: its prompt, and what its reply may or must hold."""
 
+import functools
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
@@ -58,21 +59,26 @@ def make_turn(chat: Chat, defaults: ChatOptions, template: ChatTemplate, form: F
 def make_guide(turn: Turn, grammars: Grammars) -> ReplyGuide | None:
     start, toolbox, budget = turn.syntax.start, turn.toolbox, turn.options.reasoning_budget
 
+    @functools.cache
+    def calls(required: bool) -> LLMatcher:
+        return grammars.calls(replace(toolbox, required=required))
+
     def answers(*, after_thinking: bool) -> list[LLMatcher]:
-        real_calls = replace(toolbox, required=True)  # an empty list of calls is no answer
         if toolbox.required or not turn.constraint:
-            return [grammars.calls(toolbox)] if toolbox.required else []
+            return [calls(True)] if toolbox.required else []
         answer = grammars.answer(turn.constraint, after_thinking=after_thinking)
         if not answer.consume_tokens(grammars.vocabulary(turn.begun.encode())):
             raise RequestError("the final assistant message does not fit the start of the schema or grammar")
-        return [answer, *([grammars.calls(real_calls)] if toolbox.callable and not turn.begun else [])]
+        if toolbox.callable and not turn.begun:
+            return [answer, calls(True)]  # an empty list of calls is no answer
+        return [answer]
 
     first = answers(after_thinking=False) if start in ("free", "answer") else []
     closing = f"{turn.options.reasoning_budget_message or ''}\n{END_THINK}"
     rules = Rules(
         first=[*first, grammars.opening()] if first and start == "free" else first,
         answers=answers(after_thinking=True) if start != "answer" else [],
-        calls=grammars.calls(toolbox) if toolbox.callable else None,
+        calls=calls(toolbox.required) if toolbox.callable else None,
         budget=budget,
         closing=grammars.tokenizer.encode(closing) if budget >= 0 and start != "answer" else (),
     )

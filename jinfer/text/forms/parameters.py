@@ -23,6 +23,11 @@ _VALUE_ENDS = Markers([*(f"\n{stop}" for stop in _STOPS), *(f"{_END_PARAMETER}\n
 _TAGS = {tag: Markers([tag]) for tag in (_PARAMETER, _END_PARAMETER, _END_FUNCTION, CLOSE)}
 
 _NO_STOP = f"~(/((?s:.*)\\n)?/ {lark.any_of(map(lark.literal, _STOPS))} /(?s:.*)/)"
+# llguidance sees at once that a stop rules a value out only if what follows the stop is any bytes, as opposed to any
+# characters. Otherwise it searches for a way on through every length that the value may have, until its fuel runs out.
+_BYTES = r"(~/[^\s\S]/)"
+_STOP_OR_LAST_LINE = f"({lark.any_of(map(lark.literal, _STOPS))} {_BYTES} | {lark.literal(_END_PARAMETER)})"
+_WHOLE_VALUE = f'~(({_BYTES} "\\n")? {_STOP_OR_LAST_LINE})'
 _AFTER_VALUE = lark.literal(f"\n{_END_PARAMETER}\n")
 
 
@@ -106,5 +111,5 @@ def _value_rule(name: str, tool: Tool, schema: Any) -> str:
     if strings is None:
         return ""
     choices = [f"{other} {_AFTER_VALUE}" for other in others] + [name.upper()] * bool(strings)
-    terminal = f"\n{name.upper()}: ({lark.any_of(strings)} {_AFTER_VALUE}) & {_NO_STOP}" if strings else ""
+    terminal = f"\n{name.upper()}: ({lark.any_of(strings)} & {_WHOLE_VALUE}) {_AFTER_VALUE}" if strings else ""
     return f'"\\n" {lark.any_of(choices)}{terminal}' if choices else ""
