@@ -86,7 +86,8 @@ class ReplyBuilder:
     def __init__(self, request: Request, tokenizer: Tokenizer, syntax: Syntax) -> None:
         self.request = request
         self.reply: Reply | None = None
-        self._stream, self._parser = TextStream(tokenizer, request.sampling.stop), ReplyParser(syntax)
+        self._stream = TextStream(tokenizer)
+        self._parser = ReplyParser(syntax, stop=request.sampling.stop)
         self._deltas: list[Delta] = []
         self._prompt_seconds, self._predicted = 0.0, 0
         self._last = Progress(None, None, None, 0.0, 0)
@@ -105,9 +106,9 @@ class ReplyBuilder:
         text = "" if event.finish_reason == "stop" else "".join(map(self._stream.push, token_ids))
         if event.finish_reason:
             text += self._stream.finish()
-        finish_reason: FinishReason | None = "stop" if self._stream.stopped_by else event.finish_reason
-        cut = finish_reason == "length" or self._stream.stopped_by is not None
-        reasoning, text, calls = self._parser.push(text, last=finish_reason is not None, cut=cut)
+        is_last = event.finish_reason is not None
+        reasoning, text, calls = self._parser.push(text, last=is_last, cut=event.finish_reason == "length")
+        finish_reason: FinishReason | None = "stop" if self._parser.stopped_by else event.finish_reason
         delta = Delta(text, reasoning, token_ids, [event.logprob] if event.logprob else [], tool_calls=calls)
         self._deltas.append(delta)
         if not finish_reason:
@@ -127,5 +128,5 @@ class ReplyBuilder:
             usage=Usage(len(self.request.prompt), self._predicted, self._last.cached),
             timings=self.timings,
             tool_calls=self._parser.log.calls,
-            stop_string=self._stream.stopped_by,
+            stop_string=self._parser.stopped_by,
         )

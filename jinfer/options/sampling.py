@@ -108,7 +108,7 @@ class Sampling(Group):
     dynatemp_exponent: float = option(1.0, number(0, 1e6), "the power of the entropy in that", "--dynatemp-exp")
     mirostat: int = option(0, MIROSTAT, "jinfer has no Mirostat; 0 overrides a file that suggests it")
     seed: int = option(-1, integer(-1, 2**64 - 1), "the same seed gives the same reply; -1 is random", "-s")
-    stop: tuple[str, ...] = option((), STOPS, "end the reply before this text")
+    stop: tuple[str, ...] = option((), STOPS, "end the answer before this text; thinking and calls may hold it")
     cache_prompt: bool = option(True, SWITCH, "the flag, or False, bypasses the prefix cache", env="CACHE_PROMPT")
     logprobs: int | None = option(
         None, integer(0, MAX_LOGPROBS), "report each token's log-probability, with so many alternatives"

@@ -1,6 +1,6 @@
 """Parts a reply into thinking, answer and tool calls as it comes. Where the text is cut never changes the result."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
@@ -8,6 +8,7 @@ from typing import Literal
 from jinfer.text.calls import CallDelta, CallLog
 from jinfer.text.forms.form import Form
 from jinfer.text.scanner import NOTHING, Markers, Reading, Scanner, Trimmer, Write
+from jinfer.text.stream import StopFilter
 from jinfer.text.tools import Tool
 
 THINK, END_THINK = "<think>", "</think>"
@@ -51,8 +52,9 @@ class Syntax:
 
 
 class ReplyParser:
-    def __init__(self, syntax: Syntax, place: Place | None = None) -> None:
-        """It starts with the reply, or at a `place` where another parser was `resting`."""
+    def __init__(self, syntax: Syntax, place: Place | None = None, stop: Sequence[str] = ()) -> None:
+        """It starts with the reply, or at a `place` where another parser was `resting`. It ends at a `stop` string in
+        the answer, but not at one in the thinking or in a call."""
         self.scanner, self.log = Scanner(), CallLog()
         self.phase: Phase = "start"
         self.resting: Place | None = None
@@ -60,15 +62,23 @@ class ReplyParser:
         self._syntax, self._inline = syntax, syntax.reasoning_format in ("none", "deepseek-legacy")
         self._reasoning: list[str] = []
         self._text: list[str] = []
-        self._thoughts, self._answer = Trimmer(self._reasoning.append), Trimmer(self._text.append)
+        self._stops = StopFilter(stop, self._text.append)
+        self._thoughts = Trimmer(self._reasoning.append)
+        self._answer = Trimmer(self._stops.write)
         self._reading = self._read(place or syntax.start)
         next(self._reading)
+
+    @property
+    def stopped_by(self) -> str | None:
+        return self._stops.stopped_by
 
     def push(self, text: str, *, last: bool = False, cut: bool = False) -> tuple[str, str, list[CallDelta]]:
         """The reasoning, answer and calls that `text` makes certain. A reply is `cut` if the model did not end it."""
         self.scanner.text += text
         self.scanner.ended, self.scanner.cut = last, cut
         next(self._reading, None)
+        if last or self.log.unfinished:
+            self._stops.flush()
         parts = "".join(self._reasoning), "".join(self._text), self.log.deltas()
         self._reasoning.clear()
         self._text.clear()
@@ -135,9 +145,12 @@ class ReplyParser:
 
     def _read_calls(self) -> Reading[bool]:
         assert self._syntax.form
+        if self.stopped_by is not None:
+            return False
         self._enter("calls")
         if found := (yield from self._syntax.form.read(self.scanner, self._syntax.tools, self.log)):
             self._answer.drop()
+            self._stops.flush()
             yield from self.scanner.spaces()
         return found
 

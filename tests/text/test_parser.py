@@ -202,3 +202,22 @@ def test_text_is_sent_as_soon_as_it_is_known():
     parser = ReplyParser(Syntax("opened"))
     deltas = [parser.push(text)[:2] for text in ["a <", "b\n", "</think>", "\nc "]]
     assert deltas == [("a", ""), (" <b", ""), ("", ""), ("", "c ")]
+
+
+@pytest.mark.parametrize(
+    ("format", "reply", "expected"),
+    [
+        ("auto", "Question: a</think>Yes.\nQuestion: b", ("Question: a", "Yes.\n", [], "Question:")),
+        ("none", "Question:</think>A Question: b", ("", "<think>\nQuestion:</think>A ", [], "Question:")),
+        ("auto", "Quest</think>ion: Quest", ("Quest", "ion: Quest", [], None)),
+        ("auto", f"</think>A Question: {LS}", ("", "A ", [], "Question:")),
+        ("auto", f"</think>Quest{LS}ion:", ("", "Question:", ['{"command":"ls"}'], None)),
+        ("auto", tagged("run", command="Question:"), ("", "", ['{"command":"Question:"}'], None)),
+    ],
+)
+def test_stop_strings_apply_only_to_the_answer(format, reply, expected):
+    for chunks in [reply], reply:
+        parser = ReplyParser(turn_of("tagged", tools=TOOLS, reasoning_format=format).syntax, stop=["Question:"])
+        reasoning, text, _ = zip(*map(parser.push, chunks), parser.push("", last=True), strict=True)
+        calls = [call.arguments for call in parser.log.calls]
+        assert ("".join(reasoning), "".join(text), calls, parser.stopped_by) == expected

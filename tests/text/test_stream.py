@@ -2,8 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jinfer.errors import RequestError
-from jinfer.text.stream import TextStream, hold_back
+from jinfer.text.stream import StopFilter, TextStream, hold_back
 from tests.text.vocabularies import byte_level, sentencepiece, tokenizer_of
 
 SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=200)
@@ -17,6 +16,16 @@ def tokenizer(request):
 
 def streamed(stream, ids):
     return [*map(stream.push, ids), stream.finish()]
+
+
+def filtered(pieces, stop):
+    """What is sent at once, what is sent at the end, and the stop string."""
+    sent = []
+    stops = StopFilter(stop, sent.append)
+    for piece in pieces:
+        stops.write(piece)
+    stops.flush()
+    return "".join(sent[:-1]), sent[-1], stops.stopped_by
 
 
 def cut_at_stop(text, stop):
@@ -41,8 +50,8 @@ def test_any_tokens_stream_as_they_decode(tokenizer, data):
 )
 def test_the_stream_ends_before_the_first_stop_string(tokenizer, runs, stop, lost):
     ids = [token_id for run in runs for token_id in tokenizer.encode(run)][: -lost or None]
-    stream = TextStream(tokenizer, stop)
-    assert ("".join(streamed(stream, ids)), stream.stopped_by) == cut_at_stop(tokenizer.decode(ids), stop)
+    sent, rest, stopped_by = filtered(streamed(TextStream(tokenizer), ids), stop)
+    assert (sent + rest, stopped_by) == cut_at_stop(tokenizer.decode(ids), stop)
 
 
 @SEEDED
@@ -59,23 +68,10 @@ def test_a_character_is_sent_whole_and_a_cut_one_is_replaced(tokenizer):
     assert streamed(TextStream(tokenizer), ids[:-1]) == [""] * (len(ids) - 1) + ["\ufffd"]
 
 
-def test_a_near_miss_is_held_and_then_sent(tokenizer):
-    stream = TextStream(tokenizer, ["world!"])
-    *sent, rest = streamed(stream, tokenizer.encode("Hello world"))
-    assert ("".join(sent), rest, stream.stopped_by) == ("Hello ", "world", None)
+def test_a_near_miss_is_held_and_then_sent():
+    assert filtered("Hello world", ["world!"]) == ("Hello ", "world", None)
 
 
 def test_a_reply_keeps_the_space_that_parts_it_from_its_prompt():
     tokenizer = tokenizer_of(sentencepiece())
     assert "".join(streamed(TextStream(tokenizer), tokenizer.encode("world"))) == " world"
-
-
-@pytest.mark.parametrize(("stop", "expected"), [("lo w", "Hel"), ([""], "Hello world")])
-def test_one_string_is_one_stop_and_an_empty_one_is_none(tokenizer, stop, expected):
-    assert "".join(streamed(TextStream(tokenizer, stop), tokenizer.encode("Hello world"))) == expected
-
-
-@pytest.mark.parametrize("stop", [5, [5], ["a", None]])
-def test_stops_must_be_strings(tokenizer, stop):
-    with pytest.raises(RequestError, match="list of strings"):
-        TextStream(tokenizer, stop)

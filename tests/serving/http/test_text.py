@@ -1,6 +1,6 @@
 import pytest
 
-from tests.serving.http.support import ROUTES, Said
+from tests.serving.http.support import CHATS, ROUTES, Said
 
 
 @pytest.mark.parametrize("route", ROUTES)
@@ -19,3 +19,10 @@ from tests.serving.http.support import ROUTES, Said
 def test_the_stream_equals_the_whole_reply(server, route, script, fields, said):
     server.script(script)
     assert server.ask(route, False, **fields) == server.ask(route, True, **fields) == said
+
+
+@pytest.mark.parametrize("route", CHATS)
+def test_a_stop_string_in_the_thinking_does_not_end_the_reply(server, thinking, route):
+    server.script("Question: why?</think>So.Question: more", **thinking)
+    for stream in False, True:
+        assert server.ask(route, stream, stop=["Question:"]) == Said("So.", "Question: why?")
