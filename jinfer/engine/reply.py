@@ -1,10 +1,12 @@
 """Turns a request's events into text: as deltas while they come, and as one reply at the end."""
 
+import functools
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from jinfer.engine.request import Logprob, Progress, Request
 from jinfer.text.calls import CallDelta, ToolCall
+from jinfer.text.closing import close_thinking
 from jinfer.text.parser import ReplyParser, Syntax
 from jinfer.text.stream import TextStream
 from jinfer.text.tokenizer import Tokenizer
@@ -84,6 +86,8 @@ class Delta:
 
 class ReplyBuilder:
     def __init__(self, request: Request, tokenizer: Tokenizer, syntax: Syntax) -> None:
+        if syntax.start != "answer":
+            request = replace(request, on_end_token=functools.partial(close_thinking, tokenizer, syntax))
         self.request = request
         self.reply: Reply | None = None
         self._stream = TextStream(tokenizer)

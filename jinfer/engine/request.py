@@ -1,32 +1,17 @@
 """What every adapter submits to the engine, and the events that it gets back."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Literal
 
 import numpy as np
 
 from jinfer.errors import JinferError
 from jinfer.options.sampling import Sampling
 from jinfer.pictures.views import Placed
+from jinfer.text.guide import Guide
 
 FinishReason = Literal["stop", "length"]
-
-
-class Guide(Protocol):
-    """Narrows one request's choice of tokens. It runs only on the engine's thread, and its errors end that request.
-
-    `allowed` is called before each round of draws, and `accept` for each token that is kept, unless it ends the reply.
-    """
-
-    def allowed(self, drafts: Sequence[int] = ()) -> list[np.ndarray | None]:
-        """The mask for the next token, then the mask after each draft in turn. It leaves the guide as it was.
-
-        A mask is int32 [ceil(vocabulary / 32)], where bit t % 32 of word t // 32 allows token t; None allows all.
-        The list stops short at a draft that its mask forbids, at an end token, or where the guide cannot look further.
-        """
-
-    def accept(self, token: int) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -37,6 +22,8 @@ class Request:
     sampling: Sampling
     logits_from: int | None = None
     guide: Guide | None = None
+    # It gets the reply so far and the guide when an end token is drawn. If it returns a guide, the reply goes on.
+    on_end_token: Callable[[Sequence[int], Guide | None], Guide | None] | None = None
     pictures: tuple[Placed, ...] = ()  # in order; the prompt has the placeholder on each of their rows
     slot: int = -1  # the slot that the slot actions know it by, if not the one that it happens to run in
 

@@ -1,5 +1,6 @@
 """What a settled step means for its sequences: their tokens, events and ends, and the counters."""
 
+import dataclasses
 import time
 
 import jax
@@ -16,6 +17,7 @@ from jinfer.models.model import Model
 from jinfer.ops.sample import NONE_ALLOWED, NOT_FINITE
 from jinfer.placement.plan import LOGIT_ROWS
 from jinfer.speculation.verifier import REJECTED
+from jinfer.text.guide import Guide
 
 
 class Results:
@@ -43,6 +45,9 @@ class Results:
             raise NotFiniteError(f"the logits at position {position} are not finite")
         if token == NONE_ALLOWED:
             return self._end(sequence, RequestError("logit_bias or ignore_eos bans every token that may come next"))
+        if is_end and (guide := _guide_past_end(sequence)):
+            sequence.request = dataclasses.replace(sequence.request, guide=guide)
+            return self._scheduler.redraw(sequence)
         sequence.tokens.append(token)
         self._counters.predicted_tokens += 1
         self._counters.longest_sequence = max(self._counters.longest_sequence, position + 1)
@@ -100,3 +105,10 @@ class Results:
 
 def _age(sequence: Sequence) -> float:
     return time.perf_counter() - (sequence.started or 0)
+
+
+def _guide_past_end(sequence: Sequence) -> Guide | None:
+    request = sequence.request
+    if request.on_end_token is None:
+        return None
+    return request.on_end_token(sequence.tokens[len(request.prompt) :], request.guide)

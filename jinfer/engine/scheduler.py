@@ -46,6 +46,7 @@ class Scheduler:
         self._slots, self._step_tokens, self._share = slots, step_tokens, LEAST_SHARE
         self._on_admission, self._on_exit, self._before_caching = on_admission, on_exit, before_caching
         self._starved: Sequence | None = None  # it found too few pages, and none have come back since
+        self._redrawing: list[Sequence] = []  # steps that are under way still have rows of theirs
         self._recalls: dict[Sequence, Task[None]] = {}  # until each is admitted; they work one after the other
         self.recall: Callable[[list[int], Hit], Task[None] | None] = lambda tokens, hit: None
         self.on_release: Callable[[Sequence], None] = lambda sequence: None
@@ -61,6 +62,10 @@ class Scheduler:
 
         Nobody loses a slot while a step is unsettled, since the tokens must be known to which the state belongs.
         """
+        if self._redrawing and unsettled:
+            return []
+        while self._redrawing:
+            self._redrawing.pop().unread = 0
         for sequence in [sequence for sequence in self.running if sequence.cancelled]:
             if unsettled:
                 return []
@@ -98,6 +103,12 @@ class Scheduler:
     def finish(self, sequence: Sequence) -> None:
         self.release(sequence)
         self._on_exit(sequence)
+
+    def redraw(self, sequence: Sequence) -> None:
+        """Drops the end token that was drawn for it. It resumes first, from the cache, as after a preemption."""
+        self.release(sequence)
+        self.waiting.appendleft(sequence)
+        self._redrawing.append(sequence)
 
     def release(self, sequence: Sequence) -> None:
         if sequence.shares and sequence.computed:

@@ -5,6 +5,7 @@ import copy
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 from llguidance import LLMatcher
@@ -16,6 +17,22 @@ from jinfer.text.scanner import Markers
 from jinfer.text.trails import Follower, Trail
 
 _LONGEST_CHARACTER = 4  # bytes
+
+
+class Guide(Protocol):
+    """Narrows one request's choice of tokens. It runs only on the engine's thread, and its errors end that request.
+
+    `allowed` is called before each round of draws, and `accept` for each token that is kept, unless it ends the reply.
+    """
+
+    def allowed(self, drafts: Sequence[int] = ()) -> list[np.ndarray | None]:
+        """The mask for the next token, then the mask after each draft in turn. It leaves the guide as it was.
+
+        A mask is int32 [ceil(vocabulary / 32)], where bit t % 32 of word t // 32 allows token t; None allows all.
+        The list stops short at a draft that its mask forbids, at an end token, or where the guide cannot look further.
+        """
+
+    def accept(self, token: int) -> None: ...
 
 
 @dataclass(frozen=True)
