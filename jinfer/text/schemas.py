@@ -1,7 +1,7 @@
 """JSON schemas: their limits, and what they say of a value's type. A reference is only ever looked up in its schema."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
@@ -25,6 +25,8 @@ TYPES = {
 _TYPE_NAMES = {kind: name for name, kind in TYPES.items()}
 _NOTES = "description", "title", "default", "examples"
 _APPLICATORS = "$ref", "allOf", "anyOf", "oneOf"
+# These apply to whatever is not listed beside them, so merging in another schema's list would change their meaning.
+_FOR_THE_REST = {"additionalProperties": {"properties", "patternProperties"}, "items": {"prefixItems"}}
 
 
 def plain_json(value: Any, name: str) -> Any:
@@ -70,6 +72,13 @@ def references(node: Any) -> Iterator[str]:
         yield from references(child)
 
 
+def mentions(node: Any, *keywords: str) -> bool:
+    """Returns whether one of the keywords is a key anywhere in a schema."""
+    if isinstance(node, dict) and any(keyword in node for keyword in keywords):
+        return True
+    return any(mentions(child, *keywords) for child in _children(node))
+
+
 def standalone(part: Any, root: Schema) -> Schema:
     """A part of `root` as a schema of its own, in which its references still hold."""
     part = {key: value for key, value in part.items() if key not in _NOTES} if isinstance(part, dict) else part
@@ -112,6 +121,24 @@ def constants(branch: Schema) -> list[Any] | None:
 
 def branches(schema: Any, root: Schema) -> list[Schema]:
     """The alternatives of `schema`, with $ref, allOf, anyOf and oneOf worked out at its top level."""
+    return _branches(schema, root, _merge, _target)
+
+
+def exact_branches(schema: Any, root: Schema) -> list[Schema] | None:
+    """Like `branches`, but None unless the alternatives allow just what the schema does."""
+    try:
+        return _branches(schema, root, _merge_exactly, _known_target)
+    except (_InexactError, RequestError):
+        return None
+
+
+class _InexactError(Exception):
+    pass
+
+
+def _branches(
+    schema: Any, root: Schema, merge: Callable[[Schema, Schema], Schema | None], target: Callable[[Any, Schema], Any]
+) -> list[Schema]:
     found, pending = list[Schema](), [(dict[str, Any](), [schema])]
     for _ in range(MAX_BRANCHES):
         if not pending:
@@ -121,19 +148,39 @@ def branches(schema: Any, root: Schema) -> list[Schema]:
             found.append(branch)
         elif (part := parts[0]) is not False:
             part = part if isinstance(part, dict) else {}
-            rest = [*_list(part.get("allOf")), *parts[1:], *([_target(part["$ref"], root)] if "$ref" in part else [])]
+            rest = [*_list(part.get("allOf")), *parts[1:], *([target(part["$ref"], root)] if "$ref" in part else [])]
             choices = [[choice] for choice in _list(part.get("anyOf") or part.get("oneOf"))] or [[]]
-            merged = _merge(branch, {key: value for key, value in part.items() if key not in _APPLICATORS})
-            pending += [(merged, choice + rest) for choice in reversed(choices)]
+            if (merged := merge(branch, part)) is not None:
+                pending += [(merged, choice + rest) for choice in reversed(choices)]
     raise RequestError(f"a schema refers to itself, or has more than the limit of {MAX_BRANCHES:,} alternatives")
 
 
 def _merge(first: Schema, second: Schema) -> Schema:
-    merged = first | second
+    merged = first | {key: value for key, value in second.items() if key not in _APPLICATORS}
     if isinstance(ours := first.get("properties"), dict) and isinstance(theirs := second.get("properties"), dict):
         both = {key: {"allOf": [ours[key], theirs[key]]} for key in ours if key in theirs}
         merged["properties"] = ours | theirs | both
     return merged | {"required": _list(first.get("required")) + _list(second.get("required"))}
+
+
+def _merge_exactly(first: Schema, second: Schema) -> Schema | None:
+    """Returns None if no value fits both."""
+    second = {key: value for key, value in second.items() if key not in (*_NOTES, "$defs", "definitions", "$schema")}
+    shared = first.keys() & second.keys() - {"type", "properties", "required"}
+    if any(first[key] != second[key] for key in shared) or {"anyOf", "oneOf"} <= second.keys():
+        raise _InexactError
+    for one, other in (first, second), (second, first):
+        if any(keyword in one and other.keys() & lists for keyword, lists in _FOR_THE_REST.items()):
+            raise _InexactError
+    types = types_of({"type": first.get("type")}) & types_of({"type": second.get("type")})
+    return _merge(first, second) | {"type": sorted(types)} if types else None
+
+
+def _known_target(reference: Any, root: Schema) -> Any:
+    target = _target(reference, root)
+    if target == {}:
+        raise _InexactError
+    return target
 
 
 def _list(value: Any) -> list[Any]:

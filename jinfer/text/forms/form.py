@@ -8,14 +8,16 @@ from typing import Any
 from jinfer.errors import RequestError
 from jinfer.text import lark
 from jinfer.text.calls import CallLog
+from jinfer.text.forms.unordered import TERMINALS, UnorderedJson
 from jinfer.text.scanner import Reading, Scanner
-from jinfer.text.schemas import standalone, without_patterns
+from jinfer.text.schemas import Schema, mentions, standalone, without_patterns
 from jinfer.text.tools import Tool, Toolbox
 
 MAX_UNFOLDED_BYTES = 1 << 24
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 Messages = list[dict[str, Any]]
+JsonRule = Callable[[Schema], str]  # gives the expression for JSON that fits a schema
 
 
 class Form(ABC):
@@ -41,11 +43,12 @@ class Form(ABC):
 class ValueRules:
     """The rules for the arguments' values. Those that are alike share one, which keeps a large toolbox's grammar small.
 
-    `write` gives a rule's body from its name, a tool, and a part of that tool's schema. An empty body is no rule.
+    `write` gives a rule's body from its name, a tool, a part of that tool's schema, and the way to write JSON. An empty
+    body is no rule.
     """
 
-    def __init__(self, write: Callable[[str, Tool, Any], str]) -> None:
-        self.rules: list[str] = []
+    def __init__(self, write: Callable[[str, Tool, Any, JsonRule], str]) -> None:
+        self.rules = list(TERMINALS)
         self._write, self._size = write, 0
         self._names: dict[str, str] = {}
 
@@ -66,9 +69,21 @@ class ValueRules:
     def _enforceable(self, name: str, tool: Tool, schemas: list[Any]) -> str:
         """From the first schema that compiles: one tool with a look-ahead in a pattern must not stop an agent."""
         for schema in schemas:
-            body = self._write(name, tool, schema)
+            body = self._write(name, tool, schema, lark.json_value)
             if not body or not (fault := lark.fault(lark.compile_rules(f"start: {body}"), exact=tool.strict)):
                 break
             if tool.strict:
                 raise RequestError(f"the schema of the strict tool {tool.name!r} cannot be enforced: {fault}")
+        if body and mentions(schema, "properties", "$ref"):
+            return self._in_any_order(name, tool, schema) or body
         return body
+
+    def _in_any_order(self, name: str, tool: Tool, schema: Any) -> str | None:
+        """Returns a body whose objects take their properties in any order, unless that is too large to compile."""
+        unordered = UnorderedJson(name)
+        try:
+            body = "\n".join([self._write(name, tool, schema, unordered.value), *unordered.rules])
+        except RequestError:
+            return None
+        matcher = lark.compile_rules("\n".join([f"start: {body}", *TERMINALS]))
+        return None if matcher.is_error() else body

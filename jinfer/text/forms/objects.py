@@ -10,6 +10,7 @@ from typing import Any
 from jinfer.text import lark
 from jinfer.text.calls import CallLog
 from jinfer.text.forms.form import CLOSE, OPEN, Form, Messages, ValueRules
+from jinfer.text.forms.unordered import quoted
 from jinfer.text.scanner import Markers, Reading, Scanner, Write
 from jinfer.text.schemas import standalone
 from jinfer.text.tools import Tool, Toolbox
@@ -22,7 +23,6 @@ _IN_STRING, _OUTSIDE = re.compile(r'["\\]'), re.compile(r'["{}]')
 _BRACE, _COMMA, _BRACKET, _CLOSE = (Markers([text]) for text in ("}", ",", "]", CLOSE))
 
 _OBJECT = {"type": "object"}
-_TERMINALS = [f"SPACE: /{lark.SPACE}/", 'COLON: ":" SPACE?', 'COMMA: "," SPACE?', 'OPEN: "{" SPACE?', 'END: SPACE? "}"']
 
 _INSTRUCTIONS = """You are a helpful assistant. You can call these tools:
 <tools>{tools}</tools>
@@ -55,15 +55,14 @@ class _Objects(Form):
         return True
 
     def _head_rule(self, name: str) -> str:
-        return f"OPEN {_quoted('name')} COLON {_quoted(name)}"
+        return f"OPEN {quoted('name')} COLON {quoted(name)}"
 
     def _call_rules(self, toolbox: Toolbox) -> Iterator[str]:
-        yield from _TERMINALS
         yield "call: " + " | ".join(
-            f"{self._head_rule(name)} COMMA {_quoted(self.key)} COLON t{index} END"
+            f"{self._head_rule(name)} COMMA {quoted(self.key)} COLON t{index} END"
             for index, name in enumerate(toolbox.callable)
         )
-        values = ValueRules(lambda _, tool, schema: lark.json_value(standalone(schema, tool.schema)))
+        values = ValueRules(lambda _, tool, schema, json_rule: json_rule(standalone(schema, tool.schema)))
         for index, tool in enumerate(toolbox.callable.values()):
             yield from _argument_rules(f"t{index}", tool, values)
         yield from values.rules
@@ -160,7 +159,7 @@ def _copy_object(scanner: Scanner, write: Write) -> Reading[bool]:
 
 def _argument_rules(rule: str, tool: Tool, values: ValueRules) -> Iterator[str]:
     def entry(key: str, state: str) -> str:
-        return f"{_quoted(key)} COLON {values.name(tool, tool.arguments[key], {})} {rule}_after::{state}"
+        return f"{quoted(key)} COLON {values.name(tool, tool.arguments[key], {})} {rule}_after::{state}"
 
     count, required = len(tool.arguments), len(tool.required)
     if not tool.is_plain or count > lark.MAX_UNORDERED:
@@ -187,7 +186,3 @@ def _results(messages: Messages) -> dict[str, Any]:
 
 def _json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
-
-
-def _quoted(text: str) -> str:
-    return lark.literal(_json(text))

@@ -8,7 +8,7 @@ from typing import Any
 
 from jinfer.text import lark
 from jinfer.text.calls import CallLog
-from jinfer.text.forms.form import CLOSE, OPEN, Form, ValueRules
+from jinfer.text.forms.form import CLOSE, OPEN, Form, JsonRule, ValueRules
 from jinfer.text.forms.values import ValueWriter, json_rules, string_terminals
 from jinfer.text.scanner import Markers, Reading, Scanner
 from jinfer.text.tools import Tool, Toolbox
@@ -55,7 +55,6 @@ class Parameters(Form):
         return True
 
     def rules(self, toolbox: Toolbox) -> Iterator[str]:
-        yield f"SPACE: /{lark.SPACE}/"
         yield f'TEXT: "\\n" (/((?s:.*)\\n)?/ & {_NO_STOP})'
         yield f"text_then_key[lazy]: TEXT {lark.literal(_PARAMETER)}"
         yield f"text_then_end[lazy]: TEXT {lark.literal(_END_CALL)}"
@@ -105,11 +104,12 @@ def _argument_rules(rule: str, tool: Tool, values: ValueRules) -> Iterator[str]:
         yield f"{rule}_key::_: {' | '.join(choices)}"
 
 
-def _value_rule(name: str, tool: Tool, schema: Any) -> str:
+def _value_rule(name: str, tool: Tool, schema: Any, json_rule: JsonRule) -> str:
     """The body of the rule `name`, then the terminal that it needs. It is empty for a value that may be any text."""
-    strings, others = string_terminals(tool, schema), json_rules(tool, schema)
+    strings = string_terminals(tool, schema)
     if strings is None:
         return ""
+    others = json_rules(tool, schema, json_rule)
     choices = [f"{other} {_AFTER_VALUE}" for other in others] + [name.upper()] * bool(strings)
     terminal = f"\n{name.upper()}: ({lark.any_of(strings)} & {_WHOLE_VALUE}) {_AFTER_VALUE}" if strings else ""
     return f'"\\n" {lark.any_of(choices)}{terminal}' if choices else ""

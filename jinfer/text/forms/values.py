@@ -6,6 +6,7 @@ from typing import Any
 from llguidance import regex_to_lark
 
 from jinfer.text import lark
+from jinfer.text.forms.form import JsonRule
 from jinfer.text.scanner import SPACES, Write
 from jinfer.text.schemas import Schema, branches, constants, standalone, type_of, types_of
 from jinfer.text.tools import Tool
@@ -77,7 +78,7 @@ def string_terminals(tool: Tool, schema: Any) -> list[str] | None:
     return found
 
 
-def json_rules(tool: Tool, schema: Any) -> list[str]:
+def json_rules(tool: Tool, schema: Any, json_rule: JsonRule) -> list[str]:
     """All else that `schema` allows, as alternatives of a rule."""
     if not (types := sorted(tool.types(schema) - {"string"})):
         return []
@@ -87,7 +88,7 @@ def json_rules(tool: Tool, schema: Any) -> list[str]:
         for word, text in _PYTHON.items()
         if type_of(json.loads(text)) in types and lark.fits(whole, text.encode())
     ]
-    return [lark.json_value(whole), *words]
+    return [json_rule(whole), *words]
 
 
 def _string_limits(branch: Schema) -> list[str]:
