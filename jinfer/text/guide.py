@@ -133,7 +133,7 @@ class ReplyGuide:
             return None
         banned = list(vocabulary.end_ids) if self._answers else []
         for marker in (marker for marker in awaited.all if marker.startswith(held)):
-            if marker != THINK and (trails := self._trails(is_call=marker != END_THINK)):
+            if marker not in (THINK, "\n") and (trails := self._trails(is_call=marker != END_THINK)):
                 skipped = len(END_THINK) if marker == END_THINK else 0
                 for token in vocabulary.longer_than(marker[len(held) :].encode()):
                     tokens = vocabulary((held.encode() + vocabulary.tokens[token])[skipped:])

@@ -1,9 +1,10 @@
 """Parts a reply into thinking, answer and tool calls as it comes. Where the text is cut never changes the result."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from jinfer.text.calls import CallDelta, CallLog
 from jinfer.text.forms.form import Form
@@ -13,9 +14,17 @@ from jinfer.text.tools import Tool
 
 THINK, END_THINK = "<think>", "</think>"
 _THINK, _END_THINK = Markers([THINK]), Markers([END_THINK])
+# The start of a line, as far as it takes to tell a code fence. It has the fence's marks, and the text after them.
+_FENCE = re.compile(r"[ \t]*+(?:(`{3,}+|~{3,}+)([^\n<]*+)(?=.)|(?=[^`~]|``?[^`]|~~?[^~]))", re.DOTALL)
 
 Phase = Literal["start", "thinking", "answer", "calls"]
-Place = Literal["thinking", "text"]  # where what was read before has no bearing on how the rest is read
+
+
+class Place(NamedTuple):
+    """A point in a reply, with all that bears on how the rest is read."""
+
+    part: Literal["thinking", "text"]
+    fence: str = ""  # the marks that opened the code block that it lies in
 
 
 @dataclass(frozen=True)
@@ -46,6 +55,22 @@ class Syntax:
         return NOTHING if self.constrained else self.tag
 
     @cached_property
+    def untagged_heads(self) -> Markers:
+        """What starts a call at the start of a line in the answer, outside code blocks."""
+        if self.constrained or not self.form:
+            return NOTHING
+        return Markers(head for name in self.tools for head in self.form.untagged_heads(name))
+
+    @cached_property
+    def starts_of_calls(self) -> Markers:
+        return Markers([*self.tag_in_text.all, *self.untagged_heads.all])
+
+    @cached_property
+    def ends_of_text(self) -> Markers:
+        """Line breaks are among them only if the start of a line matters."""
+        return Markers([*self.tag_in_text.all, "\n"]) if self.untagged_heads.all else self.tag_in_text
+
+    @cached_property
     def ends_of_thinking(self) -> Markers:
         """Thinking may merely mention a tag, so it takes a call's whole head to end it."""
         return Markers([END_THINK, *(self.heads.all if self.tag.all else ())])
@@ -65,7 +90,8 @@ class ReplyParser:
         self._stops = StopFilter(stop, self._text.append)
         self._thoughts = Trimmer(self._reasoning.append)
         self._answer = Trimmer(self._stops.write)
-        self._reading = self._read(place or syntax.start)
+        self._fence = place.fence if place else ""
+        self._reading = self._read(place.part if place else syntax.start)
         next(self._reading)
 
     @property
@@ -99,6 +125,7 @@ class ReplyParser:
             self._enter("answer")
         if start != "text":
             yield from self._read_leading_calls()
+            yield from self._read_line_start()
         yield from self._read_text()
 
     def _read_thinking(self, is_new: bool) -> Reading[None]:
@@ -110,7 +137,7 @@ class ReplyParser:
                 scanner.take(len(THINK))
                 yield from scanner.spaces()
             self._markup(f"{THINK}\n")
-        end = yield from self._rest("thinking", self._syntax.ends_of_thinking, self._think)
+        end = yield from self._rest(Place("thinking"), self._syntax.ends_of_thinking, self._think)
         if end is None:
             self._think(scanner.take())
             self._thoughts.flush()
@@ -137,11 +164,33 @@ class ReplyParser:
 
     def _read_text(self) -> Reading[None]:
         scanner = self.scanner
-        while (yield from self._rest("text", self._syntax.tag_in_text, self._say)):
-            if not (yield from self._read_calls()):
+        while marker := (yield from self._rest(Place("text", self._fence), self._syntax.ends_of_text, self._say)):
+            if marker == "\n":
+                self._say(scanner.take(1))
+                yield from self._read_line_start()
+            elif (yield from self._read_calls()):
+                yield from self._read_line_start()
+            else:
                 self._say(scanner.take(1))
         self._say(scanner.take())
         self._answer.flush()
+
+    def _read_line_start(self) -> Reading[None]:
+        """Reads calls that lack their opening tag, and notes a code fence. The end of a call counts as a line's."""
+        scanner = self.scanner
+        syntax = self._syntax
+        if not syntax.untagged_heads.all:
+            return
+        while (yield from scanner.peek(syntax.tag if self._fence else syntax.starts_of_calls)):
+            if not (yield from self._read_calls()):
+                return
+        line = yield from scanner.match(_FENCE)
+        if not (line and line[1]):
+            return
+        if not self._fence and "`" not in line[2]:  # or else it is code within a line
+            self._fence = line[1]
+        elif line[1].startswith(self._fence) and not line[2].strip():
+            self._fence = ""
 
     def _read_calls(self) -> Reading[bool]:
         assert self._syntax.form
@@ -151,6 +200,7 @@ class ReplyParser:
         if found := (yield from self._syntax.form.read(self.scanner, self._syntax.tools, self.log)):
             self._answer.drop()
             self._stops.flush()
+            self._fence = ""
             yield from self.scanner.spaces()
         return found
 

@@ -25,7 +25,7 @@ from tests.text.replies import (
     tool,
     turn_of,
 )
-from tests.text.test_parser import LS, MENTION, tagged
+from tests.text.test_parser import LS, MENTION, UNTAGGED, tagged
 
 NO_THINKING = {"reasoning": False}
 OPENINGS = {"tagged": "a</think>b<tool_call", "json": "a<tool_call", "listed": "<tool_call", "bare": '{"name": "mix'}
@@ -85,6 +85,9 @@ def test_arguments_come_in_any_order_once_each_and_typed(form):
         (LS.replace("</parameter>\n", ""), {}, True),
         (LS.replace("\n</tool_call>", ""), {}, False),
         (f"{LS}\n{LS}", {}, True),
+        (f"</think>So:\n{UNTAGGED}\n{UNTAGGED}", {}, True),
+        ("</think>So:\n<function=run>\n</function>\n</tool_call>", {}, False),
+        ("</think>```\n<function=run>\n</function>\n```", {}, True),
         (f"{LS}\n{LS}", {"parallel_tool_calls": False}, False),
         ("Hm.", {"tool_choice": "required"}, False),
         ("</think>No.", {"tool_choice": "required"}, False),

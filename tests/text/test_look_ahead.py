@@ -20,6 +20,7 @@ CLOSED = {"reasoning_budget": 6, "reasoning_budget_message": " Enough."}
 CASES = {
     "a call after text": ("tagged", {"tools": TOOLS}, "é <tool_call> </thin</think>\n\n日 <tool_ {call}\n{call}"),
     "a call that ends thinking": ("tagged", {"tools": TOOLS}, "\n<think> Hm 🙂\n{call}"),
+    "a call with no tag": ("tagged", {"tools": TOOLS}, "</think>```\n<function=now>\n```\n<function=now>\n</function>"),
     "a required call": ("json", {"tools": TOOLS, "tool_choice": "required"}, "<think>日</think>\n\n{call}"),
     "a list of calls": ("listed", {"tools": TOOLS}, " Well 日 <tool_call{call}"),
     "a bare call": ("bare", {"tools": TOOLS}, " {call}"),

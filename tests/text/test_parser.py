@@ -81,6 +81,36 @@ def test_tagged_calls(reply, expected):
     assert at_every_split(SYNTAX["tagged"], reply) == expected
 
 
+UNTAGGED = LS.removeprefix("<tool_call>\n")
+
+
+@pytest.mark.parametrize(
+    ("before", "is_call"),
+    [
+        ("", True),
+        ("On it.\n\n", True),
+        ("```sh\nls\n```\n", True),
+        ("```ls``` lists them.\n", True),
+        ("Like ", False),
+        ("Like\n    ", False),
+        ("```\n", False),
+        ("So:\n  ~~~xml\n```\n", False),
+        ("````md\n```\nls\n```\n", False),
+        ("```\n```sh\n", False),
+    ],
+)
+def test_a_call_without_its_opening_tag(before, is_call):
+    expected = (before.rstrip(), [RUN_LS]) if is_call else (before + UNTAGGED, [])
+    assert at_every_split(SYNTAX["tagged"], f"Hm.</think>\n\n{before}{UNTAGGED}") == ("Hm.", *expected)
+
+
+def test_calls_without_tags_follow_each_other_but_need_a_known_name_and_the_answer():
+    bare = UNTAGGED.removesuffix("\n</tool_call>")
+    assert at_every_split(SYNTAX["tagged"], f"</think>{bare}\n{LS}\n{bare}") == ("", "", [RUN_LS] * 3)
+    other = bare.replace("run", "other")
+    assert at_every_split(SYNTAX["tagged"], f"Hm.\n{bare}</think>{other}") == (f"Hm.\n{bare}", other, [])
+
+
 @pytest.mark.parametrize(
     ("key", "written", "value"),
     [
@@ -153,6 +183,7 @@ PIECES = [
     *("<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_call>\n<function=mix>\n", "</function>", "<", "\n"),
     *("<parameter=code>", "<parameter=size>\n", "<parameter=path>\n", "\n</parameter>\n", "</parameter>", " ", "7"),
     *('\n{"name": "run"', ', "arguments": ', "{", "}", "[", "]", ",", '"', "\\", "a" * 70),
+    *("<function=mix>", "```", "~"),
 ]
 
 
@@ -164,7 +195,7 @@ def test_cuts_change_nothing(reply, cuts):
         assert read(syntax, chunks, cut=True) == read(syntax, [reply], cut=True) == read(syntax, reply, cut=True)
 
 
-@pytest.mark.parametrize("filler", ["a", " ", "<", "\n</parameter"])
+@pytest.mark.parametrize("filler", ["a", " ", "<", "`", "\n</parameter"])
 @pytest.mark.parametrize(
     ("form", "start"),
     [

@@ -31,6 +31,10 @@ class Form(ABC):
     def heads(self, name: str) -> list[str]:
         """The ways in which a call starts, up to the end of the tool's name. Thinking needs all that to end."""
 
+    def untagged_heads(self, name: str) -> list[str]:
+        """Returns the starts of a call whose opening tag was left out. They count only at the start of a line."""
+        return []
+
     @abstractmethod
     def read(self, scanner: Scanner, tools: Mapping[str, Tool], log: CallLog) -> Reading[bool]:
         """Reads the calls that start at the scanner. If none does, it reads nothing and gives False."""

@@ -15,7 +15,8 @@ from jinfer.text.tools import Tool, Toolbox
 
 _PARAMETER, _END_PARAMETER, _END_FUNCTION = "<parameter=", "</parameter>", "</function>"
 _END_CALL = f"{_END_FUNCTION}\n{CLOSE}"
-_HEAD, _KEY = re.compile(rf"{OPEN}\s*<function=([^>\n]*)>"), re.compile(r"([^>\n]*)>")
+_HEAD = re.compile(rf"(?:{OPEN}\s*)?<function=([^>\n]*)>")
+_KEY = re.compile(r"([^>\n]*)>")
 
 # Values hold tag-like text, and models forget closing tags. So only a tag that starts a line can end a value.
 _STOPS = [f"{_END_PARAMETER}\n<", _PARAMETER, _END_CALL]
@@ -34,6 +35,9 @@ _AFTER_VALUE = lark.literal(f"\n{_END_PARAMETER}\n")
 class Parameters(Form):
     def heads(self, name: str) -> list[str]:
         return [f"{OPEN}\n<function={name}>"]
+
+    def untagged_heads(self, name: str) -> list[str]:
+        return [f"<function={name}>"]
 
     def read(self, scanner: Scanner, tools: Mapping[str, Tool], log: CallLog) -> Reading[bool]:
         if not (head := (yield from scanner.match(_HEAD))) or head[1] not in tools:
@@ -59,7 +63,7 @@ class Parameters(Form):
         yield f"text_then_key[lazy]: TEXT {lark.literal(_PARAMETER)}"
         yield f"text_then_end[lazy]: TEXT {lark.literal(_END_CALL)}"
         yield "calls: call " + ("(SPACE? call)* SPACE?" if toolbox.parallel else "")
-        yield f'call: "{OPEN}" SPACE? "<function=" named'
+        yield f'call: ("{OPEN}" SPACE?){"" if toolbox.required else "?"} "<function=" named'
         yield "named: " + " | ".join(
             lark.literal(f"{name}>") + f' "\\n" t{index}::0' for index, name in enumerate(toolbox.callable)
         )
