@@ -9,6 +9,7 @@ from graphlib import CycleError, TopologicalSorter
 
 from jinfer.errors import RequestError
 from jinfer.text.lark import literal
+from jinfer.text.tail_calls import Token, without_right_recursion
 
 MAX_CHARACTERS = 1 << 20
 MAX_NESTING = 24  # of brackets, of which llguidance takes 30
@@ -26,8 +27,6 @@ _TOKEN = re.compile(
 _CHARACTER = re.compile(r"\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\\.|.", re.DOTALL)
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", **{character: character for character in '\\"[]-'}}
 
-Token = tuple[str, str]  # its kind, and its text
-
 
 def to_lark(source: str) -> list[str]:
     """Rules of which `answer` is the root."""
@@ -36,12 +35,14 @@ def to_lark(source: str) -> list[str]:
     rules = _rules(source.removeprefix("\ufeff"))
     if len(rules) + sum(map(_parts, rules.values())) > MAX_PARTS:
         raise RequestError(f"the grammar has more than the limit of {MAX_PARTS:,} rules, brackets and repetitions")
-    uses = {name: {text for kind, text in body if kind == "name"} for name, body in rules.items()}
-    if missing := {"root"}.union(*uses.values()) - rules.keys():
+    if missing := {"root"}.union(*_uses(rules).values()) - rules.keys():
         raise RequestError(f"the grammar has no rule {min(missing)[:80]!r}")
-    whole = _can_be_one_terminal(rules, uses)
+    for name, body in rules.items():
+        _check(name, body)
+    rules = without_right_recursion(rules)
+    whole = _can_be_one_terminal(rules)
     names = {name: f"{'R' if whole else 'r'}{index}" for index, name in enumerate(rules)}
-    bodies = (f"{names[name]}: {_body(name, body, names, whole)}" for name, body in rules.items())
+    bodies = (f"{names[name]}: {_body(body, names, whole)}" for name, body in rules.items())
     return [f"answer: {names['root']}", *bodies]
 
 
@@ -65,8 +66,13 @@ def _parts(body: list[Token]) -> int:
     return sum(kind == "repeat" or (kind, text) == ("mark", "(") for kind, text in body)
 
 
-def _can_be_one_terminal(rules: dict[str, list[Token]], uses: dict[str, set[str]]) -> bool:
-    sorter, sizes = TopologicalSorter(uses), dict[str, int]()
+def _uses(rules: dict[str, list[Token]]) -> dict[str, set[str]]:
+    return {name: {text for kind, text in body if kind == "name"} for name, body in rules.items()}
+
+
+def _can_be_one_terminal(rules: dict[str, list[Token]]) -> bool:
+    sorter = TopologicalSorter(_uses(rules))
+    sizes: dict[str, int] = {}
     try:
         sorter.prepare()
     except CycleError:
@@ -79,8 +85,9 @@ def _can_be_one_terminal(rules: dict[str, list[Token]], uses: dict[str, set[str]
     return not sorter.is_active() and max(sizes.values()) <= _TERMINAL_SIZE
 
 
-def _body(name: str, body: list[Token], names: dict[str, str], whole: bool) -> str:
-    parts, depth, last = [], 0, "("
+def _check(name: str, body: list[Token]) -> None:
+    depth = 0
+    last = "("
     for kind, text in [*body, ("mark", "")]:
         mark = text if kind == "mark" else kind
         depth += (mark == "(") - (mark == ")")
@@ -88,7 +95,17 @@ def _body(name: str, body: list[Token], names: dict[str, str], whole: bool) -> s
             raise RequestError(f"the grammar's rule {name[:80]!r} is nested over the limit of {MAX_NESTING} levels")
         if depth < 0 or (depth and not mark) or (kind == "repeat" and last in ("(", "|", "repeat")):
             raise RequestError(f"the grammar's rule {name[:80]!r} has a bracket or a repetition out of place")
-        parts += ['""'] * (mark in (")", "|", "") and last in ("(", "|")) + [_part(kind, text, names, whole)]
+        last = mark
+
+
+def _body(body: list[Token], names: dict[str, str], whole: bool) -> str:
+    parts = []
+    last = "("
+    for kind, text in [*body, ("mark", "")]:
+        mark = text if kind == "mark" else kind
+        if mark in (")", "|", "") and last in ("(", "|"):
+            parts.append('""')
+        parts.append(_part(kind, text, names, whole))
         last = mark
     return " ".join(parts)
 
