@@ -13,6 +13,7 @@ class Constraint:
 
     json_schema: Mapping[str, Any] | None = None
     grammar: str | None = None  # GBNF
+    strict: bool = True  # a schema that cannot be enforced is an error, and is not loosened
 
     @classmethod
     def of(cls, json_schema: Any = None, grammar: Any = None) -> Self | None:

@@ -3,6 +3,7 @@
 import bisect
 import functools
 import json
+import logging
 import threading
 from collections.abc import Iterable, Iterator
 
@@ -14,9 +15,11 @@ from jinfer.text import gbnf, lark
 from jinfer.text.chat import Constraint
 from jinfer.text.forms.form import Form
 from jinfer.text.parser import THINK
-from jinfer.text.schemas import plain_json
+from jinfer.text.schemas import Schema, plain_json, without_patterns
 from jinfer.text.tokenizer import Tokenizer
 from jinfer.text.tools import Tool, Toolbox
+
+log = logging.getLogger(__name__)
 
 KEPT_GRAMMARS = 8  # an agent sends the same tools with every turn
 
@@ -66,6 +69,7 @@ class Grammars:
     def __init__(self, tokenizer: Tokenizer, form: Form) -> None:
         self.tokenizer, self._form = tokenizer, form
         self._lock, self._vocabulary = threading.Lock(), list[Vocabulary]()
+        self._loosened = functools.lru_cache(KEPT_GRAMMARS)(_loosened)
         self._call_rules = functools.lru_cache(KEPT_GRAMMARS)(self._call_rules_anew)
 
     @property
@@ -83,8 +87,10 @@ class Grammars:
         start = f"start: GAP? answer\n{_GAP}" if after_thinking else "start: answer"
         if constraint.grammar is not None:
             return self._matcher("the grammar", "\n".join([start, *gbnf.to_lark(constraint.grammar)]))
-        rules = f"{start}\nanswer: {lark.json_value(plain_json(constraint.json_schema, 'json_schema'))}"
-        return self._matcher("json_schema", rules, exact=True)
+        schema = plain_json(constraint.json_schema, "json_schema")
+        if not constraint.strict:
+            schema = self._loosened(json.dumps(schema))
+        return self._matcher("json_schema", f"{start}\nanswer: {lark.json_value(schema)}", exact=constraint.strict)
 
     def calls(self, toolbox: Toolbox) -> LLMatcher:
         tools = json.dumps([[tool.name, tool.schema, tool.strict] for tool in toolbox.callable.values()])
@@ -100,3 +106,17 @@ class Grammars:
         if fault := lark.fault(matcher, exact=exact):
             raise RequestError(f"{what} cannot be enforced: {fault}")
         return matcher
+
+
+def _loosened(text: str) -> Schema:
+    """Returns as much of a schema as can be enforced, and logs what cannot. An invalid schema is returned as it is."""
+    whole: Schema = json.loads(text)
+    first_fault = None
+    for schema in whole, without_patterns(whole):
+        matcher = lark.compile_rules(f"start: {lark.json_value(schema)}")
+        first_fault = first_fault or lark.fault(matcher, exact=True)
+        if not matcher.is_error():
+            if first_fault:
+                log.warning("a response format that is not strict is enforced only in part: %s", first_fault)
+            return schema
+    return whole

@@ -54,7 +54,11 @@ def read_constraint(body: Fields, form: Fields | None = None) -> Constraint | No
         if kind == "json_schema" and inner is None and schema is None:
             raise form.error("type", "is json_schema, but there is no schema")
         schema = next(each for each in (inner, schema, {"type": "object"}) if each is not None)
-    return Constraint.of(schema, body.get("grammar"))
+    constraint = Constraint.of(schema, body.get("grammar"))
+    is_strict = form.part("json_schema").get("strict", bool, default=form.get("strict", bool))
+    if constraint and kind != "text" and not is_strict:
+        return dataclasses.replace(constraint, strict=False)
+    return constraint
 
 
 def read_chat(body: Fields, messages: Any, constraint: Constraint | None, **own: Any) -> Chat:

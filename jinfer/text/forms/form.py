@@ -1,6 +1,7 @@
 """What every form of tool call provides."""
 
 import json
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -12,6 +13,8 @@ from jinfer.text.forms.unordered import TERMINALS, UnorderedJson
 from jinfer.text.scanner import Reading, Scanner
 from jinfer.text.schemas import Schema, mentions, standalone, without_patterns
 from jinfer.text.tools import Tool, Toolbox
+
+log = logging.getLogger(__name__)
 
 MAX_UNFOLDED_BYTES = 1 << 24
 
@@ -72,12 +75,19 @@ class ValueRules:
 
     def _enforceable(self, name: str, tool: Tool, schemas: list[Any]) -> str:
         """From the first schema that compiles: one tool with a look-ahead in a pattern must not stop an agent."""
+        first_fault = None
         for schema in schemas:
             body = self._write(name, tool, schema, lark.json_value)
-            if not body or not (fault := lark.fault(lark.compile_rules(f"start: {body}"), exact=tool.strict)):
+            if not body:
                 break
-            if tool.strict:
-                raise RequestError(f"the schema of the strict tool {tool.name!r} cannot be enforced: {fault}")
+            matcher = lark.compile_rules(f"start: {body}")
+            first_fault = first_fault or lark.fault(matcher, exact=True)
+            if first_fault and tool.strict:
+                raise RequestError(f"the schema of the strict tool {tool.name!r} cannot be enforced: {first_fault}")
+            if not matcher.is_error():
+                break
+        if first_fault:
+            log.warning("an argument of the tool %r is enforced only in part: %s", tool.name, first_fault)
         if body and mentions(schema, "properties", "$ref"):
             return self._in_any_order(name, tool, schema) or body
         return body
