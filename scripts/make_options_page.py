@@ -17,7 +17,8 @@ file's suggested sampling, and the default. `logprobs` is a keyword only.
 
 In a long flag, `_` is the same as `-`, and `--flag=value` works too. A switch answers to both `--name` and `--no-name`,
 and its variable takes `on`, `enabled`, `true` or `1`, and `off`, `disabled`, `false` or `0`. A flag that takes on or
-off means on if it has no value.
+off means on if it has no value. `LLAMA_ARG_NO_NAME`, with any value, turns a switch off. A `LLAMA_ARG_*` variable that
+is not listed here stops a command that runs a model, unless it could only change the speed, the log or the web page.
 
 | Variable | Meaning |
 |---|---|

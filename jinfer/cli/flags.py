@@ -7,8 +7,12 @@ import re
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from jinfer.cli import launch
 from jinfer.errors import RequestError
 from jinfer.options.declare import Group, Option
+from jinfer.options.model import ModelOptions
+from jinfer.options.server import ServerOptions
+from jinfer.options.variables import refuse_unknown_variables
 
 LIBRARY_ONLY = {"logprobs"}  # no command has a place to show them
 _SOURCES = {"model", "hf_repo"}  # a flag for one overrides a variable for the other
@@ -20,6 +24,7 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, command: str, description: str, groups: Sequence[type[Group]]) -> None:
         super().__init__(prog=f"jinfer {command}", description=description, usage="%(prog)s [options]")
+        self._runs_model = ModelOptions in groups
         self._options: dict[str, Option] = {}
         for group in groups:
             section = self.add_argument_group(group.__doc__)
@@ -45,6 +50,8 @@ class Parser(argparse.ArgumentParser):
                 value = option.parse(text if equals else self._next_value(option, flag, words), flag)
             given[option.name] = [*given.get(option.name, []), value] if option.kind.repeats else value
         given |= vars(self.parse_args(others))
+        if self._runs_model:
+            refuse_unknown_variables([ServerOptions, *launch.GROUPS])  # all commands share one environment
         settled = given.keys() | (_SOURCES if given.keys() & _SOURCES else set())
         variables = {o.name: o.from_environment() for o in self._options.values() if o.name not in settled}
         return {name: value for name, value in variables.items() if value is not None} | given

@@ -13,6 +13,7 @@ from jinfer.options.drafts import DraftOptions
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
 from jinfer.options.sampling import Sampling
+from jinfer.options.variables import harmless_variables
 
 if TYPE_CHECKING:
     from jinfer.engine.prompts import Prompter
@@ -44,6 +45,8 @@ class Launch(Settings):
         for option in Noted.options():
             if getattr(noted, option.name) is not None:
                 log.info("--%s has no effect: %s", option.name.replace("_", "-"), option.help)
+        for variable in harmless_variables():
+            log.info("%s has no effect", variable)
 
     @property
     def model_name(self) -> str:

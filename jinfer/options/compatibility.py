@@ -47,9 +47,11 @@ class Unsupported(Group):
     """Recognised, but refused unless they ask for nothing"""
 
     draft_max: int | None = _later(COUNT, "llama-server has replaced it with --spec-draft-n-max")(
-        "--draft", "--draft-n"
+        "--draft", "--draft-n", env="DRAFT_MAX"
     )
-    draft_min: int | None = _later(COUNT, "llama-server has replaced it with --spec-draft-n-min")("--draft-n-min")
+    draft_min: int | None = _later(COUNT, "llama-server has replaced it with --spec-draft-n-min")(
+        "--draft-n-min", env="DRAFT_MIN"
+    )
 
     context_shift: bool | None = _later(
         SWITCH, "dropping old tokens changes replies unseen, and recurrent state cannot be shifted; raise -c", "off"
@@ -74,8 +76,9 @@ class Noted(Group):
     )
     ui: bool | None = option(None, SWITCH, "there is no web page", "--webui", "--no-webui", "--no-ui", env="UI")
     spec_draft_sampling: str | None = option(
-        None, choice("greedy", "probabilistic"), "drafts are always drawn with the request's own sampler and noise"
-    )
+        None, choice("greedy", "probabilistic"), "drafts are always drawn with the request's own sampler and noise",
+        env="SPEC_DRAFT_SAMPLING",
+    )  # fmt: skip
     spec_draft_p_split: float | None = option(
         None, number(0, 1), "a draft never branches", "--draft-p-split", env="SPEC_DRAFT_P_SPLIT"
     )

@@ -11,6 +11,9 @@ from typing import Any, Self
 from jinfer.errors import RequestError
 
 MAX_CONTEXT = 1 << 24
+PREFIX = "LLAMA_ARG_"
+ON = "on", "enabled", "true", "1"
+OFF = "off", "disabled", "false", "0"
 _BAD_VALUE = ValueError, TypeError, OverflowError
 _NEGATIONS = "--no-", "-no-"
 
@@ -57,8 +60,7 @@ def choice(*names: str) -> Kind:
 
 
 def _parse_switch(text: str) -> bool:
-    on, off = ("on", "enabled", "true", "1"), ("off", "disabled", "false", "0")
-    return require(text.lower() in on + off, text.lower()) in on
+    return require(text.lower() in ON + OFF, text.lower()) in ON
 
 
 def _check_names(value: Any) -> tuple[str, ...]:
@@ -112,6 +114,13 @@ class Option:
         return [self.name, *(alias[2:].replace("-", "_") for alias in long)]
 
     @property
+    def variables(self) -> list[str]:
+        """Its variable, then for a switch the negation, which turns it off whatever its value, as in llama-server."""
+        if self.variable is None:
+            return []
+        return [self.variable, self.variable.replace(PREFIX, f"{PREFIX}NO_")] if self.is_switch else [self.variable]
+
+    @property
     def shows_default(self) -> bool:
         """Whether help should name the default: a switch's and an empty one say nothing."""
         return self.default not in (None, ()) and not self.is_switch
@@ -147,6 +156,9 @@ class Option:
         return bool(self.parse(str(given != flag.startswith(_NEGATIONS)), flag))
 
     def from_environment(self) -> Any:
+        for negation in self.variables[1:]:
+            if negation in os.environ:
+                return self.parse("off", negation)
         text = os.environ.get(self.variable) if self.variable else None
         return self.parse(text, str(self.variable)) if text else None
 
@@ -156,7 +168,7 @@ class Option:
 
 def option(default: Any, kind: Kind, help: str, *aliases: str, env: str | None = None) -> Any:
     """Declares a field. Its long flag is its name, and `env` follows the prefix LLAMA_ARG_ unless it has one."""
-    variable = env if env is None or env.startswith("LLAMA_") else "LLAMA_ARG_" + env
+    variable = env if env is None or env.startswith("LLAMA_") else PREFIX + env
     return dataclasses.field(
         default=default, metadata={"kind": kind, "help": help, "aliases": aliases, "variable": variable}
     )

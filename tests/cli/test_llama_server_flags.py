@@ -186,3 +186,32 @@ def test_a_template_that_cannot_work_stops_the_start(tmp_path, source, cause):
     (path := tmp_path / "mine.jinja").write_text(source)
     with pytest.raises(RequestError, match=f"mine.jinja: the chat template {cause}"):
         Launch({"chat_template_file": path})
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "expected"),
+    [
+        ("HF_FILE", "a.gguf", "LLAMA_ARG_HF_FILE is set, but is not supported; choose the file by its quant"),
+        ("CHAT_TEMPLATE", "chatml", "LLAMA_ARG_CHAT_TEMPLATE is set, but is not supported; put the template in a file"),
+        ("API_KEY", "a", "the key's variable is LLAMA_API_KEY"),
+        ("API_PREFIX", "0", "LLAMA_ARG_API_PREFIX is set, but is not supported"),
+        ("NO_PREFILL_ASSISTANT", "1", "LLAMA_ARG_NO_PREFILL_ASSISTANT is set"),
+        ("EMBEDDINGS", "1", "LLAMA_ARG_EMBEDDINGS is set"),
+        ("CTXSIZE", "9", "did you mean LLAMA_ARG_CTX_SIZE?"),
+        ("DRAFT_MAX", "9", "replaced it with --spec-draft-n-max"),
+        ("NO_MMAP", "1", "mmap=False"),
+        ("NO_CACHE_PROMPT", "", "cache_prompt=False"),
+        ("EMBEDDINGS", "false", "mmap=True"),
+        ("HF_FILE", "", "mmap=True"),
+    ],
+)
+def test_no_variable_is_ignored_in_silence(monkeypatch, name, value, expected):
+    monkeypatch.setenv(f"LLAMA_ARG_{name}", value)
+    assert expected in outcome()
+
+
+def test_a_variable_that_cannot_change_a_reply_is_noted(monkeypatch, caplog):
+    monkeypatch.setenv("LLAMA_ARG_THREADS_HTTP", "4")
+    with caplog.at_level(logging.INFO, "jinfer"):
+        Launch(PARSER.keywords([]))
+    assert caplog.messages == ["LLAMA_ARG_THREADS_HTTP has no effect"]
