@@ -17,6 +17,8 @@ from jinfer.text.parser import END_THINK, THINK, Syntax
 from jinfer.text.template import ChatTemplate
 from jinfer.text.tools import Toolbox
 
+MAX_PROMPT_CHARACTERS = 1 << 24
+
 _OVERRIDES = {field.name for field in fields(Chat)} & {field.name for field in fields(ChatOptions)}
 
 
@@ -49,6 +51,8 @@ def make_turn(chat: Chat, defaults: ChatOptions, template: ChatTemplate, form: F
         prompt, start = prompt + ("" if start == "opened" else f"{THINK}\n") + thoughts, "thinking"
     if begun is not None:
         prompt, start = prompt + ("" if start == "free" else f"\n{END_THINK}\n\n") + begun, "answer"
+    if len(prompt) > MAX_PROMPT_CHARACTERS:  # text can pass for a picture in a body, but not here
+        raise RequestError(f"the prompt has {len(prompt):,} characters, over the limit of {MAX_PROMPT_CHARACTERS:,}")
     may_think = THINK in template.source and not prompt.rstrip().endswith(END_THINK)
     if start == "free" and (chat.constraint or toolbox.required) and not may_think:
         start = "answer"

@@ -18,6 +18,7 @@ from jinfer.serving.grpc.requests import is_too_large, read_chat, read_constrain
 from jinfer.serving.grpc.responses import write_delta, write_model_info, write_reply, write_statistics
 from jinfer.serving.limits import SIZE_LIMIT
 from jinfer.serving.service import Service
+from jinfer.serving.tracebacks import clear_tracebacks
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +60,7 @@ def _served(method: Method) -> Callable[["Inference", Any, Context], Awaitable[A
             entry.status = "OK"
             return response
         except JinferError as error:
+            clear_tracebacks(error)
             await abort(context, next(code for kind, code in _CODES.items() if isinstance(error, kind)), str(error))
         except grpc.aio.BaseError:  # a write to a client that has gone
             return None

@@ -10,6 +10,7 @@ from jinfer.serving.http.exchange import failed, json_response
 from jinfer.serving.http.origins import refusal
 from jinfer.serving.record import Record
 from jinfer.serving.service import Service
+from jinfer.serving.tracebacks import clear_tracebacks
 
 OPEN_PATHS = "/health", "/v1/health"
 _HUNG_UP = 499  # as in nginx's log
@@ -29,10 +30,12 @@ class Gate:
                 raise StatusError(401, "Invalid API Key")
             await self._app(scope, receive, send)
             record.status = record.status or 200
-        except ClientDisconnect:
+        except ClientDisconnect as error:
+            clear_tracebacks(error)
             record.status = _HUNG_UP
         except Exception as error:
             described = failed(error)
+            clear_tracebacks(error)
             body = anthropic.error_body(described) if scope["path"].startswith("/v1/messages") else {"error": described}
             await json_response(body, described["code"], _HEADERS.get(described["code"]))(scope, receive, send)
         finally:
