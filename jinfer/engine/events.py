@@ -66,6 +66,8 @@ class AsyncDeltas:
 
     async def __anext__(self) -> Delta | Prefilled:
         try:
+            if self._events:
+                await asyncio.sleep(0)  # or a backlog would hold the loop until all of it was sent
             while not (self._events or self._closed):
                 self._arrived.clear()
                 await self._arrived.wait()

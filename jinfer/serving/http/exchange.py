@@ -13,6 +13,7 @@ from jinfer.serving import record
 from jinfer.serving.dialects.answer import Answer
 from jinfer.serving.dialects.errors import StatusError, describe
 from jinfer.serving.dialects.fields import Fields, Json, encode, parse
+from jinfer.serving.http.encoding import encode_in_pieces
 from jinfer.serving.limits import MAX_TOTAL_BYTES, SIZE_LIMIT, is_too_large
 from jinfer.serving.service import Service
 
@@ -56,7 +57,11 @@ class Exchange(Response):
                 raise
             await self._stream.end(failed(error))
         else:
-            await (self._stream.end() if self._stream else json_response(whole)(scope, receive, send))
+            if self._stream:
+                await self._stream.end()
+            else:
+                encoded = await asyncio.to_thread(encode_in_pieces, whole)
+                await Response(encoded, media_type="application/json")(scope, receive, send)
 
     async def _work(self, prompter: Prompter, data: bytes, send: Send) -> object:
         """Gives the answer, unless it has been streamed."""

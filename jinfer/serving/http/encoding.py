@@ -1,0 +1,35 @@
+"""Encodes a large JSON value in pieces, since no other thread runs during one call of the encoder."""
+
+from collections.abc import Iterator
+
+from jinfer.serving.dialects.fields import encode
+
+_SHORT_LIST = 128  # such as a reply's choices, each of which may be large
+_ITEMS_AT_ONCE = 128
+
+
+def encode_in_pieces(value: object) -> bytes:
+    """Gives the same bytes as `encode`. Call it in a worker thread."""
+    data = bytearray()
+    for piece in _pieces(value, depth=5):
+        data += piece
+    return bytes(data)
+
+
+def _pieces(value: object, depth: int) -> Iterator[bytes]:
+    if not (depth and value and isinstance(value, dict | list)):
+        yield encode(value)
+    elif isinstance(value, dict):
+        for index, (key, child) in enumerate(value.items()):
+            yield (b"," if index else b"{") + encode({key: 0})[1:-2]
+            yield from _pieces(child, depth - 1)
+        yield b"}"
+    elif len(value) <= _SHORT_LIST:
+        for index, child in enumerate(value):
+            yield b"," if index else b"["
+            yield from _pieces(child, depth - 1)
+        yield b"]"
+    else:
+        for start in range(0, len(value), _ITEMS_AT_ONCE):
+            yield (b"," if start else b"[") + encode(value[start : start + _ITEMS_AT_ONCE])[1:-1]
+        yield b"]"
