@@ -1,6 +1,8 @@
 """The log of a command that runs for long."""
 
+import contextlib
 import logging
+import sys
 from dataclasses import dataclass
 
 from jinfer.options.declare import SWITCH, TEXT, Group, integer, option
@@ -21,10 +23,25 @@ class LogOptions(Group):
     version: bool = option(False, SWITCH, "print the version and end")
 
 
+class _LogFile(logging.FileHandler):
+    """Says once that it cannot write, where logging would print a traceback for each line. It goes on trying."""
+
+    _has_failed = False
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        error = sys.exception()
+        if not isinstance(error, OSError):
+            super().handleError(record)
+        elif not self._has_failed:
+            self._has_failed = True
+            with contextlib.suppress(OSError):
+                print(f"cannot write the log to {self.baseFilename}: {error.strerror}", file=sys.stderr)
+
+
 def set_up_log(options: LogOptions) -> None:
     log = logging.getLogger("jinfer")
     log.setLevel(logging.DEBUG if options.verbose else _LEVELS[options.log_verbosity])
     if options.log_file:
-        handler = logging.FileHandler(options.log_file, encoding="utf-8", errors="backslashreplace")
+        handler = _LogFile(options.log_file, encoding="utf-8", errors="backslashreplace")
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
         log.addHandler(handler)

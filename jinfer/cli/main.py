@@ -5,6 +5,7 @@ import importlib
 import importlib.metadata
 import logging
 import os
+import resource
 import signal
 import sys
 import threading
@@ -66,7 +67,25 @@ def main() -> NoReturn:
         leave(None, 128 + signal.SIGPIPE)
     except (JinferError, OSError) as error:
         leave(f"error: {error}", 2 if isinstance(error, RequestError) else 1)
+    except Exception as error:
+        # Under a limit on memory, libraries fail in many ways: an import, a new thread, a compilation.
+        limits = _memory_limits()
+        if not (limits or isinstance(error, MemoryError)):
+            raise
+        log.debug("the command failed", exc_info=True)
+        cause = f"{type(error).__name__}: {' '.join(str(error).split())}".removesuffix(": ")
+        leave(f"error: {cause:.300}; {limits or 'the machine is out of memory'}", 1)
     sys.exit(0)
+
+
+def _memory_limits() -> str:
+    """Describes the limits on this process's memory. It is empty if there are none."""
+    found = []
+    for kind, flag in (resource.RLIMIT_AS, "-v"), (resource.RLIMIT_DATA, "-d"):
+        limit, _ = resource.getrlimit(kind)
+        if limit != resource.RLIM_INFINITY:
+            found.append(f"`ulimit {flag}` allows only {limit >> 20:,} MiB, which may be too little")
+    return "; ".join(found)
 
 
 def leave(message: str | None, status: int) -> NoReturn:

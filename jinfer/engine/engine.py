@@ -100,7 +100,8 @@ class Engine:
             sequence.marks = {*sequence.landmarks, *range(step, count, step)}
         if "dry" in sampling.chain:
             sequence.breakers = Breakers(self._spellings, sampling.breakers, request.prompt)
-        self._inbox.put(sequence, None if self.max_queue is None else self.plan.parallel + self.max_queue)
+        most = None if self.max_queue is None or request.is_further_choice else self.plan.parallel + self.max_queue
+        self._inbox.put(sequence, most)
         return sequence
 
     def run(self, request: Request) -> Iterator[Event]:

@@ -21,6 +21,7 @@ class Request:
     prompt: tuple[int, ...]
     sampling: Sampling
     logits_from: int | None = None
+    is_further_choice: bool = field(default=False, kw_only=True)  # the queue took the first, so it takes this too
     guide: Guide | None = None
     # It gets the reply so far and the guide when an end token is drawn. If it returns a guide, the reply goes on.
     on_end_token: Callable[[Sequence[int], Guide | None], Guide | None] | None = None

@@ -70,7 +70,12 @@ class Answer:
             builder.request = dataclasses.replace(builder.request, slot=self.slot)
         with contextlib.ExitStack() as stack:
             engine = self.prompter.engine
-            running = [stack.enter_context(AsyncDeltas(engine, builder, progress=True)) for builder in self.builders]
+            running: list[AsyncDeltas] = []
+            for builder in self.builders:
+                if running:
+                    builder.request = dataclasses.replace(builder.request, is_further_choice=True)
+                    await asyncio.sleep(0)  # submitting takes time in proportion to the prompt
+                running.append(stack.enter_context(AsyncDeltas(engine, builder, progress=True)))
             await pass_on(self.opening())
             await asyncio.gather(*(follow(*each) for each in enumerate(running)))
         await pass_on(self.closing())

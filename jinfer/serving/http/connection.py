@@ -1,18 +1,28 @@
-"""uvicorn's connection, with the two deadlines that it lacks."""
+"""uvicorn's connection, with the two deadlines that it lacks, and a bound on idle connections."""
 
 import asyncio
+import logging
+import math
+import resource
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+log = logging.getLogger(__name__)
+
 GRACE_SECONDS = 3  # for open requests to be told that the server ends
+_SHARE_OF_FILES = 0.75  # the rest of the limit on open files is for the model, the cache and gRPC
+_WARNING_SECONDS = 60
 
 
 class Connection(H11Protocol):
     """uvicorn times only the silence that follows a response. Here that timer runs whenever no request is open."""
 
+    _warned_at = -math.inf
+
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._await_headers()
+        self._make_room()
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
@@ -27,7 +37,28 @@ class Connection(H11Protocol):
         super().shutdown()
         self.loop.call_later(GRACE_SECONDS, self.transport.abort)
 
+    @property
+    def _is_idle(self) -> bool:
+        """Whether no request is open, and nothing is left to send."""
+        is_answered = self.cycle is None or self.cycle.response_complete
+        return is_answered and not self.transport.get_write_buffer_size()
+
     def _await_headers(self) -> None:
+        self._last_active = self.loop.time()
         if self.cycle is None or self.cycle.response_complete:
             self._unset_keepalive_if_required()
             self.timeout_keep_alive_task = self.loop.call_later(self.timeout_keep_alive, self.transport.close)
+
+    def _make_room(self) -> None:
+        """Closes the connections that have been idle longest, since new ones are reset once the files run out."""
+        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        most = int(limit * _SHARE_OF_FILES)
+        if limit == resource.RLIM_INFINITY or len(self.connections) <= most:
+            return
+        living = [each for each in self.connections if isinstance(each, Connection) and not each.transport.is_closing()]
+        idle = sorted((each for each in living if each._is_idle), key=lambda each: each._last_active)
+        for connection in idle[: max(0, len(living) - most)]:
+            connection.transport.abort()
+        if self.loop.time() > Connection._warned_at + _WARNING_SECONDS:
+            Connection._warned_at = self.loop.time()
+            log.warning("closing idle connections, since over %d are open and `ulimit -n` is %d", most, limit)
