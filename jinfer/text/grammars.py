@@ -15,7 +15,7 @@ from jinfer.text import gbnf, lark
 from jinfer.text.chat import Constraint
 from jinfer.text.forms.form import Form
 from jinfer.text.parser import THINK
-from jinfer.text.schemas import Schema, plain_json, without_patterns
+from jinfer.text.schemas import MAX_COUNTED_LENGTH, Schema, plain_json, without_long_bounds, without_patterns
 from jinfer.text.tokenizer import Tokenizer
 from jinfer.text.tools import Tool, Toolbox
 
@@ -97,7 +97,11 @@ class Grammars:
         return self._matcher("the tools' grammar", self._call_rules(tools, toolbox.required, toolbox.parallel))
 
     def _call_rules_anew(self, tools: str, required: bool, parallel: bool) -> str:
-        toolbox = Toolbox([], {fields[0]: Tool(*fields) for fields in json.loads(tools)}, required, parallel)
+        named = {
+            name: Tool(name, schema if strict else _countable(schema, f"the tool {name!r}"), strict)
+            for name, schema, strict in json.loads(tools)
+        }
+        toolbox = Toolbox([], named, required, parallel)
         return "\n".join(["start: GAP? calls", _GAP, *self._form.rules(toolbox)])
 
     def _matcher(self, what: str, rules: str, exact: bool = False) -> LLMatcher:
@@ -110,7 +114,7 @@ class Grammars:
 
 def _loosened(text: str) -> Schema:
     """Returns as much of a schema as can be enforced, and logs what cannot. An invalid schema is returned as it is."""
-    whole: Schema = json.loads(text)
+    whole = _countable(json.loads(text), "a response format that is not strict")
     first_fault = None
     for schema in whole, without_patterns(whole):
         matcher = lark.compile_rules(f"start: {lark.json_value(schema)}")
@@ -120,3 +124,11 @@ def _loosened(text: str) -> Schema:
                 log.warning("a response format that is not strict is enforced only in part: %s", first_fault)
             return schema
     return whole
+
+
+def _countable(schema: Schema, owner: str) -> Schema:
+    """Drops the bounds at which a long string would otherwise fail midway, and logs that."""
+    kept: Schema = without_long_bounds(schema)
+    if kept != schema:
+        log.warning("%s is enforced only in part: a maxLength is over %d", owner, MAX_COUNTED_LENGTH)
+    return kept

@@ -11,6 +11,7 @@ MAX_BYTES = 1 << 21  # of a schema, or of all tools together
 MAX_DEPTH = 100  # of objects and arrays
 MAX_UNFOLDED_DEPTH = 1 << 14  # a schema's depth times its different references
 MAX_BRANCHES = 2048  # steps in finding one value's alternatives
+MAX_COUNTED_LENGTH = 1 << 15  # each character of a bounded string adds some six states to a lexer that may have 250,000
 
 Schema = dict[str, Any]
 TYPES = {
@@ -99,6 +100,18 @@ def without_patterns(node: Any) -> Any:
     if isinstance(node, dict):
         return {k: without_patterns(v) for k, v in node.items() if not (k == "pattern" and isinstance(v, str))}
     return [without_patterns(child) for child in node] if isinstance(node, list) else node
+
+
+def without_long_bounds(node: Any) -> Any:
+    """Returns a schema with no maxLength that is too large for a matcher to count up to."""
+    if isinstance(node, list):
+        return [without_long_bounds(child) for child in node]
+    if not isinstance(node, dict):
+        return node
+    kept = {key: value if key in ("const", "enum") else without_long_bounds(value) for key, value in node.items()}
+    if isinstance(kept.get("maxLength"), int | float) and kept["maxLength"] > MAX_COUNTED_LENGTH:
+        del kept["maxLength"]
+    return kept
 
 
 def type_of(value: Any) -> str:

@@ -40,6 +40,14 @@ def test_a_bound_is_exact_and_a_bounded_value_holds_no_closing_tag():
     assert not any(map(takes, ["ab\n<parameter=x>", "ab\n</parameter>", "ab\n</parameter>\n<b>"]))
 
 
+@pytest.mark.parametrize("form", ["tagged", "json"])
+def test_a_bound_too_large_to_count_up_to_does_not_fail_a_long_value(monkeypatch, caplog, form):
+    monkeypatch.setattr(lark, "_LIMITS", LLParserLimits(max_lexer_states=1500))
+    tools = [tool("f", extra={"$defs": {"text": {"type": "string", "maxLength": 100_000}}}, a={"$ref": "#/$defs/text"})]
+    assert follows(form, written(form, "f", {"a": "b" * 4000}), tools=tools)
+    assert caplog.messages == ["the tool 'f' is enforced only in part: a maxLength is over 32768"]
+
+
 def test_a_lexer_that_gives_up_fails_only_its_own_request(monkeypatch):
     """Each length of a bounded string is a state of the lexer, which here may have only a few."""
     monkeypatch.setattr(lark, "_LIMITS", LLParserLimits(max_lexer_states=1500))
