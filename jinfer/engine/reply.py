@@ -1,10 +1,12 @@
 """Turns a request's events into text: as deltas while they come, and as one reply at the end."""
 
+import functools
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from jinfer.engine.request import Logprob, Progress, Request
 from jinfer.text.calls import CallDelta, ToolCall
+from jinfer.text.closing import close_thinking
 from jinfer.text.parser import ReplyParser, Syntax
 from jinfer.text.stream import TextStream
 from jinfer.text.tokenizer import Tokenizer
@@ -84,9 +86,12 @@ class Delta:
 
 class ReplyBuilder:
     def __init__(self, request: Request, tokenizer: Tokenizer, syntax: Syntax) -> None:
+        if syntax.start != "answer":
+            request = replace(request, on_end_token=functools.partial(close_thinking, tokenizer, syntax))
         self.request = request
         self.reply: Reply | None = None
-        self._stream, self._parser = TextStream(tokenizer, request.sampling.stop), ReplyParser(syntax)
+        self._stream = TextStream(tokenizer)
+        self._parser = ReplyParser(syntax, stop=request.sampling.stop)
         self._deltas: list[Delta] = []
         self._prompt_seconds, self._predicted = 0.0, 0
         self._last = Progress(None, None, None, 0.0, 0)
@@ -105,9 +110,9 @@ class ReplyBuilder:
         text = "" if event.finish_reason == "stop" else "".join(map(self._stream.push, token_ids))
         if event.finish_reason:
             text += self._stream.finish()
-        finish_reason: FinishReason | None = "stop" if self._stream.stopped_by else event.finish_reason
-        cut = finish_reason == "length" or self._stream.stopped_by is not None
-        reasoning, text, calls = self._parser.push(text, last=finish_reason is not None, cut=cut)
+        is_last = event.finish_reason is not None
+        reasoning, text, calls = self._parser.push(text, last=is_last, cut=event.finish_reason == "length")
+        finish_reason: FinishReason | None = "stop" if self._parser.stopped_by else event.finish_reason
         delta = Delta(text, reasoning, token_ids, [event.logprob] if event.logprob else [], tool_calls=calls)
         self._deltas.append(delta)
         if not finish_reason:
@@ -127,5 +132,5 @@ class ReplyBuilder:
             usage=Usage(len(self.request.prompt), self._predicted, self._last.cached),
             timings=self.timings,
             tool_calls=self._parser.log.calls,
-            stop_string=self._stream.stopped_by,
+            stop_string=self._parser.stopped_by,
         )

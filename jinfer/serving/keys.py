@@ -12,6 +12,15 @@ class Keys:
     def __init__(self, options: ServerOptions) -> None:
         self._digests = [_digest(key) for key in _read(options)]
 
+    @property
+    def joint_secret(self) -> bytes:
+        """A secret that takes all the keys to know. It is empty if there are none."""
+        return b"".join(sorted(set(self._digests)))
+
+    @property
+    def are_required(self) -> bool:
+        return bool(self._digests)
+
     def admit(self, *offered: str | None) -> bool:
         """Whether one of these lets a client in, as anything does if no key is set.
 

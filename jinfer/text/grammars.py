@@ -3,6 +3,7 @@
 import bisect
 import functools
 import json
+import logging
 import threading
 from collections.abc import Iterable, Iterator
 
@@ -14,9 +15,11 @@ from jinfer.text import gbnf, lark
 from jinfer.text.chat import Constraint
 from jinfer.text.forms.form import Form
 from jinfer.text.parser import THINK
-from jinfer.text.schemas import plain_json
+from jinfer.text.schemas import MAX_COUNTED_LENGTH, Schema, plain_json, without_long_bounds, without_patterns
 from jinfer.text.tokenizer import Tokenizer
 from jinfer.text.tools import Tool, Toolbox
+
+log = logging.getLogger(__name__)
 
 KEPT_GRAMMARS = 8  # an agent sends the same tools with every turn
 
@@ -66,7 +69,7 @@ class Grammars:
     def __init__(self, tokenizer: Tokenizer, form: Form) -> None:
         self.tokenizer, self._form = tokenizer, form
         self._lock, self._vocabulary = threading.Lock(), list[Vocabulary]()
-        self._compile = functools.lru_cache(KEPT_GRAMMARS)(self._compile_anew)
+        self._loosened = functools.lru_cache(KEPT_GRAMMARS)(_loosened)
         self._call_rules = functools.lru_cache(KEPT_GRAMMARS)(self._call_rules_anew)
 
     @property
@@ -84,22 +87,48 @@ class Grammars:
         start = f"start: GAP? answer\n{_GAP}" if after_thinking else "start: answer"
         if constraint.grammar is not None:
             return self._matcher("the grammar", "\n".join([start, *gbnf.to_lark(constraint.grammar)]))
-        rules = f"{start}\nanswer: {lark.json_value(plain_json(constraint.json_schema, 'json_schema'))}"
-        return self._matcher("json_schema", rules, exact=True)
+        schema = plain_json(constraint.json_schema, "json_schema")
+        if not constraint.strict:
+            schema = self._loosened(json.dumps(schema))
+        return self._matcher("json_schema", f"{start}\nanswer: {lark.json_value(schema)}", exact=constraint.strict)
 
     def calls(self, toolbox: Toolbox) -> LLMatcher:
         tools = json.dumps([[tool.name, tool.schema, tool.strict] for tool in toolbox.callable.values()])
         return self._matcher("the tools' grammar", self._call_rules(tools, toolbox.required, toolbox.parallel))
 
     def _call_rules_anew(self, tools: str, required: bool, parallel: bool) -> str:
-        toolbox = Toolbox([], {fields[0]: Tool(*fields) for fields in json.loads(tools)}, required, parallel)
+        named = {
+            name: Tool(name, schema if strict else _countable(schema, f"the tool {name!r}"), strict)
+            for name, schema, strict in json.loads(tools)
+        }
+        toolbox = Toolbox([], named, required, parallel)
         return "\n".join(["start: GAP? calls", _GAP, *self._form.rules(toolbox)])
 
     def _matcher(self, what: str, rules: str, exact: bool = False) -> LLMatcher:
-        return self._compile(what, rules, exact).deep_copy()
-
-    def _compile_anew(self, what: str, rules: str, exact: bool) -> LLMatcher:
+        """Compiles the rules anew. Copies of a matcher share its lexer, and all fail for good once that has failed."""
         matcher = lark.compile_rules(rules, self.vocabulary.compiled)
         if fault := lark.fault(matcher, exact=exact):
             raise RequestError(f"{what} cannot be enforced: {fault}")
         return matcher
+
+
+def _loosened(text: str) -> Schema:
+    """Returns as much of a schema as can be enforced, and logs what cannot. An invalid schema is returned as it is."""
+    whole = _countable(json.loads(text), "a response format that is not strict")
+    first_fault = None
+    for schema in whole, without_patterns(whole):
+        matcher = lark.compile_rules(f"start: {lark.json_value(schema)}")
+        first_fault = first_fault or lark.fault(matcher, exact=True)
+        if not matcher.is_error():
+            if first_fault:
+                log.warning("a response format that is not strict is enforced only in part: %s", first_fault)
+            return schema
+    return whole
+
+
+def _countable(schema: Schema, owner: str) -> Schema:
+    """Drops the bounds at which a long string would otherwise fail midway, and logs that."""
+    kept: Schema = without_long_bounds(schema)
+    if kept != schema:
+        log.warning("%s is enforced only in part: a maxLength is over %d", owner, MAX_COUNTED_LENGTH)
+    return kept

@@ -1,5 +1,6 @@
 """A conversation's next turn: its prompt, and what its reply may or must hold."""
 
+import functools
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
@@ -17,6 +18,8 @@ from jinfer.text.parser import END_THINK, THINK, Syntax
 from jinfer.text.strings import map_strings, well_formed
 from jinfer.text.template import ChatTemplate
 from jinfer.text.tools import Toolbox
+
+MAX_PROMPT_CHARACTERS = 1 << 24
 
 _OVERRIDES = {field.name for field in fields(Chat)} & {field.name for field in fields(ChatOptions)}
 
@@ -60,6 +63,8 @@ def make_turn(chat: Chat, defaults: ChatOptions, template: ChatTemplate, form: F
         prompt, start = prompt + ("" if start == "opened" else f"{THINK}\n") + thoughts, "thinking"
     if begun is not None:
         prompt, start = prompt + ("" if start == "free" else f"\n{END_THINK}\n\n") + begun, "answer"
+    if len(prompt) > MAX_PROMPT_CHARACTERS:  # text can pass for a picture in a body, but not here
+        raise RequestError(f"the prompt has {len(prompt):,} characters, over the limit of {MAX_PROMPT_CHARACTERS:,}")
     may_think = THINK in template.source and not prompt.rstrip().endswith(END_THINK)
     if start == "free" and (chat.constraint or toolbox.required) and not may_think:
         start = "answer"
@@ -70,21 +75,26 @@ def make_turn(chat: Chat, defaults: ChatOptions, template: ChatTemplate, form: F
 def make_guide(turn: Turn, grammars: Grammars) -> ReplyGuide | None:
     start, toolbox, budget = turn.syntax.start, turn.toolbox, turn.options.reasoning_budget
 
+    @functools.cache
+    def calls(required: bool) -> LLMatcher:
+        return grammars.calls(replace(toolbox, required=required))
+
     def answers(*, after_thinking: bool) -> list[LLMatcher]:
-        real_calls = replace(toolbox, required=True)  # an empty list of calls is no answer
         if toolbox.required or not turn.constraint:
-            return [grammars.calls(toolbox)] if toolbox.required else []
+            return [calls(True)] if toolbox.required else []
         answer = grammars.answer(turn.constraint, after_thinking=after_thinking)
         if not answer.consume_tokens(grammars.vocabulary(turn.begun.encode())):
             raise RequestError("the final assistant message does not fit the start of the schema or grammar")
-        return [answer, *([grammars.calls(real_calls)] if toolbox.callable and not turn.begun else [])]
+        if toolbox.callable and not turn.begun:
+            return [answer, calls(True)]  # an empty list of calls is no answer
+        return [answer]
 
     first = answers(after_thinking=False) if start in ("free", "answer") else []
     closing = f"{turn.options.reasoning_budget_message or ''}\n{END_THINK}"
     rules = Rules(
         first=[*first, grammars.opening()] if first and start == "free" else first,
         answers=answers(after_thinking=True) if start != "answer" else [],
-        calls=grammars.calls(toolbox) if toolbox.callable else None,
+        calls=calls(toolbox.required) if toolbox.callable else None,
         budget=budget,
         closing=grammars.tokenizer.encode(closing) if budget >= 0 and start != "answer" else (),
     )

@@ -81,6 +81,36 @@ def test_tagged_calls(reply, expected):
     assert at_every_split(SYNTAX["tagged"], reply) == expected
 
 
+UNTAGGED = LS.removeprefix("<tool_call>\n")
+
+
+@pytest.mark.parametrize(
+    ("before", "is_call"),
+    [
+        ("", True),
+        ("On it.\n\n", True),
+        ("```sh\nls\n```\n", True),
+        ("```ls``` lists them.\n", True),
+        ("Like ", False),
+        ("Like\n    ", False),
+        ("```\n", False),
+        ("So:\n  ~~~xml\n```\n", False),
+        ("````md\n```\nls\n```\n", False),
+        ("```\n```sh\n", False),
+    ],
+)
+def test_a_call_without_its_opening_tag(before, is_call):
+    expected = (before.rstrip(), [RUN_LS]) if is_call else (before + UNTAGGED, [])
+    assert at_every_split(SYNTAX["tagged"], f"Hm.</think>\n\n{before}{UNTAGGED}") == ("Hm.", *expected)
+
+
+def test_calls_without_tags_follow_each_other_but_need_a_known_name_and_the_answer():
+    bare = UNTAGGED.removesuffix("\n</tool_call>")
+    assert at_every_split(SYNTAX["tagged"], f"</think>{bare}\n{LS}\n{bare}") == ("", "", [RUN_LS] * 3)
+    other = bare.replace("run", "other")
+    assert at_every_split(SYNTAX["tagged"], f"Hm.\n{bare}</think>{other}") == (f"Hm.\n{bare}", other, [])
+
+
 @pytest.mark.parametrize(
     ("key", "written", "value"),
     [
@@ -153,6 +183,7 @@ PIECES = [
     *("<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_call>\n<function=mix>\n", "</function>", "<", "\n"),
     *("<parameter=code>", "<parameter=size>\n", "<parameter=path>\n", "\n</parameter>\n", "</parameter>", " ", "7"),
     *('\n{"name": "run"', ', "arguments": ', "{", "}", "[", "]", ",", '"', "\\", "a" * 70),
+    *("<function=mix>", "```", "~"),
 ]
 
 
@@ -164,7 +195,7 @@ def test_cuts_change_nothing(reply, cuts):
         assert read(syntax, chunks, cut=True) == read(syntax, [reply], cut=True) == read(syntax, reply, cut=True)
 
 
-@pytest.mark.parametrize("filler", ["a", " ", "<", "\n</parameter"])
+@pytest.mark.parametrize("filler", ["a", " ", "<", "`", "\n</parameter"])
 @pytest.mark.parametrize(
     ("form", "start"),
     [
@@ -202,3 +233,22 @@ def test_text_is_sent_as_soon_as_it_is_known():
     parser = ReplyParser(Syntax("opened"))
     deltas = [parser.push(text)[:2] for text in ["a <", "b\n", "</think>", "\nc "]]
     assert deltas == [("a", ""), (" <b", ""), ("", ""), ("", "c ")]
+
+
+@pytest.mark.parametrize(
+    ("format", "reply", "expected"),
+    [
+        ("auto", "Question: a</think>Yes.\nQuestion: b", ("Question: a", "Yes.\n", [], "Question:")),
+        ("none", "Question:</think>A Question: b", ("", "<think>\nQuestion:</think>A ", [], "Question:")),
+        ("auto", "Quest</think>ion: Quest", ("Quest", "ion: Quest", [], None)),
+        ("auto", f"</think>A Question: {LS}", ("", "A ", [], "Question:")),
+        ("auto", f"</think>Quest{LS}ion:", ("", "Question:", ['{"command":"ls"}'], None)),
+        ("auto", tagged("run", command="Question:"), ("", "", ['{"command":"Question:"}'], None)),
+    ],
+)
+def test_stop_strings_apply_only_to_the_answer(format, reply, expected):
+    for chunks in [reply], reply:
+        parser = ReplyParser(turn_of("tagged", tools=TOOLS, reasoning_format=format).syntax, stop=["Question:"])
+        reasoning, text, _ = zip(*map(parser.push, chunks), parser.push("", last=True), strict=True)
+        calls = [call.arguments for call in parser.log.calls]
+        assert ("".join(reasoning), "".join(text), calls, parser.stopped_by) == expected
