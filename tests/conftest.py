@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
 
 import jinfer
@@ -60,6 +61,21 @@ def llama_cpp():
             if re.search(LAST_WORDS.get(program, b""), done.stdout):
                 return done.stdout.decode(errors="replace")
             assert time.monotonic() < deadline, f"{program} keeps ending with {done.stdout[-80:]!r}"
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def llama_cpp_logits(tmp_path_factory):
+    """Gives llama.cpp's logits of a file, for each of some tokens."""
+    prefix = folder_from("JINFER_LLAMA_CPP", "llama.cpp's programs").parent
+    folder = tmp_path_factory.mktemp("llama_logits")
+    flags = [f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-lllama", "-lggml"]
+    subprocess.run(["c++", Path(__file__).with_name("llama_logits.cc"), *flags, "-o", folder / "logits"], check=True)
+
+    def run(path, tokens):
+        subprocess.run([folder / "logits", path, folder / "out", *map(str, tokens)], check=True, capture_output=True)
+        return np.fromfile(folder / "out", np.float32).reshape(len(tokens), -1)
 
     return run
 

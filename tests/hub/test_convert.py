@@ -1,6 +1,5 @@
 import json
 import math
-import re
 
 import gguf
 import ml_dtypes
@@ -12,6 +11,7 @@ from jinfer.hub import convert as converter
 from jinfer.hub.convert import convert
 from jinfer.hub.targets import CONVERTER_VERSION, TYPES
 from tests.hub.support import edit_json, edit_tensors, refusal, shard, start_python, without
+from tests.models.test_logits import EXPECTED, TOKENS
 from tests.tiny import MODELS, write_checkpoint
 
 UP = "model.layers.0.mlp.up_proj.weight"
@@ -218,15 +218,19 @@ def test_an_interrupt(llama, out, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "type"),
     [
-        *zip(["llama-bias", "llama-llama3", "qwen2-linear", "qwen3-yarn", "wide"], TYPES, strict=True),
+        # qwen3-yarn is left out, since llama.cpp ignores a file's yarn_beta_fast and yarn_beta_slow.
+        *zip(["llama-bias", "llama-llama3", "qwen2-linear", "qwen2-yarn", "wide"], TYPES, strict=True),
+        *((name, "f32") for name in ("wide", "qwen3", "qwen35", "qwen35moe")),
         ("qwen35-mtp", "f16"),
         ("qwen35moe", "q8_0"),
     ],
 )
-def test_llama_cpp_runs_the_file(llama_cpp, tmp_path, out, name, type):
+def test_llama_cpp_gets_the_logits_of_transformers_from_the_file(llama_cpp_logits, tmp_path, out, name, type):
     convert(write_checkpoint(tmp_path / name, name), out, type)
-    flags = ("-n", 8, "-t", 1, "--temp", 0, "-no-cnv", "--grammar", "root ::= [0-9]{9}")
-    assert re.fullmatch(r"hello\d{8}", llama_cpp("llama-completion", "-m", out, "-p", "hello", *flags).strip())
+    found = llama_cpp_logits(out, TOKENS)[EXPECTED["positions"]]
+    distances = np.linalg.norm(found - EXPECTED[name], axis=1) / np.linalg.norm(EXPECTED[name], axis=1)
+    # Random weights amplify rounding. Unrelated logits would be 1.4 apart.
+    assert np.median(distances) < {"f32": 1e-5, "f16": 0.005, "bf16": 0.03, "q8_0": 0.08, "q4_0": 0.7}[type]
 
 
 @pytest.mark.slow

@@ -1,9 +1,5 @@
 """Files from llama-quantize: the kernels come as close to the decoded weights' logits as llama.cpp does."""
 
-import os
-import subprocess
-from pathlib import Path
-
 import gguf
 import jax
 import numpy as np
@@ -22,10 +18,8 @@ TYPES += " IQ1_S IQ1_M MXFP4 Q1_0 TQ1_0 TQ2_0"
 
 @pytest.fixture(scope="module")
 def tools(llama_cpp, tiny_file, tmp_path_factory):
-    """A folder with a program that prints llama.cpp's logits, a model and its importance matrix."""
-    folder, prefix = tmp_path_factory.mktemp("tools"), Path(os.environ["JINFER_LLAMA_CPP"]).parent
-    flags = [f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-lllama", "-lggml"]
-    subprocess.run(["c++", Path(__file__).with_name("llama_logits.cc"), *flags, "-o", folder / "logits"], check=True)
+    """A folder with a model and its importance matrix."""
+    folder = tmp_path_factory.mktemp("tools")
     # With every expert in use, rounding cannot send a token elsewhere, which would swamp the errors to be compared.
     every_expert = {"qwen35moe.expert_used_count": tiny.MODELS["qwen35moe-wide"]["num_experts"]}
     edited(tiny_file("qwen35moe-wide"), folder / "f32.gguf", every_expert)
@@ -48,17 +42,16 @@ def logits_of(path):
 
 
 @pytest.mark.parametrize("type", TYPES.split())
-def test_as_close_as_llama_cpp(llama_cpp, tiny_file, tools, tmp_path, type):
+def test_as_close_as_llama_cpp(llama_cpp, llama_cpp_logits, tools, tmp_path, type):
     path, recipe = tmp_path / "quantized.gguf", {"MXFP4": "MXFP4_MOE", "IQ2_S": "IQ2_M"}.get(type, type)
     llama_cpp("llama-quantize", "--imatrix", tools / "i.gguf", tools / "f32.gguf", path, recipe)
     tensors = gguf.GGUFReader(path).tensors
     assert type in {tensor.tensor_type.name for tensor in tensors}
     exact = logits_of(edited(path, tmp_path / "decoded.gguf", tensors={t.name: decoded_tensor(t) for t in tensors}))
-    subprocess.run([tools / "logits", path, tmp_path / "out", *map(str, TOKENS)], check=True, capture_output=True)
 
     theirs, ours = (
         np.median(np.linalg.norm(logits - exact, axis=1) / np.linalg.norm(exact, axis=1))
-        for logits in (np.fromfile(tmp_path / "out", np.float32).reshape(exact.shape), logits_of(path))
+        for logits in (llama_cpp_logits(path, TOKENS), logits_of(path))
     )
     print(f"{type}: jinfer {ours:.4f}, llama.cpp {theirs:.4f}")
     assert ours < 1.25 * theirs < 0.25
