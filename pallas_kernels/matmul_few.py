@@ -1,7 +1,7 @@
 """The matmul for a few tokens, which is bound by bandwidth and needs no tensor cores.
 
-Some threads share a matrix row, and each takes every so many units of it. A token's sum has one fixed order,
-whichever other tokens share the pass.
+Each slice of a matrix row has a thread. A token's sum has the order that `quantized` defines, whichever other tokens
+share the pass.
 """
 
 import functools
@@ -20,13 +20,13 @@ from pallas_kernels.threads.arithmetic import dot, dot_bytes
 from pallas_kernels.threads.control import THREADS, loop, split, thread, when
 from pallas_kernels.threads.launch import launch
 from pallas_kernels.threads.memory import Ref, barrier, load_floats, store
-from pallas_kernels.tiling import TILE, Fetched, Tiled
+from pallas_kernels.tiling import TILE, Tiled
 
 
 @functools.partial(jax.jit, static_argnames=("tokens", "length", "target"))
 def matmul_few(
     matrix: Tiled,
-    x: jax.Array,
+    x: Quantized | jax.Array,
     jobs: jax.Array,
     epilogue: Epilogue,
     into: jax.Array | None,
@@ -38,7 +38,8 @@ def matmul_few(
 
     The rows that no job names are those of `into`.
     """
-    slices, depth = slices_of(matrix, target), target.few_depth
+    slices = slices_of(matrix, target)
+    depth = target.few_depth
     height = THREADS // slices * depth
 
     def matmul_few_rows(matrix: Tiled, table: Ref, x: Ref, jobs: Ref, epilogue: Epilogue, out: Ref, sums: Ref) -> None:
@@ -47,26 +48,17 @@ def matmul_few(
         places = [(group * depth + i) * TILE + (me & 7) for i in range(depth)]
         rows = [matrix.data_row(expert, band * height + place) for place in places]
 
-        def fetch(unit: jax.Array) -> list[Fetched]:
-            return [matrix.fetch(row, unit) for row in rows]
-
-        def add_unit(unit: jax.Array, state: Any) -> Any:
-            totals, fetched = state
-            if target.few_prefetch:
-                following = jax.lax.cond(unit + slices < matrix.units, lambda: fetch(unit + slices), lambda: fetched)
-            else:
-                fetched, following = fetch(unit), None
-            weights = [matrix.unpack(table, registers) for registers in fetched]
+        def add_unit(unit: jax.Array, totals: list[Any]) -> list[Any]:
+            weights = [matrix.read(table, row, unit) for row in rows]
             add = _add_codes if isinstance(weights[0], Codes) else _add_floats
             steps = [functools.partial(add, weights, x, first + t, unit) for t in range(tokens)]
             always = steps[0](totals[0])
             others = [jax.lax.cond(first + t < end, steps[t], list, totals[t]) for t in range(1, tokens)]
-            return [always, *others], following
+            return [always, *others]
 
         @when(first < end)
         def _() -> None:
-            fetched = fetch(jnp.minimum(slice, matrix.units - 1)) if target.few_prefetch else None
-            results, _ = loop(slice, matrix.units, slices, add_unit, ([[np.float32(0)] * depth] * tokens, fetched))
+            results = loop(slice, matrix.units, slices, add_unit, [[np.float32(0)] * depth] * tokens)
             for token, totals in enumerate(results):
                 for place, value in zip(places, totals, strict=True):
                     store(sums, place * slices + slice, [value], skip=token * height * slices)
@@ -84,9 +76,11 @@ def _add_floats(weights: list[Any], x: Ref, token: jax.Array, unit: jax.Array, t
 
 
 def _add_codes(weights: list[Any], x: Quantized, token: jax.Array, unit: jax.Array, totals: list[Any]) -> list[Any]:
-    index, like = unit * x.rows + token, weights[0]
-    words, factors = x.words(index), x.factors_for(like.grouping, index)
-    integer_sums = x.integer_sums(index, len(like.scales)) if like.zero else None
+    index = unit * x.rows + token
+    grouping = weights[0].grouping
+    words = x.words(index)
+    factors = x.factors_for(grouping, index)
+    integer_sums = x.integer_sums(index, grouping.groups) if weights[0].zero else None
 
     def add(own: Codes, result: jax.Array) -> jax.Array:
         size = 16 // len(own.scales)

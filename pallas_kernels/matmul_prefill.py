@@ -25,6 +25,7 @@ from pallas_kernels.tiling import Tiled
 
 _ROWS = THREADS  # of a block, each of which a thread unpacks
 _WARP_TOKENS = 32
+_MMAS_AT_ONCE = 16  # the most whose results fit in the registers
 
 
 @functools.partial(jax.jit, static_argnames=("tokens", "target"))
@@ -40,7 +41,7 @@ def matmul_prefill(
     # A warp's tiles of 16 rows and 8 tokens, in each of which a lane has four sums.
     row_tiles = warp_rows // 16
     token_tiles = warp_tokens // 8
-    step = max(1, target.prefill_mmas // (grouping.groups * token_tiles))  # row tiles between branches
+    step = max(1, _MMAS_AT_ONCE // (grouping.groups * token_tiles))  # row tiles between branches
     copies = Quantized.pieces_for(grouping)
     sizes = [_ROWS * record_bytes(grouping), 4 * _ROWS * tokens, *(tokens * size * count for size, count in copies)]
     *starts, shared_bytes = np.cumsum(sizes).tolist()

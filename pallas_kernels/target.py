@@ -12,11 +12,9 @@ class Target:
     slices: int = 16  # partial sums of a matrix row, each of which has a thread in the few-row matmul
     few_tokens: int = 4  # that share one pass over the weights in the few-row matmul
     few_depth: int = 1  # matrix rows of a thread there
-    few_prefetch: int = 1
     batch_tokens: int = 8  # of a block in the matmul for drafts and small batches
     batch_rows: int = 16  # of the matrix, likewise
     prefill_tokens: int = 64  # of a block in a prefill's matmuls
-    prefill_mmas: int = 16
     expert_tokens: int = 32  # in their place, where an expert has few
     attention_warps: int = 1024  # that share the context of a decoding token
 

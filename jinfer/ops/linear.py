@@ -1,7 +1,7 @@
 """Products with weight matrices, fused with what comes before and after them.
 
-The kernels round the input of a quantized matrix to 8 bits, in groups of 32, or to F16 for a GPU's prefill. The
-reference keeps it in F32.
+The kernels round the input of a quantized matrix to 8 bits, in groups of 32. A GPU's prefill rounds that of an F16 or
+BF16 matrix to F16. The reference keeps every input in F32.
 """
 
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""Paged attention with grouped heads. `store_rows` comes first, then `attend_few` or `attend_tensor` for each row.
+"""Paged attention with grouped heads. `store_rows` comes first, then one of the `attend_` kernels for each row.
 
 Sparse attention begins with `index_rows`, `score_groups` and `choose_best`, whose choices go into the `Tables`.
 """

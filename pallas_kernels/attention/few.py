@@ -1,4 +1,4 @@
-"""Attention for tokens that decode, which is bound by bandwidth and needs no tensor cores.
+"""Attention in F32 without tensor cores: for an F32 KV cache, a window, or rows that see later ones.
 
 A warp serves all the query heads of one KV head, so each page is read once. It takes every so many pages of the
 context, and a second kernel merges the warps' parts in a fixed order.
@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.attention.merging import Parts, first_page, merge
+from pallas_kernels.attention.merging import HEADS_OF_A_WARP, Parts, first_page, merge
 from pallas_kernels.attention.output import UNSEEN
 from pallas_kernels.attention.pages import BLOCK, PAGE, Pages
 from pallas_kernels.attention.tiles import Tables
@@ -22,8 +22,6 @@ from pallas_kernels.threads.arithmetic import dot, exp2, fma, larger, total
 from pallas_kernels.threads.control import WARP, WARPS, across, loop, shuffle, split, warp, when
 from pallas_kernels.threads.launch import launch
 from pallas_kernels.threads.memory import Ref, load, load_floats, store
-
-_MOST_HEADS = 8  # of a warp, whose registers hold 16 sums for each
 
 
 @functools.partial(jax.jit, static_argnames=("warps", "target"))
@@ -44,7 +42,7 @@ def attend_few(
     `into`.
     """
     (length, heads, size), rows, kv_heads = queries.shape, len(places), pools[0].heads
-    together = max(n for n in range(1, _MOST_HEADS + 1) if heads // kv_heads % n == 0)
+    together = max(n for n in range(1, HEADS_OF_A_WARP + 1) if heads // kv_heads % n == 0)
     teams, width = heads // together, size // WARP
     parts = max(1, warps // teams)
     abreast = min(parts, WARPS)

@@ -15,6 +15,7 @@ from pallas_kernels.threads.control import WARP, WARPS, across, fold_ahead, spli
 from pallas_kernels.threads.launch import launch
 from pallas_kernels.threads.memory import Ref, load, load_floats
 
+HEADS_OF_A_WARP = 8  # a row's parts take no more memory than if each of its warps had so many heads
 _AHEAD = 8  # parts that a lane reads at once
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.attention.merging import Parts, merge
+from pallas_kernels.attention.merging import HEADS_OF_A_WARP, Parts, merge
 from pallas_kernels.attention.output import write_four
 from pallas_kernels.attention.pages import PAGE, Pages
 from pallas_kernels.attention.softmax import QUERIES, Attended, attend_pages, query_stride, staged_words
@@ -71,12 +71,12 @@ def attend_split(
 ) -> jax.Array:
     """Likewise for the leading rows, which `places` [rows, 2] covers. The other rows are those of `into`.
 
-    So many `warps` share each 16 queries' context. Neighbouring warps have the same pages for other queries, so a
+    Up to so many `warps` share a row's context. Neighbouring warps have the same pages for other queries, so a
     sequence's drafts read its KV cache from memory once.
     """
     length, heads, size = queries.shape
     kv_heads = pools[0].heads
-    parts = max(1, warps // kv_heads)
+    parts = max(1, min(warps // kv_heads, warps * HEADS_OF_A_WARP // heads))
     stride = query_stride(queries, tables, pools)
     jobs = cut(firsts * stride, ends * stride, QUERIES, len(places) * stride // QUERIES + len(firsts))
     job_count = (jobs[:, 1] < jobs[:, 2]).sum()
