@@ -57,7 +57,7 @@ class Engine:
         self.conversations = keeper = conversations or Conversations(plan, ModelOptions(), USUAL_OPTIONS)
         keeper.call = self.call
         with cached_compilation():
-            self._residence = Residence(model, plan, sites, encoder, keeper, self._counters, self._inbox.remove)
+            self._residence = Residence(model, plan, sites, encoder, keeper, self._counters, self._inbox.remove, origin)
         self.album = self._residence.album
         self._life = Life(self._residence, self._inbox, plan, options, origin)
 

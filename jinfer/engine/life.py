@@ -15,7 +15,7 @@ from jinfer.engine.runner import Trail
 from jinfer.engine.sequence import Sequence
 from jinfer.engine.steps import Steps
 from jinfer.engine.watchdog import Watchdog
-from jinfer.errors import BusyError, DeviceError, JinferError, RequestError, UnavailableError
+from jinfer.errors import BusyError, DeviceError, JinferError, ModelError, RequestError, UnavailableError
 from jinfer.options.engine import EngineOptions
 from jinfer.placement.plan import Plan
 
@@ -26,15 +26,17 @@ T = TypeVar("T")
 SLEEPLESS = "a model on several hosts cannot sleep, since they would have to load it again in step"
 _CLOSED = "the model has been closed"
 _LAST_SECONDS = 5  # for a device that has failed to give back its memory
+_WATCH_SECONDS = 1.0  # between two looks at the files, while there is no work
 
 
 class Life:
-    """Any thread may use `call`, `close` and `abandon`. Without an `origin` it cannot sleep."""
+    """Any thread may use `call`, `close` and `abandon`. It sleeps only if the `origin` can reload."""
 
     def __init__(
         self, residence: Residence, inbox: Inbox, plan: Plan, options: EngineOptions, origin: Origin | None
     ) -> None:
-        self._residence, self._inbox, self._plan, self._options, self._origin = residence, inbox, plan, options, origin
+        self._residence, self._inbox, self._plan, self._options = residence, inbox, plan, options
+        self._origin = origin if origin and origin.can_reload else None
         self.failure: str | None = None
         self._used = time.monotonic()  # when it last had work
         self._is_abandoned, self._is_over = False, threading.Event()
@@ -83,13 +85,21 @@ class Life:
             self._serve()
         except Exception as error:
             log.debug("the engine failed", exc_info=True)
-            self._fail(faults.of_error(error, self._plan, self._residence.sites, self._trails()))
+            self._fail(self._reason_for(error))
             self.watchdog.seconds = min(self.watchdog.seconds or _LAST_SECONDS, _LAST_SECONDS)
         self.watchdog.beat()
         with contextlib.suppress(Exception):  # a device that has failed may fail again
             self._residence.release()
         self.watchdog.close()
         self._is_over.set()
+
+    def _reason_for(self, error: Exception) -> str:
+        """A changed file explains any error, so no device is blamed for it."""
+        try:
+            self._residence.check_files()
+        except ModelError as change:
+            return str(change)
+        return faults.of_error(error, self._plan, self._residence.sites, self._trails())
 
     def _fail(self, reason: str) -> None:
         if self._inbox.stopped and not self.failure:  # it is closing, so no request will hear of it
@@ -100,6 +110,7 @@ class Life:
     def _serve(self) -> None:
         while (arrivals := self._inbox.take(self._rest())) is not None:
             self.watchdog.beat()
+            self._residence.check_files()  # a step on a file that has been cut short would kill the process
             for is_call, run in itertools.groupby(arrivals, lambda arrival: isinstance(arrival, Call)):
                 (self._answer if is_call else self._admit)(list(run))
             if self._advance():
@@ -128,7 +139,10 @@ class Life:
         if (steps := self._residence.steps) and not steps.idle:
             return 0
         self.watchdog.rest()
-        return self._patience()
+        if not steps:
+            return None
+        patience = self._patience()
+        return _WATCH_SECONDS if patience is None else min(patience, _WATCH_SECONDS)
 
     def _patience(self) -> float | None:
         """The seconds until it falls asleep."""

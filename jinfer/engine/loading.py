@@ -121,11 +121,13 @@ def build_engine(
     plan: Plan, model_options: ModelOptions, options: EngineOptions = USUAL_OPTIONS, load: Load = load_planned
 ) -> Engine:
     files = filter(None, [plan, *plan.drafters, plan.projector])
-    origin = Origin(model_options, Stamps(file.header for file in files)) if jax.process_count() == 1 else None
+    stamps = Stamps(file.header for file in files)
+    origin = Origin(model_options, stamps, can_reload=jax.process_count() == 1)
     conversations = Conversations(plan, model_options, options)  # a bad folder is refused before the weights are read
     with cached_compilation():  # a GPU rearranges the matrices
         model, sites = load(plan, model_options)
         encoder = _load_encoder(plan, model_options)
+    stamps.check()
     return Engine(model, plan, sites, encoder, options, origin, conversations)
 
 

@@ -46,6 +46,7 @@ class Origin:
 
     options: ModelOptions
     stamps: Stamps
+    can_reload: bool = True  # several hosts would have to do it in step
 
 
 class Residence:
@@ -60,7 +61,9 @@ class Residence:
         keeper: Keeper | None,
         counters: Counters,
         on_exit: Callable[[Sequence], None],
+        origin: Origin | None,
     ) -> None:
+        self._origin = origin
         self.model, self._plan, self.sites, self._encoder, self._keeper = model, plan, sites, encoder, keeper
         self._counters, self._on_exit = counters, on_exit
         self.album = Album(plan.projector.cutter, plan.request_context) if plan.projector else None
@@ -69,10 +72,16 @@ class Residence:
         self.steps: Steps | None = self._build()
         room.trim_heap()  # of what compiling has left
 
+    def check_files(self) -> None:
+        """Raises a ModelError if weights are in use from a file that has been written to."""
+        if self._origin and self.steps:
+            self._origin.stamps.check_mapped()
+
     def save(self) -> None:
         """Ends whatever is still running, and hands the cache to the keeper."""
         if self.steps:
             self.steps.drain()
+            self.check_files()
             if self._keeper:
                 self._keeper.detach()
 
@@ -126,6 +135,8 @@ class Residence:
         plan, encoder = self._plan, self._encoder
         viewing = Viewing(encoder.encode, plan.step_tokens, plan.encoded_rows) if encoder else None
         steps = Steps(self.model, plan, self.sites, viewing, self._counters, self._on_exit, self._costs)
+        if self._origin:
+            steps.check_files = self._origin.stamps.check_mapped
         steps.wait()  # or a lack of memory might show only in the first step
         room.hold(plan)
         self._costs = steps.costs

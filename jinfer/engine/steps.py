@@ -83,6 +83,7 @@ class Steps:
         self._results = Results(model, self.runner, self.scheduler, counters)
         self._flights: deque[Flight] = deque()
         self._settled = 0.0  # when the last step was
+        self.check_files: Callable[[], None] = lambda: None  # raises if the weights have changed under a step
 
     @property
     def idle(self) -> bool:
@@ -201,6 +202,7 @@ class Steps:
         if flight.faults is not None:
             _check_prefill(flight.unsampled, flight.faults)
         drawn = iter(flight.drawn.read() if flight.drawn else [])
+        self.check_files()
         began, self._settled = max(flight.began, self._settled), time.perf_counter()
         if flight.is_decoding:
             self._drafting.timed(len(flight.step), flight.drafts, self._settled - began)

@@ -12,6 +12,7 @@ import numpy as np
 
 from jinfer.errors import ModelError
 from jinfer.weights.header import Tensor
+from jinfer.weights.stamps import watched_map
 
 log = logging.getLogger(__name__)
 
@@ -48,8 +49,7 @@ class MappedFiles:
 
     def _map(self, path: Path, start: int, size: int) -> np.ndarray:
         if path not in self._maps:
-            with path.open("rb") as file:
-                self._maps[path] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            self._maps[path], _ = watched_map(path)
         return np.frombuffer(self._maps[path], np.uint8, size, start)
 
     def _read(self, path: Path, start: int, size: int) -> np.ndarray:
@@ -84,15 +84,13 @@ class MappedRows:
         self.format, self.row_bytes = tensor.format, tensor.format.size(tensor.shape[-1])
         self.lead = tensor.offset % mmap.ALLOCATIONGRANULARITY
         try:
-            with tensor.path.open("rb") as file:
-                start, size = tensor.offset - self.lead, self.lead + tensor.nbytes
-                self._map = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ, offset=start)
-                status = os.fstat(file.fileno())
+            self._map, stamp = watched_map(tensor.path, self.lead + tensor.nbytes, tensor.offset - self.lead)
         except OSError as error:
             raise ModelError(f"{tensor.path}: {error.strerror}") from None
         self._map.madvise(mmap.MADV_RANDOM)  # or the system would read far ahead of each row
         self.data = np.frombuffer(self._map, np.uint8)  # from `lead` bytes before the table on
-        self._key, self._all[id(self)] = (tensor, status.st_ino, status.st_mtime_ns), self
+        self._key = tensor, stamp
+        self._all[id(self)] = self
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, MappedRows) and self._key == other._key
