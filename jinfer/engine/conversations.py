@@ -19,6 +19,7 @@ from jinfer.cache.disk.folder import Folder, make_folder
 from jinfer.cache.disk.named import check_name
 from jinfer.cache.disk.tasks import Pieces, Result, Task
 from jinfer.cache.prefix import Hit, PrefixCache
+from jinfer.cache.scopes import NO_OWNER
 from jinfer.engine.page_bytes import Packing, fingerprint_of
 from jinfer.engine.sequence import Sequence
 from jinfer.engine.steps import Steps
@@ -27,10 +28,13 @@ from jinfer.ops.pool import PAGE_TOKENS
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
 from jinfer.placement.plan import MIB, Plan
+from jinfer.weights.content_hash import ContentHash
+from jinfer.weights.stamps import Stamps
 
 log = logging.getLogger(__name__)
 
 _GLANCE_SECONDS = 0.1  # between two looks at the deadline
+_HASH_SECONDS = 240  # the longest wait for the hash of the model's files, which the watchdog may take for a hang
 
 
 class Moved(NamedTuple):
@@ -48,14 +52,19 @@ class Caller(Protocol):
 
 
 class Conversations:
-    """A slot stands for the conversation that last ran in it. Any thread but the engine's may call the actions."""
+    """A slot stands for the conversation of the `owner` that last ran in it.
+
+    Any thread but the engine's may call the actions.
+    """
 
     call: Caller
 
-    def __init__(self, plan: Plan, model_options: ModelOptions, options: EngineOptions) -> None:
+    def __init__(self, plan: Plan, model_options: ModelOptions, options: EngineOptions, stamps: Stamps) -> None:
         self._plan, self._model_options, self._options = plan, model_options, options
         self._path = Path(options.slot_save_path).expanduser() if options.slot_save_path else None
-        self._slots: dict[int, list[int]] = {}
+        self._stamps = stamps
+        self._hash: ContentHash | None = None
+        self._slots: dict[tuple[str, int], list[int]] = {}  # by owner and slot
         self._one_action, self._deadline = threading.Lock(), math.inf
         self._archive: Archive | None = None
         self._cache: PrefixCache | None = None
@@ -70,35 +79,40 @@ class Conversations:
     def is_saving(self) -> bool:
         return self._path is not None
 
-    def save(self, slot: int, filename: str) -> Moved:
+    def give_version_1_to(self, heir: str) -> None:
+        """Names the owner of the saves that were made before there were owners. Call it before any request."""
+        if self._archive:
+            self._archive.give_version_1_to(heir)
+
+    def save(self, slot: int, filename: str, owner: str = NO_OWNER) -> Moved:
         """Under a name, which keeps it from eviction. The bytes are those that were not on disk already."""
         archive, began = self._check(slot), time.perf_counter()
         check_name(filename)
         with self._one_action, _explained(UnavailableError, f"{filename!r} cannot be saved"):
-            tokens = self._slots.get(slot, [])
-            amount = self._carry_out(lambda: archive.save_as(filename, self._cache, tokens), wake=False)
+            tokens = self._slots.get((owner, slot), [])
+            amount = self._carry_out(lambda: archive.save_as(filename, owner, self._cache, tokens), wake=False)
         return Moved(*amount, time.perf_counter() - began)
 
-    def restore(self, slot: int, filename: str) -> Moved:
+    def restore(self, slot: int, filename: str, owner: str = NO_OWNER) -> Moved:
         """Brings a named save into the prefix cache. The bytes are those that the cache lacked."""
         archive, began = self._check(slot), time.perf_counter()
         check_name(filename)
 
         def start() -> Pieces[tuple[list[int], int]]:
             assert self._cache
-            return archive.restore_from(filename, self._cache, self._plan.context)
+            return archive.restore_from(filename, owner, self._cache, self._plan.context)
 
         with self._one_action, _explained(UnavailableError, f"{filename!r} cannot be restored"):
             tokens, read = self._carry_out(start, wake=True)
-            self._slots[slot] = tokens
+            self._slots[owner, slot] = tokens
         return Moved(len(tokens), read, time.perf_counter() - began)
 
-    def erase(self, slot: int) -> Moved:
+    def erase(self, slot: int, owner: str = NO_OWNER) -> Moved:
         """From memory, as far as no other conversation shares it. What is on disk stays."""
         _, began = self._check(slot), time.perf_counter()
 
         def erase(_: Steps | None) -> int:
-            tokens = self._slots.pop(slot, [])
+            tokens = self._slots.pop((owner, slot), [])
             if self._cache:
                 self._cache.erase(tokens)
             return len(tokens)
@@ -112,6 +126,8 @@ class Conversations:
         yield
         if self._archive:
             self._archive.close()
+        if self._hash:
+            self._hash.stop()
         self._action = self._cache = None  # an engine that has failed never detaches
 
     def attach(self, steps: Steps) -> None:
@@ -133,9 +149,12 @@ class Conversations:
         if not (self._archive and self._cache and self._archive.is_open):
             return
         began, task = time.perf_counter(), Task(self._archive.save_all(self._cache))
+        content_hash = self._archive.folder.content_hash
         with _skipped(f"not all conversations could be saved in {self._path}"):
+            hash_deadline = time.monotonic() + _HASH_SECONDS
             while time.monotonic() < self._deadline and not task.work(_GLANCE_SECONDS):
-                pass
+                if not content_hash.done() and time.monotonic() > hash_deadline:
+                    raise OSError("the model's files are still being hashed")
             if not task.is_done:
                 task.drop()
                 log.warning("--slot-save-seconds has run out, so only the most recent conversations may be saved")
@@ -149,7 +168,9 @@ class Conversations:
         sites = [part.site for part in steps.pools]
         budget = math.inf if self._options.slot_save_size < 0 else self._options.slot_save_size * MIB
         with _explained(RequestError, "--slot-save-path cannot be used"):
-            folder = Folder(path, fingerprint_of(self._plan, self._model_options, sites, packings), budget)
+            fingerprint = fingerprint_of(self._plan, self._model_options, sites, packings)
+            self._hash = ContentHash(self._stamps)
+            folder = Folder(path, fingerprint, self._hash.future, budget)
             archive = Archive(folder, PAGE_TOKENS, packings)
             checkpointer()  # now, rather than in the first request's time
         # `atexit` is too late for Orbax, whose thread pools have ended by then. They end by this same hook.
@@ -171,7 +192,7 @@ class Conversations:
 
     def _remember(self, sequence: Sequence) -> None:
         slot = sequence.request.slot if 0 <= sequence.request.slot < self._plan.parallel else sequence.slot
-        self._slots[slot] = sequence.keys[: sequence.computed * sequence.shares]
+        self._slots[sequence.request.owner, slot] = sequence.keys[: sequence.computed * sequence.shares]
 
     def _check(self, slot: int) -> Archive:
         if not self._archive:

@@ -30,6 +30,7 @@ from jinfer.pictures.geometry import Geometry
 from jinfer.placement.layout import Group
 from jinfer.placement.plan import Plan
 from jinfer.placement.site import Site
+from jinfer.weights.stamps import Stamps
 
 T = TypeVar("T")
 
@@ -54,7 +55,7 @@ class Engine:
         self.max_queue: int | None = None  # a server sets it: with so many waiting, `submit` raises BusyError
         self._inbox, self._counters, self._spellings = Inbox(), Counters(), Spellings(model.tokenizer)
         self._is_spatial = bool(np.any(model.params.rope.axes))  # it has M-RoPE
-        self.conversations = keeper = conversations or Conversations(plan, ModelOptions(), USUAL_OPTIONS)
+        self.conversations = keeper = conversations or Conversations(plan, ModelOptions(), USUAL_OPTIONS, Stamps([]))
         keeper.call = self.call
         with cached_compilation():
             self._residence = Residence(model, plan, sites, encoder, keeper, self._counters, self._inbox.remove, origin)

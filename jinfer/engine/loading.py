@@ -123,7 +123,7 @@ def build_engine(
     files = filter(None, [plan, *plan.drafters, plan.projector])
     stamps = Stamps(file.header for file in files)
     origin = Origin(model_options, stamps, can_reload=jax.process_count() == 1)
-    conversations = Conversations(plan, model_options, options)  # a bad folder is refused before the weights are read
+    conversations = Conversations(plan, model_options, options, stamps)  # it refuses a bad folder before the loading
     with cached_compilation():  # a GPU rearranges the matrices
         model, sites = load(plan, model_options)
         encoder = _load_encoder(plan, model_options)

@@ -1,5 +1,6 @@
 """From a conversation or a prompt to a request, for the library and for every server."""
 
+import copy
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -8,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jinfer.cache.scopes import NO_OWNER
 from jinfer.engine.engine import Engine
 from jinfer.engine.reply import ReplyBuilder
 from jinfer.engine.request import Request
@@ -37,12 +39,19 @@ class Prompter:
     def __init__(self, engine: Engine, options: ChatOptions, sampling: Sampling, *, opens_files: bool = False) -> None:
         self.engine, self.options, self.sampling = engine, options, sampling
         self.tokenizer = engine.model.tokenizer
+        self.owner = NO_OWNER
         self._opens_files = opens_files
         self._placeholder = engine.album.placeholder if engine.album else ""
         source = read_template(options.chat_template_file) if options.chat_template_file else None
         self.template = ChatTemplate.of(engine.model.header, self.tokenizer, source, self._placeholder)
         self.form = form_of(self.template.source)
         self._grammars = Grammars(self.tokenizer, self.form)
+
+    def for_owner(self, owner: str) -> "Prompter":
+        """Gives a copy whose requests share cached tokens only with those of the same owner."""
+        prompter = copy.copy(self)
+        prompter.owner = owner
+        return prompter
 
     @property
     def modalities(self) -> list[str]:
@@ -92,7 +101,7 @@ class Prompter:
         return lay_out(turn.prompt, list(map(album.outline, pictures)), self._placeholder, self.tokenizer)
 
     def _request(self, tokens: Sequence[int], sampling: Sampling) -> Request:
-        request = Request(tuple(tokens), sampling)
+        request = Request(tuple(tokens), sampling, owner=self.owner)
         self.engine.check(request)
         return request
 

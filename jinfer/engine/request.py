@@ -6,6 +6,7 @@ from typing import Literal, Protocol
 
 import numpy as np
 
+from jinfer.cache.scopes import NO_OWNER
 from jinfer.errors import JinferError
 from jinfer.options.sampling import Sampling
 from jinfer.pictures.views import Placed
@@ -39,6 +40,7 @@ class Request:
     guide: Guide | None = None
     pictures: tuple[Placed, ...] = ()  # in order; the prompt has the placeholder on each of their rows
     slot: int = -1  # the slot that the slot actions know it by, if not the one that it happens to run in
+    owner: str = NO_OWNER  # it stands for the API key; requests of two owners share no cached tokens
 
 
 @dataclass(frozen=True)

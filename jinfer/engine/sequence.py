@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from jinfer.cache.prefix import Lease
+from jinfer.cache.scopes import scoped
 from jinfer.engine.breakers import Breakers
 from jinfer.engine.request import Event, Request
 from jinfer.pictures.geometry import Geometry
@@ -36,13 +37,14 @@ class Sequence:
     cancelled: bool = False
 
     def __post_init__(self) -> None:
-        self._keys = list(self.tokens) if self.request.pictures else self.tokens
+        self._keys = list(self.tokens)
         for placed in self.request.pictures:
             self._keys[placed.start : placed.end] = [~int.from_bytes(placed.view.digest)] * placed.view.grid.tokens
+        self._keys[:1] = scoped(self._keys[:1], self.request.owner, self.request.sampling.cache_salt)
 
     @property
     def keys(self) -> list[int]:
-        """The tokens as the prefix cache knows them: a picture's rows go by its content."""
+        """The tokens as the prefix cache knows them: a picture's rows go by its content, and the first by the scope."""
         self._keys += self.tokens[len(self._keys) :]
         return self._keys
 

@@ -11,6 +11,7 @@ from jinfer.options.declare import MAX_CONTEXT, SWITCH, Group, Kind, Unsupported
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 4096
 MAX_LOGPROBS = 100
+MAX_SALT_LENGTH = 1024
 MAX_BREAKERS, MAX_BREAKER_LENGTH, MAX_DRY_RUN = 64, 40, 2048
 SAMPLERS = "penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"
 _SAMPLER_ALIASES = {"typ": "typ_p", "typical": "typ_p", "typical_p": "typ_p", "nucleus": "top_p", "temp": "temperature"}
@@ -68,6 +69,10 @@ BREAKERS = Kind(
     True,
 )
 STOPS = Kind(f"up to {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH:,} characters", _check_stops, repeats=True)
+SALT = Kind(
+    f"text of up to {MAX_SALT_LENGTH:,} characters",
+    lambda value: require(isinstance(value, str) and len(value) <= MAX_SALT_LENGTH, value),
+)
 BIASES = Kind("token ids with biases (a mapping; as a flag, ID+BIAS or ID-BIAS)", _check_biases, _parse_bias, True)
 
 
@@ -110,6 +115,7 @@ class Sampling(Group):
     seed: int = option(-1, integer(-1, 2**64 - 1), "the same seed gives the same reply; -1 is random", "-s")
     stop: tuple[str, ...] = option((), STOPS, "end the reply before this text")
     cache_prompt: bool = option(True, SWITCH, "the flag, or False, bypasses the prefix cache", env="CACHE_PROMPT")
+    cache_salt: str | None = option(None, SALT, "cached tokens are shared only with requests that have the same salt")
     logprobs: int | None = option(
         None, integer(0, MAX_LOGPROBS), "report each token's log-probability, with so many alternatives"
     )

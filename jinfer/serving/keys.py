@@ -2,25 +2,36 @@
 
 import hashlib
 import hmac
+from contextvars import ContextVar
 
+from jinfer.cache.scopes import NO_OWNER
 from jinfer.errors import RequestError
 from jinfer.options.server import ServerOptions
 from jinfer.text.files import read_text
+
+owner: ContextVar[str] = ContextVar("owner", default=NO_OWNER)  # stands for the key that let this task's request in
 
 
 class Keys:
     def __init__(self, options: ServerOptions) -> None:
         self._digests = [_digest(key) for key in _read(options)]
 
+    @property
+    def first_owner(self) -> str:
+        return self._digests[0].hex() if self._digests else NO_OWNER
+
     def admit(self, *offered: str | None) -> bool:
-        """Whether one of these lets a client in, as anything does if no key is set.
+        """Whether one of these lets a client in, as anything does if no key is set. The first that does sets `owner`.
 
         Digests are compared, and all of them, so the time tells nothing of a key or its length.
         """
         if not self._digests:
             return True
         digests = [_digest(key or "") for key in offered]
-        return sum(hmac.compare_digest(theirs, ours) for theirs in digests for ours in self._digests) > 0
+        matches = [ours for theirs in digests for ours in self._digests if hmac.compare_digest(theirs, ours)]
+        if matches:
+            owner.set(matches[0].hex())
+        return bool(matches)
 
 
 def _read(options: ServerOptions) -> list[str]:

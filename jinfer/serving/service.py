@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from jinfer.errors import UnavailableError
 from jinfer.options.server import ServerOptions
-from jinfer.serving.keys import Keys
+from jinfer.serving.keys import Keys, owner
 
 if TYPE_CHECKING:
     from jinfer.engine.engine import Engine
@@ -51,12 +51,13 @@ class Service:
         return len(self._open)
 
     def open(self, prompter: "Prompter") -> None:
+        prompter.engine.conversations.give_version_1_to(self.keys.first_owner)
         self._prompter = prompter
 
     @contextlib.asynccontextmanager
     async def attending(self) -> AsyncIterator["Prompter"]:
         """A request is open inside the block: a shutdown waits for it, until `cut_off` raises UnavailableError here."""
-        prompter = self.prompter
+        prompter = self.prompter.for_owner(owner.get())
         try:
             async with asyncio.timeout(None) as deadline:
                 self._open.add(deadline)

@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import resource
+from concurrent.futures import Future
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from jinfer.cache.disk.archive import Archive
 from jinfer.cache.disk.entries import PAGES, SNAPSHOTS
 from jinfer.cache.disk.folder import CACHE, Folder
 from jinfer.cache.disk.tasks import Task
+from jinfer.cache.scopes import NO_OWNER
 from tests.engine.test_scheduler import PAGE, Machine
 
 ROW_BYTES = 1024
@@ -28,12 +30,16 @@ class AsJson:
 
 
 class Server(Machine):
-    """An entry takes up to `rows` rows."""
+    """An entry takes up to `rows` rows. With `weights` of None, the test sets the result of `content_hash`."""
 
-    def __init__(self, path, rows=4, size=math.inf, fingerprint="model", snapshots=None, **options):
+    def __init__(self, path, rows=4, size=math.inf, fingerprint="model", snapshots=None, weights="same", **options):
         super().__init__(snapshots=snapshots, **options)
         kinds = [PAGES] if snapshots is None else [PAGES, SNAPSHOTS]
-        self.archive = Archive(Folder(path, fingerprint, size), PAGE, dict.fromkeys(kinds, AsJson()))
+        self.content_hash = Future()
+        if weights:
+            self.content_hash.set_result(weights)
+        folder = Folder(path, fingerprint, self.content_hash, size)
+        self.archive = Archive(folder, PAGE, dict.fromkeys(kinds, AsJson()))
         self.archive.entry_bytes, self.scheduler.recall = rows * ROW_BYTES, self.recall
 
     def recall(self, tokens, hit):
@@ -49,11 +55,11 @@ class Server(Machine):
     def save(self):
         return done(self.archive.save_all(self.cache))
 
-    def save_as(self, name, tokens):
-        return done(self.archive.save_as(name, self.cache, tokens))
+    def save_as(self, name, tokens, owner=NO_OWNER):
+        return done(self.archive.save_as(name, owner, self.cache, tokens))
 
-    def restore(self, name):
-        return done(self.archive.restore_from(name, self.cache, self.pages * PAGE))[0]
+    def restore(self, name, owner=NO_OWNER):
+        return done(self.archive.restore_from(name, owner, self.cache, self.pages * PAGE))[0]
 
 
 def done(pieces):

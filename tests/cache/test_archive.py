@@ -5,6 +5,7 @@ import random
 import pytest
 
 from jinfer.cache.disk.tasks import Task
+from jinfer.cache.scopes import scoped
 from jinfer.errors import BusyError, RequestError
 from tests.cache.support import ROW_BYTES, Server, bytes_in, entries_in, talk
 from tests.engine.test_scheduler import PAGE
@@ -174,3 +175,54 @@ def test_erasing_leaves_what_another_conversation_shares(tmp_path, snapshots):
     server.cache.erase(other)
     server.audit()
     assert len(server.cache.pages.free) == server.pages and not (snapshots and server.cache.snapshots.idle)
+
+
+@both_kinds
+def test_owners_and_salts_share_nothing_in_memory_or_on_disk(tmp_path, snapshots):
+    scopes = [{}, {"owner": "a"}, {"owner": "b"}, {"cache_salt": "a"}, {"owner": "a", "cache_salt": "a"}]
+    server = Server(tmp_path, snapshots=snapshots)
+    for scope in scopes:
+        assert Server(tmp_path, snapshots=snapshots).ask(talk(2, 21), **scope) == 0
+        assert server.ask(talk(2, 20), **scope) == 0
+        server.save()
+        assert Server(tmp_path, snapshots=snapshots).ask(talk(2, 21), **scope) == 20
+    assert [server.ask(talk(2, 21), **scope) for scope in scopes] == [20] * len(scopes)
+
+
+def test_a_named_save_is_its_owners(tmp_path):
+    server = Server(tmp_path)
+    server.ask(talk(2, 20), owner="a")
+    server.save_as("name", scoped(talk(2, 20), "a"), "a")
+    with pytest.raises(RequestError, match="another API key"):
+        server.restore("name", "b")
+    with pytest.raises(RequestError, match="another API key"):
+        server.save_as("name", [], "b")
+    assert len(Server(tmp_path).restore("name", "a")) == 20
+
+
+@pytest.mark.parametrize(("weights", "cached"), [("same", 20), ("edited", 0)])
+def test_a_restore_waits_for_the_content_hash_while_others_go_on(tmp_path, weights, cached):
+    server = Server(tmp_path)
+    server.ask(talk(2, 20))
+    server.save_as("name", talk(2, 20))
+    server = Server(tmp_path, weights=None)
+    waiting = server.add(talk(2, 21))
+    other = server.add(talk(3, 5))
+    for _ in range(10):
+        server.step()
+    assert (waiting.cached, len(other.tokens)) == (None, 6)
+    server.content_hash.set_result(weights)
+    server.finish()
+    assert waiting.cached == cached
+    if not cached:
+        with pytest.raises(RequestError, match="another model"):
+            server.restore("name")
+
+
+def test_a_save_does_not_lean_on_entries_of_other_weights(tmp_path):
+    for weights in ("same", "edited"):
+        server = Server(tmp_path, weights=None)
+        server.scheduler.recall = lambda tokens, hit: None
+        server.ask(talk(2, 20))
+        server.content_hash.set_result(weights)
+        assert server.save() == 5 * ROW_BYTES

@@ -14,6 +14,7 @@ import pytest
 from jinfer.cache.disk.folder import CACHE
 from jinfer.cache.disk.named import check_name
 from jinfer.cache.disk.records import read_record, write_record
+from jinfer.cache.scopes import scoped
 from jinfer.errors import RequestError
 from tests.cache.support import ROW_BYTES, Server, bytes_in, entries_in, full_disk, talk
 
@@ -34,13 +35,34 @@ def test_version_1_opens(sample, caplog):
     assert Server(sample, snapshots=4).restore("named") == talk(PICTURE, 22) and not caplog.records
 
 
+def test_version_1_belongs_to_its_heir_and_is_not_written_again(sample):
+    def start(heir):
+        server = Server(sample, snapshots=4, weights="any")
+        server.archive.give_version_1_to(heir)
+        return server
+
+    before = entries_in(sample)
+    server = start("first")
+    assert server.ask(talk(PICTURE, 23), owner="second") == 0
+    assert server.ask(talk(PICTURE, 23), owner="first", cache_salt="salt") == 0
+    with pytest.raises(RequestError, match="another API key"):
+        server.restore("named", "second")
+    server = start("first")
+    assert server.restore("named", "first") == scoped(talk(PICTURE, 22), "first")
+    assert server.save() == 0 and entries_in(sample) == before
+    assert server.ask(talk(PICTURE, 40), owner="first") == 22
+    server.save()
+    assert start("first").ask(talk(PICTURE, 41), owner="first") == 40
+    assert start("second").ask(talk(PICTURE, 41), owner="second") == 22  # what the first key has added stays its own
+
+
 def test_a_later_version_is_left_alone(sample, caplog):
     before = entries_in(sample)
     for path in [sample / "named", *sample.glob("*/*/index")]:
-        rewrite(path, {"version": 2})
+        rewrite(path, {"version": 3})
     (server := Server(sample, size=0, snapshots=4)).save()
-    assert server.ask(talk(PICTURE, 23)) == 0 and "in version 2 of the format" in caplog.text
-    with pytest.raises(RequestError, match="version 2"):
+    assert server.ask(talk(PICTURE, 23)) == 0 and "in version 3 of the format" in caplog.text
+    with pytest.raises(RequestError, match="version 3"):
         server.restore("named")
     assert entries_in(sample) == before
 

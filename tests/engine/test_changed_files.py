@@ -12,6 +12,8 @@ from jinfer.errors import ModelError, UnavailableError
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
 from jinfer.placement.loading import load_planned
+from jinfer.weights.fingerprint import fingerprint
+from jinfer.weights.header import read_header
 from tests.engine.restarts import Restarts
 
 PROMPT = list(range(40))
@@ -106,3 +108,21 @@ def test_a_change_during_the_start_ends_it(restarts, live):
 
     with pytest.raises(ModelError, match="the file has changed"):
         build_engine(restarts.plan, ModelOptions(model=str(live), threads=1), EngineOptions(), load)
+
+
+def test_an_edit_between_the_fingerprints_samples_is_a_miss(restarts, live, job, tmp_path):
+    def cached_after_a_restart():
+        engine = restarts.start(slot_save_path=str(tmp_path))
+        cached = job(engine, PROMPT, **GREEDY).wait().last.cached
+        engine.close()
+        return cached
+
+    assert [cached_after_a_restart(), cached_after_a_restart()] == [0, 39]
+    original = live.read_bytes()
+    sampled = fingerprint(read_header(live))
+    with live.open("r+b") as file:
+        file.seek(read_header(live).tensors["token_embd.weight"].offset + 5000)
+        file.write(bytes(680))
+    assert fingerprint(read_header(live)) == sampled and cached_after_a_restart() == 0
+    live.write_bytes(original)
+    assert cached_after_a_restart() == 39

@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 
 import jinfer
+from tests.serving.http.support import running
+from tests.serving.test_scopes import cached_tokens
 
 RELEASED = Path(__file__).parents[1] / "expected" / "released-1"
 TURN = json.loads((RELEASED / "next_turn.json").read_text())
@@ -36,3 +38,10 @@ def test_a_conversation_restores_with_the_same_reply(tmp_path, monkeypatch):
     with start(tmp_path, monkeypatch) as llm:
         assert_it_goes_on(llm)
         assert llm._engine.conversations.restore(0, "named").tokens == 81
+
+
+def test_on_a_server_with_keys_it_belongs_to_the_first(tmp_path, monkeypatch):
+    with start(tmp_path, monkeypatch) as llm, running(llm._engine, api_key="first,second") as server:
+        server.load()
+        cached = [cached_tokens(server, key, TURN["prompt"]) for key in ("second", "first")]
+    assert cached == [0, 81]

@@ -40,8 +40,8 @@ class Machine:
         self.lag, self.drafts, self.flights, self.open, self.tapes = lag, lambda: (0, 0), [], set(), {}
         self.slots, self.pages, self.budget, self.snapshots, self.computed = slots, pages, budget, snapshots, 0
 
-    def add(self, prompt, reply=1, marks=(), **sampling):
-        request = Request(tuple(prompt), Sampling(max_tokens=reply, **sampling))
+    def add(self, prompt, reply=1, marks=(), owner="", **sampling):
+        request = Request(tuple(prompt), Sampling(max_tokens=reply, **sampling), owner=owner)
         sequence = Sequence(request, print, list(prompt), len(prompt) + reply, set(marks), reported=len(prompt))
         self.open.add(sequence)
         self.scheduler.add(sequence)

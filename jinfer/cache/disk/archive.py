@@ -49,7 +49,13 @@ class Archive:
         self.entry_bytes = min(ENTRY_BYTES, folder.budget / _LEAST_ENTRIES or ENTRY_BYTES)
         self._catalogue = Catalogue(folder.fingerprint, folder.entries())
         self._worker = ThreadPoolExecutor(1, "jinfer-disk")  # from here on, only it uses the folder
+        self._is_verified = False  # whether the catalogue has only entries that the content hash allows
         self.is_open = True
+
+    def give_version_1_to(self, heir: str) -> None:
+        """Names the owner of what was saved before there were owners. Any thread may call it, before any request."""
+        self.folder.named.heir = heir
+        self._catalogue = Catalogue(self.folder.fingerprint, self._catalogue.entries, heir)
 
     def has_more(self, cache: PrefixCache, tokens: Sequence[int], hit: Hit) -> bool:
         """Whether the disk adds at least a page's worth to the hit. Less is not worth reading an entry."""
@@ -69,9 +75,10 @@ class Archive:
         yield from self.refresh()
         return written
 
-    def save_as(self, name: str, cache: PrefixCache | None, tokens: list[int]) -> Pieces[Amount]:
+    def save_as(self, name: str, owner: str, cache: PrefixCache | None, tokens: list[int]) -> Pieces[Amount]:
         """As much of the start of `tokens` as the cache and the disk have."""
-        yield from self._await(self.folder.named.check_free, name)
+        yield from self._await(self.folder.named.check_free, name, owner)
+        yield from self._verify()
         hit, written = cache.find(tokens) if cache else Hit(), 0
         if cache:
             written = yield from self._save(cache, [*hit.pages, *filter(None, [hit.partial])], is_named=True)
@@ -79,7 +86,7 @@ class Archive:
         found = self._find(tokens)
         if tokens and not found:
             raise RequestError("the slot's conversation has left the cache, so there is nothing to save")
-        written += yield from self._await(self.folder.pin, name, tokens[: _length(found)], _names(found))
+        written += yield from self._await(self.folder.pin, name, owner, tokens[: _length(found)], _names(found))
         yield from self._await(self.folder.trim)  # what the name held before now counts
         yield from self.refresh()
         return Amount(_length(found), written)
@@ -91,6 +98,9 @@ class Archive:
         """
         read = 0
         while _length(found := self._find(tokens)) > (hit := cache.find(tokens)).length:
+            if not self._is_verified and not all(row.entry.is_version_1 for row in found):
+                yield from self._verify()
+                continue
             self._submit(self.folder.touch, _times(_names(found)))
             wanted = [row for row in found if row.entry.kind == PAGES and row.end > hit.shared]
             wanted += found[-1:] if SNAPSHOTS in self._packings else []
@@ -108,9 +118,10 @@ class Archive:
             yield from self.refresh()  # which now lacks that entry
         return read
 
-    def restore_from(self, name: str, cache: PrefixCache, context: int) -> Pieces[tuple[list[int], int]]:
+    def restore_from(self, name: str, owner: str, cache: PrefixCache, context: int) -> Pieces[tuple[list[int], int]]:
         """Gives the conversation's tokens, and the bytes read."""
-        tokens = yield from self._await(self.folder.named.tokens, name)
+        yield from self._verify()
+        tokens = yield from self._await(self.folder.named.tokens, name, owner)
         if len(tokens) > context:
             raise RequestError(
                 f"{name!r} has {len(tokens)} tokens, and the context only {context}; raise ctx_size (-c)"
@@ -134,9 +145,18 @@ class Archive:
         self.is_open = False
         self._worker.shutdown(wait=False)
 
+    def _verify(self) -> Pieces[None]:
+        """Waits for the hash of the model's files, and drops the entries that were saved with other weights."""
+        if not self._is_verified:
+            yield from awaited(self.folder.content_hash)
+            yield from self.refresh()
+            self._is_verified = True
+
     def _save(self, cache: PrefixCache, pages: Iterable[Page], is_named: bool) -> Pieces[int]:
         """One batch is gathered while the one before it is written."""
         pages = list(pages)
+        if pages:
+            yield from self._verify()
         yield from self.refresh()
         sizes = {kind: max(1, int(self.entry_bytes // max(1, own.size))) for kind, own in self._packings.items()}
         order = survey(cache, (page for page in pages if not page.is_forgotten), self._catalogue, sizes)
@@ -183,7 +203,7 @@ class Archive:
 
     def _list(self) -> None:
         if (entries := self.folder.entries()) != self._catalogue.entries:
-            self._catalogue = Catalogue(self.folder.fingerprint, entries)
+            self._catalogue = Catalogue(self.folder.fingerprint, entries, self.folder.named.heir)
 
     def _submit(self, function: Callable[..., Result], *arguments: Any) -> Future[Result]:
         try:

@@ -4,7 +4,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jinfer.cache.disk.entries import PAGES, SNAPSHOTS, Entry, Key
+from jinfer.cache.disk.inheritance import inherited
 from jinfer.cache.prefix import Tokens, common
+from jinfer.cache.scopes import NO_OWNER
 
 
 class Row(NamedTuple):
@@ -21,12 +23,12 @@ class Found(NamedTuple):
 
 
 class Catalogue:
-    """It never changes, so any thread may use it."""
+    """It never changes, so any thread may use it. The entries of version 1 serve the `heir`."""
 
-    def __init__(self, fingerprint: str, entries: list[Entry]) -> None:
+    def __init__(self, fingerprint: str, entries: list[Entry], heir: str = NO_OWNER) -> None:
         self.fingerprint, self.entries = fingerprint, entries
         self._rows: dict[str, dict[str, dict[Tokens, Row]]] = {PAGES: {}, SNAPSHOTS: {}}
-        for entry in entries:
+        for entry in inherited(entries, fingerprint, heir):
             for number, key in enumerate(entry.keys):
                 self._rows[entry.kind].setdefault(key.start, {}).setdefault(key.tokens, Row(entry, number))
 

@@ -37,6 +37,7 @@ class Entry:
     kind: str
     keys: list[Key]  # one for each row
     checksums: dict[str, Any]  # of the checkpoint's files
+    content_hash: str | None  # of the model's files; version 1 has none
 
     @classmethod
     def described(cls, path: Path, index: dict[str, Any]) -> "Entry":
@@ -47,7 +48,15 @@ class Entry:
         if not all(start.isascii() for start in starts):
             raise DamageError("its index has a start that is no hash")
         keys = [Key(start, tuple(list_of(int, own))) for start, own in zip(starts, tokens, strict=True)]
-        return cls(path, kind, keys, checksums)
+        if index["version"] == 1:
+            return cls(path, kind, keys, checksums, None)
+        if not isinstance(content_hash := index.get("content_hash"), str):
+            raise DamageError("its index has no hash of the model's files")
+        return cls(path, kind, keys, checksums, content_hash)
+
+    @property
+    def is_version_1(self) -> bool:
+        return self.content_hash is None
 
     @functools.cached_property
     def ends(self) -> list[str]:
@@ -65,15 +74,15 @@ class Entry:
         return rows
 
 
-def write_entry(path: Path, fingerprint: str, kind: str, keys: Sequence[Key], rows: np.ndarray) -> None:
-    """Makes the folder, whose mode keeps others from whatever Orbax makes inside it."""
+def write_entry(path: Path, model: dict[str, str], kind: str, keys: Sequence[Key], rows: np.ndarray) -> None:
+    """Makes the folder, whose mode keeps others from whatever Orbax makes inside it. `model` goes into its index."""
     path.mkdir(0o700)
     write_rows(path / _CHECKPOINT, rows)
     for part in path.rglob("*"):
         part.chmod(0o700 if part.is_dir() else 0o600)
         sync(part)
     starts, tokens = zip(*keys, strict=True)
-    fields = {"fingerprint": fingerprint, "kind": kind, "checksums": _checksums(path / _CHECKPOINT)}
+    fields = {**model, "kind": kind, "checksums": _checksums(path / _CHECKPOINT)}
     write_record(path / INDEX, fields | {"starts": starts, "tokens": tokens})
     sync(path)
 

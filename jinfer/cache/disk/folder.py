@@ -11,37 +11,48 @@ import os
 import re
 import secrets
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 
 import numpy as np
 
 from jinfer.cache.disk.entries import INDEX, Entry, Key, remove_entry, write_entry
 from jinfer.cache.disk.named import NamedSaves
-from jinfer.cache.disk.records import VERSION, DamageError, read_record, sync
+from jinfer.cache.disk.records import READABLE_VERSIONS, DamageError, read_record, sync
 
 log = logging.getLogger(__name__)
 
 CACHE = "jinfer-cache"
+_OTHER_MODEL = "with another model or other options"
 _ENTRY, _UNFINISHED = re.compile("entry-[0-9a-f]{32}"), re.compile("unfinished-[0-9a-f]{32}")
 
 
 class Folder:
-    """One thread at a time may use it. Entries go by their folders' names. What the system refuses is an OSError."""
+    """One thread at a time may use it. Entries go by their folders' names. What the system refuses is an OSError.
 
-    def __init__(self, path: Path, fingerprint: str, budget: float) -> None:
+    The `content_hash` of the model's files must have arrived before anything is written.
+    """
+
+    def __init__(self, path: Path, fingerprint: str, content_hash: Future[str], budget: float) -> None:
+        self.content_hash = content_hash
         self.path, self.fingerprint, self.budget = path.absolute(), fingerprint, budget
-        self.named, self._cache = NamedSaves(self.path, fingerprint), self.path / CACHE
+        self.named, self._cache = NamedSaves(self.path, fingerprint, content_hash), self.path / CACHE
         self._entries: dict[str, Entry | None] = {}  # None for those that are skipped
         self._sizes: dict[str, int] = {}
         make_folder(self.path)
 
     def entries(self) -> list[Entry]:
-        """Those that this model can use, as far as their indexes tell."""
+        """Those that this model can use, as far as their indexes tell, and the content hash once it is known."""
         stale: list[str] = []
         names = self._names(_ENTRY)
         self._entries = {
             name: self._entries[name] if name in self._entries else self._open(name, stale) for name in names
         }
+        if self.content_hash.done() and not self.content_hash.exception():
+            for name, entry in self._entries.items():
+                if entry and entry.content_hash not in (None, self.content_hash.result()):
+                    self._entries[name] = None
+                    stale.append(_OTHER_MODEL)
         for reason in sorted(set(stale)):
             log.warning("%s: skipping %d entries that were saved %s", self._cache, stale.count(reason), reason)
         return [entry for entry in self._entries.values() if entry]
@@ -62,8 +73,9 @@ class Folder:
         Room is made afterwards, so a write that fails has cost nothing that was there.
         """
         name = f"entry-{secrets.token_hex(16)}"
+        model = {"fingerprint": self.fingerprint, "content_hash": self.content_hash.result()}
         with self._turn() as unfinished:
-            write_entry(unfinished, self.fingerprint, kind, keys, rows)
+            write_entry(unfinished, model, kind, keys, rows)
             os.utime(unfinished, ns=(used, used))
             if spared is not None:
                 counted = self._counted()
@@ -85,21 +97,21 @@ class Folder:
         with self._turn():
             self._evict(())
 
-    def pin(self, name: str, tokens: list[int], entries: list[str]) -> int:
+    def pin(self, name: str, owner: str, tokens: list[int], entries: list[str]) -> int:
         """Writes a named save, and gives its size."""
         with self._turn() as unfinished:
             if not set(entries) <= set(self._names(_ENTRY)):
                 raise OSError("another process has just evicted a part of it")
-            return self.named.write(name, tokens, entries, unfinished)
+            return self.named.write(name, owner, tokens, entries, unfinished)
 
     def _open(self, name: str, stale: list[str]) -> Entry | None:
         path = self._cache / name
         try:
             index = read_record(path / INDEX)
-            if index["version"] != VERSION:
+            if index["version"] not in READABLE_VERSIONS:
                 stale.append(f"in version {index['version']} of the format")
             elif index.get("fingerprint") != self.fingerprint:
-                stale.append("with another model or other options")
+                stale.append(_OTHER_MODEL)
             else:
                 return Entry.described(path, index)
         except (DamageError, OSError) as error:

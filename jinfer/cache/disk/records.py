@@ -8,7 +8,8 @@ import stat
 from pathlib import Path
 from typing import Any
 
-VERSION = 1
+VERSION = 2
+READABLE_VERSIONS = 1, 2
 _MARK = b"jinfer-conversations "
 _MOST_BYTES = 1 << 30
 

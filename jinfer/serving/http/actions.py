@@ -30,13 +30,13 @@ def on_slot(service: Service, name: str, action: str, prompter: Prompter, body: 
     Fields({"action": action or None}).one_of("action", "save", "restore", "erase")
     slot = int(name)
     if action == "erase":
-        return {"id_slot": slot, "n_erased": conversations.erase(slot).tokens}
+        return {"id_slot": slot, "n_erased": conversations.erase(slot, prompter.owner).tokens}
     filename = body.need("filename", str)
     if action == "save":
-        moved = conversations.save(slot, filename)
+        moved = conversations.save(slot, filename, prompter.owner)
         counts = {"n_saved": moved.tokens, "n_written": moved.bytes}
     else:
-        moved = conversations.restore(slot, filename)
+        moved = conversations.restore(slot, filename, prompter.owner)
         counts = {"n_restored": moved.tokens, "n_read": moved.bytes}
         service.is_unloaded = False  # a restore wakes the model
     return {"id_slot": slot, "filename": filename, **counts, "timings": {f"{action}_ms": 1000 * moved.seconds}}

@@ -132,6 +132,7 @@ def _slot(service: Service, task: Task | None) -> Json:
         "id_task": task.id if task else -1,
         "is_processing": task is not None,
         "speculative": service.prompter.engine.plan.speculates,
-        "params": report_sampling(dataclasses.replace(sampling, stop=(), logit_bias=())),  # no other user's text
+        # No other user's text is shown.
+        "params": report_sampling(dataclasses.replace(sampling, stop=(), logit_bias=(), cache_salt=None)),
         "next_token": [{"has_next_token": task is not None, "n_remain": remaining, "n_decoded": predicted}],
     }

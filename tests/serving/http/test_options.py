@@ -47,7 +47,7 @@ EXTREMES = {
     "stop": (list("bcdef"), {}),
 }
 REFUSED = {"mirostat": 2, "adaptive_target": 0.5}
-TESTED_WITH_THE_ROUTES = {"logprobs", "cache_prompt"}
+TESTED_WITH_THE_ROUTES = {"logprobs", "cache_prompt", "cache_salt"}
 
 
 def flags_of(settings):
