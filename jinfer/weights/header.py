@@ -1,5 +1,6 @@
 """Reads and checks the header of a GGUF model, whole or split into parts."""
 
+import itertools
 import math
 import mmap
 import re
@@ -151,6 +152,7 @@ class _Parser:
                 raise self.error(f"tensor {name!r} does not start at a multiple of {alignment} bytes")
             tensors[name] = Tensor(name, shape, type_id, path, start + offset)
         self.check([tensor for tensor in tensors.values() if tensor.type_id in BY_ID])
+        self.check_apart(list(tensors.values()))
         return Header(self.path, metadata, tensors)
 
     def check(self, tensors: list[Tensor]) -> None:
@@ -162,6 +164,14 @@ class _Parser:
                 raise self.error(
                     f"the file is cut short at tensor {tensor.name!r}: it has {len(self.data):,} of {needed:,} bytes"
                 )
+
+    def check_apart(self, tensors: list[Tensor]) -> None:
+        """Refuses tensors that share bytes. One of an unknown type has at least one."""
+        filled = sorted((tensor for tensor in tensors if all(tensor.shape)), key=lambda tensor: tensor.offset)
+        for tensor, following in itertools.pairwise(filled):
+            size = tensor.nbytes if tensor.type_id in BY_ID else 1
+            if tensor.offset + size > following.offset:
+                raise self.error(f"the file is damaged: tensor {tensor.name!r} overlaps tensor {following.name!r}")
 
     def tensor_entry(self) -> tuple[str, tuple[int, ...], int, int]:
         name, rank = self.name(), self.scalar("I")

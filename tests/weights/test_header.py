@@ -279,3 +279,15 @@ def test_a_corrupted_header_is_refused_or_stays_inside_the_file(path):
                 assert_one_line(error, path)
                 refusals += 1
     assert 0 < refusals < 3000
+
+
+@pytest.mark.parametrize("shift", [32, 224], ids=["in part", "wholly"])
+def test_a_tensor_that_overlaps_the_next_is_refused(tmp_path, shift):
+    write(path := tmp_path / "model.gguf")
+    tensors = read_header(path).tensors
+    offset = tensors["conv"].offset - tensors["norm"].offset
+    entry = struct.pack("<IQ", gguf.GGMLQuantizationType.F16, offset)
+    moved = struct.pack("<IQ", gguf.GGMLQuantizationType.F16, offset - shift)
+    path.write_bytes(path.read_bytes().replace(entry, moved))
+    with pytest.raises(ModelError, match="tensor 'experts' overlaps tensor 'conv'"):
+        read_header(path)
