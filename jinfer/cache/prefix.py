@@ -9,19 +9,22 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jinfer.cache.shelf import Item, Shelf, Storage
-
-Tokens = tuple[int, ...]
+from jinfer.cache.siblings import Siblings, Tokens
 
 
 class Branch:
     """A place in the tree at a page boundary."""
 
     def __init__(self) -> None:
-        self.children: list[Page] = []
+        self.children: Siblings[Page] = Siblings()
         self.snapshots: dict[Tokens, Snapshot] = {}  # by the tokens between here and the snapshot: less than a page
 
-    def child_starting(self, tokens: Tokens, other_than: "Page | None" = None) -> "Page | None":
-        return next((c for c in self.children if c.tokens[: len(tokens)] == tokens and c is not other_than), None)
+    def snapshots_along(self, tokens: Tokens) -> list["Snapshot"]:
+        """Gives those that lie here or after a start of `tokens`, the furthest first."""
+        if not self.snapshots:
+            return []
+        found = (self.snapshots.get(tokens[:length]) for length in range(len(tokens), -1, -1))
+        return [snapshot for snapshot in found if snapshot]
 
 
 class Page(Item, Branch):
@@ -32,12 +35,17 @@ class Page(Item, Branch):
         Branch.__init__(self)
         self.parent, self.users = parent, 1
         self.tokens: Tokens = ()
-        parent.children.append(self)
+        parent.children.add(self.tokens, self)
+
+    def set_tokens(self, tokens: Tokens) -> None:
+        self.parent.children.remove(self.tokens, self)
+        self.tokens = tokens
+        self.parent.children.add(tokens, self)
 
     def forget(self) -> None:
         for snapshot in list(self.snapshots.values()):
             snapshot.forget()
-        self.parent.children.remove(self)
+        self.parent.children.remove(self.tokens, self)
         super().forget()
 
 
@@ -81,20 +89,16 @@ class PrefixCache:
     def find(self, tokens: Sequence[int]) -> Hit:
         """The longest start of `tokens` that need not be computed."""
         path = self._path(tokens)
-        piece, children = self._piece(tokens, len(path)), self._branch(path, len(path)).children
-        best = max(children, key=lambda child: common(child.tokens, piece), default=None)
-        extra = common(best.tokens, piece) if best else 0
+        best, extra = self._branch(path, len(path)).children.closest(self._piece(tokens, len(path)))
         shared = len(path) * self.page_tokens + extra
         if self.snapshots is None:
-            return Hit(shared, path, best if extra else None, None, shared)
+            return Hit(shared, path, best, None, shared)
         for depth in range(len(path), -1, -1):
             branch = self._branch(path, depth)
-            for tail in sorted(branch.snapshots, key=len, reverse=True):
-                partial = branch.child_starting(tail) if tail else None
-                if self._piece(tokens, depth)[: len(tail)] == tail and (partial or not tail):
-                    return Hit(
-                        depth * self.page_tokens + len(tail), path[:depth], partial, branch.snapshots[tail], shared
-                    )
+            for snapshot in branch.snapshots_along(self._piece(tokens, depth)):
+                partial = branch.children.starting_with(snapshot.tail) if snapshot.tail else None
+                if partial or not snapshot.tail:
+                    return Hit(depth * self.page_tokens + len(snapshot.tail), path[:depth], partial, snapshot, shared)
         return Hit(shared=shared)
 
     def fits(self, hit: Hit, length: int) -> bool:
@@ -130,7 +134,7 @@ class PrefixCache:
             if depth == len(path):
                 path.append(Page(self.pages, lease.places[depth], self._branch(path, depth)))
             page = path[depth]
-            page.tokens = self._piece(tokens, depth)[: computed - depth * self.page_tokens]
+            page.set_tokens(self._piece(tokens, depth)[: computed - depth * self.page_tokens])
             if len(page.tokens) == self.page_tokens and (twin := self._twin(page)):
                 self._use(twin)
                 page.forget()
@@ -182,12 +186,14 @@ class PrefixCache:
     def erase(self, tokens: Sequence[int]) -> None:
         """Forgets the pages of `tokens` from their end, up to the first that something else needs."""
         path = self._path(tokens)
-        if piece := self._piece(tokens, len(path)):
-            path += [child for child in self._branch(path, len(path)).children if child.tokens == piece][:1]
+        piece = self._piece(tokens, len(path))
+        last = self._branch(path, len(path)).children.starting_with(piece)
+        if last and last.tokens == piece:
+            path.append(last)
         while path and not (path[-1].users or path[-1].children):
             (page := path.pop()).forget()
-            for tail, snapshot in list(page.parent.snapshots.items()):
-                if tail and not page.parent.child_starting(tail):
+            for snapshot in page.parent.snapshots_along(page.tokens):
+                if snapshot.tail and not page.parent.children.starting_with(snapshot.tail):
                     snapshot.forget()
 
     def by_recency(self) -> list[Page]:
@@ -208,17 +214,17 @@ class PrefixCache:
         """The whole pages that `tokens` start with."""
         path: list[Page] = []
         while len(piece := self._piece(tokens, len(path))) == self.page_tokens:
-            if not (child := self._branch(path, len(path)).child_starting(piece)):
+            if not (child := self._branch(path, len(path)).children.starting_with(piece)):
                 break
             path.append(child)
         return path
 
     def _twin(self, page: Page) -> Page | None:
         """A sibling that holds all that `page` does. Failing that, the idle ones that `page` covers are forgotten."""
-        if twin := page.parent.child_starting(page.tokens, other_than=page):
+        if twin := page.parent.children.starting_with(page.tokens, other_than=page):
             return twin
-        for sibling in list(page.parent.children):
-            if sibling is not page and not sibling.users and page.tokens[: len(sibling.tokens)] == sibling.tokens:
+        for sibling in page.parent.children.starts_of(page.tokens):
+            if not sibling.users:
                 sibling.forget()
         return None
 
@@ -238,9 +244,3 @@ class PrefixCache:
 
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_tokens)
-
-
-def common(first: Tokens, second: Tokens) -> int:
-    return next(
-        (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), min(len(first), len(second))
-    )

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from jinfer.cache.disk.entries import PAGES, SNAPSHOTS, Entry, Key
 from jinfer.cache.disk.inheritance import inherited
-from jinfer.cache.prefix import Tokens, common
 from jinfer.cache.scopes import NO_OWNER
+from jinfer.cache.siblings import Siblings, Tokens
 
 
 class Row(NamedTuple):
@@ -27,17 +27,22 @@ class Catalogue:
 
     def __init__(self, fingerprint: str, entries: list[Entry], heir: str = NO_OWNER) -> None:
         self.fingerprint, self.entries = fingerprint, entries
-        self._rows: dict[str, dict[str, dict[Tokens, Row]]] = {PAGES: {}, SNAPSHOTS: {}}
+        rows: dict[str, dict[str, dict[Tokens, Row]]] = {PAGES: {}, SNAPSHOTS: {}}
         for entry in inherited(entries, fingerprint, heir):
             for number, key in enumerate(entry.keys):
-                self._rows[entry.kind].setdefault(key.start, {}).setdefault(key.tokens, Row(entry, number))
+                rows[entry.kind].setdefault(key.start, {}).setdefault(key.tokens, Row(entry, number))
+        self._snapshots = rows[SNAPSHOTS]
+        self._pages: dict[str, Siblings[Row]] = {start: Siblings() for start in rows[PAGES]}
+        for start, pages in rows[PAGES].items():
+            for tokens in sorted(pages):
+                self._pages[start].add(tokens, pages[tokens])
 
     def holder(self, kind: str, key: Key) -> Entry | None:
         """A page may also be the start of a fuller one."""
-        rows = self._rows[kind].get(key.start, {})
-        row = rows.get(key.tokens)
-        if not row and kind == PAGES:
-            row = next((row for tokens, row in rows.items() if tokens[: len(key.tokens)] == key.tokens), None)
+        if kind == PAGES:
+            row = self._pages.get(key.start, Siblings()).starting_with(key.tokens)
+        else:
+            row = self._snapshots.get(key.start, {}).get(key.tokens)
         return row.entry if row else None
 
     def find(self, tokens: Sequence[int], page_tokens: int, is_recurrent: bool) -> list[Found]:
@@ -51,19 +56,17 @@ class Catalogue:
         """Each page comes before the snapshots that need it."""
         start = self.fingerprint
         for position in range(0, len(tokens) + 1, page_tokens):
-            piece, pages = tuple(tokens[position : position + page_tokens]), self._rows[PAGES].get(start, {})
-            best = piece if piece in pages else max(pages, key=lambda own: common(own, piece), default=())
-            shared, snapshots = (
-                len(piece) if best is piece else common(best, piece),
-                self._rows[SNAPSHOTS].get(start, {}),
-            )
+            piece = tuple(tokens[position : position + page_tokens])
+            page, shared = self._pages.get(start, Siblings()).closest(piece)
+            snapshots = self._snapshots.get(start, {})
             if () in snapshots:
                 yield Found(*snapshots[()], position)
-            if shared:
-                yield Found(*pages[best], position + shared)
+            if page is None:
+                return
+            yield Found(*page, position + shared)
             for length in range(1, 1 + shared) if snapshots else ():
                 if row := snapshots.get(piece[:length]):
                     yield Found(*row, position + length)
             if shared < page_tokens:
                 return
-            start = pages[best].entry.ends[pages[best].number]
+            start = page.entry.ends[page.number]

@@ -14,7 +14,7 @@ import numpy as np
 
 from jinfer.cache.disk.checkpoints import read_rows, write_rows
 from jinfer.cache.disk.records import DamageError, list_of, open_plain, sync, write_record
-from jinfer.cache.prefix import Tokens
+from jinfer.cache.siblings import Tokens
 
 PAGES, SNAPSHOTS = "pages", "snapshots"
 INDEX, _CHECKPOINT = "index", "checkpoint"
