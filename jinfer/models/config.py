@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from jinfer.models.header_keys import refuse_unsupported_keys
 from jinfer.weights.header import Header, Tensor
 
 MAX_BLOCKS = 4096
@@ -130,6 +131,8 @@ def read_config(header: Header, hybrid: bool = False, mixture: bool = False) -> 
     width, heads, blocks = size("embedding_length"), small("attention.head_count"), size("block_count", most=MAX_BLOCKS)
     if heads % (kv_heads := size("attention.head_count_kv", heads)):
         raise header.error(f"{heads} heads cannot share {kv_heads} KV heads evenly")
+    head_size = small("attention.key_length", width // heads)
+    refuse_unsupported_keys(header, head_size, mixture)
     layers = blocks - size("nextn_predict_layers", 0, least=0, most=blocks - 1)
     recurrent, delta, experts = np.zeros(layers, bool), None, None
     if hybrid:
@@ -151,7 +154,7 @@ def read_config(header: Header, hybrid: bool = False, mixture: bool = False) -> 
         ffn_width=size("expert_shared_feed_forward_length" if mixture else "feed_forward_length"),
         heads=heads,
         kv_heads=kv_heads,
-        head_size=small("attention.key_length", width // heads),
+        head_size=head_size,
         norm_epsilon=read_epsilon(header, f"{architecture}.attention.layer_norm_rms_epsilon"),
         recurrent=tuple(map(bool, recurrent)),
         draft_blocks=blocks - layers,

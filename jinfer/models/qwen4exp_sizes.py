@@ -1,7 +1,9 @@
 """What the header of Qwen3.8-Flash-Next adds to the sizes of a hybrid mixture of experts."""
 
 import functools
+import logging
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -9,6 +11,9 @@ from jinfer.models.config import Config, IndexerSizes, NgramSizes, StreamSizes, 
 from jinfer.ops.pool import PAGE_TOKENS
 from jinfer.weights.header import Header
 
+log = logging.getLogger(__name__)
+
+USUAL_GROUP = 4  # the compress ratio of the published models
 MAX_STREAMS, MAX_ORDER, MAX_TAPS, MAX_TABLE_ROWS = 64, 16, 64, 2**31 - 1
 
 
@@ -25,6 +30,8 @@ def _indexer(header: Header, config: Config) -> IndexerSizes | None:
         raise header.error(f"attention.compress_ratios names {len(ratios)} of {config.layers} layers")
     recurrent = [*config.recurrent, *[False] * config.draft_blocks]
     groups = tuple(0 if unused else ratio for unused, ratio in zip(recurrent, [*ratios, *[0] * blocks], strict=False))
+    if not any(groups[: config.layers]):
+        groups = _recovered(header, config, groups)
     if not any(groups):
         return None
     for group in set(groups) - {0}:
@@ -32,6 +39,26 @@ def _indexer(header: Header, config: Config) -> IndexerSizes | None:
             raise header.error(f"sparse attention in groups of {group} tokens is not supported; they must divide 32")
     heads, head_size = (read_size(header, f"attention.indexer.{key}") for key in ("head_count", "key_length"))
     return IndexerSizes(heads, head_size, read_size(header, "attention.indexer.top_k", least=max(groups)), groups)
+
+
+def _recovered(header: Header, config: Config, groups: tuple[int, ...]) -> tuple[int, ...]:
+    """Gives each block that has an indexer its ratio back, if the model's own layers have any.
+
+    llama.cpp's converter writes 0 for every layer whose type is not called full_attention, and transformers 5.27 has
+    renamed that type.
+    """
+    indexed = [f"blk.{block}.indexer.k_norm.weight" in header.tensors for block in range(len(groups))]
+    if not any(indexed[: config.layers]):
+        return groups
+    ratio = max(groups) or USUAL_GROUP  # the converter does get that of an MTP block right
+    _report_recovery(header.path, ratio)
+    return tuple(ratio if has_indexer else 0 for has_indexer in indexed)
+
+
+@functools.cache
+def _report_recovery(path: Path, ratio: int) -> None:
+    """Logs it once, although a start reads the sizes many times."""
+    log.warning("%s: its layers have indexers, but attention.compress_ratios is 0 for all; using %d", path, ratio)
 
 
 def _ngrams(header: Header, config: Config) -> NgramSizes | None:

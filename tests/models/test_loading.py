@@ -1,3 +1,4 @@
+import dataclasses
 import re
 
 import gguf
@@ -8,7 +9,7 @@ import pytest
 import jinfer
 from jinfer.models import kernels
 from jinfer.models.architectures import config_of
-from jinfer.models.config import trunk_tensors
+from jinfer.models.config import read_config, trunk_tensors
 from jinfer.ops.backend import PALLAS, Backend
 from jinfer.weights.header import read_header
 from pallas_kernels.target import Target
@@ -27,6 +28,12 @@ from tests.edit import edited
         ({"metadata": {"llama.embedding_length": "wide"}}, "should be of type int"),
         ({"metadata": {"llama.rope.dimension_count": 4096}}, "RoPE cannot turn 4096"),
         ({"metadata": {"llama.rope.scaling.type": "longrope"}}, "'longrope' is not supported"),
+        ({"metadata": {"prism.hadamard.version": 1}}, r"Hadamard transform \(prism.hadamard.version\)"),
+        ({"metadata": {"llama.attention.causal": False}}, "llama.attention.causal is False"),
+        ({"metadata": {"llama.attention.value_length": 8}}, "value_length is 8, and .* only with 16"),
+        ({"metadata": {"llama.expert_count": 8}}, "llama.expert_count is 8"),
+        ({"metadata": {"llama.rope.section_order": "zyxt"}}, "section_order is 'zyxt'"),
+        ({"metadata": {"llama.classifier_free_guidance": True}}, "classifier_free_guidance is True"),
         ({"metadata": {"general.sampling.top_p": 7.0}}, "top_p must be a number from 0 to 1"),
         ({"tensors": {"blk.1.ffn_up.weight": None}}, "'blk.1.ffn_up.weight' is missing"),
         ({"tensors": {"blk.0.attn_q.weight": np.zeros((3, 5), "f4")}}, r"'blk.0.attn_q.weight' has the shape \[3, 5\]"),
@@ -43,6 +50,29 @@ def test_a_hybrids_missing_or_misshapen_tensor_is_named(tiny_file, tmp_path, nam
     for tensor, cause in ((None, "is missing"), (np.zeros((2, 7), "f4"), "has the shape")):
         with pytest.raises(jinfer.ModelError, match=f"'{name}' {cause}"):
             jinfer.LLM(edited(tiny_file("qwen35moe"), tmp_path / "wrong.gguf", tensors={name: tensor}))
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "harmless", "refused"),
+    [
+        ("hybrid", "qwen35.attention.causal", True, False),
+        ("streams", "qwen4exp.expert_group_count", 1, 2),
+        ("dflash", "dflash.hidden_activation", "silu", "gelu"),
+        ("dflash", "dflash.attention.scale", 0.0, 0.9),
+        ("dflash", "dflash.attention.value_scale", 1.0, 0.5),
+        ("dflash", "dflash.attention.rope_pattern", [1, 1], [1, 0]),
+    ],
+)
+def test_a_key_is_refused_only_if_it_changes_the_mathematics(drafter_file, name, key, harmless, refused):
+    header = read_header(drafter_file(name))
+
+    def read(value):
+        changed = dataclasses.replace(header, metadata={**header.metadata, key: value})
+        return read_config(changed) if name == "dflash" else config_of(changed)
+
+    assert read(harmless).layers
+    with pytest.raises(jinfer.ModelError, match=f"{key} is "):
+        read(refused)
 
 
 def test_a_type_that_holds_no_weights_is_refused(tiny_file, tmp_path):

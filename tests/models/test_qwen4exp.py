@@ -11,6 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 import jinfer
 from jinfer.hub import convert as converter
+from jinfer.models.architectures import config_of
 from jinfer.models.config import TABLE, TABLE_SCALE
 from jinfer.models.layers import Attention
 from jinfer.models.source import Source
@@ -57,6 +58,22 @@ def test_the_table_stays_in_its_file_in_every_load_mode(tiny_file, monkeypatch, 
     with Path("/proc/self/maps").open() as maps:
         starts = {int(line.split("-")[0], 16) for line in maps if line.rstrip().endswith(str(path))}
     assert table.unsafe_buffer_pointer() in starts
+
+
+@pytest.mark.parametrize("ratios", [[0, 0, 0, 0], None])
+def test_a_lost_compress_ratio_is_recovered(tiny_file, tmp_path, caplog, ratios):
+    right = tiny_file("qwen4exp")
+    lost = edited(right, tmp_path / "lost.gguf", {"qwen4exp.attention.compress_ratios": ratios})
+    model = jinfer.load(lost)
+    assert model.config == config_of(read_header(right)) and model.config.indexer.groups == (0, 0, 4, 0)
+    assert caplog.text.count("compress_ratios is 0 for all; using 4") == 1
+
+
+def test_a_model_with_no_indexers_and_no_ratios_is_dense(tiny_file, tmp_path):
+    right = tiny_file("qwen4exp")
+    indexers = {name: None for name in read_header(right).tensors if ".indexer." in name}
+    dense = edited(right, tmp_path / "dense.gguf", {"qwen4exp.attention.compress_ratios": [0, 0, 0, 0]}, indexers)
+    assert config_of(read_header(dense)).indexer is None
 
 
 def test_a_sidecar_with_a_ratio_of_0_has_dense_attention(drafter_file, tmp_path):

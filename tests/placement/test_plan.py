@@ -22,6 +22,7 @@ def header(tiny_file):
     tiny = read_header(tiny_file("qwen35"))
     sizes = {"block_count": 64, "embedding_length": 5120, "feed_forward_length": 17408, "context_length": 262144}
     sizes |= {"attention.head_count": 24, "attention.head_count_kv": 4, "attention.key_length": 256}
+    sizes |= {"attention.value_length": 256}
     sizes |= {"ssm.group_count": 16, "ssm.time_step_rank": 48, "ssm.state_size": 128}
     metadata = {**tiny.metadata, **{f"qwen35.{key}": value for key, value in sizes.items()}}
     return Header(tiny.path, metadata, {"output.weight": Tensor("output.weight", (4 * GIB,), 0, tiny.path, 0)})

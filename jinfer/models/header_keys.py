@@ -1,0 +1,52 @@
+"""Refuses a file whose header asks for mathematics that jinfer does not have.
+
+Of the keys that llama.cpp reads for these architectures, those below change the logits and are not implemented. The
+others are implemented, imply tensors that the loader would refuse, or matter only to embeddings and classifiers.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from jinfer.weights.header import Header
+
+_ROTATED = "prism.hadamard."
+
+
+def refuse_unsupported_keys(header: Header, head_size: int, has_experts: bool) -> None:
+    for key in header.metadata:
+        if key.startswith(_ROTATED):
+            raise header.error(f"its weights are rotated by a Hadamard transform ({key}), which jinfer cannot run")
+    architecture = header.get("general.architecture", str)
+    supported: dict[str, list[Any]] = {
+        "attention.value_length": [head_size],
+        "rope.section_order": ["tyxz"],
+        "classifier_free_guidance": [False],
+    }
+    if has_experts:
+        supported["expert_group_count"] = [0, 1]
+    else:
+        supported["expert_count"] = [0]
+    if architecture == "dflash":
+        supported["attention.scale"] = [0, head_size**-0.5]
+        supported["attention.value_scale"] = [0, 1]
+        supported["attention.rope_pattern"] = [1]
+        supported["attention.kv_lora_rank"] = [0]
+        supported["hyper_connection.count"] = [0]
+        supported["hidden_activation"] = ["silu"]
+    else:
+        supported["attention.causal"] = [True]
+    for name, choices in supported.items():
+        key = f"{architecture}.{name}"
+        given = header.metadata.get(key, [])
+        values = given.tolist() if isinstance(given, np.ndarray) else given if isinstance(given, list) else [given]
+        for value in values:
+            if not any(_is_same(value, choice) for choice in choices):
+                raise header.error(f"{key} is {value!r:.60}, and jinfer runs this model only with {choices[-1]!r}")
+
+
+def _is_same(value: Any, choice: Any) -> bool:
+    if isinstance(value, float) and not isinstance(choice, str):
+        return math.isclose(value, choice, rel_tol=1e-6)
+    return bool(value == choice)
