@@ -12,7 +12,7 @@ from typing import Any
 from jinfer.cli import launch
 from jinfer.cli.flags import Parser
 from jinfer.errors import RequestError
-from jinfer.options.declare import Group, Kind, option, require
+from jinfer.options.declare import SWITCH, Group, Kind, option, require
 from jinfer.serving.batch.lines import read_lines
 from jinfer.serving.batch.results import open_results
 
@@ -33,6 +33,9 @@ class Job(Group):
     shard: tuple[int, int] | None = option(
         None, Kind("I/N, with I from 0 to N", _check_shard), "answer line I and every Nth after it; 0/N is N/N"
     )
+    mix_settings: bool = option(
+        False, SWITCH, "resume even if the output has results of another model or other options"
+    )
 
 
 GROUPS = Job, *launch.GROUPS
@@ -45,7 +48,8 @@ def run(arguments: list[str]) -> None:
     parser.add_argument("out", metavar="OUT.jsonl", type=Path, nargs="?", help="one result a line, as each ends")
     keywords = parser.keywords(arguments)
     source, out = keywords.pop("source"), keywords.pop("out")
-    index, count = Job().take(keywords).shard or (0, 1)
+    job = Job().take(keywords)
+    index, count = job.shard or (0, 1)
     model = launch.Launch(keywords)
     if model.inform():
         return
@@ -67,8 +71,18 @@ def run(arguments: list[str]) -> None:
             log.warning("%s has results from the model %r, and they are kept", out, other)
         if left:
             from jinfer.serving.batch.job import answer_lines
+            from jinfer.serving.batch.settings import differences, settings_of
 
             prompter = model.start()
+            results.settings = settings_of(prompter, model.options)
+            for earlier in results.earlier_settings:
+                changes = "; ".join(differences(earlier, results.settings))
+                if changes and not job.mix_settings:
+                    prompter.engine.close()
+                    raise RequestError(
+                        f"{out} has results that were made with other settings ({changes}); "
+                        "use those, name another output, or add --mix-settings"
+                    )
             with _progress(len(lines) - len(left), len(lines)) as advance:
                 asyncio.run(answer_lines(prompter, model.model_name, left, results, advance))
             prompter.engine.close()

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from jinfer.cli.flags import Parser
+from jinfer.errors import RequestError
 from jinfer.hub.targets import DEFAULT_TYPE, TYPES
 from jinfer.options.declare import SWITCH, Group, choice, option
 
@@ -15,6 +16,7 @@ class Conversion(Group):
     type: str = option(DEFAULT_TYPE, choice(*TYPES), "the type of the matrices: " + ", ".join(TYPES))
     offline: bool = option(False, SWITCH, "use only repositories that are already cached", env="OFFLINE")
     mmproj: bool = option(True, SWITCH, "leave out a vision tower, which otherwise goes to mmproj-OUT.gguf")
+    overwrite: bool = option(False, SWITCH, "replace OUT.gguf and mmproj-OUT.gguf if they exist")
 
 
 GROUPS = (Conversion,)
@@ -31,7 +33,19 @@ def run(arguments: list[str]) -> None:
     from jinfer.hub.convert import convert, convert_projector, has_tower
     from jinfer.hub.resolve import source_folder
 
-    source, out = source_folder(keywords["source"], offline=options.offline), keywords["out"]
+    out = keywords["out"]
+    projector = out.parent / f"mmproj-{out.name}"
+    _require_free(out, options)
+    source = source_folder(keywords["source"], offline=options.offline)
+    writes_projector = options.mmproj and has_tower(source)
+    if writes_projector:
+        _require_free(projector, options)
     convert(source, out, options.type)
-    if options.mmproj and has_tower(source):
-        convert_projector(source, out.with_name(f"mmproj-{out.name}"), options.type)
+    if writes_projector:
+        convert_projector(source, projector, options.type)
+
+
+def _require_free(path: Path, options: Conversion) -> None:
+    """Refuses a file that has content. An empty one, as `mktemp` makes, has nothing to lose."""
+    if not options.overwrite and path.is_file() and path.stat().st_size:
+        raise RequestError(f"{path} exists; name another file, or add --overwrite")

@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from jinfer.cli import convert as command
+from jinfer.errors import RequestError
 from jinfer.hub.convert import convert, convert_projector
 from jinfer.hub.names import choose, choose_projector, variants
 from jinfer.hub.resolve import resolve, resolve_projector
@@ -34,7 +35,7 @@ def types_in(path):
 def test_the_command_writes_both_files(qwen, out, vision_files):
     command.run([str(qwen), str(out), "--no-mmproj"])
     assert list(out.parent.iterdir()) == [out]
-    command.run([str(qwen), str(out), "--type", "q4_0"])
+    command.run([str(qwen), str(out), "--type", "q4_0", "--overwrite"])
     projector = out.with_name("mmproj-model.gguf")
     assert projector.read_bytes() == vision_files(QWEN, type="q8_0")[1].read_bytes()
     wanted = {"v.blk.0.ffn_up.weight": "Q8_0", "v.blk.0.ffn_down.weight": "F16", "v.position_embd.weight": "F32"}
@@ -80,6 +81,16 @@ def test_a_tower_that_cannot_be_converted(qwen, out, changes, cause, caplog):
     assert list(out.parent.iterdir()) == []
     if "hidden_act" in changes:
         assert resolve_projector(qwen) is None and cause in caplog.text and resolve(qwen).exists()
+
+
+@pytest.mark.parametrize("taken", ["model.gguf", "mmproj-model.gguf"])
+def test_the_command_replaces_a_file_only_if_asked_to(qwen, out, taken):
+    out.with_name(taken).write_text("mine")
+    with pytest.raises(RequestError, match=f"/{taken} exists; .* --overwrite"):
+        command.run([str(qwen), str(out)])
+    assert [path.read_text() for path in out.parent.iterdir()] == ["mine"]
+    command.run([str(qwen), str(out), "--overwrite"])
+    assert [path.read_bytes()[:4] for path in out.parent.iterdir()] == [b"GGUF", b"GGUF"]
 
 
 def test_a_folder_is_converted_once_and_anew_when_it_changes(qwen, llama, caplog):

@@ -18,14 +18,16 @@ _RECORD_START = b'{"id":"' + ID_PREFIX.encode()
 class Results:
     def __init__(self, file: BinaryIO) -> None:
         self.failed: dict[str, bool] = {}  # for the id of each line that has been answered
-        self.models: set[str] = set()  # that gave the results which were there before
+        self.settings: Json | None = None  # those of this run
+        self.earlier_settings: list[Json] = []  # of the results that were there before, each once
+        self.models: set[str] = set()  # that gave those of them that record no settings
         self._file = file
 
     def add(self, line: Line, body: object, error: Json | None = None) -> None:
         response = {"status_code": error["code"] if error else 200, "request_id": line.id, "body": body}
         summary = error and {"code": error["type"], "message": error["message"], "line": line.number}
         record = {"id": line.id, "custom_id": line.custom_id, "response": response, "error": summary}
-        self._file.write(encode(record) + b"\n")
+        self._file.write(encode(record | {"settings": self.settings}) + b"\n")
         self._file.flush()
         self.failed[line.id] = bool(error)
 
@@ -51,10 +53,18 @@ class Results:
             if record["id"] not in ids:
                 return False
             self.failed[record["id"]] = bool(record["error"])
-            self.models |= set() if record["error"] else {record["response"]["body"]["model"]}
+            if not record["error"]:
+                self._note_settings(record)
         except (TypeError, KeyError):
             return False
         return True
+
+    def _note_settings(self, record: Json) -> None:
+        settings = record.get("settings")
+        if not isinstance(settings, dict):
+            self.models.add(record["response"]["body"]["model"])
+        elif settings not in self.earlier_settings:
+            self.earlier_settings.append(settings)
 
 
 @contextlib.contextmanager

@@ -149,6 +149,39 @@ def test_lines_that_begin_alike_share_their_prefix(job):
     assert sum(record["response"]["body"]["timings"]["cache_n"] >= 64 for record in results) >= 32
 
 
+@pytest.mark.parametrize(
+    ("sampling", "flags", "cause"),
+    [
+        ({"temperature": 0.1}, [], "temperature was the default, and is 0.1"),
+        ({"logit_bias": {5: False}}, [], "logit_bias was the default"),
+        ({}, ["-ctk", "q8_0"], "cache_type_k was the default, and is q8_0"),
+    ],
+)
+def test_other_settings_are_refused_unless_asked_for(job, llm, monkeypatch, tmp_path, sampling, flags, cause):
+    first = job(LINES[0])
+    monkeypatch.setattr(llm._prompter, "sampling", llm._prompter.sampling.take(dict(sampling)))
+    with pytest.raises(RequestError, match=f"{cause}.* --mix-settings"):
+        job(b"\n".join(LINES), *flags)
+    assert records(tmp_path / "out.jsonl") == first
+    assert len(job(b"\n".join(LINES), *flags, "--mix-settings")) == len(LINES)
+
+
+def test_the_model_counts_by_its_content_and_speed_does_not_count(job, tmp_path):
+    [first] = job(LINES[0])
+    assert len(job(b"\n".join(LINES[:2]), "-m", "moved", "-np", "1", "-t", "2")) == 2
+    first["settings"]["model"] = "another"
+    (tmp_path / "out.jsonl").write_text(json.dumps(first))
+    with pytest.raises(RequestError, match="model was another"):
+        job(b"\n".join(LINES))
+
+
+def test_results_of_the_first_release_resume_under_any_settings(job, tmp_path):
+    released = Path(__file__).parents[2] / "expected" / "released-1"
+    (tmp_path / "out.jsonl").write_bytes((released / "batch_results.jsonl").read_bytes())
+    resumed = job(b'{"prompt": "one", "max_tokens": 2}\n' + LINES[3], "-ctk", "q8_0")
+    assert resumed[:1] == records(released / "batch_results.jsonl") and len(resumed) == 2
+
+
 def test_a_failed_engine_records_nothing(job, llm, monkeypatch, tmp_path):
     monkeypatch.setattr(llm._prompter.engine._inbox, "stopped", "the engine failed: gone")
     with pytest.raises(JinferError, match="gone"):
