@@ -14,8 +14,8 @@ from jinfer.engine.encoder import Encoder
 from jinfer.engine.engine import USUAL_OPTIONS, Engine
 from jinfer.engine.residence import Origin
 from jinfer.errors import ModelError, RequestError
-from jinfer.hub.resolve import resolve, resolve_projector
-from jinfer.models.drafters import choose_drafters
+from jinfer.hub.resolve import resolve, resolve_projector, resolve_sidecar
+from jinfer.models.drafters import choose_drafters, sidecar_kinds
 from jinfer.models.model import Model, load_model
 from jinfer.models.vision import Projector, read_projector
 from jinfer.ops.backend import choose_backend
@@ -52,8 +52,14 @@ def find_header(options: ModelOptions) -> Header:
     return read_header(resolve(options.model, options.hf_repo, offline=options.offline))
 
 
-def find_draft_header(model: ModelOptions, drafts: DraftOptions) -> Header | None:
-    return read_header(resolve(name, offline=model.offline)) if (name := drafts.spec_draft_model) else None
+def find_draft_header(model: ModelOptions, drafts: DraftOptions, header: Header) -> Header | None:
+    """Finds what -md or -hfd names, or else the drafter in the model's own repository that --spec-type needs."""
+    if name := drafts.spec_draft_model:
+        kinds = sidecar_kinds(drafts.spec_type) if name == drafts.spec_draft_hf else []
+        return read_header(resolve(name, offline=model.offline, sidecars=kinds))
+    kinds = sidecar_kinds(drafts.spec_type or (), header)
+    path = resolve_sidecar(model.model, model.hf_repo, kinds, offline=model.offline) if kinds else None
+    return read_header(path) if path else None
 
 
 def find_projector(model: ModelOptions, options: EngineOptions, header: Header) -> Projector | None:
@@ -83,7 +89,7 @@ def plan_for(
 ) -> Plan:
     machine = machine or find_machine(devices)
     header = find_header(model_options)
-    drafters = choose_drafters(header, find_draft_header(model_options, drafts), drafts.spec_type)
+    drafters = choose_drafters(header, find_draft_header(model_options, drafts, header), drafts.spec_type)
     projector = find_projector(model_options, options, header)
     return make_plan(header, machine, options, drafts, drafters, devices, projector)
 

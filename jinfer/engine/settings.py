@@ -8,25 +8,13 @@ from jinfer.options.devices import DeviceOptions
 from jinfer.options.drafts import DraftOptions
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
-from jinfer.options.sampling import Sampling
+from jinfer.options.sampling import FILE_KEYS, Sampling
 from jinfer.text.template import read_template
 
 if TYPE_CHECKING:
     from jinfer.engine.engine import Engine
     from jinfer.engine.prompts import Prompter
     from jinfer.weights.header import Header
-
-_SUGGESTED = {
-    "top_k": "top_k",
-    "top_p": "top_p",
-    "min_p": "min_p",
-    "temperature": "temp",
-    "repeat_last_n": "penalty_last_n",
-    "repeat_penalty": "penalty_repeat",
-    "samplers": "sequence",
-    "xtc_probability": "xtc_probability",
-    "xtc_threshold": "xtc_threshold",
-}
 
 
 class Options(NamedTuple):
@@ -70,7 +58,7 @@ def suggested_sampling(header: "Header") -> Sampling:
     """The built-in defaults, under those that the file suggests. Its Mirostat is refused later, unless overridden."""
     try:
         return Sampling(mirostat=header.get("general.sampling.mirostat", int, 0)).take(
-            {name: header.metadata.get(f"general.sampling.{key}") for name, key in _SUGGESTED.items()}
+            {name: header.metadata.get(f"general.sampling.{key}") for name, key in FILE_KEYS.items()}
         )
     except RequestError as error:
         raise header.error(f"in its sampling defaults, {error}") from None

@@ -46,7 +46,7 @@ def _build(link: Link, given: Options) -> tuple[Engine, Mirror]:
     projector = find_projector(model, options, header)
     files = {
         "model": header,
-        "drafter": find_draft_header(model, drafts),
+        "drafter": find_draft_header(model, drafts, header),
         "projector": projector.header if projector else None,
     }
     agree(link, {f"the {kind}'s fingerprint": fingerprint(file) if file else "none" for kind, file in files.items()})

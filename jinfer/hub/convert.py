@@ -13,6 +13,7 @@ from jinfer.errors import ModelError
 from jinfer.hub.architectures import ARCHITECTURES, text_config
 from jinfer.hub.checkpoint import HASH_LISTS, Config, Stored, read_tensors
 from jinfer.hub.files import writing
+from jinfer.hub.sampling import add_sampling_defaults
 from jinfer.hub.targets import CONVERTER_VERSION, TYPES, projector_type
 from jinfer.hub.towers import language_config, split_tensors, tower
 from jinfer.hub.vocabulary import add_vocabulary
@@ -73,6 +74,7 @@ def describe(config: Config) -> tuple[gguf.GGUFWriter, list[Weight]]:
     writer = _writer(architecture)
     weights = list(list_weights(writer, config))
     add_vocabulary(writer, config, next(weight.shape[0] for weight in weights if weight.name == EMBEDDING))
+    add_sampling_defaults(writer, config)
     return writer, weights
 
 

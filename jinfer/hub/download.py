@@ -1,24 +1,37 @@
 """Talks to the Hugging Face hub. The transfer is done here because hf_hub_download does not resume across runs."""
 
 import hashlib
+import logging
 import re
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 from huggingface_hub import HfApi, constants, errors, get_hf_file_metadata, get_session, hf_hub_url
-from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, httpx
 
 from jinfer.errors import ModelError
 from jinfer.hub.files import NO_ROOM, locked, publish, require_room, writing
 from jinfer.hub.names import is_safe
+from jinfer.hub.other_caches import repository_folders
 from jinfer.hub.progress import progress
+from jinfer.hub.store import HubDownError
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+RETRY_SECONDS = 0.5, 1.0, 2.0, 4.0  # the waits before each further try
+_LONGEST_WAIT = 30  # seconds, whatever Retry-After asks for
+_BUSY = 408, 429, 500, 502, 503, 504
 
 
 @contextmanager
 def _asking(subject: str) -> Iterator[None]:
     """Reports a failed request in one line."""
+    kind = ModelError
     try:
         yield
     except errors.GatedRepoError:
@@ -27,20 +40,37 @@ def _asking(subject: str) -> Iterator[None]:
         cause = "no such repository on the hub; if it is private, set HF_TOKEN"
     except errors.HfHubHTTPError as error:
         status = error.response.status_code
+        kind = HubDownError if status in _BUSY else ModelError
         cause = f"the hub answered {status} {error.response.reason_phrase}" + "; check HF_TOKEN" * (status == 401)
     except (httpx.HTTPError, httpx.InvalidURL, errors.OfflineModeIsEnabled) as error:
+        kind = HubDownError
         cause = f"cannot reach {constants.ENDPOINT} ({' '.join(str(error).split()) or type(error).__name__})"
     except (ValueError, TypeError, LookupError):
         cause = f"the answer from {constants.ENDPOINT} is not that of a model hub"
     else:
         return
-    raise ModelError(f"{subject}: {cause}")
+    raise kind(f"{subject}: {cause}")
+
+
+def _retried(request: Callable[[], T]) -> T:
+    """Makes a request, and makes it again a few times while the hub answers that it is busy."""
+    for seconds in RETRY_SECONDS:
+        try:
+            return request()
+        except errors.HfHubHTTPError as error:
+            if error.response.status_code not in _BUSY:
+                raise
+            asked = error.response.headers.get("Retry-After", "")
+            wait = min(max(seconds, float(asked)), _LONGEST_WAIT) if asked.isdecimal() else seconds
+            log.info("the hub answered %d; trying again in %g s", error.response.status_code, wait)
+        time.sleep(wait)
+    return request()
 
 
 def list_files(repository: str) -> tuple[str, list[str]]:
     """The repository's newest commit, and the files in it that are safe to store."""
     with _asking(repository):
-        info = HfApi().model_info(repository, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT)
+        info = _retried(lambda: HfApi().model_info(repository, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT))
         if not info.sha or not re.fullmatch("[0-9a-f]{7,64}", info.sha):
             raise ValueError
         return info.sha, [file.rfilename for file in info.siblings or [] if is_safe(str(file.rfilename))]
@@ -53,7 +83,7 @@ def download(repository: str, commit: str, name: str, path: Path, pieces: Path, 
     """
     subject, url = f"{repository}/{name}", hf_hub_url(repository, name, revision=commit)
     with _asking(subject):
-        about = get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        about = _retried(lambda: get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT))
         etag, size = about.etag, about.size
         if not etag or size is None:
             raise ValueError
@@ -64,9 +94,9 @@ def download(repository: str, commit: str, name: str, path: Path, pieces: Path, 
         if path.is_file():
             return
         path.parent.mkdir(parents=True, exist_ok=True)
-        blobs = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repository, repo_type="model"), "blobs")
-        if etag.isalnum() and _has_size(blobs / etag, size):
-            _link(blobs / etag, path)
+        blobs = [folder / "blobs" / etag for folder in repository_folders(repository) if etag.isalnum()]
+        if blob := next((blob for blob in blobs if _has_size(blob, size)), None):
+            _link(blob, path)
         elif same := next((p for p in older if sha256 and _has_size(p, size) and _hash(p).hexdigest() == sha256), None):
             _link(same, path)
         else:
@@ -102,7 +132,7 @@ class _Piece:
             # A broken connection is opened again at once, for as long as each one brings the end nearer.
             while (before := self.length) < self.size:
                 with suppress(httpx.ReadError, httpx.ReadTimeout, httpx.RemoteProtocolError):
-                    self.extend(url, advance)
+                    _retried(lambda: self.extend(url, advance))
                 if self.length <= before:
                     raise ModelError(
                         f"{subject}: the connection broke at {self.length:,} of {self.size:,} bytes; "

@@ -14,6 +14,7 @@ _LABEL = re.compile(
 _PREFERRED = ("Q4_K_M", "Q4_K_XL", "Q4_K", "Q4_K_S", "IQ4_XS", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "F16", "BF16")
 
 _PREFERRED_PROJECTORS = ("F16", "BF16", "Q8_0", "F32")
+_SIDECARS = "mtp", "dflash", "eagle3", "dspark"  # the kinds of drafter that llama-server knows by their files' names
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,8 @@ def variants(names: Iterable[str]) -> list[Variant]:
 
 
 def whole_models(among: list[Variant]) -> list[Variant]:
-    """Without the MTP sidecars that lie beside them, unless there is nothing else."""
-    return [each for each in among if not PurePosixPath(each.parts[0]).name.lower().startswith("mtp-")] or among
+    """Without the drafters that lie beside them, unless there is nothing else."""
+    return [each for each in among if not any(_is_sidecar(each, kind) for kind in _SIDECARS)] or among
 
 
 def choose(among: list[Variant], quant: str | None) -> Variant | None:
@@ -68,6 +69,28 @@ def choose(among: list[Variant], quant: str | None) -> Variant | None:
     return models[0] if models and not quant else None
 
 
+def choose_sidecar(among: list[Variant], kinds: Iterable[str], quant: str | None) -> Variant | None:
+    """Gives the drafter of the first of the kinds that there is. A `quant` that names a file asks for none.
+
+    As in llama-server, it lies in the model's folder or above it, and is of the type `quant`, or else nearest in bits.
+    """
+    if quant and quant.lower().endswith(".gguf"):
+        return None
+    model = choose(among, quant)
+    folders = PurePosixPath(model.parts[0] if model else "model").parents
+    label = (quant or (model.label if model else "")).upper()
+
+    def distance(sidecar: Variant) -> tuple[int, bool, int]:
+        depth = folders.index(PurePosixPath(sidecar.parts[0]).parent)
+        return depth, sidecar.label != label, abs(_bits(sidecar.label) - _bits(label))
+
+    nearby = [each for each in among if PurePosixPath(each.parts[0]).parent in folders]
+    for kind in kinds:
+        if sidecars := [each for each in nearby if _is_sidecar(each, kind)]:
+            return min(sidecars, key=distance)
+    return None
+
+
 def choose_projector(names: Iterable[str], model: Variant) -> str | None:
     """The nearest to the model's folder; and of those, the one of its own type, or else one of 16 bits."""
     folders, types = PurePosixPath(model.parts[0]).parents, [model.label, *_PREFERRED_PROJECTORS]
@@ -79,6 +102,17 @@ def choose_projector(names: Iterable[str], model: Variant) -> str | None:
     return min(
         (name for name in names if name.lower().endswith(".gguf") and _is_projector(name)), key=distance, default=None
     )
+
+
+def _is_sidecar(variant: Variant, kind: str) -> bool:
+    """Past a name's start only lower case counts, since Model-MTP-Q4_0.gguf is a whole model with an MTP block."""
+    name = PurePosixPath(variant.parts[0]).name
+    return name.lower().startswith(f"{kind}-") or f"{kind}-" in name
+
+
+def _bits(label: str) -> int:
+    digits = re.search(r"\d{1,2}", label)
+    return int(digits[0]) if digits else 0
 
 
 def _is_projector(name: str) -> bool:

@@ -2,21 +2,23 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from jinfer.errors import ModelError
-from jinfer.hub.names import choose, choose_projector, split_name, variants, whole_models
+from jinfer.hub.names import choose, choose_projector, choose_sidecar, split_name, variants, whole_models
 from jinfer.hub.store import (
+    HubDownError,
     NotCached,
     Snapshot,
     cached_snapshots,
     converted_folder,
     converted_projector,
     newest_snapshot,
+    snapshots_elsewhere,
 )
 from jinfer.hub.targets import DEFAULT_TYPE, TYPES
 
@@ -34,8 +36,17 @@ _OPTIONAL = (
 _OF_THE_PROCESSOR = "chat_template.json", "preprocessor_config.json", "processor_config.json"
 
 
-def resolve(model: str | os.PathLike[str] | None = None, hf_repo: str | None = None, *, offline: bool = False) -> Path:
-    """The GGUF file, or the first part, of a file, a folder or OWNER/NAME[:QUANT]. It is fetched if need be."""
+def resolve(
+    model: str | os.PathLike[str] | None = None,
+    hf_repo: str | None = None,
+    *,
+    offline: bool = False,
+    sidecars: Sequence[str] = (),
+) -> Path:
+    """The GGUF file, or the first part, of a file, a folder or OWNER/NAME[:QUANT]. It is fetched if need be.
+
+    A repository gives its drafter of one of the kinds `sidecars` in place of its model, if it has one.
+    """
     if bool(model) == bool(hf_repo):
         raise ModelError("name one model: either a file or folder (-m), or a repository on the hub (-hf)")
     with _accessing(name := os.fspath(model or hf_repo or "")):
@@ -43,7 +54,7 @@ def resolve(model: str | os.PathLike[str] | None = None, hf_repo: str | None = N
             return _in_folder(path) if path.is_dir() else path
         if not (parts := split_name(name)):
             raise ModelError(f"{name!r} is not a name on the hub, which has the form OWNER/NAME[:QUANT]")
-        return _from_hub(name, parts[0], offline, lambda snapshot: _model(snapshot, parts[1]))
+        return _from_hub(name, parts[0], offline, lambda snapshot: _model(snapshot, parts[1], sidecars))
 
 
 def resolve_projector(
@@ -60,11 +71,28 @@ def resolve_projector(
                 is_converted = local.is_dir() and path.parent != local
                 return converted_projector(local, path, DEFAULT_TYPE) if is_converted else None
             repository, quant = split_name(name) or (name, None)
-            snapshot = next(each for each in cached_snapshots(repository) if each.folder in path.parents)
-            return _projector(snapshot, quant, path, offline)
+            return _projector(_snapshot_with(path, repository), quant, path, offline)
     except ModelError as error:
         log.warning("pictures are off, for want of the model's projector: %s", error)
         return None
+
+
+def resolve_sidecar(
+    model: str | os.PathLike[str] | None, hf_repo: str | None, kinds: Sequence[str], *, offline: bool = False
+) -> Path | None:
+    """The drafter of one of these kinds that lies beside a repository's model, if there is one."""
+    name = os.fspath(model or hf_repo or "")
+    with _accessing(name):
+        if model and _local(name):
+            return None
+        repository, quant = split_name(name) or (name, None)
+        snapshot = _snapshot_with(resolve(model, hf_repo, offline=offline), repository)
+        ready = variants(snapshot.names)
+        chosen = choose(ready, quant)
+        sidecar = choose_sidecar(ready, kinds, chosen.label) if chosen else None
+        if sidecar is None or sidecar == chosen:
+            return None
+        return _beside_the_model(snapshot, sidecar.parts, offline)
 
 
 def source_folder(source: str, *, offline: bool = False) -> Path:
@@ -110,23 +138,56 @@ def _in_folder(folder: Path) -> Path:
 
 
 def _from_hub(name: str, repository: str, offline: bool, find: Callable[[Snapshot], Path]) -> Path:
-    for snapshot in cached_snapshots(repository):
+    """Online, a file in another program's cache is linked by the download. Otherwise it is used where it lies."""
+    if path := _find_in(cached_snapshots(repository), find):
+        return path
+    if reason := _offline_reason(offline):
+        failure = ModelError(f"{name} is not cached, and {reason}")
+    else:
+        try:
+            return find(newest_snapshot(repository))
+        except HubDownError as error:
+            failure = error
+    if path := _find_in(snapshots_elsewhere(repository), find):
+        return path
+    raise failure
+
+
+def _find_in(snapshots: list[Snapshot], find: Callable[[Snapshot], Path]) -> Path | None:
+    for snapshot in snapshots:
         with suppress(NotCached):
             return find(snapshot)
-    _require_online(name, offline)
-    return find(newest_snapshot(repository))
+    return None
 
 
-def _require_online(name: str, offline: bool) -> None:
+def _snapshot_with(path: Path, repository: str) -> Snapshot:
+    snapshots = [*cached_snapshots(repository), *snapshots_elsewhere(repository)]
+    return next(each for each in snapshots if (each.elsewhere or each.folder) in path.parents)
+
+
+def _beside_the_model(snapshot: Snapshot, parts: Sequence[str], offline: bool) -> Path:
+    """Gives a file from the same commit as the model, which may have been cached without it."""
+    if snapshot.lacks(parts):
+        for other in snapshots_elsewhere(snapshot.repository):
+            if other.commit == snapshot.commit and not other.lacks(parts):
+                return other.files / parts[0]
+        if reason := _offline_reason(offline):
+            raise ModelError(f"{snapshot.repository}/{parts[0]} is not cached, and {reason}")
+        replace(snapshot, online=True).fetch(parts)
+    return snapshot.files / parts[0]
+
+
+def _offline_reason(offline: bool) -> str | None:
     # The variables are read as huggingface_hub reads them, which is too slow to import for this.
     variable = os.environ.get("HF_HUB_OFFLINE") or os.environ.get("TRANSFORMERS_OFFLINE", "")
-    if offline or variable.upper() in ("1", "ON", "YES", "TRUE"):
-        raise ModelError(f"{name} is not cached, and {'offline mode is on' if offline else 'HF_HUB_OFFLINE is set'}")
+    if offline:
+        return "offline mode is on"
+    return "HF_HUB_OFFLINE is set" if variable.upper() in ("1", "ON", "YES", "TRUE") else None
 
 
-def _model(snapshot: Snapshot, quant: str | None) -> Path:
+def _model(snapshot: Snapshot, quant: str | None, sidecars: Sequence[str]) -> Path:
     ready = variants(snapshot.names)
-    if variant := choose(ready, quant):
+    if variant := choose_sidecar(ready, sidecars, quant) or choose(ready, quant):
         snapshot.fetch(variant.parts)
         return snapshot.files / variant.parts[0]
     types = TYPES if _safetensors(snapshot.names) else ()
@@ -143,10 +204,7 @@ def _projector(snapshot: Snapshot, quant: str | None, model: Path, offline: bool
         return converted_projector(snapshot.files, model, (quant or DEFAULT_TYPE).lower())
     if not (name := choose_projector(snapshot.names, variant)):
         return None
-    if snapshot.lacks([name]):
-        _require_online(f"{snapshot.repository}/{name}", offline)
-        replace(snapshot, online=True).fetch([name])
-    return snapshot.files / name
+    return _beside_the_model(snapshot, [name], offline)
 
 
 def _checkpoint(snapshot: Snapshot) -> Path:

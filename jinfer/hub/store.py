@@ -18,10 +18,15 @@ from pathlib import Path
 
 from jinfer.errors import ModelError
 from jinfer.hub.files import locked, replacing, writing
+from jinfer.hub.other_caches import downloaded_commits
 from jinfer.hub.targets import CONVERTER_VERSION, DEFAULT_TYPE
 from jinfer.options.model import cache_folder
 
 LAYOUT = "models-v1"
+
+
+class HubDownError(ModelError):
+    """The hub cannot be reached, or keeps answering that it is busy."""
 
 
 class NotCached(Exception):
@@ -36,6 +41,7 @@ class Snapshot:
     commit: str
     names: list[str]
     online: bool
+    elsewhere: Path | None = None  # the files' folder in another program's cache; `names` are then only those in it
 
     @property
     def folder(self) -> Path:
@@ -43,7 +49,7 @@ class Snapshot:
 
     @property
     def files(self) -> Path:
-        return self.folder / "files"
+        return self.elsewhere or self.folder / "files"
 
     def lacks(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if not (self.files / name).is_file()]
@@ -63,8 +69,8 @@ class Snapshot:
             download(self.repository, self.commit, name, self.files / name, self.folder.parent, older)
 
     def converted(self, type: str, source: Callable[[], Path]) -> Path:
-        name = f"{self.repository.split('/')[1].lower()}-{type}-v{CONVERTER_VERSION}.gguf"
-        return _convert_once(source, self.folder / type / name, type)
+        stem = f"{self.repository.split('/')[1].lower()}-{type}"
+        return _convert_once(source, _conversion(self.folder / type, stem), type)
 
 
 def cached_snapshots(repository: str) -> list[Snapshot]:
@@ -75,6 +81,15 @@ def cached_snapshots(repository: str) -> list[Snapshot]:
             names = [str(name) for name in json.loads(listing.read_bytes())]
             found.append((listing.stat().st_mtime_ns, Snapshot(repository, listing.parent.name, names, online=False)))
     return [snapshot for _, snapshot in sorted(found, key=lambda entry: -entry[0])]
+
+
+def snapshots_elsewhere(repository: str) -> list[Snapshot]:
+    """Gives the GGUF files that other programs have downloaded. A checkpoint there might lack files that it needs."""
+    found = []
+    for folder in downloaded_commits(repository):
+        names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*.gguf") if path.is_file())
+        found.append(Snapshot(repository, folder.name, names, online=False, elsewhere=folder))
+    return found
 
 
 def newest_snapshot(repository: str) -> Snapshot:
@@ -94,8 +109,9 @@ def converted_folder(folder: Path) -> Path:
     patterns = ("[!.]*.safetensors", "[!.]*.json", "*.jinja", "additional_chat_templates/*.jinja")
     files = sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
     state = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-    name = f"{folder.name[:40]}-{_digest(repr(state))}-{DEFAULT_TYPE}-v{CONVERTER_VERSION}.gguf"
-    return _convert_once(lambda: folder, cache_folder() / LAYOUT / "local" / _digest(str(folder)) / name, DEFAULT_TYPE)
+    stem = f"{folder.name[:40]}-{_digest(repr(state))}-{DEFAULT_TYPE}"
+    out = _conversion(cache_folder() / LAYOUT / "local" / _digest(str(folder)), stem)
+    return _convert_once(lambda: folder, out, DEFAULT_TYPE)
 
 
 def converted_projector(folder: Path, model: Path, type: str) -> Path | None:
@@ -108,6 +124,12 @@ def converted_projector(folder: Path, model: Path, type: str) -> Path | None:
     from jinfer.hub.convert import has_tower
 
     return _convert_once(lambda: folder, out, type, projector=True) if has_tower(folder) else None
+
+
+def _conversion(folder: Path, stem: str) -> Path:
+    """Gives the file that some version of the converter has made, or else the one that this version would make."""
+    paths = [folder / f"{stem}-v{version}.gguf" for version in range(CONVERTER_VERSION, 0, -1)]
+    return next((path for path in paths if path.is_file()), paths[0])
 
 
 def _convert_once(source: Callable[[], Path], out: Path, type: str, projector: bool = False) -> Path:

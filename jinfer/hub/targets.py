@@ -2,8 +2,9 @@
 
 TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0")
 DEFAULT_TYPE = "q8_0"
-# Raise this whenever the same checkpoint would give a different file: cached conversions are then made again.
-CONVERTER_VERSION = 1
+# Raise this whenever the same checkpoint would give a different file. Cached conversions of earlier versions stay in
+# use, since saved conversations belong to a file's exact bytes.
+CONVERTER_VERSION = 2
 
 
 def projector_type(type: str) -> str:

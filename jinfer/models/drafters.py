@@ -77,6 +77,14 @@ def choose_drafters(target: Header, draft: Header | None, types: tuple[str, ...]
     return tuple(chosen.values())
 
 
+def sidecar_kinds(types: tuple[str, ...] | None, target: Header | None = None) -> list[str]:
+    """Gives the kinds of drafter to look for in a repository. A `target` with its own MTP block needs no other."""
+    wanted = {MTP, DFLASH} if types is None else {_KINDS.get(name) for name in types}
+    if MTP in wanted and target and mtp.has_block(target, config_of(target)):
+        wanted.remove(MTP)
+    return [kind.removeprefix("draft-") for kind in (MTP, DFLASH) if kind in wanted]
+
+
 def _read(header: Header, target: Header, wanted: Config) -> DraftFile:
     if is_dflash(header):
         config = read_config(header)

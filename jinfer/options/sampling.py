@@ -14,6 +14,18 @@ MAX_LOGPROBS = 100
 MAX_SALT_LENGTH = 1024
 MAX_BREAKERS, MAX_BREAKER_LENGTH, MAX_DRY_RUN = 64, 40, 2048
 SAMPLERS = "penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"
+# The options whose defaults a model's file may suggest, each with its key under general.sampling.
+FILE_KEYS = {
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "temperature": "temp",
+    "repeat_last_n": "penalty_last_n",
+    "repeat_penalty": "penalty_repeat",
+    "samplers": "sequence",
+    "xtc_probability": "xtc_probability",
+    "xtc_threshold": "xtc_threshold",
+}
 _SAMPLER_ALIASES = {"typ": "typ_p", "typical": "typ_p", "typical_p": "typ_p", "nucleus": "top_p", "temp": "temperature"}
 
 

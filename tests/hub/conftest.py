@@ -3,6 +3,7 @@ import threading
 import pytest
 from huggingface_hub import constants
 
+from jinfer.hub import download
 from tests.hub.stand_in import Hub
 from tests.tiny import write_checkpoint
 
@@ -27,7 +28,7 @@ def cache(tmp_path, monkeypatch):
 @pytest.fixture
 def hub(tmp_path, monkeypatch, cache, use_endpoint):
     """An empty repository on a stand-in for the hub, with empty caches and none of the user's settings."""
-    for variable in ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE", "HF_TOKEN"):
+    for variable in ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE", "HF_TOKEN", "LLAMA_CACHE"):
         monkeypatch.delenv(variable, raising=False)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
@@ -35,6 +36,7 @@ def hub(tmp_path, monkeypatch, cache, use_endpoint):
     for name, value in settings.items():
         monkeypatch.setenv(name, str(value))
         monkeypatch.setattr(constants, name, str(value))
+    monkeypatch.setattr(download, "RETRY_SECONDS", (0, 0))
     with Hub() as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         use_endpoint(server.url)

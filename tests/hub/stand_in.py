@@ -21,6 +21,7 @@ class Hub(ThreadingHTTPServer):
         self.honours_range = True
         self.damages = False
         self.answer = None  # a status and body for every request
+        self.busy = set()  # the numbers of the requests, from 1, that get a 503
         self.halfway, self.go_on = threading.Event(), threading.Event()
         self.go_on.set()
 
@@ -40,7 +41,9 @@ class Handler(BaseHTTPRequestHandler):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         hub.requests.append(path)
         prefix = f"/{REPO}/resolve/{hub.commit}/"
-        if hub.answer:
+        if len(hub.requests) in hub.busy:
+            self.reply(503)
+        elif hub.answer:
             self.reply(*hub.answer)
         elif path.lower() == f"/api/models/{REPO}".lower():
             siblings = [{"rfilename": name} for name in hub.files]

@@ -8,9 +8,12 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from jinfer.engine.settings import suggested_sampling
 from jinfer.hub import convert as converter
 from jinfer.hub.convert import convert
 from jinfer.hub.targets import CONVERTER_VERSION, TYPES
+from jinfer.options.sampling import Sampling
+from jinfer.weights.header import read_header
 from tests.hub.support import edit_json, edit_tensors, refusal, shard, start_python, without
 from tests.tiny import MODELS, write_checkpoint
 
@@ -235,3 +238,19 @@ def test_llama_cpp_answers_from_a_real_model(llama_cpp, smollm):
     assert "Paris" in llama_cpp(
         "llama-completion", "-m", smollm("q8_0"), "-p", "What is the capital of France?", *flags
     )
+
+
+def test_the_checkpoints_sampling_defaults_are_kept(llama, out, caplog):
+    defaults = {"temperature": 1, "top_k": 20, "top_p": 0.75, "repetition_penalty": 1.25, "min_p": None}
+    edit_json(llama / "generation_config.json", do_sample=True, **defaults)
+    convert(llama, out, "f32")
+    assert suggested_sampling(read_header(out)) == Sampling(temperature=1, top_k=20, top_p=0.75, repeat_penalty=1.25)
+    fields = gguf.GGUFReader(out).fields
+    assert [fields[f"general.sampling.{key}"].types[0].name for key in ("temp", "top_k")] == ["FLOAT32", "INT32"]
+    assert not caplog.records
+
+
+def test_a_sampling_default_that_cannot_be_used_is_left_out(llama, out, caplog):
+    edit_json(llama / "generation_config.json", top_p=7, top_k=3)
+    convert(llama, out, "f32")
+    assert suggested_sampling(read_header(out)) == Sampling(top_k=3) and "top_p must be" in caplog.text

@@ -131,7 +131,7 @@ def test_an_unknown_repository(cache):
 @pytest.mark.parametrize(
     ("answer", "cause"),
     [
-        ((503, b"busy"), "answered 503"),
+        ((400, b"bad"), "answered 400"),
         ((200, b"<html>Log in</html>"), "not that of a model hub"),
         ((200, b'{"id": "a/b", "sha": "../.."}'), "not that of a model hub"),
     ],
@@ -140,6 +140,18 @@ def test_a_bad_answer_is_not_retried(hub, capfd, answer, cause):
     hub.answer = answer
     assert cause in refusal(resolve, REPO)
     assert len(hub.requests) == 1 and capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize("number", [1, 2, 3, 4, 5])
+def test_a_busy_hub_is_asked_again_at_any_point(hub, number):
+    hub.busy = {number}
+    hub.cuts = [1000]
+    assert resolve(REPO).read_bytes() == DATA and len(hub.requests) > number
+
+
+def test_a_hub_that_stays_busy_is_given_up(hub):
+    hub.answer = 503, b"busy"
+    assert "answered 503" in refusal(resolve, REPO) and len(hub.requests) == 3
 
 
 def test_no_network(use_endpoint):

@@ -1,6 +1,5 @@
 import pytest
 
-from jinfer.hub import store
 from jinfer.hub.resolve import resolve, source_folder
 from jinfer.weights.header import read_header
 from tests.hub.stand_in import REPO
@@ -76,11 +75,16 @@ def test_a_safetensors_repository_is_converted(hub, llama):
     assert "no Q4_K_M, only BF16, F16, F32, Q4_0, Q8_0" in refusal(resolve, f"{REPO}:Q4_K_M")
 
 
-def test_a_new_converter_converts_again(hub, llama, monkeypatch):
+@pytest.mark.parametrize("is_local", [False, True])
+def test_a_conversion_of_version_1_stays_in_use(hub, llama, is_local):
     hub.publish(llama)
-    old = resolve(REPO)
-    monkeypatch.setattr(store, "CONVERTER_VERSION", 1000)
-    assert resolve(REPO, offline=True).exists() and not old.exists()
+    name = llama if is_local else REPO
+    new = resolve(name)
+    old = new.rename(new.with_name(new.name.replace("-v2.gguf", "-v1.gguf")))
+    old.write_bytes(b"as it was")
+    assert resolve(name, offline=True) == old != new and old.read_bytes() == b"as it was"
+    old.unlink()
+    assert resolve(name, offline=True) == new
 
 
 def test_an_unsupported_repository_is_refused_before_its_weights_come(hub, llama):
