@@ -17,6 +17,7 @@ from jinfer.weights.formats import Format
 from jinfer.weights.header import Header, Tensor
 from jinfer.weights.mapping import MappedFiles, MappedRows
 
+SCALED_TYPE = "NVFP4"  # only the reference applies a matrix's scales, and this type has no kernels
 _ALIGNMENT = 64  # JAX copies a host array that starts anywhere else
 _INTEGERS = {"I32": np.int32, "I64": np.int64}
 
@@ -132,7 +133,30 @@ class Source:
         start, size = (tensor.format.size(count * columns) for count in (rows.start, len(rows)))
         offset = self._lead(tensor, start, backend)
         data = self._files_for(backend).view(tensor, start - offset, offset + size)
-        return self.place(data, tensor.format, (len(rows), columns), offset, backend)
+        return self.place(data, tensor.format, (len(rows), columns), offset, backend).replace(
+            scales=self._scales(tensor)
+        )
+
+    def _scales(self, tensor: Tensor) -> tuple[float, ...]:
+        """Reads the factors that go with an NVFP4 matrix: one for all of it, or one for each expert.
+
+        Its `input_scale` serves only kernels that round the input to four bits, and so is passed over.
+        """
+        if tensor.format.name != SCALED_TYPE:
+            return ()
+        stem = tensor.name.removesuffix(".weight")
+        self._unused.pop(f"{stem}.input_scale", None)
+        self._unused.pop(f"{stem}.scale", None)
+        scale = self.header.tensors.get(f"{stem}.scale")
+        if scale is None:
+            return ()
+        count = math.prod(tensor.shape[:-2])
+        if scale.format.name != "F32" or math.prod(scale.shape) not in (1, count):
+            raise self.header.error(f"tensor {scale.name!r} should be one number in F32, or one for each expert")
+        values = self._values(scale, scale.shape).ravel()
+        if not np.isfinite(values).all():
+            raise self.header.error(f"tensor {scale.name!r} holds values that are not finite")
+        return tuple(values.tolist())
 
     def _lead(self, tensor: Tensor, start: int, backend: Backend) -> int:
         """How many bytes early a view must begin to be used in place."""

@@ -27,5 +27,5 @@ def _look_up(table: Matrix, ids: Array, rows: Rows) -> jax.Array:
 
         found = look_up(table, jnp.clip(ids, 0, table.shape[0] - 1), rows.backend)
     else:
-        found = dequantize(table.format, table.blocks()[ids])
+        found = table.scaled(dequantize(table.format, table.blocks()[ids]), jnp.asarray(ids))
     return jnp.where(((ids >= 0) & (ids < table.shape[0]))[:, None], found, jnp.nan)

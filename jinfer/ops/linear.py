@@ -94,6 +94,7 @@ def _reference(x: jax.Array, layer: Dense) -> jax.Array:
     def add_band(index: jax.Array, y: jax.Array) -> jax.Array:
         start = jnp.minimum(index * band, outputs - band)
         weights = dequantize(layer.weight.format, jax.lax.dynamic_slice_in_dim(blocks, start, band))
+        weights = layer.weight.scaled(weights, start + jnp.arange(band))
         return jax.lax.dynamic_update_slice_in_dim(y, jnp.dot(x, weights.T, precision="highest"), start, axis=1)
 
     # Any start would do, but XLA would make those of all layers at once if they did not depend on x.

@@ -19,6 +19,7 @@ class Matrix(struct.PyTreeNode):
     JAX uses mapped memory in place only from a 64-byte boundary, so `data` may start `offset` bytes early.
     For the Pallas kernels it is `tiled` instead.
     In a tensor split it is one device's part, and may have to `join` the others.
+    Its `scales` multiply the decoded weights: there is one for all, or one for each expert. Only NVFP4 has any.
     """
 
     data: jax.Array  # uint8 [offset + bytes], or [tiles, bytes]
@@ -26,6 +27,7 @@ class Matrix(struct.PyTreeNode):
     shape: tuple[int, int] = struct.field(pytree_node=False)
     offset: int = struct.field(pytree_node=False, default=0)
     join: Join | None = struct.field(pytree_node=False, default=None)
+    scales: tuple[float, ...] = struct.field(pytree_node=False, default=())
 
     @property
     def tiled(self) -> bool:
@@ -34,6 +36,12 @@ class Matrix(struct.PyTreeNode):
     def blocks(self) -> jax.Array:
         """uint8 [outputs, bytes of a row]"""
         return self.data[self.offset :].reshape(self.shape[0], -1)
+
+    def scaled(self, values: jax.Array, rows: jax.Array) -> jax.Array:
+        """Applies the `scales` to the decoded values [R, inputs] of these rows [R]."""
+        if not self.scales:
+            return values
+        return values * jnp.asarray(self.scales, jnp.float32)[rows // (self.shape[0] // len(self.scales)), None]
 
     def layout(self) -> tuple[int, ...]:
         """What a native kernel needs to read `data`."""

@@ -105,7 +105,7 @@ class PlacedSource(Source):
             for index, device in _local(site).items()
         ]
         data = _joined(parts, stored_shape(format, shape, backend, offset), np.uint8, site, cut.is_own)
-        return Matrix(data, format, shape, offset, cut.join)
+        return Matrix(data, format, shape, offset, cut.join, self._scales(tensor))
 
 
 def _local(site: Site) -> dict[int, Any]:
