@@ -17,7 +17,10 @@ import psutil
 
 import jinfer
 from jinfer.engine.steps import Steps
+from jinfer.hub.resolve import resolve
+from jinfer.models.config import length_override
 from jinfer.ops.pool import PAGE_TOKENS
+from jinfer.weights.header import read_header
 
 GB, MIB = 1e9, 1 << 20
 
@@ -67,7 +70,8 @@ def forget_cached_files(folder: Path) -> None:
 def measure(model: str, folder: Path, count: int) -> None:
     folder.mkdir()
     tokens = np.random.default_rng(0).integers(1000, size=count - count % PAGE_TOKENS).tolist()
-    with jinfer.LLM(model, ctx_size=count + 4096, cache_ram=0, spec_type="none", slot_save_path=str(folder)) as llm:
+    sizes = {"ctx_size": count + 4096, "override_kv": length_override(read_header(resolve(model)), count + 4096)}
+    with jinfer.LLM(model, **sizes, cache_ram=0, spec_type="none", slot_save_path=str(folder)) as llm:
         engine, size = llm._engine, len(tokens) // PAGE_TOKENS * llm.plan.page_bytes + llm.plan.state_bytes
         engine.call(lambda steps: fill(steps, tokens))
         print(f"{len(tokens):,} tokens, {size / GB:.1f} GB")

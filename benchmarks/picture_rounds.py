@@ -16,6 +16,8 @@ import psutil
 from PIL import Image
 
 import jinfer
+from jinfer.models.config import length_override
+from jinfer.weights.header import read_header
 from tests import tiny_drafters, tiny_vision
 
 
@@ -34,6 +36,7 @@ def requests(llm: jinfer.LLM, seed: int, tokens: int) -> list[jinfer.Reply]:
 def rounds(path: Path, args: argparse.Namespace, **options: Any) -> Iterator[list[jinfer.Reply]]:
     """The pool holds little more than one long prompt, so each round displaces the last."""
     sizes = {"ctx_size": args.tokens + 2048, "cache_ram": 64, "cache_type_k": "f32", "cache_type_v": "f32"}
+    sizes["override_kv"] = length_override(read_header(path), args.tokens + 2048)
     with jinfer.LLM(path, temperature=0, max_tokens=32, threads=args.threads, **sizes, **options) as llm:
         for seed in range(args.rounds):
             yield requests(llm, seed, args.tokens)

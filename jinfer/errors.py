@@ -16,15 +16,15 @@ class RequestError(JinferError, ValueError):
 class ContextError(RequestError):
     """A prompt leaves no room for a reply."""
 
-    def __init__(self, prompt_tokens: int, context: int) -> None:
-        super().__init__(prompt_tokens, context)
+    def __init__(self, prompt_tokens: int, context: int, advice: str = "raise ctx_size (-c)") -> None:
+        super().__init__(prompt_tokens, context, advice)
         self.prompt_tokens, self.context = prompt_tokens, context
 
     def __str__(self) -> str:
         # Clients know an overflow by the words "exceeds the available context size".
         return (
             f"the prompt ({self.prompt_tokens} tokens) exceeds the available context size ({self.context} tokens, "
-            "which must hold the reply too); raise ctx_size (-c) or shorten it"
+            f"which must hold the reply too); {self.args[2]} or shorten it"
         )
 
 

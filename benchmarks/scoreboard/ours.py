@@ -6,6 +6,8 @@ from pathlib import Path
 
 import jinfer
 from benchmarks.scoreboard.apart import peak_bytes
+from jinfer.models.config import length_override
+from jinfer.weights.header import read_header
 
 
 class Jinfer:
@@ -15,6 +17,7 @@ class Jinfer:
 
     def __init__(self, path: Path, threads: int, context: int, depth: int = 0, kv_type: str = "f16") -> None:
         sizes = {"ctx_size": context, "cache_type_k": kv_type, "cache_type_v": kv_type, "cache_ram": 0}
+        sizes["override_kv"] = length_override(read_header(path), context)
         self._llm = jinfer.LLM(path, threads=threads, spec_type="none", ignore_eos=True, seed=0, **sizes)
         self._random = random.Random(0)
         self._past = self._fresh(depth)

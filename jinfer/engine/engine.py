@@ -23,6 +23,7 @@ from jinfer.engine.statistics import Counters, Statistics, take_statistics
 from jinfer.engine.steps import Steps
 from jinfer.errors import ContextError, JinferError, RequestError
 from jinfer.models.model import Model
+from jinfer.models.rope import longest_context
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
 from jinfer.options.sampling import Sampling
@@ -51,7 +52,8 @@ class Engine:
         conversations: Conversations | None = None,
     ) -> None:
         self.plan, self.sites, self.encoder = plan, sites, encoder
-        self.context = plan.request_context
+        self._longest = longest_context(plan.header, origin.options if origin else ModelOptions())
+        self.context = min(plan.request_context, self._longest)
         self.max_queue: int | None = None  # a server sets it: with so many waiting, `submit` raises BusyError
         self._inbox, self._counters, self._spellings = Inbox(), Counters(), Spellings(model.tokenizer)
         self._is_spatial = bool(np.any(model.params.rope.axes))  # it has M-RoPE
@@ -73,7 +75,11 @@ class Engine:
         if not count:
             raise RequestError("the prompt is empty")
         if count + (request.logits_from is None) > self.context:
-            raise ContextError(count, self.context)
+            if self.context < self._longest:
+                raise ContextError(count, self.context)
+            override = f"--override-kv {self.model.config.architecture}.context_length=int:N"
+            advice = f"that is the model's trained length, so extend it with RoPE scaling or {override},"
+            raise ContextError(count, self.context, advice)
         for token in itertools.chain(request.prompt, (token for token, _ in request.sampling.logit_bias)):
             if not 0 <= token < vocab_size:
                 raise RequestError(f"token id {token} is outside the vocabulary of {vocab_size} tokens")

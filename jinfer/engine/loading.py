@@ -49,7 +49,8 @@ def load(model: str | os.PathLike[str] | None = None, **options: Any) -> Model:
 
 
 def find_header(options: ModelOptions) -> Header:
-    return read_header(resolve(options.model, options.hf_repo, offline=options.offline))
+    header = read_header(resolve(options.model, options.hf_repo, offline=options.offline))
+    return header.with_overrides(dict(options.override_kv))
 
 
 def find_draft_header(model: ModelOptions, drafts: DraftOptions, header: Header) -> Header | None:
@@ -118,6 +119,8 @@ def start_engine(
         log.info("using %s, with %d MiB free", device, device.free_bytes >> 20)
     prove_links(plan.groups)
     engine = build_engine(plan, model_options, options, load)
+    if engine.context < plan.request_context:
+        log.info("a conversation can have %d tokens, the model's trained length; the pool is larger", engine.context)
     if options.warmup:
         engine.warm_up()
     return engine

@@ -163,6 +163,12 @@ def read_config(header: Header, hybrid: bool = False, mixture: bool = False) -> 
     )
 
 
+def length_override(header: Header, tokens: int) -> str:
+    """Gives the value of --override-kv that allows a conversation of at least so many tokens."""
+    length = max(tokens, read_size(header, "context_length"))
+    return f"{header.get('general.architecture', str)}.context_length=int:{length}"
+
+
 def trunk_tensors(header: Header, config: Config) -> list[Tensor]:
     """The tensors that running the model loads: all but those of MTP blocks, and a table that stays in the file."""
     drafting = tuple(f"blk.{config.layers + index}." for index in range(config.draft_blocks))

@@ -1,10 +1,13 @@
 """Which model to load, and how."""
 
 import os
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from jinfer.options.declare import MAX_CONTEXT, SWITCH, TEXT, Group, choice, integer, number, option
+from jinfer.options.declare import MAX_CONTEXT, SWITCH, TEXT, Group, Kind, choice, integer, number, option, require
 
 
 def cache_folder() -> Path:
@@ -12,6 +15,31 @@ def cache_folder() -> Path:
     if folder := os.environ.get("JINFER_CACHE"):
         return Path(folder).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jinfer"
+
+
+def _check_overrides(value: Any) -> tuple[tuple[str, Any], ...]:
+    if isinstance(value, Mapping):
+        pairs = list(value.items())
+    else:
+        texts = [value] if isinstance(value, str) else value
+        # A comma starts another only before a key and a type, so a string may hold commas.
+        pairs = [_parse_override(part) for text in texts for part in re.split(r",(?=[^,=]+=\w+:)", text)]
+    is_valid = all(isinstance(key, str) and key and isinstance(each, int | float | str) for key, each in pairs)
+    return tuple(require(is_valid, dict(pairs).items()))
+
+
+def _parse_override(text: str) -> tuple[str, Any]:
+    key, typed = text.split("=", 1)
+    kind, value = typed.split(":", 1)
+    if kind == "bool":
+        return key, require(value in ("true", "false"), value == "true")
+    parsers = {"int": int, "float": float, "str": str}
+    return key, parsers[require(kind in parsers, kind)](value)
+
+
+OVERRIDES = Kind(
+    "a comma-separated list of KEY=TYPE:VALUE, with int, float, bool or str", _check_overrides, repeats=True
+)
 
 
 @dataclass(frozen=True)
@@ -39,6 +67,7 @@ class ModelOptions(Group):
     yarn_orig_ctx: int | None = option(
         None, integer(1, MAX_CONTEXT), "the context that YaRN scales from", env="YARN_ORIG_CTX"
     )
+    override_kv: tuple[tuple[str, Any], ...] = option((), OVERRIDES, "replaces values in the model's header")
 
     @property
     def loading(self) -> str:

@@ -12,10 +12,12 @@ _SAMPLE_BYTES = 4096  # from the start, the middle and the end of each tensor
 def fingerprint(header: Header) -> str:
     """Of all the header and some of every tensor, since reading all would take as long as a download.
 
-    Saved conversations hold it, so a change here makes them all stale.
+    Saved conversations hold it, so a change here makes them all stale. An override of the context length leaves it
+    as it is, since that changes no logit.
     """
     digest = hashlib.sha256()
-    for key, value in header.metadata.items():
+    lengths = {key: value for key, value in header.overridden.items() if key.endswith(".context_length")}
+    for key, value in {**header.metadata, **lengths}.items():
         digest.update(key.encode() + (value.tobytes() if isinstance(value, np.ndarray) else ascii(value).encode()))
     for tensor in header.tensors.values():
         digest.update(ascii((tensor.name, tensor.shape, tensor.type_id, tensor.offset)).encode())

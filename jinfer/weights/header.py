@@ -6,7 +6,7 @@ import mmap
 import re
 import struct
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -56,6 +56,16 @@ class Header:
     path: Path
     metadata: Mapping[str, Any]
     tensors: Mapping[str, Tensor]
+    overridden: Mapping[str, Any] = field(default_factory=dict)  # the file's own values, where `metadata` has others
+
+    def with_overrides(self, overrides: Mapping[str, Any]) -> "Header":
+        """Gives the header with these values in place of the file's. One that could have no effect is refused."""
+        architecture = overrides.get("general.architecture", self.metadata.get("general.architecture"))
+        for key in overrides:
+            if key.partition(".")[0] not in (architecture, "general", "tokenizer"):
+                raise self.error(f"--override-kv names {key!r:.80}, but its architecture is {architecture!r:.80}")
+        own = {key: self.metadata[key] for key in overrides if key in self.metadata}
+        return replace(self, metadata={**self.metadata, **overrides}, overridden=own)
 
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
         """The value of `key`, which must be a `kind`. Without a default, the key must be there."""

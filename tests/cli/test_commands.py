@@ -47,7 +47,7 @@ def test_convert_then_bench(jinfer_command, tmp_path):
         jinfer_command("convert", tiny.write_checkpoint(tmp_path, "llama"), tmp_path / "m.gguf", "--type", "q4_0")[0]
         == 0
     )
-    status, out, _ = jinfer_command("bench", "-m", tmp_path / "m.gguf", "-p", 40, "-n", 5, "-d", 50, "-r", 2, "--json")
+    status, out, _ = jinfer_command("bench", "-m", tmp_path / "m.gguf", "-p", 40, "-n", 5, "-d", 500, "-r", 2, "--json")
     assert status == 0 and {name: len(rates) for name, rates in json.loads(out).items()} == {"prefill": 2, "decode": 2}
 
 
@@ -74,6 +74,7 @@ def test_a_failure_is_one_line(jinfer_command, tiny_file, arguments, status, mes
 @pytest.mark.parametrize(("number", "message"), [(signal.SIGINT, "interrupted"), (signal.SIGTERM, "ended by SIGTERM")])
 def test_a_signal_ends_a_reply_in_one_line(program, tiny_file, number, message):
     command = [program, "chat", "-m", tiny_file("llama"), "-c", "1000000", "--ignore-eos", "-p", "hi"]
+    command += ["--override-kv", "llama.context_length=int:1000000"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.read(1)
         process.send_signal(number)

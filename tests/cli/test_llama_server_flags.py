@@ -22,6 +22,7 @@ TABLE = """\
 --api-key | a,b | | api_key=('a', 'b')
 --api-key-file | keys | API_KEY_FILE | api_key_file='keys'
 -c --ctx-size --ctx_size | 0 | CTX_SIZE | ctx_size=0
+--override-kv | a.b=int:1,c.d=bool:false | | override_kv=(('a.b', 1), ('c.d', False))
 -np --parallel | 2 | N_PARALLEL | parallel=2
 -kvu --kv-unified | | KV_UNIFIED | kv_unified=True
 -no-kvu --no-kv-unified | | | kv_unified=False

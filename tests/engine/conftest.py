@@ -11,6 +11,7 @@ from jinfer.options.drafts import DraftOptions
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
 from jinfer.options.sampling import Sampling
+from tests.lengths import longer
 
 
 class Job:
@@ -60,6 +61,7 @@ def engine_for(tiny_file):
         """`model` is a path or a tiny model's name. There are no drafts unless they are asked for."""
         path = tiny_file(model, "q8_0") if isinstance(model, str) else model
         settings, drafts = ModelOptions(model=str(path), threads=1), DraftOptions(spec_type=()).take(options)
+        settings = settings.take({"override_kv": longer(path, options.get("ctx_size") or 0)})
         devices = DeviceOptions().take(options)
         plan = plan_for(settings, EngineOptions(**options), drafts, devices)
         plan = plan if lag is None else dataclasses.replace(plan, lag=lag)

@@ -10,13 +10,15 @@ from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
 from jinfer.placement.devices import find_machine
 from jinfer.placement.loading import load_planned, open_site
+from tests.lengths import longer
 
 
 class Restarts:
     """Virtual device n is given the PCI address 0000:0n:00.0."""
 
     def __init__(self, path, **options):
-        self.path, self._settings = path, ModelOptions(model=str(path), threads=1)
+        self.path = path
+        self._settings = ModelOptions(model=str(path), threads=1).take({"override_kv": longer(path, 1 << 16)})
         devices, sizes = DeviceOptions().take(options), EngineOptions(ctx_size=1 << 16, parallel=2, ubatch_size=32)
         machine = find_machine(devices)
         cards = (dataclasses.replace(each, address=f"0000:0{each.name[-1]}:00.0") for each in machine.devices)

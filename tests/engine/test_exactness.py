@@ -9,6 +9,7 @@ import pytest
 import jinfer
 from jinfer.engine.scheduler import Scheduler
 from tests import levels
+from tests.lengths import context_of
 
 TOKENS = np.random.default_rng(0).integers(0, 256, 700).tolist()
 SAMPLED = {"seed": 5, "temperature": 1.5, "repeat_penalty": 1.2, "logprobs": 3, "ignore_eos": True}
@@ -28,7 +29,8 @@ def start(request, kernels, tiny_file):
     def start(**options):
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("JINFER_KERNELS", kernels)
-            return jinfer.LLM(tiny_file(request.param, "q8_0"), **{"ctx_size": 2048} | options)
+            path = tiny_file(request.param, "q8_0")
+            return jinfer.LLM(path, **context_of(path, 2048) | options)
 
     return start
 

@@ -9,6 +9,7 @@ import pytest
 
 import jinfer
 from jinfer.engine.runner import Runner
+from tests.lengths import context_of
 
 pytestmark = pytest.mark.slow
 
@@ -51,7 +52,7 @@ def test_the_pool_is_never_copied_and_is_resident_only_where_used(tiny_file):
 
 
 def test_dropping_a_stream_frees_its_slot(tiny_file):
-    with jinfer.LLM(tiny_file("llama"), ctx_size=1 << 20, parallel=1) as llm:
+    with jinfer.LLM(tiny_file("llama"), **context_of(tiny_file("llama"), 1 << 20), parallel=1) as llm:
         for _ in range(20):
             next(llm.stream("a", **ENDLESS))
         assert len(llm.generate("a", max_tokens=2, **ENDLESS).token_ids) == 2
@@ -65,7 +66,7 @@ def test_closing_frees_the_pools(tiny_file):
 
 
 def test_closing_ends_open_streams_and_later_calls(tiny_file):
-    with jinfer.LLM(tiny_file("llama"), ctx_size=1 << 20) as llm:
+    with jinfer.LLM(tiny_file("llama"), **context_of(tiny_file("llama"), 1 << 20)) as llm:
         stream = llm.stream("a", **ENDLESS)
         next(stream)
     for call in (lambda: list(stream), lambda: llm.generate("a")):

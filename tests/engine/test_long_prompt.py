@@ -6,6 +6,7 @@ import pytest
 import jinfer
 from jinfer.hub.convert import convert
 from tests import tiny
+from tests.lengths import context_of
 
 
 @pytest.mark.slow
@@ -15,7 +16,7 @@ def test_memory_follows_the_tokens_of_a_long_prompt(tmp_path):
     convert(checkpoint, path := tmp_path / "model.gguf", "q8_0")
     options = {"cache_type_k": "f32", "cache_type_v": "f32", "threads": 1, "max_tokens": 3, "ignore_eos": True}
     prompt, process = random.Random(0).choices(range(256), k=170_000), psutil.Process()
-    with jinfer.LLM(path, ctx_size=196_608, **options) as llm:
+    with jinfer.LLM(path, **context_of(path, 196_608), **options) as llm:
         llm.generate(prompt[:600])
         before = process.memory_info().rss
         for length in (42_500, 85_000, 170_000):

@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 import jinfer
+from tests.lengths import longer
 
 pytestmark = pytest.mark.slow
 
@@ -18,7 +19,11 @@ EXACT = {"max_tokens": 3, "seed": 1, "logprobs": 20, "ignore_eos": True}
 
 @pytest.fixture
 def start(tiny_file):
-    return lambda name="qwen35moe", **options: jinfer.LLM(tiny_file(name, "q8_0"), **{"ctx_size": 16384} | options)
+    def start(name="qwen35moe", **options):
+        path = tiny_file(name, "q8_0")
+        return jinfer.LLM(path, override_kv=longer(path, 1 << 20), **{"ctx_size": 16384} | options)
+
+    return start
 
 
 def cached_tokens(llm, prompt, **options):

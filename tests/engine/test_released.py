@@ -45,3 +45,8 @@ def test_on_a_server_with_keys_it_belongs_to_the_first(tmp_path, monkeypatch):
         server.load()
         cached = [cached_tokens(server, key, TURN["prompt"]) for key in ("second", "first")]
     assert cached == [0, 81]
+
+
+def test_raising_the_trained_length_keeps_it(tmp_path, monkeypatch):
+    with start(tmp_path, monkeypatch, override_kv="qwen35.context_length=int:4096") as llm:
+        assert_it_goes_on(llm)

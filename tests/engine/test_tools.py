@@ -10,6 +10,7 @@ import pytest
 import jinfer
 from jinfer.engine.events import AsyncDeltas
 from jinfer.options.sampling import Sampling
+from tests.lengths import context_of
 from tests.text.replies import HI, POINT, TEMPLATES, tool
 
 SMALL = {"on": {"type": "boolean"}, "size": {"type": "integer", "minimum": 1, "maximum": 99}}
@@ -21,7 +22,8 @@ RANDOM = {"temperature": 2, "top_k": 0, "top_p": 1, "min_p": 0, "max_tokens": 40
 @pytest.fixture(scope="module")
 def thinker(tiny_file, tmp_path_factory):
     (path := tmp_path_factory.mktemp("template") / "tagged.jinja").write_text(TEMPLATES["tagged"])
-    options = {"reasoning_budget": 5, "reasoning_budget_message": "Enough.", "ctx_size": 1024, "threads": 1}
+    options = {"reasoning_budget": 5, "reasoning_budget_message": "Enough.", "threads": 1}
+    options |= context_of(tiny_file("qwen35"), 1024)
     with jinfer.LLM(tiny_file("qwen35"), chat_template_file=path, **options, **RANDOM) as llm:
         yield llm
 

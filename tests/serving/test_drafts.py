@@ -11,6 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import jinfer
 from jinfer.speculation.costs import Costs
 from jinfer.text.guide import ReplyGuide
+from tests.lengths import context_of
 from tests.serving.grpc import support as grpc_support
 from tests.serving.http import support as http_support
 from tests.serving.http.support import HI, events, tool
@@ -25,7 +26,8 @@ LETTERS = {"logit_bias": dict.fromkeys(b"abcdefghijklmnopqrstuvwxyz", 50), "seed
 @pytest.fixture(scope="module")
 def options(tiny_file, tmp_path_factory):
     (template := tmp_path_factory.mktemp("template") / "tagged.jinja").write_text(TEMPLATES["tagged"])
-    return {"model": tiny_file("qwen35"), "chat_template_file": template, "ctx_size": 1024, "threads": 1}
+    model = tiny_file("qwen35")
+    return {"model": model, "chat_template_file": template, "threads": 1} | context_of(model, 1024)
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ from jinfer.weights.fingerprint import fingerprint
 
 VERSION = 1
 _LONGEST_VALUE = 64  # characters; a longer value is recorded as its hash
-_OF_THE_MODEL = {"rope_scaling", "rope_scale", "yarn_orig_ctx"}
+_OF_THE_MODEL = {"rope_scaling", "rope_scale", "yarn_orig_ctx"}  # the fingerprint has those of --override-kv
 _OF_THE_ENGINE = {"cache_type_k", "cache_type_v", "image_min_tokens", "image_max_tokens"}
 _WITHOUT_EFFECT = {"cache_prompt", "cache_salt"}
 

@@ -4,6 +4,7 @@ from jinfer.engine.loading import start_engine
 from jinfer.options.drafts import DraftOptions
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
+from tests.lengths import longer
 from tests.serving.http.support import running
 
 # It has the parts of Qwen3.5's template that decide how a reply is read: open thinking, and the form of a call.
@@ -29,6 +30,7 @@ THINKING_TEMPLATE = """\
 def engine(tiny_file):
     """Without drafts, so that a step is one token."""
     model = ModelOptions(model=str(tiny_file("qwen3", "q8_0")), threads=1)
+    model = model.take({"override_kv": longer(model.model, 8192)})
     engine = start_engine(model, EngineOptions(ctx_size=8192, cache_ram=0), DraftOptions(spec_type=()))
     yield engine
     engine.close()

@@ -119,7 +119,7 @@ def test_tokenizing(server):
 def test_models_and_properties(server, thinking):
     (model,) = server.openai.models.list()
     assert (model.id, model.aliases) == ("first", ["first", "second"]) and server.openai.models.retrieve("a/b") == model
-    assert (model.meta["n_ctx_train"], model.meta["n_vocab"]) == (512, 288)
+    assert (model.meta["n_ctx_train"], model.meta["n_vocab"]) == (8192, 288)
     props = server.http.get("/props").json()
     assert (props["default_generation_settings"]["n_ctx"], props["total_slots"]) == (8192, 4)
     assert (
