@@ -52,6 +52,7 @@ class Engine:
         conversations: Conversations | None = None,
     ) -> None:
         self.plan, self.sites, self.encoder = plan, sites, encoder
+        self._origin = origin
         self._longest = longest_context(plan.header, origin.options if origin else ModelOptions())
         self.context = min(plan.request_context, self._longest)
         self.max_queue: int | None = None  # a server sets it: with so many waiting, `submit` raises BusyError
@@ -138,6 +139,11 @@ class Engine:
     def stopped(self) -> str | None:
         """Why the engine has ended, if it has."""
         return self._inbox.stopped
+
+    def check_files(self) -> None:
+        """Raises a ModelError if weights are in use from a file that has been written to."""
+        if self._origin:
+            self._origin.stamps.check_mapped()
 
     def statistics(self) -> Statistics:
         """It never waits for a step."""

@@ -32,7 +32,8 @@ def lead(link: Link, options: Options) -> Engine:
 
 def follow(link: Link, options: Options) -> NoReturn:
     """Its engine is built only for the programs and arrays that this leaves with the mirror."""
-    _build(link, options)[1].follow()
+    engine, mirror = _build(link, options)
+    mirror.follow(engine.check_files)
 
 
 def _build(link: Link, given: Options) -> tuple[Engine, Mirror]:

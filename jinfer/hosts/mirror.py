@@ -81,11 +81,14 @@ class Mirror:
         self._await_others()
         self._is_leading = True
 
-    def follow(self) -> NoReturn:
+    def follow(self, check_files: Callable[[], None] = lambda: None) -> NoReturn:
+        """Repeats the first host's calls, for as long as `check_files` finds this host's weights unchanged."""
         self._await_others()
         log.info("ready: following host 0")
         while True:
-            self._obey(self.link.receive(0))
+            message = self.link.receive(0)
+            check_files()
+            self._obey(message)
 
     def _await_others(self) -> None:
         counts = self.link.gather([len(self._operations), self._next])

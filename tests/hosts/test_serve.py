@@ -113,3 +113,12 @@ def test_the_head_on_the_first_host_and_its_death_while_idle(model, expected):
         check(client, expected, 0)
         first.kill()
         assert ending(follower) == (1, "jinfer: error: host 0 (127.0.0.1) has died, or its connection has broken\n")
+
+
+def test_a_follower_whose_file_changes_ends_the_server(model, tmp_path):
+    (copy := tmp_path / "copy.gguf").write_bytes(model.read_bytes())
+    with serving([model, copy], "--spec-type", "none") as (client, (first, follower)):
+        copy.write_bytes(model.read_bytes()[::-1])
+        assert client.post("/completion", json={"prompt": "x"}).status_code == 503
+        status, log = ending(follower)
+        assert status == 1 and f"{copy}: the file has changed" in log and ending(first)[0] == 1
