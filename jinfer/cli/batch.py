@@ -74,6 +74,7 @@ def run(arguments: list[str]) -> None:
             from jinfer.serving.batch.settings import differences, settings_of
 
             prompter = model.start()
+            prompter.refuses_pictures = True  # a line's error is seen, and its author can mend the line
             results.settings = settings_of(prompter, model.options)
             for earlier in results.earlier_settings:
                 changes = "; ".join(differences(earlier, results.settings))

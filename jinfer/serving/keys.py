@@ -20,6 +20,15 @@ class Keys:
     def first_owner(self) -> str:
         return self._digests[0].hex() if self._digests else NO_OWNER
 
+    @property
+    def joint_secret(self) -> bytes:
+        """A secret that takes all the keys to know. It is empty if there are none."""
+        return b"".join(sorted(set(self._digests)))
+
+    @property
+    def are_required(self) -> bool:
+        return bool(self._digests)
+
     def admit(self, *offered: str | None) -> bool:
         """Whether one of these lets a client in, as anything does if no key is set. The first that does sets `owner`.
 

@@ -1,5 +1,6 @@
 """A conversation's next turn: its prompt, and what its reply may or must hold."""
 
+import functools
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
@@ -8,20 +9,24 @@ from llguidance import LLMatcher
 from jinfer.errors import RequestError
 from jinfer.options.chat import ChatOptions
 from jinfer.text.chat import Chat, Constraint
+from jinfer.text.escaping import unescape
 from jinfer.text.forms.form import Form
 from jinfer.text.grammars import Grammars
 from jinfer.text.guide import ReplyGuide, Rules
 from jinfer.text.messages import PICTURE
 from jinfer.text.parser import END_THINK, THINK, Syntax
+from jinfer.text.strings import map_strings, well_formed
 from jinfer.text.template import ChatTemplate
 from jinfer.text.tools import Toolbox
+
+MAX_PROMPT_CHARACTERS = 1 << 24
 
 _OVERRIDES = {field.name for field in fields(Chat)} & {field.name for field in fields(ChatOptions)}
 
 
 @dataclass(frozen=True)
 class Turn:
-    prompt: str
+    prompt: str  # special tokens in the client's text are escaped
     syntax: Syntax
     options: ChatOptions
     toolbox: Toolbox
@@ -31,11 +36,21 @@ class Turn:
 
 def make_turn(chat: Chat, defaults: ChatOptions, template: ChatTemplate, form: Form) -> Turn:
     given = {name: getattr(chat, name) for name in _OVERRIDES}
-    options, toolbox = defaults.take(dict(given)), Toolbox.of(chat.tools, chat.tool_choice, chat.parallel_tool_calls)
+    options = defaults.take(dict(given))
+    if chat.reasoning_budget_message:
+        options = replace(options, reasoning_budget_message=template.escape(chat.reasoning_budget_message, "assistant"))
+    toolbox = Toolbox.of(map_strings(well_formed, chat.tools), chat.tool_choice, chat.parallel_tool_calls)
     messages = template.normalize(chat.messages)
     final = messages.pop() if _continues(chat, messages) else None
-    messages, tools = form.present(messages, toolbox.offered)
-    variables = {"preserve_thinking": options.reasoning_preserve} | _variables(defaults, ChatOptions().take(given))
+    escaped = [template.escape(message, message["role"]) for message in messages]
+    messages, tools = form.present(escaped, template.escape(toolbox.offered))
+    requested = ChatOptions().take(given)
+    requested = replace(
+        requested,
+        chat_template_kwargs=template.escape(requested.chat_template_kwargs),
+        reasoning_effort=template.escape(requested.reasoning_effort),
+    )
+    variables = _variables(defaults, requested)
     if final or chat.add_generation_prompt is not None:
         variables["add_generation_prompt"] = bool(final or chat.add_generation_prompt)
     if tools:
@@ -43,36 +58,43 @@ def make_turn(chat: Chat, defaults: ChatOptions, template: ChatTemplate, form: F
     prompt = template.render(messages, **variables)
 
     start: Literal["free", "opened", "thinking", "answer"] = "opened" if prompt.rstrip().endswith(THINK) else "free"
-    thoughts, begun = _parts(final) if final else ("", None)
+    thoughts, begun = _parts(template.escape(final, "assistant")) if final else ("", None)
     if thoughts and not prompt.rstrip().endswith(END_THINK):
         prompt, start = prompt + ("" if start == "opened" else f"{THINK}\n") + thoughts, "thinking"
     if begun is not None:
         prompt, start = prompt + ("" if start == "free" else f"\n{END_THINK}\n\n") + begun, "answer"
+    if len(prompt) > MAX_PROMPT_CHARACTERS:  # text can pass for a picture in a body, but not here
+        raise RequestError(f"the prompt has {len(prompt):,} characters, over the limit of {MAX_PROMPT_CHARACTERS:,}")
     may_think = THINK in template.source and not prompt.rstrip().endswith(END_THINK)
     if start == "free" and (chat.constraint or toolbox.required) and not may_think:
         start = "answer"
     syntax = Syntax(start, options.reasoning_format, form, toolbox.callable, chat.constraint is not None)
-    return Turn(prompt, syntax, options, toolbox, chat.constraint, begun or "")
+    return Turn(prompt, syntax, options, toolbox, chat.constraint, unescape(begun or ""))
 
 
 def make_guide(turn: Turn, grammars: Grammars) -> ReplyGuide | None:
     start, toolbox, budget = turn.syntax.start, turn.toolbox, turn.options.reasoning_budget
 
+    @functools.cache
+    def calls(required: bool) -> LLMatcher:
+        return grammars.calls(replace(toolbox, required=required))
+
     def answers(*, after_thinking: bool) -> list[LLMatcher]:
-        real_calls = replace(toolbox, required=True)  # an empty list of calls is no answer
         if toolbox.required or not turn.constraint:
-            return [grammars.calls(toolbox)] if toolbox.required else []
+            return [calls(True)] if toolbox.required else []
         answer = grammars.answer(turn.constraint, after_thinking=after_thinking)
         if not answer.consume_tokens(grammars.vocabulary(turn.begun.encode())):
             raise RequestError("the final assistant message does not fit the start of the schema or grammar")
-        return [answer, *([grammars.calls(real_calls)] if toolbox.callable and not turn.begun else [])]
+        if toolbox.callable and not turn.begun:
+            return [answer, calls(True)]  # an empty list of calls is no answer
+        return [answer]
 
     first = answers(after_thinking=False) if start in ("free", "answer") else []
     closing = f"{turn.options.reasoning_budget_message or ''}\n{END_THINK}"
     rules = Rules(
         first=[*first, grammars.opening()] if first and start == "free" else first,
         answers=answers(after_thinking=True) if start != "answer" else [],
-        calls=grammars.calls(toolbox) if toolbox.callable else None,
+        calls=calls(toolbox.required) if toolbox.callable else None,
         budget=budget,
         closing=grammars.tokenizer.encode(closing) if budget >= 0 and start != "answer" else (),
     )
@@ -106,16 +128,22 @@ def _parts(message: dict[str, Any]) -> tuple[str, str | None]:
     return (thoughts.strip(), content) if content else (thoughts.lstrip(), None)
 
 
-def _variables(*layers: ChatOptions) -> dict[str, Any]:
-    """The flags, then the request. Within each, the named options win over chat_template_kwargs."""
-    variables: dict[str, Any] = {}
-    for layer in layers:
+def _variables(flags: ChatOptions, request: ChatOptions) -> dict[str, Any]:
+    """Gives a template the variables that llama-server does.
+
+    The request wins over the flags. Within each, the named options win over chat_template_kwargs.
+    """
+    variables: dict[str, Any] = {"enable_thinking": True, "preserve_reasoning": flags.reasoning_preserve}
+    for layer in (flags, request):
         named = {"enable_thinking": layer.reasoning, "reasoning_effort": layer.reasoning_effort or None}
         given = dict(layer.chat_template_kwargs or {}) | {key: v for key, v in named.items() if v is not None}
         if given.get("enable_thinking") and variables.get("reasoning_effort") == "none":
             del variables["reasoning_effort"]
         variables |= {key: value for key, value in given.items() if value is not None or key not in named}
     if variables.get("reasoning_effort") == "none":
-        del variables["reasoning_effort"]
         variables["enable_thinking"] = False
-    return variables
+    if variables.get("reasoning_effort") in ("none", "default", "auto"):
+        del variables["reasoning_effort"]
+    preserves = bool(variables["preserve_reasoning"])
+    drops = dict.fromkeys(["clear_thinking", "truncate_history_thinking", "drop_thinking"], not preserves)
+    return {"preserve_thinking": preserves} | drops | variables

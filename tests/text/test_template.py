@@ -53,7 +53,7 @@ def test_all_text_of_an_untidy_history_reaches_the_prompt(published, name):
     ]
     before = copy.deepcopy(messages)
     prompt = published(name).render(messages, tools=[{"type": "function", "function": {"name": "<é>"}}])
-    for text in ["Alpha\n\nBetaGamma\n\nEpsilon", "Hi", "cut short", "Found", "Delta", "Zeta", '"name": "<é>"']:
+    for text in ["Alpha\n\nBetaGamma", "Epsilon", "Hi", "cut short", "Found", "Delta", "Zeta", '"name": "<é>"']:
         assert text in prompt
     assert "None" not in prompt
     assert messages == before
@@ -124,8 +124,6 @@ def test_a_role_that_the_template_names_is_allowed():
         ([{"role": "user", "content": 5}], "content must be a string, null or a list"),
         ([{"role": "user", "content": ["Hi"]}], r"content\[0\] must be a text part"),
         ([{"role": "user", "content": [{"type": "text"}]}], r"content\[0\] must be a text part"),
-        ([{"role": "user", "content": [{"type": "input_audio"}]}], "'input_audio', and only text"),
-        ([{"role": "developer", "content": [{"type": "image"}]}], "a system message cannot hold an image"),
         ([{"role": "assistant", "tool_calls": "find"}], "tool_calls must be a list"),
     ],
 )

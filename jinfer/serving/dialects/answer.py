@@ -12,6 +12,7 @@ from jinfer.engine.prompts import Prompter
 from jinfer.engine.reply import Delta, Reply, ReplyBuilder
 from jinfer.engine.request import Prefilled
 from jinfer.serving.dialects.fields import Fields, Json, encode
+from jinfer.serving.dialects.foreign import translate
 
 
 class Answer:
@@ -24,6 +25,7 @@ class Answer:
     ending = b""
 
     def __init__(self, prompter: Prompter, body: Fields, model: str) -> None:
+        translate(body)
         self.prompter, self.model, self.created = prompter, model, int(time.time())
         self.streams: bool = body.get("stream", bool, default=False)
         self.slot: int = max(-1, body.get("id_slot", int, default=-1))  # by which the slot actions will know it
@@ -70,7 +72,12 @@ class Answer:
             builder.request = dataclasses.replace(builder.request, slot=self.slot)
         with contextlib.ExitStack() as stack:
             engine = self.prompter.engine
-            running = [stack.enter_context(AsyncDeltas(engine, builder, progress=True)) for builder in self.builders]
+            running: list[AsyncDeltas] = []
+            for builder in self.builders:
+                if running:
+                    builder.request = dataclasses.replace(builder.request, is_further_choice=True)
+                    await asyncio.sleep(0)  # submitting takes time in proportion to the prompt
+                running.append(stack.enter_context(AsyncDeltas(engine, builder, progress=True)))
             await pass_on(self.opening())
             await asyncio.gather(*(follow(*each) for each in enumerate(running)))
         await pass_on(self.closing())

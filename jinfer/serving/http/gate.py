@@ -1,4 +1,4 @@
-"""What every request passes: the check of its key, errors put in its dialect's shape, and its line in the log."""
+"""What every request passes: the checks of origin and key, errors in its dialect's shape, and its line in the log."""
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
@@ -7,8 +7,10 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from jinfer.serving.dialects import anthropic
 from jinfer.serving.dialects.errors import StatusError
 from jinfer.serving.http.exchange import failed, json_response
+from jinfer.serving.http.origins import refusal
 from jinfer.serving.record import Record
 from jinfer.serving.service import Service
+from jinfer.serving.tracebacks import clear_tracebacks
 
 OPEN_PATHS = "/health", "/v1/health"
 _HUNG_UP = 499  # as in nginx's log
@@ -22,14 +24,18 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         record = Record("http", scope["path"], method=scope["method"], client=(scope.get("client") or [None])[0])
         try:
+            if reason := refusal(self._service, scope):
+                raise StatusError(403, reason)
             if scope["path"] not in OPEN_PATHS and not self._service.keys.admit(*_keys(Headers(scope=scope))):
                 raise StatusError(401, "Invalid API Key")
             await self._app(scope, receive, send)
             record.status = record.status or 200
-        except ClientDisconnect:
+        except ClientDisconnect as error:
+            clear_tracebacks(error)
             record.status = _HUNG_UP
         except Exception as error:
             described = failed(error)
+            clear_tracebacks(error)
             body = anthropic.error_body(described) if scope["path"].startswith("/v1/messages") else {"error": described}
             await json_response(body, described["code"], _HEADERS.get(described["code"]))(scope, receive, send)
         finally:

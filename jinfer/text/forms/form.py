@@ -1,6 +1,7 @@
 """What every form of tool call provides."""
 
 import json
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -8,14 +9,18 @@ from typing import Any
 from jinfer.errors import RequestError
 from jinfer.text import lark
 from jinfer.text.calls import CallLog
+from jinfer.text.forms.unordered import TERMINALS, UnorderedJson
 from jinfer.text.scanner import Reading, Scanner
-from jinfer.text.schemas import standalone, without_patterns
+from jinfer.text.schemas import Schema, mentions, standalone, without_patterns
 from jinfer.text.tools import Tool, Toolbox
+
+log = logging.getLogger(__name__)
 
 MAX_UNFOLDED_BYTES = 1 << 24
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 Messages = list[dict[str, Any]]
+JsonRule = Callable[[Schema], str]  # gives the expression for JSON that fits a schema
 
 
 class Form(ABC):
@@ -29,6 +34,10 @@ class Form(ABC):
     def heads(self, name: str) -> list[str]:
         """The ways in which a call starts, up to the end of the tool's name. Thinking needs all that to end."""
 
+    def untagged_heads(self, name: str) -> list[str]:
+        """Returns the starts of a call whose opening tag was left out. They count only at the start of a line."""
+        return []
+
     @abstractmethod
     def read(self, scanner: Scanner, tools: Mapping[str, Tool], log: CallLog) -> Reading[bool]:
         """Reads the calls that start at the scanner. If none does, it reads nothing and gives False."""
@@ -41,11 +50,12 @@ class Form(ABC):
 class ValueRules:
     """The rules for the arguments' values. Those that are alike share one, which keeps a large toolbox's grammar small.
 
-    `write` gives a rule's body from its name, a tool, and a part of that tool's schema. An empty body is no rule.
+    `write` gives a rule's body from its name, a tool, a part of that tool's schema, and the way to write JSON. An empty
+    body is no rule.
     """
 
-    def __init__(self, write: Callable[[str, Tool, Any], str]) -> None:
-        self.rules: list[str] = []
+    def __init__(self, write: Callable[[str, Tool, Any, JsonRule], str]) -> None:
+        self.rules = list(TERMINALS)
         self._write, self._size = write, 0
         self._names: dict[str, str] = {}
 
@@ -65,10 +75,29 @@ class ValueRules:
 
     def _enforceable(self, name: str, tool: Tool, schemas: list[Any]) -> str:
         """From the first schema that compiles: one tool with a look-ahead in a pattern must not stop an agent."""
+        first_fault = None
         for schema in schemas:
-            body = self._write(name, tool, schema)
-            if not body or not (fault := lark.fault(lark.compile_rules(f"start: {body}"), exact=tool.strict)):
+            body = self._write(name, tool, schema, lark.json_value)
+            if not body:
                 break
-            if tool.strict:
-                raise RequestError(f"the schema of the strict tool {tool.name!r} cannot be enforced: {fault}")
+            matcher = lark.compile_rules(f"start: {body}")
+            first_fault = first_fault or lark.fault(matcher, exact=True)
+            if first_fault and tool.strict:
+                raise RequestError(f"the schema of the strict tool {tool.name!r} cannot be enforced: {first_fault}")
+            if not matcher.is_error():
+                break
+        if first_fault:
+            log.warning("an argument of the tool %r is enforced only in part: %s", tool.name, first_fault)
+        if body and mentions(schema, "properties", "$ref"):
+            return self._in_any_order(name, tool, schema) or body
         return body
+
+    def _in_any_order(self, name: str, tool: Tool, schema: Any) -> str | None:
+        """Returns a body whose objects take their properties in any order, unless that is too large to compile."""
+        unordered = UnorderedJson(name)
+        try:
+            body = "\n".join([self._write(name, tool, schema, unordered.value), *unordered.rules])
+        except RequestError:
+            return None
+        matcher = lark.compile_rules("\n".join([f"start: {body}", *TERMINALS]))
+        return None if matcher.is_error() else body

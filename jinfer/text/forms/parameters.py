@@ -8,14 +8,15 @@ from typing import Any
 
 from jinfer.text import lark
 from jinfer.text.calls import CallLog
-from jinfer.text.forms.form import CLOSE, OPEN, Form, ValueRules
+from jinfer.text.forms.form import CLOSE, OPEN, Form, JsonRule, ValueRules
 from jinfer.text.forms.values import ValueWriter, json_rules, string_terminals
 from jinfer.text.scanner import Markers, Reading, Scanner
 from jinfer.text.tools import Tool, Toolbox
 
 _PARAMETER, _END_PARAMETER, _END_FUNCTION = "<parameter=", "</parameter>", "</function>"
 _END_CALL = f"{_END_FUNCTION}\n{CLOSE}"
-_HEAD, _KEY = re.compile(rf"{OPEN}\s*<function=([^>\n]*)>"), re.compile(r"([^>\n]*)>")
+_HEAD = re.compile(rf"(?:{OPEN}\s*)?<function=([^>\n]*)>")
+_KEY = re.compile(r"([^>\n]*)>")
 
 # Values hold tag-like text, and models forget closing tags. So only a tag that starts a line can end a value.
 _STOPS = [f"{_END_PARAMETER}\n<", _PARAMETER, _END_CALL]
@@ -23,12 +24,20 @@ _VALUE_ENDS = Markers([*(f"\n{stop}" for stop in _STOPS), *(f"{_END_PARAMETER}\n
 _TAGS = {tag: Markers([tag]) for tag in (_PARAMETER, _END_PARAMETER, _END_FUNCTION, CLOSE)}
 
 _NO_STOP = f"~(/((?s:.*)\\n)?/ {lark.any_of(map(lark.literal, _STOPS))} /(?s:.*)/)"
+# llguidance sees at once that a stop rules a value out only if what follows the stop is any bytes, as opposed to any
+# characters. Otherwise it searches for a way on through every length that the value may have, until its fuel runs out.
+_BYTES = r"(~/[^\s\S]/)"
+_STOP_OR_LAST_LINE = f"({lark.any_of(map(lark.literal, _STOPS))} {_BYTES} | {lark.literal(_END_PARAMETER)})"
+_WHOLE_VALUE = f'~(({_BYTES} "\\n")? {_STOP_OR_LAST_LINE})'
 _AFTER_VALUE = lark.literal(f"\n{_END_PARAMETER}\n")
 
 
 class Parameters(Form):
     def heads(self, name: str) -> list[str]:
         return [f"{OPEN}\n<function={name}>"]
+
+    def untagged_heads(self, name: str) -> list[str]:
+        return [f"<function={name}>"]
 
     def read(self, scanner: Scanner, tools: Mapping[str, Tool], log: CallLog) -> Reading[bool]:
         if not (head := (yield from scanner.match(_HEAD))) or head[1] not in tools:
@@ -50,12 +59,11 @@ class Parameters(Form):
         return True
 
     def rules(self, toolbox: Toolbox) -> Iterator[str]:
-        yield f"SPACE: /{lark.SPACE}/"
         yield f'TEXT: "\\n" (/((?s:.*)\\n)?/ & {_NO_STOP})'
         yield f"text_then_key[lazy]: TEXT {lark.literal(_PARAMETER)}"
         yield f"text_then_end[lazy]: TEXT {lark.literal(_END_CALL)}"
         yield "calls: call " + ("(SPACE? call)* SPACE?" if toolbox.parallel else "")
-        yield f'call: "{OPEN}" SPACE? "<function=" named'
+        yield f'call: ("{OPEN}" SPACE?){"" if toolbox.required else "?"} "<function=" named'
         yield "named: " + " | ".join(
             lark.literal(f"{name}>") + f' "\\n" t{index}::0' for index, name in enumerate(toolbox.callable)
         )
@@ -100,11 +108,12 @@ def _argument_rules(rule: str, tool: Tool, values: ValueRules) -> Iterator[str]:
         yield f"{rule}_key::_: {' | '.join(choices)}"
 
 
-def _value_rule(name: str, tool: Tool, schema: Any) -> str:
+def _value_rule(name: str, tool: Tool, schema: Any, json_rule: JsonRule) -> str:
     """The body of the rule `name`, then the terminal that it needs. It is empty for a value that may be any text."""
-    strings, others = string_terminals(tool, schema), json_rules(tool, schema)
+    strings = string_terminals(tool, schema)
     if strings is None:
         return ""
+    others = json_rules(tool, schema, json_rule)
     choices = [f"{other} {_AFTER_VALUE}" for other in others] + [name.upper()] * bool(strings)
-    terminal = f"\n{name.upper()}: ({lark.any_of(strings)} {_AFTER_VALUE}) & {_NO_STOP}" if strings else ""
+    terminal = f"\n{name.upper()}: ({lark.any_of(strings)} & {_WHOLE_VALUE}) {_AFTER_VALUE}" if strings else ""
     return f'"\\n" {lark.any_of(choices)}{terminal}' if choices else ""
