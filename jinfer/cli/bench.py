@@ -39,13 +39,13 @@ def run(arguments: list[str]) -> None:
     keywords = {"ctx_size": needed, "cache_ram": 0} | keywords
     if not any(option.name in keywords for option in DraftOptions.options()):
         keywords["spec_type"] = "none"
-    from jinfer.engine.loading import find_header
-    from jinfer.models.config import length_override
-
-    # Only the speed counts here, so a test may go past the trained length.
-    header = find_header(ModelOptions().take(dict(keywords)))
-    keywords["override_kv"] = [*keywords.get("override_kv", []), length_override(header, needed)]
     llm = jinfer.LLM(**keywords, ignore_eos=True, seed=0)
+    if llm.plan.config.context_length < needed:  # only the speed counts here, so a test may go past the trained length
+        from jinfer.models.config import length_override
+
+        llm.close()
+        keywords["override_kv"] = [*keywords.get("override_kv", []), length_override(llm.plan.header, needed)]
+        llm = jinfer.LLM(**keywords, ignore_eos=True, seed=0)
     if llm.plan.context < needed:
         raise jinfer.RequestError(f"these tests need a context of {needed} tokens, not {llm.plan.context}")
     rng = random.Random(0)

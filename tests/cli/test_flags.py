@@ -86,10 +86,10 @@ def test_the_reference_page_is_current():
 
 
 @pytest.mark.parametrize(("flags", "types"), [("", "none"), ("-md d.gguf", None), ("--spec-default", None)])
-def test_bench_has_no_drafts_unless_asked(monkeypatch, tiny_file, flags, types):
+def test_bench_has_no_drafts_unless_asked(monkeypatch, flags, types):
     def refuse(**options):
         raise LookupError(options.get("spec_type"))
 
     monkeypatch.setattr("jinfer.LLM", refuse)
     with pytest.raises(LookupError, match=str(types)):
-        bench.run(["-m", str(tiny_file("llama")), *flags.split()])
+        bench.run(["-m", "a.gguf", *flags.split()])
