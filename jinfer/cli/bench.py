@@ -40,6 +40,12 @@ def run(arguments: list[str]) -> None:
     if not any(option.name in keywords for option in DraftOptions.options()):
         keywords["spec_type"] = "none"
     llm = jinfer.LLM(**keywords, ignore_eos=True, seed=0)
+    if llm.plan.config.context_length < needed:  # only the speed counts here, so a test may go past the trained length
+        from jinfer.models.config import length_override
+
+        llm.close()
+        keywords["override_kv"] = [*keywords.get("override_kv", []), length_override(llm.plan.header, needed)]
+        llm = jinfer.LLM(**keywords, ignore_eos=True, seed=0)
     if llm.plan.context < needed:
         raise jinfer.RequestError(f"these tests need a context of {needed} tokens, not {llm.plan.context}")
     rng = random.Random(0)

@@ -23,6 +23,7 @@ from jinfer.engine.statistics import Counters, Statistics, take_statistics
 from jinfer.engine.steps import Steps
 from jinfer.errors import ContextError, JinferError, RequestError
 from jinfer.models.model import Model
+from jinfer.models.rope import longest_context
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
 from jinfer.options.sampling import Sampling
@@ -30,6 +31,7 @@ from jinfer.pictures.geometry import Geometry
 from jinfer.placement.layout import Group
 from jinfer.placement.plan import Plan
 from jinfer.placement.site import Site
+from jinfer.weights.stamps import Stamps
 
 T = TypeVar("T")
 
@@ -50,14 +52,16 @@ class Engine:
         conversations: Conversations | None = None,
     ) -> None:
         self.plan, self.sites, self.encoder = plan, sites, encoder
-        self.context = plan.request_context
+        self._origin = origin
+        self._longest = longest_context(plan.header, origin.options if origin else ModelOptions())
+        self.context = min(plan.request_context, self._longest)
         self.max_queue: int | None = None  # a server sets it: with so many waiting, `submit` raises BusyError
         self._inbox, self._counters, self._spellings = Inbox(), Counters(), Spellings(model.tokenizer)
         self._is_spatial = bool(np.any(model.params.rope.axes))  # it has M-RoPE
-        self.conversations = keeper = conversations or Conversations(plan, ModelOptions(), USUAL_OPTIONS)
+        self.conversations = keeper = conversations or Conversations(plan, ModelOptions(), USUAL_OPTIONS, Stamps([]))
         keeper.call = self.call
         with cached_compilation():
-            self._residence = Residence(model, plan, sites, encoder, keeper, self._counters, self._inbox.remove)
+            self._residence = Residence(model, plan, sites, encoder, keeper, self._counters, self._inbox.remove, origin)
         self.album = self._residence.album
         self._life = Life(self._residence, self._inbox, plan, options, origin)
 
@@ -72,7 +76,11 @@ class Engine:
         if not count:
             raise RequestError("the prompt is empty")
         if count + (request.logits_from is None) > self.context:
-            raise ContextError(count, self.context)
+            if self.context < self._longest:
+                raise ContextError(count, self.context)
+            override = f"--override-kv {self.model.config.architecture}.context_length=int:N"
+            advice = f"that is the model's trained length, so extend it with RoPE scaling or {override},"
+            raise ContextError(count, self.context, advice)
         for token in itertools.chain(request.prompt, (token for token, _ in request.sampling.logit_bias)):
             if not 0 <= token < vocab_size:
                 raise RequestError(f"token id {token} is outside the vocabulary of {vocab_size} tokens")
@@ -132,6 +140,11 @@ class Engine:
     def stopped(self) -> str | None:
         """Why the engine has ended, if it has."""
         return self._inbox.stopped
+
+    def check_files(self) -> None:
+        """Raises a ModelError if weights are in use from a file that has been written to."""
+        if self._origin:
+            self._origin.stamps.check_mapped()
 
     def statistics(self) -> Statistics:
         """It never waits for a step."""

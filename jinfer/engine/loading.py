@@ -14,8 +14,8 @@ from jinfer.engine.encoder import Encoder
 from jinfer.engine.engine import USUAL_OPTIONS, Engine
 from jinfer.engine.residence import Origin
 from jinfer.errors import ModelError, RequestError
-from jinfer.hub.resolve import resolve, resolve_projector
-from jinfer.models.drafters import choose_drafters
+from jinfer.hub.resolve import resolve, resolve_projector, resolve_sidecar
+from jinfer.models.drafters import choose_drafters, sidecar_kinds
 from jinfer.models.model import Model, load_model
 from jinfer.models.vision import Projector, read_projector
 from jinfer.ops.backend import choose_backend
@@ -49,11 +49,18 @@ def load(model: str | os.PathLike[str] | None = None, **options: Any) -> Model:
 
 
 def find_header(options: ModelOptions) -> Header:
-    return read_header(resolve(options.model, options.hf_repo, offline=options.offline))
+    header = read_header(resolve(options.model, options.hf_repo, offline=options.offline))
+    return header.with_overrides(dict(options.override_kv))
 
 
-def find_draft_header(model: ModelOptions, drafts: DraftOptions) -> Header | None:
-    return read_header(resolve(name, offline=model.offline)) if (name := drafts.spec_draft_model) else None
+def find_draft_header(model: ModelOptions, drafts: DraftOptions, header: Header) -> Header | None:
+    """Finds what -md or -hfd names, or else the drafter in the model's own repository that --spec-type needs."""
+    if name := drafts.spec_draft_model:
+        kinds = sidecar_kinds(drafts.spec_type) if name == drafts.spec_draft_hf else []
+        return read_header(resolve(name, offline=model.offline, sidecars=kinds))
+    kinds = sidecar_kinds(drafts.spec_type or (), header)
+    path = resolve_sidecar(model.model, model.hf_repo, kinds, offline=model.offline) if kinds else None
+    return read_header(path) if path else None
 
 
 def find_projector(model: ModelOptions, options: EngineOptions, header: Header) -> Projector | None:
@@ -83,7 +90,7 @@ def plan_for(
 ) -> Plan:
     machine = machine or find_machine(devices)
     header = find_header(model_options)
-    drafters = choose_drafters(header, find_draft_header(model_options, drafts), drafts.spec_type)
+    drafters = choose_drafters(header, find_draft_header(model_options, drafts, header), drafts.spec_type)
     projector = find_projector(model_options, options, header)
     return make_plan(header, machine, options, drafts, drafters, devices, projector)
 
@@ -112,6 +119,8 @@ def start_engine(
         log.info("using %s, with %d MiB free", device, device.free_bytes >> 20)
     prove_links(plan.groups)
     engine = build_engine(plan, model_options, options, load)
+    if engine.context < plan.request_context:
+        log.info("a conversation can have %d tokens, the model's trained length; the pool is larger", engine.context)
     if options.warmup:
         engine.warm_up()
     return engine
@@ -121,11 +130,13 @@ def build_engine(
     plan: Plan, model_options: ModelOptions, options: EngineOptions = USUAL_OPTIONS, load: Load = load_planned
 ) -> Engine:
     files = filter(None, [plan, *plan.drafters, plan.projector])
-    origin = Origin(model_options, Stamps(file.header for file in files)) if jax.process_count() == 1 else None
-    conversations = Conversations(plan, model_options, options)  # a bad folder is refused before the weights are read
+    stamps = Stamps(file.header for file in files)
+    origin = Origin(model_options, stamps, can_reload=jax.process_count() == 1)
+    conversations = Conversations(plan, model_options, options, stamps)  # it refuses a bad folder before the loading
     with cached_compilation():  # a GPU rearranges the matrices
         model, sites = load(plan, model_options)
         encoder = _load_encoder(plan, model_options)
+    stamps.check()
     return Engine(model, plan, sites, encoder, options, origin, conversations)
 
 

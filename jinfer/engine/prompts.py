@@ -1,5 +1,6 @@
 """From a conversation or a prompt to a request, for the library and for every server."""
 
+import copy
 import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from jinfer.cache.scopes import NO_OWNER
 from jinfer.engine.engine import Engine
 from jinfer.engine.reply import ReplyBuilder
 from jinfer.engine.request import Request
@@ -46,6 +48,7 @@ class Prompter:
     def __init__(self, engine: Engine, options: ChatOptions, sampling: Sampling, *, opens_files: bool = False) -> None:
         self.engine, self.options, self.sampling = engine, options, sampling
         self.tokenizer = engine.model.tokenizer
+        self.owner = NO_OWNER
         self._opens_files = opens_files
         self.refuses_pictures = opens_files
         self._placeholder = engine.album.placeholder if engine.album else ""
@@ -53,6 +56,12 @@ class Prompter:
         self.template = ChatTemplate.of(engine.model.header, self.tokenizer, source, self._placeholder)
         self.form = form_of(self.template.source)
         self._grammars = Grammars(self.tokenizer, self.form)
+
+    def for_owner(self, owner: str) -> "Prompter":
+        """Gives a copy whose requests share cached tokens only with those of the same owner."""
+        prompter = copy.copy(self)
+        prompter.owner = owner
+        return prompter
 
     @property
     def modalities(self) -> list[str]:
@@ -135,7 +144,7 @@ class Prompter:
         return lay_out(turn.prompt, list(map(album.outline, pictures)), self._placeholder, self.tokenizer)
 
     def _request(self, tokens: Sequence[int], sampling: Sampling) -> Request:
-        request = Request(tuple(tokens), sampling)
+        request = Request(tuple(tokens), sampling, owner=self.owner)
         self.engine.check(request)
         return request
 

@@ -32,7 +32,8 @@ def lead(link: Link, options: Options) -> Engine:
 
 def follow(link: Link, options: Options) -> NoReturn:
     """Its engine is built only for the programs and arrays that this leaves with the mirror."""
-    _build(link, options)[1].follow()
+    engine, mirror = _build(link, options)
+    mirror.follow(engine.check_files)
 
 
 def _build(link: Link, given: Options) -> tuple[Engine, Mirror]:
@@ -46,7 +47,7 @@ def _build(link: Link, given: Options) -> tuple[Engine, Mirror]:
     projector = find_projector(model, options, header)
     files = {
         "model": header,
-        "drafter": find_draft_header(model, drafts),
+        "drafter": find_draft_header(model, drafts, header),
         "projector": projector.header if projector else None,
     }
     agree(link, {f"the {kind}'s fingerprint": fingerprint(file) if file else "none" for kind, file in files.items()})

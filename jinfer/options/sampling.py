@@ -11,8 +11,21 @@ from jinfer.options.declare import MAX_CONTEXT, SWITCH, Group, Kind, Unsupported
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 4096
 MAX_LOGPROBS = 100
+MAX_SALT_LENGTH = 1024
 MAX_BREAKERS, MAX_BREAKER_LENGTH, MAX_DRY_RUN = 64, 40, 2048
 SAMPLERS = "penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"
+# The options whose defaults a model's file may suggest, each with its key under general.sampling.
+FILE_KEYS = {
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "temperature": "temp",
+    "repeat_last_n": "penalty_last_n",
+    "repeat_penalty": "penalty_repeat",
+    "samplers": "sequence",
+    "xtc_probability": "xtc_probability",
+    "xtc_threshold": "xtc_threshold",
+}
 _SAMPLER_NAMES = {name.replace("_", ""): name for name in SAMPLERS}
 _SAMPLER_NAMES |= {"typ": "typ_p", "typical": "typ_p", "typicalp": "typ_p", "nucleus": "top_p", "temp": "temperature"}
 _SAMPLER_LETTERS = {"e": "penalties", "d": "dry", "s": "topnsigma", "k": "topk", "y": "typp", "p": "topp", "m": "minp"}
@@ -74,6 +87,10 @@ BREAKERS = Kind(
     True,
 )
 STOPS = Kind(f"up to {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH:,} characters", _check_stops, repeats=True)
+SALT = Kind(
+    f"text of up to {MAX_SALT_LENGTH:,} characters",
+    lambda value: require(isinstance(value, str) and len(value) <= MAX_SALT_LENGTH, value),
+)
 BIASES = Kind("token ids with biases (a mapping; as a flag, ID+BIAS or ID-BIAS)", _check_biases, _parse_bias, True)
 
 
@@ -116,6 +133,7 @@ class Sampling(Group):
     seed: int = option(-1, integer(-1, 2**64 - 1), "the same seed gives the same reply; -1 is random", "-s")
     stop: tuple[str, ...] = option((), STOPS, "end the answer before this text; thinking and calls may hold it")
     cache_prompt: bool = option(True, SWITCH, "the flag, or False, bypasses the prefix cache", env="CACHE_PROMPT")
+    cache_salt: str | None = option(None, SALT, "cached tokens are shared only with requests that have the same salt")
     logprobs: int | None = option(
         None, integer(0, MAX_LOGPROBS), "report each token's log-probability, with so many alternatives"
     )

@@ -1,11 +1,12 @@
 """Reads and checks the header of a GGUF model, whole or split into parts."""
 
+import itertools
 import math
 import mmap
 import re
 import struct
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -55,6 +56,16 @@ class Header:
     path: Path
     metadata: Mapping[str, Any]
     tensors: Mapping[str, Tensor]
+    overridden: Mapping[str, Any] = field(default_factory=dict)  # the file's own values, where `metadata` has others
+
+    def with_overrides(self, overrides: Mapping[str, Any]) -> "Header":
+        """Gives the header with these values in place of the file's. One that could have no effect is refused."""
+        architecture = overrides.get("general.architecture", self.metadata.get("general.architecture"))
+        for key in overrides:
+            if key.partition(".")[0] not in (architecture, "general", "tokenizer"):
+                raise self.error(f"--override-kv names {key!r:.80}, but its architecture is {architecture!r:.80}")
+        own = {key: self.metadata[key] for key in overrides if key in self.metadata}
+        return replace(self, metadata={**self.metadata, **overrides}, overridden=own)
 
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
         """The value of `key`, which must be a `kind`. Without a default, the key must be there."""
@@ -151,6 +162,7 @@ class _Parser:
                 raise self.error(f"tensor {name!r} does not start at a multiple of {alignment} bytes")
             tensors[name] = Tensor(name, shape, type_id, path, start + offset)
         self.check([tensor for tensor in tensors.values() if tensor.type_id in BY_ID])
+        self.check_apart(list(tensors.values()))
         return Header(self.path, metadata, tensors)
 
     def check(self, tensors: list[Tensor]) -> None:
@@ -162,6 +174,14 @@ class _Parser:
                 raise self.error(
                     f"the file is cut short at tensor {tensor.name!r}: it has {len(self.data):,} of {needed:,} bytes"
                 )
+
+    def check_apart(self, tensors: list[Tensor]) -> None:
+        """Refuses tensors that share bytes. One of an unknown type has at least one."""
+        filled = sorted((tensor for tensor in tensors if all(tensor.shape)), key=lambda tensor: tensor.offset)
+        for tensor, following in itertools.pairwise(filled):
+            size = tensor.nbytes if tensor.type_id in BY_ID else 1
+            if tensor.offset + size > following.offset:
+                raise self.error(f"the file is damaged: tensor {tensor.name!r} overlaps tensor {following.name!r}")
 
     def tensor_entry(self) -> tuple[str, tuple[int, ...], int, int]:
         name, rank = self.name(), self.scalar("I")
