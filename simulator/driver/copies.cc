@@ -68,7 +68,8 @@ CUresult cuMemcpyDtoDAsync(CUdeviceptr target, CUdeviceptr source, size_t bytes,
   return bytes ? cuMemcpyAsync(on_device(target), on_device(source), bytes, stream) : CUDA_SUCCESS;
 }
 
-CUresult cuMemcpyPeerAsync(CUdeviceptr target, CUcontext, CUdeviceptr source, CUcontext, size_t bytes, CUstream stream) {
+CUresult cuMemcpyPeerAsync(CUdeviceptr target, CUcontext, CUdeviceptr source, CUcontext, size_t bytes,
+                           CUstream stream) {
   return cuMemcpyDtoDAsync(target, source, bytes, stream);
 }
 

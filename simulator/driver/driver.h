@@ -34,7 +34,7 @@ Work fill_work(u64 target, u32 value, u32 element_bytes, u64 elements);
 constexpr int kHost = -1;
 
 struct Allocation {
-  Range range;        // which is empty for ordinary host memory
+  Range range;  // which is empty for ordinary host memory
   int device = kHost;
   bool is_pooled = false;
 };

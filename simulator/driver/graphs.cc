@@ -56,7 +56,8 @@ CUresult update_node(CUgraphExec instance, CUgraphNode node, std::vector<Work> w
 
 Work work_of(const CUDA_MEMCPY3D& copy) {
   bool is_on_device = copy.srcMemoryType == CU_MEMORYTYPE_DEVICE && copy.dstMemoryType == CU_MEMORYTYPE_DEVICE;
-  if (!is_on_device || copy.Height != 1 || copy.Depth != 1) fail("only a plain copy on a device is simulated in a graph");
+  if (!is_on_device || copy.Height != 1 || copy.Depth != 1)
+    fail("only a plain copy on a device is simulated in a graph");
   return copy_work(copy.dstDevice + copy.dstXInBytes, copy.srcDevice + copy.srcXInBytes, copy.WidthInBytes);
 }
 

@@ -84,11 +84,14 @@ std::shared_ptr<const ptx::Program> program_of(CUfunc_st& function) {
 }
 
 void check_launch(const CUfunc_st& function, const ptx::Launch& launch) {
-  auto refuse = [&](const std::string& reason) { fail("the kernel " + function.source->name + " is launched " + reason); };
+  auto refuse = [&](const std::string& reason) {
+    fail("the kernel " + function.source->name + " is launched " + reason);
+  };
   u64 threads = u64(launch.block[0]) * launch.block[1] * launch.block[2];
   if (function.module->device != current_device()) refuse("on another GPU than it was loaded on");
   if (threads == 0 || threads > function.source->max_threads) refuse("with " + std::to_string(threads) + " threads");
-  if (std::ranges::count(launch.grid, 0u) || launch.grid[0] > 0x7FFFFFFF || std::max(launch.grid[1], launch.grid[2]) > 0xFFFF) {
+  if (std::ranges::count(launch.grid, 0u) || launch.grid[0] > 0x7FFFFFFF ||
+      std::max(launch.grid[1], launch.grid[2]) > 0xFFFF) {
     refuse("with a grid that is empty or too large");
   }
   if (launch.dynamic_shared_bytes > function.most_dynamic_shared_bytes) refuse("with too much shared memory");
@@ -199,12 +202,15 @@ CUresult cuFuncSetCacheConfig(CUfunction, CUfunc_cache) { return CUDA_SUCCESS; }
 CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
                         unsigned block_y, unsigned block_z, unsigned shared_bytes, CUstream stream, void** arguments,
                         void** extra) {
-  submit(stream, kernel_work({function, grid_x, grid_y, grid_z, block_x, block_y, block_z, shared_bytes, arguments, extra}));
+  submit(stream,
+         kernel_work({function, grid_x, grid_y, grid_z, block_x, block_y, block_z, shared_bytes, arguments, extra}));
   return CUDA_SUCCESS;
 }
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** arguments, void** extra) {
-  if (config->numAttrs > 0) fail("a launch has the attribute " + std::to_string(config->attrs[0].id) + ", which is not known");
+  if (config->numAttrs > 0)
+    fail("a launch has the attribute " + std::to_string(config->attrs[0].id) + ", which is not known");
   return cuLaunchKernel(function, config->gridDimX, config->gridDimY, config->gridDimZ, config->blockDimX,
-                        config->blockDimY, config->blockDimZ, config->sharedMemBytes, config->hStream, arguments, extra);
+                        config->blockDimY, config->blockDimZ, config->sharedMemBytes, config->hStream, arguments,
+                        extra);
 }

@@ -192,7 +192,8 @@ CUresult cuDeviceGetDefaultMemPool(CUmemoryPool* pool, CUdevice device) {
 
 CUresult cuMemPoolSetAttribute(CUmemoryPool pool, CUmemPool_attribute attribute, void* value) {
   std::lock_guard lock(mutex);
-  if (attribute != CU_MEMPOOL_ATTR_RELEASE_THRESHOLD) fail("a pool's attribute " + std::to_string(attribute) + " is set");
+  if (attribute != CU_MEMPOOL_ATTR_RELEASE_THRESHOLD)
+    fail("a pool's attribute " + std::to_string(attribute) + " is set");
   pool->release_threshold = *static_cast<u64*>(value);
   return CUDA_SUCCESS;
 }

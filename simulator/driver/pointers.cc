@@ -13,7 +13,8 @@ void describe(const Allocation& allocation, CUpointer_attribute attribute, void*
   switch (attribute) {
     case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
       *static_cast<unsigned*>(value) = 0;
-      if (is_known) *static_cast<unsigned*>(value) = allocation.device == kHost ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE;
+      if (is_known)
+        *static_cast<unsigned*>(value) = allocation.device == kHost ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE;
       return;
     case CU_POINTER_ATTRIBUTE_CONTEXT:
       *static_cast<CUcontext*>(value) = is_known ? context_of(std::max(allocation.device, 0)) : nullptr;

@@ -40,8 +40,8 @@ u64 address_mask(Space space) { return space == Space::kShared ? 0xFFFFFFFF : ~u
 [[noreturn]] void refuse(Space space, u64 address, u32 bytes, u32 lane, const char* reason) {
   const char* names[] = {"generic", "register", "global", "shared", "local", "parameter"};
   std::ostringstream text;
-  text << "lane " << lane << " accesses " << bytes << " bytes at the " << names[int(space)] << " address 0x"
-       << std::hex << address << ", which is " << reason;
+  text << "lane " << lane << " accesses " << bytes << " bytes at the " << names[int(space)] << " address 0x" << std::hex
+       << address << ", which is " << reason;
   throw Fault(text.str());
 }
 

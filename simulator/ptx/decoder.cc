@@ -209,7 +209,8 @@ Slot Decoder::read(const Operand& operand, Type type) {
   if (operand.kind == Operand::kLiteral) return constant(literal_bits(operand.text, type), type);
   if (operand.kind != Operand::kName) throw Fault("an operand must be a register, a variable or a literal");
   Symbol symbol = look_up(operand.text);
-  if (symbol.is_dynamic_shared) return resized(special_register([](Place at) { return at.dynamic_shared_start; }), type);
+  if (symbol.is_dynamic_shared)
+    return resized(special_register([](Place at) { return at.dynamic_shared_start; }), type);
   if (symbol.space != Space::kRegister) return constant(symbol.place, type);
   if (operand.negated) return compute(lanewise([](bool a) { return !a; }), type, {Slot(symbol.place)});
   return resized(symbol.place, type);
@@ -229,7 +230,8 @@ Slot Decoder::write(const Operand& operand, Type type) {
 
 Address Decoder::address(const Operand& operand, Space space) {
   if (operand.kind != Operand::kAddress) throw Fault("an operand must be an address");
-  if (std::isdigit(u8(operand.text[0]))) return {space, constant(literal_bits(operand.text, kU64), kU64), operand.offset};
+  if (std::isdigit(u8(operand.text[0])))
+    return {space, constant(literal_bits(operand.text, kU64), kU64), operand.offset};
   Symbol symbol = look_up(operand.text);
   if (symbol.space != Space::kRegister) space = symbol.space;
   return {space, read({.text = operand.text}, kU64), operand.offset};

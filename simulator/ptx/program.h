@@ -25,7 +25,7 @@ using Handler = void (*)(const Step& step, Warp& warp, u32 lanes);
 
 enum class Flow : u8 {
   kNext,
-  kBranch,      // to the step that `value` names
+  kBranch,  // to the step that `value` names
   kExit,
   kCollective,  // waits for the lanes that the last slot names
   kBarrier,     // the slots hold the barrier's number and its count of threads, which is 0 for the whole block

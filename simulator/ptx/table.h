@@ -39,7 +39,8 @@ struct Lanewise<Function, Result (Function::*)(Inputs...) const> {
   static void apply(const Step& step, Warp& warp, u32 lanes, std::index_sequence<index...>) {
     alignas(64) Bits<Result> results[kLanes];
     for (u32 lane = 0; lane < kLanes; ++lane) {
-      results[lane] = to_bits(Function()(from_bits<Inputs>(warp.lanes_of<Bits<Inputs>>(step.slots[1 + index])[lane])...));
+      results[lane] =
+          to_bits(Function()(from_bits<Inputs>(warp.lanes_of<Bits<Inputs>>(step.slots[1 + index])[lane])...));
     }
     warp.write(step.slots[0], results, lanes);
   }

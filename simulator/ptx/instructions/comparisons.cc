@@ -17,7 +17,8 @@ void decode_comparison(Decoder& decoder, Handler compare, Type type) {
   Handler combine = combination(decoder);
   decoder.expect_operands(combine ? 4 : 3);
   std::vector<Operand> targets = decoder.operand(0).members();
-  std::vector<Slot> inputs{read_input(decoder, decoder.operand(1), type), read_input(decoder, decoder.operand(2), type)};
+  std::vector<Slot> inputs{read_input(decoder, decoder.operand(1), type),
+                           read_input(decoder, decoder.operand(2), type)};
   if (!combine && targets.size() == 1) {
     decoder.emit(compare, {decoder.write(targets[0], kPredicate)}, inputs);
     return;

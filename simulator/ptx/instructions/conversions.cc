@@ -67,7 +67,8 @@ void add_halves(Table& table) {
   table.add("cvt.f64" + half, [](u16 a) { return double(Format::widen(a)); });
   table.add("cvt.rn" + half + ".f32", [](float a) { return u16(Format::narrow(a)); });
   table.add("cvt.rn" + half + ".f64", [](double a) { return narrow_double<Format>(a); });
-  table.add("cvt.rn" + half + "x2.f32", [](float high, float low) { return Format::narrow(high) << 16 | Format::narrow(low); });
+  table.add("cvt.rn" + half + "x2.f32",
+            [](float high, float low) { return Format::narrow(high) << 16 | Format::narrow(low); });
   (table.add("cvt.rn" + half + name_of<Integers>(), [](Integers a) { return narrow_double<Format>(a); }), ...);
   (table.add("cvt.rzi" + name_of<Integers>() + half, [](u16 a) { return clamped<Integers>(Format::widen(a)); }), ...);
 }

@@ -75,7 +75,8 @@ struct Product {
     u32 d[kRegistersOfC][kLanes];
     for (u32 r = 0; r < kRegistersOfC; ++r) {
       const u32* c = warp.lanes_of(slots_of_c[r]);
-      for (u32 lane = 0; lane < kLanes; ++lane) d[r][lane] = to_bits(sums[r / 2][lane][r % 2] + from_bits<Sum>(c[lane]));
+      for (u32 lane = 0; lane < kLanes; ++lane)
+        d[r][lane] = to_bits(sums[r / 2][lane][r % 2] + from_bits<Sum>(c[lane]));
     }
     for (u32 r = 0; r < kRegistersOfC; ++r) warp.write(step.slots[r], d[r], lanes);
   }

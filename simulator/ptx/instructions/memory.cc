@@ -9,9 +9,35 @@ namespace {
 
 // These say how an access is cached or ordered. Here every access goes straight to memory, in program order.
 const auto& kHints = *new std::set<std::string>{
-    "ca", "cg", "cs", "lu", "cv", "wb", "wt", "nc", "weak", "volatile", "relaxed", "acquire", "release", "acq_rel",
-    "cta", "gpu", "sys", "noftz", "L1::evict_normal", "L1::evict_unchanged", "L1::evict_first", "L1::evict_last",
-    "L1::no_allocate", "L2::evict_normal", "L2::evict_first", "L2::evict_last", "L2::64B", "L2::128B", "L2::256B",
+    "ca",
+    "cg",
+    "cs",
+    "lu",
+    "cv",
+    "wb",
+    "wt",
+    "nc",
+    "weak",
+    "volatile",
+    "relaxed",
+    "acquire",
+    "release",
+    "acq_rel",
+    "cta",
+    "gpu",
+    "sys",
+    "noftz",
+    "L1::evict_normal",
+    "L1::evict_unchanged",
+    "L1::evict_first",
+    "L1::evict_last",
+    "L1::no_allocate",
+    "L2::evict_normal",
+    "L2::evict_first",
+    "L2::evict_last",
+    "L2::64B",
+    "L2::128B",
+    "L2::256B",
 };
 
 // What the modifiers of a memory instruction say.
@@ -105,7 +131,8 @@ void decode_load(Decoder& decoder) {
   Access access(decoder);
   decoder.expect_operands(2 + access.policy_operands);
   std::vector<Slot> outputs;
-  for (const Operand& target : access.registers(decoder.operand(0))) outputs.push_back(decoder.write(target, access.type()));
+  for (const Operand& target : access.registers(decoder.operand(0)))
+    outputs.push_back(decoder.write(target, access.type()));
   emit_access(decoder, transfer_of<Load>(access), outputs, decoder.address(decoder.operand(1), access.space), {});
 }
 
@@ -113,7 +140,8 @@ void decode_store(Decoder& decoder) {
   Access access(decoder);
   decoder.expect_operands(2 + access.policy_operands);
   std::vector<Slot> inputs;
-  for (const Operand& source : access.registers(decoder.operand(1))) inputs.push_back(decoder.read(source, access.type()));
+  for (const Operand& source : access.registers(decoder.operand(1)))
+    inputs.push_back(decoder.read(source, access.type()));
   emit_access(decoder, transfer_of<Store>(access), {}, decoder.address(decoder.operand(0), access.space), inputs);
 }
 
@@ -170,7 +198,8 @@ std::map<std::string, Atomic> list_atomics() {
   atomics["add.f64"] = atomic<double>([](double old, double b) { return old + b; });
   atomics["add.f32"] =
       atomic<float>([](float old, float b) { return flush_subnormal(flush_subnormal(old) + flush_subnormal(b)); });
-  atomics["add.f16"] = atomic<u16>([](u16 old, u16 b) { return Float16::narrow(Float16::widen(old) + Float16::widen(b)); });
+  atomics["add.f16"] =
+      atomic<u16>([](u16 old, u16 b) { return Float16::narrow(Float16::widen(old) + Float16::widen(b)); });
   return atomics;
 }
 
@@ -184,7 +213,8 @@ void decode_atomic(Decoder& decoder) {
   size_t first_input = has_result ? 2 : 1;
   decoder.expect_operands(first_input + update.inputs + access.policy_operands);
   std::vector<Slot> inputs;
-  for (size_t i = 0; i < update.inputs; ++i) inputs.push_back(decoder.read(decoder.operand(first_input + i), update.type));
+  for (size_t i = 0; i < update.inputs; ++i)
+    inputs.push_back(decoder.read(decoder.operand(first_input + i), update.type));
   Slot old = has_result ? decoder.write(decoder.operand(0), update.type) : decoder.temporary(update.type);
   emit_access(decoder, update.run, {old}, decoder.address(decoder.operand(first_input - 1), access.space), inputs);
 }
