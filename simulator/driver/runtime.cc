@@ -41,13 +41,6 @@ int cudaStreamSynchronize(CUstream stream) { return cuStreamSynchronize(stream);
 int cudaGetLastError() { return kSuccess; }
 int cudaPeekAtLastError() { return kSuccess; }
 
-// JAX makes these calls for a program that calls back into Python. The pointers say which way a copy goes.
-int cudaMemcpyAsync(void* target, const void* source, size_t bytes, int, CUstream stream) {
-  return cuMemcpyAsync(u64(target), u64(source), bytes, stream);
-}
-
-int cudaStreamSynchronize(CUstream stream) { return cuStreamSynchronize(stream); }
-
 // XLA does not compile without a handle of a cuDNN that is new enough, though it runs nothing with it.
 int cudnnGetProperty(int property, int* value) {
   constexpr int kVersion[] = {9, 99, 0};

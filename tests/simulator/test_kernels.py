@@ -48,4 +48,4 @@ def test_a_wrong_instruction_is_caught(simulator, name, pattern, replacement):
 def test_the_vision_tower_gives_the_rows_of_transformers(simulator, vision_files, gpu):
     rows, launched = simulator.call(gpu, kernels.encode, *vision_files(tiny_vision.QWEN, type="q8_0"))
     assert encoding.distance(rows, encoding.EXPECTED[f"{tiny_vision.QWEN}-rows"]) < 0.03
-    assert {"matmul_tensor_cores", "attend_tensor_cores"} <= launched
+    assert {"matmul_prefill", "attend_tensor_cores"} <= launched

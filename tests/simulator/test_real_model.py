@@ -29,7 +29,7 @@ def test_smollm_gives_the_answer_of_the_cpu(simulator, tmp_path, gpu):
     assert "plain-JAX reference" not in done.stderr
     assert "failed its check" not in done.stderr
     launched = json.loads(file.read_text())["command"]["kernels_by_name"]
-    assert launched["matmul_tensor_cores_mosaic_gpu_kernel"] > 0
+    assert launched["matmul_prefill_mosaic_gpu_kernel"] > 0
     assert launched["attend_tensor_cores_mosaic_gpu_kernel"] > 0
 
 
