@@ -10,7 +10,7 @@ from tests.simulator import models
 pytestmark = pytest.mark.slow
 
 TEXT = "".join(chr(97 + index * index % 26) for index in range(300))  # which takes five steps
-SIZES = {"ctx_size": 512, "ubatch_size": 64, "parallel": 1, "image_max_tokens": 30}
+SIZES = {"ctx_size": 512, "ubatch_size": 64, "parallel": 1, "image_max_tokens": 30, "warmup": False}
 ROUNDING = 128 << 10  # the driver rounds each array up to 512 bytes, which the plan leaves to its margin
 # The placement, the kind of drafts, and any drafter's file.
 SETUPS = {
@@ -32,9 +32,7 @@ def test_drafts_and_sleep_change_nothing(simulator, model_file, vision_files, tm
     options = SIZES | placement | {"mmproj": str(vision_files(type="q8_0")[1])}
     drafts = {"spec_type": kind, "spec_draft_model": drafter and str(model_file(drafter)), "spec_draft_n_max": 3}
 
-    plain = simulator.call(
-        "86,86", models.converse, path, TEXT, image, False, spec_type="none", warmup=False, **options
-    )
+    plain = simulator.call("86,86", models.converse, path, TEXT, image, False, spec_type="none", **options)
     drafted = simulator.call("86,86", models.converse, path, TEXT, image, True, **options, **drafts)
 
     print(replace(drafted, replies=[]))
