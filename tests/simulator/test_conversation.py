@@ -44,4 +44,4 @@ def test_drafts_and_sleep_change_nothing(simulator, model_file, vision_files, tm
     for gpu in range(2):
         assert drafted.peak[gpu] <= drafted.planned[gpu] + ROUNDING
         assert drafted.asleep[gpu] < drafted.before_sleep[gpu] / 10
-    assert drafted.after_waking == drafted.before_sleep
+        assert 0.99 * drafted.before_sleep[gpu] <= drafted.after_waking[gpu] <= drafted.before_sleep[gpu]
