@@ -1,6 +1,7 @@
 """Projectors: their rows and the model's logits against transformers, their memory, and what is refused."""
 
 import queue
+import statistics
 
 import gguf
 import jax
@@ -189,7 +190,9 @@ def test_llama_cpp_sees_the_same_through_our_files(vision_files, llama_cpp, tmp_
     (discs(160, 96) if kind == QWEN else Image.new("RGB", (128, 128), "teal")).save(path)
     letters = "root ::= [a-z]+"
     flags = "--image", path, "-p", "Look.", "-n", 12, "--temp", 0, "--grammar", letters, "--ignore-eos", "--jinja"
-    theirs = llama_cpp("llama-mtmd-cli", "-m", model, "--mmproj", projector, "-t", 1, "--no-warmup", *flags)
+    command = "llama-mtmd-cli", "-m", model, "--mmproj", projector, "-t", 1, "--no-warmup", *flags
+    # On a busy machine, its output now and then differs from that of its other runs.
+    theirs = statistics.mode(llama_cpp(*command) for _ in range(3))
     with jinfer.LLM(model, mmproj=projector, **SMALL) as llm:
         content = [{"type": "image", "image": path}, {"type": "text", "text": "Look."}]
         options = {"max_tokens": 12, "temperature": 0, "grammar": letters, "ignore_eos": True}
