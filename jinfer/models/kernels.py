@@ -32,8 +32,7 @@ def choose_kernels(
         if forms := [form for kernel in kernels for form in (kernel, kernel.for_prefill) if backend.runs(form)]:
             backend = dataclasses.replace(backend, proven=prove(forms, backend, device))
         for kernel in filter(backend.runs, kernels):
-            both = "few-row Pallas for decoding, tensor-core Pallas for prefill"
-            log.info("%s: %s", kernel, both if backend.runs(kernel.for_prefill) else "Pallas")
+            log.info("%s: %s", kernel, "Pallas, with tensor cores" if backend.runs(kernel.for_prefill) else "Pallas")
         slow = [str(kernel) for kernel in kernels if not backend.runs(kernel)]
     if slow:
         log.warning("these run through the plain-JAX reference, which is slow: %s", ", ".join(slow))

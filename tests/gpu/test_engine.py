@@ -59,7 +59,7 @@ def test_a_hybrid_moe_matches_the_reference(card, tmp_path, monkeypatch, caplog)
         monkeypatch.setattr("jinfer.models.kernels.prove", lambda kernels, *_: frozenset(kernels))
     with caplog.at_level(logging.INFO, "jinfer"):
         assert "error" not in whole.check_tiny(tmp_path, "qwen35moe")
-    assert "matmul Q8_0: few-row Pallas for decoding, tensor-core Pallas for prefill" in caplog.messages
+    assert "matmul Q8_0: Pallas, with tensor cores" in caplog.messages
     for operation in ("matmul F32", "attention 64 2 f16 f16", "delta-net 32 4", "experts"):
         assert any(line.startswith(f"{operation}: ") and "Pallas" in line for line in caplog.messages)
 

@@ -8,7 +8,7 @@ from jinfer.weights.formats import Format
 class Kernel(NamedTuple):
     operation: str
     details: tuple[str, ...] = ()
-    tensor_cores: bool = False  # the form for a prefill, which needs the other form too
+    tensor_cores: bool = False  # the form for a prefill and for batches, which needs the other form too
 
     def __str__(self) -> str:
         return " ".join(["tensor-core"] * self.tensor_cores + [self.operation, *self.details])
