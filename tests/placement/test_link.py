@@ -145,7 +145,7 @@ def test_a_layer_split_over_a_broken_link_gives_one_devices_logits(monkeypatch, 
             return np.asarray(llm.logits([5, 106, 207]))
 
     wanted = logits("CPU0")
-    break_link(monkeypatch, 0, 1, np.flip)
+    break_link(monkeypatch, 0, 1, np.negative)  # each row stays in its place, since padding may hold NaN
     assert not np.array_equal(logits("CPU0,CPU1"), wanted)
     link.prove_links([(A,), (B,)])
     np.testing.assert_array_equal(logits("CPU0,CPU1"), wanted)
