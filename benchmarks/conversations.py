@@ -16,7 +16,7 @@ import numpy as np
 import psutil
 
 import jinfer
-from jinfer.engine.steps import Steps
+from jinfer.engine.steps import EngineCore
 from jinfer.hub.resolve import resolve
 from jinfer.models.config import length_override
 from jinfer.ops.pool import PAGE_TOKENS
@@ -50,7 +50,7 @@ class Peak:
             self.most = max(self.most, self.now())
 
 
-def fill(steps: Steps, tokens: list[int]) -> None:
+def fill(steps: EngineCore, tokens: list[int]) -> None:
     cache, rng = steps.scheduler.cache, np.random.default_rng(0)
 
     def noise(parts: list) -> list:

@@ -1,6 +1,6 @@
 """Runs a model on virtual CPU devices and as one stage, in turns, and prints the ratios of their speeds.
 
-The devices share the same cores, so this shows what stages cost, and not what a second card gains.
+The devices share the same cores, so this shows what stages cost, and not what a second GPU gains.
 """
 
 import argparse

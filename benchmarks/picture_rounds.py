@@ -1,4 +1,4 @@
-"""Rounds of a short request, a fresh long prompt and a picture, on two virtual devices and tiny models.
+"""Rounds of a short request, a fresh long prompt and an image, on two virtual devices and tiny models.
 
 It fails unless the answers are those of one device without drafts, and prints the resident memory as it goes.
 """
@@ -24,8 +24,8 @@ from tests import tiny_drafters, tiny_vision
 def requests(llm: jinfer.LLM, seed: int, tokens: int) -> list[jinfer.Reply]:
     rng = random.Random(seed)
     size = rng.randint(100, 900), rng.randint(100, 900), 3
-    picture = Image.fromarray(np.random.default_rng(seed).integers(256, size=size, dtype=np.uint8))
-    parts = [{"type": "image", "image": picture}, {"type": "text", "text": "What is this?"}]
+    image = Image.fromarray(np.random.default_rng(seed).integers(256, size=size, dtype=np.uint8))
+    parts = [{"type": "image", "image": image}, {"type": "text", "text": "What is this?"}]
     return [
         llm.generate(rng.choices(range(256), k=10)),
         llm.generate(rng.choices(range(256), k=tokens)),

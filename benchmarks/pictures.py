@@ -1,4 +1,4 @@
-"""Encodes a picture with jinfer and with a natively built llama.cpp in turns, and prints a Markdown table.
+"""Encodes an image with jinfer and with a natively built llama.cpp in turns, and prints a Markdown table.
 
 Both get the same projector file, pixels and threads, and the time includes resizing. llama.cpp gets the better of flash
 attention on and off. It comes from the `bench` extra: run `scripts/setup bench`, then `python -m benchmarks.pictures`.
@@ -20,7 +20,7 @@ from PIL import Image
 from benchmarks import synthetic
 from benchmarks.machine import processor
 from benchmarks.turns import spread
-from jinfer.hub.checkpoint import Config
+from jinfer.hub.checkpoint import HFConfig
 from jinfer.hub.convert import stored_type
 from jinfer.hub.resolve import resolve, resolve_projector
 from jinfer.hub.towers import tower
@@ -47,7 +47,7 @@ Encode = Callable[[Image.Image], Iterator[np.ndarray]]  # gives the rows of each
 def describe_tower(shape: str) -> tuple[gguf.GGUFWriter, list[Weight]]:
     vision = TOWERS[shape] | {"patch_size": 16, "out_hidden_size": synthetic.SHAPES[shape]["hidden_size"]}
     writer, config = gguf.GGUFWriter(None, "clip"), {"model_type": "qwen3_5", "vision_config": vision}
-    return writer, list(tower(writer, Config(Path(shape, "config.json"), config)))
+    return writer, list(tower(writer, HFConfig(Path(shape, "config.json"), config)))
 
 
 def synthetic_files(shape: str, type: str) -> tuple[Path, Path]:
@@ -136,7 +136,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     print(f"{processor()}, {args.threads} threads, median of {args.rounds} rounds, seconds\n")
-    print("| Projector | Picture | jinfer | llama.cpp | Ratio | Distance of the rows |\n" + "|---" * 6 + "|")
+    print("| Projector | Image | jinfer | llama.cpp | Ratio | Distance of the rows |\n" + "|---" * 6 + "|")
     for case in args.cases:
         print(row(case, args.threads, args.rounds), flush=True)
 

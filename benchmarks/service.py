@@ -21,7 +21,7 @@ from benchmarks.models import model_path
 from benchmarks.turns import spread
 from jinfer.engine.engine import Engine
 from jinfer.engine.events import AsyncDeltas
-from jinfer.engine.prompts import Prompter
+from jinfer.engine.prompts import InputProcessor
 from jinfer.options.chat import ChatOptions
 from jinfer.options.sampling import Sampling
 from jinfer.serving.grpc.client import Client
@@ -90,8 +90,8 @@ def python_time(args: argparse.Namespace) -> Iterator[Row]:
         return result
 
     async def run(engine: Engine) -> None:
-        prompter = Prompter(engine, ChatOptions(), Sampling(**fixed(args.tokens)))
-        builders = [prompter.completion(prompt(seed), prompter.sampling) for seed in range(STREAMS)]
+        input_processor = InputProcessor(engine, ChatOptions(), Sampling(**fixed(args.tokens)))
+        builders = [input_processor.completion(prompt(seed), input_processor.sampling) for seed in range(STREAMS)]
         await asyncio.gather(*(AsyncDeltas(engine, builder).reply() for builder in builders))
 
     with jinfer.LLM(model_path(args.large), threads=args.threads, ctx_size=CONTEXT, spec_type="none") as llm:

@@ -19,7 +19,7 @@ from benchmarks.lockstep import in_lockstep
 from benchmarks.models import model_path
 from benchmarks.pictures import synthetic_files
 from benchmarks.turns import spread
-from jinfer.engine.steps import Steps
+from jinfer.engine.steps import EngineCore
 from jinfer.placement.plan import MIB
 from tests import tiny_vision
 from tests.drawings import discs
@@ -35,7 +35,7 @@ def held(llm: jinfer.LLM) -> float:
     """MiB of the weights, and of as much of the pools as is in use."""
     plan = llm.plan
 
-    def pools(steps: Steps) -> int:
+    def pools(steps: EngineCore) -> int:
         pages, snapshots = steps.scheduler.cache.pages, steps.scheduler.cache.snapshots
         states = 1 + plan.snapshots - len(snapshots.free) if snapshots else 0
         return (plan.pages - len(pages.free)) * plan.page_bytes + states * plan.state_bytes

@@ -107,7 +107,7 @@ class Soak:
             assert said.tokens and (said.arguments or not question.calls or said.tokens == question.max_tokens), said
             self.answers.append((question, said))
             self._count(f"by {question.way}")
-            self._count("with pictures", any(turn.picture is not None for turn in question.turns))
+            self._count("with images", any(turn.image is not None for turn in question.turns))
             self._count("cached after a sleep", kind == "reply after a sleep" and cached > 0)
             if not question.calls:
                 turns[:] = [*question.turns, Turn("assistant", said.text or "-")] * (len(turns) < MOST_TURNS)
@@ -206,7 +206,7 @@ def main() -> None:
     parser.add_argument("--acts", type=int, default=8, help="of each client between two sleeps")
     parser.add_argument("--share", type=float, default=1 / 3, help="processors for the server and the clients together")
     parser.add_argument("--model", type=Path, help="a GGUF file, in place of the tiny one")
-    parser.add_argument("--mmproj", type=Path, help="that model's projector; without one, no pictures are sent")
+    parser.add_argument("--mmproj", type=Path, help="that model's projector; without one, no images are sent")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--clients", type=int, default=6)
     parser.add_argument("--slots", type=int, default=4)

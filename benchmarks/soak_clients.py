@@ -33,7 +33,7 @@ TOOLS = [{"type": "function", "function": FUNCTION | {"parameters": SCHEMA}}]
 class Turn(NamedTuple):
     role: str
     text: str
-    picture: int | None = None  # the seed of its drawing
+    image: int | None = None  # the seed of its drawing
 
 
 @dataclass(frozen=True)
@@ -97,11 +97,11 @@ class Clients:
     def blunder(self, rng: random.Random, context: int) -> None:
         """Each must be refused as the client's own fault."""
         hi = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
-        no_picture = [{"role": "user", "content": [_image_url(base64.b64encode(rng.randbytes(300)).decode())]}]
+        no_image = [{"role": "user", "content": [_image_url(base64.b64encode(rng.randbytes(300)).decode())]}]
         bodies = [
             ("/v1/chat/completions", json.dumps(hi)[: rng.randint(1, 40)], 400),
             ("/v1/chat/completions", hi | {"temperature": "warm"}, 400),
-            ("/v1/chat/completions", hi | {"messages": no_picture}, 400),
+            ("/v1/chat/completions", hi | {"messages": no_image}, 400),
             ("/v1/chat/completions", hi | {"grammar": f"root ::= rule{rng.getrandbits(32)}"}, 400),
             ("/v1/messages", hi | {"tool_choice": {"type": "tool", "name": "absent"}}, 400),
             ("/completion", {"prompt": [5] * context}, 400),
@@ -193,7 +193,7 @@ def _ending_in(code: str) -> Iterator[list[grpc.RpcError]]:
 
 def _messages(question: Question, part: Callable[[str], dict]) -> list[dict]:
     def content(turn: Turn) -> list[dict]:
-        return [part(_drawing(turn.picture))] if turn.picture is not None else []
+        return [part(_drawing(turn.image))] if turn.image is not None else []
 
     return [{"role": t.role, "content": [*content(t), {"type": "text", "text": t.text}]} for t in question.turns]
 

@@ -22,15 +22,15 @@ from jinfer.ops.backend import Backend, choose_backend
 from jinfer.ops.batch import Batch, Chunk, pack
 from jinfer.ops.buffers import reserve
 from jinfer.ops.indexer import choose, record
-from jinfer.ops.matrix import Norm
-from jinfer.ops.pool import Pool, pages_for, pool_shapes
+from jinfer.ops.matrix import RMSNorm
+from jinfer.ops.pool import KVCache, pages_for, pool_shapes
 from jinfer.ops.rope import Rope, Rotation, rotation_of
 
 HEADS, KV_HEADS, HEAD_SIZE, PAIRS = 24, 2, 256, 32
 INDEX_HEADS, INDEX_SIZE, BUDGET, GROUP = 4, 128, 2048, 4
 CHUNK, MOST_TOKENS = 512, 262_144
 ROPE = Rope(np.geomspace(1, 1e-7, PAIRS, dtype=np.float32), np.zeros(PAIRS, np.int32), 1.0, False)
-NORMS, INDEX_NORMS = ((Norm(np.ones(size, np.float32), 1e-6),) * 2 for size in (HEAD_SIZE, INDEX_SIZE))
+NORMS, INDEX_NORMS = ((RMSNorm(np.ones(size, np.float32), 1e-6),) * 2 for size in (HEAD_SIZE, INDEX_SIZE))
 RNG = np.random.default_rng(0)
 FLUSH = np.ones(1 << 25, np.float32)  # four times the last-level cache of most processors
 
@@ -40,22 +40,22 @@ def normal(*shape: int) -> jax.Array:
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def fill(pool: Pool, k: jax.Array, v: jax.Array, raw: jax.Array, batch: Batch) -> Pool:
+def fill(pool: KVCache, k: jax.Array, v: jax.Array, raw: jax.Array, batch: Batch) -> KVCache:
     rotation = rotation_of(ROPE, batch)
     index = pool.index and record(raw, INDEX_NORMS[1], rotation, pool.index, batch)
     return store(k, v, NORMS[1], rotation, pool.replace(index=index), batch)
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def indexer(pool: Pool, qk: list[jax.Array], rotation: Rotation, batch: Batch) -> tuple[jax.Array, Pool]:
+def indexer(pool: KVCache, qk: list[jax.Array], rotation: Rotation, batch: Batch) -> tuple[jax.Array, KVCache]:
     chosen, index = choose(*qk, INDEX_NORMS, rotation, pool.index, batch, BUDGET)
     return chosen, pool.replace(index=index)
 
 
 @functools.partial(jax.jit, donate_argnums=0)
 def attention(
-    pool: Pool, qkv: list[jax.Array], rotation: Rotation, batch: Batch, chosen: Any
-) -> tuple[jax.Array, Pool]:
+    pool: KVCache, qkv: list[jax.Array], rotation: Rotation, batch: Batch, chosen: Any
+) -> tuple[jax.Array, KVCache]:
     return attend(*qkv, NORMS, rotation, pool, batch, gated=True, chosen=chosen)
 
 

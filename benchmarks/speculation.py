@@ -36,7 +36,9 @@ def measure(args: argparse.Namespace, model: str, jobs: Sequence[Job], drafts: d
 
 
 def render(llm: jinfer.LLM, prompt: str | list[int]) -> str | list[int]:
-    return llm._prompter.render(Chat([{"role": "user", "content": prompt}])) if isinstance(prompt, str) else prompt
+    return (
+        llm._input_processor.render(Chat([{"role": "user", "content": prompt}])) if isinstance(prompt, str) else prompt
+    )
 
 
 def acceptance(pairs: Sequence[Pair]) -> str:

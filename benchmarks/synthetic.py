@@ -13,7 +13,7 @@ from benchmarks.synthetic_mixes import DENSE, FLASH_NEXT, MOE, assign_types
 from benchmarks.synthetic_weights import random_tensor
 from jinfer.errors import ModelError
 from jinfer.hub.architectures import ARCHITECTURES
-from jinfer.hub.checkpoint import HASH_LISTS, Config
+from jinfer.hub.checkpoint import HASH_LISTS, HFConfig
 from jinfer.hub.weights import HEAD, Weight
 from jinfer.hub.writer import write_gguf, write_header
 
@@ -75,7 +75,7 @@ def describe(
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     hashes = _hash_lists(20_000_000 if layers == depth else 62_500)
     settings = config | {"num_hidden_layers": layers, "mtp_num_hidden_layers": mtp, "hash_lists": hashes}
-    listed = list_weights(writer, Config(Path(shape), settings))
+    listed = list_weights(writer, HFConfig(Path(shape), settings))
     weights = [weight for weight in listed if weight.name != HEAD or not config.get("tie_word_embeddings")]
     rules, tensors = _mixes(shape)[mix], []
     for drafts in (False, True):

@@ -21,7 +21,7 @@ from pallas_kernels.threads.memory import Ref, barrier, load, load_floats, store
 # fragments: [tile of 8 rows, four units, step, row, unit, 8 F16 numbers], and a scale for each row
 Form = Literal["floats", "bytes", "fragments"]
 _AHEAD = 10  # reads of a thread that are under way at once, while it measures a row
-_SPREAD = 1024  # columns of a block, where there are too few rows to fill the card
+_SPREAD = 1024  # columns of a block, where there are too few rows to fill the GPU
 
 
 @functools.partial(jax.jit, static_argnames=("epsilon", "form", "target"))

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.formats import FORMATS
-from pallas_kernels.formats.format import BLOCK, UNIT, Codes, Fields, Floats, Grouping
+from pallas_kernels.formats.format import BLOCK, UNIT, BitFields, Codes, Floats, Grouping
 from pallas_kernels.threads.control import split
 from pallas_kernels.threads.memory import load
 
@@ -80,7 +80,7 @@ class Tiled:
     def unpack(self, table: Any, registers: Fetched) -> Any:
         """Gives `Codes` if the format is quantized, and otherwise `Floats`."""
         places = layout_of(self.format, self.columns).places
-        return FORMATS[self.format].unpack(Fields(places, registers, table))
+        return FORMATS[self.format].unpack(BitFields(places, registers, table))
 
     def data_row(self, expert: jax.Array, row: jax.Array) -> jax.Array:
         """Where a row of one matrix of the stack lies. The last row stands in for those past it."""

@@ -55,11 +55,11 @@ def load(source: str | Path) -> Any:
     return AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32, attn_implementation="eager").eval()
 
 
-def picture_coordinates() -> np.ndarray:
-    """[time, row, column] of 48 tokens: 9 of text, a picture of 4 by 6, and 15 of text."""
-    picture = 9 + np.indices((1, 4, 6)).reshape(3, -1)
-    before, after = np.arange(9), picture.max() + 1 + np.arange(15)
-    return np.hstack([np.tile(before, (3, 1)), picture, np.tile(after, (3, 1))]).astype(np.int32)
+def image_coordinates() -> np.ndarray:
+    """[time, row, column] of 48 tokens: 9 of text, an image of 4 by 6, and 15 of text."""
+    image = 9 + np.indices((1, 4, 6)).reshape(3, -1)
+    before, after = np.arange(9), image.max() + 1 + np.arange(15)
+    return np.hstack([np.tile(before, (3, 1)), image, np.tile(after, (3, 1))]).astype(np.int32)
 
 
 def tiny_logits() -> dict[str, Any]:
@@ -80,7 +80,7 @@ def tiny_logits() -> dict[str, Any]:
     for change in [{"indexer_budget": 64}, {"eos_token_id": tiny["IM_END"]}]:
         effect = np.abs(logits["qwen4exp"] - run("qwen4exp", **change)).max()
         assert effect > 0.1, f"a test could not tell qwen4exp from one with {change}, which is only {effect} away"
-    coordinates = picture_coordinates()
+    coordinates = image_coordinates()
     logits["qwen4exp-mrope"] = run("qwen4exp", coordinates)
     logits["qwen35-mrope"] = run("qwen35", coordinates)
     mistakes = {"text positions": None, "time alone": coordinates[[0, 0, 0]], "swapped axes": coordinates[[0, 2, 1]]}

@@ -1,4 +1,4 @@
-"""Rewrites the values for pictures in tests/expected with the outputs of transformers, in F32 on the CPU.
+"""Rewrites the values for images in tests/expected with the outputs of transformers, in F32 on the CPU.
 
 Run it from the repository's root, in the environment that make_expected.py describes, with Pillow added:
 
@@ -26,7 +26,7 @@ EXPECTED = Path(__file__).resolve().parent.parent / "tests" / "expected"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 MAX_TOKENS = 24
 FEW_TILES = {"disc": 1, "board": 1, "house": 1, "sign": 2, "flag": 2}  # along the longer side, within 192 tokens
-PICTURES = [(230, 100, 1), (70, 135, 2)]  # width, height and seed
+IMAGES = [(230, 100, 1), (70, 135, 2)]  # width, height and seed
 PROMPT = "<|im_start|>user\nfirst {} and then {} which one is the better?<|im_end|>\n<|im_start|>assistant\n"
 
 
@@ -51,8 +51,8 @@ def tiny_qwen(folder: Path, images: list[Any]) -> dict[str, Any]:
 
 def tiny_idefics(folder: Path, images: list[Any]) -> dict[str, Any]:
     model = load(tiny_vision.write_checkpoint(folder, tiny_vision.IDEFICS, "llama"))
-    pictures = Idefics3ImageProcessorPil.from_pretrained(folder, max_image_size={"longest_edge": 64})
-    processor = Idefics3Processor(pictures, AutoTokenizer.from_pretrained(folder), image_seq_len=4)
+    image_processor = Idefics3ImageProcessorPil.from_pretrained(folder, max_image_size={"longest_edge": 64})
+    processor = Idefics3Processor(image_processor, AutoTokenizer.from_pretrained(folder), image_seq_len=4)
     inputs = processor(text=PROMPT.format("<image>", "<image>"), images=images, return_tensors="pt")
     rows = model.model.connector(model.model.vision_model(inputs.pixel_values[0]).last_hidden_state).flatten(0, 1)
     return {"prompt": inputs.input_ids[0], "rows": rows, "logits": model(**inputs).logits[0].flip(0)[::4].flip(0)}
@@ -73,7 +73,7 @@ def sizes() -> dict[str, Any]:
 
 
 def tiny() -> None:
-    images, values = [drawings.discs(*picture) for picture in PICTURES], sizes() | {"pictures": np.array(PICTURES)}
+    images, values = [drawings.discs(*size) for size in IMAGES], sizes() | {"images": np.array(IMAGES)}
     for kind, run in zip(tiny_vision.KINDS, (tiny_qwen, tiny_idefics), strict=True):
         with tempfile.TemporaryDirectory() as folder:
             values |= {f"{kind}-{name}": array.numpy() for name, array in run(Path(folder), images).items()}

@@ -1,4 +1,4 @@
-"""Pictures drawn in code. NumPy draws them, so that no pixel depends on a font or on Pillow's version."""
+"""Images drawn in code. NumPy draws them, so that no pixel depends on a font or on Pillow's version."""
 
 import numpy as np
 from PIL import Image
@@ -21,7 +21,7 @@ def discs(width, height, seed=0):
 
 
 def scenes():
-    """By name: a picture that a real model can describe, and a question about it."""
+    """By name: an image that a real model can describe, and a question about it."""
     y, x = np.indices((400, 400))
     disc = _paint("white", ("red", (x - 200) ** 2 + (y - 200) ** 2 < 120**2))
     y, x = np.indices((480, 480))
@@ -44,7 +44,7 @@ def scenes():
     return {
         "disc": (disc, "What shape is this, and what colour?"),
         "board": (board, "Describe this pattern."),
-        "house": (house, "What is in this picture?"),
+        "house": (house, "What is in this image?"),
         "sign": (sign, "Which word is written here?"),
         "flag": (flag, "Name the colours from top to bottom."),
     }

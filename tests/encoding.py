@@ -5,11 +5,11 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from jinfer.engine.encoder import Encoder
+from jinfer.engine.encoder import VisionEncoder
 from jinfer.models.vision import read_projector
 from jinfer.ops.backend import choose_backend
-from jinfer.pictures.views import Grid, View
-from jinfer.placement.site import Site
+from jinfer.pictures.views import Grid, ImageTile
+from jinfer.placement.site import DeviceMesh
 from jinfer.weights.header import read_header
 from tests.drawings import discs
 
@@ -18,8 +18,8 @@ EXPECTED = dict(np.load(Path(__file__).parent / "expected/tiny_pictures.npz"))
 
 def encoder_for(model, projector, backend=None, max_tokens=40):
     backend = backend or choose_backend(2)
-    site = Site(jax.devices()[:1], backend, backend, skips_padding=False)
-    return Encoder(read_projector(read_header(projector), read_header(model), None, max_tokens), site)
+    mesh = DeviceMesh(jax.devices()[:1], backend, backend, skips_padding=False)
+    return VisionEncoder(read_projector(read_header(projector), read_header(model), None, max_tokens), mesh)
 
 
 def encoded(encoder, image):
@@ -27,7 +27,7 @@ def encoded(encoder, image):
     cutter = encoder.projector.cutter
     grids = [part for part in cutter.outline(*image.size) if isinstance(part, Grid)]
     for grid, pixels in zip(grids, cutter.cut(image), strict=True):
-        steps = encoder.encode(View(b"", grid, pixels))
+        steps = encoder.encode(ImageTile(b"", grid, pixels))
         try:
             while True:
                 next(steps)
@@ -36,8 +36,8 @@ def encoded(encoder, image):
 
 
 def rows_of(encoder, images=None):
-    """By default the pictures are those of EXPECTED."""
-    images = images or [discs(*picture) for picture in EXPECTED["pictures"]]
+    """By default the images are those of EXPECTED."""
+    images = images or [discs(*size) for size in EXPECTED["images"]]
     return np.concatenate([rows for image in images for rows in encoded(encoder, image)])
 
 

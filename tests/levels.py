@@ -10,7 +10,7 @@ import pytest
 
 from jinfer.ops import cpu
 from jinfer.ops.backend import INTERPRET, Backend
-from jinfer.ops.matrix import Matrix, place_matrix
+from jinfer.ops.matrix import WeightMatrix, place_matrix
 from pallas_kernels.target import Target
 
 INTERPRETED = os.environ.get("JINFER_KERNELS") == INTERPRET
@@ -31,6 +31,8 @@ def placed(tree, backend):
     """With its matrices as the backend loads them."""
 
     def place(x):
-        return place_matrix(jax.device_get(x.data), x.format, x.shape, backend, x.offset) if type(x) is Matrix else x
+        return (
+            place_matrix(jax.device_get(x.data), x.format, x.shape, backend, x.offset) if type(x) is WeightMatrix else x
+        )
 
-    return jax.tree.map(place, tree, is_leaf=lambda x: type(x) is Matrix) if backend.target else tree
+    return jax.tree.map(place, tree, is_leaf=lambda x: type(x) is WeightMatrix) if backend.target else tree

@@ -19,7 +19,7 @@ IDS = {text: id for id, text in enumerate(MARKERS, tiny.IM_END + 1)}
 MEAN, DEVIATION = [0.48, 0.46, 0.41], [0.27, 0.26, 0.28]
 
 # As in the real ones, Qwen's heads are no multiple of a vector, and its ffn_down has no whole blocks of Q8_0.
-# A token is 32 pixels a side. An Idefics3 tile is 64 pixels and 4 tokens, and a picture has up to 2 x 2 and one more.
+# A token is 32 pixels a side. An Idefics3 tile is 64 pixels and 4 tokens, and an image has up to 2 x 2 and one more.
 TOWERS = {
     QWEN: {"hidden_size": 96, "num_heads": 4, "depth": 2, "intermediate_size": 112, "num_position_embeddings": 36},
     IDEFICS: {"hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 2, "intermediate_size": 96},
@@ -29,11 +29,11 @@ TOWERS[IDEFICS] |= {"patch_size": 8, "image_size": 64}
 
 
 def chat_template(kind):
-    picture = "<|vision_start|><|image_pad|><|vision_end|>" if kind == QWEN else "<image>"
+    image = "<|vision_start|><|image_pad|><|vision_end|>" if kind == QWEN else "<image>"
     return (
         "{% for turn in messages %}{{ '<|im_start|>' + turn.role + '\\n' }}"
         "{% if turn.content is string %}{{ turn.content }}{% else %}{% for part in turn.content %}"
-        f"{{{{ '{picture}' if part.type == 'image' else part.text }}}}"
+        f"{{{{ '{image}' if part.type == 'image' else part.text }}}}"
         "{% endfor %}{% endif %}{{ '<|im_end|>\\n' }}{% endfor %}"
         "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
     )

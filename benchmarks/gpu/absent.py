@@ -1,4 +1,4 @@
-"""Builds the engine on cards that are not there. Arrays are only shapes, and a program is compiled when asked for."""
+"""Builds the engine on GPUs that are not there. Arrays are only shapes, and a program is compiled when asked for."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,14 +8,14 @@ from unittest import mock
 import jax
 
 from jinfer.engine.statistics import Counters
-from jinfer.engine.steps import Steps
+from jinfer.engine.steps import EngineCore
 from jinfer.models.model import Model
 from jinfer.ops.backend import Backend
 from jinfer.ops.batch import Batch
 from jinfer.options.model import ModelOptions
 from jinfer.placement.loading import Opened, load_planned
 from jinfer.placement.plan import Plan
-from jinfer.placement.site import Program, Site
+from jinfer.placement.site import DeviceMesh, Program
 
 
 class Shape(jax.ShapeDtypeStruct):
@@ -42,7 +42,7 @@ class Wanted:
         return len(next((argument.tokens for argument in self.arguments if isinstance(argument, Batch)), first))
 
 
-class AbsentSite(Site):
+class AbsentSite(DeviceMesh):
     def __init__(self, devices: Sequence[Any], backend: Backend) -> None:
         super().__init__(devices, backend, backend, skips_padding=True)
         self.wanted: list[Wanted] = []
@@ -65,8 +65,8 @@ class AbsentSite(Site):
         return Program(lambda *_: results, results)
 
 
-def build_engine(plan: Plan, site: AbsentSite) -> Model:
-    """Leaves its programs in `site.wanted`. No matrix is read, as for the devices of another host."""
+def build_engine(plan: Plan, mesh: AbsentSite) -> Model:
+    """Leaves its programs in `mesh.wanted`. No matrix is read, as for the devices of another host."""
 
     def array(shape: tuple[int, ...], sharding: Any, _: Any, dtype: Any) -> Shape:
         return Shape(shape, dtype, sharding=sharding)
@@ -75,6 +75,6 @@ def build_engine(plan: Plan, site: AbsentSite) -> Model:
         mock.patch("jinfer.placement.parts._local", return_value={}),
         mock.patch("jax.make_array_from_single_device_arrays", array),
     ):
-        model, sites = load_planned(plan, ModelOptions(), lambda *_: Opened(site, []))
-    Steps(model, plan, sites, None, Counters(), lambda _: None)
+        model, meshes = load_planned(plan, ModelOptions(), lambda *_: Opened(mesh, []))
+    EngineCore(model, plan, meshes, None, Counters(), lambda _: None)
     return model

@@ -9,7 +9,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 
-from benchmarks.gpu.cards import CARDS
+from benchmarks.gpu.cards import GPUS
 from jinfer.ops.isolation import Result
 
 
@@ -45,7 +45,7 @@ def inspect_kernels(output: str, architecture: str) -> Result:
     reports = re.findall(r"for (\w+)_mosaic_gpu_kernel\s+(\d+) bytes stack.*\n.*Used (\d+) registers", output)
     shared = max(map(int, re.findall(r"smem_scratch_bytes=(\d+)", output)))
     require(len(codes) == len(reports) > 0, f"there is PTX for {len(codes)} kernels, and a report for {len(reports)}")
-    require(shared < CARDS[architecture].shared_kib << 10, f"a kernel needs {shared} bytes of shared memory")
+    require(shared < GPUS[architecture].shared_kib << 10, f"a kernel needs {shared} bytes of shared memory")
     for name, stack, _ in reports:
         require(stack == "0", f"{name} spills {stack} bytes")
     for target, name, ptx in codes:

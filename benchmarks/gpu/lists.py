@@ -13,7 +13,7 @@ TINY_MODELS += [f"tiny drafts {name}" for name in ("hybrid-mtp", "moe-mtp", "str
 STEPS = ["27B decode Q4", "27B decode Q6", "27B decode IQ3", "27B prefill Q6"]
 STEPS += ["27B drafts verifier Q6", "27B drafts MTP Q6", "27B drafts DFlash2 Q6"]
 STEPS += ["27B split decode Q6", "27B split prefill Q6"]
-SEVERAL_CARDS = ["links", "traffic", "tiny layer", "tiny tensor", "tiny experts", "27B tensor", "27B layer"]
+SEVERAL_GPUS = ["links", "traffic", "tiny layer", "tiny tensor", "tiny experts", "27B tensor", "27B layer"]
 AS_TURING = " as Turing"
 TURING_KERNELS = ["matmul Q4_K", "matmul Q6_K", "attention 256 6 f16 f16", "attention 128 4 bf16 q8_0"]
 TIMINGS = [
@@ -40,7 +40,7 @@ SWEEPS = [
 ]
 
 
-def jobs_for_one_card(free_gib: float, workers: int) -> list[Job]:
+def jobs_for_one_gpu(free_gib: float, workers: int) -> list[Job]:
     """A 27B is cut to the layers that fit, and leaves some room for the checks that run beside it."""
     names = list(map(str, kernels())) + [f"tensor-core {name}{AS_TURING}" for name in TURING_KERNELS]
     jobs = []

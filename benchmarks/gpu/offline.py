@@ -1,4 +1,4 @@
-"""Compiles for an absent card, and reads what comes out. A task is an architecture, then a kernel or a step."""
+"""Compiles for an absent GPU, and reads what comes out. A task is an architecture, then a kernel or a step."""
 
 import functools
 import os
@@ -20,7 +20,7 @@ from jinfer.ops.embed import embed
 from jinfer.ops.gpu.catalogue import Kernel
 from jinfer.ops.isolation import Result, serve
 from jinfer.ops.linear import add_projection
-from jinfer.ops.matrix import Dense, Matrix, stored_shape
+from jinfer.ops.matrix import Linear, WeightMatrix, stored_shape
 from jinfer.ops.trials import trial
 from jinfer.weights.formats import BY_NAME
 
@@ -51,11 +51,11 @@ def compile_kernel(compile: Callable[..., Any], backend: Backend, kernel: Kernel
         compile(lambda *arguments: function(*arguments)[: None if every else 1], *arguments)
         return {}
 
-    def down(x: jax.Array, layer: Dense, batch: Batch) -> jax.Array:
+    def down(x: jax.Array, layer: Linear, batch: Batch) -> jax.Array:
         return add_projection(embed(layer.weight, batch.tokens, batch.rows)[:, :5120], x, layer, batch.rows)
 
     format, shape = BY_NAME[kernel.details[0]], (5120, 17408)
-    layer = Dense(Matrix(Shape(stored_shape(format, shape, backend), np.uint8), format, shape))
+    layer = Linear(WeightMatrix(Shape(stored_shape(format, shape, backend), np.uint8), format, shape))
     for rows in (4, 16, 512):  # a step, one with drafts, and a prefill
         compile(down, Shape((rows, 17408), np.float32), layer, pack([], rows, 4, 1, backend, prefill=rows == 512))
     return {}

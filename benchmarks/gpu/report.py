@@ -10,7 +10,7 @@ import jax
 
 from jinfer.ops.isolation import Result
 
-# The least share of the card's measured bandwidth, or of cuBLAS's rate, that a task should reach.
+# The least share of the GPU's measured bandwidth, or of cuBLAS's rate, that a task should reach.
 TARGETS = {"few Q8_0": 0.8, "few Q6_K": 0.8, "few Q4_K": 0.7, "attention f16": 0.7, "synthetic 27B Q6": 0.65}
 
 
@@ -37,12 +37,12 @@ class Report:
         return int(failed > 0 or not results)
 
     def _judged(self, name: str, result: Result) -> Result:
-        card, target = self._sections.get("Card", {}).get("card", {}), TARGETS.get(name.partition(" in ")[0])
-        if "GB/s" in result and card:
-            result["share"] = result["GB/s"] / card["GB/s"]
+        gpu, target = self._sections.get("GPU", {}).get("gpu", {}), TARGETS.get(name.partition(" in ")[0])
+        if "GB/s" in result and gpu:
+            result["share"] = result["GB/s"] / gpu["GB/s"]
         if "cuBLAS TFLOPS" in result:
             result["share"] = result["TFLOPS"] / result["cuBLAS TFLOPS"]
-            target = None if "=" in name else 0.3 if card["capability"] == "9.0" else 0.5
+            target = None if "=" in name else 0.3 if gpu["capability"] == "9.0" else 0.5
         return result | ({"target": target, "met": result["share"] >= target} if target and "share" in result else {})
 
     def _write(self) -> None:

@@ -1,4 +1,4 @@
-"""Several cards: their links, tiny models in each split against one card, and the synthetic 27B's speed in each."""
+"""Several GPUs: their links, tiny models in each split against one GPU, and the synthetic 27B's speed in each."""
 
 import contextlib
 import os
@@ -29,7 +29,7 @@ _CHAIN = 128  # all-reduces that wait for each other, as in a step of the 27B
 
 
 def links(devices: tuple[Device, ...]) -> Result:
-    """Whatever fails, the report has the cards."""
+    """Whatever fails, the report has the GPUs."""
     result: Result = {device.name: ", ".join([str(device), *_pcie(device)]) for device in devices}
     try:
         link.prove_sums(devices)
@@ -40,11 +40,11 @@ def links(devices: tuple[Device, ...]) -> Result:
 
 
 def traffic(devices: tuple[Device, ...]) -> Result:
-    """Bandwidth is in bytes of one card's array."""
+    """Bandwidth is in bytes of one GPU's array."""
     link.prove_sums(devices)
-    first, second, *_ = cards = list(map(jax_device, devices))
-    function, sharding = all_reduce(cards)
-    small, large = (jax.device_put(np.zeros((len(cards), size), np.float32), sharding) for size in link.SIZES)
+    first, second, *_ = gpus = list(map(jax_device, devices))
+    function, sharding = all_reduce(gpus)
+    small, large = (jax.device_put(np.zeros((len(gpus), size), np.float32), sharding) for size in link.SIZES)
     block = jax.device_put(np.zeros(link.SIZES[1], np.float32), first)
 
     @jax.jit
@@ -61,29 +61,29 @@ def traffic(devices: tuple[Device, ...]) -> Result:
 
 
 def tiny(devices: tuple[Device, ...], placement: str) -> Result:
-    """A layer split over like cards must give the first one's bits. The rest may differ as kernels do."""
+    """A layer split over like GPUs must give the first one's bits. The rest may differ as kernels do."""
     folder, prompt = Path(tempfile.mkdtemp(dir=os.environ["JINFER_CACHE"])), list(range(3, 250, 5))
     path, options = whole.drafting_model(folder, "moe-mtp"), _options(devices, placement)
     logits = []
-    for chosen in (options | whole.ONE_CARD | {"cpu_moe": False}, options):
+    for chosen in (options | whole.ONE_GPU | {"cpu_moe": False}, options):
         with jinfer.LLM(path, ctx_size=256, ubatch_size=32, spec_type="none", **chosen) as llm:
             logits.append(np.asarray(llm.logits(prompt)))
             used = {device.name for group in llm.plan.groups for device in group}
     distances = np.linalg.norm(logits[1] - logits[0], axis=1) / np.linalg.norm(logits[0], axis=1)
     is_exact = placement == "layer" and len({device.description for device in devices}) == 1
-    result = {"distance from one card": float(distances.max() if is_exact else np.median(distances))}
-    if not (result["distance from one card"] <= (0 if is_exact else 0.05) and used >= {d.name for d in devices}):
+    result = {"distance from one GPU": float(distances.max() if is_exact else np.median(distances))}
+    if not (result["distance from one GPU"] <= (0 if is_exact else 0.05) and used >= {d.name for d in devices}):
         return {"error": f"{result}, on {sorted(used)}"}
     return result | whole.check_drafts(folder, "moe-mtp", **options)
 
 
 def speed(devices: tuple[Device, ...], placement: str) -> Result:
-    """Of the Q6 mix, cut to the layers that fit one card."""
+    """Of the Q6 mix, cut to the layers that fit one GPU."""
     path, options = Path(os.environ["JINFER_CACHE"]) / "27B.gguf", _options(devices, placement)
     if not path.exists():
         whole.write_27b(path, "Q6", min(device.free_bytes for device in devices))
     result = whole.time_27b(path, **options)
-    result.pop("GB/s", None)  # which the report would hold against one card's
+    result.pop("GB/s", None)  # which the report would hold against one GPU's
     return result
 
 
@@ -92,7 +92,7 @@ def _options(devices: tuple[Device, ...], placement: str) -> dict[str, Any]:
 
 
 def _pcie(device: Device) -> list[str]:
-    """An idle card lowers its speed, but keeps its width."""
+    """An idle GPU lowers its speed, but keeps its width."""
     folder, found = Path("/sys/bus/pci/devices") / device.address, []
     for name in ("max_link_speed", "current_link_speed", "current_link_width") if device.address else ():
         with contextlib.suppress(OSError):

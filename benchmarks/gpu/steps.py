@@ -1,4 +1,4 @@
-"""Compiles the engine's programs for the 27B on absent cards, from headers alone, and holds them against the plan."""
+"""Compiles the engine's programs for the 27B on absent GPUs, from headers alone, and holds them against the plan."""
 
 import math
 from pathlib import Path
@@ -35,21 +35,21 @@ KINDS = {
 
 
 class Check:
-    def __init__(self, site: AbsentSite, folder: Path, kind: str, mix: str) -> None:
-        self._site, self._kind, self._results = site, kind, {}
+    def __init__(self, mesh: AbsentSite, folder: Path, kind: str, mix: str) -> None:
+        self._mesh, self._kind, self._results = mesh, kind, {}
         synthetic.write_hollow(folder / "27B.gguf", "27B", mix, mtp=kind not in ("decode", "prefill"))
         header, draft = read_header(folder / "27B.gguf"), None
         if kind.endswith("DFlash2"):
             synthetic.write_hollow_dflash(folder / "dflash.gguf")
             draft = read_header(folder / "dflash.gguf")
-        cards = [Device(f"CUDA{i}", False, _FREE, _FREE, site.backend.target) for i in range(len(site.devices))]
-        machine, files = Machine(tuple(cards), Device("CPU", True, _FREE, _FREE)), choose_drafters(header, draft, None)
+        gpus = [Device(f"CUDA{i}", False, _FREE, _FREE, mesh.backend.target) for i in range(len(mesh.devices))]
+        machine, files = Machine(tuple(gpus), Device("CPU", True, _FREE, _FREE)), choose_drafters(header, draft, None)
         options, drafts = EngineOptions(ctx_size=CONTEXT), DraftOptions() if files else NO_DRAFTS
         self._plan = make_plan(header, machine, options, drafts, files, DeviceOptions(split_mode="tensor"))
-        self._planned = self._plan.usage[cards[0]]
+        self._planned = self._plan.usage[gpus[0]]
 
     def run(self) -> Result:
-        model = build_engine(self._plan, self._site)
+        model = build_engine(self._plan, self._mesh)
         self._check_weights([model.params, *model.drafters])
         programs = self._chosen()
         require(not (lacking := KINDS[self._kind][1] - {p.name for p in programs}), f"the engine has no {lacking}")
@@ -65,7 +65,7 @@ class Check:
     def _chosen(self) -> list[Wanted]:
         """Of a program that each bucket has, only the one for this step."""
         (field, names), plan = KINDS[self._kind], self._plan
-        programs = [program for program in self._site.wanted if program.name in names]
+        programs = [program for program in self._mesh.wanted if program.name in names]
         drafting = [program for program in programs if program.name in ("begin", "guess")]
         drafting += [program for program in programs if program.name == "draw"][-1:]  # which draws a draft
         return [p for p in programs if not field or p in drafting or p.rows == getattr(plan, field)]
@@ -74,7 +74,7 @@ class Check:
         plan = self._plan
         held = _bytes(list({id(leaf): leaf for leaf in jax.tree.leaves(weights)}.values()))  # drafters share some
         tensors = [*trunk_tensors(plan.header, plan.config), *(x for file in plan.drafters for x in file.tensors)]
-        self._results["weights to file"] = share = held * len(self._site.devices) / sum(x.nbytes for x in tensors)
+        self._results["weights to file"] = share = held * len(self._mesh.devices) / sum(x.nbytes for x in tensors)
         require(share <= 1.05, f"the weights take {share:.3f} times the file's bytes")
         require(held <= self._planned["weights"] + _bytes([x.rope for x in weights]), "the weights are over the plan")
 
@@ -88,11 +88,11 @@ class Check:
         self._results[f"{name} MiB"] = max(made / MIB, self._results.get(f"{name} MiB", 0))
 
     def _check_traffic(self, program: Wanted, found: list[tuple[str, int]]) -> None:
-        """Only activations are summed and only logits are gathered, so no weight or pool passes between cards."""
-        config, is_split = self._plan.config, len(self._site.devices) > 1
+        """Only activations are summed and only logits are gathered, so no weight or pool passes between GPUs."""
+        config, is_split = self._plan.config, len(self._mesh.devices) > 1
         rows = len(program.arguments[-1]) if program.name == "logits" else program.rows
         allowed = {("all-reduce", rows * config.width), ("all-gather", rows * config.vocab_size)}
-        require(not (others := set(found) - allowed), f"{program.name}: the cards exchange {others}")
+        require(not (others := set(found) - allowed), f"{program.name}: the GPUs exchange {others}")
         if program.name == "stage":
             self._results["collectives"] = len(found)
             wanted = is_split * (2 * config.layers + 1)  # and the embedding's
@@ -104,14 +104,14 @@ class Check:
         width, rows, largest = self._plan.config.width, program.rows, largest_made(hlo)
         self._results["largest XLA array MiB"] = largest / MIB
         is_prefill = rows == self._plan.step_tokens
-        limit = min(map(_bytes, program.donated[0])) if is_prefill else 1024 * width // len(self._site.devices)
+        limit = min(map(_bytes, program.donated[0])) if is_prefill else 1024 * width // len(self._mesh.devices)
         require(largest < limit, f"XLA makes or copies an array of {largest:,} bytes")
-        others = memory.temp_size_in_bytes - rows * 4 * self._site.backend.target.attention_warps * 6 * (256 + 2)
+        others = memory.temp_size_in_bytes - rows * 4 * self._mesh.backend.target.attention_warps * 6 * (256 + 2)
         require(is_prefill or others < rows * 64 * width, f"temporaries but attention's take {others:,} bytes")
 
 
 def _shape(leaf: Any) -> tuple[int, ...]:
-    """On one card."""
+    """On one GPU."""
     return leaf.sharding.shard_shape(leaf.shape) if getattr(leaf, "sharding", None) else leaf.shape
 
 

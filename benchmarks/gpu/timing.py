@@ -15,12 +15,12 @@ from benchmarks.gpu import sharing
 from jinfer.ops.attention import attend
 from jinfer.ops.backend import Backend, choose_backend
 from jinfer.ops.batch import Batch, Chunk, pack
-from jinfer.ops.delta import DeltaRule, States, delta_net
+from jinfer.ops.delta import DeltaNetState, DeltaRule, delta_net
 from jinfer.ops.experts import Experts, add_mixture
 from jinfer.ops.indexer import choose
 from jinfer.ops.isolation import Result, serve
 from jinfer.ops.linear import project
-from jinfer.ops.matrix import NO_NORM, Dense, Matrix, Norm, Stack, place_matrix
+from jinfer.ops.matrix import NO_NORM, ExpertWeights, Linear, RMSNorm, WeightMatrix, place_matrix
 from jinfer.ops.pool import pages_for, pool_shapes
 from jinfer.ops.rope import Rotation
 from jinfer.placement import cuda, runtime
@@ -34,7 +34,7 @@ ROTATION = (1 << 30) // SHRINK**3  # bytes that a timed program reads, so that n
 SHAPES = [(17408, 5120), (5120, 17408), (10240, 5120), (5120, 6144)]
 
 
-def card(_: Backend) -> Result:
+def gpu(_: Backend) -> Result:
     """Bandwidth is the better of a sum's and a copy's."""
     device = jax.local_devices()[0]
     free = free_host_bytes() if device.platform == "cpu" else cuda.free_bytes(device)
@@ -45,7 +45,7 @@ def card(_: Backend) -> Result:
         "capability": getattr(device, "compute_capability", None),
         "free GiB": free / 2**30,
         "GB/s": max(rates) / 1e9,
-        "cards": [each.name for each in runtime.accelerators()],
+        "gpus": [each.name for each in runtime.accelerators()],
     }
 
 
@@ -104,8 +104,8 @@ def sparse(backend: Backend, depth: int, tokens: int = 1) -> Result:
 def delta(backend: Backend, tokens: int) -> Result:
     batch = _batch(backend, [-(-tokens // SHRINK)], 1)
     inputs = [_normal(len(batch.tokens), width) for width in (10240, 6144, 48, 48)]
-    rule = DeltaRule(_normal(4, 10240), -jnp.ones(48), _normal(48), Norm(_normal(128), 1e-6), 16)
-    states = [States(_normal(1, 3, 10240), _normal(1, 48, 128, 128)) for _ in range(-(-48 // SHRINK))]
+    rule = DeltaRule(_normal(4, 10240), -jnp.ones(48), _normal(48), RMSNorm(_normal(128), 1e-6), 16)
+    states = [DeltaNetState(_normal(1, 3, 10240), _normal(1, 48, 128, 128)) for _ in range(-(-48 // SHRINK))]
     taken = _time_layers(
         lambda own, inputs, rule, batch: delta_net(*inputs, rule, own, batch), states, inputs, rule, batch
     )
@@ -115,12 +115,14 @@ def delta(backend: Backend, tokens: int) -> Result:
 def experts(backend: Backend, tokens: int) -> Result:
     count, width, batch = max(8, 256 // SHRINK), max(256, 2048 // SHRINK), _batch(backend, [-(-tokens // SHRINK)])
     up, down = _matrix("Q4_K", count * 512, width, backend), _matrix("Q5_K", count * width, 512, backend)
-    weights = Experts(Stack(up, 512), Stack(jax.tree.map(jnp.copy, up), 512), Stack(down, width), 8)
+    weights = Experts(
+        ExpertWeights(up, 512), ExpertWeights(jax.tree.map(jnp.copy, up), 512), ExpertWeights(down, width), 8
+    )
     x, *routers = (_normal(len(batch.tokens), size) for size in (width, *[count] * -(-16 // SHRINK)))
 
     def layers(x: jax.Array, routers: list[jax.Array], weights: Experts, batch: Batch) -> jax.Array:
         for router in routers:
-            x = add_mixture(x, Norm(jnp.full(width, 0.01), 1e-6), router, weights, x, router[:, :1], batch.rows)
+            x = add_mixture(x, RMSNorm(jnp.full(width, 0.01), 1e-6), router, weights, x, router[:, :1], batch.rows)
         return x
 
     return {"ms a layer": 1e3 * seconds(layers, x, routers, weights, batch) / len(routers)}
@@ -158,13 +160,13 @@ def _time_layers(layer: Callable[..., Any], memories: list[Any], *arguments: Any
     return _median(run) / len(memories)
 
 
-def _time_products(matrices: list[Matrix], batch: Batch) -> float:
-    def chain(xs: list[jax.Array], matrices: list[Matrix], batch: Batch) -> list[jax.Array]:
+def _time_products(matrices: list[WeightMatrix], batch: Batch) -> float:
+    def chain(xs: list[jax.Array], matrices: list[WeightMatrix], batch: Batch) -> list[jax.Array]:
         """Each product waits for the last, as in a model."""
         ys = []
         for x, matrix in zip(xs, matrices, strict=True):
             x, ys = jax.lax.optimization_barrier((x, ys))
-            ys += project(x, NO_NORM, [Dense(matrix)], batch.rows)
+            ys += project(x, NO_NORM, [Linear(matrix)], batch.rows)
         return ys
 
     return seconds(chain, [_normal(len(batch.tokens), matrix.shape[1]) for matrix in matrices], matrices, batch)
@@ -176,12 +178,12 @@ def _batch(backend: Backend, counts: list[int], position: int = 0) -> Batch:
     return pack(chunks, max(4, sum(counts)), max(4, len(counts)), len(pages), backend, prefill=max(counts) > 1)
 
 
-def _matrices(name: str, backend: Backend) -> list[Matrix]:
+def _matrices(name: str, backend: Backend) -> list[WeightMatrix]:
     layer = [_matrix(name, rows // SHRINK, columns, backend) for rows, columns in SHAPES]
     return [jax.tree.map(jnp.copy, m) for _ in range(-(-ROTATION // sum(m.data.size for m in layer))) for m in layer]
 
 
-def _matrix(name: str, rows: int, columns: int, backend: Backend) -> Matrix:
+def _matrix(name: str, rows: int, columns: int, backend: Backend) -> WeightMatrix:
     blocks = np.tile(random_blocks(name, 256, columns), (-(-rows // 256), 1))[:rows]
     return place_matrix(blocks.ravel(), BY_NAME[name], (rows, columns), backend)
 
@@ -197,7 +199,7 @@ def task(name: str) -> Result:
     sizes = {key: int(value) for key, value in (word.split("=") for word in words if "=" in word)}
     arguments = [int(word) if word.isdigit() else word for word in words if "=" not in word]
     backend = dataclasses.replace(BACKEND, target=dataclasses.replace(BACKEND.target, **sizes))
-    tasks = {f.__name__: f for f in (card, few, prefill, attention, sparse, delta, experts)}
+    tasks = {f.__name__: f for f in (gpu, few, prefill, attention, sparse, delta, experts)}
     with sharing.shared():
         return tasks[function](backend, *arguments)
 

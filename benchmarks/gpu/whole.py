@@ -17,7 +17,7 @@ import jinfer
 from benchmarks import synthetic
 from benchmarks.gpu import sharing
 from benchmarks.gpu.profiling import kernel_times
-from jinfer.engine.request import Event, Progress, Request
+from jinfer.engine.request import Event, Request, TokenEvent
 from jinfer.hub.convert import convert
 from jinfer.ops.isolation import Result, serve
 from jinfer.options.sampling import Sampling
@@ -25,8 +25,8 @@ from jinfer.weights.header import read_header
 from tests import tiny, tiny_drafters
 
 GREEDY = {"temperature": 0, "ignore_eos": True, "cache_prompt": False}
-ONE_CARD = {"split_mode": "none"}
-# The bytes of a card that the 27B takes: for each four layers, and for its ends, its caches and its working memory.
+ONE_GPU = {"split_mode": "none"}
+# The bytes of a GPU that the 27B takes: for each four layers, and for its ends, its caches and its working memory.
 _FOUR_LAYERS = {"Q4": 1000 << 20, "Q6": 1500 << 20}
 _BESIDE_LAYERS = 6 << 30
 
@@ -45,21 +45,21 @@ def tiny_model(folder: Path, name: str, type: str = "q8_0") -> Path:
 
 def drafting_model(folder: Path, name: str) -> Path:
     models = {name: config | kernel_sized(name) for name, config in tiny.MODELS.items()}
-    models["qwen35moe"] |= {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64}  # two cards' blocks
+    models["qwen35moe"] |= {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64}  # two GPUs' blocks
     with mock.patch.dict(tiny.MODELS, models):
         return tiny_drafters.files_in(folder)(name, "q8_0")
 
 
 def check_tiny(folder: Path, name: str) -> Result:
     path, prompt = tiny_model(folder, name), np.random.default_rng(0).integers(256, size=45).tolist()
-    with jinfer.LLM(path, ctx_size=256, ubatch_size=32, spec_type="none", **ONE_CARD) as llm:
+    with jinfer.LLM(path, ctx_size=256, ubatch_size=32, spec_type="none", **ONE_GPU) as llm:
         if llm._engine.model.fallbacks:
             return {"error": f"these ran on the reference: {llm._engine.model.fallbacks}"}
         prefilled, reply = llm.logits(prompt), llm.generate(prompt, max_tokens=6, logprobs=0, **GREEDY)
         same = same_beside_neighbours(llm, prompt, 6)
     with (
         mock.patch.dict(os.environ, JINFER_KERNELS="reference"),
-        jinfer.LLM(path, ctx_size=256, spec_type="none", **ONE_CARD) as llm,
+        jinfer.LLM(path, ctx_size=256, spec_type="none", **ONE_GPU) as llm,
     ):
         logits = np.asarray(llm.logits(prompt + reply.token_ids[:-1]))
     # A near-tie between experts may fall either way, so it is the typical row that counts. 8-bit inputs cost 2%.
@@ -73,7 +73,7 @@ def check_tiny(folder: Path, name: str) -> Result:
 def check_drafts(folder: Path, target: str, drafter: str | None = None, tokens: int = 60, **options: Any) -> Result:
     """The names are of `tiny_drafters`. Some drafts must stand and some fall, and nothing may change by a bit."""
     path, draft = drafting_model(folder, target), drafter and str(drafting_model(folder, drafter))
-    replies, options = [], {"ctx_size": 256, "ubatch_size": 32} | ONE_CARD | options
+    replies, options = [], {"ctx_size": 256, "ubatch_size": 32} | ONE_GPU | options
     for drafts in ({"spec_type": "none"}, {"spec_draft_model": draft, "spec_draft_n_max": 3}):
         with jinfer.LLM(path, **options, **drafts) as llm:
             if llm._engine.model.fallbacks:
@@ -92,9 +92,9 @@ def same_beside_neighbours(llm: jinfer.LLM, prompt: list[int], count: int) -> bo
     sampling, neighbours, beside = Sampling(max_tokens=count, logprobs=100, **GREEDY), [prompt, prompt[:3], [7]], []
 
     def deliver(event: Event) -> None:
-        while isinstance(event, Progress) and neighbours:
+        while isinstance(event, TokenEvent) and neighbours:
             engine.submit(Request(tuple(neighbours.pop()), sampling), events.put if not neighbours else lambda _: None)
-        beside.extend([event.logprob] if isinstance(event, Progress) else [])
+        beside.extend([event.logprob] if isinstance(event, TokenEvent) else [])
 
     engine.submit(Request(tuple(prompt), sampling), deliver)
     while not getattr(event := events.get(), "finish_reason", None):  # the last neighbour ends after all the others
@@ -104,7 +104,7 @@ def same_beside_neighbours(llm: jinfer.LLM, prompt: list[int], count: int) -> bo
 
 
 def write_27b(path: Path, mix: str, room: int) -> int:
-    """Writes as many layers as fit in `room` bytes of a card, and on the disk, and says how many."""
+    """Writes as many layers as fit in `room` bytes of a GPU, and on the disk, and says how many."""
     room = min(room, shutil.disk_usage(path.parent).free)
     layers = min(64, (room - _BESIDE_LAYERS) // _FOUR_LAYERS[mix] * 4)
     synthetic.write(path, "27B", mix, layers)
@@ -140,7 +140,7 @@ def task(name: str) -> Result:
         _, _, mix, _, gib, _ = name.split()
         path = Path(folder) / "27B.gguf"
         layers = write_27b(path, mix, int(gib) << 30)
-        return {"layers": layers} | time_27b(path, **ONE_CARD)
+        return {"layers": layers} | time_27b(path, **ONE_GPU)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ def add(items, name, quantity):
 def running_low(items):
     return [name for name, count in items.items() if count < LOW_STOCK]
 """
-WISHES = [
+INPUTS = [
     f"Here is my file:\n\n```python\n{_FILE}```\n\nChange LOW_STOCK to 10.",
     "Rename the function load to load_items.",
     'Change the error message to "quantity must be positive".',

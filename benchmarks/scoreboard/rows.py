@@ -112,7 +112,7 @@ def conversation(settings: Settings) -> Iterator[Score]:
 
 def _converse(engine: Remote) -> Iterator[tuple[int, float]]:
     messages = [{"role": "system", "content": edits.SYSTEM}]
-    for wish in edits.WISHES:
+    for wish in edits.INPUTS:
         messages.append({"role": "user", "content": wish})
         text, tokens, seconds = engine.reply(messages, LONGEST_EDIT)
         messages.append({"role": "assistant", "content": text})

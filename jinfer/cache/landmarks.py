@@ -10,7 +10,7 @@ _LOOSE_TOKENS = 4  # at the end of a prompt; they may be tokenized otherwise onc
 _WORTH_KEEPING = 64
 
 
-def landmarks(prompt: Sequence[int], tokenizer: Tokenizer) -> set[int]:
+def turn_boundaries(prompt: Sequence[int], tokenizer: Tokenizer) -> set[int]:
     """Positions in the prompt. They are found in its tokens, so that they serve chats and raw prompts alike."""
     opening = tokenizer.encode(_TURN)
     turns = [index + 1 for index, token in enumerate(prompt) if token == opening[0]] if len(opening) == 1 else []

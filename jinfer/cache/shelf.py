@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 
 class Storage(Protocol):
-    """The arrays behind a shelf."""
+    """The arrays behind an allocator."""
 
     row_bytes: int
 
@@ -22,8 +22,8 @@ class Storage(Protocol):
 class Item:
     """Something cached: in a place on the device, or `saved` on the host."""
 
-    def __init__(self, shelf: "Shelf", place: int) -> None:
-        self.shelf = shelf
+    def __init__(self, allocator: "CacheAllocator", place: int) -> None:
+        self.allocator = allocator
         self.place: int | None = place
         self.saved: Any = None
 
@@ -32,15 +32,15 @@ class Item:
         return self.place is None and self.saved is None
 
     def read(self) -> Any:
-        return self.saved if self.place is None else self.shelf.storage.read(self.place)
+        return self.saved if self.place is None else self.allocator.storage.read(self.place)
 
     def forget(self) -> None:
         """Gives up its memory for good. Subclasses also take it out of whatever refers to it."""
-        self.shelf.hold(self)
-        self.shelf.vacate(self)
+        self.allocator.hold(self)
+        self.allocator.vacate(self)
 
 
-class Spill:
+class HostSwap:
     """Host memory that several shelves share. What has lain here unused the longest is forgotten first."""
 
     def __init__(self, budget: int) -> None:
@@ -53,10 +53,10 @@ class Spill:
         return self.used + size <= self.budget
 
 
-class Shelf:
+class CacheAllocator:
     """Hands out the lowest free place, so that resident memory follows use; then that of the longest idle item."""
 
-    def __init__(self, places: Iterable[int], storage: Storage, spill: Spill) -> None:
+    def __init__(self, places: Iterable[int], storage: Storage, spill: HostSwap) -> None:
         self.storage, self.spill = storage, spill
         self.free = sorted(places)
         self.idle: OrderedDict[Item, None] = OrderedDict()

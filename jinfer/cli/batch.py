@@ -73,20 +73,20 @@ def run(arguments: list[str]) -> None:
             from jinfer.serving.batch.job import answer_lines
             from jinfer.serving.batch.settings import differences, settings_of
 
-            prompter = model.start()
-            prompter.refuses_pictures = True  # a line's error is seen, and its author can mend the line
-            results.settings = settings_of(prompter, model.options)
+            input_processor = model.start()
+            input_processor.refuses_images = True  # a line's error is seen, and its author can mend the line
+            results.settings = settings_of(input_processor, model.options)
             for earlier in results.earlier_settings:
                 changes = "; ".join(differences(earlier, results.settings))
                 if changes and not job.mix_settings:
-                    prompter.engine.close()
+                    input_processor.engine.close()
                     raise RequestError(
                         f"{out} has results that were made with other settings ({changes}); "
                         "use those, name another output, or add --mix-settings"
                     )
             with _progress(len(lines) - len(left), len(lines)) as advance:
-                asyncio.run(answer_lines(prompter, model.model_name, left, results, advance))
-            prompter.engine.close()
+                asyncio.run(answer_lines(input_processor, model.model_name, left, results, advance))
+            input_processor.engine.close()
     log.info("%d lines answered, %d of them with an error", len(lines), sum(results.failed[line.id] for line in lines))
 
 

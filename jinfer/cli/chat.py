@@ -33,7 +33,7 @@ class Input(Group):
     prompt: str | None = option(None, TEXT, "reply to this and end; without it, each input line is a turn", "-p")
     file: str | None = option(None, TEXT, "reply to this file's text and end", "-f")
     system_prompt: str | None = option(None, TEXT, "the system message", "-sys")
-    image: tuple[str, ...] = option((), FILES, "a picture that goes before the first message; repeat it for several")
+    image: tuple[str, ...] = option((), FILES, "an image that goes before the first message; repeat it for several")
 
 
 GROUPS = Input, ModelOptions, EngineOptions, DraftOptions, *devices.GROUPS, ChatOptions, Sampling
@@ -47,8 +47,8 @@ def run(arguments: list[str]) -> None:
     if given.prompt is not None and given.file is not None:
         raise RequestError("give --prompt or --file, not both")
     prompt = given.prompt if given.file is None else read_text(given.file).removesuffix("\n")
-    pictures = list(map(_picture, given.image))
-    if given.file is not None and not prompt and not pictures:
+    images = list(map(_image, given.image))
+    if given.file is not None and not prompt and not images:
         raise RequestError(f"{given.file}: the prompt is empty")
     llm = jinfer.LLM(**keywords)
     messages: list[Message] = (
@@ -59,10 +59,10 @@ def run(arguments: list[str]) -> None:
         try:
             command, _, path = text.strip().partition(" ")
             if prompt is None and command == ADD_PICTURE:
-                pictures.append(_picture(_typed_path(path.strip())))
-                print(f"[pictures for the next message: {len(pictures)}]", file=sys.stderr)
+                images.append(_image(_typed_path(path.strip())))
+                print(f"[images for the next message: {len(images)}]", file=sys.stderr)
                 continue
-            question, pictures = {"role": "user", "content": [*pictures, {"type": "text", "text": text}]}, []
+            question, images = {"role": "user", "content": [*images, {"type": "text", "text": text}]}, []
             messages += [question, _answer(llm, [*messages, question])]
         except RequestError as error:
             if not at_a_terminal:
@@ -70,17 +70,17 @@ def run(arguments: list[str]) -> None:
             print(f"jinfer: error: {error}", file=sys.stderr)  # the conversation so far is kept
 
 
-def _picture(path: str) -> dict[str, Any]:
-    """The file is read now: a mistake shows at once, and later turns see the same picture whatever becomes of it."""
-    from jinfer.pictures.reading import Picture
+def _image(path: str) -> dict[str, Any]:
+    """The file is read now: a mistake shows at once, and later turns see the same image whatever becomes of it."""
+    from jinfer.pictures.reading import InputImage
 
-    return {"type": "image", "image": Picture(path, "the picture", opens_files=True).content}
+    return {"type": "image", "image": InputImage(path, "the image", opens_files=True).content}
 
 
 def _typed_path(text: str) -> str:
     """A terminal quotes or escapes the name of a file that is dropped on it."""
     if not text:
-        raise RequestError(f"{ADD_PICTURE} needs the path of a picture")
+        raise RequestError(f"{ADD_PICTURE} needs the path of an image")
     with contextlib.suppress(ValueError, OSError):
         if not Path(text).exists() and len(words := shlex.split(text)) == 1:
             return words[0]
@@ -92,7 +92,7 @@ def _turns(at_a_terminal: bool) -> Iterator[str]:
         import readline  # noqa: F401  (gives input() editing and history, and lines of any length)
 
         print(
-            f"Type a message, or {ADD_PICTURE} FILE to put a picture before it. Ctrl-D ends the conversation.",
+            f"Type a message, or {ADD_PICTURE} FILE to put an image before it. Ctrl-D ends the conversation.",
             file=sys.stderr,
         )
     else:

@@ -19,12 +19,12 @@ class Doctor(Group):
     """Testing the hardware"""
 
     device: tuple[str, ...] = option(
-        (), NAMES, "the cards to test after the host, by name or PCI address; unset is all, and CPU or none is the "
+        (), NAMES, "the GPUs to test after the host, by name or PCI address; unset is all, and CPU or none is the "
         "host alone", "-dev", env="DEVICE",
     )  # fmt: skip
     seconds: float = option(60.0, number(0, 604800), "how long to load each device; every test runs at least once")
     memory: int | None = option(
-        None, integer(1, 1 << 30), "the most MiB to test on a device; unset is a card's free memory, and half of the "
+        None, integer(1, 1 << 30), "the most MiB to test on a device; unset is a GPU's free memory, and half of the "
         "host's up to 4096",
     )  # fmt: skip
     report: str = option("jinfer-doctor.txt", TEXT, "the file for the report")
@@ -43,11 +43,11 @@ def run(arguments: list[str]) -> None:
     from jinfer.doctor.findings import GOOD
     from jinfer.doctor.versions import describe_machine
 
-    cards = survey(options.device)
+    gpus = survey(options.device)
     with Path(options.report).open("w", encoding="utf-8", errors="backslashreplace") as report:
         say = functools.partial(_say, report)
         say("Versions\n" + "".join(f"  {name:<10}  {fact}\n" for name, fact in describe_machine()))
-        verdicts = Examination(options.seconds, options.memory and options.memory << 20, say).verdicts(cards)
+        verdicts = Examination(options.seconds, options.memory and options.memory << 20, say).verdicts(gpus)
         say("\nVerdicts\n" + "".join(f"  {label}: {verdict}\n" for label, verdict in verdicts.items()))
     print(f"\nAttach {options.report} to a bug report.", flush=True)
     if failed := [f"{label}: {verdict.word}" for label, verdict in verdicts.items() if verdict.word != GOOD]:

@@ -14,8 +14,8 @@ from jinfer.options.hosts import HostOptions
 from jinfer.serving.keys import Keys
 
 if TYPE_CHECKING:
-    from jinfer.engine.prompts import Prompter
-    from jinfer.hosts.link import Link
+    from jinfer.engine.prompts import InputProcessor
+    from jinfer.hosts.link import Transport
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ _LAST_SECONDS = 10  # for the servers to tell their clients
 
 
 @contextlib.contextmanager
-def leading(options: HostOptions, keys: Keys, model: Launch) -> Iterator["Prompter"]:
+def leading(options: HostOptions, keys: Keys, model: Launch) -> Iterator["InputProcessor"]:
     with _linked(options, keys) as link:
         from jinfer.hosts.loading import lead
 
@@ -37,7 +37,7 @@ def leading(options: HostOptions, keys: Keys, model: Launch) -> Iterator["Prompt
             engine.abandon(str(reason))
 
         link.on_end = abandon
-        yield model.prompter_for(engine)
+        yield model.input_processor_for(engine)
 
 
 def follow(options: HostOptions, keys: Keys, model: Launch, systemd: Systemd) -> NoReturn:
@@ -50,13 +50,13 @@ def follow(options: HostOptions, keys: Keys, model: Launch, systemd: Systemd) ->
 
 
 @contextlib.contextmanager
-def _linked(options: HostOptions, keys: Keys) -> Iterator["Link"]:
+def _linked(options: HostOptions, keys: Keys) -> Iterator["Transport"]:
     """However the block ends, the other hosts are told why."""
-    from jinfer.hosts.link import Link
+    from jinfer.hosts.link import Transport
     from jinfer.hosts.meeting import meet
     from jinfer.hosts.secret import read_secret
 
-    link = Link(options, meet(options, read_secret(options, keys.joint_secret)), _end)
+    link = Transport(options, meet(options, read_secret(options, keys.joint_secret)), _end)
     name = f"host {options.host_index}"
     try:
         yield link

@@ -16,7 +16,7 @@ from jinfer.options.sampling import Sampling
 from jinfer.options.variables import harmless_variables
 
 if TYPE_CHECKING:
-    from jinfer.engine.prompts import Prompter
+    from jinfer.engine.prompts import InputProcessor
 
 log = logging.getLogger(__name__)
 
@@ -58,5 +58,5 @@ class Launch(Settings):
             print(version())
         return self._listing.answer() or self._log.version
 
-    def start(self) -> "Prompter":
-        return self.prompter_for(self.start_engine())
+    def start(self) -> "InputProcessor":
+        return self.input_processor_for(self.start_engine())

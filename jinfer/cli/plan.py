@@ -13,20 +13,20 @@ from jinfer.options.drafts import DraftOptions
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
 
-MOST_CARDS = 16
-_UNITS = {"gib": 1 << 30, "gb": 1 << 30, "mib": 1 << 20, "mb": 1 << 20}  # a card sold with 24 GB has 24 GiB
-_CARDS = re.compile(r"(?:([1-9]\d?) ?[x*] ?)?(\d{1,7}(?:\.\d{1,9})?) ?(gib|gb|mib|mb)")
+MOST_GPUS = 16
+_UNITS = {"gib": 1 << 30, "gb": 1 << 30, "mib": 1 << 20, "mb": 1 << 20}  # a GPU sold with 24 GB has 24 GiB
+_GPUS = re.compile(r"(?:([1-9]\d?) ?[x*] ?)?(\d{1,7}(?:\.\d{1,9})?) ?(gib|gb|mib|mb)")
 
 
-def _check_cards(value: Any) -> tuple[int, ...]:
+def _check_gpus(value: Any) -> tuple[int, ...]:
     sizes: list[int] = []
     for text in NAMES.check(value):
-        count, size, unit = require(bool(match := _CARDS.fullmatch(text.lower())), match).groups("1")
+        count, size, unit = require(bool(match := _GPUS.fullmatch(text.lower())), match).groups("1")
         sizes += [int(float(size) * _UNITS[unit])] * int(count)
-    return tuple(require(len(sizes) <= MOST_CARDS and min(sizes) > 0, sizes))
+    return tuple(require(len(sizes) <= MOST_GPUS and min(sizes) > 0, sizes))
 
 
-CARDS = Kind(f"the sizes of up to {MOST_CARDS} cards, such as 2x24GiB or 24GiB,12288MiB", _check_cards)
+GPUS = Kind(f"the sizes of up to {MOST_GPUS} GPUs, such as 2x24GiB or 24GiB,12288MiB", _check_gpus)
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Output(Group):
 
     json: bool = option(False, SWITCH, "print the plan as JSON, in bytes")
     assume_devices: tuple[int, ...] = option(
-        (), CARDS, "plan for NVIDIA cards that are not there, such as 2x24GiB or 24GiB,12GiB"
+        (), GPUS, "plan for NVIDIA GPUs that are not there, such as 2x24GiB or 24GiB,12GiB"
     )
 
 
@@ -60,4 +60,4 @@ def run(arguments: list[str]) -> None:
         return
     show(plan)
     if output.assume_devices:
-        print(f"The cards are assumed, each with all but {CONTEXT_BYTES >> 20} MiB free, which is for CUDA's context.")
+        print(f"The GPUs are assumed, each with all but {CONTEXT_BYTES >> 20} MiB free, which is for CUDA's context.")

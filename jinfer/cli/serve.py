@@ -66,13 +66,13 @@ def _serve(service: Service, model: launch.Launch, others: HostOptions, systemd:
         with serving(service, sockets) as servers, contextlib.ExitStack() as stack:
             _announce(service, sockets)
             if others.coordinator:
-                prompter = stack.enter_context(hosts.leading(others, service.keys, model))
+                input_processor = stack.enter_context(hosts.leading(others, service.keys, model))
             else:
-                prompter = model.start()
-            engine = prompter.engine
+                input_processor = model.start()
+            engine = input_processor.engine
             engine.max_queue = service.options.max_queue
             stop_on_signals(lambda: setattr(service, "is_stopping", True), _leave_at_once)
-            service.open(prompter)
+            service.open(input_processor)
             log.info("ready: %d tokens of context, %d slots", engine.context, engine.plan.parallel)
             systemd.ready(service.state(engine))
             _watch(service, engine, servers, systemd)

@@ -14,9 +14,9 @@ import numpy as np
 
 from jinfer.doctor.findings import WrongDataError
 from jinfer.ops.backend import Backend
-from jinfer.ops.batch import Rows
+from jinfer.ops.batch import BatchRows
 from jinfer.ops.linear import project
-from jinfer.ops.matrix import NO_NORM, Dense, place_matrix
+from jinfer.ops.matrix import NO_NORM, Linear, place_matrix
 from jinfer.weights.formats import BY_NAME
 
 _SUMS = {"float32": "float32", "float16": "float32", "bfloat16": "float32", "int8": "int32"}  # by the factors' type
@@ -44,8 +44,8 @@ def check_kernels(device: Any, backend: Backend, size: int, seconds: float) -> s
     rng, type = np.random.default_rng(), gguf.GGMLQuantizationType.Q8_0
     blocks = gguf.quantize(rng.standard_normal((size, size), np.float32), type)
     x = rng.standard_normal((_TOKENS, size), np.float32)
-    layer = Dense(place_matrix(blocks.ravel(), BY_NAME[type.name], (size, size), backend, device=device))
-    rows = Rows(np.array(_TOKENS, np.int32), backend, np.array(_DECODING, np.int32), _DECODING)
+    layer = Linear(place_matrix(blocks.ravel(), BY_NAME[type.name], (size, size), backend, device=device))
+    rows = BatchRows(np.array(_TOKENS, np.int32), backend, np.array(_DECODING, np.int32), _DECODING)
     product = functools.partial(multiply_quantized, *jax.device_put((x, layer, rows), device))
 
     first, wanted = product(), x @ gguf.dequantize(blocks, type).T
@@ -62,7 +62,7 @@ def multiply(a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 @jax.jit
-def multiply_quantized(x: jax.Array, layer: Dense, rows: Rows) -> jax.Array:
+def multiply_quantized(x: jax.Array, layer: Linear, rows: BatchRows) -> jax.Array:
     return project(x, NO_NORM, [layer], rows)[0]
 
 

@@ -20,7 +20,7 @@ _TESTS = "start", "memory", "arithmetic", "bandwidth", "transfers", "kernels"
 
 
 def survey(names: Sequence[str]) -> Result:
-    """It has the "labels" of the cards that --device means, by their names, unless a driver fails."""
+    """It has the "labels" of the GPUs that --device means, by their names, unless a driver fails."""
     [result] = _run([Task("survey", names, ())], {})
     if result.get("refused"):
         raise RequestError(result["skipped"])
@@ -33,9 +33,9 @@ class Examination:
     memory: int | None  # bytes
     say: Callable[[str], None]
 
-    def verdicts(self, cards: Result) -> dict[str, Verdict]:
-        """By label. Links are tested only between cards that work alone, so that a bad one casts no doubt on others."""
-        labels, verdicts, architectures = {HOST: HOST, **cards.get("labels", {})}, {}, {}
+    def verdicts(self, gpus: Result) -> dict[str, Verdict]:
+        """By label. Links are tested only between GPUs that work alone, so that a bad one casts no doubt on others."""
+        labels, verdicts, architectures = {HOST: HOST, **gpus.get("labels", {})}, {}, {}
         for name, label in labels.items():
             results = self._examine(name, label)
             verdicts[name] = judge(results)
@@ -45,9 +45,9 @@ class Examination:
         if verdicts[HOST].word == "bad":
             doubt = "; but the host, which checks its results, is bad"
             verdicts |= {name: Verdict(v.word, v.reason + doubt) for name, v in verdicts.items() if name != HOST}
-        if "labels" not in cards:
-            cause = cards.get("error") or cards["skipped"]
-            labels["cards"], verdicts["cards"] = "The cards", Verdict("untested", f"they cannot be listed: {cause}")
+        if "labels" not in gpus:
+            cause = gpus.get("error") or gpus["skipped"]
+            labels["gpus"], verdicts["gpus"] = "The GPUs", Verdict("untested", f"they cannot be listed: {cause}")
         return {label: verdicts[name] for name, label in labels.items()}
 
     def _examine(self, name: str, label: str) -> dict[str, Result]:
@@ -66,7 +66,7 @@ class Examination:
 
         self.say("\nLinks\n")
         results = list(self._shown([("copies", pair) for pair in itertools.permutations(names, 2)], names))
-        for architecture in dict.fromkeys(architectures.values()):  # a sum is one program, for cards that are alike
+        for architecture in dict.fromkeys(architectures.values()):  # a sum is one program, for GPUs that are alike
             if len(group := [name for name in names if architectures[name] == architecture]) > 1:
                 results += self._shown([("sums", group)], group)
                 if "error" in results[-1][1] and not NO_PEERS.keys() & os.environ.keys():

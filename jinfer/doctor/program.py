@@ -15,11 +15,11 @@ from jinfer.ops.backend import choose_backend
 from jinfer.ops.isolation import Result, serve
 from jinfer.options.devices import DeviceOptions
 from jinfer.placement import link, link_trial, runtime
-from jinfer.placement.cards import find_cards
-from jinfer.placement.choice import choose_cards
+from jinfer.placement.cards import find_gpus
+from jinfer.placement.choice import choose_gpus
 from jinfer.placement.devices import Device, find_machine, jax_device
 
-_KEPT_FREE = 192 << 20  # on a card, for the test's programs and a screen
+_KEPT_FREE = 192 << 20  # on a GPU, for the test's programs and a screen
 _MOST_OF_HOST = 4 << 30  # unless more is asked for
 _MOVED = 256 << 20  # more than most caches hold
 _PCI = Path("/sys/bus/pci/devices")
@@ -45,13 +45,13 @@ def perform(argument: str) -> Result:
 
 
 def _survey(task: Task) -> Result:
-    """Unless some are named, the cards that a model would leave out count too: the verdict says why they are."""
-    cards, _ = choose_cards(DeviceOptions(device=tuple(task.devices)))
+    """Unless some are named, the GPUs that a model would leave out count too: the verdict says why they are."""
+    gpus, _ = choose_gpus(DeviceOptions(device=tuple(task.devices)))
     if task.devices:
-        runtime.start([card for card in cards if card.family == "CPU"])  # which refuses too many
+        runtime.start([gpu for gpu in gpus if gpu.family == "CPU"])  # which refuses too many
     else:
-        cards = list(dict.fromkeys([*find_cards(), *cards]))
-    labels = {card.name: str(Device(card.name, False, 0, 0, None, card.model, card.address)) for card in cards}
+        gpus = list(dict.fromkeys([*find_gpus(), *gpus]))
+    labels = {gpu.name: str(Device(gpu.name, False, 0, 0, None, gpu.model, gpu.address)) for gpu in gpus}
     return {"labels": labels}
 
 
@@ -70,7 +70,7 @@ def _start(task: Task, device: Device) -> Result:
 def _memory(task: Task, device: Device) -> Result:
     blocks = memory.take(jax_device(device), _room(task, device))
     rounds, size = memory.check(blocks, task.seconds / 2), sum(block.nbytes for block in blocks)
-    totals = [] if device.is_host else [card.total_bytes for card in find_cards() if card.name == device.name]
+    totals = [] if device.is_host else [gpu.total_bytes for gpu in find_gpus() if gpu.name == device.name]
     total = psutil.virtual_memory().total if device.is_host else max(totals, default=device.free_bytes)
     return {
         "summary": f"{size >> 20:,} of {total >> 20:,} MiB, in {rounds:,} round{'s' * (rounds > 1)} of patterns",

@@ -11,7 +11,7 @@ from jinfer.options.sampling import MAX_DRY_RUN
 from jinfer.text.tokenizer import Tokenizer
 
 
-class Spellings:
+class TokenBytes:
     """The bytes of a vocabulary, which are gathered when they are first searched."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
@@ -32,10 +32,10 @@ class Spellings:
         return b"".join(pieces), np.cumsum(list(map(len, pieces)))
 
 
-class Breakers:
+class DryBreakers:
     """Follows one sequence. They are found in its text, so they may span tokens."""
 
-    def __init__(self, spellings: Spellings, texts: Sequence[str], tokens: Sequence[int]) -> None:
+    def __init__(self, spellings: TokenBytes, texts: Sequence[str], tokens: Sequence[int]) -> None:
         self._spellings, self._texts = spellings, [text.encode() for text in texts]
         self._tail, self._longest = b"", max(map(len, self._texts), default=1)
         self.spared = spellings.holding(self._texts)

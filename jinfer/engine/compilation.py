@@ -33,7 +33,7 @@ def cached_compilation() -> Iterator[None]:
 
 def _settings() -> dict[str, object]:
     # JAX's key names a client's first GPU, and only NVIDIA's GPUs get a client for each architecture.
-    if len({card.model for card in accelerators() if card.family != "CUDA"}) > 1:
+    if len({gpu.model for gpu in accelerators() if gpu.family != "CUDA"}) > 1:
         return {"jax_enable_compilation_cache": False}
     folder = str(cache_folder() / "compiled")
     return {"jax_compilation_cache_dir": folder, "jax_persistent_cache_min_compile_time_secs": 0}

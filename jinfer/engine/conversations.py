@@ -12,17 +12,17 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 
-from jinfer.cache.disk.archive import Archive
+from jinfer.cache.disk.archive import DiskCache
 from jinfer.cache.disk.checkpoints import checkpointer
 from jinfer.cache.disk.entries import PAGES, SNAPSHOTS
 from jinfer.cache.disk.folder import Folder, make_folder
 from jinfer.cache.disk.named import check_name
-from jinfer.cache.disk.tasks import Pieces, Result, Task
-from jinfer.cache.prefix import Hit, PrefixCache
+from jinfer.cache.disk.tasks import DiskTask, Pieces, Result
+from jinfer.cache.prefix import PrefixCache, PrefixMatch
 from jinfer.cache.scopes import NO_OWNER
-from jinfer.engine.page_bytes import Packing, fingerprint_of
+from jinfer.engine.page_bytes import RowCodec, fingerprint_of
 from jinfer.engine.sequence import Sequence
-from jinfer.engine.steps import Steps
+from jinfer.engine.steps import EngineCore
 from jinfer.errors import JinferError, RequestError, UnavailableError
 from jinfer.ops.pool import PAGE_TOKENS
 from jinfer.options.engine import EngineOptions
@@ -37,7 +37,7 @@ _GLANCE_SECONDS = 0.1  # between two looks at the deadline
 _HASH_SECONDS = 240  # the longest wait for the hash of the model's files, which the watchdog may take for a hang
 
 
-class Moved(NamedTuple):
+class SlotActionResult(NamedTuple):
     """What a slot action has done."""
 
     tokens: int
@@ -48,10 +48,10 @@ class Moved(NamedTuple):
 class Caller(Protocol):
     """`Engine.call`"""
 
-    def __call__(self, function: Callable[[Steps | None], Result], wake: bool = True) -> Result: ...
+    def __call__(self, function: Callable[[EngineCore | None], Result], wake: bool = True) -> Result: ...
 
 
-class Conversations:
+class ConversationStore:
     """A slot stands for the conversation of the `owner` that last ran in it.
 
     Any thread but the engine's may call the actions.
@@ -66,9 +66,9 @@ class Conversations:
         self._hash: ContentHash | None = None
         self._slots: dict[tuple[str, int], list[int]] = {}  # by owner and slot
         self._one_action, self._deadline = threading.Lock(), math.inf
-        self._archive: Archive | None = None
+        self._archive: DiskCache | None = None
         self._cache: PrefixCache | None = None
-        self._action: Task[Any] | None = None
+        self._action: DiskTask[Any] | None = None
         if self._path and jax.process_count() > 1:
             raise RequestError("--slot-save-path needs a model on one host, since no host of several has a whole page")
         if self._path:
@@ -84,16 +84,16 @@ class Conversations:
         if self._archive:
             self._archive.give_version_1_to(heir)
 
-    def save(self, slot: int, filename: str, owner: str = NO_OWNER) -> Moved:
+    def save(self, slot: int, filename: str, owner: str = NO_OWNER) -> SlotActionResult:
         """Under a name, which keeps it from eviction. The bytes are those that were not on disk already."""
         archive, began = self._check(slot), time.perf_counter()
         check_name(filename)
         with self._one_action, _explained(UnavailableError, f"{filename!r} cannot be saved"):
             tokens = self._slots.get((owner, slot), [])
             amount = self._carry_out(lambda: archive.save_as(filename, owner, self._cache, tokens), wake=False)
-        return Moved(*amount, time.perf_counter() - began)
+        return SlotActionResult(*amount, time.perf_counter() - began)
 
-    def restore(self, slot: int, filename: str, owner: str = NO_OWNER) -> Moved:
+    def restore(self, slot: int, filename: str, owner: str = NO_OWNER) -> SlotActionResult:
         """Brings a named save into the prefix cache. The bytes are those that the cache lacked."""
         archive, began = self._check(slot), time.perf_counter()
         check_name(filename)
@@ -105,19 +105,19 @@ class Conversations:
         with self._one_action, _explained(UnavailableError, f"{filename!r} cannot be restored"):
             tokens, read = self._carry_out(start, wake=True)
             self._slots[owner, slot] = tokens
-        return Moved(len(tokens), read, time.perf_counter() - began)
+        return SlotActionResult(len(tokens), read, time.perf_counter() - began)
 
-    def erase(self, slot: int, owner: str = NO_OWNER) -> Moved:
+    def erase(self, slot: int, owner: str = NO_OWNER) -> SlotActionResult:
         """From memory, as far as no other conversation shares it. What is on disk stays."""
         _, began = self._check(slot), time.perf_counter()
 
-        def erase(_: Steps | None) -> int:
+        def erase(_: EngineCore | None) -> int:
             tokens = self._slots.pop((owner, slot), [])
             if self._cache:
                 self._cache.erase(tokens)
             return len(tokens)
 
-        return Moved(self.call(erase, wake=False), 0, time.perf_counter() - began)
+        return SlotActionResult(self.call(erase, wake=False), 0, time.perf_counter() - began)
 
     @contextlib.contextmanager
     def closing(self) -> Iterator[None]:
@@ -130,13 +130,13 @@ class Conversations:
             self._hash.stop()
         self._action = self._cache = None  # an engine that has failed never detaches
 
-    def attach(self, steps: Steps) -> None:
+    def attach(self, steps: EngineCore) -> None:
         if self._path:
             self._archive = self._archive or self._open_archive(self._path, steps)
             self._cache, scheduler = steps.scheduler.cache, steps.scheduler
             scheduler.recall, scheduler.on_release = self._recall, self._remember
             with _skipped("the saved conversations cannot be listed"):
-                Task(self._archive.refresh()).work()
+                DiskTask(self._archive.refresh()).work()
 
     def detach(self) -> None:
         """An action that is under way starts again, without this cache."""
@@ -148,7 +148,7 @@ class Conversations:
     def _store(self) -> None:
         if not (self._archive and self._cache and self._archive.is_open):
             return
-        began, task = time.perf_counter(), Task(self._archive.save_all(self._cache))
+        began, task = time.perf_counter(), DiskTask(self._archive.save_all(self._cache))
         content_hash = self._archive.folder.content_hash
         with _skipped(f"not all conversations could be saved in {self._path}"):
             hash_deadline = time.monotonic() + _HASH_SECONDS
@@ -161,23 +161,23 @@ class Conversations:
             elif task.result:
                 log.info("saved %.0f MiB of conversations in %.1f s", task.result / MIB, time.perf_counter() - began)
 
-    def _open_archive(self, path: Path, steps: Steps) -> Archive:
-        packings = {PAGES: Packing(steps.pools, len(steps.runner.pools))}
+    def _open_archive(self, path: Path, steps: EngineCore) -> DiskCache:
+        packings = {PAGES: RowCodec(steps.pools, len(steps.runner.pools))}
         if steps.scheduler.cache.snapshots:
-            packings[SNAPSHOTS] = Packing(steps.states, len(steps.runner.states))
-        sites = [part.site for part in steps.pools]
+            packings[SNAPSHOTS] = RowCodec(steps.states, len(steps.runner.states))
+        meshes = [part.mesh for part in steps.pools]
         budget = math.inf if self._options.slot_save_size < 0 else self._options.slot_save_size * MIB
         with _explained(RequestError, "--slot-save-path cannot be used"):
-            fingerprint = fingerprint_of(self._plan, self._model_options, sites, packings)
+            fingerprint = fingerprint_of(self._plan, self._model_options, meshes, packings)
             self._hash = ContentHash(self._stamps)
             folder = Folder(path, fingerprint, self._hash.future, budget)
-            archive = Archive(folder, PAGE_TOKENS, packings)
+            archive = DiskCache(folder, PAGE_TOKENS, packings)
             checkpointer()  # now, rather than in the first request's time
         # `atexit` is too late for Orbax, whose thread pools have ended by then. They end by this same hook.
         threading._register_atexit(_at_exit, weakref.ref(self))  # type: ignore[attr-defined]
         return archive
 
-    def _recall(self, tokens: list[int], hit: Hit) -> Task[None] | None:
+    def _recall(self, tokens: list[int], hit: PrefixMatch) -> DiskTask[None] | None:
         archive, cache = self._archive, self._cache
         if not (archive and cache and archive.is_open and archive.has_more(cache, tokens, hit)):
             return None
@@ -188,13 +188,13 @@ class Conversations:
                 if read := (yield from archive.restore(cache, tokens)):
                     log.info("restored %.0f MiB of a conversation in %.1f s", read / MIB, time.perf_counter() - began)
 
-        return Task(restore())
+        return DiskTask(restore())
 
     def _remember(self, sequence: Sequence) -> None:
         slot = sequence.request.slot if 0 <= sequence.request.slot < self._plan.parallel else sequence.slot
         self._slots[sequence.request.owner, slot] = sequence.keys[: sequence.computed * sequence.shares]
 
-    def _check(self, slot: int) -> Archive:
+    def _check(self, slot: int) -> DiskCache:
         if not self._archive:
             raise RequestError("slot actions need --slot-save-path")
         if type(slot) is not int or not 0 <= slot < self._plan.parallel:
@@ -204,8 +204,8 @@ class Conversations:
     def _carry_out(self, start: Callable[[], Pieces[Result]], wake: bool) -> Result:
         """A piece at a time between the engine's steps. This thread does the waiting."""
 
-        def work(_: Steps | None) -> Task[Result]:
-            task, self._action = self._action or Task(start()), None
+        def work(_: EngineCore | None) -> DiskTask[Result]:
+            task, self._action = self._action or DiskTask(start()), None
             if not task.work(0):
                 self._action = task
             return task
@@ -216,7 +216,7 @@ class Conversations:
         return task.result
 
 
-def _at_exit(reference: "weakref.ref[Conversations]") -> None:
+def _at_exit(reference: "weakref.ref[ConversationStore]") -> None:
     """Saves for a program that ends without closing its model, which other threads may still be using."""
     if (conversations := reference()) and conversations._archive and conversations._archive.is_open:
         with conversations.closing(), contextlib.suppress(JinferError):

@@ -7,22 +7,22 @@ from dataclasses import dataclass, field
 import jax
 import numpy as np
 
-from jinfer.engine.runner import Runner
+from jinfer.engine.runner import ModelRunner
 from jinfer.engine.sampler import Sampler
 from jinfer.engine.sequence import Sequence
 from jinfer.models.decoder import Params
 from jinfer.models.model import Model
 from jinfer.ops.tape import UNREAD
-from jinfer.placement.layout import Group, Layout
+from jinfer.placement.layout import DeviceGroup, DeviceMap
 from jinfer.placement.plan import Plan
-from jinfer.placement.site import Site
-from jinfer.speculation.costs import Costs
-from jinfer.speculation.drafter import Drafter, Lengths, ModelDrafter, Offer
+from jinfer.placement.site import DeviceMesh
+from jinfer.speculation.costs import StepCostModel
+from jinfer.speculation.drafter import Drafter, DraftProposal, Lengths, ModelDrafter
 from jinfer.speculation.lengths import choose_lengths
-from jinfer.speculation.lookup import Lookup
-from jinfer.speculation.reading import Reading
-from jinfer.speculation.small_model import SmallModel
-from jinfer.speculation.verifier import Draw
+from jinfer.speculation.lookup import NgramDrafter
+from jinfer.speculation.reading import HiddenStateDrafter
+from jinfer.speculation.small_model import DraftModelDrafter
+from jinfer.speculation.verifier import SampleRow
 
 _LONGEST = 8  # of the drafts that a model makes a token at a time, unless the user sets it
 # A small model's step is so short that choosing and timing would cost it several percent. So while nothing is drafted,
@@ -44,9 +44,15 @@ class Draft:
         return [int(np.asarray(array)[self.row]) for array in self.arrays[: len(self.tokens)]] or self.tokens
 
 
-class Drafting:
+class DraftManager:
     def __init__(
-        self, model: Model, plan: Plan, sites: Mapping[Group, Site], runner: Runner, sampler: Sampler, costs: Costs
+        self,
+        model: Model,
+        plan: Plan,
+        meshes: Mapping[DeviceGroup, DeviceMesh],
+        runner: ModelRunner,
+        sampler: Sampler,
+        costs: StepCostModel,
     ) -> None:
         self._sampler, self._options, self._rows = sampler, plan.drafts, plan.verifying_rows
         self.models: list[ModelDrafter] = []
@@ -56,11 +62,15 @@ class Drafting:
             lengths = Lengths(min(max(1, plan.drafts.spec_draft_n_min), most), most, fixed is not None)
             group = plan.drafter_groups[index]
             if isinstance(weights, Params):
-                layout, shapes = Layout.on(group, file.config.layers), {group: plan.drafter_shapes(index)}
-                self.models.append(SmallModel(Runner(weights, layout, shapes, sites, plan, False), file, plan, lengths))
+                layout, shapes = DeviceMap.on(group, file.config.layers), {group: plan.drafter_shapes(index)}
+                self.models.append(
+                    DraftModelDrafter(ModelRunner(weights, layout, shapes, meshes, plan, False), file, plan, lengths)
+                )
             else:
-                self.models.append(Reading(weights, index, sites[group], runner.packer, plan, lengths, runner.buckets))
-        self._drafters: list[Drafter] = [*[Lookup(plan.drafts, self._rows)] * plan.drafts.looks_up, *self.models]
+                self.models.append(
+                    HiddenStateDrafter(weights, index, meshes[group], runner.packer, plan, lengths, runner.buckets)
+                )
+        self._drafters: list[Drafter] = [*[NgramDrafter(plan.drafts, self._rows)] * plan.drafts.looks_up, *self.models]
         self._costs = costs
         self._plain_steps, self._declined = 0, 0.0  # in a row; and the best chance that was not taken in them
 
@@ -112,7 +122,7 @@ class Drafting:
         """Whether it beats what has been declined, or the rest is over."""
         return chance > self._declined * (self._plain_steps % _REST > 0)
 
-    def _offer(self, sequence: Sequence, unsettled: bool) -> Offer | None:
+    def _offer(self, sequence: Sequence, unsettled: bool) -> DraftProposal | None:
         """The offer whose first token is the likeliest, cut to what the sequence may still have."""
         room = sequence.limit - 1 - sequence.length
         offers = (drafter.offer(sequence) for drafter in self._drafters if not (unsettled and drafter.needs_tokens))
@@ -133,7 +143,7 @@ class Drafting:
             if not sequences:
                 return
             logits = drafter.logits(sequences, depth, self._sampler.tape)
-            arrays.append(self._sampler.guess(logits, [Draw(sequence.slot, depth) for sequence in sequences]))
+            arrays.append(self._sampler.guess(logits, [SampleRow(sequence.slot, depth) for sequence in sequences]))
             if floor := self._options.spec_draft_p_min:
                 for sequence, chance in zip(sequences, self._sampler.confidence(logits, arrays[-1]), strict=False):
                     if chance < floor:

@@ -1,4 +1,4 @@
-"""Turns views of pictures into rows for the language model."""
+"""Turns views of images into rows for the language model."""
 
 import dataclasses
 import logging
@@ -9,14 +9,14 @@ import jax
 import numpy as np
 
 from jinfer.models.vision import Projector
-from jinfer.models.vision.tower import Block, Entrance, Merger, cut_patches, load_tower, patch_shapes
+from jinfer.models.vision.tower import Merger, PatchEmbedding, VisionBlock, cut_patches, load_tower, patch_shapes
 from jinfer.ops.backend import Backend
-from jinfer.ops.batch import Rows
+from jinfer.ops.batch import BatchRows
 from jinfer.ops.gpu.catalogue import matmul
 from jinfer.ops.patches import attention_kernel
 from jinfer.ops.self_check import prove
-from jinfer.pictures.views import View
-from jinfer.placement.site import Program, Site
+from jinfer.pictures.views import ImageTile
+from jinfer.placement.site import DeviceMesh, Program
 
 log = logging.getLogger(__name__)
 
@@ -29,20 +29,20 @@ class Programs(NamedTuple):
     merger: Program
 
 
-class Encoder:
-    """A projector's weights on a site of one device, with the programs for every size of view."""
+class VisionEncoder:
+    """A projector's weights on a mesh of one device, with the programs for every size of view."""
 
-    def __init__(self, projector: Projector, site: Site, load_mode: str = "mmap") -> None:
-        self.projector, self._backend = projector, _with_kernels(projector, site.prefill_backend, site.devices[0])
-        self._site, self._load_mode = site, load_mode
+    def __init__(self, projector: Projector, mesh: DeviceMesh, load_mode: str = "mmap") -> None:
+        self.projector, self._backend = projector, _with_kernels(projector, mesh.prefill_backend, mesh.devices[0])
+        self._mesh, self._load_mode = mesh, load_mode
         self.load()
-        self.programs = {tokens: self._compile(tokens, site) for tokens in projector.buckets}
+        self.programs = {tokens: self._compile(tokens, mesh) for tokens in projector.buckets}
 
     def load(self) -> None:
-        with jax.default_device(self._site.devices[0]):
-            self.weights = self._site.put(load_tower(self.projector, self._backend, self._load_mode))
+        with jax.default_device(self._mesh.devices[0]):
+            self.weights = self._mesh.put(load_tower(self.projector, self._backend, self._load_mode))
 
-    def encode(self, view: View) -> Generator[None, None, np.ndarray]:
+    def encode(self, view: ImageTile) -> Generator[None, None, np.ndarray]:
         """Gives float32 [tokens, D]. It yields after each block, with the device idle, so that others get a turn."""
         tokens, area, weights = view.grid.tokens, self.projector.cell**2, self.weights
         bucket = min(bucket for bucket in self.programs if bucket >= tokens)
@@ -54,16 +54,16 @@ class Encoder:
             yield
         return np.asarray(programs.merger.run(weights.merger, x, self._rows(tokens)))[:tokens].copy()
 
-    def _compile(self, tokens: int, site: Site) -> Programs:
+    def _compile(self, tokens: int, mesh: DeviceMesh) -> Programs:
         weights, rows = self.weights, self._rows(0)
         patches = patch_shapes(self.projector, tokens * self.projector.cell**2)
-        entrance = site.compile(Entrance.__call__, weights.entrance, patches, rows)
-        blocks = [site.compile(Block.__call__, block, *entrance.results, rows) for block in weights.blocks]
-        return Programs(entrance, blocks, site.compile(Merger.__call__, weights.merger, entrance.results[0], rows))
+        entrance = mesh.compile(PatchEmbedding.__call__, weights.entrance, patches, rows)
+        blocks = [mesh.compile(VisionBlock.__call__, block, *entrance.results, rows) for block in weights.blocks]
+        return Programs(entrance, blocks, mesh.compile(Merger.__call__, weights.merger, entrance.results[0], rows))
 
-    def _rows(self, count: int) -> Rows:
+    def _rows(self, count: int) -> BatchRows:
         """On a GPU all are a prefill's."""
-        return Rows(np.array(count, np.int32), self._backend, np.array(0, np.int32), most_decoding=1)
+        return BatchRows(np.array(count, np.int32), self._backend, np.array(0, np.int32), most_decoding=1)
 
 
 def _with_kernels(projector: Projector, backend: Backend, device: Any) -> Backend:

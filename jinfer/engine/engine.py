@@ -9,28 +9,28 @@ from typing import TypeVar
 
 import numpy as np
 
-from jinfer.cache.landmarks import landmarks
-from jinfer.engine.breakers import Breakers, Spellings
+from jinfer.cache.landmarks import turn_boundaries
+from jinfer.engine.breakers import DryBreakers, TokenBytes
 from jinfer.engine.compilation import cached_compilation
-from jinfer.engine.conversations import Conversations
-from jinfer.engine.encoder import Encoder
-from jinfer.engine.inbox import Inbox
-from jinfer.engine.life import Life
+from jinfer.engine.conversations import ConversationStore
+from jinfer.engine.encoder import VisionEncoder
+from jinfer.engine.inbox import InputQueue
+from jinfer.engine.life import EngineLoop
 from jinfer.engine.request import Event, Request, is_last
-from jinfer.engine.residence import Origin, Residence
+from jinfer.engine.residence import EngineResources, Origin
 from jinfer.engine.sequence import Sequence
 from jinfer.engine.statistics import Counters, Statistics, take_statistics
-from jinfer.engine.steps import Steps
+from jinfer.engine.steps import EngineCore
 from jinfer.errors import ContextError, JinferError, RequestError
 from jinfer.models.model import Model
 from jinfer.models.rope import longest_context
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
 from jinfer.options.sampling import Sampling
-from jinfer.pictures.geometry import Geometry
-from jinfer.placement.layout import Group
+from jinfer.pictures.geometry import MropePositions
+from jinfer.placement.layout import DeviceGroup
 from jinfer.placement.plan import Plan
-from jinfer.placement.site import Site
+from jinfer.placement.site import DeviceMesh
 from jinfer.weights.stamps import Stamps
 
 T = TypeVar("T")
@@ -45,30 +45,34 @@ class Engine:
         self,
         model: Model,
         plan: Plan,
-        sites: Mapping[Group, Site],
-        encoder: Encoder | None = None,
+        meshes: Mapping[DeviceGroup, DeviceMesh],
+        encoder: VisionEncoder | None = None,
         options: EngineOptions = USUAL_OPTIONS,
         origin: Origin | None = None,
-        conversations: Conversations | None = None,
+        conversations: ConversationStore | None = None,
     ) -> None:
-        self.plan, self.sites, self.encoder = plan, sites, encoder
+        self.plan, self.meshes, self.encoder = plan, meshes, encoder
         self._origin = origin
         self._longest = longest_context(plan.header, origin.options if origin else ModelOptions())
         self.context = min(plan.request_context, self._longest)
         self.max_queue: int | None = None  # a server sets it: with so many waiting, `submit` raises BusyError
-        self._inbox, self._counters, self._spellings = Inbox(), Counters(), Spellings(model.tokenizer)
+        self._input_queue, self._counters, self._spellings = InputQueue(), Counters(), TokenBytes(model.tokenizer)
         self._is_spatial = bool(np.any(model.params.rope.axes))  # it has M-RoPE
-        self.conversations = keeper = conversations or Conversations(plan, ModelOptions(), USUAL_OPTIONS, Stamps([]))
+        self.conversations = keeper = conversations or ConversationStore(
+            plan, ModelOptions(), USUAL_OPTIONS, Stamps([])
+        )
         keeper.call = self.call
         with cached_compilation():
-            self._residence = Residence(model, plan, sites, encoder, keeper, self._counters, self._inbox.remove, origin)
-        self.album = self._residence.album
-        self._life = Life(self._residence, self._inbox, plan, options, origin)
+            self._resources = EngineResources(
+                model, plan, meshes, encoder, keeper, self._counters, self._input_queue.remove, origin
+            )
+        self.image_cache = self._resources.image_cache
+        self._life = EngineLoop(self._resources, self._input_queue, plan, options, origin)
 
     @property
     def model(self) -> Model:
         """While it sleeps, the weights are only shapes."""
-        return self._residence.model
+        return self._resources.model
 
     def check(self, request: Request) -> None:
         """Raises if the request cannot run."""
@@ -84,8 +88,8 @@ class Engine:
         for token in itertools.chain(request.prompt, (token for token, _ in request.sampling.logit_bias)):
             if not 0 <= token < vocab_size:
                 raise RequestError(f"token id {token} is outside the vocabulary of {vocab_size} tokens")
-        if request.pictures and not self.album:
-            raise RequestError("pictures need a projector, and none is loaded; name one with --mmproj")
+        if request.images and not self.image_cache:
+            raise RequestError("images need a projector, and none is loaded; name one with --mmproj")
         if request.sampling.mirostat:
             raise RequestError("the model's file suggests Mirostat, which jinfer does not have; set mirostat to 0")
         banned = {token for token, bias in request.sampling.logit_bias if bias < -1e30}
@@ -101,15 +105,15 @@ class Engine:
         count, step, sampling = len(request.prompt), self.plan.snapshot_step, request.sampling
         limit = self.context if sampling.max_tokens < 0 else min(self.context, count + sampling.max_tokens)
         sequence = Sequence(request, deliver, list(request.prompt), limit)
-        sequence.geometry = Geometry(request.pictures if self._is_spatial else ())
+        sequence.geometry = MropePositions(request.images if self._is_spatial else ())
         sequence.reported = count if request.logits_from is None else request.logits_from
         if self.plan.snapshots and sequence.shares:
-            sequence.landmarks = sorted(landmarks(request.prompt, self.model.tokenizer))
-            sequence.marks = {*sequence.landmarks, *range(step, count, step)}
+            sequence.turn_boundaries = sorted(turn_boundaries(request.prompt, self.model.tokenizer))
+            sequence.marks = {*sequence.turn_boundaries, *range(step, count, step)}
         if "dry" in sampling.chain:
-            sequence.breakers = Breakers(self._spellings, sampling.breakers, request.prompt)
+            sequence.breakers = DryBreakers(self._spellings, sampling.breakers, request.prompt)
         most = None if self.max_queue is None or request.is_further_choice else self.plan.parallel + self.max_queue
-        self._inbox.put(sequence, most)
+        self._input_queue.put(sequence, most)
         return sequence
 
     def run(self, request: Request) -> Iterator[Event]:
@@ -139,7 +143,7 @@ class Engine:
     @property
     def stopped(self) -> str | None:
         """Why the engine has ended, if it has."""
-        return self._inbox.stopped
+        return self._input_queue.stopped
 
     def check_files(self) -> None:
         """Raises a ModelError if weights are in use from a file that has been written to."""
@@ -148,7 +152,7 @@ class Engine:
 
     def statistics(self) -> Statistics:
         """It never waits for a step."""
-        return take_statistics(self._counters, self._inbox.open(), self.plan.parallel)
+        return take_statistics(self._counters, self._input_queue.open(), self.plan.parallel)
 
     @property
     def failure(self) -> str | None:
@@ -157,7 +161,7 @@ class Engine:
 
     @property
     def is_sleeping(self) -> bool:
-        return self._residence.steps is None and not self.stopped
+        return self._resources.steps is None and not self.stopped
 
     @property
     def stalled_seconds(self) -> float:
@@ -172,10 +176,10 @@ class Engine:
         """As a request would. If the memory or the files are not there, it raises UnavailableError and sleeps on."""
         self.call(lambda _: None)
 
-    def call(self, function: Callable[[Steps | None], T], wake: bool = True) -> T:
+    def call(self, function: Callable[[EngineCore | None], T], wake: bool = True) -> T:
         """Runs it on the engine's thread, with every step settled. Without `wake` it gets None from a sleeping engine,
         and does not count as use. A JinferError or an OSError comes back to the caller; any other stops the engine."""
-        return self._life.call(lambda: function(self._life.awake() if wake else self._residence.steps))
+        return self._life.call(lambda: function(self._life.awake() if wake else self._resources.steps))
 
     def close(self) -> None:
         """Ends after the step that is running, unless that hangs. Open requests get an error. The cache is saved."""
@@ -187,5 +191,5 @@ class Engine:
         self._life.abandon(reason)
 
     @property
-    def _steps(self) -> Steps | None:
-        return self._residence.steps
+    def _steps(self) -> EngineCore | None:
+        return self._resources.steps

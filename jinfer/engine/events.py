@@ -9,12 +9,12 @@ from collections.abc import Iterator, Sequence
 from typing import Self
 
 from jinfer.engine.engine import Engine
-from jinfer.engine.reply import Delta, Reply, ReplyBuilder
-from jinfer.engine.request import Event, Prefilled, Progress
+from jinfer.engine.reply import Delta, OutputProcessor, Reply
+from jinfer.engine.request import Event, PrefillEvent, TokenEvent
 from jinfer.errors import JinferError
 
 
-def deltas(engine: Engine, builders: Sequence[ReplyBuilder]) -> Iterator[Delta]:
+def deltas(engine: Engine, builders: Sequence[OutputProcessor]) -> Iterator[Delta]:
     """Runs the builders' requests together, and feeds them. Whatever ends the iteration cancels what is left."""
     events: queue.SimpleQueue[tuple[int, Event]] = queue.SimpleQueue()
     open_sequences = {}
@@ -31,7 +31,7 @@ def deltas(engine: Engine, builders: Sequence[ReplyBuilder]) -> Iterator[Delta]:
                 continue
             if isinstance(event, JinferError):
                 raise event
-            if isinstance(event, Progress):
+            if isinstance(event, TokenEvent):
                 delta = builders[index].feed(event)
                 if delta.finish_reason:
                     open_sequences.pop(index).cancelled = True
@@ -47,9 +47,9 @@ class AsyncDeltas:
     Use it in a `with` block: leaving that, closing, or cancelling a wait stops the work.
     """
 
-    def __init__(self, engine: Engine, builder: ReplyBuilder, *, progress: bool = False) -> None:
-        """With `progress`, the prompt's `Prefilled` events come before the deltas."""
-        self._builder, self._wanted = builder, (Progress, JinferError, *([Prefilled] if progress else []))
+    def __init__(self, engine: Engine, builder: OutputProcessor, *, progress: bool = False) -> None:
+        """With `progress`, the prompt's `PrefillEvent` events come before the deltas."""
+        self._builder, self._wanted = builder, (TokenEvent, JinferError, *([PrefillEvent] if progress else []))
         self._loop, self._arrived = asyncio.get_running_loop(), asyncio.Event()
         self._events: deque[Event] = deque()
         self._closed = False
@@ -64,7 +64,7 @@ class AsyncDeltas:
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> Delta | Prefilled:
+    async def __anext__(self) -> Delta | PrefillEvent:
         try:
             if self._events:
                 await asyncio.sleep(0)  # or a backlog would hold the loop until all of it was sent
@@ -77,12 +77,12 @@ class AsyncDeltas:
         if self._closed:
             raise StopAsyncIteration
         event = self._events.popleft()
-        if isinstance(event, Prefilled):
+        if isinstance(event, PrefillEvent):
             return event
         if isinstance(event, JinferError):
             self.close()
             raise event
-        assert isinstance(event, Progress)
+        assert isinstance(event, TokenEvent)
         delta = self._builder.feed(event)
         if delta.finish_reason:
             self.close()

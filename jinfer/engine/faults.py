@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jinfer.engine.runner import Trail
+from jinfer.engine.runner import StepTrace
 from jinfer.errors import DeviceError
-from jinfer.placement.layout import Group
+from jinfer.placement.layout import DeviceGroup
 from jinfer.placement.plan import Plan
-from jinfer.placement.site import Site
+from jinfer.placement.site import DeviceMesh
 
 _DOCTOR = "`jinfer doctor` tests the hardware"
 
@@ -21,11 +21,13 @@ class NotFiniteError(Exception):
     """A step has given values that are not finite. They come before any sampler, so no option can be their cause."""
 
 
-def of_error(error: Exception, plan: Plan, sites: Mapping[Group, Site], trails: Sequence[Trail]) -> str:
+def of_error(
+    error: Exception, plan: Plan, meshes: Mapping[DeviceGroup, DeviceMesh], trails: Sequence[StepTrace]
+) -> str:
     if isinstance(error, NotFiniteError):
         blamed = suspects(trails[:1], _is_finite)
         if not blamed and all(isinstance(result, jax.Array) for result in trails[0].results.values()):
-            blamed = [sites[plan.layout.head]]
+            blamed = [meshes[plan.layout.head]]
         cause = f"{error}; the device or the model's file is faulty, and {_DOCTOR}"
     else:
         blamed, is_devices = (
@@ -33,11 +35,11 @@ def of_error(error: Exception, plan: Plan, sites: Mapping[Group, Site], trails: 
             isinstance(error, jax.errors.JaxRuntimeError | DeviceError),
         )
         cause = cause_of(error) + f"; {_DOCTOR}" * is_devices
-    return f"the engine failed on {_named(blamed, plan, sites)}: {cause}"
+    return f"the engine failed on {_named(blamed, plan, meshes)}: {cause}"
 
 
-def of_hang(cause: str, plan: Plan, sites: Mapping[Group, Site], trails: Sequence[Trail]) -> str:
-    return f"the engine hangs on {_named(suspects(trails, _has_arrived), plan, sites)}: {cause}; {_DOCTOR}"
+def of_hang(cause: str, plan: Plan, meshes: Mapping[DeviceGroup, DeviceMesh], trails: Sequence[StepTrace]) -> str:
+    return f"the engine hangs on {_named(suspects(trails, _has_arrived), plan, meshes)}: {cause}; {_DOCTOR}"
 
 
 def cause_of(error: BaseException) -> str:
@@ -50,21 +52,21 @@ def is_shortage(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
 
 
-def suspects(trails: Iterable[Trail], is_sound: Callable[[jax.Array, int], bool]) -> list[Site]:
-    """Where the oldest step that went wrong may have begun to. A fault spreads to the stages after it, so a site whose
+def suspects(trails: Iterable[StepTrace], is_sound: Callable[[jax.Array, int], bool]) -> list[DeviceMesh]:
+    """Where the oldest step that went wrong may have begun to. A fault spreads to the stages after it, so a mesh whose
     last result is sound is cleared, and one that comes only after the first bad result is a victim."""
     for trail in trails:
-        ends = {site: index for index, site in enumerate(trail.sites)}
-        for site in sorted(ends, key=ends.__getitem__):
-            result = trail.results.get(site)
+        ends = {mesh: index for index, mesh in enumerate(trail.meshes)}
+        for mesh in sorted(ends, key=ends.__getitem__):
+            result = trail.results.get(mesh)
             if result is None or (isinstance(result, jax.Array) and not is_sound(result, trail.rows)):
-                return [each for each in dict.fromkeys(trail.sites[: ends[site] + 1]) if ends[each] >= ends[site]]
+                return [each for each in dict.fromkeys(trail.meshes[: ends[mesh] + 1]) if ends[each] >= ends[mesh]]
     return []
 
 
-def _named(blamed: Sequence[Site], plan: Plan, sites: Mapping[Group, Site]) -> str:
+def _named(blamed: Sequence[DeviceMesh], plan: Plan, meshes: Mapping[DeviceGroup, DeviceMesh]) -> str:
     """With nobody to blame, all that are in use. The projector counts with the first stage, which takes its rows."""
-    groups = [group for group in plan.groups if sites[group] in blamed] or plan.groups
+    groups = [group for group in plan.groups if meshes[group] in blamed] or plan.groups
     projector = [plan.projector_device] if plan.projector and plan.layout.embedding in groups else []
     return " or ".join(map(str, dict.fromkeys(itertools.chain(*groups, projector))))
 

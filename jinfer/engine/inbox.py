@@ -29,7 +29,7 @@ class Call:
 Arrival = Sequence | Call
 
 
-class Inbox:
+class InputQueue:
     """It knows every open sequence and call, wherever that is in the engine."""
 
     def __init__(self) -> None:

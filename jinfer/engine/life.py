@@ -9,11 +9,11 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from jinfer.engine import faults
-from jinfer.engine.inbox import Arrival, Call, Inbox
-from jinfer.engine.residence import Origin, Residence
-from jinfer.engine.runner import Trail
+from jinfer.engine.inbox import Arrival, Call, InputQueue
+from jinfer.engine.residence import EngineResources, Origin
+from jinfer.engine.runner import StepTrace
 from jinfer.engine.sequence import Sequence
-from jinfer.engine.steps import Steps
+from jinfer.engine.steps import EngineCore
 from jinfer.engine.watchdog import Watchdog
 from jinfer.errors import BusyError, DeviceError, JinferError, ModelError, RequestError, UnavailableError
 from jinfer.options.engine import EngineOptions
@@ -29,13 +29,18 @@ _LAST_SECONDS = 5  # for a device that has failed to give back its memory
 _WATCH_SECONDS = 1.0  # between two looks at the files, while there is no work
 
 
-class Life:
+class EngineLoop:
     """Any thread may use `call`, `close` and `abandon`. It sleeps only if the `origin` can reload."""
 
     def __init__(
-        self, residence: Residence, inbox: Inbox, plan: Plan, options: EngineOptions, origin: Origin | None
+        self,
+        resources: EngineResources,
+        input_queue: InputQueue,
+        plan: Plan,
+        options: EngineOptions,
+        origin: Origin | None,
     ) -> None:
-        self._residence, self._inbox, self._plan, self._options = residence, inbox, plan, options
+        self._resources, self._input_queue, self._plan, self._options = resources, input_queue, plan, options
         self._origin = origin if origin and origin.can_reload else None
         self.failure: str | None = None
         self._used = time.monotonic()  # when it last had work
@@ -48,12 +53,12 @@ class Life:
         """Runs it on the engine's thread, with every step settled, and waits for it."""
         if threading.current_thread() is self.thread:
             raise JinferError("the engine's thread cannot wait for itself")
-        self._inbox.put(call := Call(function))
+        self._input_queue.put(call := Call(function))
         result: T = call.result()
         return result
 
     def close(self) -> None:
-        self._inbox.close()
+        self._input_queue.close()
         if threading.current_thread() not in (self.thread, self.watchdog.thread):
             self._is_over.wait()
             if not self._is_abandoned:
@@ -67,16 +72,16 @@ class Life:
     def sleep(self) -> None:
         if self._origin is None:
             raise RequestError(SLEEPLESS)
-        if self._residence.steps and (count := len(self._inbox.open())):
+        if self._resources.steps and (count := len(self._input_queue.open())):
             raise BusyError(f"the model cannot sleep while requests are open ({count} now); try again later")
-        self._residence.sleep()
+        self._resources.sleep()
 
-    def awake(self) -> Steps:
+    def awake(self) -> EngineCore:
         """Wakes it if need be. Either way, the idle time starts anew."""
-        steps = self._residence.steps
+        steps = self._resources.steps
         if steps is None:
             assert self._origin
-            steps = self._residence.wake(self._origin)
+            steps = self._resources.wake(self._origin)
         self._used = time.monotonic()
         return steps
 
@@ -89,54 +94,54 @@ class Life:
             self.watchdog.seconds = min(self.watchdog.seconds or _LAST_SECONDS, _LAST_SECONDS)
         self.watchdog.beat()
         with contextlib.suppress(Exception):  # a device that has failed may fail again
-            self._residence.release()
+            self._resources.release()
         self.watchdog.close()
         self._is_over.set()
 
     def _reason_for(self, error: Exception) -> str:
         """A changed file explains any error, so no device is blamed for it."""
         try:
-            self._residence.check_files()
+            self._resources.check_files()
         except ModelError as change:
             return str(change)
-        return faults.of_error(error, self._plan, self._residence.sites, self._trails())
+        return faults.of_error(error, self._plan, self._resources.meshes, self._trails())
 
     def _fail(self, reason: str) -> None:
-        if self._inbox.stopped and not self.failure:  # it is closing, so no request will hear of it
+        if self._input_queue.stopped and not self.failure:  # it is closing, so no request will hear of it
             log.warning(reason)
         self.failure = self.failure or reason
-        self._inbox.stop(reason)
+        self._input_queue.stop(reason)
 
     def _serve(self) -> None:
-        while (arrivals := self._inbox.take(self._rest())) is not None:
+        while (arrivals := self._input_queue.take(self._rest())) is not None:
             self.watchdog.beat()
-            self._residence.check_files()  # a step on a file that has been cut short would kill the process
+            self._resources.check_files()  # a step on a file that has been cut short would kill the process
             for is_call, run in itertools.groupby(arrivals, lambda arrival: isinstance(arrival, Call)):
                 (self._answer if is_call else self._admit)(list(run))
             if self._advance():
                 self._used = time.monotonic()
             elif self._patience() == 0:
-                self._residence.sleep()
-        if not self._inbox.stopped:
+                self._resources.sleep()
+        if not self._input_queue.stopped:
             self.watchdog.beat()
             self._settle()
-        if not self._inbox.stopped:
-            self._inbox.stop(_CLOSED)
-            self._residence.save()
+        if not self._input_queue.stopped:
+            self._input_queue.stop(_CLOSED)
+            self._resources.save()
 
     def _advance(self) -> bool:
-        if not (steps := self._residence.steps) or steps.idle:
+        if not (steps := self._resources.steps) or steps.idle:
             return False
         steps.advance()
         return True
 
     def _settle(self) -> None:
-        if steps := self._residence.steps:
+        if steps := self._resources.steps:
             steps.settle()
 
     def _rest(self) -> float | None:
         """How long to wait for an arrival."""
-        if (steps := self._residence.steps) and not steps.idle:
+        if (steps := self._resources.steps) and not steps.idle:
             return 0
         self.watchdog.rest()
         if not steps:
@@ -147,7 +152,7 @@ class Life:
     def _patience(self) -> float | None:
         """The seconds until it falls asleep."""
         seconds = self._options.sleep_idle_seconds
-        if seconds < 0 or not (self._origin and self._residence.steps):
+        if seconds < 0 or not (self._origin and self._resources.steps):
             return None
         return max(0.0, self._used + seconds - time.monotonic())
 
@@ -157,23 +162,23 @@ class Life:
             self.awake().scheduler.add(*sequences)
         except UnavailableError as error:
             for sequence in sequences:
-                self._inbox.end(sequence, UnavailableError(str(error)))
+                self._input_queue.end(sequence, UnavailableError(str(error)))
 
     def _answer(self, arrivals: list[Arrival]) -> None:
         self._settle()
-        for call in (arrival for arrival in arrivals if isinstance(arrival, Call) and not self._inbox.stopped):
+        for call in (arrival for arrival in arrivals if isinstance(arrival, Call) and not self._input_queue.stopped):
             self.watchdog.beat()
             try:
-                self._inbox.end(call, call.function())
+                self._input_queue.end(call, call.function())
             except DeviceError:
                 raise
             except (JinferError, OSError) as error:
-                self._inbox.end(call, error.with_traceback(None))  # whose frames would keep the pools from sleep
+                self._input_queue.end(call, error.with_traceback(None))  # whose frames would keep the pools from sleep
 
     def _report_hang(self) -> None:
-        what = "a step" if self._residence.steps else "waking or falling asleep"
+        what = "a step" if self._resources.steps else "waking or falling asleep"
         cause = f"{what} has made no progress for {self.watchdog.seconds:g} s (--step-timeout)"
-        self.abandon(faults.of_hang(cause, self._plan, self._residence.sites, self._trails()))
+        self.abandon(faults.of_hang(cause, self._plan, self._resources.meshes, self._trails()))
 
-    def _trails(self) -> list[Trail]:
-        return steps.trails() if (steps := self._residence.steps) else []
+    def _trails(self) -> list[StepTrace]:
+        return steps.trails() if (steps := self._resources.steps) else []

@@ -11,8 +11,8 @@ import numpy as np
 
 from jinfer.engine.engine import Engine
 from jinfer.engine.events import deltas
-from jinfer.engine.prompts import Prompter, as_token_ids
-from jinfer.engine.reply import Delta, Reply, ReplyBuilder
+from jinfer.engine.prompts import InputProcessor, as_token_ids
+from jinfer.engine.reply import Delta, OutputProcessor, Reply
 from jinfer.engine.scoring import logit_rows
 from jinfer.engine.settings import Settings
 from jinfer.errors import JinferError
@@ -44,7 +44,7 @@ class LLM:
         engine = settings.start_engine()
         self._close = weakref.finalize(self, engine.close)
         self.plan, self._tokenizer = engine.plan, engine.model.tokenizer
-        self._open: Prompter | None = settings.prompter_for(engine, opens_files=True)
+        self._open: InputProcessor | None = settings.input_processor_for(engine, opens_files=True)
 
     def chat(self, messages: Messages, **options: Any) -> Reply:
         """The next turn of a conversation. The options are those of sampling, tools, thinking and constraints.
@@ -106,33 +106,33 @@ class LLM:
         self.close()
 
     @property
-    def _prompter(self) -> Prompter:
+    def _input_processor(self) -> InputProcessor:
         if self._open is None:
             raise JinferError("the model has been closed")
         return self._open
 
     @property
     def _engine(self) -> Engine:
-        return self._prompter.engine
+        return self._input_processor.engine
 
     def _settings(self, options: dict[str, Any]) -> tuple[Sampling, Constraint | None]:
         constraint = Constraint.of(options.pop("json_schema", None), options.pop("grammar", None))
         refuse_unknown(options, [Sampling])
-        return self._prompter.sampling.take(options), constraint
+        return self._input_processor.sampling.take(options), constraint
 
-    def _for_chat(self, messages: Any, options: dict[str, Any]) -> ReplyBuilder:
+    def _for_chat(self, messages: Any, options: dict[str, Any]) -> OutputProcessor:
         fields = {name: options.pop(name) for name in CHAT_KEYWORDS & options.keys()}
         sampling, constraint = self._settings(options)
-        return self._prompter.chat(Chat(messages, constraint=constraint, **fields), sampling)
+        return self._input_processor.chat(Chat(messages, constraint=constraint, **fields), sampling)
 
-    def _for_prompts(self, prompts: Iterable[Any], options: dict[str, Any]) -> list[ReplyBuilder]:
+    def _for_prompts(self, prompts: Iterable[Any], options: dict[str, Any]) -> list[OutputProcessor]:
         sampling, constraint = self._settings(options)
-        return [self._prompter.completion(prompt, sampling, constraint) for prompt in prompts]
+        return [self._input_processor.completion(prompt, sampling, constraint) for prompt in prompts]
 
-    def _run(self, builders: Sequence[ReplyBuilder]) -> Iterator[Delta]:
+    def _run(self, builders: Sequence[OutputProcessor]) -> Iterator[Delta]:
         yield from deltas(self._engine, builders)  # as a generator, this keeps `self` alive
 
-    def _finish(self, builders: Sequence[ReplyBuilder]) -> list[Reply]:
+    def _finish(self, builders: Sequence[OutputProcessor]) -> list[Reply]:
         for _ in self._run(builders):
             pass
         return [builder.reply for builder in builders if builder.reply]

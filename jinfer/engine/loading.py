@@ -9,8 +9,8 @@ from typing import Any
 import jax
 
 from jinfer.engine.compilation import cached_compilation
-from jinfer.engine.conversations import Conversations
-from jinfer.engine.encoder import Encoder
+from jinfer.engine.conversations import ConversationStore
+from jinfer.engine.encoder import VisionEncoder
 from jinfer.engine.engine import USUAL_OPTIONS, Engine
 from jinfer.engine.residence import Origin
 from jinfer.errors import ModelError, RequestError
@@ -27,17 +27,17 @@ from jinfer.options.model import ModelOptions
 from jinfer.placement.cuda import allocate_on_demand
 from jinfer.placement.devices import Machine, find_machine, jax_device
 from jinfer.placement.fitting import make_plan
-from jinfer.placement.layout import Group
+from jinfer.placement.layout import DeviceGroup
 from jinfer.placement.link import prove_links
 from jinfer.placement.loading import load_planned
 from jinfer.placement.plan import NO_DRAFTS, Plan
-from jinfer.placement.site import Site
+from jinfer.placement.site import DeviceMesh
 from jinfer.weights.header import Header, read_header
 from jinfer.weights.stamps import Stamps
 
 log = logging.getLogger(__name__)
 
-Load = Callable[[Plan, ModelOptions], tuple[Model, Mapping[Group, Site]]]
+Load = Callable[[Plan, ModelOptions], tuple[Model, Mapping[DeviceGroup, DeviceMesh]]]
 
 
 def load(model: str | os.PathLike[str] | None = None, **options: Any) -> Model:
@@ -64,7 +64,7 @@ def find_draft_header(model: ModelOptions, drafts: DraftOptions, header: Header)
 
 
 def find_projector(model: ModelOptions, options: EngineOptions, header: Header) -> Projector | None:
-    """One that merely comes with the model, and cannot run, leaves the model without pictures."""
+    """One that merely comes with the model, and cannot run, leaves the model without images."""
 
     def read(path: Path) -> Projector:
         return read_projector(read_header(path), header, options.image_min_tokens, options.image_max_tokens)
@@ -77,7 +77,7 @@ def find_projector(model: ModelOptions, options: EngineOptions, header: Header) 
         try:
             return read(path)
         except ModelError as error:
-            log.warning("the model cannot see pictures: %s", error)
+            log.warning("the model cannot see images: %s", error)
     return None
 
 
@@ -132,19 +132,21 @@ def build_engine(
     files = filter(None, [plan, *plan.drafters, plan.projector])
     stamps = Stamps(file.header for file in files)
     origin = Origin(model_options, stamps, can_reload=jax.process_count() == 1)
-    conversations = Conversations(plan, model_options, options, stamps)  # it refuses a bad folder before the loading
+    conversations = ConversationStore(
+        plan, model_options, options, stamps
+    )  # it refuses a bad folder before the loading
     with cached_compilation():  # a GPU rearranges the matrices
-        model, sites = load(plan, model_options)
+        model, meshes = load(plan, model_options)
         encoder = _load_encoder(plan, model_options)
     stamps.check()
-    return Engine(model, plan, sites, encoder, options, origin, conversations)
+    return Engine(model, plan, meshes, encoder, options, origin, conversations)
 
 
-def _load_encoder(plan: Plan, options: ModelOptions) -> Encoder | None:
-    """Of several hosts, only the first sees pictures."""
+def _load_encoder(plan: Plan, options: ModelOptions) -> VisionEncoder | None:
+    """Of several hosts, only the first sees images."""
     if not plan.projector or jax.process_index():
         return None
     log.info("%s: the projector, on %s", plan.projector.header.path.name, plan.projector_device.name)
     device = jax_device(plan.projector_device)
     backend = choose_backend(options.threads, device).with_threads(options.threads_batch)
-    return Encoder(plan.projector, Site([device], backend, backend, skips_padding=False), options.loading)
+    return VisionEncoder(plan.projector, DeviceMesh([device], backend, backend, skips_padding=False), options.loading)

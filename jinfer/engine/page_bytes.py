@@ -12,12 +12,12 @@ import numpy as np
 
 from jinfer.options.model import ModelOptions
 from jinfer.placement.plan import Plan
-from jinfer.placement.site import Site
+from jinfer.placement.site import DeviceMesh
 from jinfer.placement.storage import DeviceStorage
 from jinfer.weights.fingerprint import fingerprint
 
 
-class Packing:
+class RowCodec:
     """A row's arrays, end to end: the model's by layer, wherever the plan has put each, and then each drafter's.
 
     The first `model_parts` of the `parts` are the model's. It keeps only their shapes.
@@ -26,7 +26,7 @@ class Packing:
     def __init__(self, parts: Sequence[DeviceStorage], model_parts: int) -> None:
         likes, self._structure = jax.tree.flatten([part.row_shapes for part in parts])
         owners = [
-            (max(0, 1 + index - model_parts), path[0].key, len(part.site.devices))
+            (max(0, 1 + index - model_parts), path[0].key, len(part.mesh.devices))
             for index, part in enumerate(parts)
             for path, _ in jax.tree.leaves_with_path(part.tree)
         ]
@@ -34,12 +34,12 @@ class Packing:
         ends = [0, *itertools.accumulate(math.prod(likes[i].shape) * likes[i].dtype.itemsize for i in order)]
         places = dict(zip(order, itertools.starmap(slice, itertools.pairwise(ends)), strict=True))
         self._leaves = [(places[index], like.dtype, like.shape) for index, like in enumerate(likes)]
-        self._has_card = any(part.site.devices[0].platform != "cpu" for part in parts)
+        self._has_gpu = any(part.mesh.devices[0].platform != "cpu" for part in parts)
         self.size, self.layout = ends[-1], [[*owners[i], likes[i].dtype.name, likes[i].shape] for i in order]
 
     def pack(self, row: Any, into: np.ndarray) -> None:
-        # A card's copies overlap if they are begun together. On the CPU that takes longer than the copying.
-        arrays = jax.tree.leaves(jax.device_get(row) if self._has_card else row)
+        # A GPU's copies overlap if they are begun together. On the CPU that takes longer than the copying.
+        arrays = jax.tree.leaves(jax.device_get(row) if self._has_gpu else row)
         for array, place in zip(arrays, self._views(into), strict=True):
             place[...] = np.asarray(array)
 
@@ -50,7 +50,9 @@ class Packing:
         return [data[place].view(dtype).reshape(shape) for place, dtype, shape in self._leaves]
 
 
-def fingerprint_of(plan: Plan, options: ModelOptions, sites: Iterable[Site], packings: Mapping[str, Packing]) -> str:
+def fingerprint_of(
+    plan: Plan, options: ModelOptions, meshes: Iterable[DeviceMesh], packings: Mapping[str, RowCodec]
+) -> str:
     """Any change here makes all that users have saved stale. Arrays that change their meaning must do just that."""
     facts = {
         "model": fingerprint(plan.header),
@@ -58,7 +60,7 @@ def fingerprint_of(plan: Plan, options: ModelOptions, sites: Iterable[Site], pac
         "drafters": [[file.kind, fingerprint(file.header)] for file in plan.drafters],
         "rope": [options.rope_scaling, options.rope_scale, options.yarn_orig_ctx],
         "cache types": plan.kv_types,
-        "kernels": sorted({site.backend.kernels for site in sites}),
+        "kernels": sorted({mesh.backend.kernels for mesh in meshes}),
         "layouts": {kind: packing.layout for kind, packing in packings.items()},
     }
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]

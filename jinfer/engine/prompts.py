@@ -12,37 +12,37 @@ import numpy as np
 
 from jinfer.cache.scopes import NO_OWNER
 from jinfer.engine.engine import Engine
-from jinfer.engine.reply import ReplyBuilder
+from jinfer.engine.reply import OutputProcessor
 from jinfer.engine.request import Request
 from jinfer.errors import RequestError
 from jinfer.options.chat import ChatOptions
 from jinfer.options.sampling import Sampling
-from jinfer.pictures.album import Album
-from jinfer.pictures.reading import Picture
-from jinfer.pictures.views import Placed
+from jinfer.pictures.album import ImageCache
+from jinfer.pictures.reading import InputImage
+from jinfer.pictures.views import PlacedTile
 from jinfer.text.chat import Chat, Constraint
 from jinfer.text.escaping import unescape
 from jinfer.text.forms import form_of
 from jinfer.text.grammars import Grammars
-from jinfer.text.messages import PICTURE, check_messages, picture_parts, with_notes
-from jinfer.text.parser import Syntax
+from jinfer.text.messages import IMAGE, check_messages, image_parts, with_notes
+from jinfer.text.parser import ReplyFormat
 from jinfer.text.parts import left_out, source_of
 from jinfer.text.pictures import lay_out
 from jinfer.text.template import ChatTemplate, read_template
 from jinfer.text.turn import Turn, completion_guide, make_guide, make_turn
 
-MAX_PICTURES = 1000  # in one conversation
+MAX_IMAGES = 1000  # in one conversation
 
 T = TypeVar("T")
 
 
-class Prompter:
+class InputProcessor:
     """Threads can share it. Rendering, decoding and compiling take time, so an event loop calls it through a thread.
 
-    Only one that `opens_files` takes a path for a picture, and no server's does.
+    Only one that `opens_files` takes a path for an image, and no server's does.
 
-    A picture that cannot be used becomes a note, since a client may be unable to take it out of its history. With
-    `refuses_pictures` it is an error instead.
+    An image that cannot be used becomes a note, since a client may be unable to take it out of its history. With
+    `refuses_images` it is an error instead.
     """
 
     def __init__(self, engine: Engine, options: ChatOptions, sampling: Sampling, *, opens_files: bool = False) -> None:
@@ -50,98 +50,98 @@ class Prompter:
         self.tokenizer = engine.model.tokenizer
         self.owner = NO_OWNER
         self._opens_files = opens_files
-        self.refuses_pictures = opens_files
-        self._placeholder = engine.album.placeholder if engine.album else ""
+        self.refuses_images = opens_files
+        self._placeholder = engine.image_cache.placeholder if engine.image_cache else ""
         source = read_template(options.chat_template_file) if options.chat_template_file else None
         self.template = ChatTemplate.of(engine.model.header, self.tokenizer, source, self._placeholder)
         self.form = form_of(self.template.source)
         self._grammars = Grammars(self.tokenizer, self.form)
 
-    def for_owner(self, owner: str) -> "Prompter":
+    def for_owner(self, owner: str) -> "InputProcessor":
         """Gives a copy whose requests share cached tokens only with those of the same owner."""
-        prompter = copy.copy(self)
-        prompter.owner = owner
-        return prompter
+        input_processor = copy.copy(self)
+        input_processor.owner = owner
+        return input_processor
 
     @property
     def modalities(self) -> list[str]:
-        return ["text", "image"] if self.engine.album else ["text"]
+        return ["text", "image"] if self.engine.image_cache else ["text"]
 
     def render(self, chat: Chat) -> str:
-        """With one placeholder for each picture."""
-        turn = self._turn(self._open_pictures(chat)[0])
-        return unescape(turn.prompt).replace(PICTURE, self._placeholder)
+        """With one placeholder for each image."""
+        turn = self._turn(self._open_images(chat)[0])
+        return unescape(turn.prompt).replace(IMAGE, self._placeholder)
 
     def count(self, chat: Chat) -> int:
-        """The prompt's tokens. No picture is decoded for it."""
-        chat, pictures = self._open_pictures(chat)
-        return len(self._tokens(self._turn(chat), pictures)[0])
+        """The prompt's tokens. No image is decoded for it."""
+        chat, images = self._open_images(chat)
+        return len(self._tokens(self._turn(chat), images)[0])
 
-    def chat(self, chat: Chat, sampling: Sampling) -> ReplyBuilder:
+    def chat(self, chat: Chat, sampling: Sampling) -> OutputProcessor:
         return self.choices(chat, [sampling])[0]
 
-    def choices(self, chat: Chat, samplings: Sequence[Sampling]) -> list[ReplyBuilder]:
-        """Several replies to one conversation. Whatever else can refuse it comes before a picture is decoded."""
-        chat, pictures = self._open_pictures(chat)
+    def choices(self, chat: Chat, samplings: Sequence[Sampling]) -> list[OutputProcessor]:
+        """Several replies to one conversation. Whatever else can refuse it comes before an image is decoded."""
+        chat, images = self._open_images(chat)
         turn = self._turn(chat)
-        tokens, starts = self._tokens(turn, pictures)
+        tokens, starts = self._tokens(turn, images)
         requests = [replace(self._request(tokens, each), guide=make_guide(turn, self._grammars)) for each in samplings]
-        chat, views = self._for_each_picture(chat, lambda index, _: self._album.views(pictures[index]))
-        if len(views) < len(pictures):  # one could not be decoded, and its note changes the prompt
+        chat, views = self._for_each_image(chat, lambda index, _: self._image_cache.views(images[index]))
+        if len(views) < len(images):  # one could not be decoded, and its note changes the prompt
             return self.choices(chat, samplings)
-        placed = tuple(map(Placed, starts, itertools.chain(*views)))
-        return [ReplyBuilder(replace(each, pictures=placed), self.tokenizer, turn.syntax) for each in requests]
+        placed = tuple(map(PlacedTile, starts, itertools.chain(*views)))
+        return [OutputProcessor(replace(each, images=placed), self.tokenizer, turn.syntax) for each in requests]
 
-    def completion(self, prompt: Any, sampling: Sampling, constraint: Constraint | None = None) -> ReplyBuilder:
+    def completion(self, prompt: Any, sampling: Sampling, constraint: Constraint | None = None) -> OutputProcessor:
         """`prompt` is text or token ids. Nothing in the reply is parsed."""
         tokens = self.tokenizer.encode(prompt, add_special=True) if isinstance(prompt, str) else as_token_ids(prompt)
         request = self._request(tokens, sampling)
         guide = completion_guide(constraint, self._grammars) if constraint else None
-        return ReplyBuilder(replace(request, guide=guide), self.tokenizer, Syntax("answer"))
+        return OutputProcessor(replace(request, guide=guide), self.tokenizer, ReplyFormat("answer"))
 
     @property
-    def _album(self) -> Album:
-        if not self.engine.album:
+    def _image_cache(self) -> ImageCache:
+        if not self.engine.image_cache:
             raise RequestError(
                 "image input is not supported, since no projector is loaded; name the model's with mmproj (--mmproj)"
             )
-        return self.engine.album
+        return self.engine.image_cache
 
     def _turn(self, chat: Chat) -> Turn:
         return make_turn(chat, self.options, self.template, self.form)
 
-    def _open_pictures(self, chat: Chat) -> tuple[Chat, list[Picture]]:
-        """Reads the header of each picture, and returns the conversation without those that cannot be used."""
+    def _open_images(self, chat: Chat) -> tuple[Chat, list[InputImage]]:
+        """Reads the header of each image, and returns the conversation without those that cannot be used."""
 
-        def opened(index: int, source: object) -> Picture:
-            album = self._album
-            if index >= MAX_PICTURES:
-                raise RequestError(f"the conversation has more pictures than the limit of {MAX_PICTURES:,}")
-            picture = Picture(source, f"picture {index + 1}", opens_files=self._opens_files)
-            album.outline(picture)  # which refuses a shape that the projector cannot take
-            return picture
+        def opened(index: int, source: object) -> InputImage:
+            image_cache = self._image_cache
+            if index >= MAX_IMAGES:
+                raise RequestError(f"the conversation has more images than the limit of {MAX_IMAGES:,}")
+            image = InputImage(source, f"image {index + 1}", opens_files=self._opens_files)
+            image_cache.outline(image)  # which refuses a shape that the projector cannot take
+            return image
 
         check_messages(chat.messages, self.template.quoted_words)
-        return self._for_each_picture(chat, opened)
+        return self._for_each_image(chat, opened)
 
-    def _for_each_picture(self, chat: Chat, work: Callable[[int, object], T]) -> tuple[Chat, list[T]]:
-        """Calls `work` with each picture's index and source. Where it fails, a note takes the picture's place."""
+    def _for_each_image(self, chat: Chat, work: Callable[[int, object], T]) -> tuple[Chat, list[T]]:
+        """Calls `work` with each image's index and source. Where it fails, a note takes the image's place."""
         results = []
         notes = {}
-        for index, part in enumerate(picture_parts(chat.messages)):
+        for index, part in enumerate(image_parts(chat.messages)):
             try:
                 results.append(work(index, source_of(part)))
             except RequestError as error:
-                if self.refuses_pictures:
+                if self.refuses_images:
                     raise
-                notes[id(part)] = left_out("a picture", str(error))
+                notes[id(part)] = left_out("an image", str(error))
         return replace(chat, messages=with_notes(chat.messages, notes)), results
 
-    def _tokens(self, turn: Turn, pictures: Sequence[Picture]) -> tuple[list[int], list[int]]:
+    def _tokens(self, turn: Turn, images: Sequence[InputImage]) -> tuple[list[int], list[int]]:
         """The prompt, and where each view starts in it."""
-        if not (album := self.engine.album):
+        if not (image_cache := self.engine.image_cache):
             return self.tokenizer.encode(turn.prompt, add_special=True), []
-        return lay_out(turn.prompt, list(map(album.outline, pictures)), self._placeholder, self.tokenizer)
+        return lay_out(turn.prompt, list(map(image_cache.outline, images)), self._placeholder, self.tokenizer)
 
     def _request(self, tokens: Sequence[int], sampling: Sampling) -> Request:
         request = Request(tuple(tokens), sampling, owner=self.owner)

@@ -4,11 +4,11 @@ import functools
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from jinfer.engine.request import Logprob, Progress, Request
+from jinfer.engine.request import Logprob, Request, TokenEvent
 from jinfer.text.calls import CallDelta, ToolCall
 from jinfer.text.closing import close_thinking
-from jinfer.text.parser import ReplyParser, Syntax
-from jinfer.text.stream import TextStream
+from jinfer.text.parser import ReplyFormat, ReplyParser
+from jinfer.text.stream import Detokenizer
 from jinfer.text.tokenizer import Tokenizer
 
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -84,17 +84,17 @@ class Delta:
     tool_calls: list[CallDelta] = field(default_factory=list)
 
 
-class ReplyBuilder:
-    def __init__(self, request: Request, tokenizer: Tokenizer, syntax: Syntax) -> None:
+class OutputProcessor:
+    def __init__(self, request: Request, tokenizer: Tokenizer, syntax: ReplyFormat) -> None:
         if syntax.start != "answer":
             request = replace(request, on_end_token=functools.partial(close_thinking, tokenizer, syntax))
         self.request = request
         self.reply: Reply | None = None
-        self._stream = TextStream(tokenizer)
+        self._stream = Detokenizer(tokenizer)
         self._parser = ReplyParser(syntax, stop=request.sampling.stop)
         self._deltas: list[Delta] = []
         self._prompt_seconds, self._predicted = 0.0, 0
-        self._last = Progress(None, None, None, 0.0, 0)
+        self._last = TokenEvent(None, None, None, 0.0, 0)
 
     @property
     def timings(self) -> Timings:
@@ -103,7 +103,7 @@ class ReplyBuilder:
         prompt_ms, predicted_ms = 1000 * self._prompt_seconds, 1000 * (last.seconds - self._prompt_seconds)
         return Timings(last.cached, computed, prompt_ms, self._predicted, predicted_ms, last.drafted, last.accepted)
 
-    def feed(self, event: Progress) -> Delta:
+    def feed(self, event: TokenEvent) -> Delta:
         token_ids = [] if event.token_id is None else [event.token_id]
         self._prompt_seconds, self._last = self._prompt_seconds or event.seconds, event
         self._predicted += len(token_ids)

@@ -9,8 +9,8 @@ import numpy as np
 from jinfer.cache.scopes import NO_OWNER
 from jinfer.errors import JinferError
 from jinfer.options.sampling import Sampling
-from jinfer.pictures.views import Placed
-from jinfer.text.guide import Guide
+from jinfer.pictures.views import PlacedTile
+from jinfer.text.guide import GrammarState
 
 FinishReason = Literal["stop", "length"]
 
@@ -23,10 +23,10 @@ class Request:
     sampling: Sampling
     logits_from: int | None = None
     is_further_choice: bool = field(default=False, kw_only=True)  # the queue took the first, so it takes this too
-    guide: Guide | None = None
+    guide: GrammarState | None = None
     # It gets the reply so far and the guide when an end token is drawn. If it returns a guide, the reply goes on.
-    on_end_token: Callable[[Sequence[int], Guide | None], Guide | None] | None = None
-    pictures: tuple[Placed, ...] = ()  # in order; the prompt has the placeholder on each of their rows
+    on_end_token: Callable[[Sequence[int], GrammarState | None], GrammarState | None] | None = None
+    images: tuple[PlacedTile, ...] = ()  # in order; the prompt has the placeholder on each of their rows
     slot: int = -1  # the slot that the slot actions know it by, if not the one that it happens to run in
     owner: str = NO_OWNER  # it stands for the API key; requests of two owners share no cached tokens
 
@@ -48,7 +48,7 @@ class Logits:
 
 
 @dataclass(frozen=True)
-class Prefilled:
+class PrefillEvent:
     """How far the prompt has come. It is sent when the request gets a slot, and after each step of its prefill."""
 
     total: int
@@ -58,7 +58,7 @@ class Prefilled:
 
 
 @dataclass(frozen=True)
-class Progress:
+class TokenEvent:
     """A drawn token, the end of the request, or both."""
 
     token_id: int | None
@@ -70,8 +70,8 @@ class Progress:
     accepted: int = field(default=0, compare=False)
 
 
-Event = Prefilled | Logits | Progress | JinferError
+Event = PrefillEvent | Logits | TokenEvent | JinferError
 
 
 def is_last(event: Event) -> bool:
-    return isinstance(event, JinferError) or (isinstance(event, Progress) and event.finish_reason is not None)
+    return isinstance(event, JinferError) or (isinstance(event, TokenEvent) and event.finish_reason is not None)

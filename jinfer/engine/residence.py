@@ -8,23 +8,23 @@ from typing import Any, Protocol
 
 import jax
 
-from jinfer.engine.encoder import Encoder
+from jinfer.engine.encoder import VisionEncoder
 from jinfer.engine.faults import cause_of, is_shortage
 from jinfer.engine.sequence import Sequence
 from jinfer.engine.statistics import Counters
-from jinfer.engine.steps import Steps
-from jinfer.engine.viewing import Viewing
+from jinfer.engine.steps import EngineCore
+from jinfer.engine.viewing import EncoderCache
 from jinfer.errors import ModelError, UnavailableError
 from jinfer.models.model import Model
 from jinfer.options.model import ModelOptions
-from jinfer.pictures.album import Album
+from jinfer.pictures.album import ImageCache
 from jinfer.placement import room
 from jinfer.placement.devices import Device
-from jinfer.placement.layout import Group
+from jinfer.placement.layout import DeviceGroup
 from jinfer.placement.loading import load_weights
 from jinfer.placement.plan import Plan
-from jinfer.placement.site import Site
-from jinfer.speculation.costs import Costs
+from jinfer.placement.site import DeviceMesh
+from jinfer.speculation.costs import StepCostModel
 from jinfer.weights.stamps import Stamps
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 class Keeper(Protocol):
     """Keeps the prefix cache beyond the life of the pools. Any error of its own stops the engine."""
 
-    def attach(self, steps: Steps) -> None:
+    def attach(self, steps: EngineCore) -> None:
         """There are new, empty pools: at the start, and after each wake."""
 
     def detach(self) -> None:
@@ -49,27 +49,27 @@ class Origin:
     can_reload: bool = True  # several hosts would have to do it in step
 
 
-class Residence:
+class EngineResources:
     """Only the engine's thread may change it. While it sleeps, `steps` is None, and the weights are only shapes."""
 
     def __init__(
         self,
         model: Model,
         plan: Plan,
-        sites: Mapping[Group, Site],
-        encoder: Encoder | None,
+        meshes: Mapping[DeviceGroup, DeviceMesh],
+        encoder: VisionEncoder | None,
         keeper: Keeper | None,
         counters: Counters,
         on_exit: Callable[[Sequence], None],
         origin: Origin | None,
     ) -> None:
         self._origin = origin
-        self.model, self._plan, self.sites, self._encoder, self._keeper = model, plan, sites, encoder, keeper
+        self.model, self._plan, self.meshes, self._encoder, self._keeper = model, plan, meshes, encoder, keeper
         self._counters, self._on_exit = counters, on_exit
-        self.album = Album(plan.projector.cutter, plan.request_context) if plan.projector else None
-        self._costs: Costs | None = None  # of drafts; they are learnt slowly, so they outlast a sleep
+        self.image_cache = ImageCache(plan.projector.cutter, plan.request_context) if plan.projector else None
+        self._costs: StepCostModel | None = None  # of drafts; they are learnt slowly, so they outlast a sleep
         self._needs: dict[Device, int] = {}
-        self.steps: Steps | None = self._build()
+        self.steps: EngineCore | None = self._build()
         room.trim_heap()  # of what compiling has left
 
     def check_files(self) -> None:
@@ -93,7 +93,7 @@ class Residence:
             self._needs = room.needs(self._plan)
             log.info("asleep")
 
-    def wake(self, origin: Origin) -> Steps:
+    def wake(self, origin: Origin) -> EngineCore:
         """If the memory or the files are not there, it stays asleep and raises UnavailableError."""
         began = time.perf_counter()
         try:
@@ -114,27 +114,27 @@ class Residence:
         raise UnavailableError(reason)
 
     def release(self) -> None:
-        self.steps, model, cards = None, self.model, room.own_cards(self._plan)
-        params, drafters = _shapes((model.params, model.drafters), cards)
+        self.steps, model, gpus = None, self.model, room.own_gpus(self._plan)
+        params, drafters = _shapes((model.params, model.drafters), gpus)
         self.model = dataclasses.replace(model, params=params, drafters=drafters)
         del model
         if self._encoder:
-            self._encoder.weights = _shapes(self._encoder.weights, cards)
-        if self.album:
-            self.album.clear()
+            self._encoder.weights = _shapes(self._encoder.weights, gpus)
+        if self.image_cache:
+            self.image_cache.clear()
         room.give_back(self._plan)
 
     def _load(self, options: ModelOptions) -> None:
-        params, drafters = load_weights(self._plan, options, self.sites)
+        params, drafters = load_weights(self._plan, options, self.meshes)
         self.model = dataclasses.replace(self.model, params=params, drafters=drafters)
         if self._encoder:
             self._encoder.load()
 
-    def _build(self) -> Steps:
-        """The sites have every program after the first time."""
+    def _build(self) -> EngineCore:
+        """The meshes have every program after the first time."""
         plan, encoder = self._plan, self._encoder
-        viewing = Viewing(encoder.encode, plan.step_tokens, plan.encoded_rows) if encoder else None
-        steps = Steps(self.model, plan, self.sites, viewing, self._counters, self._on_exit, self._costs)
+        viewing = EncoderCache(encoder.encode, plan.step_tokens, plan.encoded_rows) if encoder else None
+        steps = EngineCore(self.model, plan, self.meshes, viewing, self._counters, self._on_exit, self._costs)
         if self._origin:
             steps.check_files = self._origin.stamps.check_mapped
         steps.wait()  # or a lack of memory might show only in the first step
@@ -145,11 +145,11 @@ class Residence:
         return steps
 
 
-def _shapes(weights: Any, cards: list[Any]) -> Any:
-    """A card's arrays are deleted, whoever may still refer to them."""
+def _shapes(weights: Any, gpus: list[Any]) -> Any:
+    """A GPU's arrays are deleted, whoever may still refer to them."""
 
     def shape(leaf: Any) -> jax.ShapeDtypeStruct:
-        if isinstance(leaf, jax.Array) and not leaf.sharding.device_set.isdisjoint(cards):
+        if isinstance(leaf, jax.Array) and not leaf.sharding.device_set.isdisjoint(gpus):
             leaf.delete()
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
 

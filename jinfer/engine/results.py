@@ -7,9 +7,9 @@ import jax
 import numpy as np
 
 from jinfer.engine.faults import NotFiniteError
-from jinfer.engine.request import Event, FinishReason, Logits, Logprob, Prefilled, Progress
-from jinfer.engine.runner import Runner
-from jinfer.engine.scheduler import Scheduler, Work
+from jinfer.engine.request import Event, FinishReason, Logits, Logprob, PrefillEvent, TokenEvent
+from jinfer.engine.runner import ModelRunner
+from jinfer.engine.scheduler import ScheduledTokens, Scheduler
 from jinfer.engine.sequence import Sequence
 from jinfer.engine.statistics import Counters
 from jinfer.errors import JinferError, RequestError
@@ -17,11 +17,11 @@ from jinfer.models.model import Model
 from jinfer.ops.sample import NONE_ALLOWED, NOT_FINITE
 from jinfer.placement.plan import LOGIT_ROWS
 from jinfer.speculation.verifier import REJECTED
-from jinfer.text.guide import Guide
+from jinfer.text.guide import GrammarState
 
 
 class Results:
-    def __init__(self, model: Model, runner: Runner, scheduler: Scheduler, counters: Counters) -> None:
+    def __init__(self, model: Model, runner: ModelRunner, scheduler: Scheduler, counters: Counters) -> None:
         self._model, self._runner, self._scheduler, self._counters = model, runner, scheduler, counters
 
     def take(self, sequence: Sequence, results: list[tuple[int, Logprob | None]]) -> None:
@@ -75,7 +75,7 @@ class Results:
         self._scheduler.finish(sequence)
         sequence.deliver(event)
 
-    def report_logits(self, work: Work, hidden: jax.Array, row: int) -> None:
+    def report_logits(self, work: ScheduledTokens, hidden: jax.Array, row: int) -> None:
         sequence, start, end = work
         positions = range(max(start, sequence.reported), end)
         sequence.reported += len(positions)
@@ -87,13 +87,17 @@ class Results:
             sequence.deliver(Logits(logits))
 
     def report_prefill(self, sequence: Sequence, processed: int) -> None:
-        sequence.deliver(Prefilled(len(sequence.tokens), sequence.cached or 0, processed, _age(sequence)))
+        sequence.deliver(PrefillEvent(len(sequence.tokens), sequence.cached or 0, processed, _age(sequence)))
 
     @staticmethod
-    def _progress(sequence: Sequence, token: int | None, logprob: Logprob | None, end: FinishReason | None) -> Progress:
-        return Progress(token, logprob, end, _age(sequence), sequence.cached or 0, sequence.drafted, sequence.accepted)
+    def _progress(
+        sequence: Sequence, token: int | None, logprob: Logprob | None, end: FinishReason | None
+    ) -> TokenEvent:
+        return TokenEvent(
+            token, logprob, end, _age(sequence), sequence.cached or 0, sequence.drafted, sequence.accepted
+        )
 
-    def count(self, step: list[Work], seconds: float) -> None:
+    def count(self, step: list[ScheduledTokens], seconds: float) -> None:
         prompt = sum(max(0, min(end, len(sequence.request.prompt)) - start) for sequence, start, end in step)
         share, counters = prompt / sum(end - start for _, start, end in step), self._counters
         counters.prompt_tokens += prompt
@@ -107,7 +111,7 @@ def _age(sequence: Sequence) -> float:
     return time.perf_counter() - (sequence.started or 0)
 
 
-def _guide_past_end(sequence: Sequence) -> Guide | None:
+def _guide_past_end(sequence: Sequence) -> GrammarState | None:
     request = sequence.request
     if request.on_end_token is None:
         return None

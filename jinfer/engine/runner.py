@@ -9,110 +9,112 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jinfer.engine.stage import Memory, Stage, runs_of
-from jinfer.models.decoder import Cache, Params, commit, rules_of
-from jinfer.models.layers import Head
+from jinfer.engine.stage import PipelineStage, StageCache, runs_of
+from jinfer.models.decoder import ModelCache, Params, commit, rules_of
+from jinfer.models.layers import LMHead
 from jinfer.models.reader import EXCLUDED
-from jinfer.ops.batch import Array, Batch, Chunk, Rows, count_decoding, overlay_of
-from jinfer.ops.tape import Tape, kept
-from jinfer.placement.batches import Batches, Bucket, Packer
-from jinfer.placement.layout import Group, Layout
+from jinfer.ops.batch import Array, Batch, BatchRows, Chunk, count_decoding, overlay_of
+from jinfer.ops.tape import DeviceTokenBuffer, kept
+from jinfer.placement.batches import BatchBuilder, Bucket, MeshBatches
+from jinfer.placement.layout import DeviceGroup, DeviceMap
 from jinfer.placement.plan import LOGIT_ROWS, Plan
-from jinfer.placement.site import Site
+from jinfer.placement.site import DeviceMesh
 from jinfer.placement.storage import DeviceStorage
-from jinfer.speculation.drafter import Pass
+from jinfer.speculation.drafter import ForwardOutput
 
 
 @dataclass
-class Trail:
-    """The way that a step has come, by which a fault is traced to its site."""
+class StepTrace:
+    """The way that a step has come, by which a fault is traced to its mesh."""
 
     rows: int = 0
-    sites: list[Site] = field(default_factory=list)  # of each stage that has been begun
-    results: dict[Site, jax.Array | None] = field(default_factory=dict)  # of each one's last, once it is dispatched
+    meshes: list[DeviceMesh] = field(default_factory=list)  # of each stage that has been begun
+    results: dict[DeviceMesh, jax.Array | None] = field(
+        default_factory=dict
+    )  # of each one's last, once it is dispatched
 
 
-class Runner:
+class ModelRunner:
     """Every program is compiled here, once for each bucket. It runs the model, which `verifies` any drafts and
-    sees pictures, or a draft model. `shapes` has the cache of one device of each group."""
+    sees images, or a draft model. `shapes` has the cache of one device of each group."""
 
     def __init__(
         self,
         params: Params,
-        layout: Layout,
-        shapes: Mapping[Group, Cache],
-        sites: Mapping[Group, Site],
+        layout: DeviceMap,
+        shapes: Mapping[DeviceGroup, ModelCache],
+        meshes: Mapping[DeviceGroup, DeviceMesh],
         plan: Plan,
         verifies: bool,
     ) -> None:
-        self._plan, self._head, self._site = plan, params.head, sites[layout.head]
-        self.packer = Packer(plan, sites[plan.layout.head])
+        self._plan, self._head, self._mesh = plan, params.head, meshes[layout.head]
+        self.packer = BatchBuilder(plan, meshes[plan.layout.head])
         self._memories = {
-            sites[group]: Memory(*(DeviceStorage(part, sites[group]) for part in (cache.pools, cache.states)))
+            meshes[group]: StageCache(*(DeviceStorage(part, meshes[group]) for part in (cache.pools, cache.states)))
             for group, cache in shapes.items()
         }
         self.pools, self.states = ([memory[kind] for memory in self._memories.values()] for kind in range(2))
         taps = {tap for file in plan.drafters for tap in file.taps if verifies}
         self.stages = [
-            Stage(params, blocks, sites[group], self._memories[sites[group]], taps)
+            PipelineStage(params, blocks, meshes[group], self._memories[meshes[group]], taps)
             for group, blocks in runs_of(layout, params)
         ]
-        self._visits = collections.Counter(stage.site for stage in self.stages)
+        self._visits = collections.Counter(stage.mesh for stage in self.stages)
         self._rules = {
-            site: rules_of(params, memory.states.tree)
-            for site, memory in self._memories.items()
+            mesh: rules_of(params, memory.states.tree)
+            for mesh, memory in self._memories.items()
             if verifies and plan.speculates and memory.states.arrays
         }
-        self.buckets = _buckets(plan, list(sites.values()))
-        self._blanks = {  # the overlays of a prefill without pictures
-            bucket: self.stages[0].site.put(overlay_of([], bucket.size, plan.config.width))
+        self.buckets = _buckets(plan, list(meshes.values()))
+        self._blanks = {  # the overlays of a prefill without images
+            bucket: self.stages[0].mesh.put(overlay_of([], bucket.size, plan.config.width))
             for bucket in self.buckets
             if verifies and plan.projector and not bucket.decoding
         }
-        self.trail = Trail()  # of the last step
+        self.trail = StepTrace()  # of the last step
         self._heads: dict[tuple[int, int], Any] = {}
         self._checks: dict[int, Any] = {}
-        self._commits: dict[tuple[Bucket, Site], Any] = {}
+        self._commits: dict[tuple[Bucket, DeviceMesh], Any] = {}
         for bucket in self.buckets:
             self._compile(bucket, verifies)
 
-    def forward(self, chunks: Sequence[Chunk], tape: Tape | None, decoding: bool) -> Pass:
+    def forward(self, chunks: Sequence[Chunk], tape: DeviceTokenBuffer | None, decoding: bool) -> ForwardOutput:
         """Runs the chunks' tokens, one after the other. The `tape` has the unread ones.
 
         Chunks of one token of text always take the kernels for `decoding`, and drafts must.
         """
-        count, has_pictures = sum(len(chunk.tokens) for chunk in chunks), any(chunk.pictures for chunk in chunks)
-        decoding = decoding or (count_decoding(chunks) == len(chunks) and not has_pictures)
+        count, has_images = sum(len(chunk.tokens) for chunk in chunks), any(chunk.images for chunk in chunks)
+        decoding = decoding or (count_decoding(chunks) == len(chunks) and not has_images)
         bucket = next(bucket for bucket in self.buckets if bucket.decoding == decoding and bucket.size >= count)
-        batches, last = Batches(self.packer, chunks, bucket, tape), self.stages[0].site
-        overlay = overlay_of(chunks, bucket.size, self._plan.config.width) if has_pictures else None
+        batches, last = MeshBatches(self.packer, chunks, bucket, tape), self.stages[0].mesh
+        overlay = overlay_of(chunks, bucket.size, self._plan.config.width) if has_images else None
         x: Any = overlay or self._blanks.get(bucket)
-        taps: dict[int, tuple[jax.Array, Site]] = {}
+        taps: dict[int, tuple[jax.Array, DeviceMesh]] = {}
         saved: dict[int, list[jax.Array]] = {}
-        self.trail = trail = Trail(count)
+        self.trail = trail = StepTrace(count)
         for stage in self.stages:
-            trail.sites.append(site := stage.site)
-            trail.results[site] = None
-            trace = stage.run(bucket, batches.on(site, upload=self._visits[site] > 1), site.take(x, last))
-            x, trail.results[site], last = trace.hidden, trace.hidden, site
-            taps |= {tap: (array, site) for tap, array in trace.taps.items()}
+            trail.meshes.append(mesh := stage.mesh)
+            trail.results[mesh] = None
+            trace = stage.run(bucket, batches.on(mesh, upload=self._visits[mesh] > 1), mesh.take(x, last))
+            x, trail.results[mesh], last = trace.hidden, trace.hidden, mesh
+            taps |= {tap: (array, mesh) for tap, array in trace.taps.items()}
             saved |= trace.saved
-        return Pass(batches, self._site.take(trace.hidden, last), taps, saved, overlay)
+        return ForwardOutput(batches, self._mesh.take(trace.hidden, last), taps, saved, overlay)
 
-    def commit(self, run: Pass, tape: Tape) -> None:
+    def commit(self, run: ForwardOutput, tape: DeviceTokenBuffer) -> None:
         """Advances the recurrent state over those rows of the tentative spans that the verifier has let stand."""
-        for site, rules in self._rules.items():
-            states, saved = self._memories[site].states, {layer: run.saved[layer] for layer in rules}
-            program, cursors = self._commits[run.batches.bucket, site], site.take(tape.cursors, self.packer.home)
-            states.tree = program(rules, saved, states.tree, run.batches.on(site), cursors)
+        for mesh, rules in self._rules.items():
+            states, saved = self._memories[mesh].states, {layer: run.saved[layer] for layer in rules}
+            program, cursors = self._commits[run.batches.bucket, mesh], mesh.take(tape.cursors, self.packer.home)
+            states.tree = program(rules, saved, states.tree, run.batches.on(mesh), cursors)
 
     def logits(self, hidden: jax.Array, rows: Sequence[int]) -> jax.Array:
         """The logits of some rows, beside the tape, padded to one of the plan's `decoding_rows` if that is enough."""
         chosen = np.zeros(self._width(len(rows)), np.int32)
         chosen[: len(rows)] = rows
-        count = Rows(np.array(len(rows), np.int32), self._site.backend)
+        count = BatchRows(np.array(len(rows), np.int32), self._mesh.backend)
         logits: jax.Array = self._heads[hidden.shape[0], len(chosen)](self._head, count, hidden, chosen)
-        return self.packer.home.take(logits, self._site)
+        return self.packer.home.take(logits, self._mesh)
 
     def find_faults(self, hidden: jax.Array, rows: Sequence[int]) -> jax.Array:
         """Says which of these rows, at most one for each sequence, are not finite. The rows stay on the device."""
@@ -129,18 +131,21 @@ class Runner:
             self.packer.allow_unread(bucket)
         for stage in self.stages:
             trace = stage.compile(
-                bucket, self.packer.pack([], bucket, stage.site), x, bucket.decoding and bool(self._rules)
+                bucket, self.packer.pack([], bucket, stage.mesh), x, bucket.decoding and bool(self._rules)
             )
             x, saved = trace.hidden, saved | trace.saved
-        for site, rules in self._rules.items() if bucket.decoding else ():
-            inputs = rules, {layer: saved[layer] for layer in rules}, self._memories[site].states.tree
-            batch, cursors = self.packer.pack([], bucket, site), Tape.shapes(plan.parallel, plan.context).cursors
-            self._commits[bucket, site] = site.compile(_commit, *inputs, batch, cursors, donate=(2,), own=True).run
+        for mesh, rules in self._rules.items() if bucket.decoding else ():
+            inputs = rules, {layer: saved[layer] for layer in rules}, self._memories[mesh].states.tree
+            batch, cursors = (
+                self.packer.pack([], bucket, mesh),
+                DeviceTokenBuffer.shapes(plan.parallel, plan.context).cursors,
+            )
+            self._commits[bucket, mesh] = mesh.compile(_commit, *inputs, batch, cursors, donate=(2,), own=True).run
         if verifies:
-            self._checks[bucket.size] = self._site.compile(_are_not_finite, x, np.zeros(plan.parallel, np.int32)).run
-        count, head = Rows(np.array(0, np.int32), self._site.backend), _Logits(plan.config.vocab_size)
+            self._checks[bucket.size] = self._mesh.compile(_are_not_finite, x, np.zeros(plan.parallel, np.int32)).run
+        count, head = BatchRows(np.array(0, np.int32), self._mesh.backend), _Logits(plan.config.vocab_size)
         for width in set(map(self._width, range(1, 1 + min(bucket.size, bucket.size * bucket.decoding or LOGIT_ROWS)))):
-            self._heads[bucket.size, width] = self._site.compile(
+            self._heads[bucket.size, width] = self._mesh.compile(
                 head, self._head, count, x, np.zeros(width, np.int32)
             ).run
 
@@ -148,11 +153,11 @@ class Runner:
         return next(width for width in (*self._plan.decoding_rows, LOGIT_ROWS) if width >= rows)
 
 
-def _buckets(plan: Plan, sites: Sequence[Site]) -> list[Bucket]:
+def _buckets(plan: Plan, meshes: Sequence[DeviceMesh]) -> list[Bucket]:
     """Kernels skip the padding. It still costs a GPU its empty blocks, devices the traffic between them, and
     verifying the room for what it saves."""
-    skips = len(sites) == len(sites[0].devices) == 1 and sites[0].skips_padding
-    is_free = skips and sites[0].backend.native and not (plan.state_bytes or plan.drafters)
+    skips = len(meshes) == len(meshes[0].devices) == 1 and meshes[0].skips_padding
+    is_free = skips and meshes[0].backend.native and not (plan.state_bytes or plan.drafters)
     rows = plan.decoding_rows[-1:] if is_free else plan.decoding_rows
     sizes = [(size, True) for size in rows] + [(64, False)] * (not skips) + [(plan.step_tokens, False)]
     return sorted({Bucket(min(size, plan.step_tokens), decoding) for size, decoding in sizes})
@@ -163,7 +168,7 @@ class _Logits:
     vocab_size: int  # the target's, since a draft model's may be padded otherwise
     __name__ = "logits"
 
-    def __call__(self, head: Head, rows: Rows, hidden: jax.Array, chosen: Array) -> jax.Array:
+    def __call__(self, head: LMHead, rows: BatchRows, hidden: jax.Array, chosen: Array) -> jax.Array:
         logits = head(hidden[chosen], rows)[:, : self.vocab_size]
         lacking = self.vocab_size - logits.shape[1]
         return jnp.pad(logits, ((0, 0), (0, lacking)), constant_values=EXCLUDED) if lacking else logits

@@ -12,23 +12,23 @@ from jinfer.engine.request import Logprob
 from jinfer.models.model import Model
 from jinfer.ops.backend import Backend
 from jinfer.ops.batch import Array
-from jinfer.ops.sample import Slots, is_short, logprobs, sample, settings_of
-from jinfer.ops.tape import Tape
+from jinfer.ops.sample import SamplerState, is_short, logprobs, sample, settings_of
+from jinfer.ops.tape import DeviceTokenBuffer
 from jinfer.options.sampling import Sampling
 from jinfer.placement.plan import Plan
-from jinfer.placement.site import Site
+from jinfer.placement.site import DeviceMesh
 from jinfer.placement.storage import DeviceStorage
-from jinfer.speculation.verifier import Draw, guess, verify
+from jinfer.speculation.verifier import SampleRow, guess, verify
 
 Mask = np.ndarray | None
 
-_SKIP = Draw(-1)
-_TAPE = -len(Tape._fields)  # where it starts among the sampler's arrays
+_SKIP = SampleRow(-1)
+_TAPE = -len(DeviceTokenBuffer._fields)  # where it starts among the sampler's arrays
 _RIVALS = 10  # among which a draft's probability is taken, as llama-server does
 
 
 @dataclass
-class Drawn:
+class SamplerOutput:
     """Tokens that the device may still be drawing."""
 
     rows: list[tuple[bool, int | None]]  # each one's program, and the alternatives that it wants
@@ -52,18 +52,18 @@ class Drawn:
 class Sampler:
     """A sequence's own settings choose its program, so its draws do not depend on the other rows."""
 
-    def __init__(self, model: Model, plan: Plan, site: Site) -> None:
-        self._end_ids, self._lag, backend = list(model.tokenizer.end_ids), plan.lag, site.backend
+    def __init__(self, model: Model, plan: Plan, mesh: DeviceMesh) -> None:
+        self._end_ids, self._lag, backend = list(model.tokenizer.end_ids), plan.lag, mesh.backend
         self._vocab_size, self._context, count = model.config.vocab_size, plan.context, plan.parallel
         rows = self._slot_for(Sampling(seed=0), [], np.zeros(0, int))
         shapes = [jax.ShapeDtypeStruct((count, *row.shape), row.dtype) for row in rows]
-        self._slots, self._has_short = DeviceStorage(shapes, site, own=False), not backend.native
+        self._slots, self._has_short = DeviceStorage(shapes, mesh, own=False), not backend.native
         self._wants: list[tuple[bool, int | None]] = [(False, None)] * count
-        self._no_masks = {width: site.put(np.full((width, len(rows[2])), -1, np.int32)) for width in plan.decoding_rows}
+        self._no_masks = {width: mesh.put(np.full((width, len(rows[2])), -1, np.int32)) for width in plan.decoding_rows}
 
         def compile(logic: Callable[..., Any], width: int, short: bool) -> Any:
             inputs = _table([], width), self._no_masks[width], shapes[:_TAPE], self.tape
-            return site.compile(
+            return mesh.compile(
                 functools.partial(_draw, logic, backend, short), logits_of[width], *inputs, donate=(4,)
             ).run
 
@@ -76,25 +76,25 @@ class Sampler:
             (width, short): compile(verifier, width, short) for width in logits_of for short in {False, self._has_short}
         }
         self._alternatives = {
-            width: site.compile(alternatives, logits, np.zeros(width, np.int32)).run
+            width: mesh.compile(alternatives, logits, np.zeros(width, np.int32)).run
             for width, logits in logits_of.items()
         }
         if plan.drafters:
             self._draft = compile(guess, count, self._has_short)
 
     @property
-    def tape(self) -> Tape:
-        return Tape(*self._slots.arrays[_TAPE:])
+    def tape(self) -> DeviceTokenBuffer:
+        return DeviceTokenBuffer(*self._slots.arrays[_TAPE:])
 
     def start(self, slot: int, sampling: Sampling, tokens: Sequence[int], breakers: np.ndarray) -> None:
         """Gives a slot to a sequence that has these tokens so far. DRY spares the `breakers`."""
         self._slots.write(slot, self._slot_for(sampling, tokens, breakers))
         self._wants[slot] = self._has_short and is_short(sampling), sampling.logprobs
 
-    def draw(self, logits: jax.Array, draws: Sequence[Draw], masks: Sequence[Mask]) -> Drawn:
+    def draw(self, logits: jax.Array, draws: Sequence[SampleRow], masks: Sequence[Mask]) -> SamplerOutput:
         """Starts the verifier on the leading rows of `logits`."""
         rows, slots, width = [self._wants[draw.slot] for draw in draws], self._slots.arrays, len(logits)
-        drawn, allowed = Drawn(rows, {}, {}), self._masks(masks, width)
+        drawn, allowed = SamplerOutput(rows, {}, {}), self._masks(masks, width)
         for short in {short for short, _ in rows}:
             table = _table([draw if row[0] == short else _SKIP for draw, row in zip(draws, rows, strict=True)], width)
             program = self._programs[width, short]
@@ -106,7 +106,7 @@ class Sampler:
                 array.copy_to_host_async()
         return drawn
 
-    def guess(self, logits: jax.Array, draws: Sequence[Draw]) -> jax.Array:
+    def guess(self, logits: jax.Array, draws: Sequence[SampleRow]) -> jax.Array:
         """Starts on a draft for each of the leading rows of a drafter's `logits`, and puts them on the tape."""
         slots, width = self._slots.arrays, len(logits)
         drafts: jax.Array
@@ -131,7 +131,7 @@ class Sampler:
         return table
 
     def _slot_for(self, sampling: Sampling, tokens: Sequence[int], breakers: np.ndarray) -> list[np.ndarray]:
-        """One row of each field of `Slots`, which ends with the history, and then of the rest of the tape."""
+        """One row of each field of `SamplerState`, which ends with the history, and then of the rest of the tape."""
         biases, history = np.zeros(self._vocab_size, np.float32), np.zeros(self._context, np.int32)
         for token, bias in sampling.logit_bias:
             biases[token] += bias
@@ -147,16 +147,16 @@ class Sampler:
 def _draw(
     logic: Callable[..., Any], backend: Backend, short: bool, logits: jax.Array, draws: Array, masks: Array, *slots: Any
 ) -> Any:
-    """`slots` is the first three fields of `Slots`, and the tape."""
+    """`slots` is the first three fields of `SamplerState`, and the tape."""
     (settings, biases, breakers), tape = slots
 
     def sampling(draws: jax.Array, history: jax.Array) -> jax.Array:
-        return sample(logits, draws, masks, Slots(settings, biases, breakers, history), backend, short)
+        return sample(logits, draws, masks, SamplerState(settings, biases, breakers, history), backend, short)
 
     return logic(sampling, draws, tape)
 
 
-def _table(draws: Sequence[Draw], width: int) -> np.ndarray:
+def _table(draws: Sequence[SampleRow], width: int) -> np.ndarray:
     table = np.full((width, len(_SKIP)), _SKIP, np.int32)
     if draws:
         table[: len(draws)] = draws

@@ -4,15 +4,15 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jinfer.cache.disk.tasks import Task
-from jinfer.cache.prefix import Hit, Lease, PrefixCache
+from jinfer.cache.disk.tasks import DiskTask
+from jinfer.cache.prefix import PageTable, PrefixCache, PrefixMatch
 from jinfer.engine.sequence import Sequence
 
 STALL_SECONDS = 0.25  # the aim for a step in which some decode and others prefill
 LEAST_SHARE = 32  # the tokens of prefill that such a step may always take
 
 
-class Work(NamedTuple):
+class ScheduledTokens(NamedTuple):
     """The tokens of `sequence` from `start` up to `end`."""
 
     sequence: Sequence
@@ -47,8 +47,8 @@ class Scheduler:
         self._on_admission, self._on_exit, self._before_caching = on_admission, on_exit, before_caching
         self._starved: Sequence | None = None  # it found too few pages, and none have come back since
         self._redrawing: list[Sequence] = []  # steps that are under way still have rows of theirs
-        self._recalls: dict[Sequence, Task[None]] = {}  # until each is admitted; they work one after the other
-        self.recall: Callable[[list[int], Hit], Task[None] | None] = lambda tokens, hit: None
+        self._recalls: dict[Sequence, DiskTask[None]] = {}  # until each is admitted; they work one after the other
+        self.recall: Callable[[list[int], PrefixMatch], DiskTask[None] | None] = lambda tokens, hit: None
         self.on_release: Callable[[Sequence], None] = lambda sequence: None
 
     def add(self, *sequences: Sequence) -> None:
@@ -57,7 +57,7 @@ class Scheduler:
             self._drop(sequence)
         self.waiting += sequences
 
-    def next_step(self, unsettled: bool = False) -> list[Work]:
+    def next_step(self, unsettled: bool = False) -> list[ScheduledTokens]:
         """There is no work only if all that are left are blocked, or if the tokens of an `unsettled` step are needed.
 
         Nobody loses a slot while a step is unsettled, since the tokens must be known to which the state belongs.
@@ -70,7 +70,7 @@ class Scheduler:
             if unsettled:
                 return []
             self.finish(sequence)
-        while not all(self.cache.grow(sequence.lease, sequence.length) for sequence in self.running):
+        while not all(self.cache.grow(sequence.page_table, sequence.length) for sequence in self.running):
             if unsettled:
                 return []
             self.waiting.appendleft(self.running[-1])
@@ -81,21 +81,21 @@ class Scheduler:
 
     def make_room(self, sequence: Sequence, drafts: int) -> bool:
         """Finds pages for drafts, but takes none from another sequence."""
-        return self.cache.grow(sequence.lease, sequence.length + drafts)
+        return self.cache.grow(sequence.page_table, sequence.length + drafts)
 
-    def complete(self, step: list[Work]) -> None:
+    def complete(self, step: list[ScheduledTokens]) -> None:
         """Records that the step has been given to the device. What lies past a sequence's length is drafts."""
         for sequence, _, end in step:
             sequence.computed, sequence.unread = end, sequence.unread + max(0, end + 1 - sequence.length)
 
-    def publish(self, step: list[Work]) -> None:
+    def publish(self, step: list[ScheduledTokens]) -> None:
         """Caches what the step has prefilled. A reply is cached when it gives up its slot."""
         for sequence, _, end in step:
             is_prefill = end <= len(sequence.request.prompt) or end < len(sequence.tokens)
             if is_prefill and sequence.shares and sequence.slot >= 0:
                 self._cache(sequence, snapshot=end in sequence.marks)
 
-    def timed(self, step: list[Work], seconds: float) -> None:
+    def timed(self, step: list[ScheduledTokens], seconds: float) -> None:
         """Learns how much prefill the device does in STALL_SECONDS."""
         if (tokens := sum(end - start for _, start, end in step if end - start > 1)) >= LEAST_SHARE:
             self._share = max(LEAST_SHARE, int(tokens * STALL_SECONDS / seconds))
@@ -114,12 +114,12 @@ class Scheduler:
         if sequence.shares and sequence.computed:
             self._cache(sequence, snapshot=True)
         self.on_release(sequence)
-        self.cache.close(sequence.lease)
+        self.cache.close(sequence.page_table)
         self.running.remove(sequence)
         self.free_slots.append(sequence.slot)
-        sequence.lease, sequence.slot, sequence.computed, self._starved = Lease(), -1, 0, None
+        sequence.page_table, sequence.slot, sequence.computed, self._starved = PageTable(), -1, 0, None
 
-    def _share_out(self) -> list[Work]:
+    def _share_out(self) -> list[ScheduledTokens]:
         ready = sorted((s for s in self.running if s.pending > 0 and not s.is_blocked), key=lambda s: s.pending)
         decoding = sum(sequence.pending == 1 for sequence in ready)
         step, budget = [], min(self._step_tokens, decoding + self._share) if decoding else self._step_tokens
@@ -127,18 +127,18 @@ class Scheduler:
             start, share = sequence.computed, -(-budget // (len(ready) - index))
             end = min(sequence.length, start + share, *(mark for mark in sequence.marks if mark > start))
             if end > start:
-                step.append(Work(sequence, start, end))
+                step.append(ScheduledTokens(sequence, start, end))
                 budget -= end - start
         return step
 
     def _cache(self, sequence: Sequence, snapshot: bool) -> None:
-        """The sequence's own landmarks are the last that a snapshot may displace."""
+        """The sequence's own turn boundaries are the last that a snapshot may displace."""
         self._before_caching(sequence, sequence.computed)
-        self.cache.publish(sequence.lease, sequence.keys, sequence.computed)
+        self.cache.publish(sequence.page_table, sequence.keys, sequence.computed)
         if snapshot:
-            passed = [mark for mark in sequence.landmarks if mark < sequence.computed]
-            self.cache.refresh(sequence.lease, sequence.keys, passed)
-            self.cache.snapshot(sequence.lease, sequence.keys, sequence.computed, sequence.slot)
+            passed = [mark for mark in sequence.turn_boundaries if mark < sequence.computed]
+            self.cache.refresh(sequence.page_table, sequence.keys, passed)
+            self.cache.snapshot(sequence.page_table, sequence.keys, sequence.computed, sequence.slot)
 
     def _drop(self, sequence: Sequence) -> None:
         self.waiting.remove(sequence)
@@ -176,10 +176,10 @@ class Scheduler:
         if not is_recalled and (task := self.recall(reusable, hit)):
             self._recalls[sequence] = task
             return True
-        lease = self.cache.open(hit, len(sequence.tokens), self.free_slots[-1])
+        page_table = self.cache.open(hit, len(sequence.tokens), self.free_slots[-1])
         if hit.shared >= hit.length + self.cache.page_tokens:  # two prompts part here, so a third may
             sequence.marks.add(hit.shared)
-        sequence.lease, sequence.slot, sequence.computed = lease, self.free_slots.pop(), hit.length
+        sequence.page_table, sequence.slot, sequence.computed = page_table, self.free_slots.pop(), hit.length
         sequence.cached = hit.length if sequence.cached is None else sequence.cached
         self.running.append(sequence)
         self.waiting.remove(sequence)

@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from jinfer.cache.prefix import Lease
+from jinfer.cache.prefix import PageTable
 from jinfer.cache.scopes import scoped
-from jinfer.engine.breakers import Breakers
+from jinfer.engine.breakers import DryBreakers
 from jinfer.engine.request import Event, Request
-from jinfer.pictures.geometry import Geometry
+from jinfer.pictures.geometry import MropePositions
 
 
 @dataclass(eq=False)
@@ -20,9 +20,9 @@ class Sequence:
     tokens: list[int]  # those that the host has accepted
     limit: int  # it ends when it has so many
     marks: set[int] = field(default_factory=set)  # positions at which recurrent state is worth keeping
-    landmarks: list[int] = field(default_factory=list)  # those of them that the next turn needs, in order
-    breakers: Breakers | None = None  # with DRY
-    geometry: Geometry = field(default_factory=Geometry)
+    turn_boundaries: list[int] = field(default_factory=list)  # those of them that the next turn needs, in order
+    breakers: DryBreakers | None = None  # with DRY
+    geometry: MropePositions = field(default_factory=MropePositions)
     id: int = field(default_factory=itertools.count().__next__)
     computed: int = 0  # tokens that have been given to the device, less the drafts that are known to be wrong
     unread: int = 0  # the most tokens that the device may be drawing
@@ -30,21 +30,21 @@ class Sequence:
     accepted: int = 0  # of those
     reported: int = 0  # prompt tokens whose logits have been sent, or are not wanted
     cached: int | None = None  # prompt tokens that the cache had at the start
-    lease: Lease = field(default_factory=Lease)
+    page_table: PageTable = field(default_factory=PageTable)
     slot: int = -1
     started: float | None = None
-    is_blocked: bool = False  # its next step has a picture that is not yet encoded
+    is_blocked: bool = False  # its next step has an image that is not yet encoded
     cancelled: bool = False
 
     def __post_init__(self) -> None:
         self._keys = list(self.tokens)
-        for placed in self.request.pictures:
+        for placed in self.request.images:
             self._keys[placed.start : placed.end] = [~int.from_bytes(placed.view.digest)] * placed.view.grid.tokens
         self._keys[:1] = scoped(self._keys[:1], self.request.owner, self.request.sampling.cache_salt)
 
     @property
     def keys(self) -> list[int]:
-        """The tokens as the prefix cache knows them: a picture's rows go by its content, and the first by the scope."""
+        """The tokens as the prefix cache knows them: an image's rows go by its content, and the first by the scope."""
         self._keys += self.tokens[len(self._keys) :]
         return self._keys
 

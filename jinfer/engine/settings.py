@@ -13,7 +13,7 @@ from jinfer.text.template import read_template
 
 if TYPE_CHECKING:
     from jinfer.engine.engine import Engine
-    from jinfer.engine.prompts import Prompter
+    from jinfer.engine.prompts import InputProcessor
     from jinfer.weights.header import Header
 
 
@@ -47,11 +47,11 @@ class Settings:
 
         return start_engine(*self.options)
 
-    def prompter_for(self, engine: "Engine", *, opens_files: bool = False) -> "Prompter":
-        from jinfer.engine.prompts import Prompter
+    def input_processor_for(self, engine: "Engine", *, opens_files: bool = False) -> "InputProcessor":
+        from jinfer.engine.prompts import InputProcessor
 
         sampling = suggested_sampling(engine.model.header).take(dict(self._sampling))
-        return Prompter(engine, self._chat, sampling, opens_files=opens_files)
+        return InputProcessor(engine, self._chat, sampling, opens_files=opens_files)
 
 
 def suggested_sampling(header: "Header") -> Sampling:

@@ -1,4 +1,4 @@
-"""A stage is a run of blocks on one site, compiled as one program for each bucket."""
+"""A stage is a run of blocks on one mesh, compiled as one program for each bucket."""
 
 import bisect
 import itertools
@@ -8,19 +8,19 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jinfer.models.decoder import Cache, Params, Trace, cut, trunk
+from jinfer.models.decoder import Activations, ModelCache, Params, cut, trunk
 from jinfer.models.ngrams import calls_host
 from jinfer.ops.batch import Batch
 from jinfer.placement.batches import Bucket
-from jinfer.placement.layout import Group, Layout
-from jinfer.placement.site import Site
+from jinfer.placement.layout import DeviceGroup, DeviceMap
+from jinfer.placement.site import DeviceMesh
 from jinfer.placement.storage import DeviceStorage
 
 Arrays = list[jax.Array]
 
 
-class Memory(NamedTuple):
-    """Of one site's layers."""
+class StageCache(NamedTuple):
+    """Of one mesh's layers."""
 
     pools: DeviceStorage
     states: DeviceStorage
@@ -41,7 +41,7 @@ class _Function:
     __name__ = "stage"
 
     def __call__(self, weights: Arrays, pools: Arrays, states: Arrays, batch: Batch, x: Any) -> tuple[Any, ...]:
-        cache = Cache(jax.tree.unflatten(self.pools, pools), jax.tree.unflatten(self.states, states))
+        cache = ModelCache(jax.tree.unflatten(self.pools, pools), jax.tree.unflatten(self.states, states))
         trace, cache = trunk(jax.tree.unflatten(self.params, weights), cache, batch, self.taps, x)
         saved = list(trace.saved.values()) if self.saves else []
         return (
@@ -53,12 +53,14 @@ class _Function:
         )
 
 
-class Stage:
+class PipelineStage:
     """`blocks` counts as `decoder.cut` does."""
 
-    def __init__(self, params: Params, blocks: range, site: Site, memory: Memory, taps: Collection[int]) -> None:
-        self.site, self._memory, first = site, memory, max(0, blocks.start) // 2
-        self._weights, params_tree = jax.tree.flatten(cut(params, blocks).replace(rope=site.put(params.rope)))
+    def __init__(
+        self, params: Params, blocks: range, mesh: DeviceMesh, memory: StageCache, taps: Collection[int]
+    ) -> None:
+        self.mesh, self._memory, first = mesh, memory, max(0, blocks.start) // 2
+        self._weights, params_tree = jax.tree.flatten(cut(params, blocks).replace(rope=mesh.put(params.rope)))
         self._taps = sorted(tap for tap in taps if 2 * tap - 1 in blocks)
         mixers = [block // 2 for block in blocks if block % 2 == 0]
         (self._pools, pools), (self._states, states) = (_part(storage.tree, mixers, first) for storage in memory)
@@ -66,14 +68,14 @@ class Stage:
         self._structure = params_tree, pools, states, tuple(tap - first for tap in self._taps)
         self._programs: dict[Bucket, Any] = {}
 
-    def compile(self, bucket: Bucket, batch: Batch, x: Any, saves: bool) -> Trace:
+    def compile(self, bucket: Bucket, batch: Batch, x: Any, saves: bool) -> Activations:
         """Gives the shapes of what a run leaves."""
         function, own = _Function(*self._structure, saves), (False, False, True, True, True)
-        program = self.site.compile(function, *self._arguments(), batch, x, donate=(1, 2), own=own)
+        program = self.mesh.compile(function, *self._arguments(), batch, x, donate=(1, 2), own=own)
         self._programs[bucket] = program.run
         return self._trace(*program.results[:3])
 
-    def run(self, bucket: Bucket, batch: Batch, x: Any) -> Trace:
+    def run(self, bucket: Bucket, batch: Batch, x: Any) -> Activations:
         pools, states = self._memory.pools.arrays, self._memory.states.arrays
         *left, pools[self._pools], states[self._states] = self._programs[bucket](*self._arguments(), batch, x)
         return self._trace(*left)
@@ -81,11 +83,13 @@ class Stage:
     def _arguments(self) -> tuple[Arrays, Arrays, Arrays]:
         return self._weights, self._memory.pools.arrays[self._pools], self._memory.states.arrays[self._states]
 
-    def _trace(self, hidden: jax.Array, taps: Arrays, saved: list[Arrays]) -> Trace:
-        return Trace(hidden, dict(zip(self._taps, taps, strict=True)), dict(zip(self._layers, saved, strict=False)))
+    def _trace(self, hidden: jax.Array, taps: Arrays, saved: list[Arrays]) -> Activations:
+        return Activations(
+            hidden, dict(zip(self._taps, taps, strict=True)), dict(zip(self._layers, saved, strict=False))
+        )
 
 
-def runs_of(layout: Layout, params: Params) -> Iterator[tuple[Group, range]]:
+def runs_of(layout: DeviceMap, params: Params) -> Iterator[tuple[DeviceGroup, range]]:
     """JAX's cache on disk does not keep a program that calls the host, so a stage ends with the layer that does."""
     start, ends = -1, [2 * i + 2 for i, layer in enumerate(params.layers) if calls_host(layer.mixer)]
     keys = [(group, bisect.bisect(ends, block)) for block, group in enumerate([layout.embedding, *layout.blocks], -1)]

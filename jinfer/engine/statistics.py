@@ -9,7 +9,7 @@ from jinfer.options.sampling import Sampling
 
 
 @dataclass(frozen=True)
-class Task:
+class SlotStats:
     """A request that has a slot."""
 
     id: int
@@ -47,7 +47,7 @@ class Counters:
 class Statistics(Counters):
     """A copy, which the engine does not change."""
 
-    slots: tuple[Task | None, ...] = ()
+    slots: tuple[SlotStats | None, ...] = ()
     queued: int = 0
     pages_in_use: int = 0  # by running requests; the prefix cache may hold the rest
 
@@ -58,13 +58,13 @@ class Statistics(Counters):
 
 def take_statistics(counters: Counters, sequences: Iterable[Sequence], slot_count: int) -> Statistics:
     """The engine's thread may be changing the open `sequences`, so each field of theirs is read once."""
-    slots: list[Task | None] = [None] * slot_count
+    slots: list[SlotStats | None] = [None] * slot_count
     queued, pages = 0, set[int]()
     for sequence in sequences:
         if (slot := sequence.slot) < 0:
             queued += 1
             continue
         prompt, sampling = len(sequence.request.prompt), sequence.request.sampling
-        slots[slot] = Task(sequence.id, sampling, prompt, len(sequence.tokens) - prompt)
-        pages.update(sequence.lease.places)
+        slots[slot] = SlotStats(sequence.id, sampling, prompt, len(sequence.tokens) - prompt)
+        pages.update(sequence.page_table.places)
     return Statistics(**vars(counters), slots=tuple(slots), queued=queued, pages_in_use=len(pages))

@@ -15,73 +15,77 @@ import jax
 import numpy as np
 
 from jinfer.cache.prefix import PrefixCache
-from jinfer.cache.shelf import Shelf, Spill
-from jinfer.engine.drafting import Draft, Drafting
+from jinfer.cache.shelf import CacheAllocator, HostSwap
+from jinfer.engine.drafting import Draft, DraftManager
 from jinfer.engine.faults import NotFiniteError
 from jinfer.engine.results import Results
-from jinfer.engine.runner import Runner, Trail
-from jinfer.engine.sampler import Drawn, Mask, Sampler
-from jinfer.engine.scheduler import STALL_SECONDS, Scheduler, Work
+from jinfer.engine.runner import ModelRunner, StepTrace
+from jinfer.engine.sampler import Mask, Sampler, SamplerOutput
+from jinfer.engine.scheduler import STALL_SECONDS, ScheduledTokens, Scheduler
 from jinfer.engine.sequence import Sequence
 from jinfer.engine.statistics import Counters
-from jinfer.engine.viewing import Viewing
+from jinfer.engine.viewing import EncoderCache
 from jinfer.errors import JinferError
 from jinfer.models.model import Model
 from jinfer.ops.batch import Chunk
 from jinfer.ops.pool import PAGE_TOKENS
 from jinfer.ops.tape import UNREAD
-from jinfer.placement.layout import Group
+from jinfer.placement.layout import DeviceGroup
 from jinfer.placement.plan import Plan
-from jinfer.placement.site import Site
-from jinfer.placement.storage import Joined
-from jinfer.speculation.costs import Costs, shares_of
+from jinfer.placement.site import DeviceMesh
+from jinfer.placement.storage import JoinedStorage
+from jinfer.speculation.costs import StepCostModel, shares_of
 from jinfer.speculation.drafter import known, unread
-from jinfer.speculation.verifier import REJECTED, Draw
+from jinfer.speculation.verifier import REJECTED, SampleRow
 
 
 @dataclass
-class Flight:
+class InflightBatch:
     """A step that has been dispatched."""
 
-    step: list[Work]
+    step: list[ScheduledTokens]
     began: float
     is_decoding: bool  # it has no prefill, and so may have drafts
     drafts: dict[Sequence, Draft]
     hidden: jax.Array
     drawing: dict[Sequence, range]  # each one's rows of `hidden`
-    trail: Trail
-    drawn: Drawn | None = None
-    unsampled: list[Work] = field(default_factory=list)  # the chunks of a prefill from which nothing is drawn
+    trail: StepTrace
+    drawn: SamplerOutput | None = None
+    unsampled: list[ScheduledTokens] = field(
+        default_factory=list
+    )  # the chunks of a prefill from which nothing is drawn
     faults: jax.Array | None = None  # which of their last rows are not finite
 
 
-class Steps:
+class EngineCore:
     """Only the engine's thread may call it."""
 
     def __init__(
         self,
         model: Model,
         plan: Plan,
-        sites: Mapping[Group, Site],
-        viewing: Viewing | None,
+        meshes: Mapping[DeviceGroup, DeviceMesh],
+        viewing: EncoderCache | None,
         counters: Counters,
         on_exit: Callable[[Sequence], None],
-        costs: Costs | None = None,
+        costs: StepCostModel | None = None,
     ) -> None:
         self._lag, self._depth, self._viewing, self._counters = plan.lag, plan.pipeline_depth, viewing, counters
         shapes = {group: plan.cache_shapes(group) for group in plan.layout.groups}
-        self.runner = Runner(model.params, plan.layout, shapes, sites, plan, verifies=True)
-        self._sampler = Sampler(model, plan, sites[plan.layout.head])
-        self.costs = costs or Costs([shares_of(file, model) for file in plan.drafters])
-        self._drafting = Drafting(model, plan, sites, self.runner, self._sampler, self.costs)
+        self.runner = ModelRunner(model.params, plan.layout, shapes, meshes, plan, verifies=True)
+        self._sampler = Sampler(model, plan, meshes[plan.layout.head])
+        self.costs = costs or StepCostModel([shares_of(file, model) for file in plan.drafters])
+        self._drafting = DraftManager(model, plan, meshes, self.runner, self._sampler, self.costs)
         pools = self.runner.pools + [part for drafter in self._drafting.models for part in drafter.pools]
         states = self.runner.states + [part for drafter in self._drafting.models for part in drafter.states]
-        self.pools, self.states, spill, slots = pools, states, Spill(plan.cache_ram_bytes), plan.parallel
-        snapshots = Shelf(range(slots, plan.state_slots), Joined(states), spill) if plan.state_bytes else None
-        cache = PrefixCache(PAGE_TOKENS, Shelf(range(plan.pages), Joined(pools), spill), snapshots)
+        self.pools, self.states, spill, slots = pools, states, HostSwap(plan.cache_ram_bytes), plan.parallel
+        snapshots = (
+            CacheAllocator(range(slots, plan.state_slots), JoinedStorage(states), spill) if plan.state_bytes else None
+        )
+        cache = PrefixCache(PAGE_TOKENS, CacheAllocator(range(plan.pages), JoinedStorage(pools), spill), snapshots)
         self.scheduler = Scheduler(slots, plan.step_tokens, cache, self._start, on_exit, self._drafting.catch_up)
         self._results = Results(model, self.runner, self.scheduler, counters)
-        self._flights: deque[Flight] = deque()
+        self._flights: deque[InflightBatch] = deque()
         self._settled = 0.0  # when the last step was
         self.check_files: Callable[[], None] = lambda: None  # raises if the weights have changed under a step
 
@@ -114,7 +118,7 @@ class Steps:
         self.scheduler.next_step()
         self.wait()
 
-    def trails(self) -> list[Trail]:
+    def trails(self) -> list[StepTrace]:
         """Of the steps under way, the oldest first. Any thread may ask."""
         return [*(flight.trail for flight in self._flights.copy()), self.runner.trail]
 
@@ -133,7 +137,7 @@ class Steps:
             self._counters.cached_tokens += sequence.computed
             self._results.report_prefill(sequence, sequence.computed)
 
-    def _dispatch(self, step: list[Work]) -> Flight:
+    def _dispatch(self, step: list[ScheduledTokens]) -> InflightBatch:
         began, sequences = time.perf_counter(), [work.sequence for work in step]
         is_decoding = all(sequence.is_replying for sequence in sequences)
         drafts = self._drafting.propose(sequences, self.scheduler.make_room) if is_decoding else {}
@@ -150,7 +154,7 @@ class Steps:
         waits = any(sequence.is_steered and sequence.unread for sequence in drawing)
         self.scheduler.complete(step)
 
-        flight = Flight(step, began, is_decoding, drafts, run.hidden, drawing, self.runner.trail)
+        flight = InflightBatch(step, began, is_decoding, drafts, run.hidden, drawing, self.runner.trail)
         last_rows = {work: end - 1 for work, end in zip(step, ends, strict=True) if work.sequence not in drawing}
         if last_rows and not is_decoding:
             flight.unsampled = list(last_rows)
@@ -168,15 +172,15 @@ class Steps:
         self.scheduler.publish(step)
         return flight
 
-    def _chunk(self, work: Work, draft: Draft | None) -> Chunk:
+    def _chunk(self, work: ScheduledTokens, draft: Draft | None) -> Chunk:
         sequence, start, end = work
         tokens = (sequence.tokens[start:end] or [UNREAD]) + (draft.tokens if draft else [])
         if UNREAD in (tokens[0], tokens[-1]):
             return unread(sequence, len(tokens), 0, tentative=draft is not None)
         chunk = known(sequence, tokens, start, tentative=draft is not None)
-        return chunk._replace(pictures=self._viewing.rows(sequence, start, end)) if self._viewing else chunk
+        return chunk._replace(images=self._viewing.rows(sequence, start, end)) if self._viewing else chunk
 
-    def _draws(self, sequence: Sequence, draft: Draft | None) -> list[tuple[Draw, Mask]]:
+    def _draws(self, sequence: Sequence, draft: Draft | None) -> list[tuple[SampleRow, Mask]]:
         """A guide looks ahead along the drafts. The rows past the point where it stops are skipped."""
         tokens = (draft.read() if sequence.is_steered else draft.tokens) if draft else []
         masks: list[Mask] = [None] * (1 + len(tokens))
@@ -187,15 +191,15 @@ class Steps:
             self._results.fail(sequence, error)
         reaches = sequence.breakers.reaches(tokens) if sequence.breakers else itertools.repeat(0)
         rows = enumerate(zip(masks, reaches, [UNREAD, *tokens], strict=False))
-        draws = [(Draw(sequence.slot, depth, reach, token), mask) for depth, (mask, reach, token) in rows]
-        return draws + [(Draw(-1), None)] * (1 + len(tokens) - len(draws))
+        draws = [(SampleRow(sequence.slot, depth, reach, token), mask) for depth, (mask, reach, token) in rows]
+        return draws + [(SampleRow(-1), None)] * (1 + len(tokens) - len(draws))
 
     def _settle_until(self, left: int) -> None:
         while len(self._flights) > left:
             self._settle(self._flights[0])
             self._flights.popleft()
 
-    def _settle(self, flight: Flight) -> None:
+    def _settle(self, flight: InflightBatch) -> None:
         """A sequence with no slot ended after the step was dispatched, and its results are dropped."""
         if flight.drawn is None:
             flight.hidden.block_until_ready()  # or steps would pile up on the device, where they cannot be cancelled
@@ -226,7 +230,7 @@ class Steps:
             row += end - start
 
 
-def _check_prefill(chunks: list[Work], faults: jax.Array) -> None:
+def _check_prefill(chunks: list[ScheduledTokens], faults: jax.Array) -> None:
     """Chunks are cached before any logits are drawn from them. A bad value in one reaches its last row."""
     for work, is_faulty in zip(chunks, np.asarray(faults), strict=False):
         if work.sequence.slot >= 0 and is_faulty:

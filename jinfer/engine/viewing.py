@@ -1,4 +1,4 @@
-"""Encodes pictures between steps, just ahead of the prefills that need them, and keeps the latest results."""
+"""Encodes images between steps, just ahead of the prefills that need them, and keeps the latest results."""
 
 import time
 from collections import OrderedDict
@@ -8,22 +8,22 @@ import numpy as np
 
 from jinfer.engine.sequence import Sequence
 from jinfer.pictures.geometry import overlapping
-from jinfer.pictures.views import Placed, View
+from jinfer.pictures.views import ImageTile, PlacedTile
 
 Encoding = Generator[None, None, np.ndarray]  # yields between small pieces of work, and returns rows [tokens, D]
 
 
-class Viewing:
+class EncoderCache:
     """It keeps up to `capacity` rows, which must be enough for one step of every running sequence."""
 
-    def __init__(self, encode: Callable[[View], Encoding], step_tokens: int, capacity: int) -> None:
+    def __init__(self, encode: Callable[[ImageTile], Encoding], step_tokens: int, capacity: int) -> None:
         self._encode, self._step_tokens, self._room = encode, step_tokens, capacity
-        self._rows: OrderedDict[View, np.ndarray] = OrderedDict()  # the least recently needed first
-        self._begun: dict[View, Encoding] = {}  # at most one
+        self._rows: OrderedDict[ImageTile, np.ndarray] = OrderedDict()  # the least recently needed first
+        self._begun: dict[ImageTile, Encoding] = {}  # at most one
 
-    def lacking(self, sequences: Iterable[Sequence]) -> View | None:
+    def lacking(self, sequences: Iterable[Sequence]) -> ImageTile | None:
         """The view to encode next. A sequence is blocked until it has all those of its next step."""
-        lacking: list[View] = []
+        lacking: list[ImageTile] = []
         for sequence in sequences:
             start = sequence.computed
             views = [placed.view for placed in _within(sequence, start, start + self._step_tokens)]
@@ -52,13 +52,13 @@ class Viewing:
             for first, view in _within(sequence, start, end)
         ]
 
-    def _keep(self, view: View, rows: np.ndarray) -> None:
+    def _keep(self, view: ImageTile, rows: np.ndarray) -> None:
         self._room -= len(rows)
         while self._room < 0:
             self._room += len(self._rows.popitem(last=False)[1])
-        self._rows[View(view.digest, view.grid, np.zeros(0))] = rows  # an equal view, without the pixels
+        self._rows[ImageTile(view.digest, view.grid, np.zeros(0))] = rows  # an equal view, without the pixels
 
 
-def _within(sequence: Sequence, start: int, end: int) -> list[Placed]:
-    pictures = sequence.request.pictures
-    return [pictures[index] for index in overlapping(pictures, start, end)]
+def _within(sequence: Sequence, start: int, end: int) -> list[PlacedTile]:
+    images = sequence.request.images
+    return [images[index] for index in overlapping(images, start, end)]

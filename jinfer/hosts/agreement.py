@@ -4,7 +4,7 @@ import importlib.metadata
 from collections.abc import Mapping
 
 from jinfer.errors import RequestError
-from jinfer.hosts.link import Link
+from jinfer.hosts.link import Transport
 from jinfer.options.declare import Group
 
 _OWN = {
@@ -22,7 +22,7 @@ _OWN = {
 }
 
 
-def agree(link: Link, facts: Mapping[str, str]) -> None:
+def agree(link: Transport, facts: Mapping[str, str]) -> None:
     """Every host names the first of the facts that differ."""
     first, *others = link.gather(facts)
     for host, theirs in enumerate(others, 1):

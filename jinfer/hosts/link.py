@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from jinfer.errors import UnavailableError
-from jinfer.hosts.wire import Message, encode, read
+from jinfer.hosts.wire import Frame, encode, read
 from jinfer.options.hosts import HostOptions
 
 PULSE_SECONDS = 1
@@ -24,7 +24,7 @@ PARTING_SECONDS = 2
 class _Peer:
     def __init__(self, index: int, connection: socket.socket) -> None:
         self.connection, self.name = connection, f"host {index}"
-        self.inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self.input_queue: queue.SimpleQueue[Frame] = queue.SimpleQueue()
         self.sending, self.gone = threading.Lock(), threading.Event()
         connection.settimeout(SILENCE_SECONDS)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -40,7 +40,7 @@ class _Peer:
                 self.sending.release()
 
 
-class Link:
+class Transport:
     """`on_end` is called, on a thread of the link's, if another host ends the run. It gets the reason, or None for
     a clean stop."""
 
@@ -57,27 +57,27 @@ class Link:
             for job in (self._read, self._pulse):
                 threading.Thread(target=job, args=(peer,), name="jinfer-link", daemon=True).start()
 
-    def send(self, hosts: Iterable[int], message: Message) -> None:
+    def send(self, hosts: Iterable[int], message: Frame) -> None:
         """To those of the `hosts` that this one is connected to."""
         if peers := [self._peers[host] for host in hosts if host in self._peers]:
             data = encode(message)
             for peer in peers:
                 peer.send(data)
 
-    def receive(self, host: int) -> Message:
-        inbox = self._peers[host].inbox
-        if (message := inbox.get()).kind == "end":
-            inbox.put(message)
+    def receive(self, host: int) -> Frame:
+        input_queue = self._peers[host].input_queue
+        if (message := input_queue.get()).kind == "end":
+            input_queue.put(message)
             raise UnavailableError(self.reason or "host 0 has stopped")
         return message
 
     def gather(self, value: Any) -> list[Any]:
         """Every host gives a value, and gets them all as JSON leaves them."""
         if self.index:
-            self.send([0], Message("mine", value))
+            self.send([0], Frame("mine", value))
             return list(self.receive(0).body)
         values = [value, *(self.receive(host).body for host in self._peers)]
-        self.send(self._peers, Message("all", values))
+        self.send(self._peers, Frame("all", values))
         return list(json.loads(json.dumps(values)))
 
     def end(self, reason: str | None) -> None:
@@ -99,14 +99,14 @@ class Link:
             self.reason = reason
             self.ended.set()
         for peer in self._peers.values():
-            peer.send(encode(Message("end", reason)), patience=PARTING_SECONDS / len(self._peers))
+            peer.send(encode(Frame("end", reason)), patience=PARTING_SECONDS / len(self._peers))
         return True
 
     def _read(self, peer: _Peer) -> None:
         try:
             while (message := read(peer.connection)).kind != "end":
                 if message.kind != "alive":
-                    peer.inbox.put(message)
+                    peer.input_queue.put(message)
             reason = message.body
         except TimeoutError:
             reason = f"{peer.name} has been silent for {SILENCE_SECONDS} s"
@@ -120,8 +120,8 @@ class Link:
         peer.gone.set()
         if is_news:
             self.on_end(reason)
-        peer.inbox.put(Message("end"))
+        peer.input_queue.put(Frame("end"))
 
     def _pulse(self, peer: _Peer) -> None:
         while not self.ended.wait(PULSE_SECONDS):
-            peer.send(encode(Message("alive")))
+            peer.send(encode(Frame("alive")))

@@ -12,9 +12,9 @@ from jinfer.engine.loading import find_draft_header, find_header, find_projector
 from jinfer.engine.settings import Options
 from jinfer.errors import RequestError
 from jinfer.hosts.agreement import agree, settings, versions
-from jinfer.hosts.link import Link
+from jinfer.hosts.link import Transport
 from jinfer.hosts.machine import check_names, join_machines
-from jinfer.hosts.mirror import Mirror
+from jinfer.hosts.mirror import CallReplicator
 from jinfer.hosts.opening import open_shared
 from jinfer.hosts.runtime import start_runtime
 from jinfer.placement.devices import jax_device
@@ -22,7 +22,7 @@ from jinfer.placement.loading import load_planned
 from jinfer.weights.fingerprint import fingerprint
 
 
-def lead(link: Link, options: Options) -> Engine:
+def lead(link: Transport, options: Options) -> Engine:
     engine, mirror = _build(link, options)
     mirror.lead()
     if options.engine.warmup:
@@ -30,13 +30,13 @@ def lead(link: Link, options: Options) -> Engine:
     return engine
 
 
-def follow(link: Link, options: Options) -> NoReturn:
+def follow(link: Transport, options: Options) -> NoReturn:
     """Its engine is built only for the programs and arrays that this leaves with the mirror."""
     engine, mirror = _build(link, options)
     mirror.follow(engine.check_files)
 
 
-def _build(link: Link, given: Options) -> tuple[Engine, Mirror]:
+def _build(link: Transport, given: Options) -> tuple[Engine, CallReplicator]:
     model, options, drafts, devices = given
     if options.sleep_idle_seconds >= 0:
         raise RequestError(f"{SLEEPLESS}; leave out --sleep-idle-seconds")
@@ -56,6 +56,6 @@ def _build(link: Link, given: Options) -> tuple[Engine, Mirror]:
     machine, places = join_machines(link, devices)
     found = {device: next(d for d in jax.devices(kind) if d.id == id) for device, (kind, id) in places.items()}
     found |= {device: jax_device(device) for device in found if device.process == link.index and not device.is_host}
-    mirror = Mirror(link)
-    load = functools.partial(load_planned, open_site=functools.partial(open_shared, mirror, found))
+    mirror = CallReplicator(link)
+    load = functools.partial(load_planned, open_mesh=functools.partial(open_shared, mirror, found))
     return start_engine(model, dataclasses.replace(options, warmup=False), drafts, devices, machine, load), mirror

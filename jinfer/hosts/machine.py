@@ -7,9 +7,9 @@ from typing import Any
 
 from jinfer.errors import RequestError
 from jinfer.hosts.agreement import agree
-from jinfer.hosts.link import Link
+from jinfer.hosts.link import Transport
 from jinfer.options.devices import DeviceOptions, overrides
-from jinfer.placement.cards import Card, find_cards
+from jinfer.placement.cards import GPU, find_gpus
 from jinfer.placement.devices import Device, Machine, find_machine
 from jinfer.placement.names import HOST, is_host
 from jinfer.placement.runtime import listed_device, obstacle
@@ -28,7 +28,7 @@ def check_names(options: DeviceOptions, count: int) -> None:
         raise RequestError(f"--device names no device of host {host}, as {host}:CUDA0 or {host}:CPU0 would")
 
 
-def join_machines(link: Link, options: DeviceOptions) -> tuple[Machine, dict[Device, tuple[str, int]]]:
+def join_machines(link: Transport, options: DeviceOptions) -> tuple[Machine, dict[Device, tuple[str, int]]]:
     """With the platform and the id by which JAX knows each device."""
     own = _find_own(link, options)
     found = link.gather([[_describe(device) for device in part] for part in (own.devices, own.spare, [own.host])])
@@ -38,12 +38,12 @@ def join_machines(link: Link, options: DeviceOptions) -> tuple[Machine, dict[Dev
     return dataclasses.replace(joined, devices=ordered), chosen | spare | hosts
 
 
-def _find_own(link: Link, options: DeviceOptions) -> Machine:
+def _find_own(link: Transport, options: DeviceOptions) -> Machine:
     """Unless devices are named, it has the accelerators, or failing those the processors as CPU0."""
     names, every = _own(options.device, link.index), _own(_names(options), link.index)
-    are_processors = all(is_host(name) or getattr(Card.named(name), "family", "") == "CPU" for name in every)
-    cards = [] if options.device and are_processors else find_cards()
-    families = sorted({card.family for card in cards if not obstacle(card)})
+    are_processors = all(is_host(name) or getattr(GPU.named(name), "family", "") == "CPU" for name in every)
+    gpus = [] if options.device and are_processors else find_gpus()
+    families = sorted({gpu.family for gpu in gpus if not obstacle(gpu)})
     agree(link, {"the kind of accelerator": " and ".join(families) or "none"})  # or JAX would wait for the others'
     own = DeviceOptions(
         device=names or (HOST,) * bool(options.device), split_mode=options.split_mode, spec_draft_device=every
@@ -59,7 +59,7 @@ def _describe(device: Device) -> Any:
 
 def _device(fields: dict[str, Any], platform: str, number: int) -> tuple[Device, tuple[str, int]]:
     device = dataclasses.replace(Device(**fields), target=fields["target"] and Target(**fields["target"]))
-    if device.process:  # an address stands for a card of the first host, so this one is only shown
+    if device.process:  # an address stands for a GPU of the first host, so this one is only shown
         facts = ", ".join(filter(None, [device.description, device.address and f"PCI {device.address}"]))
         device = dataclasses.replace(device, name=f"{device.process}:{device.name}", description=facts, address="")
     return device, (platform, number)

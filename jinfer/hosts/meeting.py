@@ -8,7 +8,7 @@ import time
 
 from jinfer.errors import JinferError, RequestError
 from jinfer.hosts.secret import is_proof, new_nonce, prove
-from jinfer.hosts.wire import Message, encode, read
+from jinfer.hosts.wire import Frame, encode, read
 from jinfer.options.hosts import HostOptions, split_address
 
 log = logging.getLogger(__name__)
@@ -69,19 +69,19 @@ def _connect(address: tuple[str, int], options: HostOptions) -> socket.socket:
 def _introduce(connection: socket.socket, options: HostOptions, secret: bytes) -> bool:
     """Runs a follower's half of the handshake, and returns whether host 0 has proved itself."""
     greeting = [options.host_index, options.host_count, new_nonce()]
-    connection.sendall(encode(Message("jinfer", greeting)))
+    connection.sendall(encode(Frame("jinfer", greeting)))
     transcript: list[object] = [*greeting, read(connection, most_array_bytes=0).body]
-    connection.sendall(encode(Message("proof", prove(secret, "follower", transcript))))
+    connection.sendall(encode(Frame("proof", prove(secret, "follower", transcript))))
     return is_proof(read(connection, most_array_bytes=0).body, secret, "leader", transcript)
 
 
 def _challenge(connection: socket.socket, greeting: list[object], secret: bytes) -> bool:
     """Runs host 0's half. The caller proves itself first, so a stranger gets nothing to test guesses against."""
     nonce = new_nonce()
-    connection.sendall(encode(Message("challenge", nonce)))
+    connection.sendall(encode(Frame("challenge", nonce)))
     transcript = [*greeting, nonce]
     is_trusted = is_proof(read(connection, most_array_bytes=0).body, secret, "follower", transcript)
-    connection.sendall(encode(Message("proof", prove(secret, "leader", transcript) if is_trusted else None)))
+    connection.sendall(encode(Frame("proof", prove(secret, "leader", transcript) if is_trusted else None)))
     return is_trusted
 
 
@@ -101,9 +101,9 @@ def _await_followers(listener: socket.socket, options: HostOptions, secret: byte
                     raise RequestError(f"host {index} has --host-count {their_count}, and host 0 has {count}")
                 if followers.setdefault(index, connection) is not connection:
                     raise RequestError(f"two hosts have --host-index {index}")
-            _tell(callers, Message("alive"))
+            _tell(callers, Frame("alive"))
     except BaseException as error:
-        _tell(callers, Message("end", None if isinstance(error, KeyboardInterrupt) else str(error)))
+        _tell(callers, Frame("end", None if isinstance(error, KeyboardInterrupt) else str(error)))
         for connection in callers:
             connection.close()
         raise
@@ -120,7 +120,7 @@ def _greet(listener: socket.socket, secret: bytes) -> tuple[socket.socket, int, 
     connection.settimeout(GREETING_SECONDS)
     with contextlib.suppress(EOFError, OSError, ValueError):
         match read(connection, most_array_bytes=0):
-            case Message("jinfer", [int(index), int(count), str(nonce)]) if 0 < index < count:
+            case Frame("jinfer", [int(index), int(count), str(nonce)]) if 0 < index < count:
                 if _challenge(connection, [index, count, nonce], secret):
                     return connection, index, count
     log.warning("a caller from %s is no jinfer host with this one's secret, and is ignored", address[0])
@@ -128,7 +128,7 @@ def _greet(listener: socket.socket, secret: bytes) -> tuple[socket.socket, int, 
     return None
 
 
-def _tell(connections: list[socket.socket], message: Message) -> None:
+def _tell(connections: list[socket.socket], message: Frame) -> None:
     for connection in connections:
         with contextlib.suppress(OSError):  # the link will find out
             connection.sendall(encode(message))

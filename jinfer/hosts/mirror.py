@@ -15,8 +15,8 @@ import jax
 import numpy as np
 
 from jinfer.errors import JinferError
-from jinfer.hosts.link import Link
-from jinfer.hosts.wire import Message
+from jinfer.hosts.link import Transport
+from jinfer.hosts.wire import Frame
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +31,8 @@ class _Known(NamedTuple):
     hosts: Hosts
 
 
-class Mirror:
-    def __init__(self, link: Link) -> None:
+class CallReplicator:
+    def __init__(self, link: Transport) -> None:
         self.link, self._is_leading = link, False
         self._operations: list[tuple[Operation, Hosts]] = []
         self._next = 0
@@ -95,7 +95,7 @@ class Mirror:
         if counts != counts[:1] * len(counts):
             raise JinferError("the hosts have built different programs, so their installations must differ")
 
-    def _obey(self, message: Message) -> None:
+    def _obey(self, message: Frame) -> None:
         (index, self._next, numbers, dropped), sent = message.body, iter(message.arrays)
         for number in dropped:
             self._arrays.pop(number, None)
@@ -104,7 +104,7 @@ class Mirror:
             self._call(index, leaves)
         else:
             array = leaves[0].block_until_ready()
-            self.link.send([0], Message("array", None, [np.asarray(array if message.kind == "fetch" else True)]))
+            self.link.send([0], Frame("array", None, [np.asarray(array if message.kind == "fetch" else True)]))
 
     def _call(self, index: int, leaves: list[Any]) -> Any:
         operation, hosts = self._operations[index]
@@ -118,7 +118,7 @@ class Mirror:
         for host in hosts - {0}:
             queue = self._dropped[host]
             dropped = [queue.popleft() for _ in range(min(len(queue), _MOST_DROPPED))]
-            self.link.send([host], Message(kind, [index, self._next, numbers, dropped], arrays))
+            self.link.send([host], Frame(kind, [index, self._next, numbers, dropped], arrays))
 
     def _forgetter(self, identity: int, number: int, hosts: Hosts) -> Callable[[Any], None]:
         def forget(_: Any) -> None:  # any thread may run it

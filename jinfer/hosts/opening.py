@@ -1,4 +1,4 @@
-"""Opens the plan's sites on every host alike, with the kernels that their own hosts have chosen."""
+"""Opens the plan's meshes on every host alike, with the kernels that their own hosts have chosen."""
 
 import dataclasses
 import threading
@@ -9,17 +9,17 @@ import jax
 import numpy as np
 
 from jinfer.errors import JinferError
-from jinfer.hosts.mirror import Mirror
-from jinfer.hosts.site import SharedSite
+from jinfer.hosts.mirror import CallReplicator
+from jinfer.hosts.site import MultiHostMesh
 from jinfer.models.kernels import Part
 from jinfer.ops.backend import Backend
 from jinfer.ops.collectives import AXIS
 from jinfer.ops.gpu.catalogue import Kernel
 from jinfer.options.model import ModelOptions
 from jinfer.placement.devices import Device
-from jinfer.placement.layout import Group
+from jinfer.placement.layout import DeviceGroup
 from jinfer.placement.link import obstacle_to_sums
-from jinfer.placement.loading import Opened, open_site
+from jinfer.placement.loading import Opened, open_mesh
 from jinfer.placement.plan import Plan
 from pallas_kernels.target import Target
 
@@ -27,9 +27,9 @@ SUM_SECONDS = 120
 
 
 def open_shared(
-    mirror: Mirror,
+    mirror: CallReplicator,
     devices: Mapping[Device, Any],
-    group: Group,
+    group: DeviceGroup,
     parts: Sequence[Part],
     plan: Plan,
     options: ModelOptions,
@@ -38,7 +38,7 @@ def open_shared(
     link, own = mirror.link, tuple(device for device in group if device.process == mirror.link.index)
     if len(group) > 1 and (reason := obstacle_to_sums(own)):
         raise JinferError(f"a tensor split cannot run on {' and '.join(map(str, own))}: {reason}")
-    choices = link.gather(_describe(open_site(own, parts, plan, options)) if own else None)
+    choices = link.gather(_describe(open_mesh(own, parts, plan, options)) if own else None)
     first, *others = (host for host, choice in enumerate(choices) if choice)
     for host in (host for host in others if choices[host]["backend"] != choices[first]["backend"]):
         names = " and ".join(f"{choices[each]['backend']['kernels']} on host {each}" for each in (first, host))
@@ -49,20 +49,20 @@ def open_shared(
     # The count of threads is a part of the program, which must be the same on all.
     choice, counts = choices[first], zip(*(choices[host]["threads"] for host in (first, *others)), strict=True)
     backends = (_backend(choice["backend"], min(threads)) for threads in counts)
-    site = SharedSite(mirror, [devices[device] for device in group], next(backends), next(backends), choice["skips"])
+    mesh = MultiHostMesh(mirror, [devices[device] for device in group], next(backends), next(backends), choice["skips"])
     if others:
-        _prove_sums(site, mirror, bool(own))
-    return Opened(site, choice["fallbacks"])
+        _prove_sums(mesh, mirror, bool(own))
+    return Opened(mesh, choice["fallbacks"])
 
 
 def _describe(opened: Opened) -> dict[str, Any]:
-    site, backend = opened.site, opened.site.backend
+    mesh, backend = opened.mesh, opened.mesh.backend
     target = backend.target and dataclasses.asdict(backend.target)
     proven = None if backend.proven is None else sorted(map(str, backend.proven))
     return {
         "backend": {"kernels": backend.kernels, "target": target, "proven": proven},
-        "threads": [backend.threads, site.prefill_backend.threads],
-        "skips": site.skips_padding,
+        "threads": [backend.threads, mesh.prefill_backend.threads],
+        "skips": mesh.skips_padding,
         "fallbacks": opened.fallbacks,
     }
 
@@ -72,15 +72,15 @@ def _backend(fields: Mapping[str, Any], threads: int) -> Backend:
     return Backend(fields["kernels"], threads, fields["target"] and Target(**fields["target"]), proven)
 
 
-def _prove_sums(site: SharedSite, mirror: Mirror, takes_part: bool) -> None:
+def _prove_sums(mesh: MultiHostMesh, mirror: CallReplicator, takes_part: bool) -> None:
     """Collectives make connections of their own, which a firewall may stop."""
     values, cure = np.arange(4096, dtype=np.float32), "open all ports between them, or use -sm layer"
     timer = threading.Timer(SUM_SECONDS, mirror.link.fail, [f"a sum over the hosts takes over {SUM_SECONDS} s; {cure}"])
     timer.daemon = True
     timer.start()
     try:
-        sums = site.compile(lambda x: jax.lax.psum(x, AXIS), values).run(values)
-        if takes_part and (np.asarray(sums) != len(site.devices) * values).any():
+        sums = mesh.compile(lambda x: jax.lax.psum(x, AXIS), values).run(values)
+        if takes_part and (np.asarray(sums) != len(mesh.devices) * values).any():
             raise JinferError("a sum over the hosts is wrong; set NCCL_P2P_DISABLE=1, or use -sm layer")
     except jax.errors.JaxRuntimeError as error:
         raise JinferError(f"a sum over the hosts fails ({' '.join(str(error).split())}); {cure}") from None

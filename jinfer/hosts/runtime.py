@@ -10,12 +10,12 @@ import psutil
 from jax._src import distributed, xla_bridge
 from jax._src.lib import _jax
 
-from jinfer.hosts.link import Link
+from jinfer.hosts.link import Transport
 from jinfer.hosts.relay import relay_to
 from jinfer.options.hosts import split_address
 
 
-def start_runtime(link: Link) -> None:
+def start_runtime(link: Transport) -> None:
     """It must run before JAX has opened any device. The process must end with `os._exit`, since JAX would wait at
     its exit for hosts that have gone."""
     _configure(link.address)

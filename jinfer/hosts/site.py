@@ -1,4 +1,4 @@
-"""A site of which this host has all the devices, some, or none."""
+"""A mesh of which this host has all the devices, some, or none."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,16 +6,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from jinfer.hosts.mirror import Mirror
+from jinfer.hosts.mirror import CallReplicator
 from jinfer.ops.backend import Backend
 from jinfer.placement import copies
-from jinfer.placement.site import Program, Site, Tree
+from jinfer.placement.site import DeviceMesh, Program, Tree
 
 
-class Absent:
+class RemoteArray:
     """Stands for an array that only other hosts have, with as much of an array's interface as the engine uses."""
 
-    def __init__(self, like: Any, mirror: Mirror) -> None:
+    def __init__(self, like: Any, mirror: CallReplicator) -> None:
         self.shape, self.dtype, self.sharding, self._mirror = like.shape, like.dtype, like.sharding, mirror
         self._value: np.ndarray | None = None
 
@@ -51,9 +51,14 @@ class Saved:
         return jax.make_array_from_single_device_arrays(self._shape, self._sharding, parts)
 
 
-class SharedSite(Site):
+class MultiHostMesh(DeviceMesh):
     def __init__(
-        self, mirror: Mirror, devices: Sequence[Any], backend: Backend, prefill_backend: Backend, skips_padding: bool
+        self,
+        mirror: CallReplicator,
+        devices: Sequence[Any],
+        backend: Backend,
+        prefill_backend: Backend,
+        skips_padding: bool,
     ) -> None:
         super().__init__(devices, backend, prefill_backend, skips_padding)
         self._mirror, self._hosts = mirror, frozenset(device.process_index for device in devices)
@@ -67,7 +72,7 @@ class SharedSite(Site):
 
         def run(leaves: list[Any]) -> Any:
             if not self._local:
-                return jax.tree.map(lambda result: Absent(result, self._mirror), program.results)
+                return jax.tree.map(lambda result: RemoteArray(result, self._mirror), program.results)
             arrays = [leaf.restore() if isinstance(leaf, Saved) else leaf for leaf in leaves]
             return program.run(*jax.tree.unflatten(tree, arrays))
 
@@ -75,7 +80,7 @@ class SharedSite(Site):
         return Program(lambda *arguments: shared(jax.tree.leaves(arguments)), program.results)
 
     def put(self, tree: Tree) -> Tree:
-        """What some host of this site lacks goes by way of the first, which waits for it."""
+        """What some host of this mesh lacks goes by way of the first, which waits for it."""
         leaves, structure = jax.tree.flatten(tree)
         near = [leaf if self._hosts <= self._mirror.hosts_of(leaf) else np.asarray(leaf) for leaf in leaves]
         moved: Tree = jax.tree.unflatten(structure, self._put(near))
@@ -88,7 +93,7 @@ class SharedSite(Site):
     def _place(self, leaf: Any) -> Any:
         """JAX's own `device_put` to several hosts would compare their values, in a collective."""
         if not self._local:
-            return Absent(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=self.whole), self._mirror)
+            return RemoteArray(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=self.whole), self._mirror)
         copy = leaf.addressable_data(0) if isinstance(leaf, jax.Array) else leaf
         parts = [copies.put(copy, jax.sharding.SingleDeviceSharding(device)) for device in self._local]
         return jax.make_array_from_single_device_arrays(leaf.shape, self.whole, parts)

@@ -16,13 +16,13 @@ _LENGTH = struct.Struct("<I")
 _TYPES = {name: np.dtype(name) for name in ("bool", "uint8", "int32", "uint32", "int64", "float16", "float32")}
 
 
-class Message(NamedTuple):
+class Frame(NamedTuple):
     kind: str
     body: Any = None
     arrays: Sequence[np.ndarray] = ()
 
 
-def encode(message: Message) -> bytes:
+def encode(message: Frame) -> bytes:
     forms = [(array.dtype.name, array.shape) for array in message.arrays]
     text = json.dumps([message.kind, message.body, forms], separators=(",", ":")).encode()
     _check(len(text), MAX_TEXT_BYTES)
@@ -30,7 +30,7 @@ def encode(message: Message) -> bytes:
     return b"".join([_LENGTH.pack(len(text)), text, *(array.tobytes() for array in message.arrays)])
 
 
-def read(connection: socket.socket, most_array_bytes: int = MAX_ARRAY_BYTES) -> Message:
+def read(connection: socket.socket, most_array_bytes: int = MAX_ARRAY_BYTES) -> Frame:
     """Raises EOFError, OSError, or ValueError for what is no message."""
     (length,) = _LENGTH.unpack(_bytes(connection, _LENGTH.size))
     _check(length, MAX_TEXT_BYTES)
@@ -44,7 +44,7 @@ def read(connection: socket.socket, most_array_bytes: int = MAX_ARRAY_BYTES) -> 
         ]
     except (TypeError, KeyError, OverflowError, RecursionError) as error:
         raise ValueError(f"a message is malformed: {error!r}") from None
-    return Message(kind, body, arrays)
+    return Frame(kind, body, arrays)
 
 
 def _bytes(connection: socket.socket, count: int) -> memoryview:

@@ -38,14 +38,14 @@ def reading(path: Path) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Config:
+class HFConfig:
     """A JSON object, with the file to blame for it."""
 
     path: Path
     values: dict[str, Any]
 
     @classmethod
-    def read(cls, path: Path, *, optional: bool = False) -> "Config":
+    def read(cls, path: Path, *, optional: bool = False) -> "HFConfig":
         with reading(path):
             return cls(path, {} if optional and not path.exists() else {**json.loads(path.read_bytes())})
 
@@ -91,7 +91,7 @@ def weight_files(folder: Path, candidates: list[str]) -> list[str]:
     if not (index := folder / "model.safetensors.index.json").exists():
         return sorted(candidates)
     with reading(index):
-        names = sorted(set(Config.read(index).get("weight_map", dict).values()))
+        names = sorted(set(HFConfig.read(index).get("weight_map", dict).values()))
         for name in names:
             if Path(name).name != name or not name.endswith(".safetensors"):
                 raise ModelError(f"{index}: {name!r} is not the name of a safetensors file in this folder")

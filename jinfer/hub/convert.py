@@ -11,7 +11,7 @@ from gguf import GGMLQuantizationType
 
 from jinfer.errors import ModelError
 from jinfer.hub.architectures import ARCHITECTURES, text_config
-from jinfer.hub.checkpoint import HASH_LISTS, Config, Stored, read_tensors
+from jinfer.hub.checkpoint import HASH_LISTS, HFConfig, Stored, read_tensors
 from jinfer.hub.files import writing
 from jinfer.hub.sampling import add_sampling_defaults
 from jinfer.hub.targets import CONVERTER_VERSION, TYPES, projector_type
@@ -35,7 +35,7 @@ def convert(source: Path, out: Path, type: str) -> None:
     """Writes the checkpoint in the folder `source` to `out`, with matrices of the given type."""
     if (type := type.lower()) not in TYPES:
         raise ModelError(f"cannot convert to {type!r}; the types are {', '.join(TYPES)}")
-    config = text_config(language_config(Config.read(source / "config.json")))
+    config = text_config(language_config(HFConfig.read(source / "config.json")))
     stored, _ = split_tensors(read_tensors(source))
     # Fine-tuning tends to drop the MTP block and keep its setting, so the tensors decide.
     config.values["mtp_num_hidden_layers"] = int(any(name.startswith("mtp.") for name in stored))
@@ -46,18 +46,20 @@ def convert(source: Path, out: Path, type: str) -> None:
 
 def has_tower(source: Path) -> bool:
     """Fine-tuning may drop the tower and keep its settings, so the tensors decide."""
-    return "vision_config" in Config.read(source / "config.json").values and any(split_tensors(read_tensors(source))[1])
+    return "vision_config" in HFConfig.read(source / "config.json").values and any(
+        split_tensors(read_tensors(source))[1]
+    )
 
 
 def convert_projector(source: Path, out: Path, type: str) -> None:
     """Writes the vision tower of the checkpoint in `source` to `out`, to go with a model of the given type."""
-    config, writer = Config.read(source / "config.json"), _writer("clip")
+    config, writer = HFConfig.read(source / "config.json"), _writer("clip")
     _, stored = split_tensors(read_tensors(source))
     _write(writer, list(tower(writer, config)), config, stored, out, projector_type(type))
 
 
 def _write(
-    writer: gguf.GGUFWriter, weights: list[Weight], config: Config, stored: dict[str, Stored], out: Path, type: str
+    writer: gguf.GGUFWriter, weights: list[Weight], config: HFConfig, stored: dict[str, Stored], out: Path, type: str
 ) -> None:
     tensors = _match(config, weights, stored, GGMLQuantizationType[type.upper()])
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if type == "f32" else f"MOSTLY_{type.upper()}"])
@@ -67,7 +69,7 @@ def _write(
     write_gguf(writer, out, [(t.weight, t.type, _encode(t, config.path.parent)) for t in tensors], "Converting to")
 
 
-def describe(config: Config) -> tuple[gguf.GGUFWriter, list[Weight]]:
+def describe(config: HFConfig) -> tuple[gguf.GGUFWriter, list[Weight]]:
     """The metadata and the tensors of the file to be. This needs no weights, so it can refuse before a download."""
     config = text_config(language_config(config))
     architecture, list_weights = ARCHITECTURES[config.values["model_type"]]
@@ -91,7 +93,7 @@ def _writer(architecture: str) -> gguf.GGUFWriter:
 
 
 def _match(
-    config: Config, weights: list[Weight], stored: dict[str, Stored], matrix_type: GGMLQuantizationType
+    config: HFConfig, weights: list[Weight], stored: dict[str, Stored], matrix_type: GGMLQuantizationType
 ) -> list[_Tensor]:
     """Pairs each weight with its values. Nothing may be missing or left over."""
     folder, unused = config.path.parent, dict(stored)

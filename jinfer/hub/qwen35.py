@@ -7,10 +7,10 @@ from functools import partial
 import numpy as np
 from gguf import GGUFWriter
 
-from jinfer.hub.checkpoint import Config
+from jinfer.hub.checkpoint import HFConfig
 from jinfer.hub.rope import add_rope
 from jinfer.hub.transformer import add_attention
-from jinfer.hub.weights import EMBEDDING, HEAD, Experts, Weight
+from jinfer.hub.weights import EMBEDDING, HEAD, ExpertTensors, Weight
 from jinfer.models.config import MAX_BLOCKS
 from jinfer.weights.header import MAX_STRINGS
 
@@ -20,7 +20,7 @@ MAX_EXPERTS = 1 << 16
 class Hybrid:
     """Writes the keys of gated delta nets with a gated attention every few blocks, and lists each block's weights."""
 
-    def __init__(self, writer: GGUFWriter, config: Config, moe: bool) -> None:
+    def __init__(self, writer: GGUFWriter, config: HFConfig, moe: bool) -> None:
         blocks = config.count("num_hidden_layers", MAX_BLOCKS)
         width, heads, kv_heads, head_size = add_attention(writer, config, 256)
         if config.get("attention_bias", bool, False):
@@ -46,7 +46,7 @@ class Hybrid:
         self.head = Weight(HEAD, "lm_head.weight", shape)
 
 
-def qwen35(writer: GGUFWriter, config: Config, *, moe: bool = False) -> Iterator[Weight]:
+def qwen35(writer: GGUFWriter, config: HFConfig, *, moe: bool = False) -> Iterator[Weight]:
     """The layers, then the MTP block if there is one."""
     model = Hybrid(writer, config, moe)
     width, blocks = model.width, len(model.recurrent)
@@ -68,7 +68,7 @@ def qwen35(writer: GGUFWriter, config: Config, *, moe: bool = False) -> Iterator
     yield model.head
 
 
-def _interval(config: Config, blocks: int) -> int:
+def _interval(config: HFConfig, blocks: int) -> int:
     if not (kinds := config.get("layer_types", list, [])):
         return config.get("full_attention_interval", int, 4)
     kinds = ["full_attention" if kind == "indexed_attention" else kind for kind in kinds]
@@ -78,7 +78,7 @@ def _interval(config: Config, blocks: int) -> int:
     return interval
 
 
-def _delta_net(writer: GGUFWriter, config: Config, width: int) -> list[Weight]:
+def _delta_net(writer: GGUFWriter, config: HFConfig, width: int) -> list[Weight]:
     key_heads, heads = config.get("linear_num_key_heads", int, 16), config.get("linear_num_value_heads", int, 32)
     size, taps = config.get("linear_key_head_dim", int, 128), config.get("linear_conv_kernel_dim", int, 4)
     if config.get("linear_value_head_dim", int, 128) != size:
@@ -120,12 +120,12 @@ def _delta_net(writer: GGUFWriter, config: Config, width: int) -> list[Weight]:
     ]
 
 
-def _dense(writer: GGUFWriter, config: Config, width: int) -> list[Weight]:
+def _dense(writer: GGUFWriter, config: HFConfig, width: int) -> list[Weight]:
     writer.add_feed_forward_length(hidden := config.get("intermediate_size", int))
     return [matrix(f"ffn_{role}", f"mlp.{role}_proj", *shape) for role, shape in _gated(width, hidden)]
 
 
-def _mixture(writer: GGUFWriter, config: Config, width: int) -> list[Weight]:
+def _mixture(writer: GGUFWriter, config: HFConfig, width: int) -> list[Weight]:
     count, used = config.count("num_experts", MAX_EXPERTS), config.get("num_experts_per_tok", int)
     if used > count:
         raise config.error(f"num_experts_per_tok is {used}, but there are only {count} experts")
@@ -133,7 +133,7 @@ def _mixture(writer: GGUFWriter, config: Config, width: int) -> list[Weight]:
     writer.add_expert_used_count(used)
     writer.add_expert_feed_forward_length(hidden := config.get("moe_intermediate_size", int))
     writer.add_expert_shared_feed_forward_length(shared := config.get("shared_expert_intermediate_size", int))
-    experts = partial(Experts, "mlp.experts")
+    experts = partial(ExpertTensors, "mlp.experts")
     return [
         Weight("ffn_gate_inp.weight", "mlp.gate.weight", (count, width), always_f32=True),
         *[Weight(f"ffn_{x}_exps.weight", experts(x), (count, *shape)) for x, shape in _gated(width, hidden)],
@@ -158,5 +158,5 @@ def norm(name: str, source: str, size: int) -> Weight:
 def inside(prefix: str, module: str, weights: list[Weight]) -> Iterator[Weight]:
     for weight in weights:
         old = weight.source
-        source = replace(old, module=f"{module}.{old.module}") if isinstance(old, Experts) else f"{module}.{old}"
+        source = replace(old, module=f"{module}.{old.module}") if isinstance(old, ExpertTensors) else f"{module}.{old}"
         yield replace(weight, name=f"{prefix}.{weight.name}", source=source)

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 from gguf import GGUFValueType, GGUFWriter
 
-from jinfer.hub.checkpoint import HASH_LISTS, Config
+from jinfer.hub.checkpoint import HASH_LISTS, HFConfig
 from jinfer.hub.qwen35 import Hybrid, inside, matrix, norm
 from jinfer.hub.weights import Shards, Weight
 from jinfer.models.config import TABLE
 
 
-def qwen4exp(writer: GGUFWriter, config: Config) -> Iterator[Weight]:
+def qwen4exp(writer: GGUFWriter, config: HFConfig) -> Iterator[Weight]:
     if (gate := config.get("output_gate_type", str, "silu")) != "sigmoid":
         raise config.error(f"GGUF cannot express the output_gate_type {gate!r} in this architecture, only sigmoid")
     if not config.get("norm_topk_prob", bool, True):
@@ -52,7 +52,7 @@ def qwen4exp(writer: GGUFWriter, config: Config) -> Iterator[Weight]:
     yield model.head
 
 
-def _indexer(writer: GGUFWriter, config: Config, width: int, recurrent: Sequence[bool]) -> list[Weight]:
+def _indexer(writer: GGUFWriter, config: HFConfig, width: int, recurrent: Sequence[bool]) -> list[Weight]:
     if config.values.get("indexer_n_heads") is None:
         return []
     heads, size, budget, group = (
@@ -72,7 +72,7 @@ def _indexer(writer: GGUFWriter, config: Config, width: int, recurrent: Sequence
 
 
 def _ngrams(
-    writer: GGUFWriter, config: Config, width: int, streams: int, recurrent: Sequence[bool]
+    writer: GGUFWriter, config: HFConfig, width: int, streams: int, recurrent: Sequence[bool]
 ) -> Iterator[Weight]:
     if not (layers := config.get("ple_layer_ids", list, [])):
         return
@@ -103,7 +103,7 @@ def _ngrams(
     yield from inside(f"blk.{layer}", module, weights)
 
 
-def _boundary(config: Config) -> int:
+def _boundary(config: HFConfig) -> int:
     """Of several end tokens, transformers takes the first."""
     given = config.values.get("eos_token_id")
     token = given[0] if isinstance(given, list) and given else given
@@ -112,7 +112,7 @@ def _boundary(config: Config) -> int:
     return token
 
 
-def _add_hashes(writer: GGUFWriter, config: Config, module: str, order: int, heads: int) -> int:
+def _add_hashes(writer: GGUFWriter, config: HFConfig, module: str, order: int, heads: int) -> int:
     """Gives the rows of the table that are in use."""
     keys, lists = ("layer_multipliers", "head_vocab_sizes", "head_offsets"), []
     for key, suffix, length in zip(keys, HASH_LISTS, (order, heads, heads), strict=True):

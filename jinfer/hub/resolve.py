@@ -73,7 +73,7 @@ def resolve_projector(
             repository, quant = split_name(name) or (name, None)
             return _projector(_snapshot_with(path, repository), quant, path, offline)
     except ModelError as error:
-        log.warning("pictures are off, for want of the model's projector: %s", error)
+        log.warning("images are off, for want of the model's projector: %s", error)
         return None
 
 
@@ -208,7 +208,7 @@ def _projector(snapshot: Snapshot, quant: str | None, model: Path, offline: bool
 
 
 def _checkpoint(snapshot: Snapshot) -> Path:
-    from jinfer.hub.checkpoint import Config, weight_files
+    from jinfer.hub.checkpoint import HFConfig, weight_files
     from jinfer.hub.convert import describe
 
     if not (candidates := _safetensors(snapshot.names)):
@@ -218,7 +218,7 @@ def _checkpoint(snapshot: Snapshot) -> Path:
     snapshot.fetch(["config.json", "tokenizer.json", *optional])
     weights = weight_files(snapshot.files, candidates)
     if snapshot.online and snapshot.lacks(weights):
-        describe(Config.read(snapshot.files / "config.json"))  # refuses before the gigabytes, not after
+        describe(HFConfig.read(snapshot.files / "config.json"))  # refuses before the gigabytes, not after
     snapshot.fetch(weights)
     return snapshot.files
 

@@ -5,15 +5,17 @@ import math
 import numpy as np
 from gguf import GGUFWriter, RopeScalingType
 
-from jinfer.hub.checkpoint import Config
+from jinfer.hub.checkpoint import HFConfig
 
 
-def add_rope(writer: GGUFWriter, config: Config, head_size: int, *, multimodal: bool = False) -> dict[str, np.ndarray]:
+def add_rope(
+    writer: GGUFWriter, config: HFConfig, head_size: int, *, multimodal: bool = False
+) -> dict[str, np.ndarray]:
     """Writes the keys, and gives the tensors that the scaling needs. `multimodal` is Qwen3.5's partial M-RoPE."""
     # Before transformers 5, the scaling had its own object and the rest lay at the top level.
     given = config.get("rope_scaling", dict, {}) or config.get("rope_parameters", dict, {})
     outer = {key: config.values.get(key) for key in ("rope_theta", "partial_rotary_factor")}
-    rope = Config(config.path, outer | config.get("rope_parameters", dict, {}) | given)
+    rope = HFConfig(config.path, outer | config.get("rope_parameters", dict, {}) | given)
     if any(isinstance(value, dict) for value in rope.values.values()):
         raise config.error("RoPE settings that differ between layers are not supported")
     if not multimodal and rope.get("partial_rotary_factor", float, 1.0) != 1:
@@ -40,7 +42,7 @@ def add_rope(writer: GGUFWriter, config: Config, head_size: int, *, multimodal: 
     return {}
 
 
-def _add_sections(writer: GGUFWriter, rope: Config, head_size: int) -> int:
+def _add_sections(writer: GGUFWriter, rope: HFConfig, head_size: int) -> int:
     """Writes how many pairs follow the time, the row and the column, and gives the dimensions that rotate."""
     rotated = int(head_size * rope.get("partial_rotary_factor", float, 0.25))
     if not 0 < rotated <= head_size or rotated % 2:
@@ -54,7 +56,7 @@ def _add_sections(writer: GGUFWriter, rope: Config, head_size: int) -> int:
     return rotated
 
 
-def _llama3_divisors(rope: Config, theta: float, head_size: int, original: int) -> np.ndarray:
+def _llama3_divisors(rope: HFConfig, theta: float, head_size: int, original: int) -> np.ndarray:
     factor, low, high = (rope.get(key, float) for key in ("factor", "low_freq_factor", "high_freq_factor"))
     if high <= low:
         raise rope.error("high_freq_factor must be above low_freq_factor")
@@ -63,7 +65,7 @@ def _llama3_divisors(rope: Config, theta: float, head_size: int, original: int) 
     return np.asarray(1 / ((1 - kept) / factor + kept), np.float32)
 
 
-def _add_yarn(writer: GGUFWriter, rope: Config, factor: float, original: int) -> None:
+def _add_yarn(writer: GGUFWriter, rope: HFConfig, factor: float, original: int) -> None:
     if factor < 1 or not rope.get("truncate", bool, True):
         raise rope.error("GGUF cannot express YaRN with a factor below 1 or with truncate off")
 

@@ -5,15 +5,15 @@ import logging
 from gguf import GGUFWriter
 
 from jinfer.errors import RequestError
-from jinfer.hub.checkpoint import Config
+from jinfer.hub.checkpoint import HFConfig
 from jinfer.options.sampling import FILE_KEYS, Sampling
 
 log = logging.getLogger(__name__)
 
 
-def add_sampling_defaults(writer: GGUFWriter, config: Config) -> None:
+def add_sampling_defaults(writer: GGUFWriter, config: HFConfig) -> None:
     """A value that could not be used is left out, since it would make the whole file fail to load."""
-    generation = Config.read(config.path.with_name("generation_config.json"), optional=True)
+    generation = HFConfig.read(config.path.with_name("generation_config.json"), optional=True)
     for option in Sampling.options():
         if option.name not in FILE_KEYS:
             continue

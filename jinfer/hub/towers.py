@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gguf import GGUFWriter
 
-from jinfer.hub.checkpoint import Config, Stored
+from jinfer.hub.checkpoint import HFConfig, Stored
 from jinfer.hub.weights import Shape, Weight
 from jinfer.models.config import MAX_BLOCKS
 
@@ -14,12 +14,12 @@ _IDEFICS = "idefics3", "smolvlm"  # model_type in config.json; any other with a 
 _PREFIXES = "visual.", "vision_model.", "connector."
 
 
-def language_config(config: Config) -> Config:
+def language_config(config: HFConfig) -> HFConfig:
     """Idefics3 wraps a language model of another type."""
     if config.values.get("model_type") not in _IDEFICS:
         return config
     text = {"model_type": "llama"} | config.get("text_config", dict)
-    return Config(config.path, config.values | {"model_type": text["model_type"]})
+    return HFConfig(config.path, config.values | {"model_type": text["model_type"]})
 
 
 def split_tensors(stored: dict[str, Stored]) -> tuple[dict[str, Stored], dict[str, Stored]]:
@@ -33,9 +33,9 @@ def split_tensors(stored: dict[str, Stored]) -> tuple[dict[str, Stored], dict[st
     return text, tower
 
 
-def tower(writer: GGUFWriter, config: Config) -> Iterator[Weight]:
+def tower(writer: GGUFWriter, config: HFConfig) -> Iterator[Weight]:
     """Writes the keys of the projector that goes with a checkpoint's config, and lists its tensors."""
-    vision, processor = Config(config.path, config.get("vision_config", dict)), _processor(config.path.parent)
+    vision, processor = HFConfig(config.path, config.get("vision_config", dict)), _processor(config.path.parent)
     if (activation := vision.get("hidden_act", str, "gelu_pytorch_tanh")) != "gelu_pytorch_tanh":
         raise config.error(f"the tower's activation {activation!r} is not supported, only gelu_pytorch_tanh")
     writer.add_type("mmproj")
@@ -52,15 +52,15 @@ def tower(writer: GGUFWriter, config: Config) -> Iterator[Weight]:
     return _qwen(writer, vision)
 
 
-def _processor(folder: Path) -> Config:
-    """Since transformers 5, its settings for pictures may lie among the processor's."""
-    joint = Config.read(folder / "processor_config.json", optional=True)
+def _processor(folder: Path) -> HFConfig:
+    """Since transformers 5, its settings for images may lie among the processor's."""
+    joint = HFConfig.read(folder / "processor_config.json", optional=True)
     if own := joint.get("image_processor", dict, {}):
-        return Config(joint.path, own)
-    return Config.read(folder / "preprocessor_config.json", optional=True)
+        return HFConfig(joint.path, own)
+    return HFConfig.read(folder / "preprocessor_config.json", optional=True)
 
 
-def _qwen(writer: GGUFWriter, vision: Config) -> Iterator[Weight]:
+def _qwen(writer: GGUFWriter, vision: HFConfig) -> Iterator[Weight]:
     if vision.get("deepstack_visual_indexes", list, []):
         raise vision.error("a tower with deepstack layers is not supported")
     width, hidden = vision.get("hidden_size", int, 1152), vision.get("intermediate_size", int, 4304)
@@ -89,17 +89,17 @@ def _qwen(writer: GGUFWriter, vision: Config) -> Iterator[Weight]:
     yield from _layer("mm.2", "visual.merger.linear_fc2", (out, joined))
 
 
-def _idefics(writer: GGUFWriter, config: Config, vision: Config, processor: Config) -> Iterator[Weight]:
+def _idefics(writer: GGUFWriter, config: HFConfig, vision: HFConfig, processor: HFConfig) -> Iterator[Weight]:
     # Published configs leave out what equals the defaults of transformers.
     width, hidden = vision.get("hidden_size", int, 1152), vision.get("intermediate_size", int, 3072)
     patch, image = vision.get("patch_size", int, 32), vision.get("image_size", int, 224)
-    cell, out = config.get("scale_factor", int, 2), Config(config.path, config.get("text_config", dict))
+    cell, out = config.get("scale_factor", int, 2), HFConfig(config.path, config.get("text_config", dict))
     if (blocks := vision.get("num_hidden_layers", int, 12)) > MAX_BLOCKS:
         raise config.error(f"the tower has {blocks:,} layers, over the limit of {MAX_BLOCKS:,}")
     sizes = width, hidden, blocks, vision.get("num_attention_heads", int, 16), patch, image, out.get("hidden_size", int)
     _add_sizes(writer, "idefics3", *sizes)
     writer.add_uint32("clip.vision.projector.scale_factor", cell)
-    edge = Config(processor.path, processor.get("size", dict, {})).get("longest_edge", int, 4 * image)
+    edge = HFConfig(processor.path, processor.get("size", dict, {})).get("longest_edge", int, 4 * image)
     writer.add_uint32(
         "clip.vision.preproc_image_size", edge if processor.get("do_image_splitting", bool, True) else image
     )

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 import numpy as np
 from gguf import GGUFWriter
 
-from jinfer.hub.checkpoint import Config
+from jinfer.hub.checkpoint import HFConfig
 from jinfer.hub.rope import add_rope
 from jinfer.hub.weights import EMBEDDING, HEAD, Weight
 from jinfer.models.config import MAX_BLOCKS
 from jinfer.weights.header import MAX_STRINGS
 
 
-def add_attention(writer: GGUFWriter, config: Config, head_size: int | None) -> tuple[int, int, int, int]:
+def add_attention(writer: GGUFWriter, config: HFConfig, head_size: int | None) -> tuple[int, int, int, int]:
     """Writes the keys that every architecture has, and gives the width, the heads, the key heads and their size."""
     width, heads = config.get("hidden_size", int), config.get("num_attention_heads", int)
     kv_heads = config.get("num_key_value_heads", int, heads)
@@ -33,7 +33,7 @@ def add_attention(writer: GGUFWriter, config: Config, head_size: int | None) -> 
 
 def transformer(
     writer: GGUFWriter,
-    config: Config,
+    config: HFConfig,
     *,
     interleaved: bool = False,
     qkv_bias: bool = False,
@@ -79,7 +79,7 @@ def transformer(
     yield Weight(HEAD, "lm_head.weight", (vocabulary, width))
 
 
-def _refuse_windows(config: Config, blocks: int) -> None:
+def _refuse_windows(config: HFConfig, blocks: int) -> None:
     kinds = {str(kind) for kind in config.get("layer_types", list, [])} - {"full_attention"}
     # Qwen's configs name a window even when it is off, and it applies only from max_window_layers on.
     if config.get("use_sliding_window", bool, False) and config.values.get("sliding_window", 4096):

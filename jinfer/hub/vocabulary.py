@@ -6,7 +6,7 @@ from typing import Any
 
 from gguf import GGUFWriter, TokenType
 
-from jinfer.hub.checkpoint import Config, reading
+from jinfer.hub.checkpoint import HFConfig, reading
 
 Step = dict[str, Any]
 
@@ -24,11 +24,11 @@ _PREPEND = {"type": "Prepend", "prepend": "▁"}
 _REPLACE = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 
 
-def add_vocabulary(writer: GGUFWriter, config: Config, size: int) -> None:
+def add_vocabulary(writer: GGUFWriter, config: HFConfig, size: int) -> None:
     """Writes the tokenizer that lies beside `config`, padded to the embedding's `size` rows."""
     folder = config.path.parent
-    tokenizer = Config.read(folder / "tokenizer.json")
-    settings = Config.read(folder / "tokenizer_config.json", optional=True)
+    tokenizer = HFConfig.read(folder / "tokenizer.json")
+    settings = HFConfig.read(folder / "tokenizer_config.json", optional=True)
     with reading(tokenizer.path):
         model = tokenizer.get("model", dict)
         kind = model.get("type", "BPE" if "merges" in model else None)
@@ -48,7 +48,7 @@ def add_vocabulary(writer: GGUFWriter, config: Config, size: int) -> None:
     _add_templates(writer, settings)
 
 
-def _tokens(tokenizer: Config, size: int) -> tuple[list[str], list[TokenType]]:
+def _tokens(tokenizer: HFConfig, size: int) -> tuple[list[str], list[TokenType]]:
     model = tokenizer.values["model"]
     entries = {id: (text, TokenType.NORMAL) for text, id in model["vocab"].items()}
     for added in tokenizer.get("added_tokens", list, []):
@@ -66,7 +66,7 @@ def _tokens(tokenizer: Config, size: int) -> tuple[list[str], list[TokenType]]:
     return [text for text, _ in padded], [kind for _, kind in padded]
 
 
-def _steps(tokenizer: Config, stage: str) -> list[Step]:
+def _steps(tokenizer: HFConfig, stage: str) -> list[Step]:
     def flatten(step: Step) -> list[Step]:
         if step["type"] != "Sequence":
             return [step]
@@ -88,7 +88,7 @@ def _describe(step: Step) -> str:
 
 
 def _add_byte_level(
-    writer: GGUFWriter, tokenizer: Config, normalizer: list[Step], splitter: list[Step], merges: list[str]
+    writer: GGUFWriter, tokenizer: HFConfig, normalizer: list[Step], splitter: list[Step], merges: list[str]
 ) -> None:
     rule = _RULES.get(tuple(map(_describe, splitter)))
     if rule is None:
@@ -104,7 +104,7 @@ def _add_byte_level(
 
 
 def _add_sentencepiece(
-    writer: GGUFWriter, tokenizer: Config, steps: list[Step], tokens: list[str], merges: list[str]
+    writer: GGUFWriter, tokenizer: HFConfig, steps: list[Step], tokens: list[str], merges: list[str]
 ) -> None:
     match steps:
         case [{"type": "Metaspace", "replacement": "▁", "split": False} as step]:
@@ -120,10 +120,10 @@ def _add_sentencepiece(
 
 
 def _add_special_ids(
-    writer: GGUFWriter, config: Config, tokenizer: Config, settings: Config, ids: dict[str, int]
+    writer: GGUFWriter, config: HFConfig, tokenizer: HFConfig, settings: HFConfig, ids: dict[str, int]
 ) -> None:
-    names = Config.read(config.path.with_name("special_tokens_map.json"), optional=True)
-    generation = Config.read(config.path.with_name("generation_config.json"), optional=True)
+    names = HFConfig.read(config.path.with_name("special_tokens_map.json"), optional=True)
+    generation = HFConfig.read(config.path.with_name("generation_config.json"), optional=True)
 
     def candidates(role: str) -> list[int]:
         """The ids that the files give the role, the most trusted first."""
@@ -156,7 +156,7 @@ def _add_special_ids(
             writer.add_uint32(f"tokenizer.ggml.{key}_token_id", id)
 
 
-def _add_templates(writer: GGUFWriter, settings: Config) -> None:
+def _add_templates(writer: GGUFWriter, settings: HFConfig) -> None:
     folder = settings.path.parent
     files: dict[str, Path] = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
     if (folder / "chat_template.jinja").exists():
@@ -165,8 +165,8 @@ def _add_templates(writer: GGUFWriter, settings: Config) -> None:
     for name, path in files.items():
         with reading(path):
             templates.append({"name": name, "template": path.read_text("utf-8-sig")})
-    # A processor's template knows of pictures, which the tokenizer's may not.
-    others = [Config.read(folder / name, optional=True) for name in ("chat_template.json", "processor_config.json")]
+    # A processor's template knows of images, which the tokenizer's may not.
+    others = [HFConfig.read(folder / name, optional=True) for name in ("chat_template.json", "processor_config.json")]
     holder = next((file for file in others if file.values.get("chat_template")), settings)
     with reading(holder.path):
         if found := templates or holder.values.get("chat_template"):

@@ -15,7 +15,7 @@ Rearrange = Callable[[np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)
-class Experts:
+class ExpertTensors:
     """The gate, up or down matrices of the experts in `module`. A checkpoint stacks them, or keeps each apart."""
 
     module: str
@@ -50,7 +50,7 @@ class Weight:
     """
 
     name: str
-    source: str | tuple[str, ...] | Experts | Shards | np.ndarray
+    source: str | tuple[str, ...] | ExpertTensors | Shards | np.ndarray
     shape: Shape
     rearrange: Rearrange | None = None
     stored_shape: Shape | None = None

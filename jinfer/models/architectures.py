@@ -6,13 +6,13 @@ from typing import NamedTuple
 from jinfer.models import llama, mtp, qwen2, qwen3, qwen4exp, qwen4exp_sizes, qwen35
 from jinfer.models.config import Config, read_config
 from jinfer.models.decoder import Params
-from jinfer.models.source import Source
+from jinfer.models.source import WeightLoader
 from jinfer.options.model import ModelOptions
 from jinfer.weights.header import Header
 
 
 class Architecture(NamedTuple):
-    load_params: Callable[[Source, ModelOptions], Params]
+    load_params: Callable[[WeightLoader, ModelOptions], Params]
     hybrid: bool = False
     mixture: bool = False
     extend: Callable[[Header, Config], Config] = lambda _, config: config  # with the sizes that only it has

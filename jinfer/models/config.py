@@ -35,7 +35,7 @@ class ExpertSizes:
 
 
 @dataclass(frozen=True)
-class StreamSizes:
+class HyperSizes:
     """Of a residual that is several parallel streams."""
 
     count: int
@@ -94,7 +94,7 @@ class Config:
     draft_blocks: int  # MTP blocks after the layers
     delta: DeltaSizes | None
     experts: ExpertSizes | None
-    streams: StreamSizes | None = None
+    streams: HyperSizes | None = None
     indexer: IndexerSizes | None = None
     ngrams: NgramSizes | None = None
 

@@ -10,13 +10,13 @@ from flax import struct
 
 from jinfer.models import ngrams
 from jinfer.models.config import Config
-from jinfer.models.layers import Head
-from jinfer.models.source import Source
-from jinfer.ops.batch import Batch, Overlay, Rows
-from jinfer.ops.delta import States
+from jinfer.models.layers import LMHead
+from jinfer.models.source import WeightLoader
+from jinfer.ops.batch import Batch, BatchRows, ImageEmbeddings
+from jinfer.ops.delta import DeltaNetState
 from jinfer.ops.embed import embed
-from jinfer.ops.matrix import Dense, Matrix
-from jinfer.ops.pool import Pool, pool_shapes
+from jinfer.ops.matrix import Linear, WeightMatrix
+from jinfer.ops.pool import KVCache, pool_shapes
 from jinfer.ops.rope import Rope, Rotation, rotation_of
 
 
@@ -28,25 +28,25 @@ class Layer(struct.PyTreeNode):
     """
 
     mixer: Callable[[jax.Array, Any, Batch, Rotation], tuple[Any, ...]]
-    feed_forward: Callable[[jax.Array, Rows], jax.Array]
+    feed_forward: Callable[[jax.Array, BatchRows], jax.Array]
 
 
 class Params(struct.PyTreeNode):
-    embedding: Matrix
+    embedding: WeightMatrix
     rope: Rope
     layers: tuple[Layer, ...]
-    head: Head
+    head: LMHead
     streams: int = struct.field(pytree_node=False, default=1)  # of the residual; each starts as the embedding
 
 
-class Cache(struct.PyTreeNode):
+class ModelCache(struct.PyTreeNode):
     """By layer. The first axis of every array is the page in `pools`, and the slot in `states`."""
 
-    pools: dict[int, Pool]
+    pools: dict[int, KVCache]
     states: dict[int, Any]
 
 
-class Trace(struct.PyTreeNode):
+class Activations(struct.PyTreeNode):
     """What a batch leaves behind, apart from the cache."""
 
     hidden: jax.Array  # [T, D], for the head
@@ -55,30 +55,33 @@ class Trace(struct.PyTreeNode):
 
 
 def load_decoder(
-    source: Source, layer: Callable[[str, bool], Layer], rope: Rope, load_head: Callable[[Dense], Head] | None = None
+    source: WeightLoader,
+    layer: Callable[[str, bool], Layer],
+    rope: Rope,
+    load_head: Callable[[Linear], LMHead] | None = None,
 ) -> Params:
     c = source.config
     embedding = source.matrix("token_embd.weight", c.vocab_size, c.width)
-    output = source.dense("output", c.vocab_size, c.width) if "output.weight" in source else Dense(embedding)
+    output = source.dense("output", c.vocab_size, c.width) if "output.weight" in source else Linear(embedding)
     layers = tuple(layer(f"blk.{index}", recurrent) for index, recurrent in enumerate(c.recurrent))
-    head = load_head(output) if load_head else Head(source.norm("output_norm", c.width), output)
+    head = load_head(output) if load_head else LMHead(source.norm("output_norm", c.width), output)
     return Params(embedding, rope, layers, head, c.residual_width // c.width)
 
 
-def cache_shapes(config: Config, pages: int, slots: int, types: tuple[str, str]) -> Cache:
+def cache_shapes(config: Config, pages: int, slots: int, types: tuple[str, str]) -> ModelCache:
     """A cache with shapes in place of its arrays."""
     attending = [index for index, recurrent in enumerate(config.recurrent) if not recurrent]
-    cache = Cache({index: pool_of(config, index, pages, types) for index in attending}, {})
+    cache = ModelCache({index: pool_of(config, index, pages, types) for index in attending}, {})
     if d := config.delta:
         shapes = (slots, d.taps - 1, d.channels), (slots, d.value_heads, d.head_size, d.head_size)
-        states = jax.eval_shape(lambda: States(*(jnp.zeros(shape, jnp.float32) for shape in shapes)))
+        states = jax.eval_shape(lambda: DeltaNetState(*(jnp.zeros(shape, jnp.float32) for shape in shapes)))
         cache.states.update({index: states for index, recurrent in enumerate(config.recurrent) if recurrent})
     if n := config.ngrams:
         cache.states[n.layer] = ngrams.state_shapes(n, config.residual_width, slots, cache.states[n.layer])
     return cache
 
 
-def pool_of(config: Config, block: int, pages: int, types: tuple[str, str]) -> Pool:
+def pool_of(config: Config, block: int, pages: int, types: tuple[str, str]) -> KVCache:
     """With shapes in place of its arrays."""
     index = (config.indexer.head_size, group) if config.indexer and (group := config.group_of(block)) else None
     return _pool_shapes(pages, config.kv_heads, config.head_size, types, index)
@@ -103,23 +106,25 @@ def cut(params: Params, blocks: range) -> Params:
     )
 
 
-def trunk(params: Params, cache: Cache, batch: Batch, taps: Sequence[int] = (), x: Any = None) -> tuple[Trace, Cache]:
+def trunk(
+    params: Params, cache: ModelCache, batch: Batch, taps: Sequence[int] = (), x: Any = None
+) -> tuple[Activations, ModelCache]:
     """Everything before the head, or a `cut` of it that goes on from x [T, D]. The cache gains the batch.
 
-    A cut that has the embedding takes the `Overlay` of any pictures for x.
+    A cut that has the embedding takes the `ImageEmbeddings` of any images for x.
     """
     xs = [x if params.embedding is None else _embed(params, batch, x)]
-    cache, saved = Cache(dict(cache.pools), dict(cache.states)), {}
+    cache, saved = ModelCache(dict(cache.pools), dict(cache.states)), {}
     rotation = rotation_of(params.rope, batch) if cache.pools else None
     for index, layer in enumerate(params.layers):
         x, memory = xs[-1], cache.pools if index in cache.pools else cache.states
         if index in memory:
             x, memory[index], *saved[index] = _call(layer.mixer, x, memory[index], batch, rotation)
         xs.append(x if layer.feed_forward is None else _call(layer.feed_forward, x, batch.rows))
-    return Trace(xs[-1], {tap: xs[tap] for tap in taps}, {index: saved[index] for index in cache.states}), cache
+    return Activations(xs[-1], {tap: xs[tap] for tap in taps}, {index: saved[index] for index in cache.states}), cache
 
 
-def _embed(params: Params, batch: Batch, overlay: Overlay | None) -> jax.Array:
+def _embed(params: Params, batch: Batch, overlay: ImageEmbeddings | None) -> jax.Array:
     x = embed(params.embedding, batch.tokens, batch.rows)
     x = x if overlay is None else overlay.over(x)
     return jnp.tile(x, params.streams) if params.streams > 1 else x

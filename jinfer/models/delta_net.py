@@ -7,33 +7,33 @@ from flax import struct
 
 from jinfer.models.config import DeltaSizes
 from jinfer.models.layers import load_input_norm
-from jinfer.models.source import Source
+from jinfer.models.source import WeightLoader
 from jinfer.ops.batch import Batch
-from jinfer.ops.delta import DeltaRule, States, delta_net
+from jinfer.ops.delta import DeltaNetState, DeltaRule, delta_net
 from jinfer.ops.linear import add_projection, project
-from jinfer.ops.matrix import Dense, Norm
+from jinfer.ops.matrix import Linear, RMSNorm
 from jinfer.ops.rope import Rotation
 
 
 class DeltaNet(struct.PyTreeNode):
-    norm: Norm
-    inputs: list[Dense]
+    norm: RMSNorm
+    inputs: list[Linear]
     rule: DeltaRule
-    output: Dense
+    output: Linear
 
-    def __call__(self, x: jax.Array, states: States, batch: Batch, rotation: Rotation) -> tuple[Any, ...]:
+    def __call__(self, x: jax.Array, states: DeltaNetState, batch: Batch, rotation: Rotation) -> tuple[Any, ...]:
         """x [T, D] -> x + output(norm(S' q) * silu(gate)), where S moves towards k v' at each token."""
         mixed, *left = self.mix(x, states, batch, rotation)
         return add_projection(x, mixed, self.output, batch.rows), *left
 
-    def mix(self, x: jax.Array, states: States, batch: Batch, _: Rotation) -> tuple[Any, ...]:
+    def mix(self, x: jax.Array, states: DeltaNetState, batch: Batch, _: Rotation) -> tuple[Any, ...]:
         qkv, gate, beta, alpha = project(x, self.norm, self.inputs, batch.rows)
         mixed, states = delta_net(qkv, gate, beta, alpha, self.rule, states, batch)
         return mixed, states, qkv, beta, alpha
 
 
 def load_delta_net(
-    source: Source, prefix: str, sizes: DeltaSizes, norm: str | None = "attn_norm", sigmoid_gate: bool = False
+    source: WeightLoader, prefix: str, sizes: DeltaSizes, norm: str | None = "attn_norm", sigmoid_gate: bool = False
 ) -> DeltaNet:
     width, heads, values = source.config.width, sizes.value_heads, sizes.value_heads * sizes.head_size
     input_norm = load_input_norm(source, prefix, norm)

@@ -7,30 +7,30 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jinfer.models.decoder import Cache, Params
+from jinfer.models.decoder import ModelCache, Params
 from jinfer.models.dflash2 import Convolutions, Selector, convolved_layer, load_convolutions, load_selector
 from jinfer.models.dflash_sizes import DFlashSizes, read_sizes
-from jinfer.models.layers import Attention, FeedForward, Head, load_attention, load_feed_forward
+from jinfer.models.layers import MLP, Attention, LMHead, load_attention, load_feed_forward
 from jinfer.models.reader import EXCLUDED
 from jinfer.models.rope import load_rope
-from jinfer.models.source import Source
-from jinfer.ops.attention import Sight
-from jinfer.ops.batch import Batch, Overlay
+from jinfer.models.source import WeightLoader
+from jinfer.ops.attention import AttentionMask
+from jinfer.ops.batch import Batch, ImageEmbeddings
 from jinfer.ops.embed import embed
 from jinfer.ops.linear import project
-from jinfer.ops.matrix import NO_NORM, Dense, Matrix, Norm
-from jinfer.ops.pool import Pool
+from jinfer.ops.matrix import NO_NORM, Linear, RMSNorm, WeightMatrix
+from jinfer.ops.pool import KVCache
 from jinfer.ops.rope import Rope, Rotation, rotation_of
 from jinfer.options.model import ModelOptions
 
 
 class BlockLayer(struct.PyTreeNode):
     attention: Attention
-    feed_forward: FeedForward
+    feed_forward: MLP
     convolutions: tuple[Convolutions, Convolutions] | None
 
 
-class Block(NamedTuple):
+class DraftState(NamedTuple):
     """A thought. The head runs once for all depths, since reading it costs about as much as reading the layers."""
 
     firsts: jax.Array  # int32 [S]: the row of each sequence's first draft
@@ -39,27 +39,31 @@ class Block(NamedTuple):
 
 
 class DFlash(struct.PyTreeNode):
-    """A `Reader` with a pool for each layer, and no states."""
+    """A `DraftHead` with a pool for each layer, and no states."""
 
-    embedding: Matrix
+    embedding: WeightMatrix
     rope: Rope
-    join: Dense
-    context_norm: Norm
+    join: Linear
+    context_norm: RMSNorm
     layers: tuple[BlockLayer, ...]
-    head: Head
+    head: LMHead
     ids: jax.Array | None  # int32 [outputs]: the target's token for each row of a reduced head
     selector: Selector | None
     sizes: DFlashSizes = struct.field(pytree_node=False)
 
-    def follow(self, cache: Cache, taps: Sequence[jax.Array], batch: Batch, overlay: Overlay | None = None) -> Cache:
+    def follow(
+        self, cache: ModelCache, taps: Sequence[jax.Array], batch: Batch, overlay: ImageEmbeddings | None = None
+    ) -> ModelCache:
         # Of a residual of several streams, it reads their mean.
         means = [tap.reshape(len(tap), -1, self.embedding.shape[1]).mean(axis=1) for tap in taps]
         (context,) = project(jnp.hstack(means), NO_NORM, [self.join], batch.rows)
         rotation = rotation_of(self.rope, batch)
         readers = [layer.attention.replace(norm=self.context_norm) for layer in self.layers]
-        return Cache({i: readers[i].remember(context, pool, batch, rotation) for i, pool in cache.pools.items()}, {})
+        return ModelCache(
+            {i: readers[i].remember(context, pool, batch, rotation) for i, pool in cache.pools.items()}, {}
+        )
 
-    def begin(self, cache: Cache, batch: Batch) -> tuple[Block, Cache]:
+    def begin(self, cache: ModelCache, batch: Batch) -> tuple[DraftState, ModelCache]:
         (span, positions), (first, _, start, _) = batch.places().T, jnp.asarray(batch.spans).T
         ages, rotation, pools = positions - start[span], rotation_of(self.rope, batch), {}
         x = embed(self.embedding, jnp.where(ages == 0, batch.tokens, self.sizes.mask_token), batch.rows)
@@ -67,9 +71,11 @@ class DFlash(struct.PyTreeNode):
         for index, layer in enumerate(self.layers):
             x, pools[index] = _layer(layer, x, cache.pools[index], batch, rotation, ages)
         selections = project(x, self.head.norm, [self.selector.hidden], batch.rows)[0] if self.selector else None
-        return Block(first + 1, self.head(x, batch.rows), selections), Cache(pools, {})
+        return DraftState(first + 1, self.head(x, batch.rows), selections), ModelCache(pools, {})
 
-    def guess(self, cache: Cache, thought: Block, batch: Batch, depth: jax.Array) -> tuple[jax.Array, Block, Cache]:
+    def guess(
+        self, cache: ModelCache, thought: DraftState, batch: Batch, depth: jax.Array
+    ) -> tuple[jax.Array, DraftState, ModelCache]:
         rows, cap = thought.firsts + depth, self.sizes.logit_cap
         logits, tokens = thought.logits[rows] * self.sizes.logit_scale, self.ids
         if cap:
@@ -84,8 +90,8 @@ class DFlash(struct.PyTreeNode):
 
 @jax.jit  # so that layers of one shape are traced once
 def _layer(
-    layer: BlockLayer, x: jax.Array, pool: Pool, batch: Batch, rotation: Rotation, ages: jax.Array
-) -> tuple[jax.Array, Pool]:
+    layer: BlockLayer, x: jax.Array, pool: KVCache, batch: Batch, rotation: Rotation, ages: jax.Array
+) -> tuple[jax.Array, KVCache]:
     if layer.convolutions:
         blocks = layer.attention, layer.feed_forward
         return convolved_layer(blocks, layer.convolutions, x, pool, batch, rotation, ages)
@@ -93,11 +99,11 @@ def _layer(
     return layer.feed_forward(x, batch.rows), pool
 
 
-def load(source: Source, target: Params, options: ModelOptions) -> DFlash:
+def load(source: WeightLoader, target: Params, options: ModelOptions) -> DFlash:
     c, sizes = source.config, read_sizes(source.header, source.config)
 
     def layer(prefix: str, window: int) -> BlockLayer:
-        attention = load_attention(source, prefix, head_norms=True).replace(sight=Sight(sizes.causal, window))
+        attention = load_attention(source, prefix, head_norms=True).replace(sight=AttentionMask(sizes.causal, window))
         convolutions = None
         if sizes.second:
             first, second = (load_convolutions(source, f"{prefix}.{x}_conv", sizes.second) for x in ("attn", "ffn"))
@@ -111,7 +117,7 @@ def load(source: Source, target: Params, options: ModelOptions) -> DFlash:
         join=source.dense("fc", c.width, len(sizes.taps) * c.width),
         context_norm=source.norm("enc.output_norm", c.width),
         layers=tuple(layer(f"blk.{index}", window) for index, window in enumerate(sizes.windows)),
-        head=Head(
+        head=LMHead(
             source.norm("output_norm", c.width),
             source.dense("output", sizes.outputs, c.width) if own_head else target.head.output,
         ),

@@ -5,13 +5,13 @@ import jax.numpy as jnp
 from flax import struct
 
 from jinfer.models.dflash_sizes import SecondGeneration
-from jinfer.models.layers import Attention, FeedForward
-from jinfer.models.source import Source
-from jinfer.ops.batch import Batch, Rows
+from jinfer.models.layers import MLP, Attention
+from jinfer.models.source import WeightLoader
+from jinfer.ops.batch import Batch, BatchRows
 from jinfer.ops.embed import embed
 from jinfer.ops.linear import project, project_gated
-from jinfer.ops.matrix import NO_NORM, Dense, Matrix, Norm, normalise
-from jinfer.ops.pool import Pool
+from jinfer.ops.matrix import NO_NORM, Linear, RMSNorm, WeightMatrix, normalise
+from jinfer.ops.pool import KVCache
 from jinfer.ops.rope import Rotation
 from jinfer.ops.sample import best
 
@@ -20,14 +20,14 @@ class Convolutions(struct.PyTreeNode):
     """Two causal convolutions, before and after a block. Their weights are a base and a part that varies by row."""
 
     base: jax.Array  # [2, K, D]
-    projection: Dense  # D -> [2, K, groups]
+    projection: Linear  # D -> [2, K, groups]
 
-    def before(self, x: jax.Array, norm: Norm, ages: jax.Array, rows: Rows) -> tuple[jax.Array, jax.Array]:
+    def before(self, x: jax.Array, norm: RMSNorm, ages: jax.Array, rows: BatchRows) -> tuple[jax.Array, jax.Array]:
         """x [T, D] -> the block's input, and the varying weights [T, K, groups] for `after`."""
         varying = project(x, norm, [self.projection], rows)[0].reshape(len(x), *self.base.shape[:2], -1)
         return _convolve(normalise(x, norm), self.base[0], varying[:, 0], ages), varying[:, 1]
 
-    def after(self, y: jax.Array, output: Dense, varying: jax.Array, ages: jax.Array, rows: Rows) -> jax.Array:
+    def after(self, y: jax.Array, output: Linear, varying: jax.Array, ages: jax.Array, rows: BatchRows) -> jax.Array:
         return _convolve(project(y, NO_NORM, [output], rows)[0], self.base[1], varying, ages)
 
 
@@ -41,14 +41,14 @@ def _convolve(y: jax.Array, base: jax.Array, varying: jax.Array, ages: jax.Array
 
 
 def convolved_layer(
-    blocks: tuple[Attention, FeedForward],
+    blocks: tuple[Attention, MLP],
     convolutions: tuple[Convolutions, Convolutions],
     x: jax.Array,
-    pool: Pool,
+    pool: KVCache,
     batch: Batch,
     rotation: Rotation,
     ages: jax.Array,
-) -> tuple[jax.Array, Pool]:
+) -> tuple[jax.Array, KVCache]:
     """x [T, D] -> x + after(block(before(norm(x)))), for each block in turn."""
     (attention, w), (first, second), rows = blocks, convolutions, batch.rows
     y, varying = first.before(x, attention.norm, ages, rows)
@@ -59,9 +59,9 @@ def convolved_layer(
 
 
 class Selector(struct.PyTreeNode):
-    hidden: Dense  # D -> rank
-    predecessors: Matrix  # [V, rank]
-    successors: Matrix
+    hidden: Linear  # D -> rank
+    predecessors: WeightMatrix  # [V, rank]
+    successors: WeightMatrix
     candidates: int = struct.field(pytree_node=False)
 
     def __call__(
@@ -71,17 +71,19 @@ class Selector(struct.PyTreeNode):
         values, tokens = jax.vmap(lambda row: best(row, self.candidates))(logits)
         tokens = tokens if ids is None else ids[tokens]
         link = embed(self.predecessors, batch.tokens, batch.rows) * h
-        codes = embed(self.successors, tokens.ravel(), Rows(batch.rows.count * self.candidates, batch.rows.backend))
+        codes = embed(
+            self.successors, tokens.ravel(), BatchRows(batch.rows.count * self.candidates, batch.rows.backend)
+        )
         return values + (codes.reshape(*tokens.shape, -1) * link[:, None]).sum(axis=-1), tokens
 
 
-def load_convolutions(source: Source, name: str, sizes: SecondGeneration) -> Convolutions:
+def load_convolutions(source: WeightLoader, name: str, sizes: SecondGeneration) -> Convolutions:
     width = source.config.width
     base = source.array(source.values(f"{name}_base", 2, sizes.kernel, width))
     return Convolutions(base, source.dense(f"{name}_proj", 2 * sizes.kernel * width // sizes.group, width))
 
 
-def load_selector(source: Source, sizes: SecondGeneration) -> Selector:
+def load_selector(source: WeightLoader, sizes: SecondGeneration) -> Selector:
     return Selector(
         hidden=source.dense("selector_hidden", sizes.rank, source.config.width),
         predecessors=source.matrix("selector_predecessor.weight", source.config.vocab_size, sizes.rank),

@@ -10,10 +10,10 @@ from jinfer.errors import RequestError
 from jinfer.models import dflash, mtp
 from jinfer.models.architectures import ARCHITECTURES, config_of, is_dflash, is_sidecar, sizes_of
 from jinfer.models.config import Config, head_name, read_config, trunk_tensors
-from jinfer.models.decoder import Cache, Params, cache_shapes
+from jinfer.models.decoder import ModelCache, Params, cache_shapes
 from jinfer.models.dflash_sizes import read_sizes
-from jinfer.models.reader import Reader
-from jinfer.models.source import Source
+from jinfer.models.reader import DraftHead
+from jinfer.models.source import WeightLoader
 from jinfer.options.model import ModelOptions
 from jinfer.weights.header import Header, Tensor
 
@@ -33,7 +33,7 @@ class DraftFile:
     taps: tuple[int, ...] = ()  # the target's residuals that it reads: i is the one after i layers
     longest: int | None = None  # of its drafts
 
-    def cache_shapes(self, pages: int, slots: int, kv_types: tuple[str, str]) -> Cache:
+    def cache_shapes(self, pages: int, slots: int, kv_types: tuple[str, str]) -> ModelCache:
         return (mtp.cache_shapes if self.kind == MTP else cache_shapes)(self.config, pages, slots, kv_types)
 
     def borrowed(self, target: Header) -> list[Tensor]:
@@ -46,7 +46,7 @@ class DraftFile:
         names = dict.fromkeys(name for name, own in ends if self.kind != SIMPLE and not own & roles)
         return [target.tensors[name] for name in names if name in target.tensors]
 
-    def load(self, source: Source, target: Params, options: ModelOptions) -> Params | Reader:
+    def load(self, source: WeightLoader, target: Params, options: ModelOptions) -> Params | DraftHead:
         if self.kind == SIMPLE:
             return ARCHITECTURES[self.config.architecture].load_params(source, options)
         return mtp.load(source, target) if self.kind == MTP else dflash.load(source, target, options)

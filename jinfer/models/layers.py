@@ -3,45 +3,45 @@
 import jax
 from flax import struct
 
-from jinfer.models.source import Source
-from jinfer.ops.attention import CAUSAL, Sight, attend, store
-from jinfer.ops.batch import Batch, Rows
+from jinfer.models.source import WeightLoader
+from jinfer.ops.attention import CAUSAL, AttentionMask, attend, store
+from jinfer.ops.batch import Batch, BatchRows
 from jinfer.ops.linear import add_projection, project, project_gated
-from jinfer.ops.matrix import NO_NORM, Dense, Norm
-from jinfer.ops.pool import Pool
+from jinfer.ops.matrix import NO_NORM, Linear, RMSNorm
+from jinfer.ops.pool import KVCache
 from jinfer.ops.rope import Rotation
 
 
-def load_input_norm(source: Source, prefix: str, name: str | None) -> Norm:
+def load_input_norm(source: WeightLoader, prefix: str, name: str | None) -> RMSNorm:
     """A block that reads parallel streams has none."""
     return source.norm(f"{prefix}.{name}", source.config.width) if name else NO_NORM
 
 
 class Attention(struct.PyTreeNode):
-    norm: Norm
-    qkv: list[Dense]
-    head_norms: tuple[Norm, Norm]  # of queries and of keys
-    output: Dense
+    norm: RMSNorm
+    qkv: list[Linear]
+    head_norms: tuple[RMSNorm, RMSNorm]  # of queries and of keys
+    output: Linear
     gated: bool = struct.field(pytree_node=False)
-    sight: Sight = struct.field(pytree_node=False, default=CAUSAL)
+    sight: AttentionMask = struct.field(pytree_node=False, default=CAUSAL)
 
-    def __call__(self, x: jax.Array, pool: Pool, batch: Batch, rotation: Rotation) -> tuple[jax.Array, Pool]:
+    def __call__(self, x: jax.Array, pool: KVCache, batch: Batch, rotation: Rotation) -> tuple[jax.Array, KVCache]:
         """x [T, D] -> x + output(softmax(q k' / sqrt(d)) v)"""
         mixed, pool = self.mix(x, pool, batch, rotation)
         return add_projection(x, mixed, self.output, batch.rows), pool
 
-    def mix(self, x: jax.Array, pool: Pool, batch: Batch, rotation: Rotation) -> tuple[jax.Array, Pool]:
+    def mix(self, x: jax.Array, pool: KVCache, batch: Batch, rotation: Rotation) -> tuple[jax.Array, KVCache]:
         q, k, v = project(x, self.norm, self.qkv, batch.rows)
         return attend(q, k, v, self.head_norms, rotation, pool, batch, self.gated, self.sight)
 
-    def remember(self, x: jax.Array, pool: Pool, batch: Batch, rotation: Rotation) -> Pool:
+    def remember(self, x: jax.Array, pool: KVCache, batch: Batch, rotation: Rotation) -> KVCache:
         """Only stores the keys and values of x [T, D]."""
         k, v = project(x, self.norm, self.qkv[1:], batch.rows)
         return store(k, v, self.head_norms[1], rotation, pool, batch)
 
 
 def load_attention(
-    source: Source, prefix: str, head_norms: bool = False, gated: bool = False, norm: str | None = "attn_norm"
+    source: WeightLoader, prefix: str, head_norms: bool = False, gated: bool = False, norm: str | None = "attn_norm"
 ) -> Attention:
     c = source.config
     queries, keys = c.heads * c.head_size, c.kv_heads * c.head_size
@@ -57,20 +57,20 @@ def load_attention(
     )
 
 
-class FeedForward(struct.PyTreeNode):
-    norm: Norm
-    gate: Dense
-    up: Dense
-    down: Dense
+class MLP(struct.PyTreeNode):
+    norm: RMSNorm
+    gate: Linear
+    up: Linear
+    down: Linear
 
-    def __call__(self, x: jax.Array, rows: Rows) -> jax.Array:
+    def __call__(self, x: jax.Array, rows: BatchRows) -> jax.Array:
         """x [T, D] -> x + down(silu(gate(x)) * up(x))"""
         return add_projection(x, project_gated(x, self.norm, self.gate, self.up, rows), self.down, rows)
 
 
-def load_feed_forward(source: Source, prefix: str, norm: str | None = "ffn_norm", suffix: str = "") -> FeedForward:
+def load_feed_forward(source: WeightLoader, prefix: str, norm: str | None = "ffn_norm", suffix: str = "") -> MLP:
     c = source.config
-    return FeedForward(
+    return MLP(
         norm=load_input_norm(source, prefix, norm),
         gate=source.dense(f"{prefix}.ffn_gate{suffix}", c.ffn_width, c.width),
         up=source.dense(f"{prefix}.ffn_up{suffix}", c.ffn_width, c.width),
@@ -78,10 +78,10 @@ def load_feed_forward(source: Source, prefix: str, norm: str | None = "ffn_norm"
     )
 
 
-class Head(struct.PyTreeNode):
-    norm: Norm
-    output: Dense
+class LMHead(struct.PyTreeNode):
+    norm: RMSNorm
+    output: Linear
 
-    def __call__(self, x: jax.Array, rows: Rows) -> jax.Array:
+    def __call__(self, x: jax.Array, rows: BatchRows) -> jax.Array:
         """x [T, D] -> logits [T, V]"""
         return project(x, self.norm, [self.output], rows)[0]

@@ -12,8 +12,8 @@ from jinfer.models.architectures import ARCHITECTURES, config_of
 from jinfer.models.config import Config, trunk_tensors
 from jinfer.models.decoder import Params, cache_shapes, trunk
 from jinfer.models.kernels import choose_kernels, describe
-from jinfer.models.reader import Reader
-from jinfer.models.source import Source
+from jinfer.models.reader import DraftHead
+from jinfer.models.source import WeightLoader
 from jinfer.ops.backend import Backend, choose_backend
 from jinfer.ops.batch import Chunk, pack
 from jinfer.ops.buffers import reserve
@@ -37,7 +37,7 @@ class Model:
     header: Header = field(repr=False)
     backend: Backend
     fallbacks: list[str]  # the operations that run through the reference
-    drafters: tuple[Params | Reader, ...] = field(default=(), repr=False)  # the weights of each `DraftFile`
+    drafters: tuple[Params | DraftHead, ...] = field(default=(), repr=False)  # the weights of each `DraftFile`
 
     def apply(self, params: Params, token_ids: Any) -> jax.Array:
         """token_ids [T] -> logits [T, V], with keys and values in F32. It works under `jax.jit` and `jax.vmap`."""
@@ -56,6 +56,6 @@ def load_model(header: Header, options: ModelOptions) -> Model:
     config, backend = config_of(header), choose_backend(options.threads)
     log.info("%s", describe(header, config, backend))
     backend, fallbacks = choose_kernels([(config, trunk_tensors(header, config))], _KV_TYPES, backend)
-    source = Source(header, config, backend, options.loading)
+    source = WeightLoader(header, config, backend, options.loading)
     source.finish(params := ARCHITECTURES[config.architecture].load_params(source, options))
     return Model(config, params, Tokenizer(header), header, backend, fallbacks)

@@ -11,33 +11,35 @@ from flax import struct
 
 from jinfer.models import qwen4exp, qwen35
 from jinfer.models.config import Config
-from jinfer.models.decoder import Cache, Params, pool_of
-from jinfer.models.layers import Attention, FeedForward, Head
-from jinfer.models.mixture import Mixture
-from jinfer.models.source import Source
-from jinfer.models.streams import StreamMixer, StreamMixture, load_stream_head
-from jinfer.ops.batch import Batch, Overlay
+from jinfer.models.decoder import ModelCache, Params, pool_of
+from jinfer.models.layers import MLP, Attention, LMHead
+from jinfer.models.mixture import MoE
+from jinfer.models.source import WeightLoader
+from jinfer.models.streams import HyperMixer, HyperMoE, load_stream_head
+from jinfer.ops.batch import Batch, ImageEmbeddings
 from jinfer.ops.embed import embed
 from jinfer.ops.linear import project
-from jinfer.ops.matrix import NO_NORM, Dense, Matrix, Norm, normalise
+from jinfer.ops.matrix import NO_NORM, Linear, RMSNorm, WeightMatrix, normalise
 from jinfer.ops.rope import Rope, rotation_of
 from jinfer.ops.streams import normalise_streams
 from jinfer.weights.header import Header, Tensor
 
 
 class Mtp(struct.PyTreeNode):
-    """A `Reader`. Its state is the target's residual at a sequence's last token, and its thought is h [S, D]."""
+    """A `DraftHead`. Its state is the target's residual at a sequence's last token, and its thought is h [S, D]."""
 
-    embedding: Matrix
+    embedding: WeightMatrix
     rope: Rope
-    target_norm: Norm  # h is the target's last residual after this
-    input_norms: tuple[Norm, Norm]  # of the embedding and of h
-    join: Dense
-    attention: Attention | StreamMixer
-    feed_forward: FeedForward | Mixture | StreamMixture
-    head: Head
+    target_norm: RMSNorm  # h is the target's last residual after this
+    input_norms: tuple[RMSNorm, RMSNorm]  # of the embedding and of h
+    join: Linear
+    attention: Attention | HyperMixer
+    feed_forward: MLP | MoE | HyperMoE
+    head: LMHead
 
-    def follow(self, cache: Cache, taps: Sequence[jax.Array], batch: Batch, overlay: Overlay | None = None) -> Cache:
+    def follow(
+        self, cache: ModelCache, taps: Sequence[jax.Array], batch: Batch, overlay: ImageEmbeddings | None = None
+    ) -> ModelCache:
         (x,), last = taps, jnp.asarray(cache.states[0])
         first, count, _, slot = jnp.asarray(batch.spans).T
         starts = jnp.where(count > 0, first, len(x))
@@ -45,19 +47,19 @@ class Mtp(struct.PyTreeNode):
         joined = self._join(normalise(before, self.target_norm), batch, overlay)
         pool = self.attention.remember(joined, cache.pools[0], batch, rotation_of(self.rope, batch))
         last = last.at[jnp.where(count > 0, slot, len(last))].set(x[first + count - 1], mode="drop")
-        return Cache({0: pool}, {0: last})
+        return ModelCache({0: pool}, {0: last})
 
-    def begin(self, cache: Cache, batch: Batch) -> tuple[jax.Array, Cache]:
+    def begin(self, cache: ModelCache, batch: Batch) -> tuple[jax.Array, ModelCache]:
         return normalise(_carried(jnp.asarray(cache.states[0]), batch), self.target_norm), cache
 
     def guess(
-        self, cache: Cache, thought: jax.Array, batch: Batch, depth: jax.Array
-    ) -> tuple[jax.Array, jax.Array, Cache]:
+        self, cache: ModelCache, thought: jax.Array, batch: Batch, depth: jax.Array
+    ) -> tuple[jax.Array, jax.Array, ModelCache]:
         x, pool = self.attention(self._join(thought, batch), cache.pools[0], batch, rotation_of(self.rope, batch))
         x = self.feed_forward(x, batch.rows)
-        return self.head(x, batch.rows), normalise(x, self.head.norm), Cache({0: pool}, cache.states)
+        return self.head(x, batch.rows), normalise(x, self.head.norm), ModelCache({0: pool}, cache.states)
 
-    def _join(self, h: jax.Array, batch: Batch, overlay: Overlay | None = None) -> jax.Array:
+    def _join(self, h: jax.Array, batch: Batch, overlay: ImageEmbeddings | None = None) -> jax.Array:
         """h [T, D] -> join([norm(embedding); norm(h)]), for each stream of h"""
         e, (e_norm, h_norm) = embed(self.embedding, batch.tokens, batch.rows), self.input_norms
         e, streams = normalise(e if overlay is None else overlay.over(e), e_norm), h.shape[1] // e.shape[1]
@@ -72,9 +74,9 @@ def _carried(last: jax.Array, batch: Batch) -> jax.Array:
     return jnp.where(position[:, None] > 0, last[jnp.maximum(slot, ~slot)], 0)
 
 
-def cache_shapes(config: Config, pages: int, slots: int, types: tuple[str, str]) -> Cache:
+def cache_shapes(config: Config, pages: int, slots: int, types: tuple[str, str]) -> ModelCache:
     last = jax.ShapeDtypeStruct((slots, config.residual_width), jnp.float32)
-    return Cache({0: pool_of(config, config.layers, pages, types)}, {0: last})
+    return ModelCache({0: pool_of(config, config.layers, pages, types)}, {0: last})
 
 
 def has_block(header: Header, config: Config) -> bool:
@@ -91,15 +93,15 @@ def tensors(header: Header, config: Config, sidecar: bool) -> list[Tensor]:
     return [header.tensors[name] for name in names if name in header.tensors]
 
 
-def load(source: Source, target: Params) -> Mtp:
+def load(source: WeightLoader, target: Params) -> Mtp:
     c, prefix = source.config, f"blk.{source.config.layers}"
     table, norm, output = (next((name for name in names if f"{name}.weight" in source), "") for names in _ends(c))
     attention, feed_forward = (qwen4exp if c.streams else qwen35).load_blocks(source, prefix)
     logits = source.dense(output, c.vocab_size, c.width) if output else target.head.output
     if c.streams:
-        head: Head = load_stream_head(source, f"{prefix}.nextn.hc_head", c.streams, logits)
+        head: LMHead = load_stream_head(source, f"{prefix}.nextn.hc_head", c.streams, logits)
     else:
-        head = Head(source.norm(norm, c.width) if norm else target.head.norm, logits)
+        head = LMHead(source.norm(norm, c.width) if norm else target.head.norm, logits)
     return Mtp(
         embedding=source.matrix(f"{table}.weight", c.vocab_size, c.width) if table else target.embedding,
         rope=target.rope,

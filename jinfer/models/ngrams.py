@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from flax import struct
 
 from jinfer.models.config import NgramSizes
-from jinfer.models.source import Source
+from jinfer.models.source import WeightLoader
 from jinfer.ops.batch import Batch
 from jinfer.ops.linear import project
-from jinfer.ops.matrix import NO_NORM, Dense, Matrix
+from jinfer.ops.matrix import NO_NORM, Linear, WeightMatrix
 from jinfer.ops.ngrams import Convolution, Hashes, HostTable, add_ngrams, look_up
 from jinfer.ops.rope import Rotation
 from jinfer.ops.windows import slide
@@ -30,11 +30,11 @@ class NgramRule(struct.PyTreeNode):
         return NgramStates(tokens, window, self.mixer.advance(saved[1:], states.mixer, batch))
 
 
-class AfterNgrams(struct.PyTreeNode):
+class NgramEmbedding(struct.PyTreeNode):
     """A recurrent mixer, before which the n-grams are added."""
 
-    table: Matrix | HostTable
-    projections: list[Dense]  # to a key for each stream, and to the value
+    table: WeightMatrix | HostTable
+    projections: list[Linear]  # to a key for each stream, and to the value
     convolution: Convolution
     mixer: Any
     hashes: Hashes = struct.field(pytree_node=False)
@@ -53,7 +53,7 @@ class AfterNgrams(struct.PyTreeNode):
 
 
 def calls_host(mixer: Any) -> bool:
-    return isinstance(mixer, AfterNgrams) and isinstance(mixer.table, HostTable)
+    return isinstance(mixer, NgramEmbedding) and isinstance(mixer.table, HostTable)
 
 
 def state_shapes(sizes: NgramSizes, width: int, slots: int, mixer: Any) -> NgramStates:
@@ -61,11 +61,11 @@ def state_shapes(sizes: NgramSizes, width: int, slots: int, mixer: Any) -> Ngram
     return NgramStates(like((slots, sizes.order - 1), jnp.int32), like((slots, sizes.reach, width), jnp.float32), mixer)
 
 
-def load_ngrams(source: Source, prefix: str, sizes: NgramSizes, mixer: Any) -> AfterNgrams:
+def load_ngrams(source: WeightLoader, prefix: str, sizes: NgramSizes, mixer: Any) -> NgramEmbedding:
     width, streams, found = source.config.width, source.config.residual_width, len(sizes.moduli) * sizes.head_size
     projections = [source.dense(f"{prefix}.ple_key", streams, found), source.dense(f"{prefix}.ple_value", width, found)]
     key, query, last = (source.norm(f"{prefix}.ple_norm_{role}", streams) for role in ("key", "query", "conv"))
-    return AfterNgrams(
+    return NgramEmbedding(
         table=source.table(sizes.rows, sizes.head_size, beside=f"{prefix}.ple_key.weight"),
         projections=projections,
         convolution=Convolution((key, query, last), source.floats(f"{prefix}.ple_conv1d.weight", streams, sizes.taps)),

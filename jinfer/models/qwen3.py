@@ -3,11 +3,11 @@
 from jinfer.models.decoder import Layer, Params, load_decoder
 from jinfer.models.layers import load_attention, load_feed_forward
 from jinfer.models.rope import load_rope
-from jinfer.models.source import Source
+from jinfer.models.source import WeightLoader
 from jinfer.options.model import ModelOptions
 
 
-def load_params(source: Source, options: ModelOptions) -> Params:
+def load_params(source: WeightLoader, options: ModelOptions) -> Params:
     def layer(prefix: str, _: bool) -> Layer:
         return Layer(load_attention(source, prefix, head_norms=True), load_feed_forward(source, prefix))
 

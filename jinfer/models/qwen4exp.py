@@ -2,20 +2,20 @@
 
 from typing import Any
 
-from jinfer.models.config import StreamSizes
+from jinfer.models.config import HyperSizes
 from jinfer.models.decoder import Layer, Params, load_decoder
 from jinfer.models.delta_net import load_delta_net
 from jinfer.models.layers import load_attention
 from jinfer.models.mixture import load_mixture
 from jinfer.models.ngrams import load_ngrams
 from jinfer.models.rope import load_rope
-from jinfer.models.source import Source
+from jinfer.models.source import WeightLoader
 from jinfer.models.sparse_attention import load_sparse_attention
-from jinfer.models.streams import StreamMixer, StreamMixture, load_gates, load_stream_head
+from jinfer.models.streams import HyperMixer, HyperMoE, load_gates, load_stream_head
 from jinfer.options.model import ModelOptions
 
 
-def load_params(source: Source, options: ModelOptions) -> Params:
+def load_params(source: WeightLoader, options: ModelOptions) -> Params:
     ngrams, streams = source.config.ngrams, _streams(source)
 
     def layer(prefix: str, recurrent: bool) -> Layer:
@@ -28,23 +28,23 @@ def load_params(source: Source, options: ModelOptions) -> Params:
     return load_decoder(source, layer, rope, lambda output: load_stream_head(source, "output_hc", streams, output))
 
 
-def load_blocks(source: Source, prefix: str, recurrent: bool = False) -> tuple[StreamMixer, StreamMixture]:
+def load_blocks(source: WeightLoader, prefix: str, recurrent: bool = False) -> tuple[HyperMixer, HyperMoE]:
     delta, experts, streams = source.config.delta, source.config.experts, _streams(source)
     assert delta and experts
     mixer = load_delta_net(source, prefix, delta, None, sigmoid_gate=True) if recurrent else _attention(source, prefix)
     return (
-        StreamMixer(load_gates(source, f"{prefix}.hc_attn", streams), mixer),
-        StreamMixture(load_gates(source, f"{prefix}.hc_ffn", streams), load_mixture(source, prefix, None, experts)),
+        HyperMixer(load_gates(source, f"{prefix}.hc_attn", streams), mixer),
+        HyperMoE(load_gates(source, f"{prefix}.hc_ffn", streams), load_mixture(source, prefix, None, experts)),
     )
 
 
-def _attention(source: Source, prefix: str) -> Any:
+def _attention(source: WeightLoader, prefix: str) -> Any:
     if source.config.group_of(int(prefix.removeprefix("blk."))):
         return load_sparse_attention(source, prefix)
     source.pass_over(f"{prefix}.indexer.")  # a dense block may still have one
     return load_attention(source, prefix, head_norms=True, gated=True, norm=None)
 
 
-def _streams(source: Source) -> StreamSizes:
+def _streams(source: WeightLoader) -> HyperSizes:
     assert source.config.streams
     return source.config.streams

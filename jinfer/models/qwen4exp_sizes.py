@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jinfer.models.config import Config, IndexerSizes, NgramSizes, StreamSizes, read_size
+from jinfer.models.config import Config, HyperSizes, IndexerSizes, NgramSizes, read_size
 from jinfer.ops.pool import PAGE_TOKENS
 from jinfer.weights.header import Header
 
@@ -19,7 +19,7 @@ MAX_STREAMS, MAX_ORDER, MAX_TAPS, MAX_TABLE_ROWS = 64, 16, 64, 2**31 - 1
 
 def extend(header: Header, config: Config) -> Config:
     count = read_size(header, "hyper_connection.count", most=MAX_STREAMS)
-    streams = StreamSizes(count, read_size(header, "hyper_connection.low_rank"))
+    streams = HyperSizes(count, read_size(header, "hyper_connection.low_rank"))
     return replace(config, streams=streams, indexer=_indexer(header, config), ngrams=_ngrams(header, config))
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jinfer.models.config import read_size
-from jinfer.models.source import Source
+from jinfer.models.source import WeightLoader
 from jinfer.ops.rope import Rope
 from jinfer.options.model import ModelOptions
 from jinfer.weights.header import Header
@@ -26,7 +26,7 @@ def longest_context(header: Header, options: ModelOptions) -> int:
     return trained if kind == "none" or factor <= 1 else max(trained, int(original * factor))
 
 
-def load_rope(source: Source, options: ModelOptions, interleaved: bool) -> Rope:
+def load_rope(source: WeightLoader, options: ModelOptions, interleaved: bool) -> Rope:
     header, config = source.header, source.config
     number = functools.partial(_number, header)
     rotated, base = int(number("dimension_count", config.head_size)), number("freq_base", 10000.0)

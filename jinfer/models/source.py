@@ -10,7 +10,7 @@ import numpy as np
 
 from jinfer.models.config import TABLE, TABLE_SCALE, Config, trunk_tensors
 from jinfer.ops.backend import Backend
-from jinfer.ops.matrix import Dense, Matrix, Norm, place_matrix
+from jinfer.ops.matrix import Linear, RMSNorm, WeightMatrix, place_matrix
 from jinfer.ops.ngrams import FP8, HostTable
 from jinfer.weights.decode import DECODERS, dequantize
 from jinfer.weights.formats import Format
@@ -22,7 +22,7 @@ _ALIGNMENT = 64  # JAX copies a host array that starts anywhere else
 _INTEGERS = {"I32": np.int32, "I64": np.int64}
 
 
-class Source:
+class WeightLoader:
     def __init__(
         self,
         header: Header,
@@ -41,7 +41,7 @@ class Source:
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
-    def matrix(self, name: str, *shape: int, rows: range | None = None) -> Matrix:
+    def matrix(self, name: str, *shape: int, rows: range | None = None) -> WeightMatrix:
         """The tensor as a matrix, whose rows are all its leading axes; or only some of those rows.
 
         What comes back may be one device's part, of a smaller shape.
@@ -56,7 +56,7 @@ class Source:
         offset: int,
         backend: Backend,
         device: Any = None,
-    ) -> Matrix:
+    ) -> WeightMatrix:
         matrix = place_matrix(data, format, shape, backend, offset, device)
         if not backend.native:  # it has been copied
             jax.block_until_ready(matrix)
@@ -71,7 +71,7 @@ class Source:
         """A matrix of too few rows for a matmul's tiles, or only some rows of one, in F32."""
         return self._few_rows(self._tensor(name, (count, columns)), rows or range(count))
 
-    def table(self, rows: int, columns: int, beside: str) -> Matrix | HostTable:
+    def table(self, rows: int, columns: int, beside: str) -> WeightMatrix | HostTable:
         """The table of n-grams, of so many rows or more, for the block that has the tensor `beside`. It is not read."""
         if (tensor := self.header.tensors.get(TABLE)) is None:
             raise self.header.error(f"tensor {TABLE!r} is missing")
@@ -85,7 +85,7 @@ class Source:
             raise self.header.error(f"tensor {TABLE_SCALE!r} should be one number in F32")
         if scale or not self._backend_of(beside).has_kernels(tensor.format):
             return HostTable(mapped, self._values(scale, ()).item() if scale else 1.0)
-        return Matrix(self._in_place(mapped.data, beside), tensor.format, (tensor.shape[0], columns), mapped.lead)
+        return WeightMatrix(self._in_place(mapped.data, beside), tensor.format, (tensor.shape[0], columns), mapped.lead)
 
     def pass_over(self, prefix: str) -> None:
         """The tensors whose names start so may be left unused."""
@@ -106,20 +106,20 @@ class Source:
             raise self.header.error(f"tensor {name!r} names tokens outside the vocabulary")
         return self.array(ids.astype(np.int32))
 
-    def dense(self, name: str, outputs: int, inputs: int) -> Dense:
+    def dense(self, name: str, outputs: int, inputs: int) -> Linear:
         bias = self.floats(f"{name}.bias", outputs) if f"{name}.bias" in self else None
-        return Dense(self.matrix(f"{name}.weight", outputs, inputs), bias)
+        return Linear(self.matrix(f"{name}.weight", outputs, inputs), bias)
 
-    def denses(self, prefix: str, outputs: Mapping[str, int], inputs: int, fused: str) -> list[Dense]:
+    def denses(self, prefix: str, outputs: Mapping[str, int], inputs: int, fused: str) -> list[Linear]:
         """The layers named in `outputs`, which a file may also store as the rows of one tensor, named `fused`."""
         if f"{prefix}.{fused}.weight" not in self:
             return [self.dense(f"{prefix}.{name}", size, inputs) for name, size in outputs.items()]
         ends = [0, *itertools.accumulate(outputs.values())]
         parts = itertools.starmap(range, itertools.pairwise(ends))
-        return [Dense(self.matrix(f"{prefix}.{fused}.weight", ends[-1], inputs, rows=rows)) for rows in parts]
+        return [Linear(self.matrix(f"{prefix}.{fused}.weight", ends[-1], inputs, rows=rows)) for rows in parts]
 
-    def norm(self, name: str, size: int) -> Norm:
-        return Norm(self.floats(f"{name}.weight", size), self.config.norm_epsilon)
+    def norm(self, name: str, size: int) -> RMSNorm:
+        return RMSNorm(self.floats(f"{name}.weight", size), self.config.norm_epsilon)
 
     def finish(self, params: object) -> None:
         """Refuses a file with tensors left over, since a model that ignored them would be quietly wrong."""
@@ -128,7 +128,7 @@ class Source:
         jax.block_until_ready(params)
         self._passing.release()
 
-    def _matrix(self, tensor: Tensor, rows: range) -> Matrix:
+    def _matrix(self, tensor: Tensor, rows: range) -> WeightMatrix:
         columns, backend = tensor.shape[-1], self._backend
         start, size = (tensor.format.size(count * columns) for count in (rows.start, len(rows)))
         offset = self._lead(tensor, start, backend)

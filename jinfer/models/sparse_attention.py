@@ -5,13 +5,13 @@ from flax import struct
 
 from jinfer.models.config import read_size
 from jinfer.models.layers import Attention, load_attention
-from jinfer.models.source import Source
+from jinfer.models.source import WeightLoader
 from jinfer.ops.attention import attend
 from jinfer.ops.batch import Batch
 from jinfer.ops.indexer import choose, record
 from jinfer.ops.linear import project
-from jinfer.ops.matrix import NO_NORM, Dense, Norm
-from jinfer.ops.pool import Pool
+from jinfer.ops.matrix import NO_NORM, Linear, RMSNorm
+from jinfer.ops.pool import KVCache
 from jinfer.ops.rope import Rotation
 
 
@@ -19,15 +19,15 @@ class SparseAttention(struct.PyTreeNode):
     """Its input needs no norm. Its pool has an index, which knows the size of a group."""
 
     attention: Attention
-    index_qk: list[Dense]
-    index_norms: tuple[Norm, Norm]  # of the indexer's queries and keys
+    index_qk: list[Linear]
+    index_norms: tuple[RMSNorm, RMSNorm]  # of the indexer's queries and keys
     budget: int = struct.field(pytree_node=False)  # tokens
 
     @property
-    def output(self) -> Dense:
+    def output(self) -> Linear:
         return self.attention.output
 
-    def mix(self, x: jax.Array, pool: Pool, batch: Batch, rotation: Rotation) -> tuple[jax.Array, Pool]:
+    def mix(self, x: jax.Array, pool: KVCache, batch: Batch, rotation: Rotation) -> tuple[jax.Array, KVCache]:
         """x [T, D] -> [T, heads * d], for the `output`."""
         assert pool.index
         q, k = project(x, NO_NORM, self.index_qk, batch.rows)
@@ -35,7 +35,7 @@ class SparseAttention(struct.PyTreeNode):
         (q, k, v), norms = project(x, NO_NORM, self.attention.qkv, batch.rows), self.attention.head_norms
         return attend(q, k, v, norms, rotation, pool.replace(index=index), batch, gated=True, chosen=chosen)
 
-    def remember(self, x: jax.Array, pool: Pool, batch: Batch, rotation: Rotation) -> Pool:
+    def remember(self, x: jax.Array, pool: KVCache, batch: Batch, rotation: Rotation) -> KVCache:
         """Only stores what later tokens need of x [T, D]."""
         assert pool.index
         (k,) = project(x, NO_NORM, self.index_qk[1:], batch.rows)
@@ -43,7 +43,7 @@ class SparseAttention(struct.PyTreeNode):
         return self.attention.remember(x, pool.replace(index=index), batch, rotation)
 
 
-def load_sparse_attention(source: Source, prefix: str) -> SparseAttention:
+def load_sparse_attention(source: WeightLoader, prefix: str) -> SparseAttention:
     c, sizes, name = source.config, source.config.indexer, f"{prefix}.indexer"
     assert sizes
     if (rotated := read_size(source.header, "rope.dimension_count", 0, least=0) or c.head_size) > sizes.head_size:

@@ -8,26 +8,26 @@ from typing import Any
 import jax
 from flax import struct
 
-from jinfer.models.config import StreamSizes
-from jinfer.models.layers import Head
-from jinfer.models.mixture import Mixture
-from jinfer.models.source import Source
-from jinfer.ops.batch import Batch, Rows
+from jinfer.models.config import HyperSizes
+from jinfer.models.layers import LMHead
+from jinfer.models.mixture import MoE
+from jinfer.models.source import WeightLoader
+from jinfer.ops.batch import Batch, BatchRows
 from jinfer.ops.linear import project
-from jinfer.ops.matrix import NO_NORM, Dense, Norm
-from jinfer.ops.pool import Pool
+from jinfer.ops.matrix import NO_NORM, Linear, RMSNorm
+from jinfer.ops.pool import KVCache
 from jinfer.ops.rope import Rotation
 from jinfer.ops.streams import add_to_streams, blend_streams, open_streams, scaled_silu
 
 
-class Gates(struct.PyTreeNode):
-    norm: Norm
-    down: Dense
-    up: Dense
+class HyperGates(struct.PyTreeNode):
+    norm: RMSNorm
+    down: Linear
+    up: Linear
     inject: jax.Array | None  # [M, M * D]; the head, which only reads, has none
     streams: int = struct.field(pytree_node=False)
 
-    def read(self, x: jax.Array, rows: Rows) -> tuple[jax.Array, Any]:
+    def read(self, x: jax.Array, rows: BatchRows) -> tuple[jax.Array, Any]:
         """X -> u = mean(sigmoid(up(silu(down(Y) / M))) * Y) [T, D], and the shares 2 sigmoid(inject(Y) / M) [T, M].
 
         Y is X with each stream normalised.
@@ -38,8 +38,8 @@ class Gates(struct.PyTreeNode):
         return blend_streams(y, gates, self.streams, rows), shares
 
 
-class StreamMixer(struct.PyTreeNode):
-    gates: Gates
+class HyperMixer(struct.PyTreeNode):
+    gates: HyperGates
     block: Any  # attention or a delta net, with no norm of its own
 
     def __call__(self, x: jax.Array, memory: Any, batch: Batch, rotation: Rotation) -> tuple[Any, ...]:
@@ -49,7 +49,7 @@ class StreamMixer(struct.PyTreeNode):
         (result,) = project(mixed, NO_NORM, [self.block.output], batch.rows)
         return add_to_streams(x, shares, result, batch.rows), *left
 
-    def remember(self, x: jax.Array, pool: Pool, batch: Batch, rotation: Rotation) -> Any:
+    def remember(self, x: jax.Array, pool: KVCache, batch: Batch, rotation: Rotation) -> Any:
         return self.block.remember(self.gates.read(x, batch.rows)[0], pool, batch, rotation)
 
     @property
@@ -57,35 +57,35 @@ class StreamMixer(struct.PyTreeNode):
         return self.block.rule
 
 
-class StreamMixture(struct.PyTreeNode):
-    gates: Gates
-    block: Mixture
+class HyperMoE(struct.PyTreeNode):
+    gates: HyperGates
+    block: MoE
 
-    def __call__(self, x: jax.Array, rows: Rows) -> jax.Array:
+    def __call__(self, x: jax.Array, rows: BatchRows) -> jax.Array:
         """X -> X + shares * block(u)"""
         u, shares = self.gates.read(x, rows)
         return add_to_streams(x, shares, self.block.mix(u, rows), rows)
 
 
-class StreamHead(Head):
-    gates: Gates
+class HyperHead(LMHead):
+    gates: HyperGates
 
-    def __call__(self, x: jax.Array, rows: Rows) -> jax.Array:
+    def __call__(self, x: jax.Array, rows: BatchRows) -> jax.Array:
         """X -> logits [T, V]"""
         return super().__call__(self.gates.read(x, rows)[0], rows)
 
 
-def load_gates(source: Source, name: str, sizes: StreamSizes, writes: bool = True) -> Gates:
+def load_gates(source: WeightLoader, name: str, sizes: HyperSizes, writes: bool = True) -> HyperGates:
     count, rank, width = sizes.count, sizes.rank, source.config.residual_width
     if f"{name}_down_inject.weight" in source:
         fused = f"{name}_down_inject.weight", rank + count, width
-        down = Dense(source.matrix(*fused, rows=range(rank)))
+        down = Linear(source.matrix(*fused, rows=range(rank)))
         inject: jax.Array | None = source.few_rows(*fused, rows=range(rank, rank + count))
     else:
         down = source.dense(f"{name}_down", rank, width)
         inject = source.few_rows(f"{name}_inject.weight", count, width) if writes else None
-    return Gates(source.norm(f"{name}_norm", width), down, source.dense(f"{name}_up", width, rank), inject, count)
+    return HyperGates(source.norm(f"{name}_norm", width), down, source.dense(f"{name}_up", width, rank), inject, count)
 
 
-def load_stream_head(source: Source, name: str, sizes: StreamSizes, output: Dense) -> StreamHead:
-    return StreamHead(NO_NORM, output, load_gates(source, name, sizes, writes=False))
+def load_stream_head(source: WeightLoader, name: str, sizes: HyperSizes, output: Linear) -> HyperHead:
+    return HyperHead(NO_NORM, output, load_gates(source, name, sizes, writes=False))

@@ -10,15 +10,15 @@ from jinfer.ops.backend import Backend
 from jinfer.ops.batch import Batch
 from jinfer.ops.chosen import read_chosen
 from jinfer.ops.gpu.catalogue import Kernel, attention
-from jinfer.ops.matrix import NO_NORM, Norm, normalise
-from jinfer.ops.pool import PAGE_TOKENS, Paged, Pool, decode, encode
+from jinfer.ops.matrix import NO_NORM, RMSNorm, normalise
+from jinfer.ops.pool import PAGE_TOKENS, KVCache, KVPages, decode, encode
 from jinfer.ops.rope import Rotation, rotate
 
 _PAGES_AT_ONCE = 8  # in the reference
 
 
 @dataclass(frozen=True)
-class Sight:
+class AttentionMask:
     """Which keys of its sequence a row sees."""
 
     causal: bool = True  # if not, the later rows of its span too
@@ -31,21 +31,21 @@ class Sight:
         return first, position if self.causal else jnp.where(position < 0, -1, (start + count - 1)[span])
 
 
-CAUSAL = Sight()
+CAUSAL = AttentionMask()
 
 
 def attend(
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
-    norms: tuple[Norm, Norm],
+    norms: tuple[RMSNorm, RMSNorm],
     rotation: Rotation,
-    pool: Pool,
+    pool: KVCache,
     batch: Batch,
     gated: bool = False,
-    sight: Sight = CAUSAL,
+    sight: AttentionMask = CAUSAL,
     chosen: jax.Array | None = None,
-) -> tuple[jax.Array, Pool]:
+) -> tuple[jax.Array, KVCache]:
     """q [T, heads * d], k and v [T, KV heads * d] -> [T, heads * d], and the pool with k and v in it.
 
     If `gated`, q is twice as wide: each head's query is followed by d gates, whose sigmoids scale its output.
@@ -69,7 +69,7 @@ def attend(
     return (out * jax.nn.sigmoid(q[..., size:]) if gated else out).reshape(len(q), -1), pool
 
 
-def store(k: jax.Array, v: jax.Array, key_norm: Norm, rotation: Rotation, pool: Pool, batch: Batch) -> Pool:
+def store(k: jax.Array, v: jax.Array, key_norm: RMSNorm, rotation: Rotation, pool: KVCache, batch: Batch) -> KVCache:
     """The pool that `attend` leaves."""
     if batch.rows.backend.native:
         return _natively([None, k, v], (NO_NORM, key_norm), rotation, pool, batch, 0, False, CAUSAL, None)[0]
@@ -80,11 +80,11 @@ def store(k: jax.Array, v: jax.Array, key_norm: Norm, rotation: Rotation, pool: 
     return _store(k, v, key_norm, rotation, pool, batch)
 
 
-def _kernel(pool: Pool, group: int) -> Kernel:
+def _kernel(pool: KVCache, group: int) -> Kernel:
     return attention(pool.head_size, group, (pool.keys.type, pool.values.type), pool.index.group if pool.index else 0)
 
 
-def _has_pallas_store(pool: Pool, backend: Backend) -> bool:
+def _has_pallas_store(pool: KVCache, backend: Backend) -> bool:
     """The store is checked with each attention kernel for such a pool, whatever its group of heads."""
     groups = {int(kernel.details[1]) for kernel in backend.proven or () if kernel.operation == "attention"} | {1}
     return any(backend.runs(_kernel(pool, group)) for group in groups)
@@ -92,15 +92,15 @@ def _has_pallas_store(pool: Pool, backend: Backend) -> bool:
 
 def _natively(
     qkv: list[jax.Array | None],
-    norms: tuple[Norm, Norm],
+    norms: tuple[RMSNorm, RMSNorm],
     rotation: Rotation,
-    pool: Pool,
+    pool: KVCache,
     batch: Batch,
     heads: int,
     gated: bool,
-    sight: Sight,
+    sight: AttentionMask,
     chosen: jax.Array | None,
-) -> tuple[Pool, list[jax.Array]]:
+) -> tuple[KVCache, list[jax.Array]]:
     """Without heads of queries there is no output."""
     size, keys, values = pool.head_size, pool.keys, pool.values
     stored, types = [keys.data, keys.scales, values.data, values.scales], [keys.type_index, values.type_index]
@@ -114,11 +114,11 @@ def _natively(
         reals=[norm.epsilon for norm in norms],
         updated=4,
     )
-    pool = pool.replace(keys=Paged(new[0], new[1], keys.type), values=Paged(new[2], new[3], values.type))
+    pool = pool.replace(keys=KVPages(new[0], new[1], keys.type), values=KVPages(new[2], new[3], values.type))
     return pool, list(new[4:])
 
 
-def _store(k: jax.Array, v: jax.Array, key_norm: Norm, rotation: Rotation, pool: Pool, batch: Batch) -> Pool:
+def _store(k: jax.Array, v: jax.Array, key_norm: RMSNorm, rotation: Rotation, pool: KVCache, batch: Batch) -> KVCache:
     k, v = (x.reshape(len(x), -1, pool.head_size) for x in (k, v))
     k, (span, positions) = rotate(normalise(k, key_norm), rotation), batch.places().T
     page, slot = jnp.asarray(batch.pages)[span, positions // PAGE_TOKENS], positions % PAGE_TOKENS
@@ -132,7 +132,7 @@ def _store(k: jax.Array, v: jax.Array, key_norm: Norm, rotation: Rotation, pool:
     )
 
 
-def _read(q: jax.Array, pool: Pool, batch: Batch, sight: Sight) -> jax.Array:
+def _read(q: jax.Array, pool: KVCache, batch: Batch, sight: AttentionMask) -> jax.Array:
     """A running softmax over the pages in use, so that nothing grows with the size of the pool."""
     (tokens, heads, size), stride = q.shape, _PAGES_AT_ONCE * PAGE_TOKENS
     q = q.reshape(tokens, pool.keys.data.shape[1], -1, size) * size**-0.5

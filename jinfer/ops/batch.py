@@ -13,7 +13,7 @@ from jinfer.ops.backend import Backend
 Array = jax.Array | np.ndarray
 
 
-class Rows(struct.PyTreeNode):
+class BatchRows(struct.PyTreeNode):
     """How many leading rows of a padded array are real, and who computes them. The other rows hold anything.
 
     A GPU has other kernels for a prefill than for the rows that decode. Those come first; without a count, all do.
@@ -28,19 +28,19 @@ class Rows(struct.PyTreeNode):
         """How many of `size` rows decode, and how many may."""
         return (self.count, size) if self.decoding is None else (self.decoding, self.most_decoding)
 
-    def repeated(self, times: int) -> "Rows":
+    def repeated(self, times: int) -> "BatchRows":
         """Of an array in which each row has become so many."""
         decoding = None if self.decoding is None else self.decoding * times
-        return Rows(self.count * times, self.backend, decoding, self.most_decoding * times)
+        return BatchRows(self.count * times, self.backend, decoding, self.most_decoding * times)
 
 
 class Batch(struct.PyTreeNode):
     tokens: Array  # int32 [T]
-    coordinates: Array  # int32 [T, 3]: time, row and column, for RoPE; without pictures, all are the position
+    coordinates: Array  # int32 [T, 3]: time, row and column, for RoPE; without images, all are the position
     spans: Array  # int32 [S, 4]: first row, number of rows (0 where unused), first position, slot of the state,
     # or ~slot if the span is tentative: it reads the state, and leaves it as it was
     pages: Array  # int32 [S, P]: each span's page table
-    rows: Rows
+    rows: BatchRows
 
     def places(self) -> jax.Array:
         """int32 [T, 2]: each row's span and position, which is -1 for padding."""
@@ -60,10 +60,10 @@ class Chunk(NamedTuple):
     slot: int = 0
     tentative: bool = False
     offsets: np.ndarray | int = 0  # of the coordinates from the positions: int32 [tokens, 3], or one for all
-    pictures: Sequence[tuple[int, np.ndarray]] = ()  # rows [n, D] in place of the embeddings, from a token on
+    images: Sequence[tuple[int, np.ndarray]] = ()  # rows [n, D] in place of the embeddings, from a token on
 
 
-class Overlay(struct.PyTreeNode):
+class ImageEmbeddings(struct.PyTreeNode):
     """What replaces the embeddings of a batch."""
 
     rows: Array  # float32 [T, D]
@@ -92,14 +92,14 @@ def pack(
         pages[index, : len(chunk.pages)] = chunk.pages
         row += count
     kinds = (np.array(count_decoding(chunks), np.int32), min(size, span_count)) if prefill and backend.target else ()
-    return Batch(tokens, coordinates, spans, pages, Rows(np.array(row, np.int32), backend, *kinds))
+    return Batch(tokens, coordinates, spans, pages, BatchRows(np.array(row, np.int32), backend, *kinds))
 
 
-def overlay_of(chunks: Sequence[Chunk], size: int, width: int) -> Overlay:
+def overlay_of(chunks: Sequence[Chunk], size: int, width: int) -> ImageEmbeddings:
     rows, mask, first = np.zeros((size, width), np.float32), np.zeros(size, bool), 0
     for chunk in chunks:
-        for start, own in chunk.pictures:
+        for start, own in chunk.images:
             places = slice(first + start, first + start + len(own))
             rows[places], mask[places] = own, True
         first += len(chunk.tokens)
-    return Overlay(rows, mask)
+    return ImageEmbeddings(rows, mask)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jinfer.ops.batch import Batch
-from jinfer.ops.pool import PAGE_TOKENS, Pool, decode
+from jinfer.ops.pool import PAGE_TOKENS, KVCache, decode
 
 _TOKENS_AT_ONCE = 16  # for each row
 
@@ -18,7 +18,7 @@ def lists_of(chosen: jax.Array, positions: jax.Array, group: int) -> tuple[jax.A
     return jnp.where(ranks < taken[:, None], jnp.pad(chosen, ((0, 0), (0, 1))), complete[:, None]), taken * group + rest
 
 
-def read_chosen(q: jax.Array, pool: Pool, batch: Batch, chosen: jax.Array) -> jax.Array:
+def read_chosen(q: jax.Array, pool: KVCache, batch: Batch, chosen: jax.Array) -> jax.Array:
     """q [T, heads, d] -> [T, heads, d]. A running softmax over each row's list."""
     assert pool.index
     (tokens, heads, size), group, (spans, positions) = q.shape, pool.index.group, batch.places().T

@@ -7,7 +7,7 @@ import jax
 AXIS = "devices"
 
 
-class Join(enum.Enum):
+class Collective(enum.Enum):
     """How the devices that each hold a part of a matrix arrive at its whole product."""
 
     SUM = enum.auto()  # each has some columns

@@ -8,7 +8,7 @@ from flax import struct
 
 from jinfer.ops.batch import Batch
 from jinfer.ops.gpu.catalogue import delta
-from jinfer.ops.matrix import Norm, normalise
+from jinfer.ops.matrix import RMSNorm, normalise
 
 
 class DeltaRule(struct.PyTreeNode):
@@ -17,16 +17,16 @@ class DeltaRule(struct.PyTreeNode):
     convolution: jax.Array  # [taps, channels]
     decay: jax.Array  # [value heads], below 0
     alpha_bias: jax.Array  # [value heads]
-    norm: Norm
+    norm: RMSNorm
     key_heads: int = struct.field(pytree_node=False)
     sigmoid_gate: bool = struct.field(pytree_node=False, default=False)  # rather than silu
 
-    def advance(self, saved: list[jax.Array], states: "States", batch: Batch) -> "States":
+    def advance(self, saved: list[jax.Array], states: "DeltaNetState", batch: Batch) -> "DeltaNetState":
         mixed, beta, alpha = saved
         return advance(mixed, beta, alpha, self, states, batch)
 
 
-class States(struct.PyTreeNode):
+class DeltaNetState(struct.PyTreeNode):
     """One layer's recurrent state, by slot. A sequence at position 0 starts from zeros, whatever its slot holds."""
 
     windows: jax.Array  # float32 [slots, taps - 1, channels]: the last inputs
@@ -34,8 +34,14 @@ class States(struct.PyTreeNode):
 
 
 def delta_net(
-    mixed: jax.Array, gate: jax.Array, beta: jax.Array, alpha: jax.Array, rule: DeltaRule, states: States, batch: Batch
-) -> tuple[jax.Array, States]:
+    mixed: jax.Array,
+    gate: jax.Array,
+    beta: jax.Array,
+    alpha: jax.Array,
+    rule: DeltaRule,
+    states: DeltaNetState,
+    batch: Batch,
+) -> tuple[jax.Array, DeltaNetState]:
     """mixed [T, channels], gate [T, value heads * size], beta and alpha [T, value heads] -> the shape of `gate`.
 
     A span whose slot is negative is tentative: it reads the state of ~slot, and leaves it as it is. Any span may be
@@ -45,8 +51,8 @@ def delta_net(
 
 
 def advance(
-    mixed: jax.Array, beta: jax.Array, alpha: jax.Array, rule: DeltaRule, states: States, batch: Batch
-) -> States:
+    mixed: jax.Array, beta: jax.Array, alpha: jax.Array, rule: DeltaRule, states: DeltaNetState, batch: Batch
+) -> DeltaNetState:
     """The states that `delta_net` leaves, without the work for its output."""
     return _run(mixed, None, beta, alpha, rule, states, batch)[1]
 
@@ -57,9 +63,9 @@ def _run(
     beta: jax.Array,
     alpha: jax.Array,
     rule: DeltaRule,
-    states: States,
+    states: DeltaNetState,
     batch: Batch,
-) -> tuple[Any, States]:
+) -> tuple[Any, DeltaNetState]:
     """Without a gate there is no output."""
     (_, heads, size, _), backend = states.matrices.shape, batch.rows.backend
     inputs, stored = [mixed, gate, beta, alpha], [states.windows, states.matrices]
@@ -72,7 +78,7 @@ def _run(
             reals=[rule.norm.epsilon],
             updated=2,
         )
-        return next(iter(outs), None), States(windows, matrices)
+        return next(iter(outs), None), DeltaNetState(windows, matrices)
 
     if backend.runs(delta(size, len(rule.convolution))):
         from pallas_kernels import delta as kernels
@@ -87,7 +93,7 @@ def _run(
             rule.sigmoid_gate,
         )
         out, stored = kernels.delta_net(inputs, plain, stored, batch.spans, batch.places(), backend.target)
-        return out, States(*stored)
+        return out, DeltaNetState(*stored)
 
     out, states = _recur(jnp.asarray(mixed), beta, alpha, rule, states, jnp.asarray(batch.spans))
     opening = jax.nn.sigmoid if rule.sigmoid_gate else jax.nn.silu
@@ -95,8 +101,8 @@ def _run(
 
 
 def _recur(
-    mixed: jax.Array, beta: jax.Array, alpha: jax.Array, rule: DeltaRule, states: States, spans: jax.Array
-) -> tuple[jax.Array, States]:
+    mixed: jax.Array, beta: jax.Array, alpha: jax.Array, rule: DeltaRule, states: DeltaNetState, spans: jax.Array
+) -> tuple[jax.Array, DeltaNetState]:
     _, heads, size, _ = states.matrices.shape
     beta, decay = jax.nn.sigmoid(beta), jnp.exp(rule.decay * jax.nn.softplus(alpha + rule.alpha_bias))
 
@@ -109,7 +115,7 @@ def _recur(
         q, k, v = unit[key_head] * size**-0.5, unit[rule.key_heads + key_head], c[2 * rule.key_heads :]
         s = state.matrices * decay[row, :, None, None]
         s += k[:, :, None] * (beta[row, :, None] * (v - (s * k[:, :, None]).sum(axis=1)))[:, None]
-        return out.at[row].set((s * q[:, :, None]).sum(axis=1)), States(window[1:], s)
+        return out.at[row].set((s * q[:, :, None]).sum(axis=1)), DeltaNetState(window[1:], s)
 
     def run_span(index: jax.Array, carry: Any) -> Any:
         (out, flat), (first, count, start, slot) = carry, spans[with_rows[index]]

@@ -3,22 +3,22 @@
 import jax
 import jax.numpy as jnp
 
-from jinfer.ops.batch import Array, Rows
-from jinfer.ops.collectives import Join, share_of, total
-from jinfer.ops.matrix import Matrix
+from jinfer.ops.batch import Array, BatchRows
+from jinfer.ops.collectives import Collective, share_of, total
+from jinfer.ops.matrix import WeightMatrix
 from jinfer.weights.decode import dequantize
 
 
-def embed(table: Matrix, ids: Array, rows: Rows) -> jax.Array:
+def embed(table: WeightMatrix, ids: Array, rows: BatchRows) -> jax.Array:
     """ids [T] -> [T, columns]. An id outside the table gives a row of NaN."""
-    if table.join != Join.GATHER:
+    if table.join != Collective.GATHER:
         return _look_up(table, ids, rows)
     first, count = share_of(table.shape[0])
     is_others = ((ids < first) | (ids >= first + table.shape[0])) & (ids >= 0) & (ids < count)
     return total(jnp.where(is_others[:, None], 0, _look_up(table, ids - first, rows)))
 
 
-def _look_up(table: Matrix, ids: Array, rows: Rows) -> jax.Array:
+def _look_up(table: WeightMatrix, ids: Array, rows: BatchRows) -> jax.Array:
     if rows.backend.has_kernels(table.format):
         out = jax.ShapeDtypeStruct((len(ids), table.shape[1]), jnp.float32)
         return rows.backend.kernel("embed")([rows.count, table.data, ids], [out], integers=table.layout())[0]

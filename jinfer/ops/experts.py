@@ -5,27 +5,27 @@ import jax.numpy as jnp
 from flax import struct
 
 from jinfer.ops import collectives
-from jinfer.ops.batch import Rows
+from jinfer.ops.batch import BatchRows
 from jinfer.ops.embed import embed
 from jinfer.ops.gpu.catalogue import EXPERTS
-from jinfer.ops.matrix import Norm, Stack, normalise
+from jinfer.ops.matrix import ExpertWeights, RMSNorm, normalise
 
 
 class Experts(struct.PyTreeNode):
-    gate: Stack
-    up: Stack
-    down: Stack
+    gate: ExpertWeights
+    up: ExpertWeights
+    down: ExpertWeights
     used: int = struct.field(pytree_node=False)
 
 
 def mixture(
     x: jax.Array,
-    norm: Norm,
+    norm: RMSNorm,
     router: jax.Array,
     experts: Experts,
     shared: jax.Array,
     shared_logit: jax.Array,
-    rows: Rows,
+    rows: BatchRows,
 ) -> jax.Array:
     """sigmoid(shared_logit [T, 1]) * shared [T, D] + the outputs, on norm(x [T, D]), of the experts with the largest
     `router` [T, E] logits, weighted by the softmax of those.
@@ -38,12 +38,12 @@ def mixture(
 
 def add_mixture(
     x: jax.Array,
-    norm: Norm,
+    norm: RMSNorm,
     router: jax.Array,
     experts: Experts,
     shared: jax.Array,
     shared_logit: jax.Array,
-    rows: Rows,
+    rows: BatchRows,
 ) -> jax.Array:
     """x + mixture(x)"""
     inputs = x, norm, router, experts, shared, shared_logit, rows
@@ -52,12 +52,12 @@ def add_mixture(
 
 def _mixture(
     x: jax.Array,
-    norm: Norm,
+    norm: RMSNorm,
     router: jax.Array,
     experts: Experts,
     shared: jax.Array,
     shared_logit: jax.Array,
-    rows: Rows,
+    rows: BatchRows,
     adds_input: bool,
 ) -> jax.Array:
     count, stacks = router.shape[1], (experts.gate, experts.up, experts.down)
@@ -85,9 +85,9 @@ def _mixture(
     order = jnp.argsort(~in_use)
 
     def add_expert(index: jax.Array, total: jax.Array) -> jax.Array:
-        def product(stack: Stack, x: jax.Array) -> jax.Array:
+        def product(stack: ExpertWeights, x: jax.Array) -> jax.Array:
             ids = order[index] * (stack.weights.shape[0] // count) + stack.first_row + jnp.arange(stack.rows)
-            matrix = embed(stack.weights, ids, Rows(jnp.int32(stack.rows), rows.backend))
+            matrix = embed(stack.weights, ids, BatchRows(jnp.int32(stack.rows), rows.backend))
             return jnp.dot(x, matrix.T, precision="highest")
 
         out = product(experts.down, jax.nn.silu(product(experts.gate, inputs)) * product(experts.up, inputs))
@@ -96,6 +96,6 @@ def _mixture(
     return start + jax.lax.fori_loop(0, in_use.sum(), add_expert, jax.nn.sigmoid(shared_logit) * shared)
 
 
-def _layout(stack: Stack, experts: int) -> tuple[int, ...]:
+def _layout(stack: ExpertWeights, experts: int) -> tuple[int, ...]:
     offset, format, all_rows, columns = stack.weights.layout()
     return offset, format, stack.rows, columns, stack.first_row, all_rows // experts

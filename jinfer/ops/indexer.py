@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jinfer.ops.backend import Backend
 from jinfer.ops.batch import Batch
 from jinfer.ops.gpu.catalogue import indexer
-from jinfer.ops.matrix import NO_NORM, Norm, normalise
-from jinfer.ops.pool import PAGE_TOKENS, Index
+from jinfer.ops.matrix import NO_NORM, RMSNorm, normalise
+from jinfer.ops.pool import PAGE_TOKENS, IndexerCache
 from jinfer.ops.rope import Rotation, rotate
 
 _PAGES_AT_ONCE = 64  # in the reference
@@ -18,8 +18,14 @@ _NATIVE_ROWS = 48  # kRoundTokens in the native kernel
 
 
 def choose(
-    q: jax.Array, k: jax.Array, norms: tuple[Norm, Norm], rotation: Rotation, index: Index, batch: Batch, budget: int
-) -> tuple[jax.Array, Index]:
+    q: jax.Array,
+    k: jax.Array,
+    norms: tuple[RMSNorm, RMSNorm],
+    rotation: Rotation,
+    index: IndexerCache,
+    batch: Batch,
+    budget: int,
+) -> tuple[jax.Array, IndexerCache]:
     """q [T, heads * size], k [T, size] -> int32 [T, the groups in a `budget` of tokens], and the index with k in it.
 
     A group's score is the sum over the heads of max(0, query . key). A row gets the best of the groups that are
@@ -34,7 +40,7 @@ def choose(
     return _best(queries, index, jax.tree.map(jnp.asarray, batch), most), index
 
 
-def record(k: jax.Array, norm: Norm, rotation: Rotation, index: Index, batch: Batch) -> Index:
+def record(k: jax.Array, norm: RMSNorm, rotation: Rotation, index: IndexerCache, batch: Batch) -> IndexerCache:
     """The index that `choose` leaves. A group's key is its mean, normalised, and turned as its first token is."""
     if kernels := _kernels(index, batch.rows.backend):
         return kernels(None, k, (NO_NORM, norm), rotation, index, batch, 0)[0]
@@ -51,7 +57,7 @@ def record(k: jax.Array, norm: Norm, rotation: Rotation, index: Index, batch: Ba
     own = parts[page, place].astype(jnp.float32)
     first = rotation.replace(table=own[:, last, : angles.shape[1]].reshape(rotation.table.shape))
     keys = rotate(normalise((own[:, :last].sum(axis=1) + k) / index.group, norm)[:, None], first)[:, 0]
-    return Index(index.keys.at[page_if(within == last), :, place].set(keys.astype(dtype), mode="drop"), parts)
+    return IndexerCache(index.keys.at[page_if(within == last), :, place].set(keys.astype(dtype), mode="drop"), parts)
 
 
 def working_bytes(rows: int, context: int, heads: int, head_size: int, budget: int, group: int, is_host: bool) -> int:
@@ -60,7 +66,7 @@ def working_bytes(rows: int, context: int, heads: int, head_size: int, budget: i
     return 4 * (rows * (2 * (heads + 1) * head_size + min(budget, context) // group) + scored * (context // group))
 
 
-def _kernels(index: Index, backend: Backend) -> Callable[..., tuple[Index, list[jax.Array]]] | None:
+def _kernels(index: IndexerCache, backend: Backend) -> Callable[..., tuple[IndexerCache, list[jax.Array]]] | None:
     if backend.runs(indexer(index.size, index.group, "f16" if index.keys.dtype == jnp.float16 else "f32")):
         from jinfer.ops.gpu.indexer import index_and_choose
 
@@ -71,12 +77,12 @@ def _kernels(index: Index, backend: Backend) -> Callable[..., tuple[Index, list[
 def _natively(
     q: jax.Array | None,
     k: jax.Array,
-    norms: tuple[Norm, Norm],
+    norms: tuple[RMSNorm, RMSNorm],
     rotation: Rotation,
-    index: Index,
+    index: IndexerCache,
     batch: Batch,
     most: int,
-) -> tuple[Index, list[jax.Array]]:
+) -> tuple[IndexerCache, list[jax.Array]]:
     heads, halves = 0 if q is None else q.shape[1] // index.size, index.keys.dtype == jnp.float16
     keys, parts, *chosen = batch.rows.backend.kernel("indexer")(
         [index.keys, index.parts, rotation.table, batch.spans, batch.pages, q, k, *(norm.weight for norm in norms)],
@@ -85,10 +91,10 @@ def _natively(
         reals=[norm.epsilon for norm in norms],
         updated=2,
     )
-    return Index(keys, parts), chosen
+    return IndexerCache(keys, parts), chosen
 
 
-def _best(q: jax.Array, index: Index, batch: Batch, most: int) -> jax.Array:
+def _best(q: jax.Array, index: IndexerCache, batch: Batch, most: int) -> jax.Array:
     """Keeps the best so far over the pages in use, so that nothing grows with the size of the pool."""
     (spans, positions), stride = batch.places().T, _PAGES_AT_ONCE * PAGE_TOKENS // index.group
     complete = (positions[:, None] + 1) // index.group

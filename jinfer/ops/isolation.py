@@ -43,7 +43,7 @@ def environment_for(devices: Sequence[Any]) -> dict[str, str]:
     variable = "HIP_VISIBLE_DEVICES" if "rocm" in devices[0].client.platform_version.lower() else "CUDA_VISIBLE_DEVICES"
     visible = os.environ[variable].split(",") if os.environ.get(variable) else None
     numbers = [device.local_hardware_id for device in devices]
-    for restriction in ("JAX_CUDA_VISIBLE_DEVICES", "JAX_ROCM_VISIBLE_DEVICES"):  # which count the cards of before
+    for restriction in ("JAX_CUDA_VISIBLE_DEVICES", "JAX_ROCM_VISIBLE_DEVICES"):  # which count the GPUs of before
         environment.pop(restriction, None)
     return environment | {variable: ",".join(visible[number] if visible else str(number) for number in numbers)}
 

@@ -9,22 +9,22 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 
-from jinfer.ops.batch import Rows
-from jinfer.ops.collectives import Join, gather, total
-from jinfer.ops.matrix import NO_NORM, Dense, Norm, normalise
+from jinfer.ops.batch import BatchRows
+from jinfer.ops.collectives import Collective, gather, total
+from jinfer.ops.matrix import NO_NORM, Linear, RMSNorm, normalise
 from jinfer.weights.decode import dequantize
 
 _DECODED_AT_ONCE = 1 << 20  # weights, in the reference
 
 
-def project(x: jax.Array, norm: Norm, layers: Sequence[Dense], rows: Rows) -> Sequence[jax.Array]:
+def project(x: jax.Array, norm: RMSNorm, layers: Sequence[Linear], rows: BatchRows) -> Sequence[jax.Array]:
     """x [T, D] -> layer(norm(x)) for each of up to four layers."""
-    parts = [Dense(layer.weight) if layer.weight.join == Join.SUM else layer for layer in layers]
+    parts = [Linear(layer.weight) if layer.weight.join == Collective.SUM else layer for layer in layers]
     ys = _native(x, norm, parts, rows) if _has_kernels(parts, rows) else map(_multiplier(x, norm, rows), parts)
     return list(map(_joined, ys, layers))
 
 
-def project_gated(x: jax.Array, norm: Norm, gate: Dense, up: Dense, rows: Rows) -> jax.Array:
+def project_gated(x: jax.Array, norm: RMSNorm, gate: Linear, up: Linear, rows: BatchRows) -> jax.Array:
     """x [T, D] -> silu(gate(norm(x))) * up(norm(x))."""
     if _has_kernels([gate, up], rows):
         return _native(x, norm, [gate, up], rows, gated=True)[0]
@@ -32,7 +32,7 @@ def project_gated(x: jax.Array, norm: Norm, gate: Dense, up: Dense, rows: Rows) 
     return multiply(up, gate=multiply(gate))
 
 
-def add_projection(residual: jax.Array, x: jax.Array, layer: Dense, rows: Rows) -> jax.Array:
+def add_projection(residual: jax.Array, x: jax.Array, layer: Linear, rows: BatchRows) -> jax.Array:
     """residual [T, D], x [T, F] -> residual + layer(x)."""
     if layer.weight.join:
         return residual + project(x, NO_NORM, [layer], rows)[0]
@@ -41,20 +41,20 @@ def add_projection(residual: jax.Array, x: jax.Array, layer: Dense, rows: Rows) 
     return _multiplier(x, NO_NORM, rows)(layer, residual=residual)
 
 
-def _joined(y: jax.Array, layer: Dense) -> jax.Array:
-    if layer.weight.join == Join.SUM:
+def _joined(y: jax.Array, layer: Linear) -> jax.Array:
+    if layer.weight.join == Collective.SUM:
         return total(y) if layer.bias is None else total(y) + layer.bias
-    return gather(y) if layer.weight.join == Join.GATHER else y
+    return gather(y) if layer.weight.join == Collective.GATHER else y
 
 
-def _multiplier(x: jax.Array, norm: Norm, rows: Rows) -> Callable[..., jax.Array]:
+def _multiplier(x: jax.Array, norm: RMSNorm, rows: BatchRows) -> Callable[..., jax.Array]:
     """Multiplies norm(x) by one layer at a time, with the Pallas kernels where its matrix is tiled for them."""
     if rows.backend.target:
         from jinfer.ops.gpu.products import dense_products
 
         products = dense_products(x, norm, rows)
 
-    def multiply(layer: Dense, gate: jax.Array | None = None, residual: jax.Array | None = None) -> jax.Array:
+    def multiply(layer: Linear, gate: jax.Array | None = None, residual: jax.Array | None = None) -> jax.Array:
         if layer.weight.tiled:
             return products.dense(layer, gate, residual)
         y = _reference(normalise(x, norm), layer)
@@ -64,15 +64,15 @@ def _multiplier(x: jax.Array, norm: Norm, rows: Rows) -> Callable[..., jax.Array
     return multiply
 
 
-def _has_kernels(layers: Sequence[Dense], rows: Rows) -> bool:
+def _has_kernels(layers: Sequence[Linear], rows: BatchRows) -> bool:
     return rows.backend.has_kernels(*(layer.weight.format for layer in layers))
 
 
 def _native(
     x: jax.Array,
-    norm: Norm,
-    layers: Sequence[Dense],
-    rows: Rows,
+    norm: RMSNorm,
+    layers: Sequence[Linear],
+    rows: BatchRows,
     gated: bool = False,
     residual: jax.Array | None = None,
 ) -> Sequence[jax.Array]:
@@ -86,7 +86,7 @@ def _native(
     )
 
 
-def _reference(x: jax.Array, layer: Dense) -> jax.Array:
+def _reference(x: jax.Array, layer: Linear) -> jax.Array:
     """Decodes a band of rows at a time, so that the matrix stays quantized in memory."""
     outputs, inputs = layer.weight.shape
     band, blocks = min(outputs, max(1, _DECODED_AT_ONCE // inputs)), layer.weight.blocks()

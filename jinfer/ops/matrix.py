@@ -8,12 +8,12 @@ import numpy as np
 from flax import struct
 
 from jinfer.ops.backend import Backend
-from jinfer.ops.collectives import Join
+from jinfer.ops.collectives import Collective
 from jinfer.ops.gpu.catalogue import matmul
 from jinfer.weights.formats import Format
 
 
-class Matrix(struct.PyTreeNode):
+class WeightMatrix(struct.PyTreeNode):
     """A matrix of shape [outputs, inputs] in the blocks of its file format.
 
     JAX uses mapped memory in place only from a 64-byte boundary, so `data` may start `offset` bytes early.
@@ -26,7 +26,7 @@ class Matrix(struct.PyTreeNode):
     format: Format = struct.field(pytree_node=False)
     shape: tuple[int, int] = struct.field(pytree_node=False)
     offset: int = struct.field(pytree_node=False, default=0)
-    join: Join | None = struct.field(pytree_node=False, default=None)
+    join: Collective | None = struct.field(pytree_node=False, default=None)
     scales: tuple[float, ...] = struct.field(pytree_node=False, default=())
 
     @property
@@ -50,13 +50,13 @@ class Matrix(struct.PyTreeNode):
 
 def place_matrix(
     data: np.ndarray, format: Format, shape: tuple[int, int], backend: Backend, offset: int = 0, device: Any = None
-) -> Matrix:
+) -> WeightMatrix:
     """Puts a file's bytes where, and how, the backend reads them."""
     if backend.runs(matmul(format)):
         from jinfer.ops.gpu.upload import upload
 
-        return Matrix(upload(data[offset:].reshape(shape[0], -1), format.name, shape[1], device), format, shape)
-    return Matrix(jax.device_put(data, device), format, shape, offset)
+        return WeightMatrix(upload(data[offset:].reshape(shape[0], -1), format.name, shape[1], device), format, shape)
+    return WeightMatrix(jax.device_put(data, device), format, shape, offset)
 
 
 def stored_shape(format: Format, shape: tuple[int, int], backend: Backend, offset: int = 0) -> tuple[int, ...]:
@@ -68,30 +68,30 @@ def stored_shape(format: Format, shape: tuple[int, int], backend: Backend, offse
     return (offset + shape[0] * format.size(shape[1]),)
 
 
-class Dense(struct.PyTreeNode):
-    weight: Matrix
+class Linear(struct.PyTreeNode):
+    weight: WeightMatrix
     bias: jax.Array | None = None  # float32 [outputs]
 
 
-class Stack(struct.PyTreeNode):
+class ExpertWeights(struct.PyTreeNode):
     """One matrix for each expert: `weights` is cut evenly among them, and each has `rows` rows from `first_row` on."""
 
-    weights: Matrix
+    weights: WeightMatrix
     rows: int = struct.field(pytree_node=False)
     first_row: int = struct.field(pytree_node=False, default=0)
 
 
-class Norm(struct.PyTreeNode):
+class RMSNorm(struct.PyTreeNode):
     """RMS normalisation over the last axis. Without a weight it changes nothing."""
 
     weight: jax.Array | None = None  # float32 [size]
     epsilon: float = struct.field(pytree_node=False, default=0.0)
 
 
-NO_NORM = Norm()
+NO_NORM = RMSNorm()
 
 
-def normalise(x: jax.Array, norm: Norm) -> jax.Array:
+def normalise(x: jax.Array, norm: RMSNorm) -> jax.Array:
     if norm.weight is None:
         return x
     return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + norm.epsilon) * norm.weight

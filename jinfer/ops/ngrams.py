@@ -9,7 +9,7 @@ import numpy as np
 from flax import struct
 
 from jinfer.ops.batch import Batch
-from jinfer.ops.matrix import Matrix, Norm
+from jinfer.ops.matrix import RMSNorm, WeightMatrix
 from jinfer.ops.streams import dot_streams, normalise_streams
 from jinfer.ops.windows import earlier, slide
 from jinfer.weights.decode import dequantize
@@ -35,21 +35,23 @@ class Hashes:
 
 
 class HostTable(struct.PyTreeNode):
-    """A table that a program reads by calling back to the host. The native kernels take a mapped `Matrix` instead."""
+    """A table that a program reads by calling back to the host. The native kernels take a mapped `WeightMatrix` instead."""
 
     rows: MappedRows = struct.field(pytree_node=False)
     scale: float = struct.field(pytree_node=False, default=1.0)
 
 
 class Convolution(struct.PyTreeNode):
-    norms: tuple[Norm, Norm, Norm]  # of the keys, of the queries, and of what is convolved
+    norms: tuple[RMSNorm, RMSNorm, RMSNorm]  # of the keys, of the queries, and of what is convolved
     weight: jax.Array  # [taps, M * D]
 
 
-def look_up(table: Matrix | HostTable, hashes: Hashes, last: jax.Array, batch: Batch) -> tuple[jax.Array, jax.Array]:
+def look_up(
+    table: WeightMatrix | HostTable, hashes: Hashes, last: jax.Array, batch: Batch
+) -> tuple[jax.Array, jax.Array]:
     """Each token's rows, [T, heads * columns], and the window of `last` tokens [slots, order - 1] after the batch."""
     count, order, heads = len(batch.tokens), len(hashes.multipliers), len(hashes.moduli)
-    if isinstance(table, Matrix):
+    if isinstance(table, WeightMatrix):
         multipliers = np.array(hashes.multipliers, np.uint64).view(np.uint32)
         constants = [multipliers, np.array(hashes.moduli, np.int32), np.array(hashes.offsets, np.int32)]
         last, found = batch.rows.backend.kernel("look_up_ngrams")(

@@ -1,4 +1,4 @@
-"""The operations of a picture's encoder, whose rows are patches. They come by the thousand, and all see each other.
+"""The operations of an image's encoder, whose rows are patches. They come by the thousand, and all see each other.
 
 On x86 the native kernels multiply by F16 and BF16 matrices in 16-bit integers, which round about as finely as F16.
 """
@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jinfer.ops.batch import Rows
+from jinfer.ops.batch import BatchRows
 from jinfer.ops.gpu.catalogue import Kernel, attention
 from jinfer.ops.linear import add_projection, project
-from jinfer.ops.matrix import NO_NORM, Dense
+from jinfer.ops.matrix import NO_NORM, Linear
 from jinfer.ops.rope import Rotation, rotate
 
 BAND_ROWS = 264  # that the native kernels multiply at a time, so that their inputs stay in the cache
@@ -45,7 +45,7 @@ Prelude = LayerNorm | Gelu | None
 
 
 def transform(
-    x: jax.Array, prelude: Prelude, layers: Sequence[Dense], rows: Rows, residual: jax.Array | None = None
+    x: jax.Array, prelude: Prelude, layers: Sequence[Linear], rows: BatchRows, residual: jax.Array | None = None
 ) -> Sequence[jax.Array]:
     """x [N, K] -> layer(prelude(x)) for each of up to four layers; or, for one, `residual` plus that."""
     if not rows.backend.has_kernels(*(layer.weight.format for layer in layers)):
@@ -63,7 +63,9 @@ def transform(
     )[1:]
 
 
-def attend_all(q: jax.Array, k: jax.Array, v: jax.Array, heads: int, angles: jax.Array | None, rows: Rows) -> jax.Array:
+def attend_all(
+    q: jax.Array, k: jax.Array, v: jax.Array, heads: int, angles: jax.Array | None, rows: BatchRows
+) -> jax.Array:
     """q, k and v [N, heads * d] -> softmax(q k' / sqrt(d)) v over all the real rows.
 
     `angles` [N, 2, d / 2] are the cosines and sines by which q and k turn, pair i being dimensions i and i + d / 2.

@@ -14,7 +14,7 @@ _BLOCK, _MAX_QUANTIZED_HEAD = 32, 1024
 _FLOATS = {"f32": jnp.float32, "f16": jnp.float16, "bf16": jnp.bfloat16}
 
 
-class Paged(struct.PyTreeNode):
+class KVPages(struct.PyTreeNode):
     """Keys or values. In q8_0 and q4_0, 32 numbers of a token share a scale, and q4_0 packs j with j + 16."""
 
     data: jax.Array
@@ -27,7 +27,7 @@ class Paged(struct.PyTreeNode):
         return KV_TYPES.index(self.type)
 
 
-class Index(struct.PyTreeNode):
+class IndexerCache(struct.PyTreeNode):
     """What sparse attention's indexer keeps, in F32 beside F32 keys and otherwise in F16.
 
     A sequence may go on from the middle of any group, after a cache hit or a rejected draft. So each group keeps the
@@ -46,16 +46,16 @@ class Index(struct.PyTreeNode):
         return self.parts.shape[2]
 
 
-class Pool(struct.PyTreeNode):
+class KVCache(struct.PyTreeNode):
     """One layer's pages. Keys lie transposed, so that one vector holds one dimension of many tokens.
 
     With an `index`, only a few tokens of a page are read, so the keys lie as the values do.
     """
 
-    keys: Paged  # [pages, KV heads, a token's elements, PAGE_TOKENS]
-    values: Paged  # [pages, KV heads, PAGE_TOKENS, a token's elements]
+    keys: KVPages  # [pages, KV heads, a token's elements, PAGE_TOKENS]
+    values: KVPages  # [pages, KV heads, PAGE_TOKENS, a token's elements]
     head_size: int = struct.field(pytree_node=False)
-    index: Index | None = None
+    index: IndexerCache | None = None
 
 
 def pages_for(tokens: int) -> int:
@@ -64,7 +64,7 @@ def pages_for(tokens: int) -> int:
 
 def pool_shapes(
     pages: int, kv_heads: int, head_size: int, types: tuple[str, str], index: tuple[int, int] | None = None
-) -> Pool:
+) -> KVCache:
     """A pool with shapes in place of its arrays. An `index` has keys of a size, for groups that divide a page."""
     for type in types:
         if type not in _FLOATS and (head_size % _BLOCK or head_size > _MAX_QUANTIZED_HEAD):
@@ -77,16 +77,16 @@ def pool_shapes(
     keys, values = jax.tree.map(lambda x: like((pages, kv_heads, PAGE_TOKENS, *x.shape), x.dtype), (key, value))
     if index is None:
         keys = jax.tree.map(lambda x: like((pages, kv_heads, *x.shape, PAGE_TOKENS), x.dtype), key)
-        return Pool(keys, values, head_size)
+        return KVCache(keys, values, head_size)
     (size, group), dtype = index, jnp.float32 if types[0] == "f32" else jnp.float16
     shapes = (pages, size, PAGE_TOKENS // group), (pages, PAGE_TOKENS // group, group, size)
-    return Pool(keys, values, head_size, Index(*(like(shape, dtype) for shape in shapes)))
+    return KVCache(keys, values, head_size, IndexerCache(*(like(shape, dtype) for shape in shapes)))
 
 
-def encode(x: jax.Array, type: str) -> Paged:
+def encode(x: jax.Array, type: str) -> KVPages:
     """x [..., head size]"""
     if type in _FLOATS:
-        return Paged(x.astype(_FLOATS[type]), None, type)
+        return KVPages(x.astype(_FLOATS[type]), None, type)
     blocks = x.reshape(*x.shape[:-1], -1, _BLOCK)
     extreme = jnp.take_along_axis(blocks, jnp.abs(blocks).argmax(axis=-1, keepdims=True), axis=-1)
     scales = jnp.abs(extreme) / 127 if type == "q8_0" else extreme / -8
@@ -94,10 +94,10 @@ def encode(x: jax.Array, type: str) -> Paged:
     if type == "q4_0":
         low, high = jnp.split((jnp.minimum(codes, 7) + 8).astype(jnp.uint8), 2, axis=-1)
         codes = low | high << 4
-    return Paged(codes.reshape(*x.shape[:-1], -1), scales[..., 0].astype(jnp.float16), type)
+    return KVPages(codes.reshape(*x.shape[:-1], -1), scales[..., 0].astype(jnp.float16), type)
 
 
-def decode(stored: Paged) -> jax.Array:
+def decode(stored: KVPages) -> jax.Array:
     if stored.scales is None:
         return stored.data.astype(jnp.float32)
     codes = stored.data.reshape(*stored.scales.shape, -1)

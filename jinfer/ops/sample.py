@@ -14,7 +14,7 @@ from flax import struct
 from jinfer.ops import stages
 from jinfer.ops.backend import Backend
 from jinfer.ops.batch import Array
-from jinfer.ops.stages import Past, by_rank
+from jinfer.ops.stages import SamplingContext, by_rank
 from jinfer.options.sampling import MAX_LOGPROBS, SAMPLERS, Sampling
 
 NOT_FINITE, NONE_ALLOWED = -1, -2  # in place of a token
@@ -44,7 +44,7 @@ _CHAIN = {name: by_rank(stage) for name, stage in (_RANKED | {"typ_p": stages.ty
 _SHORT_CHAIN = ["penalties", *_RANKED, "temperature"]
 
 
-class Slots(struct.PyTreeNode):
+class SamplerState(struct.PyTreeNode):
     """What the sampler knows of each running sequence. A set of tokens is bit t % 32 of word t // 32."""
 
     settings: Array  # int32 [S, words of SETTINGS]
@@ -70,7 +70,7 @@ def is_short(sampling: Sampling) -> bool:
 
 
 def sample(
-    logits: jax.Array, draws: Array, masks: Array, slots: Slots, backend: Backend, short: bool = False
+    logits: jax.Array, draws: Array, masks: Array, slots: SamplerState, backend: Backend, short: bool = False
 ) -> jax.Array:
     """logits [R, V] and the allowed tokens, masks [R, V / 32] -> tokens [R]
 
@@ -106,13 +106,13 @@ def logprobs(logits: jax.Array, tokens: Array, backend: Backend) -> tuple[jax.Ar
     return listed, jnp.take_along_axis(jax.nn.log_softmax(logits), listed, 1)
 
 
-def _draw(raw: Array, draw: Array, mask: Array, slots: Slots, short: bool) -> jax.Array:
+def _draw(raw: Array, draw: Array, mask: Array, slots: SamplerState, short: bool) -> jax.Array:
     slot, position, reach = draw
     words = jnp.asarray(slots.settings)[slot]
     settings = {name: words[i].view(SETTINGS[name]) for i, name in enumerate((SETTINGS.names or ())[:-1])}
     chain, ages = words[-len(SAMPLERS) :], jnp.arange(SHORT_WINDOW if short else slots.history.shape[1])
     recent = jnp.asarray(slots.history)[slot, jnp.maximum(position - 1 - ages, 0)]
-    past = Past(settings, position, recent, reach, _members(jnp.asarray(slots.breakers)[slot], len(raw)))
+    past = SamplingContext(settings, position, recent, reach, _members(jnp.asarray(slots.breakers)[slot], len(raw)))
     allowed = jnp.where(_members(mask, len(raw)), raw + jnp.asarray(slots.biases)[slot], -jnp.inf)
 
     logits, tokens = (_short_chain if short else _any_chain)(allowed, chain, past)
@@ -121,14 +121,14 @@ def _draw(raw: Array, draw: Array, mask: Array, slots: Slots, short: bool) -> ja
     return jnp.where(jnp.isfinite(raw).all(), token, NOT_FINITE).astype(jnp.int32)
 
 
-def _any_chain(logits: jax.Array, chain: jax.Array, past: Past) -> tuple[jax.Array, jax.Array]:
+def _any_chain(logits: jax.Array, chain: jax.Array, past: SamplingContext) -> tuple[jax.Array, jax.Array]:
     def run(index: jax.Array, logits: jax.Array) -> jax.Array:
         return jax.lax.switch(chain[index], [_CHAIN[name] for name in SAMPLERS], logits, past)
 
     return jax.lax.fori_loop(0, past.settings["stage_count"], run, logits), jnp.arange(len(logits))
 
 
-def _short_chain(logits: jax.Array, chain: jax.Array, past: Past) -> tuple[jax.Array, jax.Array]:
+def _short_chain(logits: jax.Array, chain: jax.Array, past: SamplingContext) -> tuple[jax.Array, jax.Array]:
     def run(name: str, logits: jax.Array) -> jax.Array:
         return jnp.where((chain == SAMPLERS.index(name)).any(), (_CHAIN | _RANKED)[name](logits, past), logits)
 

@@ -1,4 +1,4 @@
-"""Decides which Pallas kernels may run: those that have matched the reference on this card, with these versions."""
+"""Decides which Pallas kernels may run: those that have matched the reference on this GPU, with these versions."""
 
 import contextlib
 import hashlib
@@ -24,12 +24,12 @@ _MOST_PROCESSES = 4  # each has a CUDA context, which takes a few hundred MB of 
 
 
 def prove(kernels: Sequence[Kernel], backend: Backend, device: Any = None) -> frozenset[Kernel]:
-    """Only a pass is remembered, since a failure may come from a card that was full or busy at the time."""
+    """Only a pass is remembered, since a failure may come from a GPU that was full or busy at the time."""
     device = device or jax.local_devices()[0]
     folder = cache_folder() / "checked" / _circumstances(backend, device)
     passed = {kernel for kernel in kernels if (folder / str(kernel)).exists()}
     if new := [str(kernel) for kernel in kernels if kernel not in passed]:
-        log.info("checking %d GPU kernels against the reference, once for this card", len(new))
+        log.info("checking %d GPU kernels against the reference, once for this GPU", len(new))
     environment = environment_for([device]) | {"JINFER_KERNELS": backend.kernels}
     if device.platform != "cpu":
         environment["JAX_PLATFORMS"] = "cuda,cpu"  # the reference runs on the CPU

@@ -11,7 +11,7 @@ GREEDY = 1e-6  # and any lower temperature
 _MOST_DRY_PENALTY = 1e30
 
 
-class Past(NamedTuple):
+class SamplingContext(NamedTuple):
     """One draw's view of its sequence."""
 
     settings: dict[str, jax.Array]
@@ -37,10 +37,10 @@ class Past(NamedTuple):
         return ((bits >> 9).astype(jnp.float32) + 0.5) * 2.0**-23
 
 
-Stage = Callable[[jax.Array, Past], jax.Array]
+Stage = Callable[[jax.Array, SamplingContext], jax.Array]
 
 
-def penalties(logits: jax.Array, past: Past) -> jax.Array:
+def penalties(logits: jax.Array, past: SamplingContext) -> jax.Array:
     s = past.settings
     counted = jnp.arange(len(past.recent)) < past.window(s["repeat_last_n"])
     uses = jnp.zeros(len(logits), jnp.int32).at[past.recent].add(counted.astype(jnp.int32))
@@ -49,7 +49,7 @@ def penalties(logits: jax.Array, past: Past) -> jax.Array:
     return jnp.where((uses > 0) & (logits > -jnp.inf), jnp.nan_to_num(penalised), logits)
 
 
-def dry(logits: jax.Array, past: Past) -> jax.Array:
+def dry(logits: jax.Array, past: SamplingContext) -> jax.Array:
     """Punishes each token that followed an earlier copy of the newest tokens, by the length of the longest copy."""
     s, age, size = past.settings, jnp.arange(len(past.recent)), past.window(past.settings["dry_penalty_last_n"])
 
@@ -66,12 +66,12 @@ def dry(logits: jax.Array, past: Past) -> jax.Array:
     return jnp.where((excess >= 0) & ~past.breakers, logits - penalty, logits)
 
 
-def top_n_sigma(logits: jax.Array, past: Past) -> jax.Array:
+def top_n_sigma(logits: jax.Array, past: SamplingContext) -> jax.Array:
     deviation = jnp.nan_to_num(logits.std(where=logits > -jnp.inf), nan=jnp.inf)
     return _keep(logits, logits >= logits.max() - past.settings["top_n_sigma"] * deviation)
 
 
-def temperature(logits: jax.Array, past: Past) -> jax.Array:
+def temperature(logits: jax.Array, past: SamplingContext) -> jax.Array:
     value, spread, kept = past.settings["temperature"], past.settings["dynatemp_range"], logits > -jnp.inf
     low, doubt = jnp.maximum(0, value - spread), _entropy(logits) / jnp.log(kept.sum())
     dynamic = low + (value + spread - low) * doubt ** past.settings["dynatemp_exponent"]
@@ -83,32 +83,32 @@ def temperature(logits: jax.Array, past: Past) -> jax.Array:
 def by_rank(stage: Stage) -> Stage:
     """The stages below want their logits from the best down. This gives them any order."""
 
-    def run(logits: jax.Array, past: Past) -> jax.Array:
+    def run(logits: jax.Array, past: SamplingContext) -> jax.Array:
         order = jnp.argsort(-logits, stable=True)
         return logits.at[order].set(stage(logits[order], past), unique_indices=True)
 
     return run
 
 
-def top_k(ranked: jax.Array, past: Past) -> jax.Array:
+def top_k(ranked: jax.Array, past: SamplingContext) -> jax.Array:
     return _keep(ranked, jnp.arange(len(ranked)) < past.settings["top_k"])
 
 
-def typical(ranked: jax.Array, past: Past) -> jax.Array:
+def typical(ranked: jax.Array, past: SamplingContext) -> jax.Array:
     order = jnp.argsort(jnp.abs(jax.nn.log_softmax(ranked) + _entropy(ranked)), stable=True)
     kept = (_mass_before(ranked[order]) <= past.settings["typical_p"]) | _is_needed(ranked, past)
     return ranked.at[order].set(_keep(ranked[order], kept), unique_indices=True)
 
 
-def top_p(ranked: jax.Array, past: Past) -> jax.Array:
+def top_p(ranked: jax.Array, past: SamplingContext) -> jax.Array:
     return _keep(ranked, (_mass_before(ranked) < past.settings["top_p"]) | _is_needed(ranked, past))
 
 
-def min_p(ranked: jax.Array, past: Past) -> jax.Array:
+def min_p(ranked: jax.Array, past: SamplingContext) -> jax.Array:
     return _keep(ranked, (ranked >= ranked[0] + jnp.log(past.settings["min_p"])) | _is_needed(ranked, past))
 
 
-def xtc(ranked: jax.Array, past: Past) -> jax.Array:
+def xtc(ranked: jax.Array, past: SamplingContext) -> jax.Array:
     """Now and then, drops all but the least likely of the tokens that reach the threshold."""
     s, kept = past.settings, ranked > -jnp.inf
     dropped = (kept & (jax.nn.softmax(ranked) >= s["xtc_threshold"])).sum() - 1
@@ -120,7 +120,7 @@ def _keep(logits: jax.Array, kept: jax.Array) -> jax.Array:
     return jnp.where(kept, logits, -jnp.inf)
 
 
-def _is_needed(ranked: jax.Array, past: Past) -> jax.Array:
+def _is_needed(ranked: jax.Array, past: SamplingContext) -> jax.Array:
     return jnp.arange(len(ranked)) < jnp.maximum(1, past.settings["min_keep"])
 
 

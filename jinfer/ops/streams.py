@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from jinfer.ops.backend import Backend
-from jinfer.ops.batch import Rows
+from jinfer.ops.batch import BatchRows
 from jinfer.ops.gpu.catalogue import STREAMS
-from jinfer.ops.matrix import Norm
+from jinfer.ops.matrix import RMSNorm
 
 
 def dot_streams(a: jax.Array, b: jax.Array, streams: int, backend: Backend) -> jax.Array:
@@ -20,7 +20,7 @@ def dot_streams(a: jax.Array, b: jax.Array, streams: int, backend: Backend) -> j
     return (a[:, None] * b).reshape(len(a), b.shape[1], streams, -1).sum(axis=-1)
 
 
-def normalise_streams(x: jax.Array, norm: Norm, streams: int, backend: Backend) -> jax.Array:
+def normalise_streams(x: jax.Array, norm: RMSNorm, streams: int, backend: Backend) -> jax.Array:
     """x [T, M * D]: each stream by itself, with its share of the weight."""
     if norm.weight is None:
         return x
@@ -29,7 +29,7 @@ def normalise_streams(x: jax.Array, norm: Norm, streams: int, backend: Backend) 
 
 
 def open_streams(
-    x: jax.Array, norm: Norm, inject: jax.Array | None, streams: int, rows: Rows
+    x: jax.Array, norm: RMSNorm, inject: jax.Array | None, streams: int, rows: BatchRows
 ) -> tuple[jax.Array, jax.Array | None]:
     """x [T, M * D] -> y = normalise_streams(x), and with `inject` [M, M * D] the shares 2 sigmoid(inject y / M)."""
     if rows.backend.native:
@@ -46,7 +46,7 @@ def open_streams(
     return y, 2 * jax.nn.sigmoid(_mean(dot_streams(y, inject[None], streams, rows.backend), 2))
 
 
-def scaled_silu(x: jax.Array, scale: float, rows: Rows) -> jax.Array:
+def scaled_silu(x: jax.Array, scale: float, rows: BatchRows) -> jax.Array:
     """x [T, R] -> silu(scale * x)"""
     if rows.backend.native:
         kernel = rows.backend.kernel("scaled_silu")
@@ -54,7 +54,7 @@ def scaled_silu(x: jax.Array, scale: float, rows: Rows) -> jax.Array:
     return jax.nn.silu(scale * x)
 
 
-def blend_streams(y: jax.Array, gates: jax.Array, streams: int, rows: Rows) -> jax.Array:
+def blend_streams(y: jax.Array, gates: jax.Array, streams: int, rows: BatchRows) -> jax.Array:
     """y and gates [T, M * D] -> the mean over the streams of sigmoid(gates) * y, [T, D]"""
     width = y.shape[1] // streams
     if rows.backend.native:
@@ -63,7 +63,7 @@ def blend_streams(y: jax.Array, gates: jax.Array, streams: int, rows: Rows) -> j
     return _mean((jax.nn.sigmoid(gates) * y).reshape(len(y), streams, width), 1)
 
 
-def add_to_streams(x: jax.Array, shares: jax.Array, result: jax.Array, rows: Rows) -> jax.Array:
+def add_to_streams(x: jax.Array, shares: jax.Array, result: jax.Array, rows: BatchRows) -> jax.Array:
     """x [T, M * D], shares [T, M], result [T, D] -> stream m gains shares[m] * result."""
     if rows.backend.native:
         sizes = [shares.shape[1], result.shape[1]]

@@ -11,7 +11,7 @@ from jinfer.ops.batch import Batch
 UNREAD = -1  # stands for a token that only the tape has
 
 
-class Tape(NamedTuple):
+class DeviceTokenBuffer(NamedTuple):
     history: jax.Array  # int32 [slots, context]: the tokens that stand, then drafts
     cursors: jax.Array  # int32 [slots]: the position of the last token that stands, which is the next step's anchor
     ended: jax.Array  # bool [slots]: that token ends the reply, or is no token at all
@@ -22,7 +22,7 @@ class Tape(NamedTuple):
         return cls(like((slots, context), jnp.int32), like((slots,), jnp.int32), like((slots,), bool))
 
 
-def feed(batch: Batch, tape: Tape) -> Batch:
+def feed(batch: Batch, tape: DeviceTokenBuffer) -> Batch:
     """Fills in the chunks of UNREAD tokens, whose positions count from the cursor.
 
     One whose reply has ended becomes tentative, so that it leaves no trace.

@@ -9,17 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jinfer.ops.attention import Sight, attend, store
+from jinfer.ops.attention import AttentionMask, attend, store
 from jinfer.ops.backend import Backend, choose_backend
-from jinfer.ops.batch import Batch, Chunk, Rows, pack
-from jinfer.ops.delta import DeltaRule, States, advance, delta_net
+from jinfer.ops.batch import Batch, BatchRows, Chunk, pack
+from jinfer.ops.delta import DeltaNetState, DeltaRule, advance, delta_net
 from jinfer.ops.embed import embed
 from jinfer.ops.experts import Experts, add_mixture
 from jinfer.ops.gpu.catalogue import Kernel, matmul
 from jinfer.ops.indexer import choose
 from jinfer.ops.isolation import Result, serve
 from jinfer.ops.linear import add_projection, project_gated
-from jinfer.ops.matrix import NO_NORM, Dense, Matrix, Norm, Stack, place_matrix
+from jinfer.ops.matrix import NO_NORM, ExpertWeights, Linear, RMSNorm, WeightMatrix, place_matrix
 from jinfer.ops.pool import pool_shapes
 from jinfer.ops.rope import Rotation
 from jinfer.ops.streams import open_streams
@@ -83,14 +83,14 @@ class _Random:
     def __call__(self, *shape: int) -> Any:
         return self._rng.standard_normal(shape, np.float32)
 
-    def norm(self, size: int) -> Norm:
-        return Norm(1 + 0.2 * self(size), 1e-6)
+    def norm(self, size: int) -> RMSNorm:
+        return RMSNorm(1 + 0.2 * self(size), 1e-6)
 
     def rotation(self, pairs: int) -> Rotation:
         angles = 3 * self(_ROWS, pairs)
         return Rotation(jax.device_put(np.stack([np.cos(angles), np.sin(angles)], axis=1)), False)
 
-    def matrix(self, name: str, rows: int, columns: int) -> Matrix:
+    def matrix(self, name: str, rows: int, columns: int) -> WeightMatrix:
         """Random bytes, of which the blocks with weights of a likely size are kept."""
         format = BY_NAME[name]
         blocks = self._rng.integers(256, size=(1 << 15, format.block_bytes), dtype=np.uint8)
@@ -110,11 +110,11 @@ def _respanned(batch: Batch, column: int, values: Any) -> Batch:
 
 
 def _matmul(random: _Random, batch: Batch, name: str) -> Trial:
-    def products(x: jax.Array, norm: Norm, layer: Dense, residual: jax.Array, batch: Batch) -> list[jax.Array]:
+    def products(x: jax.Array, norm: RMSNorm, layer: Linear, residual: jax.Array, batch: Batch) -> list[jax.Array]:
         rows = embed(layer.weight, np.arange(_ROWS, dtype=np.int32)[::-1], batch.rows)
         # Few rows that decode, and more of them, have kernels of their own.
         decoding = [
-            add_projection(residual[:count], x[:count], layer, Rows(np.array(count, np.int32), batch.rows.backend))
+            add_projection(residual[:count], x[:count], layer, BatchRows(np.array(count, np.int32), batch.rows.backend))
             for count in (3, 11)
         ]
         return [
@@ -124,7 +124,7 @@ def _matmul(random: _Random, batch: Batch, name: str) -> Trial:
             *decoding,
         ]
 
-    layer = Dense(random.matrix(name, 140, 1280), random(140))
+    layer = Linear(random.matrix(name, 140, 1280), random(140))
     return products, (random(_ROWS, 1280), random.norm(1280), layer, random(_ROWS, 140), batch)
 
 
@@ -134,8 +134,10 @@ def _attention(random: _Random, batch: Batch, size: str, group: str, *details: A
         plain = q[:, : gated.shape[1]], k, v, (NO_NORM, NO_NORM), rotation.replace(interleaved=True)
         # A drafter's block: rows that all decode, and see the stored rows of another batch through a window.
         earlier = _respanned(batch, 2, np.maximum(np.array(_POSITIONS) - 9, 0))
-        block = batch.replace(rows=Rows(batch.rows.count, batch.rows.backend))
-        drafted, _ = attend(*plain, store(v, k, norms[1], rotation, pool, earlier), block, sight=Sight(False, 40))
+        block = batch.replace(rows=BatchRows(batch.rows.count, batch.rows.backend))
+        drafted, _ = attend(
+            *plain, store(v, k, norms[1], rotation, pool, earlier), block, sight=AttentionMask(False, 40)
+        )
         return [gated, attend(*plain, pool, batch)[0], drafted]
 
     def sparsely(q: Any, k: Any, v: Any, norms: Any, rotation: Rotation, pool: Any, batch: Batch) -> list[jax.Array]:
@@ -167,7 +169,7 @@ def _indexer(random: _Random, batch: Batch, size: str, group: str, type: str) ->
 
 
 def _delta_net(random: _Random, batch: Batch, size: str, taps: str) -> Trial:
-    def with_state(inputs: Any, rule: DeltaRule, states: States, batch: Batch) -> list[jax.Array]:
+    def with_state(inputs: Any, rule: DeltaRule, states: DeltaNetState, batch: Batch) -> list[jax.Array]:
         mixed, gate, beta, alpha = inputs
         tentative = _respanned(batch, 3, batch.spans[:, 3] ^ np.resize([-1, 0], len(_COUNTS)))
         other, _ = delta_net(mixed, gate, beta, alpha, rule.replace(sigmoid_gate=True), states, tentative)
@@ -177,19 +179,19 @@ def _delta_net(random: _Random, batch: Batch, size: str, taps: str) -> Trial:
 
     head, slots = int(size), len(_COUNTS)
     rule = DeltaRule(random(int(taps), 10 * head), -0.2 * np.abs(random(6)), random(6), random.norm(head), 2)
-    states = States(random(slots, int(taps) - 1, 10 * head), random(slots, 6, head, head))
+    states = DeltaNetState(random(slots, int(taps) - 1, 10 * head), random(slots, 6, head, head))
     return with_state, ([random(_ROWS, width) for width in (10 * head, 6 * head, 6, 6)], rule, states, batch)
 
 
 def _experts(random: _Random, batch: Batch) -> Trial:
-    gate, up, down = (Stack(random.matrix("Q8_0", 7 * 256, 256), 256) for _ in range(3))
+    gate, up, down = (ExpertWeights(random.matrix("Q8_0", 7 * 256, 256), 256) for _ in range(3))
     x, router, shared, logit = (random(_ROWS, width) for width in (256, 7, 256, 1))
     arguments = x, random.norm(256), router, Experts(gate, up, down, 3), shared, logit, batch.rows
     return lambda *arguments: [add_mixture(*arguments)], arguments
 
 
 def _streams(random: _Random, batch: Batch) -> Trial:
-    def opened(x: jax.Array, norm: Norm, inject: jax.Array, batch: Batch) -> list[Any]:
+    def opened(x: jax.Array, norm: RMSNorm, inject: jax.Array, batch: Batch) -> list[Any]:
         return list(open_streams(x, norm, inject, 3, batch.rows))
 
     return opened, (random(_ROWS, 1920), random.norm(1920), random(3, 1920) / 16, batch)

@@ -40,7 +40,7 @@ SLOTS = Kind(
     lambda value: AUTO_SLOTS if value == -1 else integer(1, 256).check(value),
     int,
 )
-PICTURE_TOKENS = Kind(
+IMAGE_TOKENS = Kind(
     "a whole number from 1 to 65,536, or -1 for the projector's own",
     lambda value: None if value in (-1, 0) else integer(1, 1 << 16).check(value),
     int,
@@ -114,8 +114,8 @@ class EngineOptions(Group):
         True, SWITCH, "the flag, or False, keeps the projector on the host", env="MMPROJ_OFFLOAD"
     )
     image_min_tokens: int | None = option(
-        None, PICTURE_TOKENS, "a smaller picture is enlarged to this many tokens", env="IMAGE_MIN_TOKENS"
+        None, IMAGE_TOKENS, "a smaller image is enlarged to this many tokens", env="IMAGE_MIN_TOKENS"
     )
     image_max_tokens: int | None = option(
-        None, PICTURE_TOKENS, "a larger picture is shrunk to this many tokens", env="IMAGE_MAX_TOKENS"
+        None, IMAGE_TOKENS, "a larger image is shrunk to this many tokens", env="IMAGE_MAX_TOKENS"
     )

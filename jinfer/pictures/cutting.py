@@ -1,4 +1,4 @@
-"""How each kind of projector resizes a picture and cuts it into views."""
+"""How each kind of projector resizes an image and cuts it into views."""
 
 import itertools
 import math
@@ -12,8 +12,8 @@ from jinfer.pictures.views import Grid
 
 
 @dataclass(frozen=True)
-class Whole:
-    """Qwen's way: one view, as near to the picture's own size as the bounds on its tokens allow."""
+class QwenProcessor:
+    """Qwen's way: one view, as near to the image's own size as the bounds on its tokens allow."""
 
     placeholder: ClassVar[str] = "<|image_pad|>"
     markers: ClassVar[tuple[str, ...]] = "<|vision_start|>", "<|vision_end|>"  # the template writes these
@@ -43,10 +43,10 @@ class Whole:
 
 
 @dataclass(frozen=True)
-class Tiles:
-    """SmolVLM's way: square tiles of the enlarged or reduced picture, then all of it in one more.
+class SmolVLMProcessor:
+    """SmolVLM's way: square tiles of the enlarged or reduced image, then all of it in one more.
 
-    The bounds on a picture's tokens choose how many tiles its longer side gets.
+    The bounds on an image's tokens choose how many tiles its longer side gets.
     """
 
     placeholder: ClassVar[str] = "<image>"
@@ -55,7 +55,7 @@ class Tiles:
 
     side: int  # of a tile, in pixels
     grid: Grid  # of a tile
-    edge: int  # the pixels of a picture's longer side, unless the bounds say otherwise
+    edge: int  # the pixels of an image's longer side, unless the bounds say otherwise
     min_tokens: int
     max_tokens: int
 

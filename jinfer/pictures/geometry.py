@@ -6,15 +6,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jinfer.pictures.views import Placed
+from jinfer.pictures.views import PlacedTile
 
 
-class Geometry:
+class MropePositions:
     """How far each token's coordinates lie from its position. Text goes on after the longer side of a view."""
 
-    def __init__(self, pictures: Sequence[Placed] = ()) -> None:
-        self._pictures = pictures
-        steps = (max(placed.view.grid) - placed.view.grid.tokens for placed in pictures)
+    def __init__(self, images: Sequence[PlacedTile] = ()) -> None:
+        self._images = images
+        steps = (max(placed.view.grid) - placed.view.grid.tokens for placed in images)
         self._shifts = [0, *itertools.accumulate(steps)]  # of the text before each view, and after the last
 
     @property
@@ -24,12 +24,12 @@ class Geometry:
 
     def offsets(self, start: int, end: int) -> np.ndarray | int:
         """int32 [end - start, 3] for the tokens at these positions, or one number for all."""
-        indices = overlapping(self._pictures, start, end)
+        indices = overlapping(self._images, start, end)
         if not indices:
             return self._shifts[indices.start]
         offsets = np.full((end - start, 3), self._shifts[indices.start], np.int32)
         for index in indices:
-            first, view = self._pictures[index]
+            first, view = self._images[index]
             own = np.arange(max(start, first), min(end, first + view.grid.tokens)) - first
             cells = np.stack([np.zeros_like(own), *np.divmod(own, view.grid.columns)], axis=1)
             offsets[own + first - start] = self._shifts[index] + cells - own[:, None]
@@ -37,7 +37,7 @@ class Geometry:
         return offsets
 
 
-def overlapping(pictures: Sequence[Placed], start: int, end: int) -> range:
+def overlapping(images: Sequence[PlacedTile], start: int, end: int) -> range:
     """The indices of those with a row at these positions."""
-    first = bisect.bisect_right(pictures, start, key=lambda placed: placed.end)
-    return range(first, bisect.bisect_left(pictures, end, first, key=lambda placed: placed.start))
+    first = bisect.bisect_right(images, start, key=lambda placed: placed.end)
+    return range(first, bisect.bisect_left(images, end, first, key=lambda placed: placed.start))

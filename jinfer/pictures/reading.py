@@ -1,4 +1,4 @@
-"""A user's picture. Its size is known from its header, and it is decoded only when its pixels are needed."""
+"""A user's image. Its size is known from its header, and it is decoded only when its pixels are needed."""
 
 import contextlib
 import hashlib
@@ -23,7 +23,7 @@ _READERS: dict[bytes, Callable[[io.BytesIO], Image.Image]] = {
     b"GIF8": GifImagePlugin.GifImageFile,
     b"BM": BmpImagePlugin.BmpImageFile,
 }
-# What sets a picture upright, by its EXIF orientation. From 5 on, width and height change places.
+# What sets an image upright, by its EXIF orientation. From 5 on, width and height change places.
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -35,7 +35,7 @@ _TURNS = {
 }
 
 
-class Picture:
+class InputImage:
     """`source` is a PIL image, or what `file_bytes` takes. Errors begin with the path, or else with `name`."""
 
     def __init__(self, source: object, name: str, *, opens_files: bool) -> None:
@@ -103,7 +103,7 @@ def _orientation(image: Image.Image, content: bytes | Image.Image) -> int:
         image.info.setdefault("exif", _png_exif(content))  # or Pillow would decode the pixels to look behind them
     try:
         orientation = image.getexif().get(ExifTags.Base.Orientation)
-    except Exception:  # damaged notes on a sound picture
+    except Exception:  # damaged notes on a sound image
         return 1
     return orientation if isinstance(orientation, int) and orientation in _TURNS else 1
 

@@ -1,4 +1,4 @@
-"""From what a user gives as a picture to the bytes of its file. Nothing is ever fetched."""
+"""From what a user gives as an image to the bytes of its file. Nothing is ever fetched."""
 
 import binascii
 import os
@@ -44,7 +44,7 @@ def _from_text(text: str, opens_files: bool) -> bytes:
     if opens_files and is_path(text):
         return _read(text)
     if _OTHER_URL.match(text):
-        raise RequestError(f"{text[:80]!r} is a URL, and jinfer fetches none; send the picture itself, as a data: URL")
+        raise RequestError(f"{text[:80]!r} is a URL, and jinfer fetches none; send the image itself, as a data: URL")
     head = _DATA_URL.match(text)  # its media type is often wrong, and the bytes tell the format anyway
     try:
         return _from_base64(text[head.end() if head else 0 :].encode())

@@ -1,4 +1,4 @@
-"""What an encoder takes in one go: a whole picture, or one of its tiles."""
+"""What an encoder takes in one go: a whole image, or one of its tiles."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
@@ -19,32 +19,32 @@ class Grid(NamedTuple):
 
 
 @dataclass(frozen=True)
-class View:
+class ImageTile:
     digest: bytes  # of its content, so views that are equal are encoded once
     grid: Grid
     pixels: np.ndarray = field(compare=False, repr=False)  # uint8 [height, width, 3]
 
 
-class Placed(NamedTuple):
+class PlacedTile(NamedTuple):
     """A view's rows take the place of a prompt's tokens from `start` on."""
 
     start: int
-    view: View
+    view: ImageTile
 
     @property
     def end(self) -> int:
         return self.start + self.view.grid.tokens
 
 
-class Cutter(Protocol):
-    """A projector's way with pictures."""
+class ImageProcessor(Protocol):
+    """A projector's way with images."""
 
     @property
     def placeholder(self) -> str:
-        """The token that a chat template writes for a picture, and that stands in a prompt for each of its rows."""
+        """The token that a chat template writes for an image, and that stands in a prompt for each of its rows."""
 
     def outline(self, width: int, height: int) -> list[str | Grid]:
         """What replaces the template's placeholder: text with special tokens, and the grids of the views."""
 
     def cut(self, image: Image.Image) -> list[np.ndarray]:
-        """The pixels of an RGB picture's views, in the order of its outline."""
+        """The pixels of an RGB image's views, in the order of its outline."""

@@ -8,22 +8,22 @@ from typing import Any
 from jinfer.errors import RequestError
 from jinfer.models.vision import Projector, read_projector
 from jinfer.placement.plan import NO_DRAFTS
-from jinfer.placement.wishes import Wishes
+from jinfer.placement.wishes import PlanInputs
 
-Change = Callable[[Wishes], Wishes]
-_SHORT_CONTEXT, _SMALL_STEP, _SMALL_PICTURE = 512, 64, 256  # about the least that anyone would use
+Change = Callable[[PlanInputs], PlanInputs]
+_SHORT_CONTEXT, _SMALL_STEP, _SMALL_IMAGE = 512, 64, 256  # about the least that anyone would use
 
 
-def advice(wishes: Wishes, lacking: Callable[[Wishes], int]) -> str | None:
+def advice(inputs: PlanInputs, lacking: Callable[[PlanInputs], int]) -> str | None:
     """The flags of which any one is enough; or else those that are enough together; or None."""
 
     def left_by(*changes: Change) -> int:
         try:
-            return lacking(functools.reduce(lambda wishes, change: change(wishes), changes, wishes))
+            return lacking(functools.reduce(lambda inputs, change: change(inputs), changes, inputs))
         except RequestError:  # such as a quantized cache for heads of an odd size
             return now
 
-    now, changes = lacking(wishes), dict(_changes(wishes))
+    now, changes = lacking(inputs), dict(_changes(inputs))
     left = {flag: left_by(change) for flag, change in changes.items()}
     if enough := [flag for flag in changes if not left[flag]]:
         return ", or ".join(enough)
@@ -33,9 +33,9 @@ def advice(wishes: Wishes, lacking: Callable[[Wishes], int]) -> str | None:
     return None
 
 
-def _changes(wishes: Wishes) -> Iterator[tuple[str, Change]]:
+def _changes(inputs: PlanInputs) -> Iterator[tuple[str, Change]]:
     """What the user might do, each as far as it goes."""
-    options, devices, context = wishes.options, wishes.devices, wishes.contexts[0]
+    options, devices, context = inputs.options, inputs.devices, inputs.contexts[0]
     if context > _SHORT_CONTEXT:
         is_set = options.ctx_size is not None or not devices.fit
         yield "lower -c" if is_set else "lower --fit-ctx", _engine(ctx_size=_SHORT_CONTEXT)
@@ -48,28 +48,28 @@ def _changes(wishes: Wishes) -> Iterator[tuple[str, Change]]:
         yield "lower --cache-ram", _engine(cache_ram=0)
     if options.checkpoint_ram:
         yield "lower --checkpoint-ram", _engine(checkpoint_ram=0)
-    if wishes.drafters and not wishes.may_drop_drafter:
-        yield "set --spec-type to none", lambda wishes: replace(wishes, drafters={}, drafts=NO_DRAFTS)
-    if wishes.projector:
-        yield from _for_projector(wishes, wishes.projector)
+    if inputs.drafters and not inputs.may_drop_drafter:
+        yield "set --spec-type to none", lambda inputs: replace(inputs, drafters={}, drafts=NO_DRAFTS)
+    if inputs.projector:
+        yield from _for_projector(inputs, inputs.projector)
     if not devices.fit:
         yield "set --fit to on", _devices(fit=True)
-    if wishes.machine.devices:
-        yield from _moves(wishes)
+    if inputs.machine.devices:
+        yield from _moves(inputs)
 
 
-def _for_projector(wishes: Wishes, projector: Projector) -> Iterator[tuple[str, Change]]:
-    def shrink(wishes: Wishes) -> Wishes:
-        return replace(wishes, projector=read_projector(projector.header, wishes.header, None, _SMALL_PICTURE))
+def _for_projector(inputs: PlanInputs, projector: Projector) -> Iterator[tuple[str, Change]]:
+    def shrink(inputs: PlanInputs) -> PlanInputs:
+        return replace(inputs, projector=read_projector(projector.header, inputs.header, None, _SMALL_IMAGE))
 
     yield "lower --image-max-tokens", shrink
     yield "use --no-mmproj-offload", _engine(mmproj_offload=False)
-    way = "leave out --mmproj" if wishes.options.mmproj else "use --no-mmproj"
-    yield way, lambda wishes: replace(wishes, projector=None)
+    way = "leave out --mmproj" if inputs.options.mmproj else "use --no-mmproj"
+    yield way, lambda inputs: replace(inputs, projector=None)
 
 
-def _moves(wishes: Wishes) -> Iterator[tuple[str, Change]]:
-    devices = wishes.devices
+def _moves(inputs: PlanInputs) -> Iterator[tuple[str, Change]]:
+    devices = inputs.devices
     if devices.tensor_split:
         yield "leave out -ts", _devices(tensor_split=())
     if devices.split_mode == "tensor":
@@ -78,8 +78,8 @@ def _moves(wishes: Wishes) -> Iterator[tuple[str, Change]]:
         yield "change -ot", _devices(override_tensor=())
     if devices.spec_draft_device:
         yield "change -devd", _devices(spec_draft_device=())
-    if not wishes.may_offload:  # or else fitting does these itself
-        if wishes.sizes.config.experts and not devices.cpu_moe:
+    if not inputs.may_offload:  # or else fitting does these itself
+        if inputs.sizes.config.experts and not devices.cpu_moe:
             yield "raise --n-cpu-moe" if devices.n_cpu_moe else "use --cpu-moe", _devices(cpu_moe=True)
         yield "lower -ngl", _devices(n_gpu_layers=1)
         if devices.n_gpu_layers:
@@ -87,8 +87,8 @@ def _moves(wishes: Wishes) -> Iterator[tuple[str, Change]]:
 
 
 def _engine(**changed: Any) -> Change:
-    return lambda wishes: replace(wishes, options=replace(wishes.options, **changed))
+    return lambda inputs: replace(inputs, options=replace(inputs.options, **changed))
 
 
 def _devices(**changed: Any) -> Change:
-    return lambda wishes: replace(wishes, devices=replace(wishes.devices, **changed))
+    return lambda inputs: replace(inputs, devices=replace(inputs.devices, **changed))

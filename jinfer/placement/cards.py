@@ -1,4 +1,4 @@
-"""The machine's cards, as their drivers count them. Nothing here makes a context on a card or takes its memory.
+"""The machine's GPUs, as their drivers count them. Nothing here makes a context on a GPU or takes its memory.
 
 JAX and llama-server ask the same drivers, so CUDA_VISIBLE_DEVICES and CUDA_DEVICE_ORDER mean the same to all.
 """
@@ -23,7 +23,7 @@ _CAPABILITY_MINOR = 76
 
 
 @dataclass(frozen=True)
-class Card:
+class GPU:
     family: str  # CUDA, ROCm, TPU, or CPU for a virtual device
     number: int
     model: str = field(default="", compare=False)
@@ -36,25 +36,25 @@ class Card:
         return f"{self.family}{self.number}"
 
     @classmethod
-    def named(cls, name: str) -> "Card | None":
-        """What a name would stand for, whether or not there is such a card."""
+    def named(cls, name: str) -> "GPU | None":
+        """What a name would stand for, whether or not there is such a GPU."""
         for family in ("CPU", *DRIVERS):
             if match := re.fullmatch(family + "(0|[1-9][0-9]{0,5})", name, re.IGNORECASE):
                 return cls(family, int(match[1]))
         return None
 
 
-def find_cards() -> list[Card]:
-    return [card for family in DRIVERS for card in _enumerate(family)]
+def find_gpus() -> list[GPU]:
+    return [gpu for family in DRIVERS for gpu in _enumerate(family)]
 
 
-def unused_bytes(card: Card) -> int | None:
+def unused_bytes(gpu: GPU) -> int | None:
     """From NVML, which counts in another order than CUDA and ignores CUDA_VISIBLE_DEVICES: hence by address."""
-    nvml = library("libnvidia-ml.so.1") if card.family == "CUDA" else None
+    nvml = library("libnvidia-ml.so.1") if gpu.family == "CUDA" else None
     if nvml is None or nvml.nvmlInit_v2():
         return None
     handle, memory = ctypes.c_void_p(), (ctypes.c_ulonglong * 3)()  # total, free and used
-    failed = nvml.nvmlDeviceGetHandleByPciBusId_v2(card.address.encode(), ctypes.byref(handle))
+    failed = nvml.nvmlDeviceGetHandleByPciBusId_v2(gpu.address.encode(), ctypes.byref(handle))
     failed = failed or nvml.nvmlDeviceGetMemoryInfo(handle, memory)
     nvml.nvmlShutdown()
     return None if failed else int(memory[1])
@@ -69,30 +69,30 @@ def library(*names: str) -> Any:
     return None
 
 
-def _enumerate(family: str) -> Iterator[Card]:
+def _enumerate(family: str) -> Iterator[GPU]:
     names, prefix, total_memory = DRIVERS[family]
-    if (driver := library(*names)) is None or getattr(driver, prefix + "Init")(0):  # which fails if there is no card
+    if (driver := library(*names)) is None or getattr(driver, prefix + "Init")(0):  # which fails if there is no GPU
         return
 
     def call(function: str, *arguments: Any) -> None:
         if status := getattr(driver, prefix + function)(*arguments):
             raise JinferError(f"the {family} driver failed in {prefix}{function}, with error {status}")
 
-    def attribute(card: ctypes.c_int, which: int) -> int:
+    def attribute(gpu: ctypes.c_int, which: int) -> int:
         value = ctypes.c_int()
-        call("DeviceGetAttribute", ctypes.byref(value), which, card)
+        call("DeviceGetAttribute", ctypes.byref(value), which, gpu)
         return value.value
 
-    count, card, size = ctypes.c_int(), ctypes.c_int(), ctypes.c_size_t()
+    count, gpu, size = ctypes.c_int(), ctypes.c_int(), ctypes.c_size_t()
     model, address = ctypes.create_string_buffer(256), ctypes.create_string_buffer(32)
     call("DeviceGetCount" if family == "CUDA" else "GetDeviceCount", ctypes.byref(count))
     for number in range(count.value):
-        call("DeviceGet", ctypes.byref(card), number)
-        call("DeviceGetName", model, len(model), card)
-        call("DeviceGetPCIBusId", address, len(address), card)
-        call(total_memory, ctypes.byref(size), card)
+        call("DeviceGet", ctypes.byref(gpu), number)
+        call("DeviceGetName", model, len(model), gpu)
+        call("DeviceGetPCIBusId", address, len(address), gpu)
+        call(total_memory, ctypes.byref(size), gpu)
         capability = 0
         if family == "CUDA":
-            capability = 10 * attribute(card, _CAPABILITY_MAJOR) + attribute(card, _CAPABILITY_MINOR)
+            capability = 10 * attribute(gpu, _CAPABILITY_MAJOR) + attribute(gpu, _CAPABILITY_MINOR)
         name = model.value.decode(errors="replace")
-        yield Card(family, number, name, address.value.decode().lower(), size.value, capability)
+        yield GPU(family, number, name, address.value.decode().lower(), size.value, capability)

@@ -1,4 +1,4 @@
-"""A card's memory. JAX would take 75% of it at its start and keep that, so jinfer picks an allocator that grows as
+"""A GPU's memory. JAX would take 75% of it at its start and keep that, so jinfer picks an allocator that grows as
 needed, and asks NVIDIA's driver for what JAX does not offer."""
 
 import collections
@@ -18,7 +18,7 @@ _USED_MEMORY = 7
 _OUT_OF_MEMORY = 2
 _NEVER_RELEASE = (1 << 64) - 1
 
-# For each card's number, the bytes that each engine's steps work in.
+# For each GPU's number, the bytes that each engine's steps work in.
 _working_bytes: collections.defaultdict[int, dict[object, int]] = collections.defaultdict(dict)
 
 
@@ -80,9 +80,9 @@ def _fit_pool(device: Any) -> None:
     threshold = ctypes.c_uint64(_NEVER_RELEASE if working else 0)
     pool = ctypes.c_void_p()
     used = ctypes.c_uint64()
-    with _context(device) as card:
+    with _context(device) as gpu:
         _call("cuCtxSynchronize")
-        _call("cuDeviceGetDefaultMemPool", ctypes.byref(pool), card)
+        _call("cuDeviceGetDefaultMemPool", ctypes.byref(pool), gpu)
         _call("cuMemPoolSetAttribute", pool, _RELEASE_THRESHOLD, ctypes.byref(threshold))
         _call("cuMemPoolGetAttribute", pool, _USED_MEMORY, ctypes.byref(used))
         _call("cuMemPoolTrimTo", pool, ctypes.c_size_t(used.value + working))
@@ -103,16 +103,16 @@ def _driver() -> Any:
 
 @contextlib.contextmanager
 def _context(device: Any) -> Iterator[ctypes.c_int]:
-    """The card's primary context, which is the one that JAX uses."""
-    card, context = ctypes.c_int(), ctypes.c_void_p()
-    _call("cuDeviceGet", ctypes.byref(card), device.local_hardware_id)
-    _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), card)
+    """The GPU's primary context, which is the one that JAX uses."""
+    gpu, context = ctypes.c_int(), ctypes.c_void_p()
+    _call("cuDeviceGet", ctypes.byref(gpu), device.local_hardware_id)
+    _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), gpu)
     _call("cuCtxPushCurrent_v2", context)
     try:
-        yield card
+        yield gpu
     finally:
         _call("cuCtxPopCurrent_v2", ctypes.byref(context))
-        _call("cuDevicePrimaryCtxRelease_v2", card)
+        _call("cuDevicePrimaryCtxRelease_v2", gpu)
 
 
 def _call(function: str, *arguments: Any) -> None:

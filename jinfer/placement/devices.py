@@ -12,8 +12,8 @@ from jinfer.errors import JinferError
 from jinfer.ops.backend import target_of
 from jinfer.options.devices import NO_CHOICE, DeviceOptions
 from jinfer.placement import runtime
-from jinfer.placement.cards import Card
-from jinfer.placement.choice import choose_cards
+from jinfer.placement.cards import GPU
+from jinfer.placement.choice import choose_gpus
 from jinfer.placement.cuda import free_bytes
 from jinfer.placement.names import HOST, is_host, look_up
 from pallas_kernels.target import Target
@@ -54,19 +54,19 @@ def find_machine(options: DeviceOptions = NO_CHOICE) -> Machine:
 
     A device with a share of 0 keeps its place in the order, but is not started for that, and has no free memory.
     """
-    chosen, others = choose_cards(options)
+    chosen, others = choose_gpus(options)
     shares = options.shares(len(chosen)) or [1] * len(chosen)
-    needed = [card for card, share in zip(chosen, shares, strict=True) if share] + others
-    for card in needed:
-        if reason := runtime.absence(card):
-            raise JinferError(f"{card.name} cannot be used: {reason}")
+    needed = [gpu for gpu, share in zip(chosen, shares, strict=True) if share] + others
+    for gpu in needed:
+        if reason := runtime.absence(gpu):
+            raise JinferError(f"{gpu.name} cannot be used: {reason}")
     runtime.start(needed)
 
     room = free_host_bytes()
-    devices = {card: _measured(card, room, card in needed) for card in dict.fromkeys([*chosen, *others])}
+    devices = {gpu: _measured(gpu, room, gpu in needed) for gpu in dict.fromkeys([*chosen, *others])}
     host = Device(HOST, True, room, room, process=jax.process_index())
     return Machine(
-        tuple(devices[card] for card in chosen), host, tuple(devices[card] for card in devices if card not in chosen)
+        tuple(devices[gpu] for gpu in chosen), host, tuple(devices[gpu] for gpu in devices if gpu not in chosen)
     )
 
 
@@ -75,12 +75,12 @@ def jax_device(device: Device) -> Any:
     return runtime.device_named(device.name.removeprefix(f"{device.process}:"), device.process)
 
 
-def _measured(card: Card, room: int, in_use: bool) -> Device:
+def _measured(gpu: GPU, room: int, in_use: bool) -> Device:
     free, target = 0, None
     if in_use:
-        device = runtime.device_named(card.name, jax.process_index())
-        free, target = (room, None) if card.family == "CPU" else (free_bytes(device), target_of(device))
-    return Device(card.name, card.family == "CPU", free, room, target, card.model, card.address, jax.process_index())
+        device = runtime.device_named(gpu.name, jax.process_index())
+        free, target = (room, None) if gpu.family == "CPU" else (free_bytes(device), target_of(device))
+    return Device(gpu.name, gpu.family == "CPU", free, room, target, gpu.model, gpu.address, jax.process_index())
 
 
 def free_host_bytes() -> int:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from jinfer.errors import RequestError
 from jinfer.models.architectures import config_of
 from jinfer.models.config import Config, trunk_tensors
-from jinfer.models.decoder import Cache, cache_shapes
+from jinfer.models.decoder import ModelCache, cache_shapes
 from jinfer.models.drafters import DraftFile
 from jinfer.models.vision import Projector
 from jinfer.options.devices import NO_CHOICE, DeviceOptions
@@ -25,7 +25,7 @@ from jinfer.placement.devices import Machine
 from jinfer.placement.footprint import WEIGHTS
 from jinfer.placement.plan import MIB, NO_DRAFTS, Plan
 from jinfer.placement.sizes import Sizes, Types
-from jinfer.placement.wishes import Wishes
+from jinfer.placement.wishes import PlanInputs
 from jinfer.weights.header import Header
 
 
@@ -41,42 +41,42 @@ def make_plan(
     config = config_of(header)
     sizes = Sizes(config, trunk_tensors(header, config), cache_shapes)
     files = {file: _sizes_of(file) for file in drafters if drafts.spec_draft_n_max != 0}
-    wishes = Wishes(header, sizes, machine, options, drafts, files, devices, projector)
-    candidates = _candidates(wishes, offloads=True)
+    inputs = PlanInputs(header, sizes, machine, options, drafts, files, devices, projector)
+    candidates = _candidates(inputs, offloads=True)
     if not (fitting := [candidate for candidate in candidates if not candidate.shortfalls]):
-        raise _refusal(wishes, min(candidates, key=_lacking))
+        raise _refusal(inputs, min(candidates, key=_lacking))
     best = fitting[0]
-    if best.offload != best.arrangement.offload or best.grown.context < wishes.contexts[-1]:
+    if best.offload != best.arrangement.offload or best.grown.context < inputs.contexts[-1]:
         best = max(fitting, key=lambda candidate: (-_on_host(candidate), candidate.grown.context))
-    return replace(best.grown, notes=(*best.arrangement.notes, *_notes(wishes, best)))
+    return replace(best.grown, notes=(*best.arrangement.notes, *_notes(inputs, best)))
 
 
 def _sizes_of(file: DraftFile) -> Sizes:
-    def shapes(config: Config, pages: int, slots: int, types: Types) -> Cache:
+    def shapes(config: Config, pages: int, slots: int, types: Types) -> ModelCache:
         return replace(file, config=config).cache_shapes(pages, slots, types)
 
     return Sizes(file.config, file.tensors, shapes)
 
 
-def _candidates(wishes: Wishes, offloads: bool) -> list[Candidate]:
+def _candidates(inputs: PlanInputs, offloads: bool) -> list[Candidate]:
     """Those of the first concession under which any fits, or else of the last."""
-    candidates = list(_chains(wishes))
-    if wishes.may_drop_drafter and all(map(_lacking, candidates)):
-        candidates = list(_chains(replace(wishes, drafters={})))
-    if offloads and wishes.may_offload and all(map(_lacking, candidates)):
+    candidates = list(_chains(inputs))
+    if inputs.may_drop_drafter and all(map(_lacking, candidates)):
+        candidates = list(_chains(replace(inputs, drafters={})))
+    if offloads and inputs.may_offload and all(map(_lacking, candidates)):
         candidates = [candidate.offloaded() for candidate in candidates]
     return candidates
 
 
-def _chains(wishes: Wishes) -> Iterator[Candidate]:
-    """With all the cards, and then without the smallest ones, which may cost more than they hold."""
-    arrangement = Arrangement(wishes)
+def _chains(inputs: PlanInputs) -> Iterator[Candidate]:
+    """With all the GPUs, and then without the smallest ones, which may cost more than they hold."""
+    arrangement = Arrangement(inputs)
     chain = arrangement.chain
-    yield Candidate(wishes, arrangement, chain, arrangement.offload)
-    while len(chain) > 1 and not arrangement.shares and wishes.devices.fit and not chain[0][0].is_host:
-        smallest = min(reversed(chain), key=lambda group: usable_bytes(wishes, group[0]))
+    yield Candidate(inputs, arrangement, chain, arrangement.offload)
+    while len(chain) > 1 and not arrangement.shares and inputs.devices.fit and not chain[0][0].is_host:
+        smallest = min(reversed(chain), key=lambda group: usable_bytes(inputs, group[0]))
         chain = [group for group in chain if group != smallest]
-        yield Candidate(wishes, arrangement, chain, arrangement.offload)
+        yield Candidate(inputs, arrangement, chain, arrangement.offload)
 
 
 def _lacking(candidate: Candidate) -> int:
@@ -84,35 +84,35 @@ def _lacking(candidate: Candidate) -> int:
 
 
 def _on_host(candidate: Candidate) -> int:
-    return candidate.least.usage[candidate.wishes.machine.host].get(WEIGHTS, 0)
+    return candidate.least.usage[candidate.inputs.machine.host].get(WEIGHTS, 0)
 
 
-def _advice(wishes: Wishes, offloads: bool) -> str | None:
-    return advice(wishes, lambda changed: min(map(_lacking, _candidates(changed, offloads))))
+def _advice(inputs: PlanInputs, offloads: bool) -> str | None:
+    return advice(inputs, lambda changed: min(map(_lacking, _candidates(changed, offloads))))
 
 
-def _notes(wishes: Wishes, chosen: Candidate) -> Iterator[str]:
+def _notes(inputs: PlanInputs, chosen: Candidate) -> Iterator[str]:
     plan, (layers, experts) = chosen.grown, chosen.offload
-    if len(plan.drafters) < len(wishes.drafters):
-        yield f"the file's MTP block is not used, since it does not fit beside {wishes.contexts[0]} tokens of context"
+    if len(plan.drafters) < len(inputs.drafters):
+        yield f"the file's MTP block is not used, since it does not fit beside {inputs.contexts[0]} tokens of context"
     for group in chosen.arrangement.chain:
         if group not in plan.groups and not chosen.arrangement.shares:
             yield f"{group[0].name} is not used, since it would hold too little"
     if chosen.offload != chosen.arrangement.offload:
         moved = [f"the experts of {len(experts)} layers"] * bool(experts) + [f"{layers} whole layers"] * bool(layers)
         yield (
-            f"{' and '.join(moved)} of {plan.config.layers} do not fit on the cards, so they stay in host memory "
+            f"{' and '.join(moved)} of {plan.config.layers} do not fit on the GPUs, so they stay in host memory "
             f"({_on_host(chosen) // MIB:,} MiB), and every token waits for the much slower CPU to run them; "
-            f"to avoid that, {_advice(wishes, offloads=False) or 'use a smaller file or more cards'}"
+            f"to avoid that, {_advice(inputs, offloads=False) or 'use a smaller file or more gpus'}"
         )
 
 
-def _refusal(wishes: Wishes, nearest: Candidate) -> RequestError:
+def _refusal(inputs: PlanInputs, nearest: Candidate) -> RequestError:
     places = [
         f"on {memory.name}: {math.ceil(lacking / MIB):,} MiB are lacking, with {memory.free_bytes // MIB:,} MiB free"
         for memory, lacking in nearest.shortfalls.items()
     ]
-    way_out = _advice(wishes, offloads=True) or "use a smaller file, or more memory"
-    if nearest.offload != nearest.arrangement.offload and wishes.machine.host not in nearest.shortfalls:
+    way_out = _advice(inputs, offloads=True) or "use a smaller file, or more memory"
+    if nearest.offload != nearest.arrangement.offload and inputs.machine.host not in nearest.shortfalls:
         way_out += ", or run on the CPU alone with -ngl 0"
-    return RequestError(f"a context of {wishes.contexts[0]:,} tokens does not fit {'; nor '.join(places)}; {way_out}")
+    return RequestError(f"a context of {inputs.contexts[0]:,} tokens does not fit {'; nor '.join(places)}; {way_out}")

@@ -7,7 +7,7 @@ import numpy as np
 
 from jinfer.models.config import head_name
 from jinfer.placement.devices import Device
-from jinfer.placement.layout import Group
+from jinfer.placement.layout import DeviceGroup
 from jinfer.placement.working import saved_bytes, working_bytes
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ WEIGHTS, DISPLACED = "weights", "displaced prompts"
 
 
 @dataclass
-class Holding:
+class DeviceUsage:
     """Of one device."""
 
     weights: int = 0
@@ -33,8 +33,8 @@ class Holding:
         self.state += state
 
 
-def holdings(plan: "Plan") -> dict[Device, Holding]:
-    held = {device: Holding() for group in plan.groups for device in group}
+def holdings(plan: "Plan") -> dict[Device, DeviceUsage]:
+    held = {device: DeviceUsage() for group in plan.groups for device in group}
     for group, blocks in plan.layout.blocks_by_group.items():
         for device in group:
             table = plan.sizes.table(device.target, len(group), plan.kv_types)
@@ -83,7 +83,7 @@ def _states(plan: "Plan") -> int:
     return plan.state_slots + bool(plan.snapshots)  # and a snapshot on the move
 
 
-def _copies(plan: "Plan") -> set[tuple[Group, str]]:
+def _copies(plan: "Plan") -> set[tuple[DeviceGroup, str]]:
     """The model's matrices that a tied head or a drafter needs where they do not lie."""
     needed, tensors = {(plan.layout.head, head_name(plan.header))}, plan.sizes.tensors
     for file, group in zip(plan.drafters, plan.drafter_groups, strict=True):

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from jinfer.placement.devices import Device
 
-Group = tuple[Device, ...]  # devices that run a block together; several make a tensor split
+DeviceGroup = tuple[Device, ...]  # devices that run a block together; several make a tensor split
 
 EMBEDDING = -1
 _IN_A_LAYER = re.compile(r"blk\.(\d{1,9})\.(ffn_|hc_ffn_|post_attention_norm)?")
@@ -20,28 +20,28 @@ def block_of(name: str, layers: int) -> int:
 
 
 @dataclass(frozen=True)
-class Layout:
+class DeviceMap:
     """The sampler lies with the head."""
 
-    embedding: Group
-    blocks: tuple[Group, ...]  # each layer's mixer, then its feed-forward block
-    head: Group
+    embedding: DeviceGroup
+    blocks: tuple[DeviceGroup, ...]  # each layer's mixer, then its feed-forward block
+    head: DeviceGroup
 
     @classmethod
-    def on(cls, group: Group, layers: int) -> "Layout":
+    def on(cls, group: DeviceGroup, layers: int) -> "DeviceMap":
         return cls(group, (group,) * 2 * layers, group)
 
     @property
-    def groups(self) -> list[Group]:
+    def groups(self) -> list[DeviceGroup]:
         return list(self.blocks_by_group)
 
     @cached_property
-    def blocks_by_group(self) -> dict[Group, list[int]]:
+    def blocks_by_group(self) -> dict[DeviceGroup, list[int]]:
         """They are numbered as by `block_of`."""
-        found: dict[Group, list[int]] = {}
+        found: dict[DeviceGroup, list[int]] = {}
         for block, group in enumerate([self.embedding, *self.blocks, self.head], EMBEDDING):
             found.setdefault(group, []).append(block)
         return found
 
-    def group_of(self, tensor_name: str) -> Group:
+    def group_of(self, tensor_name: str) -> DeviceGroup:
         return (*self.blocks, self.head, self.embedding)[block_of(tensor_name, len(self.blocks) // 2)]

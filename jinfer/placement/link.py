@@ -1,4 +1,4 @@
-"""Proves the links between cards before a model relies on them. On some boards, a card that reaches into another's
+"""Proves the links between GPUs before a model relies on them. On some boards, a GPU that reaches into another's
 memory crashes, hangs, or gets wrong bytes without any error."""
 
 import contextlib
@@ -16,7 +16,7 @@ from jinfer.ops.isolation import environment_for, run_apart
 from jinfer.placement import copies
 from jinfer.placement.clients import has_collectives
 from jinfer.placement.devices import Device, jax_device
-from jinfer.placement.layout import Group
+from jinfer.placement.layout import DeviceGroup
 
 log = logging.getLogger(__name__)
 
@@ -26,17 +26,17 @@ NO_PEERS = {"NCCL_P2P_DISABLE": "1"}
 _proven: set[tuple[str, ...]] = set()
 
 
-def prove_links(groups: Sequence[Group]) -> None:
-    """Of this process's cards: the sums within each group, and the copies between groups."""
+def prove_links(groups: Sequence[DeviceGroup]) -> None:
+    """Of this process's GPUs: the sums within each group, and the copies between groups."""
     if "GGML_CUDA_ALLREDUCE" in os.environ:
-        log.info("GGML_CUDA_ALLREDUCE has no effect: XLA does the sums, and a link between cards is proved first")
-    cards = [
+        log.info("GGML_CUDA_ALLREDUCE has no effect: XLA does the sums, and a link between GPUs is proved first")
+    gpus = [
         [device for device in group if not device.is_host and device.process == jax.process_index()] for group in groups
     ]
-    for group in cards:
+    for group in gpus:
         if len(group) > 1:
             prove_sums(group)
-    pairs = (pair for two in itertools.permutations(cards, 2) for pair in itertools.product(*two))
+    pairs = (pair for two in itertools.permutations(gpus, 2) for pair in itertools.product(*two))
     for source, target in dict.fromkeys(pairs):
         if source != target:
             prove_copies(source, target)
@@ -46,21 +46,21 @@ def prove_sums(group: Sequence[Device]) -> None:
     """NCCL reads its variables at a process's first collective, so this must come before that."""
     if (names := tuple(device.name for device in group)) in _proven:
         return
-    cards = " and ".join(map(str, group))
+    gpus = " and ".join(map(str, group))
     if len({getattr(jax_device(device), "compute_capability", None) for device in group}) > 1:
-        raise JinferError(f"a tensor split runs one program, but {cards} differ in architecture; use -sm layer")
+        raise JinferError(f"a tensor split runs one program, but {gpus} differ in architecture; use -sm layer")
     if reason := obstacle_to_sums(group):
-        raise JinferError(f"a tensor split cannot run on {cards}: {reason}")
+        raise JinferError(f"a tensor split cannot run on {gpus}: {reason}")
     log.info("checking the link between %s", " and ".join(names))
     if failure := _try_sums(group, {}):
         if NO_PEERS.keys() & os.environ.keys():
-            raise _refusal(cards, f"with NCCL_P2P_DISABLE={os.environ['NCCL_P2P_DISABLE']} {failure}")
+            raise _refusal(gpus, f"with NCCL_P2P_DISABLE={os.environ['NCCL_P2P_DISABLE']} {failure}")
         if second := _try_sums(group, NO_PEERS):
-            raise _refusal(cards, f"{failure}; and with NCCL_P2P_DISABLE=1 {second}")
+            raise _refusal(gpus, f"{failure}; and with NCCL_P2P_DISABLE=1 {second}")
         os.environ.update(NO_PEERS)
         log.warning(
             "the direct link between %s fails (%s), so sums go through host memory, with NCCL_P2P_DISABLE=1; "
-            "set that yourself to skip this attempt", cards, failure,
+            "set that yourself to skip this attempt", gpus, failure,
         )  # fmt: skip
     _proven.add(names)
 
@@ -114,5 +114,5 @@ def _try_sums(group: Sequence[Device], variables: dict[str, str]) -> str | None:
         return next((result["error"] for _, result in results if "error" in result), None)
 
 
-def _refusal(cards: str, failure: str) -> JinferError:
-    return JinferError(f"a tensor split cannot run on {cards}, since an all-reduce fails: {failure}; use -sm layer")
+def _refusal(gpus: str, failure: str) -> JinferError:
+    return JinferError(f"a tensor split cannot run on {gpus}, since an all-reduce fails: {failure}; use -sm layer")

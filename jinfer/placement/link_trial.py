@@ -13,8 +13,8 @@ _ROUNDS = 3  # with new values each, so that a stale buffer shows
 
 def all_reduce(devices: Sequence[Any]) -> tuple[Callable[[jax.Array], jax.Array], Any]:
     """A function that gives each device the sum of all rows in place of its own, and the rows' sharding."""
-    mesh, rows = jax.sharding.Mesh(devices, ("cards",)), jax.P("cards")
-    function = jax.shard_map(lambda x: jax.lax.psum(x, "cards"), mesh=mesh, in_specs=rows, out_specs=rows)
+    mesh, rows = jax.sharding.Mesh(devices, ("gpus",)), jax.P("gpus")
+    function = jax.shard_map(lambda x: jax.lax.psum(x, "gpus"), mesh=mesh, in_specs=rows, out_specs=rows)
     return jax.jit(function), jax.NamedSharding(mesh, rows)
 
 

@@ -1,4 +1,4 @@
-"""Carries out a plan: each weight goes to the site of its block."""
+"""Carries out a plan: each weight goes to the mesh of its block."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -12,80 +12,82 @@ from jinfer.models.decoder import Params
 from jinfer.models.drafters import DraftFile
 from jinfer.models.kernels import Part, choose_kernels, describe
 from jinfer.models.model import Model
-from jinfer.models.reader import Reader
+from jinfer.models.reader import DraftHead
 from jinfer.ops.backend import choose_backend
 from jinfer.options.model import ModelOptions
 from jinfer.placement.devices import jax_device
-from jinfer.placement.layout import Group
-from jinfer.placement.parts import PlacedSource
+from jinfer.placement.layout import DeviceGroup
+from jinfer.placement.parts import MeshPlacement
 from jinfer.placement.plan import Plan
 from jinfer.placement.sharding import local_config, parts_of
-from jinfer.placement.site import Site
+from jinfer.placement.site import DeviceMesh
 from jinfer.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
 
 class Opened(NamedTuple):
-    site: Site
+    mesh: DeviceMesh
     fallbacks: list[str]  # the operations that run through the reference there
 
 
-def open_site(group: Group, parts: Sequence[Part], plan: Plan, options: ModelOptions) -> Opened:
+def open_mesh(group: DeviceGroup, parts: Sequence[Part], plan: Plan, options: ModelOptions) -> Opened:
     """With the kernels for what each of its devices holds. They run one program, so the first stands for all."""
     devices, names = list(map(jax_device, group)), "+".join(device.name for device in group)
     first = next((device for device in devices if device.process_index == jax.process_index()), devices[0])
     backend = choose_backend(options.threads, first)
     log.info("%s, on %s", describe(plan.header, plan.config, backend), names)
     backend, fallbacks = choose_kernels(parts, plan.kv_types, backend, first)
-    site = Site(devices, backend, backend.with_threads(options.threads_batch), skips_padding=not fallbacks)
-    return Opened(site, fallbacks)
+    mesh = DeviceMesh(devices, backend, backend.with_threads(options.threads_batch), skips_padding=not fallbacks)
+    return Opened(mesh, fallbacks)
 
 
 def load_planned(
     plan: Plan,
     options: ModelOptions,
-    open_site: Callable[[Group, Sequence[Part], Plan, ModelOptions], Opened] = open_site,
-) -> tuple[Model, dict[Group, Site]]:
-    opened = {group: open_site(group, _held_by(group, plan), plan, options) for group in plan.groups}
-    sites = {group: each.site for group, each in opened.items()}
-    params, drafters = load_weights(plan, options, sites)
+    open_mesh: Callable[[DeviceGroup, Sequence[Part], Plan, ModelOptions], Opened] = open_mesh,
+) -> tuple[Model, dict[DeviceGroup, DeviceMesh]]:
+    opened = {group: open_mesh(group, _held_by(group, plan), plan, options) for group in plan.groups}
+    meshes = {group: each.mesh for group, each in opened.items()}
+    params, drafters = load_weights(plan, options, meshes)
     model = Model(
         config=plan.config,
         params=params,
         tokenizer=Tokenizer(plan.header),
         header=plan.header,
-        backend=sites[plan.layout.head].backend,
+        backend=meshes[plan.layout.head].backend,
         fallbacks=list(dict.fromkeys(name for each in opened.values() for name in each.fallbacks)),
         drafters=drafters,
     )
-    return model, sites
+    return model, meshes
 
 
 def load_weights(
-    plan: Plan, options: ModelOptions, sites: Mapping[Group, Site]
-) -> tuple[Params, tuple[Params | Reader, ...]]:
-    """The model's and its drafters'. Every leaf lies on its site, but for RoPE's tables, which stay on the host."""
-    params, source = _load_trunk(plan, options, sites)
+    plan: Plan, options: ModelOptions, meshes: Mapping[DeviceGroup, DeviceMesh]
+) -> tuple[Params, tuple[Params | DraftHead, ...]]:
+    """The model's and its drafters'. Every leaf lies on its mesh, but for RoPE's tables, which stay on the host."""
+    params, source = _load_trunk(plan, options, meshes)
 
-    def load_drafter(file: DraftFile, site: Site) -> Params | Reader:
-        cuts = parts_of(file.config, file.tensors, len(site.devices)) > 1
-        own = PlacedSource(file.header, file.config, options.loading, dict.fromkeys(file.tensors, site), cuts)
-        own.finish(weights := source.bring(file.load(own, params, options), site))
+    def load_drafter(file: DraftFile, mesh: DeviceMesh) -> Params | DraftHead:
+        cuts = parts_of(file.config, file.tensors, len(mesh.devices)) > 1
+        own = MeshPlacement(file.header, file.config, options.loading, dict.fromkeys(file.tensors, mesh), cuts)
+        own.finish(weights := source.bring(file.load(own, params, options), mesh))
         return weights
 
-    return params, tuple(map(load_drafter, plan.drafters, map(sites.__getitem__, plan.drafter_groups)))
+    return params, tuple(map(load_drafter, plan.drafters, map(meshes.__getitem__, plan.drafter_groups)))
 
 
-def _load_trunk(plan: Plan, options: ModelOptions, sites: Mapping[Group, Site]) -> tuple[Params, PlacedSource]:
-    homes = {tensor: sites[plan.layout.group_of(tensor.name)] for tensor in trunk_tensors(plan.header, plan.config)}
-    source = PlacedSource(plan.header, plan.config, options.loading, homes)
+def _load_trunk(
+    plan: Plan, options: ModelOptions, meshes: Mapping[DeviceGroup, DeviceMesh]
+) -> tuple[Params, MeshPlacement]:
+    homes = {tensor: meshes[plan.layout.group_of(tensor.name)] for tensor in trunk_tensors(plan.header, plan.config)}
+    source = MeshPlacement(plan.header, plan.config, options.loading, homes)
     params = ARCHITECTURES[plan.config.architecture].load_params(source, options)
-    source.finish(params := params.replace(head=source.bring(params.head, sites[plan.layout.head])))
+    source.finish(params := params.replace(head=source.bring(params.head, meshes[plan.layout.head])))
     return params, source
 
 
-def _held_by(group: Group, plan: Plan) -> list[Part]:
+def _held_by(group: DeviceGroup, plan: Plan) -> list[Part]:
     """The tensors on a group, with the sizes of one of its devices."""
     header, layout, count, parts = plan.header, plan.layout, len(group), list[Part]()
     tensors = [

@@ -35,7 +35,7 @@ def look_up(name: str, devices: Sequence[Found]) -> Found:
     known = f"the devices are {known} and {HOST}" if known else f"the only device is {HOST}"
     if name.lower().startswith("vulkan"):
         raise RequestError(
-            f"{name}: jinfer does not use Vulkan; name NVIDIA's cards CUDA0, CUDA1, ... and AMD's ROCm0, ROCm1, ..., "
+            f"{name}: jinfer does not use Vulkan; name NVIDIA's GPUs CUDA0, CUDA1, ... and AMD's ROCm0, ROCm1, ..., "
             f"or give their PCI addresses, since Vulkan may count in another order. Here {known}"
         )
     raise RequestError(f"there is no device {name}; {known}")

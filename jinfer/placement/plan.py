@@ -5,22 +5,22 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from jinfer.models.config import TABLE, Config
-from jinfer.models.decoder import Cache
+from jinfer.models.decoder import ModelCache
 from jinfer.models.drafters import DraftFile
 from jinfer.models.vision import Projector
 from jinfer.ops.pool import pages_for
 from jinfer.options.drafts import DraftOptions
 from jinfer.placement import footprint
 from jinfer.placement.devices import Device, Machine
-from jinfer.placement.footprint import DISPLACED, WEIGHTS, Holding
-from jinfer.placement.layout import Group, Layout
+from jinfer.placement.footprint import DISPLACED, WEIGHTS, DeviceUsage
+from jinfer.placement.layout import DeviceGroup, DeviceMap
 from jinfer.placement.sizes import Sizes
 from jinfer.placement.working import LOGIT_ROWS as LOGIT_ROWS
 from jinfer.weights.header import Header
 
 MIB = 1 << 20
 ENOUGH_SNAPSHOTS = 8  # for one conversation, and a side request between its turns
-LEAST_ENCODED_BYTES = 128 * MIB  # of the pictures that are kept after encoding
+LEAST_ENCODED_BYTES = 128 * MIB  # of the images that are kept after encoding
 NO_DRAFTS = DraftOptions(spec_type=())
 # Rows of the steps that verify. An accelerator pays for its padding and for each pass of four rows, so it has fewer.
 HOST_ROWS, ACCELERATOR_ROWS, MOST_ROWS = (64,), (16, 32), 256
@@ -33,7 +33,7 @@ class Plan:
     header: Header = field(repr=False, compare=False)
     sizes: Sizes = field(repr=False, compare=False)
     machine: Machine = field(repr=False)
-    layout: Layout = field(repr=False)
+    layout: DeviceMap = field(repr=False)
     context: int
     parallel: int
     step_tokens: int
@@ -48,7 +48,7 @@ class Plan:
     drafts: DraftOptions = field(default=NO_DRAFTS, repr=False)
     drafters: tuple[DraftFile, ...] = ()  # their weights, pages and states are counted with the model's
     drafter_sizes: tuple[Sizes, ...] = field(default=(), repr=False, compare=False)
-    drafter_groups: tuple[Group, ...] = field(default=(), repr=False)
+    drafter_groups: tuple[DeviceGroup, ...] = field(default=(), repr=False)
     notes: tuple[str, ...] = field(default=(), repr=False)  # where it departs from what was asked
 
     @property
@@ -61,7 +61,7 @@ class Plan:
         return self.layout.head[0]
 
     @cached_property
-    def groups(self) -> list[Group]:
+    def groups(self) -> list[DeviceGroup]:
         return list(dict.fromkeys([*self.layout.groups, *self.drafter_groups]))
 
     @property
@@ -72,7 +72,7 @@ class Plan:
 
     @property
     def encoded_rows(self) -> int:
-        """Those of pictures that the host keeps. Each sequence's step may begin in one view and end in another."""
+        """Those of images that the host keeps. Each sequence's step may begin in one view and end in another."""
         if not self.projector:
             return 0
         needed = self.parallel * (self.step_tokens + 2 * self.projector.most_tokens)
@@ -114,19 +114,19 @@ class Plan:
     def pages(self) -> int:
         return pages_for(self.context)
 
-    def cache_shapes(self, group: Group) -> Cache:
+    def cache_shapes(self, group: DeviceGroup) -> ModelCache:
         """Of the model's layers that lie on this group, for one of its devices."""
         cache = self.sizes.cache_shapes(len(group), self.pages, self.state_slots, self.kv_types)
         own = {layer for layer, mixer in enumerate(self.layout.blocks[::2]) if mixer == group}
-        return Cache(*({i: x for i, x in part.items() if i in own} for part in (cache.pools, cache.states)))
+        return ModelCache(*({i: x for i, x in part.items() if i in own} for part in (cache.pools, cache.states)))
 
-    def drafter_shapes(self, index: int) -> Cache:
+    def drafter_shapes(self, index: int) -> ModelCache:
         """For one device of the drafter's group."""
         count = len(self.drafter_groups[index])
         return self.drafter_sizes[index].cache_shapes(count, self.pages, self.state_slots, self.kv_types)
 
     @cached_property
-    def holdings(self) -> dict[Device, Holding]:
+    def holdings(self) -> dict[Device, DeviceUsage]:
         return footprint.holdings(self)
 
     @cached_property

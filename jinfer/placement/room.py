@@ -20,8 +20,8 @@ _UNSTEADY = 0.01  # of free memory, even while nobody takes any
 
 
 def hold(plan: Plan) -> None:
-    """Takes the plan's working memory on each card now, so that no other program can."""
-    for memory in _own_cards(plan):
+    """Takes the plan's working memory on each GPU now, so that no other program can."""
+    for memory in _own_gpus(plan):
         cuda.hold(jax_device(memory), id(plan), plan.usage[memory]["working memory"])
 
 
@@ -30,18 +30,18 @@ def give_back(plan: Plan) -> None:
     gc.collect()  # the prefix tree and the loaders have cycles, and they hold arrays
     cpu.free_scratch()
     MappedRows.release_all()
-    for card in own_cards(plan):
+    for gpu in own_gpus(plan):
         with contextlib.suppress(JinferError):  # a device that has failed has nothing to give
-            cuda.give_back(card, id(plan))
+            cuda.give_back(gpu, id(plan))
     trim_heap()
 
 
-def own_cards(plan: Plan) -> list[Any]:
-    """JAX's devices for the cards of this process."""
-    return list(map(jax_device, _own_cards(plan)))
+def own_gpus(plan: Plan) -> list[Any]:
+    """JAX's devices for the GPUs of this process."""
+    return list(map(jax_device, _own_gpus(plan)))
 
 
-def _own_cards(plan: Plan) -> list[Device]:
+def _own_gpus(plan: Plan) -> list[Device]:
     return [each for each in plan.memories if not each.is_host and each.process == jax.process_index()]
 
 

@@ -11,7 +11,7 @@ from jax._src import xla_bridge
 
 from jinfer.errors import JinferError, RequestError
 from jinfer.ops.backend import LEAST_CAPABILITY, cuda_advice
-from jinfer.placement.cards import DRIVERS, Card
+from jinfer.placement.cards import DRIVERS, GPU
 from jinfer.placement.clients import with_own_compiler
 from jinfer.placement.cuda import allocate_on_demand
 from jinfer.placement.names import HOST
@@ -27,18 +27,18 @@ def has_started() -> bool:
     return xla_bridge.backends_are_initialized()
 
 
-def start(cards: Sequence[Card], with_accelerators: bool = False) -> None:
-    """On the host and these `cards`, or `with_accelerators`, on those of other families too."""
-    virtual = 1 + max((card.number for card in cards if card.family == "CPU"), default=0)
+def start(gpus: Sequence[GPU], with_accelerators: bool = False) -> None:
+    """On the host and these `gpus`, or `with_accelerators`, on those of other families too."""
+    virtual = 1 + max((gpu.number for gpu in gpus if gpu.family == "CPU"), default=0)
     if virtual > MOST_VIRTUAL:
         raise RequestError(f"the last virtual device is CPU{MOST_VIRTUAL - 1}")
     if has_started():
         return
     if virtual > 1 and jax.config.values["jax_num_cpu_devices"] < 0 and not _counts_by_flag():
         jax.config.update("jax_num_cpu_devices", virtual)
-    families = [family for family in DRIVERS if any(card.family == family for card in cards)]
+    families = [family for family in DRIVERS if any(gpu.family == family for gpu in gpus)]
     for family in families:
-        _restrict(family, sorted({card.number for card in cards if card.family == family}))
+        _restrict(family, sorted({gpu.number for gpu in gpus if gpu.family == family}))
     if not with_accelerators or _platforms():
         platforms = _platforms() if with_accelerators else [family.lower() for family in families]
         jax.config.update("jax_platforms", ",".join(dict.fromkeys([*platforms, "cpu"])))
@@ -63,73 +63,73 @@ def _restrict(family: str, numbers: list[int]) -> None:
             log.warning(
                 "JAX 0.11 cannot leave out %s, and takes memory for a context there; to avoid that, "
                 "choose the GPUs with CUDA_VISIBLE_DEVICES",
-                " or ".join(Card(family, number).name for number in skipped),
+                " or ".join(GPU(family, number).name for number in skipped),
             )
             numbers = list(range(numbers[-1] + 1))
     jax.config.update(_visible(family), ",".join(map(str, numbers)))
 
 
-def accelerators() -> list[Card]:
+def accelerators() -> list[GPU]:
     """Those that JAX has started on."""
-    return list(map(_card_of, _accelerators(jax.process_index())))
+    return list(map(_gpu_of, _accelerators(jax.process_index())))
 
 
 def device_named(name: str, process: int) -> Any:
     """Gives the device that runs programs there. For a GPU unlike the first, it is not among `jax.devices()`."""
     device = listed_device(name, process)
-    if process == jax.process_index() and device.platform == "gpu" and _card_of(device).family == "CUDA":
+    if process == jax.process_index() and device.platform == "gpu" and _gpu_of(device).family == "CUDA":
         return with_own_compiler(device)
     return device
 
 
 def listed_device(name: str, process: int) -> Any:
     """Gives the device by which JAX knows it on every host."""
-    card = Card("CPU", 0) if name == HOST else Card.named(name)
-    if card is None or card.family != "CPU":
+    gpu = GPU("CPU", 0) if name == HOST else GPU.named(name)
+    if gpu is None or gpu.family != "CPU":
         for device in _accelerators(process):
-            if _card_of(device).name == name:
+            if _gpu_of(device).name == name:
                 return device
         raise JinferError(f"{name} cannot be used: its driver lists it, but JAX has not started on it")
     try:
         processors = jax.local_devices(process, "cpu")
     except RuntimeError:
         raise JinferError("JAX has started without the CPU; add cpu to JAX_PLATFORMS") from None
-    if card.number >= len(processors):
+    if gpu.number >= len(processors):
         raise RequestError(
             f"there is no device {name}, since JAX has started with {len(processors)} on the CPU; "
-            f"start the process with JAX_NUM_CPU_DEVICES={card.number + 1}"
+            f"start the process with JAX_NUM_CPU_DEVICES={gpu.number + 1}"
         )
-    return processors[card.number]
+    return processors[gpu.number]
 
 
-def absence(card: Card) -> str | None:
-    """Why a card cannot be used."""
-    if card.family == "CPU" or (has_started() and card in accelerators()):
+def absence(gpu: GPU) -> str | None:
+    """Why a GPU cannot be used."""
+    if gpu.family == "CPU" or (has_started() and gpu in accelerators()):
         return None
-    return obstacle(card) or ("JAX has started without it, and starts once in a process" if has_started() else None)
+    return obstacle(gpu) or ("JAX has started without it, and starts once in a process" if has_started() else None)
 
 
-def obstacle(card: Card) -> str | None:
-    """What would keep JAX from starting on a card. Once it has started, its settings may be those of `start`."""
-    if card.family not in DRIVERS:
+def obstacle(gpu: GPU) -> str | None:
+    """What would keep JAX from starting on a GPU. Once it has started, its settings may be those of `start`."""
+    if gpu.family not in DRIVERS:
         return None
-    platform, visible = card.family.lower(), jax.config.values[_visible(card.family)]
-    if not _has_plugin(card.family):
-        advice = cuda_advice() if card.family == "CUDA" else f"install jinfer[{platform}]"
-        return f"JAX's plugin for {card.family} is missing; {advice}"
+    platform, visible = gpu.family.lower(), jax.config.values[_visible(gpu.family)]
+    if not _has_plugin(gpu.family):
+        advice = cuda_advice() if gpu.family == "CUDA" else f"install jinfer[{platform}]"
+        return f"JAX's plugin for {gpu.family} is missing; {advice}"
     allowed = os.environ.get("JAX_PLATFORMS", "") if has_started() else ",".join(_platforms())
     if allowed and not {platform, "gpu"} & set(allowed.split(",")):
         return "JAX_PLATFORMS leaves it out"
-    if not has_started() and visible != "all" and str(card.number) not in visible.split(","):
-        return f"{_visible(card.family)} leaves it out"
+    if not has_started() and visible != "all" and str(gpu.number) not in visible.split(","):
+        return f"{_visible(gpu.family)} leaves it out"
     return None
 
 
-def lacks_only_plugin(card: Card) -> bool:
+def lacks_only_plugin(gpu: GPU) -> bool:
     """Tells whether the kernels would run on a GPU, were JAX's plugin installed."""
     platforms = _platforms()
     is_allowed = not platforms or "cuda" in platforms or "gpu" in platforms
-    return is_allowed and card.capability >= LEAST_CAPABILITY and not _has_plugin(card.family)
+    return is_allowed and gpu.capability >= LEAST_CAPABILITY and not _has_plugin(gpu.family)
 
 
 def _has_plugin(family: str) -> bool:
@@ -141,11 +141,11 @@ def _accelerators(process: int) -> list[Any]:
     return [device for device in devices if device.platform != "cpu" and device.process_index == process]
 
 
-def _card_of(device: Any) -> Card:
+def _gpu_of(device: Any) -> GPU:
     if device.platform != "gpu":
-        return Card(device.platform.upper(), _accelerators(device.process_index).index(device), device.device_kind)
+        return GPU(device.platform.upper(), _accelerators(device.process_index).index(device), device.device_kind)
     family = "ROCm" if "rocm" in device.client.platform_version.lower() else "CUDA"
-    return Card(family, device.local_hardware_id, device.device_kind)
+    return GPU(family, device.local_hardware_id, device.device_kind)
 
 
 def _platforms() -> list[str]:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from jinfer.models.config import Config, is_matrix
-from jinfer.ops.collectives import Join
+from jinfer.ops.collectives import Collective
 from jinfer.weights.header import Tensor
 
 
@@ -55,14 +55,14 @@ def _axes(c: Config, count: int) -> dict[str, _Axis]:
 class _Role(NamedTuple):
     axes: tuple[str, ...]  # one after the other
     by_columns: bool = False
-    join: Join | None = None
+    join: Collective | None = None
 
 
 def _rows(*axes: str) -> _Role:
     return _Role(axes)
 
 
-def _columns(axis: str, join: Join | None = Join.SUM) -> _Role:
+def _columns(axis: str, join: Collective | None = Collective.SUM) -> _Role:
     return _Role((axis,), True, join)
 
 
@@ -81,7 +81,7 @@ _ROLES = {
     "ffn_gate_up_exps": _rows("expert", "expert"),
     "ffn_down_exps": _columns("expert"),
     **dict.fromkeys(
-        ["token_embd", "output", "embed_tokens", "shared_head_head"], _Role(("vocabulary",), join=Join.GATHER)
+        ["token_embd", "output", "embed_tokens", "shared_head_head"], _Role(("vocabulary",), join=Collective.GATHER)
     ),
 }
 # Tensors whose rows are several matrices. In a delta net, `attn_qkv` is one.
@@ -93,7 +93,7 @@ _FUSED = {
 _NAME = re.compile(r"(?:blk\.(?P<layer>\d+)\.(?:nextn\.)?)?(?P<role>\w+)(?:\.weight|\.bias)?")
 
 
-class Cut(NamedTuple):
+class Shard(NamedTuple):
     """One matrix or array, which is the `span` of an `axis` of a tensor, and the runs of it that each device holds.
 
     With runs for only one device, it is replicated.
@@ -102,7 +102,7 @@ class Cut(NamedTuple):
     axis: int  # -1 or -2
     span: range
     runs: list[list[range]]
-    join: Join | None = None
+    join: Collective | None = None
 
     @property
     def is_own(self) -> bool:
@@ -123,20 +123,20 @@ class Cut(NamedTuple):
         return tuple(shape)
 
 
-def cuts_of(tensor: Tensor, config: Config, count: int) -> list[Cut]:
+def cuts_of(tensor: Tensor, config: Config, count: int) -> list[Shard]:
     """For a `count` of devices that `refusal` allows. A tensor of a wrong shape is left for loading to refuse."""
     roles, axis = _roles_of(tensor, config), -2 if tensor.name.endswith(".weight") and len(tensor.shape) > 1 else -1
-    whole = [Cut(axis, range(tensor.shape[axis]), [[range(tensor.shape[axis])]])]
+    whole = [Shard(axis, range(tensor.shape[axis]), [[range(tensor.shape[axis])]])]
     if roles and roles[0].by_columns:
         roles, axis = roles if is_matrix(tensor.name) else [], -1  # its bias is added after the sum
-    length, cuts = tensor.shape[axis], list[Cut]()
+    length, cuts = tensor.shape[axis], list[Shard]()
     axes = _axes(config, count) | ({} if length % count else {"vocabulary": _even(length, 1, count)})
     for role in roles:
         if not axes.keys() >= set(role.axes):
             return whole
         start = cuts[-1].span.stop if cuts else 0
         span, runs = _stack([axes[name] for name in role.axes], start)
-        cuts.append(Cut(axis, span, runs, role.join if count > 1 else None))
+        cuts.append(Shard(axis, span, runs, role.join if count > 1 else None))
     return cuts if cuts and cuts[-1].span.stop == length else whole
 
 

@@ -1,4 +1,4 @@
-"""A group of devices at work. Every program is compiled through its site, and every array arrives through it.
+"""A group of devices at work. Every program is compiled through its mesh, and every array arrives through it.
 
 An array is either whole, the same on each device of the group, or own: each device has a part, and the parts are joined
 along the first axis. A function is written for one device, and sees only its part.
@@ -24,7 +24,7 @@ class Program:
     results: Any  # their shapes
 
 
-class Site:
+class DeviceMesh:
     def __init__(self, devices: Sequence[Any], backend: Backend, prefill_backend: Backend, skips_padding: bool) -> None:
         self.devices, self.backend, self.prefill_backend = devices, backend, prefill_backend
         self.skips_padding = skips_padding  # XLA, unlike the kernels, computes every row of its bucket
@@ -59,8 +59,8 @@ class Site:
             self.programs[key] = self._build(jitted, arguments)
         return self.programs[key]
 
-    def take(self, tree: Tree, source: "Site") -> Tree:
-        """Brings whole arrays from another site, without waiting for them."""
+    def take(self, tree: Tree, source: "DeviceMesh") -> Tree:
+        """Brings whole arrays from another mesh, without waiting for them."""
         return tree if source is self else self.put(tree)
 
     def put(self, tree: Tree) -> Tree:

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jinfer.models.config import Config, is_matrix
-from jinfer.models.decoder import Cache
+from jinfer.models.decoder import ModelCache
 from jinfer.ops.gpu.catalogue import exists, matmul
 from jinfer.placement.layout import block_of
 from jinfer.placement.sharding import local_config, part_shapes, parts_of
@@ -22,14 +22,14 @@ class Sizes:
     """Fitting asks the same few questions many times, so the answers are kept. `count` is the size of the group."""
 
     def __init__(
-        self, config: Config, tensors: Sequence[Tensor], shapes: Callable[[Config, int, int, Types], Cache]
+        self, config: Config, tensors: Sequence[Tensor], shapes: Callable[[Config, int, int, Types], ModelCache]
     ) -> None:
         self.config, self.tensors, self._shapes = config, {tensor.name: tensor for tensor in tensors}, shapes
         self._parts = functools.cache(functools.partial(parts_of, config, tensors))
         self.local, self.table = functools.cache(self._local), functools.cache(self._table)
         self._weights = functools.cache(self._weights_by_block)
 
-    def cache_shapes(self, count: int, pages: int, slots: int, types: Types) -> Cache:
+    def cache_shapes(self, count: int, pages: int, slots: int, types: Types) -> ModelCache:
         return self._shapes(self.local(count), pages, slots, types)
 
     def held(self, name: str, target: Target | None, count: int) -> int:

@@ -1,4 +1,4 @@
-"""Arrays on a site whose first axis is a page or a slot."""
+"""Arrays on a mesh whose first axis is a page or a slot."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -8,22 +8,22 @@ import jax
 import numpy as np
 
 from jinfer.ops.buffers import put_row, reserve, take_row
-from jinfer.placement.site import Site
+from jinfer.placement.site import DeviceMesh
 
 
 class DeviceStorage:
     """Made from a pytree of one device's shapes. Programs that change it take it by donation, and their results
     replace it."""
 
-    def __init__(self, shapes: Any, site: Site, own: bool = True) -> None:
-        (leaves, self.structure), self.site, index = jax.tree.flatten(shapes), site, np.int32(0)
+    def __init__(self, shapes: Any, mesh: DeviceMesh, own: bool = True) -> None:
+        (leaves, self.structure), self.mesh, index = jax.tree.flatten(shapes), mesh, np.int32(0)
         self.arrays: list[jax.Array] = []
         self.row_shapes: list[jax.ShapeDtypeStruct] = []
         if leaves:
-            self.arrays = list(site.compile(partial(reserve, tuple(leaves), site.backend), own=own).run())
-            take = site.compile(partial(take_row, backend=site.backend), self.arrays, index, own=own)
-            put = site.compile(
-                partial(put_row, backend=site.backend), self.arrays, index, take.results, donate=(0,), own=own
+            self.arrays = list(mesh.compile(partial(reserve, tuple(leaves), mesh.backend), own=own).run())
+            take = mesh.compile(partial(take_row, backend=mesh.backend), self.arrays, index, own=own)
+            put = mesh.compile(
+                partial(put_row, backend=mesh.backend), self.arrays, index, take.results, donate=(0,), own=own
             )
             self._take, self._put, self.row_shapes = take.run, put.run, take.results
         self.row_bytes = sum(array.nbytes // leaf.shape[0] for array, leaf in zip(self.arrays, leaves, strict=True))
@@ -44,8 +44,8 @@ class DeviceStorage:
             self.arrays = self._put(self.arrays, np.int32(place), row)
 
 
-class Joined:
-    """Storages whose rows are cached together: those of every site, the model's and its drafters'."""
+class JoinedStorage:
+    """Storages whose rows are cached together: those of every mesh, the model's and its drafters'."""
 
     def __init__(self, parts: Sequence[DeviceStorage]) -> None:
         self._parts, self.row_bytes = parts, sum(part.row_bytes for part in parts)
@@ -58,4 +58,4 @@ class Joined:
             part.write(place, own)
 
     def to_host(self, row: Any) -> Any:
-        return [part.site.save(own) for part, own in zip(self._parts, row, strict=True)]
+        return [part.mesh.save(own) for part, own in zip(self._parts, row, strict=True)]

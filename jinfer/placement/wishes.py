@@ -14,7 +14,7 @@ from jinfer.weights.header import Header
 
 
 @dataclass(frozen=True, eq=False)
-class Wishes:
+class PlanInputs:
     header: Header
     sizes: Sizes
     machine: Machine

@@ -71,7 +71,7 @@ def _indexing_bytes(plan: "Plan", device: Device, c: Config) -> int:
 
 def _between_stages(plan: "Plan", device: Device, blocks: list[int]) -> int:
     """Each stage's result, and an input, a result and the drafters' taps for each step under way."""
-    own, ngrams = set(blocks), None if device.is_host else plan.config.ngrams  # whose layer ends a card's stage
+    own, ngrams = set(blocks), None if device.is_host else plan.config.ngrams  # whose layer ends a GPU's stage
     if len(plan.groups) == 1 and not ngrams:
         return 0
     stages = sum(block - 1 not in own for block in blocks) + bool(ngrams and 2 * ngrams.layer in own)

@@ -2,20 +2,20 @@
 
 import re
 
-MAX_BODY_BYTES = 16 << 20  # pictures apart
+MAX_BODY_BYTES = 16 << 20  # images apart
 MAX_TOTAL_BYTES = 256 << 20
-SIZE_LIMIT = f"the limit of {MAX_BODY_BYTES >> 20} MiB, or {MAX_TOTAL_BYTES >> 20} MiB with its pictures"
+SIZE_LIMIT = f"the limit of {MAX_BODY_BYTES >> 20} MiB, or {MAX_TOTAL_BYTES >> 20} MiB with its images"
 
 # Finds the strings that can be attachments in JSON that has not been parsed: a data: URL, or the start of a PNG, JPEG,
 # WebP, GIF or PDF file in base64. A match ends where the text stops being base64, so prose counts as text.
 _HEAD = rb'data:[^,"]{0,256},|iVBORw0KGg|(?:\\?/|_)9j|UklGR|R0lGOD|JVBER'
 _BASE64 = rb"(?:[\w+/=%-]++|\\[/nr]|\\u00(?:2[bBfF]|3[dD]))*+"
 _KEY = rb'"(?:url|image_url|image|data|file_data)"\s*:\s*"'
-PICTURE_STRING = re.compile(rb'%b(?=[^"]{256})((?:%b)%b)' % (_KEY, _HEAD, _BASE64))
+IMAGE_STRING = re.compile(rb'%b(?=[^"]{256})((?:%b)%b)' % (_KEY, _HEAD, _BASE64))
 
 
 def is_too_large(data: bytes) -> bool:
-    """Text and structure cost far more to read than pictures, so they have the lower limit."""
+    """Text and structure cost far more to read than images, so they have the lower limit."""
     if not MAX_BODY_BYTES < len(data) <= MAX_TOTAL_BYTES:
         return len(data) > MAX_TOTAL_BYTES
-    return len(data) - sum(match.end(1) - match.start(1) for match in PICTURE_STRING.finditer(data)) > MAX_BODY_BYTES
+    return len(data) - sum(match.end(1) - match.start(1) for match in IMAGE_STRING.finditer(data)) > MAX_BODY_BYTES

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 if TYPE_CHECKING:
-    from jinfer.engine.reply import ReplyBuilder
+    from jinfer.engine.reply import OutputProcessor
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ class Record:
         self._began, self.client = time.perf_counter(), client
         self.status: int | str | None = None
         self.error: str | None = None
-        self.builders: Sequence[ReplyBuilder] = ()
+        self.builders: Sequence[OutputProcessor] = ()
         self.is_poll = False  # then it is only a detail, or a monitor would fill the log
         current.set(self)
 
@@ -37,7 +37,7 @@ class Record:
         log.log(logging.DEBUG if self.is_poll else logging.INFO, "request %s", line)
 
 
-def _work(builders: Sequence["ReplyBuilder"]) -> dict[str, object]:
+def _work(builders: Sequence["OutputProcessor"]) -> dict[str, object]:
     """Of several replies, the counts are summed and the times are the longest."""
     if not builders:
         return {}

@@ -12,7 +12,7 @@ from jinfer.serving.keys import Keys, owner
 
 if TYPE_CHECKING:
     from jinfer.engine.engine import Engine
-    from jinfer.engine.prompts import Prompter
+    from jinfer.engine.prompts import InputProcessor
 
 T = TypeVar("T")
 
@@ -24,7 +24,7 @@ class Service:
         self.options = options
         self.names = options.alias or (model,)
         self.keys = Keys(options)
-        self._prompter: Prompter | None = None
+        self._input_processor: InputProcessor | None = None
         self.is_stopping = False  # then no request is let in
         self.is_unloaded = False  # its sleep was asked for
         self._is_waking = False
@@ -34,35 +34,35 @@ class Service:
 
     @property
     def ready(self) -> bool:
-        return self._prompter is not None and not (self._prompter.engine.stopped or self.is_stopping)
+        return self._input_processor is not None and not (self._input_processor.engine.stopped or self.is_stopping)
 
     @property
-    def prompter(self) -> "Prompter":
-        if self._prompter is None:
+    def input_processor(self) -> "InputProcessor":
+        if self._input_processor is None:
             raise UnavailableError("Loading model")
-        if reason := self._prompter.engine.stopped:
+        if reason := self._input_processor.engine.stopped:
             raise UnavailableError(reason)
         if self.is_stopping:
             raise UnavailableError("the server is shutting down")
-        return self._prompter
+        return self._input_processor
 
     @property
     def open_requests(self) -> int:
         return len(self._open)
 
-    def open(self, prompter: "Prompter") -> None:
-        prompter.engine.conversations.give_version_1_to(self.keys.first_owner)
-        self._prompter = prompter
+    def open(self, input_processor: "InputProcessor") -> None:
+        input_processor.engine.conversations.give_version_1_to(self.keys.first_owner)
+        self._input_processor = input_processor
 
     @contextlib.asynccontextmanager
-    async def attending(self) -> AsyncIterator["Prompter"]:
+    async def attending(self) -> AsyncIterator["InputProcessor"]:
         """A request is open inside the block: a shutdown waits for it, until `cut_off` raises UnavailableError here."""
-        prompter = self.prompter.for_owner(owner.get())
+        input_processor = self.input_processor.for_owner(owner.get())
         try:
             async with asyncio.timeout(None) as deadline:
                 self._open.add(deadline)
                 try:
-                    yield prompter
+                    yield input_processor
                 finally:
                     self._open.remove(deadline)
         except TimeoutError:

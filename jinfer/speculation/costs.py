@@ -28,7 +28,7 @@ def shares_of(file: DraftFile, model: Model) -> tuple[float, float]:
     return (one_pass, _DRAFTING) if file.kind == DFLASH else (_DRAFTING, one_pass)
 
 
-class Costs:
+class StepCostModel:
     def __init__(self, shares: Sequence[tuple[float, float]]) -> None:
         """`shares` has each model drafter's guesses."""
         rows = len(_EDGES) - 1

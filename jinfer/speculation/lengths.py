@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jinfer.speculation.costs import Costs
-from jinfer.speculation.drafter import Drafter, Offer
+from jinfer.speculation.costs import StepCostModel
+from jinfer.speculation.drafter import Drafter, DraftProposal
 
 # By which drafts must promise to beat a plain step, since both sides are estimates. Several sequences ask for more:
 # luck spreads their ends, and the last then runs in steps that could have served all.
@@ -19,7 +19,7 @@ _MARGIN, _CROWDED_MARGIN = 1.03, 1.2
 
 
 def choose_lengths(
-    offers: Sequence[Offer], sequences: int, rows: int, models: Sequence[Drafter], costs: Costs
+    offers: Sequence[DraftProposal], sequences: int, rows: int, models: Sequence[Drafter], costs: StepCostModel
 ) -> list[int]:
     """A step of `sequences` has room for `rows`. Drafts take them in the order of their worth."""
     tokens = [

@@ -8,9 +8,9 @@ import bisect
 import itertools
 
 from jinfer.options.drafts import DraftOptions
-from jinfer.speculation.drafter import Drafter, Offer, Text
-from jinfer.speculation.ngrams import Ngrams
-from jinfer.speculation.odds import Odds
+from jinfer.speculation.drafter import Drafter, DraftProposal, SequenceView
+from jinfer.speculation.ngrams import NgramIndex
+from jinfer.speculation.odds import AcceptanceRate
 
 _SIZES, _LONGEST_KEY = (2, 4, 12), 16
 # By the least length of a match: the chance that it goes on, before anything is known of the text.
@@ -19,7 +19,7 @@ _STARTS = list(_PRIORS)
 _HOPELESS = 0.05  # no row is so cheap that a token with a lower chance is worth it
 
 
-class Lookup(Drafter):
+class NgramDrafter(Drafter):
     def __init__(self, options: DraftOptions, rows: int) -> None:
         shortest = options.spec_ngram_size_n
         self._shortest, self._sizes = shortest or _SIZES[0], (min(shortest, _LONGEST_KEY),) if shortest else _SIZES
@@ -28,12 +28,12 @@ class Lookup(Drafter):
         self._least = max(1, min(options.spec_ngram_n_min, self._most))
         self._matches: dict[int, _Match] = {}
 
-    def start(self, text: Text) -> None:
+    def start(self, text: SequenceView) -> None:
         self._matches.pop(text.slot, None)
 
-    def offer(self, text: Text) -> Offer | None:
+    def offer(self, text: SequenceView) -> DraftProposal | None:
         if (match := self._matches.get(text.slot)) is None:
-            ngrams = Ngrams(self._sizes, self._least_copies)
+            ngrams = NgramIndex(self._sizes, self._least_copies)
             match = self._matches[text.slot] = _Match(text.tokens, ngrams, max(self._shortest, _STARTS[-1]))
         match.update()
         if match.length < self._shortest:
@@ -46,18 +46,20 @@ class Lookup(Drafter):
             chances.append(chance)
         # A copy that runs into the end of the text repeats itself.
         source = itertools.cycle(text.tokens[match.source : match.source + len(chances)])
-        return Offer(self, chances, self._least, list(itertools.islice(source, len(chances)))) if chances else None
+        return (
+            DraftProposal(self, chances, self._least, list(itertools.islice(source, len(chances)))) if chances else None
+        )
 
 
 class _Match:
     """The `length` tokens before `source` equal the text's last ones. Lengths past `enough` count as one."""
 
-    def __init__(self, tokens: list[int], ngrams: Ngrams, enough: int) -> None:
+    def __init__(self, tokens: list[int], ngrams: NgramIndex, enough: int) -> None:
         self._tokens, self._ngrams, self._enough, self._read = tokens, ngrams, enough, len(tokens)
-        self._odds = [Odds(prior, weight=6, memory=100) for prior in _PRIORS.values()]
+        self._odds = [AcceptanceRate(prior, weight=6, memory=100) for prior in _PRIORS.values()]
         self.source = self.length = 0
 
-    def odds_at(self, length: int) -> Odds:
+    def odds_at(self, length: int) -> AcceptanceRate:
         return self._odds[bisect.bisect(_STARTS, length) - 1]
 
     def update(self) -> None:

@@ -6,7 +6,7 @@ _SLOTS_PER_KEY = 2  # at the least; a newer key takes the slot of an older one
 _LEAST_SLOTS = 4096
 
 
-class Ngrams:
+class NgramIndex:
     """A hash table from the n-grams of a few sizes to the token after their latest copy. It is not checked for
     collisions, so a caller compares the tokens."""
 

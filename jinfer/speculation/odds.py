@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass
-class Odds:
+class AcceptanceRate:
     """The `prior` counts as `weight` trials, and the record holds about the last `memory` of them."""
 
     prior: float

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jinfer.ops.batch import Array
-from jinfer.ops.tape import UNREAD, Tape
+from jinfer.ops.tape import UNREAD, DeviceTokenBuffer
 
 REJECTED = -3  # in place of a token, for a row that follows a wrong draft
 
@@ -18,7 +18,7 @@ REJECTED = -3  # in place of a token, for a row that follows a wrong draft
 Sample = Callable[[jax.Array, jax.Array], jax.Array]
 
 
-class Draw(NamedTuple):
+class SampleRow(NamedTuple):
     """A row of logits. Those of one sequence lie together, from depth 0 on, and a slot of -1 skips the row."""
 
     slot: int
@@ -27,7 +27,9 @@ class Draw(NamedTuple):
     draft: int = UNREAD  # the last of those drafts, unless it is on the tape already
 
 
-def verify(sample: Sample, draws: Array, tape: Tape, end_ids: Collection[int]) -> tuple[jax.Array, Tape]:
+def verify(
+    sample: Sample, draws: Array, tape: DeviceTokenBuffer, end_ids: Collection[int]
+) -> tuple[jax.Array, DeviceTokenBuffer]:
     """draws [R, 4] -> each row's token or REJECTED, and the tape with its cursors on the last tokens that stand."""
     slot, depth, reach, draft = jnp.asarray(draws).T
     slot = jnp.where(tape.ended[slot], -1, slot)
@@ -40,14 +42,14 @@ def verify(sample: Sample, draws: Array, tape: Tape, end_ids: Collection[int]) -
     since_first = (row <= row[:, None]) & (row > (row - depth)[:, None])
     stands = (slot >= 0) & (follows | ~since_first).all(axis=1)
     is_last = stands & ~jnp.roll(stands & (depth > 0), -1)
-    return jnp.where(stands, drawn, REJECTED), Tape(
+    return jnp.where(stands, drawn, REJECTED), DeviceTokenBuffer(
         _put(history, (slot, position), jnp.maximum(drawn, 0), is_last),
         _put(tape.cursors, (slot,), position, is_last),
         _put(tape.ended, (slot,), ends, is_last),
     )
 
 
-def guess(sample: Sample, draws: Array, tape: Tape) -> tuple[jax.Array, Tape]:
+def guess(sample: Sample, draws: Array, tape: DeviceTokenBuffer) -> tuple[jax.Array, DeviceTokenBuffer]:
     """Writes a draft for each row of a drafter's logits. It has the noise that the target's draw will have."""
     slot, depth, reach, _ = jnp.asarray(draws).T
     position = tape.cursors[slot] + 1 + depth

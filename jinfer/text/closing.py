@@ -5,28 +5,30 @@ from collections.abc import Sequence
 import numpy as np
 
 from jinfer.text.grammars import bitmask
-from jinfer.text.guide import Guide
-from jinfer.text.parser import END_THINK, Syntax
+from jinfer.text.guide import GrammarState
+from jinfer.text.parser import END_THINK, ReplyFormat
 from jinfer.text.tokenizer import Tokenizer
-from jinfer.text.trails import Follower
+from jinfer.text.trails import ForkableParser
 
 _CHUNK_TOKENS = 64
 
 
-def close_thinking(tokenizer: Tokenizer, syntax: Syntax, reply: Sequence[int], guide: Guide | None) -> Guide | None:
+def close_thinking(
+    tokenizer: Tokenizer, syntax: ReplyFormat, reply: Sequence[int], guide: GrammarState | None
+) -> GrammarState | None:
     """Returns the guide with which the reply goes on, or None if it is not thinking and may end."""
-    follower = Follower(syntax)
+    follower = ForkableParser(syntax)
     for start in range(0, len(reply), _CHUNK_TOKENS):
         follower.push(b"".join(map(tokenizer.piece, reply[start : start + _CHUNK_TOKENS])))
         if follower.parser.phase in ("answer", "calls"):
             break
-    return ClosingGuide(tokenizer, guide) if follower.parser.phase == "thinking" else None
+    return ClosingGrammar(tokenizer, guide) if follower.parser.phase == "thinking" else None
 
 
-class ClosingGuide:
+class ClosingGrammar:
     """Forces the closing tag, forbids the end until the answer has begun, and then leaves all to the `inner` guide."""
 
-    def __init__(self, tokenizer: Tokenizer, inner: Guide | None) -> None:
+    def __init__(self, tokenizer: Tokenizer, inner: GrammarState | None) -> None:
         self._tokenizer = tokenizer
         self._inner = inner
         self._forced = tokenizer.encode(f"\n{END_THINK}\n\n")

@@ -13,7 +13,7 @@ MAX_PIECE = 512  # characters, which is SentencePiece's own limit; finding a pie
 
 
 @dataclass(frozen=True)
-class Rule:
+class PreTokenizer:
     """How byte-level BPE cuts text into the words within which it merges."""
 
     pattern: str
@@ -30,14 +30,14 @@ _REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 _QWEN35 = _WORD + r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|(?:\s{64}(?=\s\s))*\s+(?!\S)|\s+"
 
 RULES = {
-    **dict.fromkeys(["gpt-2", "phi-2"], Rule(_GPT2)),
+    **dict.fromkeys(["gpt-2", "phi-2"], PreTokenizer(_GPT2)),
     **dict.fromkeys(
         ["llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1", "pixtral", "midm-2.0", "lfm2"],
-        Rule(_WORD + r"\p{L}+|\p{N}{1,3}" + _REST, whole_words=True, adds_bos=True),
+        PreTokenizer(_WORD + r"\p{L}+|\p{N}{1,3}" + _REST, whole_words=True, adds_bos=True),
     ),
-    **dict.fromkeys(["qwen2", "deepseek-r1-qwen"], Rule(_WORD + r"\p{L}+|\p{N}" + _REST)),
-    "qwen35": Rule(_QWEN35),
-    "smollm": Rule(_GPT2, single_digits=True),
+    **dict.fromkeys(["qwen2", "deepseek-r1-qwen"], PreTokenizer(_WORD + r"\p{L}+|\p{N}" + _REST)),
+    "qwen35": PreTokenizer(_QWEN35),
+    "smollm": PreTokenizer(_GPT2, single_digits=True),
 }
 
 # Printable bytes spell themselves, and the others take the code points from U+0100 on.

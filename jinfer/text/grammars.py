@@ -13,7 +13,7 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from jinfer.errors import RequestError
 from jinfer.text import gbnf, lark
 from jinfer.text.chat import Constraint
-from jinfer.text.forms.form import Form
+from jinfer.text.forms.form import ToolParser
 from jinfer.text.parser import THINK
 from jinfer.text.schemas import MAX_COUNTED_LENGTH, Schema, plain_json, without_long_bounds, without_patterns
 from jinfer.text.tokenizer import Tokenizer
@@ -66,7 +66,7 @@ def bitmask(size: int, tokens: Iterable[int], *, allowed: bool) -> np.ndarray:
 class Grammars:
     """Threads can share it, and each gets matchers of its own. The vocabulary is built at the first need."""
 
-    def __init__(self, tokenizer: Tokenizer, form: Form) -> None:
+    def __init__(self, tokenizer: Tokenizer, form: ToolParser) -> None:
         self.tokenizer, self._form = tokenizer, form
         self._lock, self._vocabulary = threading.Lock(), list[Vocabulary]()
         self._loosened = functools.lru_cache(KEPT_GRAMMARS)(_loosened)

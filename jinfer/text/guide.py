@@ -12,14 +12,14 @@ from llguidance import LLMatcher
 
 from jinfer.errors import RequestError
 from jinfer.text.grammars import Grammars, bitmask
-from jinfer.text.parser import END_THINK, THINK, Syntax
+from jinfer.text.parser import END_THINK, THINK, ReplyFormat
 from jinfer.text.scanner import Markers
-from jinfer.text.trails import Follower, Trail
+from jinfer.text.trails import ForkableParser, RewindableMatcher
 
 _LONGEST_CHARACTER = 4  # bytes
 
 
-class Guide(Protocol):
+class GrammarState(Protocol):
     """Narrows one request's choice of tokens. It runs only on the engine's thread, and its errors end that request.
 
     `allowed` is called before each round of draws, and `accept` for each token that is kept, unless it ends the reply.
@@ -46,15 +46,18 @@ class Rules:
     closing: Sequence[int] = ()  # the tokens that end the thinking when the budget is spent
 
 
-class ReplyGuide:
+class ReplyGrammar:
     """It follows the reply with a parser of its own, so it sees the same phases as the reader on the other thread."""
 
-    def __init__(self, grammars: Grammars, syntax: Syntax, rules: Rules) -> None:
+    def __init__(self, grammars: Grammars, syntax: ReplyFormat, rules: Rules) -> None:
         self._tokenizer, self._budget, self._closing = grammars.tokenizer, rules.budget, rules.closing
         self._vocabulary = grammars.vocabulary if rules.first or rules.answers or rules.calls else None
-        self._live, self._answers = list(map(Trail, rules.first)), list(map(Trail, rules.answers))
-        self._calls = [Trail(rules.calls)] if rules.calls else []
-        self._follower, self._thought, self._closed = Follower(syntax), 0, 0
+        self._live, self._answers = (
+            list(map(RewindableMatcher, rules.first)),
+            list(map(RewindableMatcher, rules.answers)),
+        )
+        self._calls = [RewindableMatcher(rules.calls)] if rules.calls else []
+        self._follower, self._thought, self._closed = ForkableParser(syntax), 0, 0
         self._free_masks: dict[tuple[Markers, str], np.ndarray | None] = {}
 
     def allowed(self, drafts: Sequence[int] = ()) -> list[np.ndarray | None]:
@@ -111,14 +114,14 @@ class ReplyGuide:
             self._free_masks[key] = self._free_mask(*key)
         return self._free_masks[key]
 
-    def _bind(self, trails: list[Trail], begun: bytes) -> None:
+    def _bind(self, trails: list[RewindableMatcher], begun: bytes) -> None:
         """If a tag in the middle of a token has begun no call, and none is due, the text stays free."""
         assert self._vocabulary
         tokens = self._vocabulary(begun)
         if self._answers or trails[0].takes(tokens):
             self._live = _advance(trails, tokens)
 
-    def _trails(self, *, is_call: bool) -> list[Trail]:
+    def _trails(self, *, is_call: bool) -> list[RewindableMatcher]:
         return self._calls if is_call and self._calls else self._answers
 
     def _must_close(self) -> bool:
@@ -141,7 +144,7 @@ class ReplyGuide:
         return bitmask(vocabulary.size, banned, allowed=False) if banned else None
 
 
-def _advance(trails: list[Trail], tokens: list[int]) -> list[Trail]:
+def _advance(trails: list[RewindableMatcher], tokens: list[int]) -> list[RewindableMatcher]:
     """Those that take `tokens`."""
     taking = [trail for trail in trails if len(trails) == 1 or trail.takes(tokens)] or trails
     for trail in taking:

@@ -7,11 +7,11 @@ from typing import Any
 
 from jinfer.errors import RequestError
 from jinfer.text.history import in_call_order, with_one_opening
-from jinfer.text.parts import is_picture, left_out, text_of
+from jinfer.text.parts import is_image, left_out, text_of
 from jinfer.text.schemas import MAX_DEPTH, depth
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
-PICTURE = f"[picture{secrets.token_hex(16)}]"  # a picture's place in text; random, so that nobody can type it
+IMAGE = f"[image{secrets.token_hex(16)}]"  # an image's place in text; random, so that nobody can type it
 
 _SYSTEM_ROLES = ("system", "developer")
 _THINKING_TYPES = ("thinking", "reasoning", "redacted_thinking")
@@ -19,7 +19,7 @@ _REASONING_KEYS = ("reasoning_content", "reasoning", "reasoning_text", "thinking
 
 
 def normalize(messages: Sequence[Mapping[str, Any]], other_roles: Collection[str] = ()) -> list[dict[str, Any]]:
-    """Checks `messages`, and copies them with content that is a string, in which each picture is PICTURE.
+    """Checks `messages`, and copies them with content that is a string, in which each image is IMAGE.
 
     The system messages at the start become one, and tool results take the order of their calls.
     """
@@ -51,10 +51,10 @@ def check_messages(messages: object, other_roles: Collection[str] = ()) -> None:
             raise RequestError(f"{where}.tool_calls must be a list of mappings")
 
 
-def picture_parts(messages: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
-    """Lists the part behind each PICTURE of `normalize(messages)`, in order."""
+def image_parts(messages: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """Lists the part behind each IMAGE of `normalize(messages)`, in order."""
     contents = (each.get("content") for each in in_call_order(messages) if each["role"] not in _SYSTEM_ROLES)
-    return [part for content in contents if isinstance(content, list | tuple) for part in content if is_picture(part)]
+    return [part for content in contents if isinstance(content, list | tuple) for part in content if is_image(part)]
 
 
 def with_notes(messages: Sequence[Mapping[str, Any]], notes: Mapping[int, str]) -> list[Mapping[str, Any]]:
@@ -88,8 +88,8 @@ def _thought(part: Mapping[str, Any]) -> str:
 
 
 def as_parts(content: str) -> list[dict[str, str]]:
-    """Normalized content as the typed parts that templates for pictures take."""
-    parts = [part for text in content.split(PICTURE) for part in ({"type": "image"}, {"type": "text", "text": text})]
+    """Normalized content as the typed parts that templates for images take."""
+    parts = [part for text in content.split(IMAGE) for part in ({"type": "image"}, {"type": "text", "text": text})]
     return [part for part in parts[1:] if part.get("text") != ""]
 
 
@@ -116,8 +116,8 @@ def _text(content: object, role: str, where: str) -> str:
 
 
 def _part(part: object, role: str, where: str) -> str:
-    if is_picture(part):
-        return left_out("a picture", "a system message cannot hold one") if role in _SYSTEM_ROLES else PICTURE
+    if is_image(part):
+        return left_out("an image", "a system message cannot hold one") if role in _SYSTEM_ROLES else IMAGE
     if role == "assistant" and is_thinking(part):
         return ""
     return text_of(part, where)

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from jinfer.text.calls import CallDelta, CallLog
-from jinfer.text.forms.form import Form
+from jinfer.text.forms.form import ToolParser
 from jinfer.text.scanner import NOTHING, Markers, Reading, Scanner, Trimmer, Write
 from jinfer.text.stream import StopFilter
 from jinfer.text.tools import Tool
@@ -28,7 +28,7 @@ class Place(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Syntax:
+class ReplyFormat:
     """What a reply may hold, and where its prompt leaves off.
 
     The reply is free to open its thinking (`free`), starts in thinking that is new (`opened`) or that it continues
@@ -37,7 +37,7 @@ class Syntax:
 
     start: Literal["free", "opened", "thinking", "answer"] = "free"
     reasoning_format: str = "auto"
-    form: Form | None = None
+    form: ToolParser | None = None
     tools: Mapping[str, Tool] = field(default_factory=dict)
     constrained: bool = False  # the answer follows a grammar, so tags inside it are its own text
 
@@ -77,7 +77,7 @@ class Syntax:
 
 
 class ReplyParser:
-    def __init__(self, syntax: Syntax, place: Place | None = None, stop: Sequence[str] = ()) -> None:
+    def __init__(self, syntax: ReplyFormat, place: Place | None = None, stop: Sequence[str] = ()) -> None:
         """It starts with the reply, or at a `place` where another parser was `resting`. It ends at a `stop` string in
         the answer, but not at one in the thinking or in a call."""
         self.scanner, self.log = Scanner(), CallLog()

@@ -13,13 +13,13 @@ log = logging.getLogger(__name__)
 
 TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 
-_PICTURE_TYPES = ("image_url", "image")
+_IMAGE_TYPES = ("image_url", "image")
 _SOURCE_KEYS = ("image_url", "image", "url", "path")  # OpenAI's, then those of transformers
 _DATA_URL = re.compile(r"data:([^;,]{0,128})([^,]{0,128}),")
 
 
-def is_picture(part: object) -> bool:
-    return isinstance(part, Mapping) and part.get("type") in _PICTURE_TYPES
+def is_image(part: object) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in _IMAGE_TYPES
 
 
 def source_of(part: Mapping[str, Any]) -> object:

@@ -1,24 +1,24 @@
-"""A prompt with pictures, as tokens."""
+"""A prompt with images, as tokens."""
 
 from collections.abc import Sequence
 
 from jinfer.errors import ModelError
 from jinfer.pictures.views import Grid
-from jinfer.text.messages import PICTURE
+from jinfer.text.messages import IMAGE
 from jinfer.text.tokenizer import Tokenizer
 
 
 def lay_out(
     prompt: str, outlines: Sequence[Sequence[str | Grid]], placeholder: str, tokenizer: Tokenizer
 ) -> tuple[list[int], list[int]]:
-    """The tokens with each PICTURE replaced by its outline, and where the rows of each grid start among them.
+    """The tokens with each IMAGE replaced by its outline, and where the rows of each grid start among them.
 
     A placeholder in the prompt's text was typed by somebody, and is spelled out as plain text.
     """
     row, *more = tokenizer.encode(placeholder)
     if more:
-        raise ModelError(f"the model's vocabulary lacks {placeholder}, the token that stands for a picture")
-    text, *later = prompt.split(PICTURE)
+        raise ModelError(f"the model's vocabulary lacks {placeholder}, the token that stands for an image")
+    text, *later = prompt.split(IMAGE)
     tokens: list[int] = []
     starts = []
     for outline, following in zip(outlines, later, strict=True):

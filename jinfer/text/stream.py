@@ -19,7 +19,7 @@ def hold_back(text: str, markers: Iterable[str]) -> tuple[str, str]:
     return text[:cut], text[cut:]
 
 
-class TextStream:
+class Detokenizer:
     """Its outputs join up to `tokenizer.decode(ids, continuation=True)`."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:

@@ -14,7 +14,7 @@ from jinfer.errors import ModelError, RequestError
 from jinfer.text.escaping import Escaper, unescape
 from jinfer.text.files import read_text
 from jinfer.text.history import Message, simplifications, without_late_system
-from jinfer.text.messages import PICTURE, as_parts, normalize
+from jinfer.text.messages import IMAGE, as_parts, normalize
 from jinfer.text.sandbox import Refusal, compile_template, run_template
 from jinfer.text.strings import map_strings
 from jinfer.text.tokenizer import Tokenizer
@@ -25,7 +25,7 @@ CHATML = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 
-# What a model's own template puts around its placeholder, for where a template writes no picture.
+# What a model's own template puts around its placeholder, for where a template writes no image.
 _FRAMES = {"<|image_pad|>": "<|vision_start|>{}<|vision_end|>"}
 # The special tokens that a model writes within its own turn.
 _REPLY_TAG = re.compile("think|tool_?call", re.IGNORECASE)
@@ -47,7 +47,7 @@ class _RefusedError(RequestError):
 class ChatTemplate:
     """A Jinja chat template. It compiles on first use, so a model with a broken one can still complete raw text.
 
-    `placeholder` is the token that the model's template writes for a picture, if there is a projector. `special` has
+    `placeholder` is the token that the model's template writes for an image, if there is a projector. `special` has
     the spellings of the tokens that only the template may write.
     """
 
@@ -90,7 +90,7 @@ class ChatTemplate:
     def render(
         self, messages: Sequence[Mapping[str, Any]], /, *, add_generation_prompt: bool = True, **variables: Any
     ) -> str:
-        """The prompt for `messages`, with PICTURE in the place of each picture's placeholder.
+        """The prompt for `messages`, with IMAGE in the place of each image's placeholder.
 
         The template also sees `variables`, such as `tools` and `enable_thinking`.
         """
@@ -142,39 +142,39 @@ class ChatTemplate:
             return None
 
     def _render(self, conversation: Sequence[Message], context: dict[str, Any]) -> str:
-        pictures = sum(message["content"].count(PICTURE) for message in conversation)
-        # The template writes the pictures of every role, or else the user's, or else none.
-        roles = frozenset(message["role"] for message in conversation if PICTURE in message["content"])
+        images = sum(message["content"].count(IMAGE) for message in conversation)
+        # The template writes the images of every role, or else the user's, or else none.
+        roles = frozenset(message["role"] for message in conversation if IMAGE in message["content"])
         for typed in filter(None, dict.fromkeys([roles, roles & {"user"}])):
             with contextlib.suppress(RequestError):
                 prompt = self._marking._run(context | {"messages": self._shaped(conversation, typed)})
-                if prompt.count(PICTURE) == pictures:
+                if prompt.count(IMAGE) == images:
                     return prompt
         prompt = self._run(context | {"messages": self._shaped(conversation, frozenset())})
-        if (written := prompt.count(PICTURE)) != pictures:
-            raise RequestError(f"the conversation has {pictures} pictures, but the chat template writes {written}")
+        if (written := prompt.count(IMAGE)) != images:
+            raise RequestError(f"the conversation has {images} images, but the chat template writes {written}")
         return prompt
 
     def _shaped(self, conversation: Sequence[Message], typed: frozenset[str]) -> list[dict[str, Any]]:
-        """Pictures are parts of their own in the `typed` roles, and are written into the text in the others."""
-        framed = _FRAMES.get(self._placeholder, "{}").format(PICTURE)
+        """Images are parts of their own in the `typed` roles, and are written into the text in the others."""
+        framed = _FRAMES.get(self._placeholder, "{}").format(IMAGE)
 
         def content(role: str, text: str) -> str | list[dict[str, str]]:
-            if role in typed and PICTURE in text:
+            if role in typed and IMAGE in text:
                 return as_parts(text)
-            text = text.replace(PICTURE, framed)
+            text = text.replace(IMAGE, framed)
             return [{"type": "text", "text": text}] if self._needs_parts else text
 
         return [{**message, "content": content(message["role"], message["content"])} for message in conversation]
 
     @cached_property
     def _marking(self) -> "ChatTemplate":
-        """It writes PICTURE for its placeholder, which tells a picture from a placeholder that somebody typed."""
-        return ChatTemplate(self.source.replace(self._placeholder, PICTURE)) if self._placeholder else self
+        """It writes IMAGE for its placeholder, which tells an image from a placeholder that somebody typed."""
+        return ChatTemplate(self.source.replace(self._placeholder, IMAGE)) if self._placeholder else self
 
     @cached_property
     def _needs_parts(self) -> bool:
-        """Some templates for pictures lose, without a word, content that is a string."""
+        """Some templates for images lose, without a word, content that is a string."""
 
         def shows(content: object) -> bool:
             try:

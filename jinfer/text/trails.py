@@ -9,12 +9,12 @@ from llguidance import LLMatcher
 
 from jinfer.errors import RequestError
 from jinfer.text import lark
-from jinfer.text.parser import Phase, Place, ReplyParser, Syntax
+from jinfer.text.parser import Phase, Place, ReplyFormat, ReplyParser
 
 _Utf8 = codecs.getincrementaldecoder("utf-8")
 
 
-class Trail:
+class RewindableMatcher:
     """A matcher, and the tokens that it has read."""
 
     def __init__(self, matcher: LLMatcher) -> None:
@@ -54,10 +54,10 @@ class Trail:
             raise RequestError(f"the grammar cannot be followed: {lark.one_line(self._matcher.get_error())}")
 
 
-class Follower:
+class ForkableParser:
     """Parses a reply's bytes. A parser cannot be copied, so a fork starts where it last rested, and catches up."""
 
-    def __init__(self, syntax: Syntax) -> None:
+    def __init__(self, syntax: ReplyFormat) -> None:
         self._syntax, self._utf8 = syntax, _Utf8("replace")
         self._place: Place | None = None
         self._since = ""

@@ -10,11 +10,11 @@ from jinfer.errors import RequestError
 from jinfer.options.chat import ChatOptions
 from jinfer.text.chat import Chat, Constraint
 from jinfer.text.escaping import unescape
-from jinfer.text.forms.form import Form
+from jinfer.text.forms.form import ToolParser
 from jinfer.text.grammars import Grammars
-from jinfer.text.guide import ReplyGuide, Rules
-from jinfer.text.messages import PICTURE
-from jinfer.text.parser import END_THINK, THINK, Syntax
+from jinfer.text.guide import ReplyGrammar, Rules
+from jinfer.text.messages import IMAGE
+from jinfer.text.parser import END_THINK, THINK, ReplyFormat
 from jinfer.text.strings import map_strings, well_formed
 from jinfer.text.template import ChatTemplate
 from jinfer.text.tools import Toolbox
@@ -27,14 +27,14 @@ _OVERRIDES = {field.name for field in fields(Chat)} & {field.name for field in f
 @dataclass(frozen=True)
 class Turn:
     prompt: str  # special tokens in the client's text are escaped
-    syntax: Syntax
+    syntax: ReplyFormat
     options: ChatOptions
     toolbox: Toolbox
     constraint: Constraint | None
     begun: str  # the part of the answer that the prompt already holds
 
 
-def make_turn(chat: Chat, defaults: ChatOptions, template: ChatTemplate, form: Form) -> Turn:
+def make_turn(chat: Chat, defaults: ChatOptions, template: ChatTemplate, form: ToolParser) -> Turn:
     given = {name: getattr(chat, name) for name in _OVERRIDES}
     options = defaults.take(dict(given))
     if chat.reasoning_budget_message:
@@ -63,16 +63,16 @@ def make_turn(chat: Chat, defaults: ChatOptions, template: ChatTemplate, form: F
         prompt, start = prompt + ("" if start == "opened" else f"{THINK}\n") + thoughts, "thinking"
     if begun is not None:
         prompt, start = prompt + ("" if start == "free" else f"\n{END_THINK}\n\n") + begun, "answer"
-    if len(prompt) > MAX_PROMPT_CHARACTERS:  # text can pass for a picture in a body, but not here
+    if len(prompt) > MAX_PROMPT_CHARACTERS:  # text can pass for an image in a body, but not here
         raise RequestError(f"the prompt has {len(prompt):,} characters, over the limit of {MAX_PROMPT_CHARACTERS:,}")
     may_think = THINK in template.source and not prompt.rstrip().endswith(END_THINK)
     if start == "free" and (chat.constraint or toolbox.required) and not may_think:
         start = "answer"
-    syntax = Syntax(start, options.reasoning_format, form, toolbox.callable, chat.constraint is not None)
+    syntax = ReplyFormat(start, options.reasoning_format, form, toolbox.callable, chat.constraint is not None)
     return Turn(prompt, syntax, options, toolbox, chat.constraint, unescape(begun or ""))
 
 
-def make_guide(turn: Turn, grammars: Grammars) -> ReplyGuide | None:
+def make_guide(turn: Turn, grammars: Grammars) -> ReplyGrammar | None:
     start, toolbox, budget = turn.syntax.start, turn.toolbox, turn.options.reasoning_budget
 
     @functools.cache
@@ -99,11 +99,11 @@ def make_guide(turn: Turn, grammars: Grammars) -> ReplyGuide | None:
         closing=grammars.tokenizer.encode(closing) if budget >= 0 and start != "answer" else (),
     )
     needed = rules.first or rules.answers or rules.calls or rules.closing
-    return ReplyGuide(grammars, turn.syntax, rules) if needed else None
+    return ReplyGrammar(grammars, turn.syntax, rules) if needed else None
 
 
-def completion_guide(constraint: Constraint, grammars: Grammars) -> ReplyGuide:
-    return ReplyGuide(grammars, Syntax("answer"), Rules([grammars.answer(constraint, after_thinking=False)]))
+def completion_guide(constraint: Constraint, grammars: Grammars) -> ReplyGrammar:
+    return ReplyGrammar(grammars, ReplyFormat("answer"), Rules([grammars.answer(constraint, after_thinking=False)]))
 
 
 def _continues(chat: Chat, messages: list[dict[str, Any]]) -> bool:
@@ -119,7 +119,7 @@ def _continues(chat: Chat, messages: list[dict[str, Any]]) -> bool:
 
 def _parts(message: dict[str, Any]) -> tuple[str, str | None]:
     """An unfinished message's thinking, and its answer if that has begun."""
-    if PICTURE in (content := message["content"]):
+    if IMAGE in (content := message["content"]):
         raise RequestError("a final assistant message with an image cannot be continued")
     if content.lstrip().startswith(THINK):
         thoughts, closed, answer = content.lstrip().removeprefix(THINK).lstrip().partition(END_THINK)

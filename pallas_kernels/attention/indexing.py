@@ -23,7 +23,7 @@ from pallas_kernels.threads.memory import Ref, load, load_floats, store
 
 SCORE_RUN = 16  # a row of scores is a multiple of this long
 _HEADS, _GROUPS = 4, 8  # whose products a thread sums at a time
-_BLOCKS = 1024  # enough to fill a card
+_BLOCKS = 1024  # enough to fill a GPU
 
 
 @functools.partial(jax.jit, static_argnames=("epsilons", "interleaved", "target"))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from gguf import quants
 
-from pallas_kernels.formats.format import BLOCK, Codes, Fields, Format, cut, packed, unpacked
+from pallas_kernels.formats.format import BLOCK, BitFields, Codes, KernelFormat, cut, packed, unpacked
 from pallas_kernels.formats.linear import Read, Scales, signed_groups, two_scales
 from pallas_kernels.threads.arithmetic import count_ones, permute
 from pallas_kernels.threads.instruction import as_float, word
@@ -18,7 +18,7 @@ from pallas_kernels.threads.memory import load
 _ONES = 0x01010101
 
 
-def _sixteen(size: int, bytes: int, values: Sequence[int], read: Read, scales: Scales) -> Format:
+def _sixteen(size: int, bytes: int, values: Sequence[int], read: Read, scales: Scales) -> KernelFormat:
     """A table of 16 bytes stays in registers, where a permutation looks up four codes at once."""
     table = (np.array(values) + 128).astype(np.uint8).view(np.int32)
 
@@ -33,7 +33,9 @@ def _sixteen(size: int, bytes: int, values: Sequence[int], read: Read, scales: S
             for shift in (0, 16)
         ]
 
-    return Format(size, bytes, split, lambda f: Codes([x for w in f.words("codes") for x in eight(w)], 128, *scales(f)))
+    return KernelFormat(
+        size, bytes, split, lambda f: Codes([x for w in f.words("codes") for x in eight(w)], 128, *scales(f))
+    )
 
 
 def _small_block(blocks: jax.Array) -> Any:
@@ -45,11 +47,11 @@ def _iq4_xs(blocks: jax.Array) -> Any:
     return unpacked(codes, 4, 16), {"groups": (unpacked(low, 4) | unpacked(high, 2) << 4) - 32, BLOCK: scale}
 
 
-def _powers_of_two(f: Fields) -> Any:
+def _powers_of_two(f: BitFields) -> Any:
     return ([as_float(f.bits("scales", 8 * i, 8) << 23) * 0.5 for i in range(2)],)
 
 
-def _grid(source: Any, layout: str, unpack: Callable[[Fields], Codes], entry: Any = lambda x: x) -> Format:
+def _grid(source: Any, layout: str, unpack: Callable[[BitFields], Codes], entry: Any = lambda x: x) -> KernelFormat:
     """`layout` names a block's parts, as name:bytes. The table is read from memory, where it stays in the cache."""
     names, sizes = zip(*((name, int(size)) for name, size in (part.split(":") for part in layout.split())), strict=True)
 
@@ -64,10 +66,10 @@ def _grid(source: Any, layout: str, unpack: Callable[[Fields], Codes], entry: An
         source.init_grid()
         return entry(source.grid).astype(np.uint8).reshape(-1).view(np.int32)
 
-    return Format(256, sum(sizes), split, unpack, table)
+    return KernelFormat(256, sum(sizes), split, unpack, table)
 
 
-def _signed(f: Fields, indices: list[jax.Array], signs: list[jax.Array], scales: list[jax.Array]) -> Codes:
+def _signed(f: BitFields, indices: list[jax.Array], signs: list[jax.Array], scales: list[jax.Array]) -> Codes:
     """Each of `signs` has a bit for eight weights, which are one or two entries of the table."""
     magnitudes = [x for index in indices for x in load(f.table, index, 64 // len(indices))]
 
@@ -83,44 +85,44 @@ def _with_parity(seven: jax.Array) -> jax.Array:
     return seven | count_ones(seven) << 7
 
 
-def _odd(f: Fields, share: float, name: str, places: Sequence[int], bits: int = 4) -> list[jax.Array]:
+def _odd(f: BitFields, share: float, name: str, places: Sequence[int], bits: int = 4) -> list[jax.Array]:
     return [f.half(BLOCK) * share * (2 * f.bits(name, at, bits) + 1).astype(jnp.float32) for at in places]
 
 
-def _indices(f: Fields, count: int, high_bits: int = 0) -> list[jax.Array]:
+def _indices(f: BitFields, count: int, high_bits: int = 0) -> list[jax.Array]:
     low = [f.bits("codes", 8 * i, 8) for i in range(count)]
     return [x | f.bits("high", high_bits * i, high_bits) << 8 for i, x in enumerate(low)] if high_bits else low
 
 
-def _sign_bytes(f: Fields) -> list[jax.Array]:
+def _sign_bytes(f: BitFields) -> list[jax.Array]:
     return [f.bits("signs", 8 * i, 8) for i in range(8)]
 
 
-def _iq3_s(f: Fields) -> Codes:
+def _iq3_s(f: BitFields) -> Codes:
     return _signed(f, _indices(f, 16, 1), _sign_bytes(f), _odd(f, 1, "groups", (0, 4)))
 
 
-def _iq2_s(f: Fields) -> Codes:
+def _iq2_s(f: BitFields) -> Codes:
     return _signed(f, _indices(f, 8, 2), _sign_bytes(f), _odd(f, 1 / 8, "groups", (0, 4, 8, 12)))
 
 
-def _iq3_xxs(f: Fields) -> Codes:
+def _iq3_xxs(f: BitFields) -> Codes:
     signs = [_with_parity(f.bits("signs", at + 7 * i, 7)) for at in (0, 32) for i in range(4)]
     return _signed(f, _indices(f, 16), signs, _odd(f, 1 / 4, "signs", (28, 60)))
 
 
-def _iq2_xs(f: Fields) -> Codes:
+def _iq2_xs(f: BitFields) -> Codes:
     signs = [_with_parity(f.bits("codes", 16 * i + 9, 7)) for i in range(8)]
     return _signed(f, [f.bits("codes", 16 * i, 9) for i in range(8)], signs, _odd(f, 1 / 8, "groups", (0, 4, 8, 12)))
 
 
-def _iq2_xxs(f: Fields) -> Codes:
+def _iq2_xxs(f: BitFields) -> Codes:
     indices = [f.bits("codes", at + 8 * i, 8) for at in (0, 64) for i in range(4)]
     signs = [_with_parity(f.bits("codes", at + 7 * i, 7)) for at in (32, 96) for i in range(4)]
     return _signed(f, indices, signs, _odd(f, 1 / 8, "codes", (60, 124)))
 
 
-def _shifted(f: Fields, highs: Sequence[int], downs: Sequence[int], scales: list[jax.Array]) -> Codes:
+def _shifted(f: BitFields, highs: Sequence[int], downs: Sequence[int], scales: list[jax.Array]) -> Codes:
     """Weights of -1, 0 or 1, plus or minus an eighth, counted in eighths."""
     words = []
     for low, high, down in zip(_indices(f, 8), highs, downs, strict=True):
@@ -129,12 +131,12 @@ def _shifted(f: Fields, highs: Sequence[int], downs: Sequence[int], scales: list
     return Codes(words, 9, scales)
 
 
-def _iq1_s(f: Fields) -> Codes:
+def _iq1_s(f: BitFields) -> Codes:
     highs = [at + 3 * i for at in (0, 16) for i in range(4)]
     return _shifted(f, highs, [15] * 4 + [31] * 4, _odd(f, 1 / 8, "high", (12, 28), 3))
 
 
-def _iq1_m(f: Fields) -> Codes:
+def _iq1_m(f: BitFields) -> Codes:
     return _shifted(f, range(0, 32, 4), range(3, 32, 4), _odd(f, 1 / 8, "groups", (0, 3, 6, 9), 3))
 
 

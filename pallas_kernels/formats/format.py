@@ -61,7 +61,7 @@ class Floats(NamedTuple):
         return [widen(word, which, self.type) for word in self.words for which in range(2)]
 
 
-class Fields:
+class BitFields:
     """A unit's fields in a thread's registers."""
 
     def __init__(self, places: Mapping[str, range], registers: Mapping[int, jax.Array], table: Any) -> None:
@@ -91,13 +91,13 @@ class Fields:
 
 
 @dataclass(frozen=True, eq=False)
-class Format:
+class KernelFormat:
     block_size: int
     block_bytes: int
     # uint8 [blocks, bytes] -> uint8 [blocks, some] by name. Fields of whole words come first.
     split: Callable[[jax.Array], dict[str, jax.Array]]
-    unpack: Callable[[Fields], Codes | Floats]
-    table: Callable[[], np.ndarray | None] = lambda: None  # int32, for `Fields.table`
+    unpack: Callable[[BitFields], Codes | Floats]
+    table: Callable[[], np.ndarray | None] = lambda: None  # int32, for `BitFields.table`
 
     @property
     def quantized(self) -> bool:

@@ -6,17 +6,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.formats.format import BLOCK, Codes, Fields, Floats, Format, cut, packed, unpacked
+from pallas_kernels.formats.format import BLOCK, BitFields, Codes, Floats, KernelFormat, cut, packed, unpacked
 
 Read = Callable[[jax.Array], tuple[jax.Array, dict[str, jax.Array]]]  # a block's codes, and its other fields
-Scales = Callable[[Fields], tuple[Any, ...]]  # a unit's scales, and its floors if it has any
+Scales = Callable[[BitFields], tuple[Any, ...]]  # a unit's scales, and its floors if it has any
 
 
-def _floats(type: str, size: int) -> Format:
-    return Format(1, size, lambda blocks: {"values": blocks}, lambda f: Floats(f.words("values"), type))
+def _floats(type: str, size: int) -> KernelFormat:
+    return KernelFormat(1, size, lambda blocks: {"values": blocks}, lambda f: Floats(f.words("values"), type))
 
 
-def _linear(size: int, bytes: int, planes: tuple[int, ...], zero: int, read: Read, scales: Scales) -> Format:
+def _linear(size: int, bytes: int, planes: tuple[int, ...], zero: int, read: Read, scales: Scales) -> KernelFormat:
     """A code's bits lie in `planes` of so many bits, where one shift and one mask give four consecutive codes."""
     lowest = [sum(planes[:index]) for index in range(len(planes))]
 
@@ -24,7 +24,7 @@ def _linear(size: int, bytes: int, planes: tuple[int, ...], zero: int, read: Rea
         codes, others = read(blocks)
         return {f"bit {low}": packed(codes >> low, bits, 4) for low, bits in zip(lowest, planes, strict=True)} | others
 
-    def four(f: Fields, index: int) -> jax.Array:
+    def four(f: BitFields, index: int) -> jax.Array:
         result: Any = None
         for low, bits in zip(lowest, planes, strict=True):
             which, field = divmod(index, 8 // bits)
@@ -34,7 +34,7 @@ def _linear(size: int, bytes: int, planes: tuple[int, ...], zero: int, read: Rea
             result = word if result is None else result | word
         return result
 
-    return Format(size, bytes, split, lambda f: Codes([four(f, index) for index in range(16)], zero, *scales(f)))
+    return KernelFormat(size, bytes, split, lambda f: Codes([four(f, index) for index in range(16)], zero, *scales(f)))
 
 
 def _plain(bits: int, run: int, name: str = "scales") -> Read:
@@ -84,7 +84,7 @@ def _tq2_0(blocks: jax.Array) -> Any:
     return unpacked(blocks[:, :64], 2, 32), {BLOCK: blocks[:, 64:]}
 
 
-def two_scales(f: Fields) -> Any:
+def two_scales(f: BitFields) -> Any:
     return ([f.half("scales", i) for i in range(2)],)
 
 
@@ -92,15 +92,15 @@ def signed_groups(count: int) -> Scales:
     return lambda f: ([f.half(BLOCK) * f.number("groups", 8 * i, 8, signed=True) for i in range(count)],)
 
 
-def _scales_and_offsets(f: Fields) -> Any:
+def _scales_and_offsets(f: BitFields) -> Any:
     return [f.half("scales", i) for i in (0, 2)], [-f.half("scales", i) for i in (1, 3)]
 
 
-def _nibble_groups(f: Fields) -> Any:
+def _nibble_groups(f: BitFields) -> Any:
     return tuple([f.half(BLOCK, j) * f.number("groups", 8 * i + 4 * j, 4) for i in range(4)] for j in range(2))
 
 
-def _byte_groups(f: Fields) -> Any:
+def _byte_groups(f: BitFields) -> Any:
     return tuple(
         [f.half(BLOCK, j) * f.number(x, 8 * i, 8) for i in range(2)] for j, x in enumerate(("groups", "floors"))
     )

@@ -1,4 +1,4 @@
-"""The tasks that scripts/gpu-check has for several cards, on virtual devices."""
+"""The tasks that scripts/gpu-check has for several GPUs, on virtual devices."""
 
 import jax
 import numpy as np
@@ -11,17 +11,17 @@ from jinfer.placement import link
 
 def test_collectives_are_found_in_what_xla_compiles():
     def both(x):
-        return jax.lax.all_gather(jax.lax.psum(x, "cards")[:, :3], "cards")
+        return jax.lax.all_gather(jax.lax.psum(x, "gpus")[:, :3], "gpus")
 
-    mesh, rows = jax.sharding.Mesh(jax.devices()[:2], ("cards",)), jax.P("cards")
+    mesh, rows = jax.sharding.Mesh(jax.devices()[:2], ("gpus",)), jax.P("gpus")
     program = jax.jit(jax.shard_map(both, mesh=mesh, in_specs=rows, out_specs=rows))
     hlo = program.lower(np.zeros((8, 5), np.float32)).compile().as_text()
     assert collectives(hlo) == [("all-reduce", 20), ("all-gather", 24)]
 
 
-def test_a_link_that_fails_is_reported_with_its_cards(monkeypatch):
+def test_a_link_that_fails_is_reported_with_its_gpus(monkeypatch):
     monkeypatch.setattr(link, "_try_sums", lambda *_: "3 of 8 sums are wrong")
-    error = several.task("cards links on CPU2,CPU3")["error"]
+    error = several.task("GPUs links on CPU2,CPU3")["error"]
     assert "3 of 8 sums are wrong" in error and "'CPU3': " in error
 
 
@@ -29,5 +29,5 @@ def test_a_link_that_fails_is_reported_with_its_cards(monkeypatch):
 def test_traffic_is_measured(monkeypatch):
     monkeypatch.setattr(link, "_try_sums", lambda *_: None)
     monkeypatch.setattr(link, "_proven", set())
-    result = several.task("cards traffic on CPU0,CPU1")
+    result = several.task("GPUs traffic on CPU0,CPU1")
     assert len(result) == 3 and min(result.values()) > 0

@@ -8,10 +8,10 @@ from concurrent.futures import Future
 
 import numpy as np
 
-from jinfer.cache.disk.archive import Archive
+from jinfer.cache.disk.archive import DiskCache
 from jinfer.cache.disk.entries import PAGES, SNAPSHOTS
 from jinfer.cache.disk.folder import CACHE, Folder
-from jinfer.cache.disk.tasks import Task
+from jinfer.cache.disk.tasks import DiskTask
 from jinfer.cache.scopes import NO_OWNER
 from tests.engine.test_scheduler import PAGE, Machine
 
@@ -39,12 +39,12 @@ class Server(Machine):
         if weights:
             self.content_hash.set_result(weights)
         folder = Folder(path, fingerprint, self.content_hash, size)
-        self.archive = Archive(folder, PAGE, dict.fromkeys(kinds, AsJson()))
+        self.archive = DiskCache(folder, PAGE, dict.fromkeys(kinds, AsJson()))
         self.archive.entry_bytes, self.scheduler.recall = rows * ROW_BYTES, self.recall
 
     def recall(self, tokens, hit):
         has_more = self.archive.has_more(self.cache, tokens, hit)
-        return Task(self.archive.restore(self.cache, tokens)) if has_more else None
+        return DiskTask(self.archive.restore(self.cache, tokens)) if has_more else None
 
     def ask(self, prompt, **options):
         """Gives the number of tokens that were not computed."""
@@ -63,7 +63,7 @@ class Server(Machine):
 
 
 def done(pieces):
-    (task := Task(pieces)).work()
+    (task := DiskTask(pieces)).work()
     return task.result
 
 

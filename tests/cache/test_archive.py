@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from jinfer.cache.disk.tasks import Task
+from jinfer.cache.disk.tasks import DiskTask
 from jinfer.cache.scopes import scoped
 from jinfer.errors import BusyError, RequestError
 from tests.cache.support import ROW_BYTES, Server, bytes_in, entries_in, talk
@@ -95,7 +95,7 @@ def test_a_save_that_is_cut_off_has_done_the_most_recent_as_far_as_a_snapshot(tm
     server = Server(tmp_path, snapshots=8)
     server.ask(talk(2, 40))
     server.ask(talk(3, 40), marks=[14])
-    task = Task(server.archive.save_all(server.cache))
+    task = DiskTask(server.archive.save_all(server.cache))
     while len(entries_in(tmp_path)) < 2:
         task.work(0)
     task.drop()

@@ -18,9 +18,9 @@ from jinfer.cache.scopes import scoped
 from jinfer.errors import RequestError
 from tests.cache.support import ROW_BYTES, Server, bytes_in, entries_in, full_disk, talk
 
-# Written once, by a recurrent `Server` that was asked talk(PICTURE, 22) with a mark at 8, and saved it as "named".
+# Written once, by a recurrent `Server` that was asked talk(IMAGE, 22) with a mark at 8, and saved it as "named".
 # It stands for what users have on their disks, so it is never made anew.
-SAMPLE, PICTURE = Path(__file__).parents[1] / "expected" / "conversations-1", ~(3 << 100)
+SAMPLE, IMAGE = Path(__file__).parents[1] / "expected" / "conversations-1", ~(3 << 100)
 FUZZ_ROUNDS = int(os.environ.get("JINFER_FUZZ_ROUNDS", "60"))
 
 
@@ -30,9 +30,9 @@ def sample(tmp_path):
 
 
 def test_version_1_opens(sample, caplog):
-    assert Server(sample, snapshots=4).ask([*talk(PICTURE, 10), 0]) == 8
-    assert Server(sample, snapshots=4).ask(talk(PICTURE, 23)) == 22
-    assert Server(sample, snapshots=4).restore("named") == talk(PICTURE, 22) and not caplog.records
+    assert Server(sample, snapshots=4).ask([*talk(IMAGE, 10), 0]) == 8
+    assert Server(sample, snapshots=4).ask(talk(IMAGE, 23)) == 22
+    assert Server(sample, snapshots=4).restore("named") == talk(IMAGE, 22) and not caplog.records
 
 
 def test_version_1_belongs_to_its_heir_and_is_not_written_again(sample):
@@ -43,17 +43,17 @@ def test_version_1_belongs_to_its_heir_and_is_not_written_again(sample):
 
     before = entries_in(sample)
     server = start("first")
-    assert server.ask(talk(PICTURE, 23), owner="second") == 0
-    assert server.ask(talk(PICTURE, 23), owner="first", cache_salt="salt") == 0
+    assert server.ask(talk(IMAGE, 23), owner="second") == 0
+    assert server.ask(talk(IMAGE, 23), owner="first", cache_salt="salt") == 0
     with pytest.raises(RequestError, match="another API key"):
         server.restore("named", "second")
     server = start("first")
-    assert server.restore("named", "first") == scoped(talk(PICTURE, 22), "first")
+    assert server.restore("named", "first") == scoped(talk(IMAGE, 22), "first")
     assert server.save() == 0 and entries_in(sample) == before
-    assert server.ask(talk(PICTURE, 40), owner="first") == 22
+    assert server.ask(talk(IMAGE, 40), owner="first") == 22
     server.save()
-    assert start("first").ask(talk(PICTURE, 41), owner="first") == 40
-    assert start("second").ask(talk(PICTURE, 41), owner="second") == 22  # what the first key has added stays its own
+    assert start("first").ask(talk(IMAGE, 41), owner="first") == 40
+    assert start("second").ask(talk(IMAGE, 41), owner="second") == 22  # what the first key has added stays its own
 
 
 def test_a_later_version_is_left_alone(sample, caplog):
@@ -61,7 +61,7 @@ def test_a_later_version_is_left_alone(sample, caplog):
     for path in [sample / "named", *sample.glob("*/*/index")]:
         rewrite(path, {"version": 3})
     (server := Server(sample, size=0, snapshots=4)).save()
-    assert server.ask(talk(PICTURE, 23)) == 0 and "in version 3 of the format" in caplog.text
+    assert server.ask(talk(IMAGE, 23)) == 0 and "in version 3 of the format" in caplog.text
     with pytest.raises(RequestError, match="version 3"):
         server.restore("named")
     assert entries_in(sample) == before
@@ -103,10 +103,10 @@ def test_damage_is_skipped_with_a_warning_and_never_reaches_the_device(tmp_path,
         caplog.clear()
         server = Server(folder, snapshots=4)
         try:
-            assert server.restore("named") in (talk(PICTURE, 22), [], talk(PICTURE, 22)[:-1])
+            assert server.restore("named") in (talk(IMAGE, 22), [], talk(IMAGE, 22)[:-1])
         except RequestError as error:
             assert "\n" not in str(error)
-        cached = server.ask(talk(PICTURE, 23))
+        cached = server.ask(talk(IMAGE, 23))
         assert cached == 22 or "skipping" in caplog.text or "index" in rewritten(folder), seed
         skipped += cached < 22
         shutil.rmtree(folder)
@@ -124,9 +124,9 @@ def test_what_lies_before_the_damage_is_restored_and_the_rest_is_saved_again(sam
               and read_record(index)["kind"] == "pages")  # fmt: skip
     (last / "checkpoint" / "rows" / "0.0").write_bytes(bytes(2 * ROW_BYTES))
     server = Server(sample, snapshots=4)
-    assert server.ask(talk(PICTURE, 23)) == 8 and "is damaged: 'rows/0.0' has a wrong checksum" in caplog.text
+    assert server.ask(talk(IMAGE, 23)) == 8 and "is damaged: 'rows/0.0' has a wrong checksum" in caplog.text
     server.save()
-    assert not last.exists() and Server(sample, snapshots=4).restore("named") == talk(PICTURE, 22)
+    assert not last.exists() and Server(sample, snapshots=4).restore("named") == talk(IMAGE, 22)
 
 
 def test_all_is_private_and_others_files_stay(tmp_path):
@@ -167,8 +167,8 @@ def test_a_full_disk_costs_nothing_that_was_saved(sample):
         with full_disk(most), pytest.raises(OSError, match="too large"):
             server.save()
     with full_disk(100), pytest.raises(OSError, match="too large"):
-        server.save_as("kept", talk(PICTURE, 8))
-    assert entries_in(sample) == before and Server(sample, snapshots=4).restore("kept") == talk(PICTURE, 22)
+        server.save_as("kept", talk(IMAGE, 8))
+    assert entries_in(sample) == before and Server(sample, snapshots=4).restore("kept") == talk(IMAGE, 22)
     assert server.save() and Server(sample, snapshots=4).ask(talk(2, 17)) == 16
 
 

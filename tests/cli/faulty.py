@@ -8,10 +8,10 @@ from pathlib import Path
 import jax
 
 from jinfer.cli.main import main
-from jinfer.engine.runner import Runner
+from jinfer.engine.runner import ModelRunner
 from jinfer.engine.watchdog import Watchdog
 
-FOLDER, forward, progress = Path(os.environ["FAULTS"]), Runner.forward, Watchdog._progress
+FOLDER, forward, progress = Path(os.environ["FAULTS"]), ModelRunner.forward, Watchdog._progress
 
 
 def spoiled(*arguments):
@@ -25,7 +25,7 @@ def spoiled(*arguments):
     return forward(*arguments)
 
 
-Runner.forward = spoiled
+ModelRunner.forward = spoiled
 # However slow the machine, nothing counts as a hang until one is asked for.
 Watchdog._progress = lambda self: progress(self) if (FOLDER / "hang").exists() else (time.monotonic_ns(),)
 main()

@@ -1,4 +1,4 @@
-"""The lines that llama-server's users start with, on tiny files and with virtual devices for their cards."""
+"""The lines that llama-server's users start with, on tiny files and with virtual devices for their GPUs."""
 
 import logging
 import re
@@ -14,8 +14,8 @@ from tests.serving.http.support import until
 from tests.tiny_vision import with_markers
 
 BOTH, SPLIT = "--device CPU0,CPU1", "CPU0+CPU1"
-TWO_CARDS = f"{BOTH} --mmproj PROJECTOR --no-mmproj-offload --ctx-size 131072 -b 4096 -ub 1024 --kv-unified"
-TWO_CARDS += " --cache-type-k bf16 --cache-type-v bf16"
+TWO_GPUS = f"{BOTH} --mmproj PROJECTOR --no-mmproj-offload --ctx-size 131072 -b 4096 -ub 1024 --kv-unified"
+TWO_GPUS += " --cache-type-k bf16 --cache-type-v bf16"
 HOST_EXPERTS = f"{BOTH} --cpu-moe --flash-attn auto --spec-type draft-mtp --fit off --load-mode none --lazy-mode off"
 HOST_EXPERTS += " -t 46 -c 0"
 PLAIN = "--mmproj PROJECTOR -c 32768"
@@ -34,14 +34,14 @@ class Case(NamedTuple):
 CASES = {
     "tensor split": Case(
         "hybrid-mtp",
-        f"{TWO_CARDS} --split-mode tensor --tensor-split 1,1 --spec-type draft-mtp",
+        f"{TWO_GPUS} --split-mode tensor --tensor-split 1,1 --spec-type draft-mtp",
         {SPLIT},
         [SPLIT],
         "CPU",
     ),
     "layer split": Case(
         "hybrid-mtp",
-        f"{TWO_CARDS} --split-mode layer --tensor-split 50,50 --spec-type draft-dflash2 -md DRAFT -devd CPU0",
+        f"{TWO_GPUS} --split-mode layer --tensor-split 50,50 --spec-type draft-dflash2 -md DRAFT -devd CPU0",
         {"CPU0", "CPU1"},
         ["CPU0"],
         "CPU",
@@ -53,7 +53,7 @@ CASES = {
         [SPLIT],
         None,
     ),
-    "the second card": Case(
+    "the second GPU": Case(
         "hybrid-mtp",
         "--device CPU1 -c 196608 -fa 1 --cache-reuse 256 --mmproj PROJECTOR --spec-type ngram-map-k4v,draft-mtp "
         "--spec-ngram-map-k4v-size-n 8 --spec-draft-n-max 3",

@@ -1,4 +1,4 @@
-"""The command: its verdicts, its report and its status, with a stand-in for the program that works the cards."""
+"""The command: its verdicts, its report and its status, with a stand-in for the program that works the GPUs."""
 
 import pytest
 
@@ -28,9 +28,9 @@ def examine(tmp_path, monkeypatch, capsys):
 
     def run(*arguments, faults=None):
         if faults is not None:
-            (tmp_path / "cards.py").write_text(f"FAULTS = {faults!r}{STAND_IN}")
+            (tmp_path / "gpus.py").write_text(f"FAULTS = {faults!r}{STAND_IN}")
             monkeypatch.syspath_prepend(tmp_path)
-            monkeypatch.setattr(examination, "PROGRAM", "cards")
+            monkeypatch.setattr(examination, "PROGRAM", "gpus")
         monkeypatch.chdir(tmp_path)
         monkeypatch.delenv("NCCL_P2P_DISABLE", raising=False)
         try:
@@ -82,7 +82,7 @@ def test_a_crash_or_a_hang_costs_only_its_own_test(examine, monkeypatch):
         ({"kernels CUDA2": WRONG}, "CUDA2 (PCI 02:00.0): software", "probably a bug"),
         ({"start CUDA0": "{'skipped': 'no plugin'}"}, "CUDA0 (PCI 00:00.0): untested", "no plugin\n\nCUDA1"),
         ({"memory CPU": WRONG}, "CPU: bad", "good: no fault was found; but the host, which checks its results, is bad"),
-        ({"survey": "os.abort()"}, "The cards: untested", "they cannot be listed: its process ended with status -6"),
+        ({"survey": "os.abort()"}, "The GPUs: untested", "they cannot be listed: its process ended with status -6"),
         (
             {"copies CUDA2 CUDA0": WRONG},
             "CUDA0 (PCI 00:00.0): bad link; CUDA2 (PCI 02:00.0): bad link",

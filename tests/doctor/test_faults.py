@@ -136,7 +136,7 @@ def test_data_that_is_damaged_once_on_its_way_is_found(monkeypatch, test, functi
     assert error.startswith("1 of 65,536 words are wrong") and error.endswith("from byte 4,000 on")
 
 
-def test_a_damaged_copy_between_cards_is_found(monkeypatch):
+def test_a_damaged_copy_between_gpus_is_found(monkeypatch):
     spoil(monkeypatch, link, "_round_trip", flip_a_bit, [2])
     assert "from CPU2 to CPU1 arrives with 1 of 2,621,440 values wrong" in fault_in("copies", ["CPU2", "CPU1"])
 

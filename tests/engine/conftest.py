@@ -4,7 +4,7 @@ import queue
 import pytest
 
 from jinfer.engine.loading import build_engine, plan_for
-from jinfer.engine.request import Progress, Request
+from jinfer.engine.request import Request, TokenEvent
 from jinfer.errors import JinferError
 from jinfer.options.devices import DeviceOptions
 from jinfer.options.drafts import DraftOptions
@@ -17,9 +17,9 @@ from tests.lengths import longer
 class Job:
     """A request and its events. `watch` sees the job after each of them, on the engine's thread."""
 
-    def __init__(self, engine, prompt, guide=None, watch=None, pictures=(), **sampling):
+    def __init__(self, engine, prompt, guide=None, watch=None, images=(), **sampling):
         self.events, self._end, self._watch, self._sequence = [], queue.SimpleQueue(), watch, queue.SimpleQueue()
-        request = Request(tuple(prompt), Sampling(**sampling), guide=guide, pictures=tuple(pictures))
+        request = Request(tuple(prompt), Sampling(**sampling), guide=guide, images=tuple(images))
         self.sequence = engine.submit(request, self._deliver)
         self._sequence.put(self.sequence)
 
@@ -40,11 +40,11 @@ class Job:
 
     @property
     def tokens(self):
-        return [event.token_id for event in self.events if isinstance(event, Progress)]
+        return [event.token_id for event in self.events if isinstance(event, TokenEvent)]
 
     @property
     def essence(self):
-        return [dataclasses.replace(event, seconds=0) for event in self.events if isinstance(event, Progress)]
+        return [dataclasses.replace(event, seconds=0) for event in self.events if isinstance(event, TokenEvent)]
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""Engines that a test may stop. They share their sites, so only the first one compiles."""
+"""Engines that a test may stop. They share their meshes, so only the first one compiles."""
 
 import dataclasses
 import functools
@@ -9,7 +9,7 @@ from jinfer.options.drafts import DraftOptions
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
 from jinfer.placement.devices import find_machine
-from jinfer.placement.loading import load_planned, open_site
+from jinfer.placement.loading import load_planned, open_mesh
 from tests.lengths import longer
 
 
@@ -21,13 +21,13 @@ class Restarts:
         self._settings = ModelOptions(model=str(path), threads=1).take({"override_kv": longer(path, 1 << 16)})
         devices, sizes = DeviceOptions().take(options), EngineOptions(ctx_size=1 << 16, parallel=2, ubatch_size=32)
         machine = find_machine(devices)
-        cards = (dataclasses.replace(each, address=f"0000:0{each.name[-1]}:00.0") for each in machine.devices)
-        machine = dataclasses.replace(machine, devices=tuple(cards))
+        gpus = (dataclasses.replace(each, address=f"0000:0{each.name[-1]}:00.0") for each in machine.devices)
+        machine = dataclasses.replace(machine, devices=tuple(gpus))
         self.plan = plan_for(self._settings, sizes, DraftOptions(spec_type=()), devices, machine)
         self._opened, self._engines = {}, []
 
     def start(self, lag=0, **options):
-        load, plan = functools.partial(load_planned, open_site=self._open), dataclasses.replace(self.plan, lag=lag)
+        load, plan = functools.partial(load_planned, open_mesh=self._open), dataclasses.replace(self.plan, lag=lag)
         self._engines.append(build_engine(plan, self._settings, EngineOptions(**options), load))
         return self._engines[-1]
 
@@ -37,7 +37,7 @@ class Restarts:
 
     def _open(self, group, *arguments):
         if group not in self._opened:
-            self._opened[group] = open_site(group, *arguments)
+            self._opened[group] = open_mesh(group, *arguments)
         return self._opened[group]
 
 
@@ -46,7 +46,7 @@ class Keeper:
 
     def __init__(self, engine):
         self.calls, self._steps = [], engine._steps
-        engine._residence._keeper = self
+        engine._resources._keeper = self
 
     def attach(self, steps):
         self.calls.append("attach")

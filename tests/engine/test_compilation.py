@@ -2,7 +2,7 @@ import jax
 import pytest
 
 from jinfer.engine import compilation
-from jinfer.placement.cards import Card
+from jinfer.placement.cards import GPU
 
 
 @pytest.mark.parametrize(
@@ -14,9 +14,9 @@ from jinfer.placement.cards import Card
     ],
 )
 def test_the_cache_is_off_where_it_cannot_tell_gpus_apart(monkeypatch, tmp_path, family, models, is_cached):
-    cards = [Card(family, number, model) for number, model in enumerate(models)]
+    gpus = [GPU(family, number, model) for number, model in enumerate(models)]
     monkeypatch.setattr(compilation, "cache_folder", lambda: tmp_path)
-    monkeypatch.setattr(compilation, "accelerators", lambda: cards)
+    monkeypatch.setattr(compilation, "accelerators", lambda: gpus)
     with compilation.cached_compilation():
         jax.jit(lambda x: x + 1).lower(1.0).compile()
     assert any(tmp_path.rglob("*-cache")) == is_cached and jax.config.jax_enable_compilation_cache

@@ -32,8 +32,8 @@ def engine(engine_for, folder):
 @pytest.fixture
 def turn(job):
     def ask(engine, parts, **options):
-        prompt, pictures = laid_out(parts, tiny_vision.IDS["<|image_pad|>"])
-        return job(engine, prompt, pictures=pictures, **REPLY | options).wait()
+        prompt, images = laid_out(parts, tiny_vision.IDS["<|image_pad|>"])
+        return job(engine, prompt, images=images, **REPLY | options).wait()
 
     return ask
 

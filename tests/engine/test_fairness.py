@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from jinfer.engine.request import Prefilled
+from jinfer.engine.request import PrefillEvent
 from jinfer.errors import BusyError
 
 ENDLESS = {"ignore_eos": True, "cache_prompt": False}
@@ -71,7 +71,7 @@ def test_a_short_request_ends_while_a_long_prompt_has_hardly_begun(engine, job):
 def test_progress_and_counters(engine, job):
     job(engine, [9] * 70, max_tokens=1).wait()
     before, reply = engine.statistics(), job(engine, [9] * 200, max_tokens=4, ignore_eos=True).wait()
-    after, progress = engine.statistics(), [event for event in reply.events if isinstance(event, Prefilled)]
+    after, progress = engine.statistics(), [event for event in reply.events if isinstance(event, PrefillEvent)]
     assert [(p.total, p.cached, p.processed) for p in progress] == [(200, 70, n) for n in (70, 134, 198, 200)]
     counted = {"prompt_tokens": 130, "cached_tokens": 70, "predicted_tokens": 4, "steps": 6, "busy_slots": 6}
     assert {name: getattr(after, name) - getattr(before, name) for name in counted} == counted

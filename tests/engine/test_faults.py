@@ -16,7 +16,7 @@ import pytest
 import jinfer
 from jinfer.engine import residence, watchdog
 from jinfer.engine.faults import suspects
-from jinfer.engine.runner import Trail
+from jinfer.engine.runner import StepTrace
 from jinfer.engine.scoring import logit_rows
 from jinfer.errors import DeviceError, UnavailableError
 from jinfer.placement import room
@@ -26,7 +26,7 @@ from tests.engine.restarts import Keeper, Restarts
 slow = pytest.mark.slow
 
 PROMPT, ENDLESS = range(5, 25), {"ignore_eos": True}
-CARDS = "CPU1 (PCI 0000:01:00.0)", "CPU2 (PCI 0000:02:00.0)"
+GPUS = "CPU1 (PCI 0000:01:00.0)", "CPU2 (PCI 0000:02:00.0)"
 
 
 @pytest.fixture(scope="module")
@@ -46,10 +46,10 @@ def released():
     event.set()
 
 
-def spoil(engine, card, change):
-    """From now on the last stage on that card passes its results through `change`."""
-    site = engine.sites[engine.plan.machine.devices[card],]
-    stage = [stage for stage in engine._steps.runner.stages if stage.site is site][-1]
+def spoil(engine, gpu, change):
+    """From now on the last stage on that GPU passes its results through `change`."""
+    mesh = engine.meshes[engine.plan.machine.devices[gpu],]
+    stage = [stage for stage in engine._steps.runner.stages if stage.mesh is mesh][-1]
     run = stage.run
     stage.run = lambda *arguments: dataclasses.replace(trace := run(*arguments), hidden=change(trace.hidden))
 
@@ -68,7 +68,7 @@ def on_device(action):
     return jax.jit(program)
 
 
-def lose_the_card():
+def lose_the_gpu():
     raise OSError("CUDA_ERROR_ECC_UNCORRECTABLE")
 
 
@@ -88,27 +88,27 @@ def assert_stops(engine, job, beginning, cause):
 
 
 @slow
-@pytest.mark.parametrize(("card", "lag"), [(0, 1), (1, 0)])
-def test_a_device_error(start, job, card, lag):
-    spoil(engine := start(lag), card, on_device(lose_the_card))
-    assert_stops(engine, job, f"the engine failed on {CARDS[card]}", "CUDA_ERROR_ECC_UNCORRECTABLE")
+@pytest.mark.parametrize(("gpu", "lag"), [(0, 1), (1, 0)])
+def test_a_device_error(start, job, gpu, lag):
+    spoil(engine := start(lag), gpu, on_device(lose_the_gpu))
+    assert_stops(engine, job, f"the engine failed on {GPUS[gpu]}", "CUDA_ERROR_ECC_UNCORRECTABLE")
 
 
 @slow
-@pytest.mark.parametrize(("card", "lag"), [(0, 1), (1, 0)])
-def test_a_step_that_hangs(start, job, released, card, lag):
+@pytest.mark.parametrize(("gpu", "lag"), [(0, 1), (1, 0)])
+def test_a_step_that_hangs(start, job, released, gpu, lag):
     engine, hangs = start(lag, step_timeout=0.5), threading.Event()
     program = on_device(lambda: hangs.is_set() and released.wait())
-    spoil(engine, card, lambda x: program(x) if len(x) > 2 else x)
+    spoil(engine, gpu, lambda x: program(x) if len(x) > 2 else x)
     engine._life.watchdog.seconds = 0  # while that compiles
     job(engine, range(9), max_tokens=1).wait()
     engine._life.watchdog.seconds = 0.5
     hangs.set()
-    assert_stops(engine, job, f"the engine hangs on {CARDS[card]}", "no progress for 0.5 s")
+    assert_stops(engine, job, f"the engine hangs on {GPUS[gpu]}", "no progress for 0.5 s")
     assert engine._life.thread.is_alive() and engine.stalled_seconds >= 0.5
     released.set()
     engine._life.thread.join(60)
-    assert not engine._life.thread.is_alive() and engine._residence._keeper.calls == []
+    assert not engine._life.thread.is_alive() and engine._resources._keeper.calls == []
 
 
 @slow
@@ -131,10 +131,10 @@ def test_a_wake_that_hangs(start, released, monkeypatch):
 
 
 @slow
-@pytest.mark.parametrize(("card", "lag"), [(0, 1), (1, 0)])
-def test_values_that_are_not_finite(start, job, card, lag):
-    spoil(engine := start(lag), card, lambda x: x * np.float32(np.nan) if len(x) == 2 else x)  # in decoding
-    assert_stops(engine, job, f"the engine failed on {CARDS[card]}", r"are not finite")
+@pytest.mark.parametrize(("gpu", "lag"), [(0, 1), (1, 0)])
+def test_values_that_are_not_finite(start, job, gpu, lag):
+    spoil(engine := start(lag), gpu, lambda x: x * np.float32(np.nan) if len(x) == 2 else x)  # in decoding
+    assert_stops(engine, job, f"the engine failed on {GPUS[gpu]}", r"are not finite")
 
 
 @slow
@@ -142,7 +142,7 @@ def test_bad_logits_from_sound_stages_are_the_heads(start, job):
     engine = start(lag=1)
     runner, logits = engine._steps.runner, engine._steps.runner.logits
     runner.logits = lambda *arguments: logits(*arguments) * np.float32(np.inf)
-    assert_stops(engine, job, f"the engine failed on {CARDS[1]}", "are not finite")
+    assert_stops(engine, job, f"the engine failed on {GPUS[1]}", "are not finite")
 
 
 @slow
@@ -181,8 +181,8 @@ def test_a_files_bad_values_stop_the_engine_whoever_reads_the_logits(tiny_file, 
     ],
 )
 def test_a_fault_is_traced_along_the_stages(way, sound, blamed):
-    results = {site: jax.device_put(np.array(site in sound)) for site in way}
-    assert suspects([Trail(1, list(way), results)], lambda result, _: bool(result)) == list(blamed)
+    results = {mesh: jax.device_put(np.array(mesh in sound)) for mesh in way}
+    assert suspects([StepTrace(1, list(way), results)], lambda result, _: bool(result)) == list(blamed)
 
 
 @slow

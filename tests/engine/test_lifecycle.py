@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import jinfer
-from jinfer.engine.runner import Runner
+from jinfer.engine.runner import ModelRunner
 from tests.lengths import context_of
 
 pytestmark = pytest.mark.slow
@@ -85,7 +85,7 @@ def test_a_forgotten_model_stops_its_thread_but_not_under_a_stream(tiny_file):
 
 def test_a_failed_step_reaches_every_request(tiny_file, monkeypatch):
     with jinfer.LLM(tiny_file("llama")) as llm:
-        monkeypatch.setattr(Runner, "forward", lambda *_: 1 / 0)
+        monkeypatch.setattr(ModelRunner, "forward", lambda *_: 1 / 0)
         for _ in range(2):
             with pytest.raises(jinfer.JinferError, match="the engine failed on CPU: ZeroDivisionError"):
                 llm.generate(["a"] * 9)

@@ -10,7 +10,7 @@ import nbclient
 import nbformat
 import pytest
 
-from jinfer.engine.runner import Runner
+from jinfer.engine.runner import ModelRunner
 
 NOTEBOOK = Path(__file__).parents[2] / "examples/notebook.ipynb"
 
@@ -60,7 +60,7 @@ def test_calls_work_inside_a_running_event_loop(llm):
 
 @pytest.mark.parametrize("call", ["generate", "stream", "logits"])
 def test_an_interrupt_stops_the_work_and_leaves_the_model_usable(llm, monkeypatch, call):
-    before, caught, forward = llm.generate("a", max_tokens=5, seed=1).token_ids, threading.Event(), Runner.forward
+    before, caught, forward = llm.generate("a", max_tokens=5, seed=1).token_ids, threading.Event(), ModelRunner.forward
 
     def interrupt_the_step(*arguments):
         while not caught.wait(0.2):
@@ -72,7 +72,7 @@ def test_an_interrupt_stops_the_work_and_leaves_the_model_usable(llm, monkeypatc
         "stream": lambda: list(llm.stream("a", ignore_eos=True)),
         "logits": lambda: llm.logits([1] * 100),
     }
-    monkeypatch.setattr(Runner, "forward", interrupt_the_step)
+    monkeypatch.setattr(ModelRunner, "forward", interrupt_the_step)
     with pytest.raises(KeyboardInterrupt) as kept:  # a notebook keeps the traceback, and so the frames
         calls[call]()
     statistics = llm._engine.statistics()

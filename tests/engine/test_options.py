@@ -11,14 +11,14 @@ import pytest
 
 import jinfer
 from jinfer.cli.flags import Parser
-from jinfer.engine.breakers import Breakers, Spellings
-from jinfer.engine.runner import Runner
+from jinfer.engine.breakers import DryBreakers, TokenBytes
+from jinfer.engine.runner import ModelRunner
 from jinfer.engine.settings import suggested_sampling
 from jinfer.errors import ContextError
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
 from jinfer.options.sampling import Sampling
-from jinfer.placement.batches import Packer
+from jinfer.placement.batches import BatchBuilder
 from jinfer.weights.header import read_header
 from tests.edit import edited
 from tests.ops.chain import distribution
@@ -66,10 +66,10 @@ def test_a_files_suggestions_are_the_defaults(llm, job, tiny_file, tmp_path):
 
 
 def test_breakers_are_found_in_the_text(llm):
-    spellings, tokens = Spellings(llm._engine.model.tokenizer), llm.tokenize("ab:cé<|im_end|>xy")
-    assert Breakers(spellings, ["b:", "zz"], tokens[:4]).reach == 1
-    assert Breakers(spellings, [], tokens).reach == len(tokens)
-    breakers = Breakers(spellings, ["m_end", "é", ":"], tokens)
+    spellings, tokens = TokenBytes(llm._engine.model.tokenizer), llm.tokenize("ab:cé<|im_end|>xy")
+    assert DryBreakers(spellings, ["b:", "zz"], tokens[:4]).reach == 1
+    assert DryBreakers(spellings, [], tokens).reach == len(tokens)
+    breakers = DryBreakers(spellings, ["m_end", "é", ":"], tokens)
     assert breakers.reach == 2 and set(breakers.spared) == set(llm.tokenize(":é<|im_end|>"))
 
 
@@ -87,14 +87,14 @@ def test_dry_in_the_engine_is_that_of_numpy(llm, breakers):
 
 
 def test_shares_of_the_pool_steps_and_threads(tiny_file, monkeypatch):
-    batches, pack = set(), Packer.pack
+    batches, pack = set(), BatchBuilder.pack
 
     def spy(self, chunks, *arguments):
         batch = pack(self, chunks, *arguments)
         batches.add((int(batch.rows.count), batch.rows.backend.threads) if chunks else None)
         return batch
 
-    monkeypatch.setattr(Packer, "pack", spy)
+    monkeypatch.setattr(BatchBuilder, "pack", spy)
     options = {"kv_unified": False, "batch_size": 10, "threads": 1, "threads_batch": 2, "warmup": False}
     with jinfer.LLM(tiny_file("llama"), ctx_size=100, parallel=2, spec_type="none", **options) as llm:
         assert batches == {None}
@@ -106,7 +106,7 @@ def test_shares_of_the_pool_steps_and_threads(tiny_file, monkeypatch):
 
 
 def test_the_dry_run_finds_a_failing_device_before_any_request(tiny_file, monkeypatch):
-    monkeypatch.setattr(Runner, "forward", lambda *_: 1 / 0)
+    monkeypatch.setattr(ModelRunner, "forward", lambda *_: 1 / 0)
     with pytest.raises(jinfer.JinferError, match="the engine failed on CPU: ZeroDivisionError"):
         jinfer.LLM(tiny_file("llama"))
 

@@ -6,8 +6,8 @@ import jax
 import numpy as np
 import pytest
 
-from jinfer.engine.runner import Runner
-from jinfer.engine.sampler import Drawn, Sampler
+from jinfer.engine.runner import ModelRunner
+from jinfer.engine.sampler import Sampler, SamplerOutput
 from jinfer.engine.scheduler import Scheduler
 from jinfer.errors import RequestError
 from jinfer.options.engine import EngineOptions
@@ -49,12 +49,12 @@ def assert_all_came_back(engine, job):
     scheduler, plan = engine._steps.scheduler, engine.plan
     assert (scheduler.cache.pages.available, len(scheduler.free_slots)) == (plan.pages, plan.parallel)
     assert not plan.snapshots or scheduler.cache.snapshots.available == plan.snapshots
-    assert engine._inbox.open() == []
+    assert engine._input_queue.open() == []
 
 
 def test_only_an_accelerator_has_a_lag(engines):
-    host, card = (Device(name, name == "CPU", 1 << 34, 1 << 34) for name in ("CPU", "CUDA0"))
-    machines = Machine((), host), Machine((card,), host)
+    host, gpu = (Device(name, name == "CPU", 1 << 34, 1 << 34) for name in ("CPU", "CUDA0"))
+    machines = Machine((), host), Machine((gpu,), host)
     assert [make_plan(engines[0].model.header, machine, EngineOptions()).lag for machine in machines] == [0, 1]
 
 
@@ -141,7 +141,7 @@ def test_the_order_of_dispatching_and_reading(engines, job, monkeypatch, lag, gu
         inner = getattr(owner, method)
         monkeypatch.setattr(owner, method, lambda *arguments: (calls.append(name), inner(*arguments))[1])
 
-    for each in [(Runner, "forward", "trunk"), (Sampler, "draw", "draw"), (Drawn, "read", "read")]:
+    for each in [(ModelRunner, "forward", "trunk"), (Sampler, "draw", "draw"), (SamplerOutput, "read", "read")]:
         note(*each)
     note(Script, "allowed", "mask")
     job(engines[lag], [1], Script(*[None] * 5) if guided else None, max_tokens=5, ignore_eos=True).wait()

@@ -1,4 +1,4 @@
-"""Pictures in the engine: no cut, cache hit, draft or placement changes a bit of the reply."""
+"""Images in the engine: no cut, cache hit, draft or placement changes a bit of the reply."""
 
 import functools
 
@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from jinfer.errors import RequestError
-from jinfer.pictures.views import Grid, View
-from jinfer.speculation.costs import Costs
+from jinfer.pictures.views import Grid, ImageTile
+from jinfer.speculation.costs import StepCostModel
 from tests import tiny_vision
 from tests.engine.test_overlap import assert_all_came_back, text
 from tests.engine.test_speculation import SAMPLED, outcome
@@ -26,7 +26,7 @@ SETUPS = {
 
 def view(seed, rows, columns):
     pixels = np.random.default_rng(seed).integers(256, size=(32 * rows, 32 * columns, 3), dtype=np.uint8)
-    return View(f"{seed} {rows} {columns}".encode(), Grid(rows, columns), pixels)
+    return ImageTile(f"{seed} {rows} {columns}".encode(), Grid(rows, columns), pixels)
 
 
 @pytest.fixture(scope="module")
@@ -50,13 +50,13 @@ def seeing(engine_for, drafter_file, vision_files, tmp_path_factory):
 @pytest.fixture
 def ask(job):
     def submit(engine, parts, max_tokens=30, **options):
-        prompt, pictures = laid_out(parts, tiny_vision.IDS["<|image_pad|>"])
-        return job(engine, prompt, pictures=pictures, max_tokens=max_tokens, **SAMPLED | options)
+        prompt, images = laid_out(parts, tiny_vision.IDS["<|image_pad|>"])
+        return job(engine, prompt, images=images, max_tokens=max_tokens, **SAMPLED | options)
 
     return submit
 
 
-def test_the_cache_knows_pictures_by_content(seeing, ask, monkeypatch):
+def test_the_cache_knows_images_by_content(seeing, ask, monkeypatch):
     engine, one, twin, encoded = seeing(), view(1, 3, 5), view(2, 3, 5), []
     encode = engine.encoder.encode
     monkeypatch.setattr(engine._steps._viewing, "_encode", lambda view: encoded.append(view) or encode(view))
@@ -68,7 +68,7 @@ def test_the_cache_knows_pictures_by_content(seeing, ask, monkeypatch):
     assert ask(engine, [5, one, 5]).wait().tokens and encoded == [one, twin]
 
 
-def test_without_a_projector_a_picture_is_refused(llm, ask):
+def test_without_a_projector_an_image_is_refused(llm, ask):
     with pytest.raises(RequestError, match="--mmproj"):
         ask(llm._engine, [1, view(0, 1, 1), 1])
 
@@ -83,7 +83,7 @@ def test_two_turns_in_a_crowd_are_those_of_one_device_without_drafts(seeing, ask
         ]
         return firsts, [ask(engine, prompt).wait() for prompt in longer]
 
-    monkeypatch.setattr(Costs, "observe", lambda *_: None)
+    monkeypatch.setattr(StepCostModel, "observe", lambda *_: None)
     prompts = [[view(3, 6, 4), 1], [*text(3, 13), view(4, 1, 1), 1, view(5, 3, 10), *text(4, 9)], [2, view(6, 4, 2)]]
     (draft, options), compiled = SETUPS[name], []
     engine, wanted = seeing(draft, **options), turns(seeing())

@@ -6,9 +6,9 @@ import random
 import pytest
 
 from jinfer.cache.prefix import PrefixCache
-from jinfer.cache.shelf import Shelf, Spill
+from jinfer.cache.shelf import CacheAllocator, HostSwap
 from jinfer.engine.request import Request
-from jinfer.engine.scheduler import LEAST_SHARE, STALL_SECONDS, Scheduler, Work
+from jinfer.engine.scheduler import LEAST_SHARE, STALL_SECONDS, ScheduledTokens, Scheduler
 from jinfer.engine.sequence import Sequence
 from jinfer.options.sampling import Sampling
 
@@ -31,9 +31,11 @@ class Memory(dict):
 
 class Machine:
     def __init__(self, slots=2, pages=100, budget=8, snapshots=None, spill=0, lag=0):
-        self.keys, self.states, self.spill = Memory(2), Memory(3), Spill(spill)
-        shelf = None if snapshots is None else Shelf(range(slots, slots + snapshots), self.states, self.spill)
-        self.cache = PrefixCache(PAGE, Shelf(range(pages), self.keys, self.spill), shelf)
+        self.keys, self.states, self.spill = Memory(2), Memory(3), HostSwap(spill)
+        allocator = (
+            None if snapshots is None else CacheAllocator(range(slots, slots + snapshots), self.states, self.spill)
+        )
+        self.cache = PrefixCache(PAGE, CacheAllocator(range(pages), self.keys, self.spill), allocator)
         self.scheduler = Scheduler(
             slots, budget, self.cache, self.admit, lambda sequence: self.open.remove(sequence), lambda *_: None
         )
@@ -57,7 +59,7 @@ class Machine:
             tape, (drafts, right) = self.tapes[sequence], self.drafts()
             drafts = min(drafts, sequence.limit - 1 - end) if all(w.sequence.is_replying for w in step) else 0
             drafts = drafts if drafts > 0 and self.scheduler.make_room(sequence, drafts) else 0
-            step[index], draws = Work(sequence, start, end + drafts), end == sequence.length
+            step[index], draws = ScheduledTokens(sequence, start, end + drafts), end == sequence.length
             if sequence.unread:
                 start, end = len(tape) - 1, len(tape)
             for _ in range(min(right, drafts) + 1 if draws else 0):
@@ -73,7 +75,7 @@ class Machine:
         return step
 
     def run(self, sequence, tokens, start, kept):
-        places = sequence.lease.places
+        places = sequence.page_table.places
         if self.snapshots is not None:
             assert start == 0 or self.states[sequence.slot] == tokens[:start]
             self.states[sequence.slot] = tokens[:kept]
@@ -108,11 +110,11 @@ class Machine:
         shelves = [(self.cache.pages, pages, range(self.pages))]
         if self.snapshots is not None:
             shelves.append((self.cache.snapshots, snapshots, range(self.slots, self.slots + self.snapshots)))
-        for shelf, items, places in shelves:
-            assert set(shelf.idle) == {item for item in items if item.place is not None}
-            assert sorted(shelf.free + [item.place for item in shelf.idle]) == list(places)
+        for allocator, items, places in shelves:
+            assert set(allocator.idle) == {item for item in items if item.place is not None}
+            assert sorted(allocator.free + [item.place for item in allocator.idle]) == list(places)
         assert set(self.spill.idle) == {item for item in pages + snapshots if item.place is None}
-        assert self.spill.used == sum(item.shelf.storage.row_bytes for item in self.spill.idle) <= self.spill.budget
+        assert self.spill.used == sum(item.allocator.storage.row_bytes for item in self.spill.idle) <= self.spill.budget
 
 
 @pytest.mark.parametrize("seed", range(300))

@@ -59,8 +59,8 @@ def arrays():
 def test_cycles_with_a_projector_and_mtp(drafter_file, vision_files, tmp_path, placement):
     model = tiny_vision.with_markers(drafter_file("hybrid-mtp"), tmp_path / "model.gguf")
     options = {"mmproj": str(vision_files()[1]), "image_max_tokens": 32, "spec_type": "draft-mtp", "parallel": 1}
-    drawings.discs(96, 64, 0).save(picture := tmp_path / "picture.png")
-    parts = [{"type": "image", "image": picture}, {"type": "text", "text": "What is this?"}]
+    drawings.discs(96, 64, 0).save(image := tmp_path / "image.png")
+    parts = [{"type": "image", "image": image}, {"type": "text", "text": "What is this?"}]
     others = arrays()
     with jinfer.LLM(model, spec_draft_n_max=2, ctx_size=256, threads=1, **options, **placement) as llm:
         engine, plan = llm._engine, llm.plan
@@ -68,9 +68,9 @@ def test_cycles_with_a_projector_and_mtp(drafter_file, vision_files, tmp_path, p
         with compilations() as events:
             for _ in range(3):
                 drafted = engine.statistics().draft_tokens
-                assert engine.album._views
+                assert engine.image_cache._views
                 engine.sleep()
-                assert not engine.album._views
+                assert not engine.image_cache._views
                 assert engine.is_sleeping and not [array.shape for key, array in arrays().items() if key not in others]
                 assert not [each.path for each in psutil.Process().memory_maps() if each.path == str(model)]
                 reply = llm.chat([{"role": "user", "content": parts}], logprobs=2, **SHORT)
@@ -138,7 +138,7 @@ def test_sleep_is_refused_under_an_open_request_but_not_under_a_cancelled_one(st
     endless.hang_up()
     engine.sleep()
     engine.sleep()
-    assert engine.is_sleeping and not engine._inbox._open
+    assert engine.is_sleeping and not engine._input_queue._open
     engine.wake()
     engine.wake()
     endless = job(engine, PROMPT, ignore_eos=True)

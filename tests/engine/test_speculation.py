@@ -7,11 +7,11 @@ import jax
 import numpy as np
 import pytest
 
-from jinfer.engine.runner import Runner
-from jinfer.engine.sampler import Drawn, Sampler
+from jinfer.engine.runner import ModelRunner
+from jinfer.engine.sampler import Sampler, SamplerOutput
 from jinfer.engine.scheduler import Scheduler
 from jinfer.errors import RequestError
-from jinfer.speculation.costs import Costs
+from jinfer.speculation.costs import StepCostModel
 from tests.engine.test_overlap import assert_all_came_back, text
 
 SIZES = {"ctx_size": 256, "ubatch_size": 40, "parallel": 3}
@@ -52,7 +52,7 @@ def drafting(engine_for, drafter_file):
 @pytest.fixture(autouse=True)
 def cheap_rows(monkeypatch):
     """So that no test depends on the clock."""
-    monkeypatch.setattr(Costs, "observe", lambda *_: None)
+    monkeypatch.setattr(StepCostModel, "observe", lambda *_: None)
 
 
 class Parity:
@@ -190,11 +190,11 @@ def test_a_cache_hit_brings_the_drafters_memory(drafting, job, setup, monkeypatc
 def test_an_accelerator_drafts_and_verifies_before_it_reads(drafting, job, monkeypatch):
     calls = []
     for owner, name in [
-        (Runner, "forward"),
+        (ModelRunner, "forward"),
         (Sampler, "guess"),
         (Sampler, "draw"),
-        (Runner, "commit"),
-        (Drawn, "read"),
+        (ModelRunner, "commit"),
+        (SamplerOutput, "read"),
     ]:
         inner = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *each, name=name, inner=inner: (calls.append(name), inner(*each))[1])

@@ -6,10 +6,10 @@ import jax
 import numpy as np
 import pytest
 
-from jinfer.engine.runner import Runner
+from jinfer.engine.runner import ModelRunner
 from jinfer.engine.scoring import logit_rows
-from jinfer.engine.steps import Steps
-from jinfer.placement.site import Site
+from jinfer.engine.steps import EngineCore
+from jinfer.placement.site import DeviceMesh
 from tests.engine.test_overlap import assert_all_came_back, text
 from tests.engine.test_speculation import GREEDY, SAMPLED, Parity, outcome
 
@@ -102,7 +102,7 @@ def test_a_tensor_split_with_experts_on_the_host(engine_for, drafter_file, job):
     sizes = SIZES | {"cache_type_k": "f32", "cache_type_v": "f32"}
     options = MTP | {"device": TWO, "split_mode": "tensor", "n_cpu_moe": 2}
     alone, placed = (engine_for(drafter_file("moe-mtp"), **sizes | each) for each in ({}, options))
-    assert [len(stage.site.devices) for stage in placed._steps.runner.stages] == [2, 1, 2, 1, 2]
+    assert [len(stage.mesh.devices) for stage in placed._steps.runner.stages] == [2, 1, 2, 1, 2]
     np.testing.assert_allclose(logits_of(placed, text(9, 100)), logits_of(alone, text(9, 100)), atol=1e-4)
     got, wanted = (job(engine, text(1, 30), max_tokens=40, **GREEDY).wait() for engine in (placed, alone))
     assert got.tokens == wanted.tokens and got.last.accepted > 10
@@ -110,8 +110,8 @@ def test_a_tensor_split_with_experts_on_the_host(engine_for, drafter_file, job):
 
 @pytest.mark.slow
 def test_transfers_grow_with_batches_and_equal_stages_share_a_program(engines, job, monkeypatch):
-    engine, moves, put = engines("experts on the host, 3,1")[1], [], Site.put
-    monkeypatch.setattr(Site, "put", lambda *each: (moves.append(1), put(*each))[1])
+    engine, moves, put = engines("experts on the host, 3,1")[1], [], DeviceMesh.put
+    monkeypatch.setattr(DeviceMesh, "put", lambda *each: (moves.append(1), put(*each))[1])
 
     def count(tokens):
         moves.clear()
@@ -119,14 +119,14 @@ def test_transfers_grow_with_batches_and_equal_stages_share_a_program(engines, j
         return len(moves)
 
     assert count(5) == count(24) == count(72) / 3 > 0
-    experts = [stage for stage in engine._steps.runner.stages if stage.site is engine.sites[engine.plan.machine.host,]]
+    experts = [stage for stage in engine._steps.runner.stages if stage.mesh is engine.meshes[engine.plan.machine.host,]]
     assert len(experts) == 4 > len({id(stage._programs[24, False]) for stage in experts})
 
 
 @pytest.mark.slow
 def test_a_prefill_keeps_every_stage_busy(engines, job, monkeypatch):
     engine, calls = engines("layers on four")[1], []
-    for owner, name in [(Runner, "forward"), (Steps, "_settle")]:
+    for owner, name in [(ModelRunner, "forward"), (EngineCore, "_settle")]:
         inner = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *each, name=name, inner=inner: (calls.append(name), inner(*each))[1])
     job(engine, text(0, 240), max_tokens=1, cache_prompt=False).wait()

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jinfer.models.config import TABLE_SCALE
-from jinfer.speculation.costs import Costs
+from jinfer.speculation.costs import StepCostModel
 from tests import tiny
 from tests.edit import edited
 from tests.engine.test_overlap import assert_all_came_back, text
@@ -21,7 +21,7 @@ PROMPTS = [[*text(i, 30 + i), tiny.IM_END, *text(-i, 25)] for i in range(1, 4)]
 
 @pytest.fixture(autouse=True)
 def cheap_rows(monkeypatch):
-    monkeypatch.setattr(Costs, "observe", lambda *_: None)
+    monkeypatch.setattr(StepCostModel, "observe", lambda *_: None)
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,7 @@
 import pytest
 
 from jinfer.engine.events import deltas
-from jinfer.engine.prompts import Prompter
+from jinfer.engine.prompts import InputProcessor
 from jinfer.options.chat import ChatOptions
 from jinfer.options.sampling import Sampling
 from jinfer.text.chat import Chat
@@ -16,41 +16,43 @@ HASTY = {"logit_bias": [(tiny.IM_END, 100), *((letter, 100) for letter in b"abcd
 
 
 @pytest.fixture(scope="module")
-def prompters(engine_for, tmp_path_factory):
+def input_processors(engine_for, tmp_path_factory):
     """A plain engine, one whose steps overlap, and one that drafts too."""
     path = tmp_path_factory.mktemp("template") / "tagged.jinja"
     path.write_text(TEMPLATES["tagged"])
     sizes = {"ctx_size": 256, "ubatch_size": 24, "parallel": 2}
     engines = [engine_for("qwen35", lag, **sizes) for lag in (0, 1)]
     engines.append(engine_for("qwen35", 1, spec_type="ngram-simple", spec_ngram_size_n=1, **sizes))
-    return [Prompter(engine, ChatOptions(chat_template_file=str(path)), Sampling()) for engine in engines]
+    return [InputProcessor(engine, ChatOptions(chat_template_file=str(path)), Sampling()) for engine in engines]
 
 
-def replies(prompter, chat, **options):
+def replies(input_processor, chat, **options):
     samplings = [Sampling().take(HASTY | options | {"seed": seed}) for seed in range(6)]
-    builders = prompter.choices(chat, samplings)
-    list(deltas(prompter.engine, builders))
+    builders = input_processor.choices(chat, samplings)
+    list(deltas(input_processor.engine, builders))
     return [builder.reply for builder in builders]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("tools", [None, TOOLS], ids=["plain", "tools"])
-def test_the_thinking_is_closed_and_the_answer_follows(prompters, job, tools):
-    first, *others = [replies(each, Chat(HI, tools), max_tokens=200, logprobs=1) for each in prompters]
+def test_the_thinking_is_closed_and_the_answer_follows(input_processors, job, tools):
+    first, *others = [replies(each, Chat(HI, tools), max_tokens=200, logprobs=1) for each in input_processors]
     for reply in first:
-        written = prompters[0].tokenizer.decode(reply.token_ids, special=True)
+        written = input_processors[0].tokenizer.decode(reply.token_ids, special=True)
         assert written == f"{reply.reasoning}\n</think>\n\n{reply.text}<|im_end|>"
         assert reply.text and reply.finish_reason == "stop"
         assert [each.token_id for each in reply.logprobs] == reply.token_ids
     assert any(reply.reasoning for reply in first)
     for other in others:
         assert [reply.token_ids for reply in other] == [reply.token_ids for reply in first]
-    for prompter in prompters:
-        assert_all_came_back(prompter.engine, job)
+    for input_processor in input_processors:
+        assert_all_came_back(input_processor.engine, job)
 
 
 @pytest.mark.slow
-def test_a_reply_with_no_room_for_the_answer_is_cut_and_one_that_does_not_think_may_be_empty(prompters):
+def test_a_reply_with_no_room_for_the_answer_is_cut_and_one_that_does_not_think_may_be_empty(input_processors):
     ending = {"logit_bias": [(tiny.IM_END, 1000)], "temperature": 0, "max_tokens": 1}
-    assert {reply.finish_reason for reply in replies(prompters[1], Chat(HI), **ending)} == {"length"}
-    assert {reply.finish_reason for reply in replies(prompters[1], Chat(HI, reasoning=False), **ending)} == {"stop"}
+    assert {reply.finish_reason for reply in replies(input_processors[1], Chat(HI), **ending)} == {"length"}
+    assert {reply.finish_reason for reply in replies(input_processors[1], Chat(HI, reasoning=False), **ending)} == {
+        "stop"
+    }

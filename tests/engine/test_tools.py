@@ -63,7 +63,7 @@ def test_a_wait_that_is_cancelled_stops_the_work(llm):
             return self
 
     async def wait():
-        stream = AsyncDeltas(engine := Silent(), llm._prompter.completion("a", Sampling()))
+        stream = AsyncDeltas(engine := Silent(), llm._input_processor.completion("a", Sampling()))
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(anext(stream), 0.001)
         assert engine.cancelled

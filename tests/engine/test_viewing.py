@@ -1,4 +1,4 @@
-"""Pictures on the make-believe device of the scheduler's tests, with an encoder whose rows name themselves."""
+"""Images on the make-believe device of the scheduler's tests, with an encoder whose rows name themselves."""
 
 import itertools
 import random
@@ -11,21 +11,23 @@ from jinfer.engine import viewing
 from jinfer.engine.request import Request
 from jinfer.engine.sequence import Sequence
 from jinfer.options.sampling import Sampling
-from jinfer.pictures.geometry import Geometry
-from jinfer.pictures.views import Grid, Placed, View
+from jinfer.pictures.geometry import MropePositions
+from jinfer.pictures.views import Grid, ImageTile, PlacedTile
 from tests.engine.test_scheduler import PAGE, Machine
 
 PAD, MOST = 9, 12
-VIEWS = [View(bytes([i]), Grid(*grid), None) for i, grid in enumerate([(2, 3), (2, 3), (1, 1), (4, 3), (1, 5), (3, 4)])]
+VIEWS = [
+    ImageTile(bytes([i]), Grid(*grid), None) for i, grid in enumerate([(2, 3), (2, 3), (1, 1), (4, 3), (1, 5), (3, 4)])
+]
 
 
 def laid_out(parts, pad=PAD):
-    """Tokens and views -> a prompt and its pictures"""
-    prompt, pictures = [], []
+    """Tokens and views -> a prompt and its images"""
+    prompt, images = [], []
     for part in parts:
-        pictures += [Placed(len(prompt), part)] if isinstance(part, View) else []
-        prompt += [pad] * part.grid.tokens if isinstance(part, View) else [part]
-    return prompt, pictures
+        images += [PlacedTile(len(prompt), part)] if isinstance(part, ImageTile) else []
+        prompt += [pad] * part.grid.tokens if isinstance(part, ImageTile) else [part]
+    return prompt, images
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -33,10 +35,10 @@ def test_coordinates_do_not_depend_on_the_cut(seed):
     rng, wanted, free = random.Random(seed), [], 0
     parts = [*rng.choices([0, 0, *VIEWS], k=8), 0]
     for part in parts:
-        rows, columns = part.grid if isinstance(part, View) else (1, 1)
+        rows, columns = part.grid if isinstance(part, ImageTile) else (1, 1)
         wanted += [[free, free + row, free + column] for row in range(rows) for column in range(columns)]
         free += max(rows, columns)
-    geometry = Geometry(laid_out(parts)[1])
+    geometry = MropePositions(laid_out(parts)[1])
     assert len(wanted) + geometry.shift == free
     for start, end in (sorted(rng.sample(range(len(wanted) + 1), 2)) for _ in range(30)):
         found = np.zeros(3, int) + np.arange(start, end)[:, None] + geometry.offsets(start, end)
@@ -48,7 +50,7 @@ class Seeing(Machine):
 
     def __init__(self, monkeypatch, **sizes):
         super().__init__(**sizes)
-        self.viewing = viewing.Viewing(self.encode, self.budget, self.slots * (self.budget + 2 * MOST))
+        self.viewing = viewing.EncoderCache(self.encode, self.budget, self.slots * (self.budget + 2 * MOST))
         self.ticks, self.encoded = 0, []
         monkeypatch.setattr(viewing, "time", SimpleNamespace(perf_counter=lambda: self.ticks))
 
@@ -60,8 +62,8 @@ class Seeing(Machine):
         return [(view.digest, row) for row in range(view.grid.tokens)]
 
     def add(self, parts, reply=1):
-        prompt, pictures = laid_out(parts)
-        request = Request(tuple(prompt), Sampling(max_tokens=reply), pictures=tuple(pictures))
+        prompt, images = laid_out(parts)
+        request = Request(tuple(prompt), Sampling(max_tokens=reply), images=tuple(images))
         sequence = Sequence(request, print, prompt, len(prompt) + reply, reported=len(prompt))
         self.open.add(sequence)
         self.scheduler.add(sequence)
@@ -76,8 +78,8 @@ class Seeing(Machine):
         return super().step()
 
     def run(self, sequence, tokens, start, kept):
-        """The pages spell out a picture's rows, so a hit on another picture would show."""
-        for first, view in sequence.request.pictures:
+        """The pages spell out an image's rows, so a hit on another image would show."""
+        for first, view in sequence.request.images:
             for row in range(max(0, min(view.grid.tokens, start - first))):
                 tokens[first + row] = view.digest, row
         for first, rows in self.viewing.rows(sequence, start, len(tokens)):
@@ -87,7 +89,7 @@ class Seeing(Machine):
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_random_pictures_with_cancellations_and_preemptions(monkeypatch, seed):
+def test_random_images_with_cancellations_and_preemptions(monkeypatch, seed):
     rng, everyone = random.Random(seed), []
     sizes = {"slots": rng.randint(1, 3), "budget": rng.choice([1, 3, 16]), "snapshots": rng.choice([None, 5])}
     machine = Seeing(monkeypatch, pages=80 // PAGE, lag=seed % 2, **sizes)

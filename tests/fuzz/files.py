@@ -20,7 +20,7 @@ from jinfer.text.tokenizer import Tokenizer
 from jinfer.weights.formats import BY_ID
 from jinfer.weights.header import Header, read_header
 from tests import tiny, tiny_drafters, tiny_vision
-from tests.placement.plans import cards, plan_on
+from tests.placement.plans import gpus, plan_on
 from tests.text import vocabularies
 
 INTEGERS = [0, 1, -1, 2, 3, 7, 8, 33, 255, 4096, 1 << 16, 1 << 24, 2**31 - 1, 2**31, 2**32 - 1, 2**64 - 1, -(2**63)]
@@ -56,8 +56,8 @@ def model(choose, families):
 def start(header, draft=None, projector=None):
     projector = projector and read_projector(projector, header)
     asked = {"spec_draft_model": "draft.gguf"} if draft else {}  # or one that does not fit is dropped
-    plan_on(cards(0.01, 24), header, draft, projector, ctx_size=64, **asked)
-    loaded, _ = load_planned(plan := plan_on(cards(), header, draft, projector, **asked), ModelOptions())
+    plan_on(gpus(0.01, 24), header, draft, projector, ctx_size=64, **asked)
+    loaded, _ = load_planned(plan := plan_on(gpus(), header, draft, projector, **asked), ModelOptions())
     if projector:
         load_tower(projector, loaded.backend, "mmap")
     assert 0 <= plan.config.norm_epsilon < math.inf

@@ -4,7 +4,7 @@ import json
 
 from jinfer.text.chat import Constraint
 from jinfer.text.forms import form_of
-from jinfer.text.parser import Syntax
+from jinfer.text.parser import ReplyFormat
 from jinfer.text.tools import Toolbox
 from tests.text.replies import TEMPLATES, grammars, read
 
@@ -51,7 +51,7 @@ def reply(choose):
     """Where the text is cut changes nothing, and all that comes out can be sent."""
     form, start = choose.one_of([*TEMPLATES, "tagged"]), choose.one_of(["answer", "free", "opened", "thinking"])
     format, constrained = choose.one_of(["auto", "none", "deepseek-legacy"]), choose.below(4) == 3
-    syntax = Syntax(start, format, form_of(TEMPLATES[form]), _toolbox(choose).callable, constrained)
+    syntax = ReplyFormat(start, format, form_of(TEMPLATES[form]), _toolbox(choose).callable, constrained)
     text = choose.one_of(["", _HEADS[0] + "<parameter=a>\n", *_HEADS]) + choose.text(_MARKUP + _VALUES, 12)
     cuts = sorted(choose.below(len(text) + 1) for _ in range(choose.below(6)))
     chunks = [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]

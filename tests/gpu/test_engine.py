@@ -39,23 +39,23 @@ def quick_compiling():
     jax.config.update("jax_disable_most_optimizations", False)
 
 
-def take_the_cpu_for_a_card(monkeypatch, target=None):
+def take_the_cpu_for_a_gpu(monkeypatch, target=None):
     machine = Machine((Device("CPU0", False, 1 << 32, 1 << 32, target),), Device("CPU", True, 1 << 32, 1 << 32))
     monkeypatch.setattr(loading, "find_machine", lambda _: machine)
 
 
 def pretend(backend, monkeypatch):
-    """The engine takes the CPU for a card, so each step is dispatched before the last is read."""
-    take_the_cpu_for_a_card(monkeypatch, backend.target)
+    """The engine takes the CPU for a GPU, so each step is dispatched before the last is read."""
+    take_the_cpu_for_a_gpu(monkeypatch, backend.target)
     monkeypatch.setattr(
         "jinfer.placement.loading.choose_backend", lambda *a: backend if (found := choose_backend(*a)).target else found
     )
 
 
-@pytest.mark.parametrize("card", levels.TARGETS)
-def test_a_hybrid_moe_matches_the_reference(card, tmp_path, monkeypatch, caplog):
-    pretend(levels.backend_named(card), monkeypatch)
-    if card == "turing":  # whose kernels differ only in `mma`
+@pytest.mark.parametrize("gpu", levels.TARGETS)
+def test_a_hybrid_moe_matches_the_reference(gpu, tmp_path, monkeypatch, caplog):
+    pretend(levels.backend_named(gpu), monkeypatch)
+    if gpu == "turing":  # whose kernels differ only in `mma`
         monkeypatch.setattr("jinfer.models.kernels.prove", lambda kernels, *_: frozenset(kernels))
     with caplog.at_level(logging.INFO, "jinfer"):
         assert "error" not in whole.check_tiny(tmp_path, "qwen35moe")
@@ -75,7 +75,7 @@ def test_a_hybrid_with_mtp_gives_the_same_tokens_with_drafts_and_without(tmp_pat
 
 def test_closing_frees_the_weights(tmp_path, monkeypatch):
     monkeypatch.setenv("JINFER_KERNELS", "reference")
-    take_the_cpu_for_a_card(monkeypatch)
+    take_the_cpu_for_a_gpu(monkeypatch)
     with jinfer.LLM(whole.tiny_model(tmp_path, "llama"), ctx_size=64, parallel=1, spec_type="none") as llm:
         weights = llm._engine.model.params.embedding.data
         assert not weights.is_deleted()
@@ -109,7 +109,7 @@ attention.attend_tensor = lambda *_: os.abort()
     )
 
 
-def test_a_pass_is_remembered_for_one_card_and_version(monkeypatch):
+def test_a_pass_is_remembered_for_one_gpu_and_version(monkeypatch):
     asked = []
 
     def run(module, names, *_):

@@ -1,4 +1,4 @@
-"""scripts/gpu-check, as far as it goes without a card or NVIDIA's compiler."""
+"""scripts/gpu-check, as far as it goes without a GPU or NVIDIA's compiler."""
 
 import json
 import os

@@ -99,7 +99,7 @@ def test_mma_spreads_its_operands_as_mosaic_does(capability, type, operand, sum,
     np.testing.assert_array_equal(out, registers_of(c + a.astype(sum) @ b.astype(sum), layouts.acc))
 
 
-def test_a_kernel_can_be_mapped_and_lowers_for_a_card():
+def test_a_kernel_can_be_mapped_and_lowers_for_a_gpu():
     def add_reversed(x, out, shared):
         store(shared, thread(), load(x, own()))
         barrier()

@@ -1,4 +1,4 @@
-"""Matrices on their way to the card, and the work lists."""
+"""Matrices on their way to the GPU, and the work lists."""
 
 import collections
 

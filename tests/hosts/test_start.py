@@ -14,12 +14,12 @@ import pytest
 from jinfer.errors import JinferError, RequestError, UnavailableError
 from jinfer.hosts import link, meeting, wire
 from jinfer.hosts.agreement import agree, settings
-from jinfer.hosts.link import Link
+from jinfer.hosts.link import Transport
 from jinfer.hosts.machine import check_names
 from jinfer.hosts.meeting import meet
-from jinfer.hosts.mirror import Mirror
+from jinfer.hosts.mirror import CallReplicator
 from jinfer.hosts.secret import read_secret
-from jinfer.hosts.wire import Message, encode, read
+from jinfer.hosts.wire import Frame, encode, read
 from jinfer.options.devices import DeviceOptions
 from jinfer.options.engine import EngineOptions
 from jinfer.options.hosts import HostOptions, split_address
@@ -45,7 +45,7 @@ def linked(pool, count):
     address, ends = free_address(), [queue.SimpleQueue() for _ in range(count)]
     options = [HostOptions(address, count, index) for index in range(count)]
     connections = list(pool.map(meet, options))
-    links = [Link(*each, end.put) for *each, end in zip(options, connections, ends, strict=True)]
+    links = [Transport(*each, end.put) for *each, end in zip(options, connections, ends, strict=True)]
     try:
         yield links, ends, connections
     finally:
@@ -64,7 +64,7 @@ def received(data):
 
 def test_arrays_arrive_as_they_were():
     arrays = [np.array(True), np.zeros((0, 3), np.int32), np.arange(6, dtype=np.float32).reshape(2, 3).T]
-    kind, body, got = received(encode(Message("call", [1, None], arrays)))
+    kind, body, got = received(encode(Frame("call", [1, None], arrays)))
     assert (kind, body) == ("call", [1, None])
     for ours, theirs in zip(arrays, got, strict=True):
         np.testing.assert_array_equal(theirs, ours, strict=True)
@@ -86,7 +86,7 @@ def test_what_is_no_message_is_refused(text, cause):
 
 def test_a_message_past_the_limit_is_neither_sent_nor_read():
     with pytest.raises(ValueError, match="the limit is 1,048,576"):
-        encode(Message("call", "x" * wire.MAX_TEXT_BYTES))
+        encode(Frame("call", "x" * wire.MAX_TEXT_BYTES))
     with pytest.raises(ValueError, match="the limit is 1,048,576"):
         received(b"GET / HTTP/1.1\r\n")
 
@@ -135,7 +135,7 @@ def test_all_callers_learn_why_they_are_refused(pool, callers, cause):
     first = pool.submit(meet, HostOptions(address, 3, 0))
     with contextlib.ExitStack() as stack:
         for options in (HostOptions(address, *caller) for caller in callers):
-            Link(options, {0: stack.enter_context(meet(options)[0])}, ends.put)
+            Transport(options, {0: stack.enter_context(meet(options)[0])}, ends.put)
         assert [str(first.exception(60)), *(ends.get(timeout=60) for _ in callers)] == [cause] * (1 + len(callers))
 
 
@@ -166,7 +166,7 @@ def test_a_follower_neither_sends_the_secret_nor_trusts_an_echo(pool):
             follower = pool.submit(meet, HostOptions(address, 2, 1), b"secret")
             with listener.accept()[0] as connection:
                 greeting = read(connection)
-                connection.sendall(encode(Message("challenge", "the same each time")))
+                connection.sendall(encode(Frame("challenge", "the same each time")))
                 proofs.append(encode(read(connection)))
                 connection.sendall(proofs[-1])
                 assert "does not have this host's secret" in str(follower.exception(60))
@@ -226,7 +226,7 @@ def test_silence_is_a_death(pool, monkeypatch):
     address, ends = free_address(), queue.SimpleQueue()
     first, silent = pool.map(meet, [HostOptions(address, 2, index) for index in range(2)])
     with first[1], silent[0]:
-        Link(HostOptions(address, 2, 0), first, ends.put)
+        Transport(HostOptions(address, 2, 0), first, ends.put)
         assert ends.get(timeout=60) == "host 1 (127.0.0.1) has been silent for 0.05 s"
 
 
@@ -243,7 +243,7 @@ def test_a_follower_keeps_an_array_for_as_long_as_the_first_host_does(pool):
         return result
 
     with linked(pool, 2) as (links, _, _):
-        alive, (first, follower) = weakref.WeakSet(), map(Mirror, links)
+        alive, (first, follower) = weakref.WeakSet(), map(CallReplicator, links)
         add, _ = first.share(Result, frozenset([1])), follower.share(remembered, frozenset([1]))
         pool.submit(follower.follow)
         first.lead()

@@ -10,7 +10,7 @@ import pytest
 from jinfer.hub.convert import convert
 from jinfer.models.reader import EXCLUDED
 from jinfer.ops.backend import Backend
-from jinfer.ops.batch import Overlay
+from jinfer.ops.batch import ImageEmbeddings
 from jinfer.weights.mapping import MappedFiles
 from tests import tiny, tiny_dflash
 from tests.edit import decoded, edited
@@ -86,11 +86,11 @@ def test_a_sidecar_drafts_as_the_embedded_block(random_file, tiny_file, tmp_path
 
 
 @pytest.mark.slow
-def test_mtp_takes_a_pictures_rows_for_its_embeddings(random_file):
+def test_mtp_takes_an_images_rows_for_its_embeddings(random_file):
     """Here they are the embeddings of the true tokens, which the batch lacks."""
     (path,), tokens, size = random_file("qwen4exp-mtp"), TEXTS[0, :48], 48
     drafting, mask = Drafting(path), np.arange(size) % 3 > 0
-    overlay, taps = Overlay(decoded(path)["token_embd.weight"][tokens], mask), list(drafting.taps(tokens))
+    overlay, taps = ImageEmbeddings(decoded(path)["token_embd.weight"][tokens], mask), list(drafting.taps(tokens))
     true, masked = (drafting.batch([(0, each, 0)], size) for each in (tokens, np.where(mask, 7, tokens)))
     follow = functools.partial(jax.jit(type(drafting.reader).follow), drafting.reader, drafting.cache, taps)
     found, wanted, without = (

@@ -62,7 +62,7 @@ def test_the_pure_function_maps_over_a_batch(tiny_file):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "kernels"), [("qwen35", None), ("qwen35", "reference"), ("qwen4exp", "reference")])
-def test_pictures_turn_rope_by_row_and_column(tiny_file, monkeypatch, name, kernels):
+def test_images_turn_rope_by_row_and_column(tiny_file, monkeypatch, name, kernels):
     monkeypatch.setenv("JINFER_KERNELS", kernels or levels.FASTEST)
     model, pages = jinfer.load(tiny_file(name)), pages_for(len(TOKENS))
     batch = pack([Chunk(TOKENS, 0, range(pages))], len(TOKENS), 1, pages, model.backend)

@@ -14,7 +14,7 @@ from jinfer.hub import convert as converter
 from jinfer.models.architectures import config_of
 from jinfer.models.config import TABLE, TABLE_SCALE
 from jinfer.models.layers import Attention
-from jinfer.models.source import Source
+from jinfer.models.source import WeightLoader
 from jinfer.weights.header import read_header
 from jinfer.weights.mapping import MappedFiles
 from tests import tiny
@@ -23,7 +23,7 @@ from tests.fuse import fused
 from tests.hub.support import refusal
 from tests.models.drafting import load
 from tests.models.test_logits import assert_matches, logits_of
-from tests.placement.plans import GIB, cards, hollow, layout_of, plan_on
+from tests.placement.plans import GIB, gpus, hollow, layout_of, plan_on
 
 SHARD = "model.layers.1.ple.ple_embedding.ngram_embedding.shard_{}.weight"
 
@@ -103,7 +103,7 @@ def test_a_sidecar_with_a_ratio_of_0_has_dense_attention(drafter_file, tmp_path)
     ],
 )
 def test_what_cannot_run_is_refused(tiny_file, tmp_path, monkeypatch, metadata, tensors, cause):
-    monkeypatch.setattr(Source, "array", lambda _, values: values)  # to save time
+    monkeypatch.setattr(WeightLoader, "array", lambda _, values: values)  # to save time
     metadata = {f"qwen4exp.{key}": value for key, value in metadata.items()}
     assert cause in refusal(jinfer.load, edited(tiny_file("qwen4exp"), tmp_path / "bad.gguf", metadata, tensors))
 
@@ -144,7 +144,7 @@ def test_what_cannot_be_converted_is_refused(tmp_path, changes, dropped, cause):
 def test_the_plan_of_the_real_shape_leaves_the_table_out(tmp_path_factory):
     header = hollow(tmp_path_factory.getbasetemp(), "Flash-Next", "Q4")
     options = {"cpu_moe": True, "ctx_size": 65_536, "spec_type": (), "override_tensor": ["per_layer_token_embd=CPU"]}
-    plan = plan_on(cards(12, ram=96), header, **options)
+    plan = plan_on(gpus(12, ram=96), header, **options)
     assert layout_of(plan) == " ".join(["0", *["0h"] * 48, "0"]) and plan.weights_fit and not plan.notes
     assert plan.weight_bytes == pytest.approx(111.3e9 - 28.8e9, rel=0.015)
     assert plan.table_bytes == pytest.approx(28.8e9, rel=0.001)

@@ -8,9 +8,9 @@ import jax
 import numpy as np
 import pytest
 
-from jinfer.ops.attention import CAUSAL, Sight, attend, store
+from jinfer.ops.attention import CAUSAL, AttentionMask, attend, store
 from jinfer.ops.batch import Chunk, pack
-from jinfer.ops.matrix import Norm
+from jinfer.ops.matrix import RMSNorm
 from jinfer.ops.pool import pages_for, pool_shapes
 from jinfer.ops.rope import Rope, rotation_of
 
@@ -42,13 +42,13 @@ class Case:
     interleaved: bool = False
     types: tuple = ("f32", "f32")
     gated: bool = False
-    sight: Sight = CAUSAL
+    sight: AttentionMask = CAUSAL
 
     def __post_init__(self):
         rng = np.random.default_rng(0)
         counts = self.heads * (1 + self.gated), self.kv_heads, self.kv_heads
         self.inputs = [[rng.standard_normal((n, h * self.size), np.float32) for h in counts] for n in self.lengths]
-        self.norms = [Norm(rng.uniform(0.5, 2, self.size).astype(np.float32), 1e-6) for _ in range(2)]
+        self.norms = [RMSNorm(rng.uniform(0.5, 2, self.size).astype(np.float32), 1e-6) for _ in range(2)]
         self.rope = Rope(
             np.geomspace(1, 1e-3, self.pairs, dtype=np.float32), np.zeros(self.pairs, "i4"), 1.1, self.interleaved
         )
@@ -173,7 +173,7 @@ def test_a_decoding_token_has_the_same_bits_in_any_company(exact, types):
     np.testing.assert_allclose(alone[-3:], case.expected(0)[-3:], atol=1e-3)
 
 
-@pytest.mark.parametrize("sight", [Sight(False), Sight(False, 6), Sight(True, 545)], ids=str)
+@pytest.mark.parametrize("sight", [AttentionMask(False), AttentionMask(False, 6), AttentionMask(True, 545)], ids=str)
 def test_a_sight_and_the_pages_that_it_hides(decoder, sight):
     case = Case((1061, 37, 5), heads=4, sight=sight)
     pool, taken = jax.tree.map(np.array, case.filled(decoder)), [(0, 1053, 8), (1, 30, 7), (2, 0, 5)]
@@ -184,7 +184,7 @@ def test_a_sight_and_the_pages_that_it_hides(decoder, sight):
 
 
 def test_the_bits_in_a_window_depend_on_neither_chunks_nor_threads(native):
-    case = Case((1100,), heads=2, kv_heads=1, sight=Sight(window=530))
+    case = Case((1100,), heads=2, kv_heads=1, sight=AttentionMask(window=530))
     (whole,) = case.run(dataclasses.replace(native, threads=1), [(1100,)])
     np.testing.assert_allclose(whole, case.expected(0), atol=2e-5)
     np.testing.assert_array_equal(case.run(native, [(500,), (20,), (515,), (1,), (12,), (1,), (51,)])[0], whole)

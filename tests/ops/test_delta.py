@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from jinfer.ops.batch import Chunk, pack
-from jinfer.ops.delta import DeltaRule, States, advance, delta_net
-from jinfer.ops.matrix import Norm
+from jinfer.ops.delta import DeltaNetState, DeltaRule, advance, delta_net
+from jinfer.ops.matrix import RMSNorm
 
 KEY_HEADS, HEADS, TAPS, LENGTHS, SLOTS = 2, 6, 4, (23, 9), (2, 0)
 
@@ -20,7 +20,7 @@ def make(size):
         return rng.standard_normal(shape, np.float32)
 
     rule = DeltaRule(
-        normal(TAPS, channels), -0.2 * np.abs(normal(HEADS)), normal(HEADS), Norm(normal(size), 1e-6), KEY_HEADS
+        normal(TAPS, channels), -0.2 * np.abs(normal(HEADS)), normal(HEADS), RMSNorm(normal(size), 1e-6), KEY_HEADS
     )
     inputs = [[normal(n, width) for width in (channels, HEADS * size, HEADS, HEADS)] for n in LENGTHS]
     inputs[0][3][5] = 100  # past where softplus is a straight line
@@ -30,7 +30,7 @@ def make(size):
 def unwritten(rule):
     size = len(rule.norm.weight)
     shapes = (TAPS - 1, rule.convolution.shape[1]), (HEADS, size, size)
-    return States(*(np.full((3, *shape), np.nan, "f4") for shape in shapes))
+    return DeltaNetState(*(np.full((3, *shape), np.nan, "f4") for shape in shapes))
 
 
 def rows_of(inputs, taken):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from jinfer.ops.experts import Experts, add_mixture
-from jinfer.ops.matrix import Norm, Stack
+from jinfer.ops.matrix import ExpertWeights, RMSNorm
 from tests.levels import placed
 from tests.ops.test_linear import assert_close, matrix, normal, rows_of
 
@@ -17,7 +17,7 @@ def mix(backend, experts, width, first=0, count=TOKENS, decoding=None):
     router[:, 4], router[0] = -50, 0  # one expert is idle but for a token that ties on all
     arrays = normal(TOKENS, width), router, normal(TOKENS, width, seed=3), normal(TOKENS, 1, seed=4)
     x, router, shared, logit = (np.roll(array, -first, 0) for array in arrays)
-    norm = Norm(0.2 * normal(width, seed=5), 1e-6)
+    norm = RMSNorm(0.2 * normal(width, seed=5), 1e-6)
     out = jax.jit(add_mixture)(
         x, norm, router, placed(experts, backend), shared, logit, rows_of(count, backend, decoding)
     )
@@ -39,13 +39,15 @@ def test_mixture(backend, names, width, inner):
     if len(names) == 2:
         both, values = matrix(names[0], COUNT * 2 * inner, width)
         stacks, (gates, ups) = (
-            [Stack(both, inner), Stack(both, inner, inner)],
+            [ExpertWeights(both, inner), ExpertWeights(both, inner, inner)],
             np.split(values.reshape(COUNT, -1, width), 2, 1),
         )
     else:
         (gate, gates), (up, ups) = (matrix(name, COUNT * inner, width, seed) for seed, name in enumerate(names[:2]))
-        stacks = [Stack(gate, inner), Stack(up, inner)]
-    out, (x, norm, router, shared, logit) = mix(backend, Experts(*stacks, Stack(down, width), USED), width, decoding=2)
+        stacks = [ExpertWeights(gate, inner), ExpertWeights(up, inner)]
+    out, (x, norm, router, shared, logit) = mix(
+        backend, Experts(*stacks, ExpertWeights(down, width), USED), width, decoding=2
+    )
 
     gates, ups, downs = (
         gates.reshape(COUNT, inner, width),
@@ -67,7 +69,7 @@ def test_mixture(backend, names, width, inner):
 
 
 def test_a_token_has_the_same_bits_in_any_company(exact):
-    gate, up, down = (Stack(matrix("Q8_0", COUNT * 64, 64, seed)[0], 64) for seed in range(3))
+    gate, up, down = (ExpertWeights(matrix("Q8_0", COUNT * 64, 64, seed)[0], 64) for seed in range(3))
     together, _ = mix(exact, Experts(gate, up, down, USED), 64)
     for count in (1, 2, 9, 30):
         np.testing.assert_array_equal(

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from jinfer.ops.backend import Backend
-from jinfer.ops.batch import Rows
+from jinfer.ops.batch import BatchRows
 from jinfer.ops.embed import embed
 from jinfer.ops.linear import add_projection, project, project_gated
-from jinfer.ops.matrix import NO_NORM, Dense, Matrix, Norm
+from jinfer.ops.matrix import NO_NORM, Linear, RMSNorm, WeightMatrix
 from jinfer.weights.decode import dequantize
 from jinfer.weights.formats import BY_NAME
 from tests.blocks import F16_SCALES, random_blocks, set_scales
@@ -35,7 +35,7 @@ def decoded(name, blocks):
 def holding(name, blocks, inputs, offset=0):
     """The matrix with these rows of blocks, and its values."""
     data = np.concatenate([np.zeros(offset, np.uint8), blocks.ravel()])
-    return Matrix(jax.device_put(data), BY_NAME[name], (len(blocks), inputs), offset), decoded(name, blocks)
+    return WeightMatrix(jax.device_put(data), BY_NAME[name], (len(blocks), inputs), offset), decoded(name, blocks)
 
 
 def matrix(name, outputs, inputs, seed=0, offset=0):
@@ -57,11 +57,11 @@ def whole_bytes(tokens, columns):
 def rows_of(count, backend, decoding=None):
     """On a GPU all rows decode, or only so many, of up to four."""
     kinds = (np.int32(decoding), 4) if backend.target and decoding is not None else ()
-    return Rows(np.int32(count), backend, *kinds)
+    return BatchRows(np.int32(count), backend, *kinds)
 
 
 def product(x, weight, backend, count=None, decoding=None):
-    count, layers = len(x) if count is None else count, placed([Dense(weight)], backend)
+    count, layers = len(x) if count is None else count, placed([Linear(weight)], backend)
     return np.asarray(jax.jit(project)(x, NO_NORM, layers, rows_of(count, backend, decoding))[0])[:count]
 
 
@@ -139,12 +139,12 @@ def test_floats_of_any_width(backend, name):
 def test_norms_biases_gates_and_residuals_with_mixed_formats(backend, names, tokens):
     x, norm, rows = (
         3 * normal(tokens, 256),
-        Norm(normal(256, seed=3), 1e-5),
+        RMSNorm(normal(256, seed=3), 1e-5),
         rows_of(tokens, backend, None if tokens < 4 else 1),
     )
     normed = x / np.sqrt((x.astype(np.float64) ** 2).mean(-1, keepdims=True) + 1e-5) * norm.weight
     pairs = [matrix(name, size, 256, seed) for seed, (name, size) in enumerate(zip(names, (70, 70, 33), strict=True))]
-    layers = [Dense(weight, normal(weight.shape[0], seed=seed)) for seed, (weight, _) in enumerate(pairs)]
+    layers = [Linear(weight, normal(weight.shape[0], seed=seed)) for seed, (weight, _) in enumerate(pairs)]
     a, b, c = (normed @ values.T + layer.bias for (_, values), layer in zip(pairs, layers, strict=True))
     share, layers = 0.03 if names[0] != "F32" else 1e-3 if backend.target else 1e-5, placed(layers, backend)
 

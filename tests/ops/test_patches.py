@@ -1,4 +1,4 @@
-"""The operations of a picture's encoder, against NumPy in F64."""
+"""The operations of an image's encoder, against NumPy in F64."""
 
 import dataclasses
 import math
@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from jinfer.ops import patches
-from jinfer.ops.batch import Rows
-from jinfer.ops.matrix import Dense, place_matrix
+from jinfer.ops.batch import BatchRows
+from jinfer.ops.matrix import Linear, place_matrix
 from jinfer.ops.patches import Gelu, LayerNorm, attend_all, transform
 from jinfer.weights.formats import BY_NAME
 
@@ -32,14 +32,14 @@ def padded(x, length=LENGTH):
 
 
 def rows_on(backend, count=COUNT):
-    return Rows(np.int32(count), backend, np.int32(0), most_decoding=1)
+    return BatchRows(np.int32(count), backend, np.int32(0), most_decoding=1)
 
 
 def layer(type, outputs, inputs, backend):
     kind, bias = gguf.GGMLQuantizationType[type], normal(outputs, seed=1)
     blocks = gguf.quantize(normal(outputs, inputs, seed=outputs) / np.float32(math.sqrt(inputs)), kind)
     matrix = place_matrix(blocks.view(np.uint8).ravel(), BY_NAME[type], (outputs, inputs), backend)
-    return Dense(matrix, bias), lambda x: x @ gguf.dequantize(blocks, kind).astype(np.float64).T + bias
+    return Linear(matrix, bias), lambda x: x @ gguf.dequantize(blocks, kind).astype(np.float64).T + bias
 
 
 def distance(found, wanted):

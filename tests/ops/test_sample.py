@@ -10,8 +10,8 @@ import pytest
 
 from jinfer.ops import cpu
 from jinfer.ops.backend import REFERENCE, Backend
-from jinfer.ops.sample import NONE_ALLOWED, NOT_FINITE, Slots, is_short, logprobs, sample, settings_of
-from jinfer.ops.stages import Past
+from jinfer.ops.sample import NONE_ALLOWED, NOT_FINITE, SamplerState, is_short, logprobs, sample, settings_of
+from jinfer.ops.stages import SamplingContext
 from jinfer.options.sampling import SAMPLERS, Sampling
 from tests.ops.chain import distribution, shares_of
 from tests.ops.llama_samplers import Chain
@@ -38,7 +38,9 @@ def inputs(logits, settings, history=(), biases=0, allowed=None, breakers=(), re
         return np.tile(np.array(row, dtype), (count, 1))
 
     past = each([*history, *[0] * (4 - len(history) % 4)], np.int32)
-    slots = Slots(np.array(settings), each(np.zeros(size) + biases, np.float32), each(bits(breakers, size), "i4"), past)
+    slots = SamplerState(
+        np.array(settings), each(np.zeros(size) + biases, np.float32), each(bits(breakers, size), "i4"), past
+    )
     draws = np.column_stack([np.arange(count), each([len(history), reach], np.int32)]).astype(np.int32)
     return each(logits, np.float32), draws, each(bits(range(size) if allowed is None else allowed, size), "i4"), slots
 
@@ -76,7 +78,7 @@ def case(rng, size):
 
 def expected_token(shares, sampling, position):
     seeds = dict(zip(("seed_high", "seed_low"), map(jax.numpy.uint32, divmod(sampling.seed, 1 << 32)), strict=True))
-    uniform = np.asarray(Past(seeds, np.int32(position), None, None, None).uniform(np.arange(len(shares))))
+    uniform = np.asarray(SamplingContext(seeds, np.int32(position), None, None, None).uniform(np.arange(len(shares))))
     return (shares / -np.log(uniform.astype(np.float64))).argmax()
 
 

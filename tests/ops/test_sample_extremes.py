@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jinfer.ops.backend import choose_backend
-from jinfer.ops.sample import Slots, sample, settings_of
+from jinfer.ops.sample import SamplerState, sample, settings_of
 from jinfer.options.sampling import SAMPLERS, Sampling
 
 ROWS, VOCABULARY, TINY = 3000, 70, 1e-30
@@ -40,7 +40,9 @@ def test_any_options_draw_a_token_from_finite_logits():
         settings.append(settings_of(Sampling(seed=row).take(options)))
         biases[row, : chance.choice([0, 1, 2, 2, VOCABULARY])] = chance.choice(BIASES)
     logits = (noise.standard_normal(biases.shape) * noise.choice([0, 1, 30], (ROWS, 1))).astype(np.float32)
-    slots = Slots(np.stack(settings), biases, np.zeros((ROWS, 3), np.int32), noise.integers(0, 3, (ROWS, 64), np.int32))
+    slots = SamplerState(
+        np.stack(settings), biases, np.zeros((ROWS, 3), np.int32), noise.integers(0, 3, (ROWS, 64), np.int32)
+    )
     draws, masks = np.array([(row, 60, 60) for row in range(ROWS)], np.int32), np.full((ROWS, 3), -1, np.int32)
     tokens = np.asarray(jax.jit(sample, static_argnums=4)(logits, draws, masks, slots, choose_backend(1)))
     assert set(tokens.tolist()) <= set(range(VOCABULARY))

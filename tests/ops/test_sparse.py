@@ -10,7 +10,7 @@ import pytest
 from jinfer.ops.attention import attend, store
 from jinfer.ops.batch import Chunk, pack
 from jinfer.ops.indexer import choose, record
-from jinfer.ops.matrix import Norm
+from jinfer.ops.matrix import RMSNorm
 from jinfer.ops.pool import PAGE_TOKENS, pages_for, pool_shapes
 from jinfer.ops.rope import Rope, rotation_of
 from tests.ops.test_attention import on_tensor_cores, stored
@@ -53,7 +53,9 @@ class Case:
         widths += [self.index_heads * self.index_size, self.index_size]
         self.inputs = [[rng.standard_normal((n, width), np.float32) for width in widths] for n in self.lengths]
         self.coordinates = [rng.integers(50, size=(n, 3)) for n in self.lengths]
-        self.norms = [Norm(rng.uniform(0.5, 2, n).astype("f4"), 1e-6) for n in [self.size] * 2 + [self.index_size] * 2]
+        self.norms = [
+            RMSNorm(rng.uniform(0.5, 2, n).astype("f4"), 1e-6) for n in [self.size] * 2 + [self.index_size] * 2
+        ]
         axes = np.arange(self.pairs, dtype="i4") % 3
         self.rope = Rope(np.geomspace(1, 1e-2, self.pairs, dtype="f4"), axes, 1.1, self.interleaved)
         self.pages, self.most = sum(map(pages_for, self.lengths)), self.budget // self.group

@@ -11,7 +11,7 @@ import pytest
 
 from jinfer.ops.backend import Backend
 from jinfer.ops.batch import Chunk, pack
-from jinfer.ops.matrix import Matrix, Norm
+from jinfer.ops.matrix import RMSNorm, WeightMatrix
 from jinfer.ops.ngrams import Convolution, Hashes, HostTable, add_ngrams, look_up
 from jinfer.ops.streams import add_to_streams, blend_streams, open_streams, scaled_silu
 from jinfer.ops.windows import slide
@@ -27,7 +27,7 @@ X, KEYS, VALUE, INJECT, TAPS = (
     RNG.standard_normal(shape, np.float32)
     for shape in [(LENGTH, 255), (LENGTH, 255), (LENGTH, WIDTH), (STREAMS, 255), (4, 255)]
 )
-NORMS = tuple(Norm(RNG.uniform(0.5, 1.5, 255).astype(np.float32), 1e-6) for _ in range(3))
+NORMS = tuple(RMSNorm(RNG.uniform(0.5, 1.5, 255).astype(np.float32), 1e-6) for _ in range(3))
 TOKENS = [248_319, 5, END, 77, 200_000, END, END, 9, 0, 131_072, *RNG.integers(248_320, size=LENGTH - 10).tolist()]
 # Each step is a first position, the rows that are run, and for a tentative step how many of them stand.
 STEPS = [(0, 1, None), (1, 4, 0), (1, 2, None), (3, 12, 3), (6, 11, None), (17, 2, 2), (19, 5, None)]
@@ -106,7 +106,7 @@ def test_a_table_of_the_real_size_is_read_by_rows(tmp_path, kernels):
     before, mapped, backend = psutil.Process().memory_info().rss, MappedRows(tensor), levels.backend_named(kernels)
     table = HostTable(mapped)
     if backend.native:
-        table = Matrix(jax.device_put(mapped.data), tensor.format, tensor.shape, mapped.lead)
+        table = WeightMatrix(jax.device_put(mapped.data), tensor.format, tensor.shape, mapped.lead)
     hashes = Hashes(multipliers, tuple(moduli), tuple(offsets[:-1]), END)
     found = in_steps(
         lambda last, batch, *_: (*_look_up(table, hashes, last, batch), batch.tokens),

@@ -1,4 +1,4 @@
-"""Pictures for tests, and the shapes in which they are sent."""
+"""Images for tests, and the shapes in which they are sent."""
 
 import base64
 import io
@@ -37,6 +37,6 @@ def data_url(data):
 
 
 def said(*parts, role="user"):
-    """A message in which all but text is a picture."""
+    """A message in which all but text is an image."""
     typed = [{"type": "text", "text": p} if isinstance(p, str) else {"type": "image", "image": p} for p in parts]
     return {"role": role, "content": typed}

@@ -8,9 +8,9 @@ import pytest
 from PIL import Image, ImageOps
 
 from jinfer.errors import RequestError
-from jinfer.pictures.album import Album
-from jinfer.pictures.cutting import Whole
-from jinfer.pictures.reading import Picture
+from jinfer.pictures.album import ImageCache
+from jinfer.pictures.cutting import QwenProcessor
+from jinfer.pictures.reading import InputImage
 from jinfer.pictures.sources import MAX_BYTES
 from tests.pictures.drawn import chunk, claiming, data_url, in_base64, noise, saved
 
@@ -20,7 +20,7 @@ FORMATS = "PNG", "JPEG", "WEBP", "GIF", "BMP"
 
 
 def read(source, opens_files=False):
-    return Picture(source, "picture 1", opens_files=opens_files)
+    return InputImage(source, "image 1", opens_files=opens_files)
 
 
 def flat(mode, colour):
@@ -55,21 +55,21 @@ KINDS = {
 
 
 @pytest.mark.parametrize(("source", "colour"), KINDS.values(), ids=KINDS)
-def test_ordinary_pictures_keep_their_colour(source, colour):
+def test_ordinary_images_keep_their_colour(source, colour):
     pixels = np.asarray(read(source).decode(), int)
     assert read(source).size == (24, 16) and pixels.shape == (16, 24, 3) and np.abs(pixels - colour).max() <= 5
 
 
 @pytest.mark.parametrize("orientation", range(10))
-def test_pictures_are_set_upright_as_pillow_does_it(orientation):
+def test_images_are_set_upright_as_pillow_does_it(orientation):
     (exif := Image.Exif())[0x112] = orientation
     files = [saved(noise(), format, exif=exif) for format in ("JPEG", "PNG", "WEBP")]
     files.append(PNG[:-12] + chunk(b"eXIf", exif.tobytes()[6:]) + PNG[-12:])  # after the pixels
     for data in files:
         expected = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
         assert expected.size == ((32, 64) if 5 <= orientation <= 8 else (64, 32))
-        for picture in (read(data), read(Image.open(io.BytesIO(data)))):
-            assert picture.size == expected.size and picture.decode().tobytes() == expected.tobytes()
+        for image in (read(data), read(Image.open(io.BytesIO(data)))):
+            assert image.size == expected.size and image.decode().tobytes() == expected.tobytes()
 
 
 def test_base64_as_people_send_it():
@@ -111,7 +111,7 @@ REFUSED = {
 
 @pytest.mark.parametrize(("cause", "source"), REFUSED.items(), ids=REFUSED)
 def test_the_header_is_enough_to_refuse(cause, source):
-    with pytest.raises(RequestError, match=f"^picture 1: .*{cause}"):
+    with pytest.raises(RequestError, match=f"^image 1: .*{cause}"):
         read(source)
 
 
@@ -131,23 +131,26 @@ def test_damage_is_a_request_error_or_does_no_harm(format):
             read(data[:length]).decode()
     for place in rng.randint(0, 100, 40):
         with contextlib.suppress(RequestError):
-            picture = read(data[:place] + rng.bytes(1) + data[place + 1 :])
-            assert picture.decode().size == picture.size
+            image = read(data[:place] + rng.bytes(1) + data[place + 1 :])
+            assert image.decode().size == image.size
 
 
-def test_an_album_keeps_the_pictures_last_used(monkeypatch):
-    decoded, decode = [], Picture.decode
-    monkeypatch.setattr(Picture, "decode", lambda self: decoded.append(files.index(self.content)) or decode(self))
-    album, files = Album(Whole(32, 1, 64), capacity=4), [saved(noise(seed=seed)) for seed in range(3)]
-    views = [album.views(read(files[index])) for index in (0, 1, 0, 2, 0, 1)]
+def test_an_image_cache_keeps_the_images_last_used(monkeypatch):
+    decoded, decode = [], InputImage.decode
+    monkeypatch.setattr(InputImage, "decode", lambda self: decoded.append(files.index(self.content)) or decode(self))
+    image_cache, files = (
+        ImageCache(QwenProcessor(32, 1, 64), capacity=4),
+        [saved(noise(seed=seed)) for seed in range(3)],
+    )
+    views = [image_cache.views(read(files[index])) for index in (0, 1, 0, 2, 0, 1)]
     assert decoded == [0, 1, 2, 1]
     assert views[0] == views[2] and views[1] == views[5] and len({each[0].digest for each in views}) == 3
 
 
 def test_views_are_known_by_their_pixels():
-    album, image = Album(Whole(32, 1, 64), capacity=100), noise()
-    (first,) = album.views(read(image))
-    assert [first] == album.views(read(saved(image, "BMP"))) and np.array_equal(first.pixels, image)
+    image_cache, image = ImageCache(QwenProcessor(32, 1, 64), capacity=100), noise()
+    (first,) = image_cache.views(read(image))
+    assert [first] == image_cache.views(read(saved(image, "BMP"))) and np.array_equal(first.pixels, image)
     image.putpixel((0, 0), RED)
-    wide, tall = (album.views(read(Image.new("RGB", size)))[0] for size in [(64, 32), (32, 64)])
-    assert album.views(read(image))[0].digest != first.digest and wide.digest != tall.digest
+    wide, tall = (image_cache.views(read(Image.new("RGB", size)))[0] for size in [(64, 32), (32, 64)])
+    assert image_cache.views(read(image))[0].digest != first.digest and wide.digest != tall.digest

@@ -18,10 +18,10 @@ CASES = json.loads(Path(ANSWERS).read_text())
 
 def test_greedy_answers_are_those_of_transformers():
     options = {"image_max_tokens": CASES[0]["image_max_tokens"], "ctx_size": 2048, "parallel": 1, "spec_type": "none"}
-    pictures, equal = scenes(), 0
+    images, equal = scenes(), 0
     with jinfer.LLM(hf_repo="HuggingFaceTB/SmolVLM-256M-Instruct:bf16", warmup=False, **options) as llm:
         for case in CASES:
-            image, question = pictures[case["name"]]
+            image, question = images[case["name"]]
             content = [{"type": "image", "image": image}, {"type": "text", "text": question}]
             reply = llm.chat([{"role": "user", "content": content}], temperature=0, max_tokens=len(case["token_ids"]))
             assert reply.usage.prompt_tokens == case["prompt_tokens"]

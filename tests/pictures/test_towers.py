@@ -12,15 +12,15 @@ from PIL import Image
 import jinfer
 from benchmarks.pictures import describe_tower
 from benchmarks.synthetic import write_hollow
-from jinfer.engine.encoder import Encoder
-from jinfer.engine.request import Logits, Progress, Request
+from jinfer.engine.encoder import VisionEncoder
+from jinfer.engine.request import Logits, Request, TokenEvent
 from jinfer.errors import ModelError, RequestError
 from jinfer.hub.convert import stored_type
 from jinfer.hub.writer import write_header
 from jinfer.models.vision import read_projector
 from jinfer.ops.backend import Backend, choose_backend
 from jinfer.options.sampling import Sampling
-from jinfer.placement.site import Site
+from jinfer.placement.site import DeviceMesh
 from jinfer.text.chat import Chat
 from jinfer.weights.header import read_header
 from tests.drawings import discs
@@ -57,14 +57,14 @@ def test_smaller_types_stay_near(vision_files, type, tolerance):
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_prompt_and_its_logits_are_those_of_transformers(vision_files, kind):
     (model, projector), events = vision_files(kind), queue.SimpleQueue()
-    first, second = ({"type": "image", "image": discs(*picture)} for picture in EXPECTED["pictures"])
+    first, second = ({"type": "image", "image": discs(*size)} for size in EXPECTED["images"])
     words = [{"type": "text", "text": text} for text in ("first ", " and then ", " which one is the better?")]
     chat = Chat([{"role": "user", "content": [words[0], first, words[1], second, words[2]]}])
     with jinfer.LLM(model, mmproj=projector, **SMALL) as llm:
-        request = llm._prompter.chat(chat, Sampling()).request
-        llm._engine.submit(Request(request.prompt, Sampling(max_tokens=0), 0, pictures=request.pictures), events.put)
+        request = llm._input_processor.chat(chat, Sampling()).request
+        llm._engine.submit(Request(request.prompt, Sampling(max_tokens=0), 0, images=request.images), events.put)
         logits = []
-        while not isinstance(event := events.get(timeout=60), Progress):
+        while not isinstance(event := events.get(timeout=60), TokenEvent):
             logits += list(event.rows) if isinstance(event, Logits) else []
     assert list(request.prompt) == EXPECTED[f"{kind}-prompt"].tolist()
     np.testing.assert_allclose(logits[::-4][::-1], EXPECTED[f"{kind}-logits"], atol=1e-4, rtol=0)
@@ -115,7 +115,7 @@ def hollow(tmp_path_factory):
 def test_the_estimate_of_memory_is_a_near_upper_bound(hollow, native, monkeypatch):
     projector, backend = read_projector(*hollow), choose_backend(1) if native else Backend()
     monkeypatch.setattr(type(projector), "buckets", [projector.most_tokens])
-    encoder = Encoder(projector, Site(jax.devices()[:1], backend, backend, True))
+    encoder = VisionEncoder(projector, DeviceMesh(jax.devices()[:1], backend, backend, True))
     ((entrance, blocks, merger),), weights = encoder.programs.values(), encoder.weights
 
     def held(tree):
@@ -138,7 +138,7 @@ _ONES = np.ones((4, 4), np.float32)
     ("metadata", "tensors", "cause"),
     [
         ({"general.architecture": "llama"}, {}, "not a projector but a 'llama' model"),
-        ({"clip.has_vision_encoder": None}, {}, "no encoder for pictures"),
+        ({"clip.has_vision_encoder": None}, {}, "no encoder for images"),
         ({"clip.projector_type": "pixtral"}, {}, "'pixtral' are not supported; known: qwen3vl_merger, idefics3"),
         ({"clip.use_gelu": None}, {}, "activation"),
         ({}, {"v.deepstack.1.fc1.weight": _ONES}, "deepstack"),
@@ -185,8 +185,8 @@ def test_the_bounds_on_tokens(vision_files, tmp_path):
 @slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_llama_cpp_sees_the_same_through_our_files(vision_files, llama_cpp, tmp_path, kind):
-    """Its resizing is not Pillow's, so Qwen's picture needs none, and the other is of one colour."""
-    (model, projector), path = vision_files(kind), tmp_path / "picture.png"
+    """Its resizing is not Pillow's, so Qwen's image needs none, and the other is of one colour."""
+    (model, projector), path = vision_files(kind), tmp_path / "image.png"
     (discs(160, 96) if kind == QWEN else Image.new("RGB", (128, 128), "teal")).save(path)
     letters = "root ::= [a-z]+"
     flags = "--image", path, "-p", "Look.", "-n", 12, "--temp", 0, "--grammar", letters, "--ignore-eos", "--jinja"

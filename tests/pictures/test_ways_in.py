@@ -1,4 +1,4 @@
-"""One conversation with pictures, through every way in, to one engine."""
+"""One conversation with images, through every way in, to one engine."""
 
 import io
 import json
@@ -11,7 +11,7 @@ import pytest
 
 import jinfer
 from jinfer.cli import batch, chat, launch
-from jinfer.engine.prompts import Prompter
+from jinfer.engine.prompts import InputProcessor
 from jinfer.options.chat import ChatOptions
 from jinfer.options.sampling import Sampling
 from jinfer.serving.limits import MAX_BODY_BYTES
@@ -35,17 +35,17 @@ def conversation(first, second):
 
 
 def in_dialect(route, *urls):
-    """`conversation`, with pictures that are data: URLs or others."""
+    """`conversation`, with images that are data: URLs or others."""
     if route == "chat":
-        text, pictures = "text", [{"type": "image_url", "image_url": {"url": url, "detail": "auto"}} for url in urls]
+        text, images = "text", [{"type": "image_url", "image_url": {"url": url, "detail": "auto"}} for url in urls]
     elif route == "responses":
-        text, pictures = "input_text", [{"type": "input_image", "image_url": url} for url in urls]
+        text, images = "input_text", [{"type": "input_image", "image_url": url} for url in urls]
     else:
         inline = [{"type": "base64", "media_type": "image/jpeg", "data": url.partition(",")[2]} for url in urls]
         sources = [own if own["data"] else {"type": "url", "url": url} for url, own in zip(urls, inline, strict=True)]
-        text, pictures = "text", [{"type": "image", "source": source} for source in sources]
+        text, images = "text", [{"type": "image", "source": source} for source in sources]
     this, that, seen = ({"type": text, "text": words} for words in ("This", "or that?", "Seen:"))
-    result = [seen, pictures[1]]
+    result = [seen, images[1]]
     later = {
         "chat": [{"role": "assistant", "tool_calls": [CALL]}, {"role": "tool", "tool_call_id": "1", "content": result}],
         "responses": [
@@ -57,7 +57,7 @@ def in_dialect(route, *urls):
             {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": result}]},
         ],
     }
-    return [{"role": "user", "content": [this, pictures[0], that]}, *later[route]]
+    return [{"role": "user", "content": [this, images[0], that]}, *later[route]]
 
 
 @pytest.fixture(scope="module")
@@ -86,9 +86,7 @@ def expected(seeing):
 def asked(seeing, expected, monkeypatch):
     """What the engine is asked from now on, and what the library asks of it for the conversation."""
     requests, submit = [], seeing._engine.submit
-    monkeypatch.setattr(
-        seeing._engine, "submit", lambda r, to: requests.append((r.prompt, r.pictures)) or submit(r, to)
-    )
+    monkeypatch.setattr(seeing._engine, "submit", lambda r, to: requests.append((r.prompt, r.images)) or submit(r, to))
     seeing.chat(conversation(*FILES), **GREEDY)
     return types.SimpleNamespace(wanted=requests.pop(), requests=requests)
 
@@ -126,7 +124,7 @@ def test_the_library_and_grpc_take_paths_bytes_and_pil_images(seeing, server, ex
 
 
 def test_batch_lines(seeing, asked, paths, tmp_path, monkeypatch):
-    monkeypatch.setattr(launch.Launch, "start", lambda self: self.prompter_for(seeing._engine))
+    monkeypatch.setattr(launch.Launch, "start", lambda self: self.input_processor_for(seeing._engine))
     monkeypatch.setattr(seeing._engine, "close", lambda: None)
     lines = [{"messages": in_dialect("chat", *urls)} | GREEDY for urls in (map(data_url, FILES), map(str, paths))]
     lines.append({"url": "/v1/responses", "body": {"input": in_dialect("responses", *map(data_url, FILES))} | GREEDY})
@@ -151,7 +149,7 @@ def test_the_chat_command(seeing, asked, paths, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("route", ROUTES)
-def test_a_bad_picture_is_a_note_and_nothing_is_fetched(server, route, paths, asked):
+def test_a_bad_image_is_a_note_and_nothing_is_fetched(server, route, paths, asked):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         for url, cause in [
             (f"http://127.0.0.1:{listener.getsockname()[1]}/a.png", "fetches none"),
@@ -161,21 +159,21 @@ def test_a_bad_picture_is_a_note_and_nothing_is_fetched(server, route, paths, as
             (data_url(claiming(9000, 9000)), "limit of 80,000,000 pixels"),
         ]:
             server.ask(route, True, messages=in_dialect(route, data_url(FILES[0]), url), max_tokens=1)
-            assert re.search(f"Left out a picture: picture 2: .*{cause}", last_prompt(server, asked))
+            assert re.search(f"Left out an image: image 2: .*{cause}", last_prompt(server, asked))
         listener.setblocking(False)
         with pytest.raises(BlockingIOError):
             listener.accept()
 
 
-def test_a_bad_picture_is_a_note_over_grpc_and_an_error_in_the_library(seeing, server, asked):
+def test_a_bad_image_is_a_note_over_grpc_and_an_error_in_the_library(seeing, server, asked):
     messages = conversation(FILES[0], FILES[1][:-500])
     server.grpc.chat(messages, max_tokens=1)
-    assert "Left out a picture: picture 2: the image is damaged" in last_prompt(server, asked)
-    with pytest.raises(jinfer.RequestError, match="picture 2: the image is damaged"):
+    assert "Left out an image: image 2: the image is damaged" in last_prompt(server, asked)
+    with pytest.raises(jinfer.RequestError, match="image 2: the image is damaged"):
         seeing.chat(messages)
 
 
-def test_pictures_do_not_count_against_the_limit_on_text(server, expected):
+def test_images_do_not_count_against_the_limit_on_text(server, expected):
     large = FILES[0].ljust(MAX_BODY_BYTES + 1)
     for route in ROUTES:
         assert server.ask(route, messages=in_dialect(route, *map(data_url, [large, FILES[1]])), **GREEDY).cut
@@ -190,7 +188,7 @@ def test_the_server_says_whether_it_sees(server, llm, monkeypatch, caplog):
         return model["architecture"]["input_modalities"], server.http.get("/props").json()["modalities"]["vision"]
 
     assert reported() == (["text", "image"], True)
-    monkeypatch.setattr(server.service, "_prompter", Prompter(llm._engine, ChatOptions(), Sampling()))
+    monkeypatch.setattr(server.service, "_input_processor", InputProcessor(llm._engine, ChatOptions(), Sampling()))
     assert reported() == (["text"], False)
     for route in ROUTES:
         caplog.clear()

@@ -15,7 +15,7 @@ from pallas_kernels.target import Target
 GIB = 1 << 30
 
 
-def cards(*sizes, ram=64):
+def gpus(*sizes, ram=64):
     """With so many GiB free."""
     host = Device("CPU", True, int(ram * GIB), int(ram * GIB))
     found = [Device(f"CUDA{i}", False, int(size * GIB), host.free_bytes, Target()) for i, size in enumerate(sizes)]
@@ -29,16 +29,16 @@ def plan_on(machine, header, draft=None, projector=None, **keywords):
     return make_plan(header, machine, options, drafts, drafters, devices, projector)
 
 
-def picture(groups):
-    """A character for each group: h is the host, a digit that card, and T a tensor split."""
+def image(groups):
+    """A character for each group: h is the host, a digit that GPU, and T a tensor split."""
     return "".join("T" if group[1:] else "h" if group[0].name == "CPU" else group[0].name[-1] for group in groups)
 
 
 def layout_of(plan):
     """The embedding, each layer, and the head."""
     layout = plan.layout
-    layers = (picture(layout.blocks[i : i + 2]) for i in range(0, len(layout.blocks), 2))
-    return " ".join([picture([layout.embedding]), *layers, picture([layout.head])])
+    layers = (image(layout.blocks[i : i + 2]) for i in range(0, len(layout.blocks), 2))
+    return " ".join([image([layout.embedding]), *layers, image([layout.head])])
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""A model's logits from one program on a site, without the cost of an engine."""
+"""A model's logits from one program on a mesh, without the cost of an engine."""
 
 import numpy as np
 
@@ -25,15 +25,15 @@ def loaded(path, types=("f32", "f32"), **options):
 
 
 def logits_of(path, tokens, types=("f32", "f32"), **options):
-    model, sites, plan = loaded(path, types, **options)
-    ((group, site),) = sites.items()
+    model, meshes, plan = loaded(path, types, **options)
+    ((group, mesh),) = meshes.items()
 
     def logits(params, batch):
-        trace, _ = trunk(params, reserve(plan.cache_shapes(group), site.backend), batch)
+        trace, _ = trunk(params, reserve(plan.cache_shapes(group), mesh.backend), batch)
         return params.head(trace.hidden, batch.rows)
 
-    arguments = model.params, pack([Chunk(tokens, 0, range(plan.pages))], len(tokens), 1, plan.pages, site.backend)
-    return np.asarray(site.compile(logits, *arguments).run(*arguments))
+    arguments = model.params, pack([Chunk(tokens, 0, range(plan.pages))], len(tokens), 1, plan.pages, mesh.backend)
+    return np.asarray(mesh.compile(logits, *arguments).run(*arguments))
 
 
 def distances(found, wanted):

@@ -1,4 +1,4 @@
-"""Cards, as far as stand-ins for JAX's devices and NVIDIA's driver can show them."""
+"""GPUs, as far as stand-ins for JAX's devices and NVIDIA's driver can show them."""
 
 import ctypes
 import os
@@ -14,20 +14,20 @@ from jinfer.ops import backend
 from jinfer.placement import cuda
 
 GIB = 1 << 30
-# With the signatures of cuda.h. Card 1 has 20 GiB free. Its pool has 1 GiB of arrays, and 2 GiB that are unused.
+# With the signatures of cuda.h. GPU 1 has 20 GiB free. Its pool has 1 GiB of arrays, and 2 GiB that are unused.
 DRIVER = """
 #include <algorithm>
 #include <cstddef>
 static const size_t used = size_t(1) << 30;
 static int depth, retained; static size_t unused = size_t(2) << 30, threshold = -1; static char context, pool;
 extern "C" {
-int cuDeviceGet(int* card, int ordinal) { *card = 7; return ordinal == 1 ? 0 : 101; }
-int cuDevicePrimaryCtxRetain(void** out, int card) { *out = &context; ++retained; return card != 7; }
-int cuDevicePrimaryCtxRelease_v2(int card) { --retained; return card != 7; }
+int cuDeviceGet(int* GPU, int ordinal) { *GPU = 7; return ordinal == 1 ? 0 : 101; }
+int cuDevicePrimaryCtxRetain(void** out, int GPU) { *out = &context; ++retained; return GPU != 7; }
+int cuDevicePrimaryCtxRelease_v2(int GPU) { --retained; return GPU != 7; }
 int cuCtxPushCurrent_v2(void* given) { ++depth; return given != &context; }
 int cuCtxPopCurrent_v2(void** out) { *out = &context; return --depth; }
 int cuCtxSynchronize() { if (used + unused > threshold) unused = 0; return depth != 1; }
-int cuDeviceGetDefaultMemPool(void** out, int card) { *out = &pool; return card != 7; }
+int cuDeviceGetDefaultMemPool(void** out, int GPU) { *out = &pool; return GPU != 7; }
 int cuMemPoolSetAttribute(void* given, int which, size_t* in) { threshold = *in; return given != &pool || which != 4; }
 int cuMemPoolGetAttribute(void* given, int which, size_t* out) { *out = used; return given != &pool || which != 7; }
 int cuMemPoolTrimTo(void* given, size_t kept) { unused = std::min(unused, kept - used); return given != &pool; }
@@ -56,36 +56,36 @@ def driver(tmp_path, monkeypatch):
     return cuda._driver()
 
 
-def card(ordinal=1, version="cuda 13000", **stats):
+def gpu(ordinal=1, version="cuda 13000", **stats):
     client = SimpleNamespace(platform_version=version)
     return SimpleNamespace(platform="gpu", client=client, local_hardware_id=ordinal, memory_stats=lambda: stats)
 
 
 def test_free_memory_is_the_drivers_once_the_pool_has_given_back(driver):
     stats = {"bytes_limit": 24 * GIB, "bytes_in_use": GIB}
-    assert cuda.free_bytes(card(**stats)) == 20 * GIB
-    assert cuda.free_bytes(card(**stats, pool_bytes=3 * GIB)) == 22 * GIB
+    assert cuda.free_bytes(gpu(**stats)) == 20 * GIB
+    assert cuda.free_bytes(gpu(**stats, pool_bytes=3 * GIB)) == 22 * GIB
     cuda.allocate_on_demand()
     assert os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] == "cuda_async"
-    assert cuda.free_bytes(card(**stats)) == cuda.free_bytes(card()) == 22 * GIB
-    assert cuda.free_bytes(card(bytes_limit=18 * GIB, bytes_in_use=GIB)) == 17 * GIB
-    assert cuda.free_bytes(card(version="rocm 7", **stats)) == 23 * GIB
+    assert cuda.free_bytes(gpu(**stats)) == cuda.free_bytes(gpu()) == 22 * GIB
+    assert cuda.free_bytes(gpu(bytes_limit=18 * GIB, bytes_in_use=GIB)) == 17 * GIB
+    assert cuda.free_bytes(gpu(version="rocm 7", **stats)) == 23 * GIB
     assert driver.held() == 0
     with pytest.raises(JinferError, match="cuDeviceGet, with error 101"):
-        cuda.free_bytes(card(ordinal=5))
+        cuda.free_bytes(gpu(ordinal=5))
 
 
 def test_each_engines_working_memory_is_held_until_it_is_given_back(driver):
     cuda.allocate_on_demand()
-    cuda.hold(card(), "first", 3 * GIB)
-    cuda.hold(card(), "second", 4 * GIB)
-    assert cuda.free_bytes(card()) == 15 * GIB
+    cuda.hold(gpu(), "first", 3 * GIB)
+    cuda.hold(gpu(), "second", 4 * GIB)
+    assert cuda.free_bytes(gpu()) == 15 * GIB
     with pytest.raises(MemoryError, match="less free memory than the plan needs"):
-        cuda.hold(card(), "third", 16 * GIB)
-    cuda.give_back(card(), "first")
-    assert cuda.free_bytes(card()) == 18 * GIB
-    cuda.give_back(card(), "second")
-    assert cuda.free_bytes(card()) == 22 * GIB
+        cuda.hold(gpu(), "third", 16 * GIB)
+    cuda.give_back(gpu(), "first")
+    assert cuda.free_bytes(gpu()) == 18 * GIB
+    cuda.give_back(gpu(), "second")
+    assert cuda.free_bytes(gpu()) == 22 * GIB
 
 
 def test_the_users_own_allocator_settings_stay():
@@ -119,7 +119,7 @@ path = sys.argv[1]
         ("gfx1100", True, "for NVIDIA's GPUs"),
     ],
 )
-def test_what_a_card_gets(capability, recent, outcome, monkeypatch, caplog):
+def test_what_a_gpu_gets(capability, recent, outcome, monkeypatch, caplog):
     monkeypatch.setattr(backend, "_HAS_PALLAS", recent)
     monkeypatch.setattr("jax.local_devices", lambda: [mock.Mock(platform="gpu", compute_capability=capability)])
     chosen = backend.choose_backend()

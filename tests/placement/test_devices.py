@@ -1,4 +1,4 @@
-"""Choosing among cards, with stand-ins for NVIDIA's libraries and for JAX's back ends."""
+"""Choosing among GPUs, with stand-ins for NVIDIA's libraries and for JAX's back ends."""
 
 import ctypes
 import os
@@ -20,7 +20,7 @@ from jinfer.options.devices import DeviceOptions
 from jinfer.placement import cards, cuda, runtime
 from jinfer.placement.devices import find_machine, jax_device
 
-# With the signatures of cuda.h and nvml.h. CUDA counts the fastest card first, and NVML goes by the bus.
+# With the signatures of cuda.h and nvml.h. CUDA counts the fastest GPU first, and NVML goes by the bus.
 LIBRARIES = r"""
 #include <stdio.h>
 #include <string.h>
@@ -30,20 +30,20 @@ static long current;
 int asked, contexts, major;
 int cuInit(unsigned flags) { asked = 1; return flags; }
 int cuDeviceGetCount(int *count) { *count = 3; return !asked; }
-int cuDeviceGet(int *card, int ordinal) { *card = 10 + ordinal; return 0; }
-int cuDeviceGetName(char *out, int size, int card) { snprintf(out, size, "%s", models[card - 10]); return 0; }
-int cuDeviceGetPCIBusId(char *out, int size, int card) { snprintf(out, size, "%s", places[card - 10]); return 0; }
-int cuDeviceTotalMem_v2(size_t *bytes, int card) { *bytes = (size_t)(34 - card) << 30; return 0; }
-int cuDeviceGetAttribute(int *value, int which, int card) { *value = which == 75 ? major : 6; return 0; }
-int cuDevicePrimaryCtxRetain(long *out, int card) { contexts |= 1 << (card - 10); *out = card; return 0; }
-int cuDevicePrimaryCtxRelease_v2(int card) { return 0; }
+int cuDeviceGet(int *GPU, int ordinal) { *GPU = 10 + ordinal; return 0; }
+int cuDeviceGetName(char *out, int size, int GPU) { snprintf(out, size, "%s", models[GPU - 10]); return 0; }
+int cuDeviceGetPCIBusId(char *out, int size, int GPU) { snprintf(out, size, "%s", places[GPU - 10]); return 0; }
+int cuDeviceTotalMem_v2(size_t *bytes, int GPU) { *bytes = (size_t)(34 - GPU) << 30; return 0; }
+int cuDeviceGetAttribute(int *value, int which, int GPU) { *value = which == 75 ? major : 6; return 0; }
+int cuDevicePrimaryCtxRetain(long *out, int GPU) { contexts |= 1 << (GPU - 10); *out = GPU; return 0; }
+int cuDevicePrimaryCtxRelease_v2(int GPU) { return 0; }
 int cuCtxPushCurrent_v2(long context) { current = context; return 0; }
 int cuCtxPopCurrent_v2(long *out) { return 0; }
 int cuMemGetInfo_v2(size_t *free, size_t *total) { *free = (size_t)current << 30; return 0; }
 int nvmlInit_v2(void) { return 0; }
 int nvmlShutdown(void) { return 0; }
 int nvmlDeviceGetHandleByPciBusId_v2(const char *place, long *out) { *out = place[6] == 'a'; return place[3] != '0'; }
-int nvmlDeviceGetMemoryInfo(long card, unsigned long long *memory) { memory[1] = (11ull - card) << 30; return 0; }
+int nvmlDeviceGetMemoryInfo(long GPU, unsigned long long *memory) { memory[1] = (11ull - GPU) << 30; return 0; }
 """
 PARSER = Parser("serve", "", [DeviceOptions])
 
@@ -65,7 +65,7 @@ class Jax:
             values = self.config.values
             visible = values["jax_cuda_visible_devices"].replace("all", "0,1,2").split(",")
             has_cuda = self.plugins and "cuda" in (values["jax_platforms"] or "cuda")
-            self.devices = [card(int(number)) for number in visible if has_cuda]
+            self.devices = [gpu(int(number)) for number in visible if has_cuda]
             self.devices += [SimpleNamespace(platform="cpu")] * max(1, values["jax_num_cpu_devices"])
         return [device for device in self.devices if backend in (None, device.platform)]
 
@@ -74,9 +74,9 @@ class Jax:
         return [device.local_hardware_id for device in self.devices if device.platform == "gpu"]
 
 
-def card(number):
+def gpu(number):
     facts = {"platform": "gpu", "process_index": 0, "compute_capability": "8.6", "memory_stats": dict}
-    client = SimpleNamespace(platform_version="cuda 13000", local_devices=lambda: [card(0)])
+    client = SimpleNamespace(platform_version="cuda 13000", local_devices=lambda: [gpu(0)])
     return mock.Mock(local_hardware_id=number, client=client, **facts)
 
 
@@ -132,7 +132,7 @@ def names(devices):
         ("-dev CUDA1,CPU2", "CUDA1 CPU2", "", [1]),
     ],
 )
-def test_only_the_cards_that_are_named_are_initialised(world, flags, devices, spare, started):
+def test_only_the_gpus_that_are_named_are_initialised(world, flags, devices, spare, started):
     machine = machine_for(flags)
     assert (names(machine.devices), names(machine.spare), world.started) == (devices, spare, started)
     assert world.contexts.value == sum(1 << number for number in started)
@@ -152,7 +152,7 @@ def test_with_only_processors_named_no_driver_is_asked(world, flags):
 @pytest.mark.parametrize(
     ("flags", "refusal"),
     [
-        ("-dev Vulkan1", "does not use Vulkan; name NVIDIA's cards CUDA0.* CUDA1 at 0000:01:00.0"),
+        ("-dev Vulkan1", "does not use Vulkan; name NVIDIA's GPUs CUDA0.* CUDA1 at 0000:01:00.0"),
         ("-devd CUDA3", "there is no device CUDA3; the devices are CUDA0 at 0000:0a:00.0, "),
         ("-ot a=ROCm0", "there is no device ROCm0"),
         ("-dev 01:00.0", "could be any of CUDA1 at 0000:01:00.0, CUDA2 at 0001:01:00.0"),
@@ -190,7 +190,7 @@ def test_the_users_own_restrictions_hold(world):
     assert names(machine_for("").devices) == "CUDA0 CUDA2" and world.started == [0, 2]
 
 
-def test_a_card_that_jax_passes_over_is_an_error(world):
+def test_a_gpu_that_jax_passes_over_is_an_error(world):
     world.backends = dict
     with pytest.raises(JinferError, match="CUDA1 cannot be used: its driver lists it"):
         machine_for("-dev CUDA1")
@@ -233,7 +233,7 @@ def test_a_missing_plugin_is_a_warning_if_the_cpu_is_asked_for_or_the_gpu_is_too
 
 
 @pytest.mark.parametrize("command", [serve, chat, bench, perplexity])
-def test_the_list_starts_no_card(world, capsys, command):
+def test_the_list_starts_no_gpu(world, capsys, command):
     command.run(["--list-devices"])
     lines = capsys.readouterr().out.splitlines()
     assert lines[1:4] == [
@@ -246,10 +246,10 @@ def test_the_list_starts_no_card(world, capsys, command):
 
 
 @pytest.mark.parametrize(("visible", "seen"), [(None, "1"), ("3,GPU-5f2c,0", "GPU-5f2c")])
-def test_kernels_are_checked_on_the_card_in_question(world, monkeypatch, tmp_path, visible, seen):
+def test_kernels_are_checked_on_the_gpu_in_question(world, monkeypatch, tmp_path, visible, seen):
     os.environ.update({"JINFER_CACHE": str(tmp_path)} | ({"CUDA_VISIBLE_DEVICES": visible} if visible else {}))
     monkeypatch.setattr(self_check, "run_apart", run := mock.Mock(return_value=[]))
-    self_check.prove([EXPERTS], Backend(), card(1))
+    self_check.prove([EXPERTS], Backend(), gpu(1))
     assert run.call_args.args[3]["CUDA_VISIBLE_DEVICES"] == seen
 
 

@@ -34,14 +34,14 @@ def results_of(compiled):
     return memory.output_size_in_bytes - memory.alias_size_in_bytes
 
 
-def most_made(site):
-    programs = [each.run for key, each in site.programs.items() if getattr(key[0], "func", None) is not reserve]
+def most_made(mesh):
+    programs = [each.run for key, each in mesh.programs.items() if getattr(key[0], "func", None) is not reserve]
     return max(results_of(each) + each.memory_analysis().temp_size_in_bytes for each in programs)
 
 
-def most_left(site, runner):
+def most_left(mesh, runner):
     """By the stages of one step."""
-    stages = [stage for stage in runner.stages if stage.site is site]
+    stages = [stage for stage in runner.stages if stage.mesh is mesh]
     return max(sum(results_of(stage._programs[bucket]) for stage in stages) for bucket in runner.buckets)
 
 
@@ -49,12 +49,12 @@ def measure(plan):
     """By JAX's device: the engine's buffers, the results of a step under way, and the most that a program makes."""
     gc.collect()
     before, found = live_buffers(), collections.Counter()
-    model, sites = loading.load_planned(plan, ModelOptions(threads=1))
-    with contextlib.closing(Engine(model, plan, sites)) as engine:
+    model, meshes = loading.load_planned(plan, ModelOptions(threads=1))
+    with contextlib.closing(Engine(model, plan, meshes)) as engine:
         for (device, _), size in live_buffers().items() - before.items():
             found[device] += size
-        for site in sites.values():
-            found.update(dict.fromkeys(site.devices, most_made(site) + most_left(site, engine._steps.runner)))
+        for mesh in meshes.values():
+            found.update(dict.fromkeys(mesh.devices, most_made(mesh) + most_left(mesh, engine._steps.runner)))
     return found
 
 

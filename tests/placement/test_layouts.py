@@ -7,9 +7,9 @@ import jinfer
 from jinfer.placement.cut import even_fill
 from jinfer.placement.devices import Device, Machine
 from jinfer.weights.header import read_header
-from tests.placement.plans import GIB, cards, layout_of, picture, plan_on
+from tests.placement.plans import GIB, gpus, image, layout_of, plan_on
 
-TWO = cards(8, 8)
+TWO = gpus(8, 8)
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +70,7 @@ def test_bad_placements_are_refused(mixture):
     for machine, options, cause in [
         (TWO, {"override_tensor": "exps=CUDA2"}, "there is no device CUDA2"),
         (TWO, {"override_tensor": "(exps=CPU"}, "REGEX=DEVICE"),
-        (cards(8, 8, 8), {"split_mode": "tensor"}, "do not divide by 3; use -sm layer"),
+        (gpus(8, 8, 8), {"split_mode": "tensor"}, "do not divide by 3; use -sm layer"),
     ]:
         with pytest.raises(jinfer.RequestError, match=cause):
             plan_on(machine, mixture, **options)
@@ -91,16 +91,16 @@ def test_bad_placements_are_refused(mixture):
     ],
 )
 def test_a_drafter_lies_whole_on_one_group(hybrid, options, place):
-    assert picture(plan_on(TWO, hybrid, **options).drafter_groups) == place
+    assert image(plan_on(TWO, hybrid, **options).drafter_groups) == place
 
 
 def test_a_part_of_a_drafter_becomes_all_of_it(hybrid):
     plan = plan_on(TWO, hybrid, hybrid, spec_draft_ngl=2)
-    assert picture(plan.drafter_groups) == "1" and "-ngld 2 takes all 5 layers" in plan.notes[0]
+    assert image(plan.drafter_groups) == "1" and "-ngld 2 takes all 5 layers" in plan.notes[0]
 
 
 def test_virtual_devices_share_one_memory_and_take_equal_shares(mixture):
-    host = cards(ram=1).host
+    host = gpus(ram=1).host
     machine = Machine(tuple(Device(f"CPU{i}", True, GIB, GIB) for i in range(2)), host)
     plan = plan_on(machine, mixture, cache_ram=-1)
     assert layout_of(plan) == "0 00 00 11 11 1" and (plan.lag, plan.pipeline_depth) == (1, 2)

@@ -1,4 +1,4 @@
-"""The check of the links between cards, on virtual devices and with a stand-in for each way to fail."""
+"""The check of the links between GPUs, on virtual devices and with a stand-in for each way to fail."""
 
 import logging
 import os
@@ -13,7 +13,7 @@ from jinfer.errors import JinferError
 from jinfer.placement import copies, link, link_trial
 from jinfer.placement.devices import Device
 
-A, B, C = (Device(f"CPU{n}", False, 0, 0, address=f"0000:0{n}:00.0") for n in range(3))  # taken for cards
+A, B, C = (Device(f"CPU{n}", False, 0, 0, address=f"0000:0{n}:00.0") for n in range(3))  # taken for GPUs
 # Only the large sum fails, as on boards where small messages get through.
 STAND_IN = """
 import os, time
@@ -54,7 +54,7 @@ def test_a_good_link_is_proved_once_in_a_process_of_its_own(monkeypatch, caplog)
     assert "GGML_CUDA_ALLREDUCE has no effect" in caplog.text
 
 
-def test_the_trial_notices_a_wrong_sum_and_a_missing_card(monkeypatch):
+def test_the_trial_notices_a_wrong_sum_and_a_missing_gpu(monkeypatch):
     assert link_trial.check("cpu 4 100") == {}
     assert link_trial.check("cpu 5 100") == {"error": "its process finds 4 of the 5 devices"}
     psum = jax.lax.psum
@@ -88,7 +88,7 @@ def test_if_that_fails_too_or_is_forbidden_the_split_is_refused(board, setting, 
     assert os.environ.get("NCCL_P2P_DISABLE") == setting
 
 
-def test_unlike_cards_are_refused_without_a_trial(monkeypatch):
+def test_unlike_gpus_are_refused_without_a_trial(monkeypatch):
     monkeypatch.setattr(
         link, "jax_device", lambda device: mock.Mock(compute_capability="7.5" if device == A else "8.6")
     )

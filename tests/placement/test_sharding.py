@@ -14,7 +14,7 @@ import jinfer
 from benchmarks import synthetic, synthetic_dflash, synthetic_mixes, synthetic_vocabulary
 from jinfer.models.architectures import config_of
 from jinfer.models.config import read_config
-from jinfer.ops.matrix import Matrix
+from jinfer.ops.matrix import WeightMatrix
 from jinfer.placement.sharding import part_shapes, refusal
 from jinfer.weights.header import Header, Tensor
 from tests.placement.splits import loaded, over
@@ -72,7 +72,11 @@ def is_mapped(matrix, path):
 
 
 def matrices(tree):
-    return [leaf for leaf in jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, Matrix)) if isinstance(leaf, Matrix)]
+    return [
+        leaf
+        for leaf in jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, WeightMatrix))
+        if isinstance(leaf, WeightMatrix)
+    ]
 
 
 def test_only_slices_that_are_not_contiguous_leave_the_memory_map(tiny_file):
@@ -88,12 +92,12 @@ def devices_of(tree):
     return {device.id for leaf in jax.tree.leaves(tree) for device in leaf.devices()}
 
 
-def test_blocks_lie_on_their_sites_and_a_tied_head_has_a_copy(tiny_file):
-    model, sites, plan = loaded(tiny_file("qwen2"), device="CPU1,CPU2")
+def test_blocks_lie_on_their_meshes_and_a_tied_head_has_a_copy(tiny_file):
+    model, meshes, plan = loaded(tiny_file("qwen2"), device="CPU1,CPU2")
     params, layout = model.params, plan.layout
     parts = [params.embedding, *(block for x in params.layers for block in (x.mixer, x.feed_forward)), params.head]
     for part, group in zip(parts, [layout.embedding, *layout.blocks, layout.head], strict=True):
-        assert devices_of(part) == {device.id for device in sites[group].devices}
+        assert devices_of(part) == {device.id for device in meshes[group].devices}
     assert devices_of(params.head) == {2} != devices_of(params.embedding)
 
 

@@ -10,8 +10,8 @@ import pytest
 
 import jinfer
 from jinfer.hub.convert import convert
-from jinfer.speculation.costs import Costs
-from jinfer.speculation.reading import Reading
+from jinfer.speculation.costs import StepCostModel
+from jinfer.speculation.reading import HiddenStateDrafter
 from tests import blocks, tiny, tiny_drafters
 from tests.edit import edited
 from tests.fuse import fused
@@ -47,7 +47,7 @@ CASES = [
 
 @pytest.fixture(autouse=True)
 def cheap_rows(monkeypatch):
-    monkeypatch.setattr(Costs, "observe", lambda *_: None)
+    monkeypatch.setattr(StepCostModel, "observe", lambda *_: None)
 
 
 @pytest.fixture(scope="module")
@@ -90,9 +90,9 @@ def assert_like_one_device(llm, path, types=F32):
 
 
 def assert_only_activations_travel(llm):
-    (site,), config = llm._engine.sites.values(), llm.plan.config
-    cuts_vocabulary, seen = config.vocab_size % len(site.devices) == 0, set()
-    for (function, _, _), program in site.programs.items():
+    (mesh,), config = llm._engine.meshes.values(), llm.plan.config
+    cuts_vocabulary, seen = config.vocab_size % len(mesh.devices) == 0, set()
+    for (function, _, _), program in mesh.programs.items():
         pattern = r"= (\S+?)(?:\{[\d,]*\})? (all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)\b"
         found, name = re.findall(pattern, program.run.as_text()), getattr(function, "__name__", "")
         if name == "stage":
@@ -171,8 +171,8 @@ def undrafted(drafter_file):
 
 def with_first_draft(llm, monkeypatch, path, draft):
     """A reply, whose first draft has the logits that the drafter gives on one device."""
-    seen, logits = [], Reading.logits
-    monkeypatch.setattr(Reading, "logits", lambda *given: seen.append(logits(*given)) or seen[-1])
+    seen, logits = [], HiddenStateDrafter.logits
+    monkeypatch.setattr(HiddenStateDrafter, "logits", lambda *given: seen.append(logits(*given)) or seen[-1])
     reply = llm.generate(TOKENS[:20], max_tokens=60, temperature=0.7, seed=3, logprobs=2)
     alone = Drafting(path, draft)
     alone.follow([TOKENS], [alone.taps(TOKENS[:20])], [(0, 0, 20, 0)])

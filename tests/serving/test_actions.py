@@ -122,7 +122,7 @@ def test_open_requests_are_not_unloaded_from_under(server):
             reply = pool.submit(server.grpc.generate, "a", **GREEDY)
             until(lambda: server.grpc.statistics().queued)
             refusal = pool.submit(server.post, "/models/unload")
-            until(lambda: len(server.engine._inbox._open) == 3)  # with the call that holds it
+            until(lambda: len(server.engine._input_queue._open) == 3)  # with the call that holds it
         assert error(refusal.result())[0] == 429 and "requests are open" in refusal.result().text
         assert (len(reply.result().token_ids), state(server)) == (8, "loaded")
 

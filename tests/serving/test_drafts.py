@@ -9,8 +9,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import jinfer
-from jinfer.speculation.costs import Costs
-from jinfer.text.guide import ReplyGuide
+from jinfer.speculation.costs import StepCostModel
+from jinfer.text.guide import ReplyGrammar
 from tests.lengths import context_of
 from tests.serving.grpc import support as grpc_support
 from tests.serving.http import support as http_support
@@ -40,7 +40,7 @@ def plain(options):
 def drafting(options):
     """Rows are taken to be free, so that the length of n-gram drafts does not vary with the machine."""
     drafts = {"spec_draft_model": options["model"], "spec_draft_n_max": LENGTH, "spec_ngram_size_n": 4}
-    free_rows = mock.patch.object(Costs, "predict", lambda _, __, drafts, *___: np.ones(len(drafts)))
+    free_rows = mock.patch.object(StepCostModel, "predict", lambda _, __, drafts, *___: np.ones(len(drafts)))
     with free_rows, jinfer.LLM(**options, **drafts) as llm:
         yield llm
 
@@ -48,14 +48,14 @@ def drafting(options):
 @pytest.fixture
 def runs(monkeypatch, drafting):
     """The text of each run of drafts that a guide let through."""
-    seen, allowed = [], ReplyGuide.allowed
+    seen, allowed = [], ReplyGrammar.allowed
 
     def watched(guide, drafts=()):
         masks = allowed(guide, drafts)
         seen.append(drafting.detokenize(list(drafts)[: len(masks) - 1]))
         return masks
 
-    monkeypatch.setattr(ReplyGuide, "allowed", watched)
+    monkeypatch.setattr(ReplyGrammar, "allowed", watched)
     return seen
 
 

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from jinfer.speculation.costs import Costs
-from jinfer.speculation.drafter import Lengths, ModelDrafter, Offer
+from jinfer.speculation.costs import StepCostModel
+from jinfer.speculation.drafter import DraftProposal, Lengths, ModelDrafter
 from jinfer.speculation.lengths import choose_lengths
 
 # The time of a step with so many rows, and that of a token of the drafter.
@@ -24,7 +24,7 @@ class Guesser(ModelDrafter):
 def speed(machine, chance_at, streams=1, steps=1500, fixed=None, seed=0):
     (step, token), rng, drafter = MACHINES[machine], random.Random(seed), Guesser(streams, Lengths(1, 8, False))
     texts = [SimpleNamespace(tokens=[], slot=slot) for slot in range(streams)]
-    costs, total = Costs([(0.02, 0.1)]), 0.0
+    costs, total = StepCostModel([(0.02, 0.1)]), 0.0
     for index in range(steps):
         offers = [drafter.offer(text) for text in texts]
         lengths = choose_lengths(offers, streams, 64, [drafter], costs) if fixed is None else [fixed] * streams
@@ -56,14 +56,14 @@ def test_it_follows_a_drafter_that_gets_worse_or_better(chance_at):
 def test_one_sequence_does_not_race_ahead_at_the_cost_of_the_others():
     costs = SimpleNamespace(predict=lambda sequences, drafts, _: 0.6 + 0.1 * (sequences + drafts))
     (alone,), (beside_one,), (crowded,) = (
-        choose_lengths([Offer(None, [0.97] * 60)], n, 64, [], costs) for n in (1, 2, 8)
+        choose_lengths([DraftProposal(None, [0.97] * 60)], n, 64, [], costs) for n in (1, 2, 8)
     )
     assert alone > beside_one > crowded == 0
 
 
 def test_fixed_lengths_share_the_rows_and_short_drafts_are_all_or_nothing():
-    model, costs = object(), Costs([(0.02, 0.1)])
-    assert choose_lengths([Offer(model, [0.01] * 8, is_fixed=True)] * 2, 2, 64, [model], costs) == [8, 8]
-    assert choose_lengths([Offer(model, [0.01] * 8, is_fixed=True)] * 2, 3, 9, [model], costs) == [3, 3]
+    model, costs = object(), StepCostModel([(0.02, 0.1)])
+    assert choose_lengths([DraftProposal(model, [0.01] * 8, is_fixed=True)] * 2, 2, 64, [model], costs) == [8, 8]
+    assert choose_lengths([DraftProposal(model, [0.01] * 8, is_fixed=True)] * 2, 3, 9, [model], costs) == [3, 3]
     for chance, length in [(0.9, 40), (0.3, 0)]:
-        assert choose_lengths([Offer(None, [chance] * 50, least=40)], 1, 64, [model], costs) == [length]
+        assert choose_lengths([DraftProposal(None, [chance] * 50, least=40)], 1, 64, [model], costs) == [length]

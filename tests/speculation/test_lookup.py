@@ -5,11 +5,11 @@ import pytest
 
 from jinfer.options.drafts import DraftOptions
 from jinfer.speculation import ngrams
-from jinfer.speculation.lookup import Lookup
+from jinfer.speculation.lookup import NgramDrafter
 
 
 def offer_for(tokens, **options):
-    return Lookup(DraftOptions().take(options), 64).offer(SimpleNamespace(tokens=list(tokens), slot=0))
+    return NgramDrafter(DraftOptions().take(options), 64).offer(SimpleNamespace(tokens=list(tokens), slot=0))
 
 
 def fresh(count, start=100):
@@ -19,7 +19,7 @@ def fresh(count, start=100):
 @pytest.mark.parametrize("seed", range(20))
 def test_an_offer_continues_a_true_copy_and_few_copies_are_missed(seed):
     rng, size = random.Random(seed), random.Random(seed).choice([None, 1, 3, 20])
-    lookup, text = Lookup(DraftOptions(spec_ngram_size_n=size), 64), SimpleNamespace(tokens=[1], slot=0)
+    lookup, text = NgramDrafter(DraftOptions(spec_ngram_size_n=size), 64), SimpleNamespace(tokens=[1], slot=0)
     tokens, found, missed, size = text.tokens, 0, 0, size or 2
     while len(tokens) < 1500:
         start = rng.randrange(len(tokens))
@@ -35,7 +35,7 @@ def test_an_offer_continues_a_true_copy_and_few_copies_are_missed(seed):
 
 def test_an_edited_file_is_followed_again_after_the_edit():
     file = fresh(200)
-    lookup, text = Lookup(DraftOptions(), 64), SimpleNamespace(tokens=[*file, 1, 2, *file[:2]], slot=0)
+    lookup, text = NgramDrafter(DraftOptions(), 64), SimpleNamespace(tokens=[*file, 1, 2, *file[:2]], slot=0)
     reply, steps = [*file[2:60], 3, *file[61:120], 4, 5, 6, *file[120:]], 0
     while reply:
         drafts = offer.tokens if (offer := lookup.offer(text)) else []
@@ -51,7 +51,7 @@ def test_the_longest_match_wins_and_a_loop_goes_on():
 
 
 def test_matches_that_keep_failing_are_no_longer_offered():
-    lookup, text = Lookup(DraftOptions(), 64), SimpleNamespace(tokens=[1, 2, 0], slot=0)
+    lookup, text = NgramDrafter(DraftOptions(), 64), SimpleNamespace(tokens=[1, 2, 0], slot=0)
     offers = []
     for token in fresh(60):
         text.tokens += [1, 2]
@@ -78,7 +78,7 @@ def test_the_work_for_a_token_does_not_grow_with_the_history():
             self.reads += len(found) if isinstance(index, slice) else 1
             return found
 
-    tokens, table = Counting(random.Random(0).choices(range(50), k=200_000)), ngrams.Ngrams((2, 4, 12))
+    tokens, table = Counting(random.Random(0).choices(range(50), k=200_000)), ngrams.NgramIndex((2, 4, 12))
     table.find(tokens)
     tokens.reads = 0
     for token in range(100):

@@ -108,12 +108,12 @@ def draw(form, turn, seed, start=""):
     """What a random model writes after `start`. It is fond of closing things, so that it comes to an end."""
     guide, tokenizer, vocabulary = make_guide(turn, grammars(form)), grammars(form).tokenizer, grammars(form).vocabulary
     rng, wish, written = random.Random(seed), vocabulary(start.encode()), b""
-    wishes = ["\n</parameter>\n", "\n</parameter>\n</parameter>", "\n<parameter=", "\n</function>\n</tool_call>"]
-    wishes += ["</think>", "</think", '"', "}", "]", ",", "1", "7", "null", "True", "[", "{", "<", "\n", ">"]
+    inputs = ["\n</parameter>\n", "\n</parameter>\n</parameter>", "\n<parameter=", "\n</function>\n</tool_call>"]
+    inputs += ["</think>", "</think", '"', "}", "]", ",", "1", "7", "null", "True", "[", "{", "<", "\n", ">"]
     for _ in range(5000):
         mask = allowed(guide, vocabulary.size)
         if not wish and rng.random() < 0.8:
-            wish = vocabulary(rng.choice(wishes).encode()) if rng.random() < 0.8 else [vocabulary.eos_token_id]
+            wish = vocabulary(rng.choice(inputs).encode()) if rng.random() < 0.8 else [vocabulary.eos_token_id]
         token = wish.pop(0) if wish else -1
         if token < 0 or not mask[token]:
             wish, token = [], int(rng.choice(np.flatnonzero(mask)))

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from jinfer.text.history import NO_RESULT
-from jinfer.text.messages import normalize, picture_parts
+from jinfer.text.messages import image_parts, normalize
 from jinfer.text.template import CHATML
 from tests.text.replies import HI, TOOLS, turn_of
 
@@ -56,9 +56,9 @@ def test_missing_unknown_and_repeated_ids(calls, later, expected):
     assert [message["content"] for message in normalize([*HI, calling(*calls), *later])[2:]] == expected
 
 
-def test_pictures_move_with_their_results():
+def test_images_move_with_their_results():
     results = [result(id, [{"type": "image", "image": id}]) for id in "ba"]
-    assert [part["image"] for part in picture_parts([*HI, calling("a", "b"), *results])] == ["a", "b"]
+    assert [part["image"] for part in image_parts([*HI, calling("a", "b"), *results])] == ["a", "b"]
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,9 @@ from llguidance import LLMatcher, LLParserLimits
 
 from jinfer.errors import RequestError
 from jinfer.text.chat import Constraint
-from jinfer.text.guide import ReplyGuide, Rules
+from jinfer.text.guide import ReplyGrammar, Rules
 from jinfer.text.lark import compile_rules
-from jinfer.text.parser import ReplyParser, Syntax
+from jinfer.text.parser import ReplyFormat, ReplyParser
 from jinfer.text.turn import make_guide
 from tests.text.replies import POINT, TOOLS, grammars, turn_of
 from tests.text.test_guide import written
@@ -95,7 +95,7 @@ def test_a_mask_from_a_rejected_draft_is_not_reused():
     """After `ax` and `bx` the lexer is in one state, at one depth, and only the parser knows what comes next."""
     vocabulary = grammars("listed").vocabulary
     rules = Rules([compile_rules('start: "a" W "1" | "b" W "2"\nW: /x+/', vocabulary.compiled)])
-    guide, fresh = (ReplyGuide(grammars("listed"), Syntax("answer"), rules) for _ in range(2))
+    guide, fresh = (ReplyGrammar(grammars("listed"), ReplyFormat("answer"), rules) for _ in range(2))
     assert len(guide.allowed(vocabulary(b"axx"))) == 4
     assert spell(one_by_one(guide, vocabulary(b"bxx"), [], [])) == spell(one_by_one(fresh, vocabulary(b"bxx"), [], []))
 
@@ -106,7 +106,7 @@ def test_a_draft_that_breaks_the_matcher_does_no_harm():
     rules = f'%llguidance {{"no_forcing": true}}\nstart: "s" "t" ("a" "b" wide | "d" "e")\nwide: {wide}'
     limits = LLParserLimits(max_items_in_row=50)
     matcher = LLMatcher(vocabulary.compiled, rules, log_level=0, limits=limits)
-    guide, fresh = (ReplyGuide(grammars("listed"), Syntax("answer"), Rules([matcher])) for _ in range(2))
+    guide, fresh = (ReplyGrammar(grammars("listed"), ReplyFormat("answer"), Rules([matcher])) for _ in range(2))
     with pytest.raises(RequestError, match="cannot be followed"):
         one_by_one(fresh, [], vocabulary(b"stabc"), [])
     guide.accept(*vocabulary(b"s"))

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jinfer.text.parser import ReplyParser, Syntax
+from jinfer.text.parser import ReplyFormat, ReplyParser
 from tests.text.replies import TEMPLATES, TOOLS, read, turn_of
 
 PROPERTY = settings(derandomize=True, deadline=None, database=None, max_examples=150)
@@ -43,13 +43,13 @@ def at_every_split(syntax, reply, cut=False):
     ],
 )
 def test_thinking(start, reply, expected):
-    assert at_every_split(Syntax(start), reply) == (*expected, [])
+    assert at_every_split(ReplyFormat(start), reply) == (*expected, [])
 
 
 @pytest.mark.parametrize(("format", "reasoning"), [("none", ""), ("deepseek-legacy", "Hm.")])
 @pytest.mark.parametrize(("start", "opening"), [("opened", ""), ("free", "<think>\n")])
 def test_thinking_inline(format, reasoning, start, opening):
-    result = at_every_split(Syntax(start, format), f"{opening}Hm.\n</think>\n\nYes.")
+    result = at_every_split(ReplyFormat(start, format), f"{opening}Hm.\n</think>\n\nYes.")
     assert result == (reasoning, "<think>\nHm.\n</think>\n\nYes.", [])
 
 
@@ -166,7 +166,7 @@ def test_calls_as_json(form, reply, expected):
 
 
 def test_tags_inside_a_constrained_answer_are_its_text():
-    syntax = Syntax(**vars(turn_of("json", tools=TOOLS).syntax) | {"constrained": True})
+    syntax = ReplyFormat(**vars(turn_of("json", tools=TOOLS).syntax) | {"constrained": True})
     assert read(syntax, f"[<tool_call>{CALL}") == ("", f"[<tool_call>{CALL}", [])
     assert read(syntax, f"<tool_call>{CALL}") == ("", "", [RUN])
 
@@ -230,7 +230,7 @@ def test_a_long_value_is_sent_as_it_comes(form, start):
 
 
 def test_text_is_sent_as_soon_as_it_is_known():
-    parser = ReplyParser(Syntax("opened"))
+    parser = ReplyParser(ReplyFormat("opened"))
     deltas = [parser.push(text)[:2] for text in ["a <", "b\n", "</think>", "\nc "]]
     assert deltas == [("a", ""), (" <b", ""), ("", ""), ("", "c ")]
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jinfer.text.stream import StopFilter, TextStream, hold_back
+from jinfer.text.stream import Detokenizer, StopFilter, hold_back
 from tests.text.vocabularies import byte_level, sentencepiece, tokenizer_of
 
 SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=200)
@@ -39,7 +39,7 @@ def cut_at_stop(text, stop):
 @given(data=st.data())
 def test_any_tokens_stream_as_they_decode(tokenizer, data):
     ids = data.draw(st.lists(st.integers(0, 270) | st.integers(0, tokenizer.vocab_size - 1), max_size=40))
-    assert "".join(streamed(TextStream(tokenizer), ids)) == tokenizer.decode(ids)
+    assert "".join(streamed(Detokenizer(tokenizer), ids)) == tokenizer.decode(ids)
 
 
 @SEEDED
@@ -50,7 +50,7 @@ def test_any_tokens_stream_as_they_decode(tokenizer, data):
 )
 def test_the_stream_ends_before_the_first_stop_string(tokenizer, runs, stop, lost):
     ids = [token_id for run in runs for token_id in tokenizer.encode(run)][: -lost or None]
-    sent, rest, stopped_by = filtered(streamed(TextStream(tokenizer), ids), stop)
+    sent, rest, stopped_by = filtered(streamed(Detokenizer(tokenizer), ids), stop)
     assert (sent + rest, stopped_by) == cut_at_stop(tokenizer.decode(ids), stop)
 
 
@@ -64,8 +64,8 @@ def test_no_more_is_held_than_could_start_a_marker(text, markers):
 
 def test_a_character_is_sent_whole_and_a_cut_one_is_replaced(tokenizer):
     ids = tokenizer.encode("😀")
-    assert streamed(TextStream(tokenizer), ids) == [""] * (len(ids) - 1) + ["😀", ""]
-    assert streamed(TextStream(tokenizer), ids[:-1]) == [""] * (len(ids) - 1) + ["\ufffd"]
+    assert streamed(Detokenizer(tokenizer), ids) == [""] * (len(ids) - 1) + ["😀", ""]
+    assert streamed(Detokenizer(tokenizer), ids[:-1]) == [""] * (len(ids) - 1) + ["\ufffd"]
 
 
 def test_a_near_miss_is_held_and_then_sent():
@@ -74,4 +74,4 @@ def test_a_near_miss_is_held_and_then_sent():
 
 def test_a_reply_keeps_the_space_that_parts_it_from_its_prompt():
     tokenizer = tokenizer_of(sentencepiece())
-    assert "".join(streamed(TextStream(tokenizer), tokenizer.encode("world"))) == " world"
+    assert "".join(streamed(Detokenizer(tokenizer), tokenizer.encode("world"))) == " world"

@@ -12,9 +12,9 @@ import numpy as np
 from jinfer.cache.disk.catalogue import Catalogue, Found
 from jinfer.cache.disk.entries import PAGES, SNAPSHOTS, Key
 from jinfer.cache.disk.folder import Folder
-from jinfer.cache.disk.survey import Batch, survey
+from jinfer.cache.disk.survey import PendingEntry, survey
 from jinfer.cache.disk.tasks import Pieces, Result, awaited
-from jinfer.cache.prefix import Hit, Page, PrefixCache
+from jinfer.cache.prefix import Page, PrefixCache, PrefixMatch
 from jinfer.errors import BusyError, RequestError
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ ENTRY_BYTES = 64 << 20
 _LEAST_ENTRIES = 16  # in a budget, which evicts whole ones
 
 
-class Packing(Protocol):
+class RowCodec(Protocol):
     """Turns a storage's rows into bytes, and back."""
 
     size: int
@@ -38,13 +38,13 @@ class Amount(NamedTuple):
     bytes: int
 
 
-class Archive:
+class DiskCache:
     """Only the cache's thread may call it. It keeps no cache, so it outlasts a sleep.
 
     `packings` has one for PAGES, and with recurrent state one for SNAPSHOTS.
     """
 
-    def __init__(self, folder: Folder, page_tokens: int, packings: Mapping[str, Packing]) -> None:
+    def __init__(self, folder: Folder, page_tokens: int, packings: Mapping[str, RowCodec]) -> None:
         self.folder, self._page_tokens, self._packings = folder, page_tokens, packings
         self.entry_bytes = min(ENTRY_BYTES, folder.budget / _LEAST_ENTRIES or ENTRY_BYTES)
         self._catalogue = Catalogue(folder.fingerprint, folder.entries())
@@ -57,7 +57,7 @@ class Archive:
         self.folder.named.heir = heir
         self._catalogue = Catalogue(self.folder.fingerprint, self._catalogue.entries, heir)
 
-    def has_more(self, cache: PrefixCache, tokens: Sequence[int], hit: Hit) -> bool:
+    def has_more(self, cache: PrefixCache, tokens: Sequence[int], hit: PrefixMatch) -> bool:
         """Whether the disk adds at least a page's worth to the hit. Less is not worth reading an entry."""
         least = hit.length + self._page_tokens
         if len(tokens) < least or (cache.snapshots and not cache.snapshots.available):
@@ -79,7 +79,7 @@ class Archive:
         """As much of the start of `tokens` as the cache and the disk have."""
         yield from self._await(self.folder.named.check_free, name, owner)
         yield from self._verify()
-        hit, written = cache.find(tokens) if cache else Hit(), 0
+        hit, written = cache.find(tokens) if cache else PrefixMatch(), 0
         if cache:
             written = yield from self._save(cache, [*hit.pages, *filter(None, [hit.partial])], is_named=True)
         yield from self.refresh()
@@ -180,7 +180,7 @@ class Archive:
                 writing, size = self._submit(self.folder.write, *job), rows.nbytes
         return written
 
-    def _gather(self, batch: Batch) -> tuple[list[Key], np.ndarray]:
+    def _gather(self, batch: PendingEntry) -> tuple[list[Key], np.ndarray]:
         items, packing = (
             {key: item for key, item in batch.items.items() if not item.is_forgotten},
             self._packings[batch.kind],

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 
 from jinfer.cache.disk.catalogue import Catalogue
 from jinfer.cache.disk.entries import PAGES, SNAPSHOTS, Key
-from jinfer.cache.prefix import Branch, Page, PrefixCache, Snapshot
+from jinfer.cache.prefix import Page, PrefixCache, RadixNode, StateSnapshot
 from jinfer.cache.shelf import Item
 
 
 @dataclass(eq=False)
-class Batch:
+class PendingEntry:
     """An entry to be written. A checkpoint has a fixed cost, so short conversations share one."""
 
     kind: str
@@ -19,19 +19,19 @@ class Batch:
 
 def survey(
     cache: PrefixCache, pages: Iterable[Page], catalogue: Catalogue, rows: Mapping[str, int]
-) -> list[str | Batch]:
+) -> list[str | PendingEntry]:
     """The entries for these pages, by name or as batches of up to so many `rows`, in the order of their need.
 
     A page comes after those that it follows, so whatever a deadline or the budget cuts off, the rest is of use.
     """
-    order: dict[str | Batch, None] = {}
-    filling: dict[str, Batch] = {}
+    order: dict[str | PendingEntry, None] = {}
+    filling: dict[str, PendingEntry] = {}
     for kind, key, item in _parts(cache, pages, catalogue.fingerprint):
         if entry := catalogue.holder(kind, key):
             order[entry.path.name] = None
             continue
         if kind not in filling or len(filling[kind].items) >= rows[kind]:
-            filling[kind] = Batch(kind)
+            filling[kind] = PendingEntry(kind)
             order[filling[kind]] = None
         filling[kind].items[key] = item
     return list(order)
@@ -39,8 +39,8 @@ def survey(
 
 def _parts(cache: PrefixCache, pages: Iterable[Page], fingerprint: str) -> Iterator[tuple[str, Key, Item]]:
     """With recurrent state, pages are of no use past the last snapshot."""
-    ends: dict[Branch, str] = {cache.root: fingerprint}
-    seen: set[Snapshot] = set()
+    ends: dict[RadixNode, str] = {cache.root: fingerprint}
+    seen: set[StateSnapshot] = set()
     for last in (page for page in pages if not cache.snapshots or _snapshots_in(page)):
         path: list[Page] = []
         while (branch := path[-1].parent if path else last) not in ends and isinstance(branch, Page):
@@ -54,7 +54,7 @@ def _parts(cache: PrefixCache, pages: Iterable[Page], fingerprint: str) -> Itera
                 yield SNAPSHOTS, Key(ends[snapshot.branch], snapshot.tail), snapshot
 
 
-def _snapshots_in(page: Page) -> list[Snapshot]:
+def _snapshots_in(page: Page) -> list[StateSnapshot]:
     """Those after any of its tokens."""
     others = page.parent.snapshots
     tails = [page.tokens[:length] for length in range(1, 1 + len(page.tokens))] if others else []

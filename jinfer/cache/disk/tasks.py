@@ -15,7 +15,7 @@ def awaited(future: Future[Result]) -> Pieces[Result]:
     return future.result()
 
 
-class Task(Generic[Result]):
+class DiskTask(Generic[Result]):
     result: Result
 
     def __init__(self, pieces: Pieces[Result]) -> None:

@@ -9,14 +9,14 @@ from jinfer.errors import RequestError
 from jinfer.models.config import MAX_BLOCKS, Config, read_epsilon, read_size
 from jinfer.ops.gpu.catalogue import exists, matmul
 from jinfer.ops.patches import BAND_ROWS, BLOCK_ROWS, padded_size
-from jinfer.pictures.cutting import Tiles, Whole
+from jinfer.pictures.cutting import QwenProcessor, SmolVLMProcessor
 from jinfer.pictures.views import Grid
 from jinfer.weights.formats import BY_NAME, Format
 from jinfer.weights.header import Header, Tensor
 from pallas_kernels.target import Target
 
 QWEN, IDEFICS = "qwen3vl_merger", "idefics3"
-MAX_TOKENS = 1 << 16  # of one picture
+MAX_TOKENS = 1 << 16  # of one image
 PATCH_FORMAT = BY_NAME["F32"]  # of the patches' matrix, which is rearranged as it is loaded
 _MERGERS = {QWEN: ("mm.0", "mm.2"), IDEFICS: ("mm.model.fc",)}
 _QWEN_TOKENS = 8, 4096
@@ -26,7 +26,7 @@ _QWEN_TOKENS = 8, 4096
 class Projector:
     header: Header
     config: Config  # the tower's sizes; its architecture is the type of the projector
-    cutter: Whole | Tiles
+    cutter: QwenProcessor | SmolVLMProcessor
     patch: int  # the side of a patch, in pixels
     cell: int  # the side of a token, in patches
     side: int  # of the learned grid of positions, in patches
@@ -46,13 +46,15 @@ class Projector:
     @property
     def most_tokens(self) -> int:
         """Of one view."""
-        return self.cutter.max_tokens if isinstance(self.cutter, Whole) else self.cutter.grid.tokens
+        return self.cutter.max_tokens if isinstance(self.cutter, QwenProcessor) else self.cutter.grid.tokens
 
     @property
     def buckets(self) -> list[int]:
         """The counts of tokens that views are padded to, smallest first."""
         most = self.most_tokens
-        return [most >> shift for shift in (4, 2) if isinstance(self.cutter, Whole) and most >> shift >= 64] + [most]
+        return [most >> shift for shift in (4, 2) if isinstance(self.cutter, QwenProcessor) and most >> shift >= 64] + [
+            most
+        ]
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -88,24 +90,26 @@ class Projector:
 def read_projector(
     header: Header, model_header: Header, min_tokens: int | None = None, max_tokens: int | None = None
 ) -> Projector:
-    """The bounds are those on a picture's tokens; without them, the file's or the usual ones hold."""
+    """The bounds are those on an image's tokens; without them, the file's or the usual ones hold."""
     config = _read_config(header)
     kind, patch = config.architecture, _size(header, "patch_size", most=256)
     image = _size(header, "image_size", least=patch, most=1 << 14)
     cell = _size(header, "spatial_merge_size" if kind == QWEN else "projector.scale_factor", 2, most=image // patch)
-    cutter: Whole | Tiles
+    cutter: QwenProcessor | SmolVLMProcessor
     if kind == QWEN:
         area = (patch * cell) ** 2
         own = (_size(header, f"image_{x}_pixels", n * area) for x, n in zip(("min", "max"), _QWEN_TOKENS, strict=True))
-        cutter = Whole(patch * cell, *_bounds(min_tokens, max_tokens, *(max(1, pixels // area) for pixels in own)))
+        cutter = QwenProcessor(
+            patch * cell, *_bounds(min_tokens, max_tokens, *(max(1, pixels // area) for pixels in own))
+        )
     else:
         if image // patch % cell:
             raise header.error(f"its tiles of {image // patch} patches across do not divide into cells of {cell}")
         grid = Grid(image // patch // cell, image // patch // cell)
         if max_tokens is not None and max_tokens < grid.tokens:
             raise RequestError(f"image_max_tokens is {max_tokens}, but this projector needs at least {grid.tokens}")
-        edge = _size(header, "preproc_image_size", 4 * image, most=Tiles.most_across * image)
-        cutter = Tiles(image, grid, edge, *_bounds(min_tokens, max_tokens, 1, MAX_TOKENS))
+        edge = _size(header, "preproc_image_size", 4 * image, most=SmolVLMProcessor.most_across * image)
+        cutter = SmolVLMProcessor(image, grid, edge, *_bounds(min_tokens, max_tokens, 1, MAX_TOKENS))
     mean, deviation = _colours(header, "image_mean"), _colours(header, "image_std")
     if min(deviation) <= 0:
         raise header.error(f"clip.vision.image_std is {list(deviation)}, but must be positive")
@@ -118,7 +122,7 @@ def _read_config(header: Header) -> Config:
     if (architecture := header.get("general.architecture", str)) != "clip":
         raise header.error(f"not a projector but a {architecture!r:.60} model; a projector's name has mmproj in it")
     if not header.get("clip.has_vision_encoder", bool, False):
-        raise header.error("this projector has no encoder for pictures")
+        raise header.error("this projector has no encoder for images")
     kind = header.get("clip.vision.projector_type", str, header.get("clip.projector_type", str, "mlp"))
     if kind not in _MERGERS:
         raise header.error(f"projectors of the type {kind!r:.60} are not supported; known: {', '.join(_MERGERS)}")
@@ -146,7 +150,7 @@ def _read_config(header: Header) -> Config:
     )
 
 
-def _require_match(header: Header, model: Header, width: int, cutter: Whole | Tiles) -> None:
+def _require_match(header: Header, model: Header, width: int, cutter: QwenProcessor | SmolVLMProcessor) -> None:
     other = f"a projector for another model than {model.path.name}"
     if width != (wanted := read_size(model, "embedding_length")):
         raise header.error(f"{other}: it gives rows of {width:,} numbers, and the model takes {wanted:,}")

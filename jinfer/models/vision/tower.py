@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jinfer.models.source import Source
+from jinfer.models.source import WeightLoader
 from jinfer.models.vision.projector import PATCH_FORMAT, Projector
 from jinfer.ops.backend import Backend
-from jinfer.ops.batch import Array, Rows
-from jinfer.ops.matrix import Dense
+from jinfer.ops.batch import Array, BatchRows
+from jinfer.ops.matrix import Linear
 from jinfer.ops.patches import Gelu, LayerNorm, attend_all, transform
-from jinfer.pictures.views import View
+from jinfer.pictures.views import ImageTile
 
 _ROPE_BASE = 1e4
 
@@ -33,7 +33,7 @@ def patch_shapes(projector: Projector, length: int) -> Any:
     return Patches(like((length, 3 * projector.patch**2), np.uint8), *[like((length, 2), np.float32)] * 2)
 
 
-def cut_patches(view: View, projector: Projector, length: int) -> Patches:
+def cut_patches(view: ImageTile, projector: Projector, length: int) -> Patches:
     """On the host, padded to `length`."""
     (rows, columns), cell, size = view.grid, projector.cell, projector.patch
     count, sides = view.grid.tokens * cell**2, np.array([rows * cell, columns * cell])
@@ -45,14 +45,14 @@ def cut_patches(view: View, projector: Projector, length: int) -> Patches:
     return Patches(*padded)
 
 
-class Entrance(struct.PyTreeNode):
+class PatchEmbedding(struct.PyTreeNode):
     scale: jax.Array  # float32 [P * P * 3]
     shift: jax.Array
-    embedding: Dense
+    embedding: Linear
     positions: jax.Array  # float32 [G, G, W]
     frequencies: jax.Array | None  # float32 [d / 4], if there is RoPE
 
-    def __call__(self, patches: Patches, rows: Rows) -> tuple[jax.Array, jax.Array | None]:
+    def __call__(self, patches: Patches, rows: BatchRows) -> tuple[jax.Array, jax.Array | None]:
         """-> x [N, W], and RoPE's angles, of which the first half follow the row and the rest the column."""
         pixels = patches.pixels * self.scale + self.shift
         (x,) = transform(pixels, None, [self.embedding], rows, self._sample(patches.samples))
@@ -69,15 +69,15 @@ class Entrance(struct.PyTreeNode):
         return sum(terms[1:], terms[0])
 
 
-class Block(struct.PyTreeNode):
+class VisionBlock(struct.PyTreeNode):
     norms: tuple[LayerNorm, LayerNorm]
-    qkv: list[Dense]
-    output: Dense
-    up: Dense
-    down: Dense
+    qkv: list[Linear]
+    output: Linear
+    up: Linear
+    down: Linear
     heads: int = struct.field(pytree_node=False)
 
-    def __call__(self, x: jax.Array, angles: jax.Array | None, rows: Rows) -> jax.Array:
+    def __call__(self, x: jax.Array, angles: jax.Array | None, rows: BatchRows) -> jax.Array:
         """x [N, W] -> x + output(attention(norm(x))), and then x + down(gelu(up(norm(x))))"""
         q, k, v = transform(x, self.norms[0], self.qkv, rows)
         (x,) = transform(attend_all(q, k, v, self.heads, angles, rows), None, [self.output], rows, x)
@@ -87,9 +87,9 @@ class Block(struct.PyTreeNode):
 
 class Merger(struct.PyTreeNode):
     norm: LayerNorm
-    layers: list[Dense]
+    layers: list[Linear]
 
-    def __call__(self, x: jax.Array, rows: Rows) -> jax.Array:
+    def __call__(self, x: jax.Array, rows: BatchRows) -> jax.Array:
         """x [N, W] -> [tokens, D]. `rows` counts the tokens."""
         x = x.reshape(-1, self.layers[0].weight.shape[1])
         for index, layer in enumerate(self.layers):
@@ -98,14 +98,17 @@ class Merger(struct.PyTreeNode):
 
 
 class Tower(struct.PyTreeNode):
-    entrance: Entrance
-    blocks: list[Block]
+    entrance: PatchEmbedding
+    blocks: list[VisionBlock]
     merger: Merger
 
 
 def load_tower(projector: Projector, backend: Backend, load_mode: str) -> Tower:
     """To JAX's default device."""
-    c, source = projector.config, Source(projector.header, projector.config, backend, load_mode, projector.tensors)
+    c, source = (
+        projector.config,
+        WeightLoader(projector.header, projector.config, backend, load_mode, projector.tensors),
+    )
     sizes = [c.width * projector.cell**2] * len(projector.merger) + [projector.output_width]
     merger = [source.dense(name, sizes[i + 1], sizes[i]) for i, name in enumerate(projector.merger)]
     tower = Tower(
@@ -117,19 +120,19 @@ def load_tower(projector: Projector, backend: Backend, load_mode: str) -> Tower:
     return tower
 
 
-def _load_entrance(source: Source, projector: Projector, backend: Backend) -> Entrance:
+def _load_entrance(source: WeightLoader, projector: Projector, backend: Backend) -> PatchEmbedding:
     width, size, side = source.config.width, projector.patch, projector.side
-    # Qwen's tower takes two frames of a video, and a picture is both.
+    # Qwen's tower takes two frames of a video, and an image is both.
     frames = ["v.patch_embd.weight"] + ["v.patch_embd.weight.1"] * projector.is_qwen
     weights = np.sum([source.values(name, width, 3, size, size) for name in frames], axis=0)
     weights = np.ascontiguousarray(weights.transpose(0, 2, 3, 1)).reshape(width, -1)
     matrix = source.place(weights.view(np.uint8).ravel(), PATCH_FORMAT, (width, weights.shape[1]), 0, backend)
     mean, deviation = np.tile(np.array([projector.mean, projector.deviation], np.float32), size * size)
     quarter = source.config.head_size // 4
-    return Entrance(
+    return PatchEmbedding(
         scale=source.array(1 / (255 * deviation)),
         shift=source.array(-mean / deviation),
-        embedding=Dense(matrix, source.floats("v.patch_embd.bias", width)),
+        embedding=Linear(matrix, source.floats("v.patch_embd.bias", width)),
         positions=source.array(source.values("v.position_embd.weight", side * side, width).reshape(side, side, width)),
         frequencies=source.array((_ROPE_BASE ** -(np.arange(quarter) / quarter)).astype(np.float32))
         if projector.is_qwen
@@ -137,18 +140,18 @@ def _load_entrance(source: Source, projector: Projector, backend: Backend) -> En
     )
 
 
-def _load_block(source: Source, prefix: str) -> Block:
+def _load_block(source: WeightLoader, prefix: str) -> VisionBlock:
     width, hidden = source.config.width, source.config.ffn_width
     if (fused := f"{prefix}.attn_qkv") + ".weight" in source:
         biases, parts = source.values(f"{fused}.bias", 3 * width), [range(i * width, (i + 1) * width) for i in range(3)]
         matrices = [source.matrix(f"{fused}.weight", 3 * width, width, rows=rows) for rows in parts]
-        qkv = list(map(Dense, matrices, map(source.array, np.split(biases, 3))))
+        qkv = list(map(Linear, matrices, map(source.array, np.split(biases, 3))))
     else:
         qkv = [_load_dense(source, f"{prefix}.attn_{letter}", width, width) for letter in "qkv"]
     up, down = f"{prefix}.ffn_up", f"{prefix}.ffn_down"
     if f"{down}.weight" in source and hidden != width == source.header.tensors[f"{down}.weight"].shape[-1]:
         up, down = down, up  # as older files have them
-    return Block(
+    return VisionBlock(
         norms=(_load_norm(source, f"{prefix}.ln1"), _load_norm(source, f"{prefix}.ln2")),
         qkv=qkv,
         output=_load_dense(source, f"{prefix}.attn_out", width, width),
@@ -158,11 +161,11 @@ def _load_block(source: Source, prefix: str) -> Block:
     )
 
 
-def _load_dense(source: Source, name: str, outputs: int, inputs: int) -> Dense:
+def _load_dense(source: WeightLoader, name: str, outputs: int, inputs: int) -> Linear:
     """Unlike a language model's, it must have a bias."""
-    return Dense(source.matrix(f"{name}.weight", outputs, inputs), source.floats(f"{name}.bias", outputs))
+    return Linear(source.matrix(f"{name}.weight", outputs, inputs), source.floats(f"{name}.bias", outputs))
 
 
-def _load_norm(source: Source, name: str) -> LayerNorm:
+def _load_norm(source: WeightLoader, name: str) -> LayerNorm:
     weight, bias = (source.floats(f"{name}.{part}", source.config.width) for part in ("weight", "bias"))
     return LayerNorm(weight, bias, source.config.norm_epsilon)

@@ -5,28 +5,28 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jinfer.ops.attention import CAUSAL, Sight
+from jinfer.ops.attention import CAUSAL, AttentionMask
 from jinfer.ops.batch import Batch
 from jinfer.ops.chosen import lists_of
 from jinfer.ops.gpu.catalogue import Kernel
-from jinfer.ops.matrix import NO_NORM, Norm
-from jinfer.ops.pool import Paged, Pool, pages_for
+from jinfer.ops.matrix import NO_NORM, RMSNorm
+from jinfer.ops.pool import KVCache, KVPages, pages_for
 from jinfer.ops.rope import Rotation
 from pallas_kernels.attention import Pages, Tables, attend_few, attend_split, attend_tensor, store_rows
 
 
 def attend_paged(
     qkv: list[jax.Array],
-    norms: tuple[Norm, Norm],
+    norms: tuple[RMSNorm, RMSNorm],
     rotation: Rotation,
-    pool: Pool,
+    pool: KVCache,
     batch: Batch,
     heads: int,
     gated: bool,
-    sight: Sight,
+    sight: AttentionMask,
     chosen: jax.Array | None,
     kernel: Kernel,
-) -> tuple[jax.Array, Pool]:
+) -> tuple[jax.Array, KVCache]:
     rows, tables, target, gates = batch.rows, Tables(batch.pages), batch.rows.backend.target, qkv[0] if gated else None
     assert target
     queries, pools = _store_rows([*qkv], norms, rotation, pool, batch, heads)
@@ -51,7 +51,7 @@ def attend_paged(
         out = None
     elif has_tensor_cores:
         out = attend_tensor(queries, gates, places, jnp.maximum(starts, count), ends, tables, pools, target)
-    else:  # there are rows enough to fill the card, so no context is split
+    else:  # there are rows enough to fill the GPU, so no context is split
         out = few(jnp.where(decodes, -1, places), None, 1)
     sheets = pools[0].heads * (pages_for(reach) + 1) if reach else target.attention_warps
     warps = min(sheets, target.attention_warps)
@@ -65,12 +65,19 @@ def attend_paged(
     return out, _updated(pool, pools)
 
 
-def store_paged(k: jax.Array, v: jax.Array, key_norm: Norm, rotation: Rotation, pool: Pool, batch: Batch) -> Pool:
+def store_paged(
+    k: jax.Array, v: jax.Array, key_norm: RMSNorm, rotation: Rotation, pool: KVCache, batch: Batch
+) -> KVCache:
     return _updated(pool, _store_rows([None, k, v], (NO_NORM, key_norm), rotation, pool, batch, 0)[1])
 
 
 def _store_rows(
-    qkv: list[jax.Array | None], norms: tuple[Norm, Norm], rotation: Rotation, pool: Pool, batch: Batch, heads: int
+    qkv: list[jax.Array | None],
+    norms: tuple[RMSNorm, RMSNorm],
+    rotation: Rotation,
+    pool: KVCache,
+    batch: Batch,
+    heads: int,
 ) -> list[Any]:
     sides = (pool.keys, pool.index is None), (pool.values, False)
     pools = [Pages(side.data, side.scales, side.type, pool.head_size, transposed) for side, transposed in sides]
@@ -81,6 +88,6 @@ def _store_rows(
     )
 
 
-def _updated(pool: Pool, pools: list[Pages]) -> Pool:
-    keys, values = (Paged(side.data, side.scales, side.type) for side in pools)
+def _updated(pool: KVCache, pools: list[Pages]) -> KVCache:
+    keys, values = (KVPages(side.data, side.scales, side.type) for side in pools)
     return pool.replace(keys=keys, values=values)

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from jinfer.ops.batch import Rows
+from jinfer.ops.batch import BatchRows
 from jinfer.ops.gpu.products import Decoding, Prefill, Products, tiled
-from jinfer.ops.matrix import NO_NORM, Norm, Stack
+from jinfer.ops.matrix import NO_NORM, ExpertWeights, RMSNorm
 from pallas_kernels.epilogue import Epilogue
 from pallas_kernels.experts import combine, group
 from pallas_kernels.jobs import jobs_of
@@ -17,14 +17,14 @@ from pallas_kernels.jobs import jobs_of
 def add_experts(
     start: jax.Array,
     x: jax.Array,
-    norm: Norm,
+    norm: RMSNorm,
     logits: jax.Array,
     chosen: jax.Array,
-    stacks: Sequence[Stack],
+    stacks: Sequence[ExpertWeights],
     experts: int,
     shared: jax.Array,
     shared_logit: jax.Array,
-    rows: Rows,
+    rows: BatchRows,
 ) -> jax.Array:
     """start + the mixture on x. `logits` and `chosen` are [T, used]. `stacks` are the gate, up and down matrices."""
     backend, groups = rows.backend, group(chosen, experts, rows.decoding, rows.count)

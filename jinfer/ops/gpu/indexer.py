@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 
 from jinfer.ops.batch import Batch
-from jinfer.ops.matrix import Norm
-from jinfer.ops.pool import Index
+from jinfer.ops.matrix import RMSNorm
+from jinfer.ops.pool import IndexerCache
 from jinfer.ops.rope import Rotation
 from pallas_kernels.attention import Tables, choose_best, index_rows, score_groups
 
@@ -13,12 +13,12 @@ from pallas_kernels.attention import Tables, choose_best, index_rows, score_grou
 def index_and_choose(
     q: jax.Array | None,
     k: jax.Array,
-    norms: tuple[Norm, Norm],
+    norms: tuple[RMSNorm, RMSNorm],
     rotation: Rotation,
-    index: Index,
+    index: IndexerCache,
     batch: Batch,
     most: int,
-) -> tuple[Index, list[jax.Array]]:
+) -> tuple[IndexerCache, list[jax.Array]]:
     """Without queries there is no choice."""
     places, tables, target = batch.places(), Tables(batch.pages), batch.rows.backend.target
     weights, epsilons = [norm.weight for norm in norms], tuple(norm.epsilon for norm in norms)
@@ -27,8 +27,8 @@ def index_and_choose(
         [q, k], weights, rotation.table, places, tables, arrays, epsilons, rotation.interleaved, target
     )
     if q is None:
-        return Index(*arrays), []
+        return IndexerCache(*arrays), []
     complete = (places[:, 1] + 1) // index.group
     counts = jnp.where(complete > most, complete, 0)  # where all groups fit, none needs a score
     scores = score_groups(queries, places[:, 0], counts, tables, arrays[0], target)
-    return Index(*arrays), [choose_best(scores, counts, most, target)]
+    return IndexerCache(*arrays), [choose_best(scores, counts, most, target)]

@@ -1,14 +1,14 @@
-"""Attention among a picture's patches, by the tensor-core kernel of a prefill: each row is told that it is the last."""
+"""Attention among an image's patches, by the tensor-core kernel of a prefill: each row is told that it is the last."""
 
 import jax
 import jax.numpy as jnp
 
-from jinfer.ops.batch import Rows
+from jinfer.ops.batch import BatchRows
 from jinfer.ops.pool import pages_for, pool_shapes
 from pallas_kernels.attention import Pages, Tables, attend_tensor, store_rows
 
 
-def attend_padded(qkv: list[jax.Array], padded: int, angles: jax.Array | None, rows: Rows) -> jax.Array:
+def attend_padded(qkv: list[jax.Array], padded: int, angles: jax.Array | None, rows: BatchRows) -> jax.Array:
     """q, k and v [N, heads, d] -> [N, heads * d]. Zeros bring the heads to the size `padded`, which a kernel has."""
     (length, heads, size), target, index = qkv[0].shape, rows.backend.target, jnp.arange(len(qkv[0]))
     qkv = [qkv[0] * (padded / size) ** 0.5, *qkv[1:]]  # the kernel divides by the root of its own size

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 
 from jinfer.ops.backend import Backend
-from jinfer.ops.batch import Rows
+from jinfer.ops.batch import BatchRows
 from jinfer.ops.gpu.catalogue import matmul
-from jinfer.ops.matrix import Dense, Matrix, Norm
+from jinfer.ops.matrix import Linear, RMSNorm, WeightMatrix
 from jinfer.weights.formats import BY_NAME
 from pallas_kernels.activations import Form, prepare
 from pallas_kernels.epilogue import Epilogue
@@ -50,14 +50,14 @@ class Products:
     """Products of norm(x)[sources], where a source of -1 is padding. They share the forms that x is written in."""
 
     x: jax.Array
-    norm: Norm
+    norm: RMSNorm
     sources: jax.Array
     decoding: Decoding
     prefill: Prefill | None
     backend: Backend
     _forms: dict[Form, Any] = field(default_factory=dict)
 
-    def dense(self, layer: Dense, gate: jax.Array | None, residual: jax.Array | None) -> jax.Array:
+    def dense(self, layer: Linear, gate: jax.Array | None, residual: jax.Array | None) -> jax.Array:
         matrix = tiled(layer.weight)
         epilogue = Epilogue(layer.bias, gate, residual)
         target = self._target
@@ -106,7 +106,7 @@ class Products:
         return self.backend.target
 
 
-def dense_products(x: jax.Array, norm: Norm, rows: Rows) -> Products:
+def dense_products(x: jax.Array, norm: RMSNorm, rows: BatchRows) -> Products:
     target, index = rows.backend.target, jnp.arange(len(x))
     assert target
     count, most = rows.decoders(len(x))
@@ -118,9 +118,9 @@ def dense_products(x: jax.Array, norm: Norm, rows: Rows) -> Products:
     return Products(x, norm, jnp.where(index < rows.count, index, -1), decoding, prefill, rows.backend)
 
 
-def look_up(matrix: Matrix, ids: jax.Array, backend: Backend) -> jax.Array:
+def look_up(matrix: WeightMatrix, ids: jax.Array, backend: Backend) -> jax.Array:
     return unpack(tiled(matrix), ids, backend.target)
 
 
-def tiled(matrix: Matrix) -> Tiled:
+def tiled(matrix: WeightMatrix) -> Tiled:
     return Tiled(matrix.data, matrix.format.name, *matrix.shape)

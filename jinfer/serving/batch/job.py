@@ -3,11 +3,11 @@
 import asyncio
 from collections.abc import Callable, Iterable
 
-from jinfer.engine.prompts import Prompter
+from jinfer.engine.prompts import InputProcessor
 from jinfer.errors import JinferError, RequestError, UnavailableError
 from jinfer.serving.batch.lines import CHAT, COMPLETIONS, RESPONSES, Line, request_of
 from jinfer.serving.batch.results import Results
-from jinfer.serving.dialects.answer import Answer
+from jinfer.serving.dialects.answer import ProtocolHandler
 from jinfer.serving.dialects.chat import ChatCompletion
 from jinfer.serving.dialects.completions import TextCompletion
 from jinfer.serving.dialects.errors import describe
@@ -18,16 +18,16 @@ _ANSWERS = {CHAT: ChatCompletion, COMPLETIONS: TextCompletion, RESPONSES: Respon
 
 
 async def answer_lines(
-    prompter: Prompter, model: str, lines: Iterable[Line], results: Results, advance: Callable[[], None]
+    input_processor: InputProcessor, model: str, lines: Iterable[Line], results: Results, advance: Callable[[], None]
 ) -> None:
     """If the engine fails or cannot wake this raises, and the lines that were open are left for the next run."""
     queue, in_turn = iter(sorted(lines, key=lambda line: line.order)), asyncio.Lock()
 
-    def prepare(line: Line) -> Answer:
+    def prepare(line: Line) -> ProtocolHandler:
         if line.fault:
             raise RequestError(line.fault)
         url, body = request_of(parse(line.text))
-        return _ANSWERS[url](prompter, body, model)
+        return _ANSWERS[url](input_processor, body, model)
 
     async def work() -> None:
         for line in queue:
@@ -36,12 +36,12 @@ async def answer_lines(
                     answer = await asyncio.to_thread(prepare, line)
                 await answer.run()
             except Exception as error:
-                if prompter.engine.stopped or isinstance(error, UnavailableError):
-                    raise JinferError(prompter.engine.stopped or str(error)) from None
+                if input_processor.engine.stopped or isinstance(error, UnavailableError):
+                    raise JinferError(input_processor.engine.stopped or str(error)) from None
                 described = describe(error)
                 results.add(line, {"error": described}, described)
             else:
                 results.add(line, answer.whole())
             advance()
 
-    await asyncio.gather(*(work() for _ in range(2 * prompter.engine.plan.parallel)))
+    await asyncio.gather(*(work() for _ in range(2 * input_processor.engine.plan.parallel)))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from jinfer.errors import RequestError
 from jinfer.serving.dialects.fields import Fields, encode, parse
-from jinfer.serving.limits import PICTURE_STRING, SIZE_LIMIT, is_too_large
+from jinfer.serving.limits import IMAGE_STRING, SIZE_LIMIT, is_too_large
 
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 ID_PREFIX = "batch_req_"
@@ -70,6 +70,6 @@ def _inspect(text: bytes, custom_id: str | int) -> tuple[str | int, bytes, str |
     except RequestError as error:
         return custom_id, b"", str(error)
     prompt = json.dumps([body.get(name) for name in _PROMPT_FIELDS], sort_keys=True, ensure_ascii=False)
-    # Digests keep equal pictures together as well, without a second copy of each in memory.
-    order = PICTURE_STRING.sub(lambda match: hashlib.sha256(match[1]).digest(), prompt.encode(errors="surrogatepass"))
+    # Digests keep equal images together as well, without a second copy of each in memory.
+    order = IMAGE_STRING.sub(lambda match: hashlib.sha256(match[1]).digest(), prompt.encode(errors="surrogatepass"))
     return custom_id, order, None

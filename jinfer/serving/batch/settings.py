@@ -4,7 +4,7 @@ import hashlib
 import json
 from typing import Any
 
-from jinfer.engine.prompts import Prompter
+from jinfer.engine.prompts import InputProcessor
 from jinfer.engine.settings import Options
 from jinfer.options.declare import Group
 from jinfer.weights.fingerprint import fingerprint
@@ -16,18 +16,18 @@ _OF_THE_ENGINE = {"cache_type_k", "cache_type_v", "image_min_tokens", "image_max
 _WITHOUT_EFFECT = {"cache_prompt", "cache_salt"}
 
 
-def settings_of(prompter: Prompter, options: Options) -> dict[str, Any]:
+def settings_of(input_processor: InputProcessor, options: Options) -> dict[str, Any]:
     """Gives the options that differ from their defaults. Files count by their content, so they may move."""
-    plan = prompter.engine.plan
+    plan = input_processor.engine.plan
     values = {"model": fingerprint(plan.header)}
     if plan.projector:
         values["mmproj"] = fingerprint(plan.projector.header)
     values |= {name: value for name, value in _changed(options.model).items() if name in _OF_THE_MODEL}
     values |= {name: value for name, value in _changed(options.engine).items() if name in _OF_THE_ENGINE}
-    values |= {name: value for name, value in _changed(prompter.sampling).items() if name not in _WITHOUT_EFFECT}
-    values |= _changed(prompter.options)
+    values |= {name: value for name, value in _changed(input_processor.sampling).items() if name not in _WITHOUT_EFFECT}
+    values |= _changed(input_processor.options)
     if "chat_template_file" in values:
-        values["chat_template_file"] = _digest(prompter.template.source)
+        values["chat_template_file"] = _digest(input_processor.template.source)
     return {"version": VERSION, **values}
 
 

@@ -8,32 +8,32 @@ import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 
 from jinfer.engine.events import AsyncDeltas
-from jinfer.engine.prompts import Prompter
-from jinfer.engine.reply import Delta, Reply, ReplyBuilder
-from jinfer.engine.request import Prefilled
+from jinfer.engine.prompts import InputProcessor
+from jinfer.engine.reply import Delta, OutputProcessor, Reply
+from jinfer.engine.request import PrefillEvent
 from jinfer.serving.dialects.fields import Fields, Json, encode
 from jinfer.serving.dialects.foreign import translate
 
 
-class Answer:
+class ProtocolHandler:
     """Making one checks the body, renders and tokenizes, so it is done off the event loop.
 
     The methods give a stream's events. They are called for an unstreamed answer too, and `whole` after them.
     """
 
-    builders: Sequence[ReplyBuilder]  # one for each choice
+    builders: Sequence[OutputProcessor]  # one for each choice
     ending = b""
 
-    def __init__(self, prompter: Prompter, body: Fields, model: str) -> None:
+    def __init__(self, input_processor: InputProcessor, body: Fields, model: str) -> None:
         translate(body)
-        self.prompter, self.model, self.created = prompter, model, int(time.time())
+        self.input_processor, self.model, self.created = input_processor, model, int(time.time())
         self.streams: bool = body.get("stream", bool, default=False)
         self.slot: int = max(-1, body.get("id_slot", int, default=-1))  # by which the slot actions will know it
 
     def opening(self) -> Iterable[Json]:
         return ()
 
-    def progress(self, index: int, event: Prefilled) -> Iterable[Json]:
+    def progress(self, index: int, event: PrefillEvent) -> Iterable[Json]:
         return ()
 
     def delta(self, index: int, delta: Delta) -> Iterable[Json]:
@@ -71,7 +71,7 @@ class Answer:
         for builder in self.builders if self.slot >= 0 else ():
             builder.request = dataclasses.replace(builder.request, slot=self.slot)
         with contextlib.ExitStack() as stack:
-            engine = self.prompter.engine
+            engine = self.input_processor.engine
             running: list[AsyncDeltas] = []
             for builder in self.builders:
                 if running:

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from jinfer.engine.prompts import Prompter
-from jinfer.engine.request import Prefilled
+from jinfer.engine.prompts import InputProcessor
+from jinfer.engine.request import PrefillEvent
 from jinfer.serving.dialects.answer import new_id
 from jinfer.serving.dialects.blocks import Block, Blocks
 from jinfer.serving.dialects.fields import Fields, Json
@@ -132,16 +132,16 @@ def error_body(error: Json) -> Json:
 
 
 class Message(Blocks):
-    def __init__(self, prompter: Prompter, body: Fields, model: str) -> None:
-        super().__init__(prompter, body, model)
+    def __init__(self, input_processor: InputProcessor, body: Fields, model: str) -> None:
+        super().__init__(input_processor, body, model)
         body.refuse(n_probs=(0,))
-        sampling = read_sampling(prompter, body, stop=body.get("stop_sequences", list))
+        sampling = read_sampling(input_processor, body, stop=body.get("stop_sequences", list))
         if sampling.max_tokens < 0 and body.get("max_tokens") is None:
             sampling = dataclasses.replace(sampling, max_tokens=DEFAULT_MAX_TOKENS)
         self.ask(conversation(body), sampling)
         self._id, self._started = new_id("msg_"), False
 
-    def progress(self, index: int, event: Prefilled) -> Iterable[Json]:
+    def progress(self, index: int, event: PrefillEvent) -> Iterable[Json]:
         """The first event waits for a slot, since only then is it known how much is cached."""
         if not self._started:
             self._started = True

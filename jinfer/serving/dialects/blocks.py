@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from jinfer.engine.prompts import Prompter
+from jinfer.engine.prompts import InputProcessor
 from jinfer.engine.reply import Delta
 from jinfer.options.sampling import Sampling
-from jinfer.serving.dialects.answer import Answer
+from jinfer.serving.dialects.answer import ProtocolHandler
 from jinfer.serving.dialects.fields import Fields, Json, encode
 from jinfer.text.chat import Chat
 
@@ -25,18 +25,18 @@ class Block:
         return "".join(self.pieces)
 
 
-class Blocks(Answer):
+class Blocks(ProtocolHandler):
     """The hooks concern the last of `blocks`. The whole answer is made of the same blocks as the stream."""
 
-    def __init__(self, prompter: Prompter, body: Fields, model: str) -> None:
-        super().__init__(prompter, body, model)
+    def __init__(self, input_processor: InputProcessor, body: Fields, model: str) -> None:
+        super().__init__(input_processor, body, model)
         body.refuse(n=(1,), n_cmpl=(1,))
         self.blocks: list[Block] = []
 
     def ask(self, chat: Chat, sampling: Sampling) -> None:
-        if (chat.reasoning_format or self.prompter.options.reasoning_format) == "deepseek-legacy":
+        if (chat.reasoning_format or self.input_processor.options.reasoning_format) == "deepseek-legacy":
             chat = dataclasses.replace(chat, reasoning_format="deepseek")  # a token cannot be in two blocks
-        self.builders = [self.prompter.chat(chat, sampling)]
+        self.builders = [self.input_processor.chat(chat, sampling)]
 
     def opened(self, block: Block) -> Iterable[Json]:
         raise NotImplementedError

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from jinfer.engine.prompts import Prompter
+from jinfer.engine.prompts import InputProcessor
 from jinfer.engine.reply import Delta
 from jinfer.engine.request import Logprob
 from jinfer.serving.dialects.choices import OpenAIChoices, report_logprobs, report_timings
@@ -33,10 +33,13 @@ def conversation(body: Fields) -> Chat:
 class ChatCompletion(OpenAIChoices):
     id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, prompter: Prompter, body: Fields, model: str) -> None:
-        super().__init__(prompter, body, model)
-        chat, choices = conversation(body), read_choices(body, read_sampling(prompter, body, logprobs=_top(body)))
-        self.builders = prompter.choices(chat, choices)
+    def __init__(self, input_processor: InputProcessor, body: Fields, model: str) -> None:
+        super().__init__(input_processor, body, model)
+        chat, choices = (
+            conversation(body),
+            read_choices(body, read_sampling(input_processor, body, logprobs=_top(body))),
+        )
+        self.builders = input_processor.choices(chat, choices)
         self.replies_a_prompt = len(choices)
 
     def opening(self) -> Iterable[Json]:
@@ -65,7 +68,7 @@ class ChatCompletion(OpenAIChoices):
         return self.envelope([{"index": index, "delta": delta, "finish_reason": None} | more])
 
     def _logprobs(self, logprobs: Sequence[Logprob]) -> Json | None:
-        return {"content": report_logprobs(self.prompter.tokenizer, logprobs)} if logprobs else None
+        return {"content": report_logprobs(self.input_processor.tokenizer, logprobs)} if logprobs else None
 
 
 def _top(body: Fields) -> int | None:

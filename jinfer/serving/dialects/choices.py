@@ -2,17 +2,17 @@
 
 from collections.abc import Iterable, Sequence
 
-from jinfer.engine.prompts import Prompter
+from jinfer.engine.prompts import InputProcessor
 from jinfer.engine.reply import Delta, Timings
-from jinfer.engine.request import Logprob, Prefilled
-from jinfer.serving.dialects.answer import Answer, new_id
+from jinfer.engine.request import Logprob, PrefillEvent
+from jinfer.serving.dialects.answer import ProtocolHandler, new_id
 from jinfer.serving.dialects.fields import Fields, Json
 from jinfer.text.tokenizer import Tokenizer
 
 
-class Choices(Answer):
-    def __init__(self, prompter: Prompter, body: Fields, model: str) -> None:
-        super().__init__(prompter, body, model)
+class Choices(ProtocolHandler):
+    def __init__(self, input_processor: InputProcessor, body: Fields, model: str) -> None:
+        super().__init__(input_processor, body, model)
         self._shows_progress = body.get("return_progress", bool, default=False)
         self._times_each_token = body.get("timings_per_token", bool, default=False)
 
@@ -22,7 +22,7 @@ class Choices(Answer):
     def empty_chunk(self, index: int) -> Json:
         raise NotImplementedError
 
-    def progress(self, index: int, event: Prefilled) -> Iterable[Json]:
+    def progress(self, index: int, event: PrefillEvent) -> Iterable[Json]:
         if self._shows_progress:
             counts = {"total": event.total, "cache": event.cached, "processed": event.processed}
             yield self.empty_chunk(index) | {"prompt_progress": counts | {"time_ms": round(1000 * event.seconds)}}
@@ -41,8 +41,8 @@ class OpenAIChoices(Choices):
     chunk_object: str
     replies_a_prompt: int
 
-    def __init__(self, prompter: Prompter, body: Fields, model: str) -> None:
-        super().__init__(prompter, body, model)
+    def __init__(self, input_processor: InputProcessor, body: Fields, model: str) -> None:
+        super().__init__(input_processor, body, model)
         self._id = new_id(self.id_prefix)
         self._reports_usage = body.part("stream_options").get("include_usage", bool, default=False)
 

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterable
 
-from jinfer.engine.prompts import Prompter
+from jinfer.engine.prompts import InputProcessor
 from jinfer.engine.reply import Delta, Reply
 from jinfer.serving.dialects.choices import OpenAIChoices, report_logprobs, report_timings
 from jinfer.serving.dialects.fields import Fields, Json
@@ -13,14 +13,14 @@ from jinfer.serving.dialects.settings import read_choices, read_constraint, read
 class TextCompletion(OpenAIChoices):
     id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
 
-    def __init__(self, prompter: Prompter, body: Fields, model: str) -> None:
-        super().__init__(prompter, body, model)
+    def __init__(self, input_processor: InputProcessor, body: Fields, model: str) -> None:
+        super().__init__(input_processor, body, model)
         body.refuse(suffix=("",), best_of=(1, body.get("n")))
         top = body.get("logprobs", int, bool)
-        sampling = read_sampling(prompter, body, logprobs=None if top is None or top is False else int(top))
-        prompts, constraint = read_prompts(prompter.tokenizer, body), read_constraint(body)
+        sampling = read_sampling(input_processor, body, logprobs=None if top is None or top is False else int(top))
+        prompts, constraint = read_prompts(input_processor.tokenizer, body), read_constraint(body)
         choices = read_choices(body, sampling, len(prompts))
-        self.builders = [prompter.completion(prompt, each, constraint) for prompt in prompts for each in choices]
+        self.builders = [input_processor.completion(prompt, each, constraint) for prompt in prompts for each in choices]
         self.replies_a_prompt = len(choices)
         self._offsets = [0] * len(self.builders)
 
@@ -36,7 +36,7 @@ class TextCompletion(OpenAIChoices):
         return self.envelope([self._choice(*each) for each in enumerate(self.replies)]) | self.totals()
 
     def _choice(self, index: int, part: Delta | Reply) -> Json:
-        logprobs = self._logprobs(index, report_logprobs(self.prompter.tokenizer, part.logprobs))
+        logprobs = self._logprobs(index, report_logprobs(self.input_processor.tokenizer, part.logprobs))
         return {"index": index, "text": part.text, "logprobs": logprobs, "finish_reason": part.finish_reason}
 
     def _logprobs(self, index: int, entries: list[Json]) -> Json | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from jinfer.engine.prompts import Prompter
+from jinfer.engine.prompts import InputProcessor
 from jinfer.engine.reply import Delta, Reply
 from jinfer.serving.dialects.choices import Choices, report_logprobs, report_timings
 from jinfer.serving.dialects.fields import Fields, Json
@@ -17,16 +17,16 @@ from jinfer.serving.dialects.settings import (
 
 
 class NativeCompletion(Choices):
-    def __init__(self, prompter: Prompter, body: Fields, model: str) -> None:
-        super().__init__(prompter, body, model)
+    def __init__(self, input_processor: InputProcessor, body: Fields, model: str) -> None:
+        super().__init__(input_processor, body, model)
         body.refuse(response_fields=([],), image_data=([],))
         self._returns_tokens = body.get("return_tokens", bool, default=False)
-        sampling = read_sampling(prompter, body, logprobs=body.get("logprobs", int) or None)
-        prompts, constraint = read_prompts(prompter.tokenizer, body), read_constraint(body)
+        sampling = read_sampling(input_processor, body, logprobs=body.get("logprobs", int) or None)
+        prompts, constraint = read_prompts(input_processor.tokenizer, body), read_constraint(body)
         choices = read_choices(body, sampling, len(prompts))
-        self.builders = [prompter.completion(prompt, each, constraint) for prompt in prompts for each in choices]
+        self.builders = [input_processor.completion(prompt, each, constraint) for prompt in prompts for each in choices]
         self._predicted = [0] * len(self.builders)
-        texts = [prompter.tokenizer.decode(prompt, special=True) for prompt in prompts]
+        texts = [input_processor.tokenizer.decode(prompt, special=True) for prompt in prompts]
         self._prompts = [text for text in texts for _ in choices]
 
     def empty_chunk(self, index: int) -> Json:
@@ -51,7 +51,7 @@ class NativeCompletion(Choices):
         return results if len(results) > 1 else results[0]
 
     def _text(self, part: Delta | Reply) -> Json:
-        entries = report_logprobs(self.prompter.tokenizer, part.logprobs)
+        entries = report_logprobs(self.input_processor.tokenizer, part.logprobs)
         return {"content": part.text} | ({"completion_probabilities": entries} if entries else {})
 
     def _end(self, index: int, reply: Reply) -> Json:
@@ -64,27 +64,27 @@ class NativeCompletion(Choices):
             "stop_type": "limit" if cut else "word" if reply.stop_string else "eos",
             "has_new_line": "\n" in reply.text,
             "stopping_word": reply.stop_string or "",
-            "truncated": cut and reply.usage.total_tokens >= self.prompter.engine.context,
+            "truncated": cut and reply.usage.total_tokens >= self.input_processor.engine.context,
             "tokens_predicted": reply.usage.completion_tokens,
             "tokens_cached": reply.usage.cached_tokens,
             "timings": report_timings(reply.timings),
         }
 
 
-def tokenize(prompter: Prompter, body: Fields) -> Json:
+def tokenize(input_processor: InputProcessor, body: Fields) -> Json:
     tokens = mixed_tokens(
-        prompter.tokenizer,
+        input_processor.tokenizer,
         body.get("content", str, list, default=""),
         add_special=body.get("add_special", bool, default=False),
         parse_special=body.get("parse_special", bool, default=True),
     )
     if not body.get("with_pieces", bool):
         return {"tokens": tokens}
-    return {"tokens": [{"id": id, "piece": _spell(prompter.tokenizer.piece(id, special=True))} for id in tokens]}
+    return {"tokens": [{"id": id, "piece": _spell(input_processor.tokenizer.piece(id, special=True))} for id in tokens]}
 
 
-def detokenize(prompter: Prompter, body: Fields) -> Json:
-    return {"content": prompter.tokenizer.decode(body.get("tokens", list, default=[]), special=True)}
+def detokenize(input_processor: InputProcessor, body: Fields) -> Json:
+    return {"content": input_processor.tokenizer.decode(body.get("tokens", list, default=[]), special=True)}
 
 
 def _spell(piece: bytes) -> str | list[int]:

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from jinfer.engine.prompts import Prompter
+from jinfer.engine.prompts import InputProcessor
 from jinfer.engine.reply import Delta
 from jinfer.serving.dialects.answer import new_id
 from jinfer.serving.dialects.blocks import Block, Blocks
@@ -23,13 +23,13 @@ _NAMES = {
 
 
 class Response(Blocks):
-    def __init__(self, prompter: Prompter, body: Fields, model: str) -> None:
-        super().__init__(prompter, body, model)
+    def __init__(self, input_processor: InputProcessor, body: Fields, model: str) -> None:
+        super().__init__(input_processor, body, model)
         included = "message.output_text.logprobs" in body.get("include", list, default=[])
         top = body.get("top_logprobs", int) or (0 if included else None)
         chat, tools = read_input(body)
         self._tools = tools.by_name
-        self.ask(chat, read_sampling(prompter, body, logprobs=top))
+        self.ask(chat, read_sampling(input_processor, body, logprobs=top))
         self._echoed = {
             "instructions": body.get("instructions"),
             "tools": body.get("tools", default=[]),
@@ -48,7 +48,7 @@ class Response(Blocks):
     def delta(self, index: int, delta: Delta) -> Iterator[Json]:
         self._tokens += len(delta.token_ids)
         self._reasoning_tokens = self._tokens if delta.reasoning else self._reasoning_tokens
-        self._unsent_logprobs += report_logprobs(self.prompter.tokenizer, delta.logprobs)
+        self._unsent_logprobs += report_logprobs(self.input_processor.tokenizer, delta.logprobs)
         return super().delta(index, delta)
 
     def opened(self, block: Block) -> Iterable[Json]:

@@ -7,7 +7,7 @@ import math
 import re
 from typing import Any
 
-from jinfer.engine.prompts import Prompter
+from jinfer.engine.prompts import InputProcessor
 from jinfer.errors import RequestError
 from jinfer.options.declare import MAX_CONTEXT
 from jinfer.options.sampling import Sampling
@@ -35,7 +35,7 @@ _LIMITS = {
 }
 
 
-def read_sampling(prompter: Prompter, body: Fields, **own: Any) -> Sampling:
+def read_sampling(input_processor: InputProcessor, body: Fields, **own: Any) -> Sampling:
     """`own` has the options that a dialect spells in its own way, as None if they were not given."""
     body.refuse(n_indent=(0,), t_max_predict_ms=(0, -1), post_sampling_probs=(False,))
     if any(adapter.get("scale") != 0 for adapter in body.parts("lora")):
@@ -43,7 +43,7 @@ def read_sampling(prompter: Prompter, body: Fields, **own: Any) -> Sampling:
     if body.get("adaptive_target", int, float, default=-1) >= 0:
         raise body.error("adaptive_target", "is not supported; a negative value turns it off")
     given = {name: _clamped(name, body.get(name)) for name in _SAMPLING_FIELDS}
-    if not body.get("dry_multiplier", default=prompter.sampling.dry_multiplier):
+    if not body.get("dry_multiplier", default=input_processor.sampling.dry_multiplier):
         given["dry_allowed_length"] = given["dry_allowed_length"] or None
     if type(given["dry_base"]) in (int, float) and given["dry_base"] < 1:  # llama-server takes its default then
         given["dry_base"] = None
@@ -51,12 +51,14 @@ def read_sampling(prompter: Prompter, body: Fields, **own: Any) -> Sampling:
     given["max_tokens"] = body.first("n_predict", "max_completion_tokens", "max_tokens")
     given["seed"] = -1 if given["seed"] == 2**32 - 1 else given["seed"]  # how llama-server writes -1
     given["logprobs"] = body.get("n_probs", int) or None
-    given["logit_bias"] = _biases(prompter.tokenizer, body)
+    given["logit_bias"] = _biases(input_processor.tokenizer, body)
     given |= {name: value for name, value in own.items() if value is not None}
     if isinstance(stop := given["stop"], str | list):
         given["stop"] = [each for each in ([stop] if isinstance(stop, str) else stop) if each != ""]
     # JSON has one kind of number, and some clients write 40 as 40.0.
-    return prompter.sampling.take({k: int(v) if type(v) is float and v.is_integer() else v for k, v in given.items()})
+    return input_processor.sampling.take(
+        {k: int(v) if type(v) is float and v.is_integer() else v for k, v in given.items()}
+    )
 
 
 def read_choices(body: Fields, sampling: Sampling, prompts: int = 1) -> list[Sampling]:

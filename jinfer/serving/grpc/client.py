@@ -11,11 +11,11 @@ import grpc
 from jinfer.errors import RequestError
 from jinfer.options.declare import ON_OFF_AUTO, refuse_unknown
 from jinfer.options.sampling import Sampling
-from jinfer.pictures.reading import Picture
+from jinfer.pictures.reading import InputImage
 from jinfer.serving.grpc import inference_pb2 as pb
 from jinfer.serving.grpc.inference_pb2_grpc import InferenceStub
 from jinfer.text.messages import is_thinking, reasoning_of
-from jinfer.text.parts import is_picture, source_of, text_of
+from jinfer.text.parts import is_image, source_of, text_of
 from jinfer.text.strings import map_strings, well_formed
 
 Prompt = str | Sequence[int]
@@ -166,12 +166,12 @@ def _message(message: Mapping[str, Any] | pb.Reply) -> pb.Message:
 
 
 def _part(part: Mapping[str, Any]) -> pb.Part:
-    if not is_picture(part):
+    if not is_image(part):
         return pb.Part(text="" if is_thinking(part) else text_of(part, "a part"))
-    picture = Picture(source_of(part), "a picture", opens_files=True)
-    if isinstance(picture.content, bytes):
-        return pb.Part(image=pb.Image(data=picture.content))
-    picture.decode().save(file := io.BytesIO(), "PNG", compress_level=1)
+    image = InputImage(source_of(part), "an image", opens_files=True)
+    if isinstance(image.content, bytes):
+        return pb.Part(image=pb.Image(data=image.content))
+    image.decode().save(file := io.BytesIO(), "PNG", compress_level=1)
     return pb.Part(image=pb.Image(data=file.getvalue()))
 
 

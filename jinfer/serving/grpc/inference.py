@@ -9,8 +9,8 @@ from urllib.parse import unquote
 import grpc
 
 from jinfer.engine.events import AsyncDeltas
-from jinfer.engine.prompts import Prompter
-from jinfer.engine.reply import ReplyBuilder
+from jinfer.engine.prompts import InputProcessor
+from jinfer.engine.reply import OutputProcessor
 from jinfer.errors import BusyError, ContextError, JinferError, RequestError, UnavailableError
 from jinfer.serving import record
 from jinfer.serving.grpc import inference_pb2 as pb
@@ -31,8 +31,8 @@ _CODES = {
 }
 
 Context = Any  # grpc.aio.ServicerContext
-Method = Callable[["Inference", Prompter, Any, Context], Awaitable[Any]]
-Build = Callable[[Prompter, Any], ReplyBuilder]
+Method = Callable[["Inference", InputProcessor, Any, Context], Awaitable[Any]]
+Build = Callable[[InputProcessor, Any], OutputProcessor]
 
 
 async def abort(context: Context, code: grpc.StatusCode, details: str) -> None:
@@ -47,7 +47,7 @@ def _client(context: Context) -> str:
 
 
 def _served(method: Method) -> Callable[["Inference", Any, Context], Awaitable[Any]]:
-    """Gives the method the prompter, and the call its status."""
+    """Gives the method the input processor, and the call its status."""
 
     async def handle(self: "Inference", request: Any, context: Context) -> Any:
         entry = record.current.get()
@@ -55,8 +55,8 @@ def _served(method: Method) -> Callable[["Inference", Any, Context], Awaitable[A
         if is_too_large(request):
             await abort(context, grpc.StatusCode.RESOURCE_EXHAUSTED, f"the request is larger than {SIZE_LIMIT}")
         try:
-            async with self.service.attending() as prompter:
-                response = await method(self, prompter, request, context)
+            async with self.service.attending() as input_processor:
+                response = await method(self, input_processor, request, context)
             entry.status = "OK"
             return response
         except JinferError as error:
@@ -76,76 +76,90 @@ class Inference:
         self.service = service
 
     @_served
-    async def Generate(self, prompter: Prompter, request: pb.GenerateRequest, context: Context) -> pb.Reply:
-        return await self._reply(_completion, prompter, request)
+    async def Generate(
+        self, input_processor: InputProcessor, request: pb.GenerateRequest, context: Context
+    ) -> pb.Reply:
+        return await self._reply(_completion, input_processor, request)
 
     @_served
-    async def GenerateStream(self, prompter: Prompter, request: pb.GenerateRequest, context: Context) -> None:
-        await self._stream(_completion, prompter, request, context)
+    async def GenerateStream(
+        self, input_processor: InputProcessor, request: pb.GenerateRequest, context: Context
+    ) -> None:
+        await self._stream(_completion, input_processor, request, context)
 
     @_served
-    async def Chat(self, prompter: Prompter, request: pb.ChatRequest, context: Context) -> pb.Reply:
-        return await self._reply(_chat, prompter, request)
+    async def Chat(self, input_processor: InputProcessor, request: pb.ChatRequest, context: Context) -> pb.Reply:
+        return await self._reply(_chat, input_processor, request)
 
     @_served
-    async def ChatStream(self, prompter: Prompter, request: pb.ChatRequest, context: Context) -> None:
-        await self._stream(_chat, prompter, request, context)
+    async def ChatStream(self, input_processor: InputProcessor, request: pb.ChatRequest, context: Context) -> None:
+        await self._stream(_chat, input_processor, request, context)
 
     @_served
-    async def Tokenize(self, prompter: Prompter, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
-        return await asyncio.to_thread(_tokenize, prompter, request)
+    async def Tokenize(
+        self, input_processor: InputProcessor, request: pb.TokenizeRequest, context: Context
+    ) -> pb.TokenizeResponse:
+        return await asyncio.to_thread(_tokenize, input_processor, request)
 
     @_served
-    async def Detokenize(self, prompter: Prompter, request: pb.DetokenizeRequest, _: Context) -> pb.DetokenizeResponse:
-        decode, special = prompter.tokenizer.decode, request.special or not request.HasField("special")
+    async def Detokenize(
+        self, input_processor: InputProcessor, request: pb.DetokenizeRequest, _: Context
+    ) -> pb.DetokenizeResponse:
+        decode, special = input_processor.tokenizer.decode, request.special or not request.HasField("special")
         return pb.DetokenizeResponse(text=await asyncio.to_thread(decode, request.token_ids, special=special))
 
     @_served
-    async def GetModelInfo(self, prompter: Prompter, request: pb.GetModelInfoRequest, _: Context) -> pb.ModelInfo:
-        return write_model_info(prompter, self.service.names)
+    async def GetModelInfo(
+        self, input_processor: InputProcessor, request: pb.GetModelInfoRequest, _: Context
+    ) -> pb.ModelInfo:
+        return write_model_info(input_processor, self.service.names)
 
     @_served
-    async def GetStatistics(self, prompter: Prompter, request: pb.GetStatisticsRequest, _: Context) -> pb.Statistics:
-        return write_statistics(prompter.engine.statistics())
+    async def GetStatistics(
+        self, input_processor: InputProcessor, request: pb.GetStatisticsRequest, _: Context
+    ) -> pb.Statistics:
+        return write_statistics(input_processor.engine.statistics())
 
     @_served
-    async def Sleep(self, prompter: Prompter, request: pb.SleepRequest, context: Context) -> pb.SleepResponse:
-        await self.service.act(lambda: self.service.unload(prompter.engine))
+    async def Sleep(
+        self, input_processor: InputProcessor, request: pb.SleepRequest, context: Context
+    ) -> pb.SleepResponse:
+        await self.service.act(lambda: self.service.unload(input_processor.engine))
         return pb.SleepResponse()
 
     @_served
-    async def Wake(self, prompter: Prompter, request: pb.WakeRequest, context: Context) -> pb.WakeResponse:
-        await self.service.act(lambda: self.service.load(prompter.engine))
+    async def Wake(self, input_processor: InputProcessor, request: pb.WakeRequest, context: Context) -> pb.WakeResponse:
+        await self.service.act(lambda: self.service.load(input_processor.engine))
         return pb.WakeResponse()
 
-    async def _prepare(self, build: Build, prompter: Prompter, request: Any) -> ReplyBuilder:
-        builder = await asyncio.to_thread(build, prompter, request)
+    async def _prepare(self, build: Build, input_processor: InputProcessor, request: Any) -> OutputProcessor:
+        builder = await asyncio.to_thread(build, input_processor, request)
         record.current.get().builders = [builder]
-        await self.service.rouse(prompter.engine)
+        await self.service.rouse(input_processor.engine)
         return builder
 
-    async def _reply(self, build: Build, prompter: Prompter, request: Any) -> pb.Reply:
-        reply = await AsyncDeltas(prompter.engine, await self._prepare(build, prompter, request)).reply()
-        return await asyncio.to_thread(write_reply, reply, prompter.tokenizer)
+    async def _reply(self, build: Build, input_processor: InputProcessor, request: Any) -> pb.Reply:
+        reply = await AsyncDeltas(input_processor.engine, await self._prepare(build, input_processor, request)).reply()
+        return await asyncio.to_thread(write_reply, reply, input_processor.tokenizer)
 
-    async def _stream(self, build: Build, prompter: Prompter, request: Any, context: Context) -> None:
-        builder = await self._prepare(build, prompter, request)
-        with AsyncDeltas(prompter.engine, builder, progress=request.return_progress) as deltas:
+    async def _stream(self, build: Build, input_processor: InputProcessor, request: Any, context: Context) -> None:
+        builder = await self._prepare(build, input_processor, request)
+        with AsyncDeltas(input_processor.engine, builder, progress=request.return_progress) as deltas:
             async for delta in deltas:
-                await context.write(write_delta(delta, prompter.tokenizer))
+                await context.write(write_delta(delta, input_processor.tokenizer))
 
 
-def _completion(prompter: Prompter, request: pb.GenerateRequest) -> ReplyBuilder:
-    sampling = read_sampling(request.sampling, prompter.sampling)
-    return prompter.completion(read_prompt(request), sampling, read_constraint(request.constraint))
+def _completion(input_processor: InputProcessor, request: pb.GenerateRequest) -> OutputProcessor:
+    sampling = read_sampling(request.sampling, input_processor.sampling)
+    return input_processor.completion(read_prompt(request), sampling, read_constraint(request.constraint))
 
 
-def _chat(prompter: Prompter, request: pb.ChatRequest) -> ReplyBuilder:
-    return prompter.chat(read_chat(request), read_sampling(request.sampling, prompter.sampling))
+def _chat(input_processor: InputProcessor, request: pb.ChatRequest) -> OutputProcessor:
+    return input_processor.chat(read_chat(request), read_sampling(request.sampling, input_processor.sampling))
 
 
-def _tokenize(prompter: Prompter, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
-    tokenizer, parse_special = prompter.tokenizer, request.parse_special or not request.HasField("parse_special")
+def _tokenize(input_processor: InputProcessor, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
+    tokenizer, parse_special = input_processor.tokenizer, request.parse_special or not request.HasField("parse_special")
     ids = tokenizer.encode(request.text, add_special=request.add_special, parse_special=parse_special)
     pieces = [tokenizer.piece(token, special=True) for token in ids] if request.with_pieces else []
     return pb.TokenizeResponse(token_ids=ids, pieces=pieces)

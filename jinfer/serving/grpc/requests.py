@@ -1,4 +1,4 @@
-"""From the proto's requests to what the prompter takes. It checks the values."""
+"""From the proto's requests to what the input processor takes. It checks the values."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -25,7 +25,7 @@ _FORMATS = {
 
 
 def is_too_large(request: Any) -> bool:
-    """gRPC has seen to the limit that includes pictures."""
+    """gRPC has seen to the limit that includes images."""
     excess = request.ByteSize() - MAX_BODY_BYTES
     messages = request.messages if excess > 0 and isinstance(request, pb.ChatRequest) else []
     return excess > sum(len(part.image.data) for message in messages for part in message.parts)

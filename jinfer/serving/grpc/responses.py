@@ -4,9 +4,9 @@ import importlib.metadata
 import math
 from typing import Any
 
-from jinfer.engine.prompts import Prompter
+from jinfer.engine.prompts import InputProcessor
 from jinfer.engine.reply import Delta, Reply
-from jinfer.engine.request import Logprob, Prefilled
+from jinfer.engine.request import Logprob, PrefillEvent
 from jinfer.engine.statistics import Statistics
 from jinfer.options.sampling import Sampling
 from jinfer.serving.grpc import inference_pb2 as pb
@@ -17,14 +17,14 @@ def write_reply(reply: Reply, tokenizer: Tokenizer) -> pb.Reply:
     return pb.Reply(**_content(reply, tokenizer), **_ending(reply))
 
 
-def write_delta(delta: Delta | Prefilled, tokenizer: Tokenizer) -> pb.Delta:
-    if isinstance(delta, Prefilled):
+def write_delta(delta: Delta | PrefillEvent, tokenizer: Tokenizer) -> pb.Delta:
+    if isinstance(delta, PrefillEvent):
         return pb.Delta(prompt_progress=vars(delta))
     return pb.Delta(**_content(delta, tokenizer), **(_ending(delta.reply) if delta.reply else {}))
 
 
-def write_model_info(prompter: Prompter, names: tuple[str, ...]) -> pb.ModelInfo:
-    engine, header = prompter.engine, prompter.engine.model.header
+def write_model_info(input_processor: InputProcessor, names: tuple[str, ...]) -> pb.ModelInfo:
+    engine, header = input_processor.engine, input_processor.engine.model.header
     return pb.ModelInfo(
         names=[name.encode(errors="replace").decode() for name in names],  # a path need not be Unicode
         architecture=header.get("general.architecture", str),
@@ -34,9 +34,9 @@ def write_model_info(prompter: Prompter, names: tuple[str, ...]) -> pb.ModelInfo
         parameters=sum(math.prod(tensor.shape) for tensor in header.tensors.values()),
         weight_bytes=engine.plan.weight_bytes,
         slots=engine.plan.parallel,
-        input_modalities=prompter.modalities,
-        chat_template=prompter.template.source,
-        default_sampling=_sampling(prompter.sampling),
+        input_modalities=input_processor.modalities,
+        chat_template=input_processor.template.source,
+        default_sampling=_sampling(input_processor.sampling),
         server_version=importlib.metadata.version("jinfer"),
         is_sleeping=engine.is_sleeping,
     )

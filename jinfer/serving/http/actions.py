@@ -2,27 +2,27 @@
 
 import re
 
-from jinfer.engine.prompts import Prompter
+from jinfer.engine.prompts import InputProcessor
 from jinfer.errors import RequestError
 from jinfer.serving.dialects.errors import StatusError
 from jinfer.serving.dialects.fields import Fields, Json
 from jinfer.serving.service import Service
 
 
-def unload(service: Service, prompter: Prompter, body: Fields) -> Json:
+def unload(service: Service, input_processor: InputProcessor, body: Fields) -> Json:
     body.get("model", str)
-    service.unload(prompter.engine)
+    service.unload(input_processor.engine)
     return {"success": True}
 
 
-def load(service: Service, prompter: Prompter, body: Fields) -> Json:
+def load(service: Service, input_processor: InputProcessor, body: Fields) -> Json:
     body.get("model", str)
-    service.load(prompter.engine)
+    service.load(input_processor.engine)
     return {"success": True}
 
 
-def on_slot(service: Service, name: str, action: str, prompter: Prompter, body: Fields) -> Json:
-    conversations = prompter.engine.conversations
+def on_slot(service: Service, name: str, action: str, input_processor: InputProcessor, body: Fields) -> Json:
+    conversations = input_processor.engine.conversations
     if not conversations.is_saving:
         raise StatusError(501, "slot actions need the flag --slot-save-path")
     if not re.fullmatch(r"-?[0-9]{1,9}", name):
@@ -30,13 +30,13 @@ def on_slot(service: Service, name: str, action: str, prompter: Prompter, body: 
     Fields({"action": action or None}).one_of("action", "save", "restore", "erase")
     slot = int(name)
     if action == "erase":
-        return {"id_slot": slot, "n_erased": conversations.erase(slot, prompter.owner).tokens}
+        return {"id_slot": slot, "n_erased": conversations.erase(slot, input_processor.owner).tokens}
     filename = body.need("filename", str)
     if action == "save":
-        moved = conversations.save(slot, filename, prompter.owner)
+        moved = conversations.save(slot, filename, input_processor.owner)
         counts = {"n_saved": moved.tokens, "n_written": moved.bytes}
     else:
-        moved = conversations.restore(slot, filename, prompter.owner)
+        moved = conversations.restore(slot, filename, input_processor.owner)
         counts = {"n_restored": moved.tokens, "n_read": moved.bytes}
         service.is_unloaded = False  # a restore wakes the model
     return {"id_slot": slot, "filename": filename, **counts, "timings": {f"{action}_ms": 1000 * moved.seconds}}

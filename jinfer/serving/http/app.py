@@ -7,7 +7,7 @@ from typing import NoReturn
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
-from jinfer.engine.prompts import Prompter
+from jinfer.engine.prompts import InputProcessor
 from jinfer.serving.dialects import anthropic, chat, completions, native, response_input, responses
 from jinfer.serving.dialects.errors import StatusError
 from jinfer.serving.dialects.fields import Fields, Json
@@ -52,7 +52,7 @@ def make_app(service: Service) -> FastAPI:
         post(path, functools.partial(_count, conversation))
     post("/tokenize", native.tokenize)
     post("/detokenize", native.detokenize)
-    post("/apply-template", lambda prompter, body: {"prompt": prompter.render(chat.conversation(body))})
+    post("/apply-template", lambda input_processor, body: {"prompt": input_processor.render(chat.conversation(body))})
     post("/models/unload", functools.partial(actions.unload, service), Action)
     post("/models/load", functools.partial(actions.load, service), Action)
 
@@ -70,8 +70,8 @@ def make_app(service: Service) -> FastAPI:
     return app
 
 
-def _count(conversation: Callable[[Fields], Chat], prompter: Prompter, body: Fields) -> Json:
-    return {"object": "response.input_tokens", "input_tokens": prompter.count(conversation(body))}
+def _count(conversation: Callable[[Fields], Chat], input_processor: InputProcessor, body: Fields) -> Json:
+    return {"object": "response.input_tokens", "input_tokens": input_processor.count(conversation(body))}
 
 
 async def _no_route(request: Request, error: HTTPException) -> NoReturn:

@@ -8,16 +8,16 @@ from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from jinfer.engine.prompts import Prompter
+from jinfer.engine.prompts import InputProcessor
 from jinfer.serving import record
-from jinfer.serving.dialects.answer import Answer
+from jinfer.serving.dialects.answer import ProtocolHandler
 from jinfer.serving.dialects.errors import StatusError, describe
 from jinfer.serving.dialects.fields import Fields, Json, encode, parse
 from jinfer.serving.http.encoding import encode_in_pieces
 from jinfer.serving.limits import MAX_TOTAL_BYTES, SIZE_LIMIT, is_too_large
 from jinfer.serving.service import Service
 
-Handler = Callable[[Prompter, Fields], Answer | Json]
+Handler = Callable[[InputProcessor, Fields], ProtocolHandler | Json]
 
 _TOO_LARGE = f"the body is larger than {SIZE_LIMIT}"
 _STREAM_HEADERS = [
@@ -49,9 +49,9 @@ class Exchange(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            async with self._service.attending() as prompter:
+            async with self._service.attending() as input_processor:
                 data = await self._read(Request(scope, receive))
-                whole = await _unless_hung_up(self._work(prompter, data, send), receive)
+                whole = await _unless_hung_up(self._work(input_processor, data, send), receive)
         except Exception as error:
             if isinstance(error, ClientDisconnect) or not (self._stream and self._stream.has_begun):
                 raise
@@ -63,13 +63,13 @@ class Exchange(Response):
                 encoded = await asyncio.to_thread(encode_in_pieces, whole)
                 await Response(encoded, media_type="application/json")(scope, receive, send)
 
-    async def _work(self, prompter: Prompter, data: bytes, send: Send) -> object:
+    async def _work(self, input_processor: InputProcessor, data: bytes, send: Send) -> object:
         """Gives the answer, unless it has been streamed."""
-        result = await asyncio.to_thread(lambda: self._handle(prompter, _parse(data)))
-        if not isinstance(result, Answer):
+        result = await asyncio.to_thread(lambda: self._handle(input_processor, _parse(data)))
+        if not isinstance(result, ProtocolHandler):
             return result
         record.current.get().builders = result.builders
-        await self._service.rouse(prompter.engine)
+        await self._service.rouse(input_processor.engine)
         if result.streams:
             self._stream = EventStream(result, send)
             await self._stream.run(self._service.options.sse_ping_interval)
@@ -94,9 +94,9 @@ class Exchange(Response):
 class Action(Exchange):
     """Its `handle` waits for the engine, and its body may be empty."""
 
-    async def _work(self, prompter: Prompter, data: bytes, send: Send) -> object:
+    async def _work(self, input_processor: InputProcessor, data: bytes, send: Send) -> object:
         body = await asyncio.to_thread(_parse, data.strip() or b"{}")
-        return await self._service.act(lambda: self._handle(prompter, body))
+        return await self._service.act(lambda: self._handle(input_processor, body))
 
 
 def _parse(data: bytes) -> Fields:
@@ -106,7 +106,7 @@ def _parse(data: bytes) -> Fields:
 
 
 class EventStream:
-    def __init__(self, answer: Answer, send: Send) -> None:
+    def __init__(self, answer: ProtocolHandler, send: Send) -> None:
         self._answer, self._send = answer, send
         self._clock = asyncio.get_running_loop().time
         self._last_write: float | None = None  # None until the headers have gone

@@ -8,8 +8,8 @@ import time
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from jinfer.engine.prompts import Prompter
-from jinfer.engine.statistics import Task
+from jinfer.engine.prompts import InputProcessor
+from jinfer.engine.statistics import SlotStats
 from jinfer.errors import JinferError
 from jinfer.serving.dialects.errors import StatusError
 from jinfer.serving.dialects.fields import Json
@@ -27,7 +27,7 @@ def routes(service: Service) -> APIRouter:
     @router.head("/health")
     @router.get("/v1/health")
     async def health() -> Response:
-        _ = service.prompter  # raises unless it is ready
+        _ = service.input_processor  # raises unless it is ready
         return json_response({"status": "ok"})
 
     @router.get("/models")
@@ -47,7 +47,7 @@ def routes(service: Service) -> APIRouter:
     async def slots(request: Request) -> Response:
         if not service.options.slots:
             raise StatusError(501, "/slots is turned off by --no-slots")
-        engine = service.prompter.engine
+        engine = service.input_processor.engine
         tasks = engine.statistics().slots
         if request.query_params.get("fail_on_no_slot", "0") not in ("0", "false", "") and all(tasks):
             raise StatusError(503, "no slot available")
@@ -57,13 +57,15 @@ def routes(service: Service) -> APIRouter:
     async def metrics() -> Response:
         if not service.options.metrics:
             raise StatusError(501, "/metrics needs the flag --metrics")
-        return Response(report_metrics(service.prompter.engine.statistics()), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(
+            report_metrics(service.input_processor.engine.statistics()), media_type=CONTENT_TYPE_PLAIN_0_0_4
+        )
 
     return router
 
 
 def _model(service: Service, started: int) -> Json:
-    engine = service.prompter.engine
+    engine = service.input_processor.engine
     config, tensors = engine.model.config, engine.model.header.tensors.values()
     return {
         "id": service.names[0],
@@ -72,7 +74,7 @@ def _model(service: Service, started: int) -> Json:
         "created": started,
         "owned_by": "jinfer",
         "status": {"value": service.state(engine)},
-        "architecture": {"input_modalities": service.prompter.modalities, "output_modalities": ["text"]},
+        "architecture": {"input_modalities": service.input_processor.modalities, "output_modalities": ["text"]},
         "meta": {
             "n_ctx": engine.context,
             "n_ctx_train": config.context_length,
@@ -85,30 +87,33 @@ def _model(service: Service, started: int) -> Json:
 
 
 def _properties(service: Service) -> Json:
-    prompter = service.prompter
+    input_processor = service.input_processor
     return {
-        "default_generation_settings": {"n_ctx": prompter.engine.context, "params": report_sampling(prompter.sampling)},
-        "total_slots": prompter.engine.plan.parallel,
+        "default_generation_settings": {
+            "n_ctx": input_processor.engine.context,
+            "params": report_sampling(input_processor.sampling),
+        },
+        "total_slots": input_processor.engine.plan.parallel,
         "model_alias": service.names[0],
-        "model_path": str(prompter.engine.model.header.path),
-        "chat_template": prompter.template.source,
-        "chat_template_caps": _capabilities(prompter),
-        "modalities": {"vision": "image" in prompter.modalities, "audio": False},
+        "model_path": str(input_processor.engine.model.header.path),
+        "chat_template": input_processor.template.source,
+        "chat_template_caps": _capabilities(input_processor),
+        "modalities": {"vision": "image" in input_processor.modalities, "audio": False},
         "endpoint_slots": service.options.slots,
         "endpoint_metrics": service.options.metrics,
         "build_info": f"jinfer-{importlib.metadata.version('jinfer')}",
-        "is_sleeping": prompter.engine.is_sleeping,
+        "is_sleeping": input_processor.engine.is_sleeping,
     }
 
 
-def _capabilities(prompter: Prompter) -> Json:
+def _capabilities(input_processor: InputProcessor) -> Json:
     """A thing is supported if a word put there reaches the prompt."""
     word, user = "xyzzy", {"role": "user", "content": "Hi"}
 
     def shows(*turns: Json, tool: str = "f") -> bool:
         tools = [{"type": "function", "function": {"name": tool, "description": "", "parameters": {"type": "object"}}}]
         try:
-            return word in prompter.render(Chat([user, *turns, user], tools))
+            return word in input_processor.render(Chat([user, *turns, user], tools))
         except JinferError:
             return False
 
@@ -125,13 +130,13 @@ def _capabilities(prompter: Prompter) -> Json:
     }
 
 
-def _slot(service: Service, task: Task | None) -> Json:
-    sampling, predicted = (task.sampling, task.predicted_tokens) if task else (service.prompter.sampling, 0)
+def _slot(service: Service, task: SlotStats | None) -> Json:
+    sampling, predicted = (task.sampling, task.predicted_tokens) if task else (service.input_processor.sampling, 0)
     remaining = sampling.max_tokens - predicted if sampling.max_tokens >= 0 else -1
     return {
         "id_task": task.id if task else -1,
         "is_processing": task is not None,
-        "speculative": service.prompter.engine.plan.speculates,
+        "speculative": service.input_processor.engine.plan.speculates,
         # No other user's text is shown.
         "params": report_sampling(dataclasses.replace(sampling, stop=(), logit_bias=(), cache_salt=None)),
         "next_token": [{"has_next_token": task is not None, "n_remain": remaining, "n_decoded": predicted}],

@@ -23,7 +23,7 @@ Messages = list[dict[str, Any]]
 JsonRule = Callable[[Schema], str]  # gives the expression for JSON that fits a schema
 
 
-class Form(ABC):
+class ToolParser(ABC):
     tag: str | None = OPEN  # starts a call anywhere in an answer; without one, a call is the whole answer
 
     def present(self, messages: Messages, tools: list[Any]) -> tuple[Messages, list[Any]]:

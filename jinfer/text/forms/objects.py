@@ -9,7 +9,7 @@ from typing import Any
 
 from jinfer.text import lark
 from jinfer.text.calls import CallLog
-from jinfer.text.forms.form import CLOSE, OPEN, Form, Messages, ValueRules
+from jinfer.text.forms.form import CLOSE, OPEN, Messages, ToolParser, ValueRules
 from jinfer.text.forms.unordered import quoted
 from jinfer.text.scanner import Markers, Reading, Scanner, Write
 from jinfer.text.schemas import standalone
@@ -35,7 +35,7 @@ To call them, reply in this format:
 Call a tool only if the question needs it. Otherwise answer the question yourself."""
 
 
-class _Objects(Form):
+class _Objects(ToolParser):
     key = "arguments"
 
     def read(self, scanner: Scanner, tools: Mapping[str, Tool], log: CallLog) -> Reading[bool]:
@@ -68,7 +68,7 @@ class _Objects(Form):
         yield from values.rules
 
 
-class TaggedObjects(_Objects):
+class HermesParser(_Objects):
     """Qwen2.5 and Qwen3: each object has its own pair of tags."""
 
     def heads(self, name: str) -> list[str]:
@@ -80,7 +80,7 @@ class TaggedObjects(_Objects):
         yield from self._call_rules(toolbox)
 
 
-class BareObject(_Objects):
+class LlamaParser(_Objects):
     """Llama 3.1: one object is the whole answer."""
 
     tag, key = None, "parameters"
@@ -107,7 +107,7 @@ class BareObject(_Objects):
         return lark.any_of(map(lark.literal, self.heads(name)))
 
 
-class ListedObjects(_Objects):
+class SmolLMParser(_Objects):
     """SmolLM2: one pair of tags holds a list. Its template knows nothing of tools, so they become plain messages."""
 
     def present(self, messages: Messages, tools: list[Any]) -> tuple[Messages, list[Any]]:

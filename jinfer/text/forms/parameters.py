@@ -8,7 +8,7 @@ from typing import Any
 
 from jinfer.text import lark
 from jinfer.text.calls import CallLog
-from jinfer.text.forms.form import CLOSE, OPEN, Form, JsonRule, ValueRules
+from jinfer.text.forms.form import CLOSE, OPEN, JsonRule, ToolParser, ValueRules
 from jinfer.text.forms.values import ValueWriter, json_rules, string_terminals
 from jinfer.text.scanner import Markers, Reading, Scanner
 from jinfer.text.tools import Tool, Toolbox
@@ -32,7 +32,7 @@ _WHOLE_VALUE = f'~(({_BYTES} "\\n")? {_STOP_OR_LAST_LINE})'
 _AFTER_VALUE = lark.literal(f"\n{_END_PARAMETER}\n")
 
 
-class Parameters(Form):
+class QwenXmlParser(ToolParser):
     def heads(self, name: str) -> list[str]:
         return [f"{OPEN}\n<function={name}>"]
 

@@ -48,8 +48,8 @@ CLEAN = b"".join(line + b"\n" for line in [*LINES[:2], *BAD, *LINES[2:]])
 @pytest.fixture
 def job(llm, tmp_path, monkeypatch):
     """Runs the command on an engine that is already there, and gives the records."""
-    monkeypatch.setattr(launch.Launch, "start", lambda _: llm._prompter)
-    monkeypatch.setattr(llm._prompter.engine, "close", lambda: None)
+    monkeypatch.setattr(launch.Launch, "start", lambda _: llm._input_processor)
+    monkeypatch.setattr(llm._input_processor.engine, "close", lambda: None)
 
     def run(text, *flags, out="out.jsonl"):
         (tmp_path / "in.jsonl").write_bytes(text)
@@ -159,7 +159,7 @@ def test_lines_that_begin_alike_share_their_prefix(job):
 )
 def test_other_settings_are_refused_unless_asked_for(job, llm, monkeypatch, tmp_path, sampling, flags, cause):
     first = job(LINES[0])
-    monkeypatch.setattr(llm._prompter, "sampling", llm._prompter.sampling.take(dict(sampling)))
+    monkeypatch.setattr(llm._input_processor, "sampling", llm._input_processor.sampling.take(dict(sampling)))
     with pytest.raises(RequestError, match=f"{cause}.* --mix-settings"):
         job(b"\n".join(LINES), *flags)
     assert records(tmp_path / "out.jsonl") == first
@@ -183,7 +183,7 @@ def test_results_of_the_first_release_resume_under_any_settings(job, tmp_path):
 
 
 def test_a_failed_engine_records_nothing(job, llm, monkeypatch, tmp_path):
-    monkeypatch.setattr(llm._prompter.engine._inbox, "stopped", "the engine failed: gone")
+    monkeypatch.setattr(llm._input_processor.engine._input_queue, "stopped", "the engine failed: gone")
     with pytest.raises(JinferError, match="gone"):
         job(b"\n".join(LINES))
     assert records(tmp_path / "out.jsonl") == []

@@ -9,7 +9,7 @@ import pytest
 
 import jinfer
 from jinfer.engine.engine import Engine
-from jinfer.engine.prompts import Prompter
+from jinfer.engine.prompts import InputProcessor
 from jinfer.options.chat import ChatOptions
 from jinfer.options.sampling import Sampling
 from jinfer.options.server import ServerOptions
@@ -32,7 +32,7 @@ class Server:
         return InferenceStub(self.channel)
 
     def load(self, engine=None, sampling=None, **chat):
-        self.service.open(Prompter(engine or self.engine, ChatOptions().take(chat), sampling or Sampling()))
+        self.service.open(InputProcessor(engine or self.engine, ChatOptions().take(chat), sampling or Sampling()))
 
 
 def free_port():

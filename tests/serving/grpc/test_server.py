@@ -45,7 +45,7 @@ def test_health_follows_the_model(llm):
         assert next(changes).status == health.Check(health_pb2.HealthCheckRequest()).status == SERVING
         with refused("NOT_FOUND"):
             health.Check(health_pb2.HealthCheckRequest(service="other"))
-        server.service.prompter.engine = type("Ended", (), {"stopped": "the engine failed"})
+        server.service.input_processor.engine = type("Ended", (), {"stopped": "the engine failed"})
         assert next(changes).status == NOT_SERVING
         with refused("UNAVAILABLE", "the engine failed"):
             server.client.tokenize("a")

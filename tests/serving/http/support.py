@@ -11,8 +11,8 @@ import anthropic
 import httpx
 import openai
 
-from jinfer.engine.prompts import Prompter
-from jinfer.engine.request import Prefilled, Progress
+from jinfer.engine.prompts import InputProcessor
+from jinfer.engine.request import PrefillEvent, TokenEvent
 from jinfer.options.chat import ChatOptions
 from jinfer.options.sampling import Sampling
 from jinfer.options.server import ServerOptions
@@ -70,10 +70,10 @@ class Scripted:
 
     def submit(self, request, deliver):
         self.requests.append(request)
-        deliver(Prefilled(len(request.prompt), 0, 0, 0.0))
+        deliver(PrefillEvent(len(request.prompt), 0, 0, 0.0))
         for count, token in enumerate([*self._tokens, *([] if self._failure else [tiny.IM_END])], 1):
             end = "stop" if token == tiny.IM_END else "length" if count == request.sampling.max_tokens else None
-            deliver(Progress(token, None, end, count / 1000, 0))
+            deliver(TokenEvent(token, None, end, count / 1000, 0))
             if end:
                 break
         else:
@@ -97,7 +97,7 @@ class Server:
         self.anthropic = anthropic.Anthropic(base_url=url, api_key="none", max_retries=0, timeout=120)
 
     def load(self, engine=None, sampling=None, **chat):
-        self.service.open(Prompter(engine or self.engine, ChatOptions().take(chat), sampling or Sampling()))
+        self.service.open(InputProcessor(engine or self.engine, ChatOptions().take(chat), sampling or Sampling()))
 
     def script(self, text, failure=None, **chat):
         """Bytes come one to a token, and text in the tokenizer's own pieces."""
@@ -161,7 +161,7 @@ class Server:
 
     def _messages(self, stream, messages, functions, choice, schema, fields):
         choices = {"required": {"type": "any"}, "none": {"type": "none"}, None: None}
-        limit = fields.pop("max_tokens", None) or max(self.service.prompter.sampling.max_tokens, 0) or 16000
+        limit = fields.pop("max_tokens", None) or max(self.service.input_processor.sampling.max_tokens, 0) or 16000
         request = {"model": "m", "messages": messages, "max_tokens": limit, "extra_body": fields} | _given(
             tools=[{"name": f["name"], "description": "A tool", "input_schema": f["parameters"]} for f in functions],
             tool_choice=choices.get(choice, {"type": "tool", "name": choice}),

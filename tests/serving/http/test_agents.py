@@ -111,7 +111,7 @@ def document(**source):
         (MESSAGES, document(type="url", url="http://127.0.0.1/a.pdf"), "Left out the document part"),
         (MESSAGES, {"type": "search_result", "source": "b", "content": [{"text": "Alpha"}]}, "b\nAlpha\n"),
         (MESSAGES, {"type": "tool_reference", "tool_name": "Alpha"}, "The tool Alpha is available"),
-        (MESSAGES, {"type": "image", "source": {"type": "file", "file_id": "1"}}, "Left out a picture"),
+        (MESSAGES, {"type": "image", "source": {"type": "file", "file_id": "1"}}, "Left out an image"),
         (MESSAGES, {"type": "novelty"}, "Left out the novelty part"),
         (CHAT, {"type": "file", "file": {"filename": "a", "file_data": f"data:text/x;base64,{NOTES}"}}, "a\nAlpha\n"),
         (CHAT, {"type": "file", "file": {"file_data": f"data:application/pdf;base64,{PDF}"}}, "Left out the file part"),

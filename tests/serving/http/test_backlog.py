@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from jinfer.engine.events import AsyncDeltas
-from jinfer.engine.prompts import Prompter
+from jinfer.engine.prompts import InputProcessor
 from jinfer.options.chat import ChatOptions
 from jinfer.options.sampling import Sampling
 from jinfer.serving.dialects.fields import encode
@@ -15,7 +15,7 @@ from tests.serving.http.support import Scripted
 
 def test_the_loop_turns_between_the_deltas_of_a_backlog(engine):
     scripted = Scripted(engine, [97] * 50)
-    builder = Prompter(scripted, ChatOptions(), Sampling()).completion("a", Sampling())
+    builder = InputProcessor(scripted, ChatOptions(), Sampling()).completion("a", Sampling())
     turns = []
 
     async def read():

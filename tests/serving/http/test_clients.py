@@ -12,9 +12,9 @@ import openai
 import psutil
 import pytest
 
-from jinfer.engine.reply import ReplyBuilder
-from jinfer.engine.request import Progress
-from jinfer.engine.runner import Runner
+from jinfer.engine.reply import OutputProcessor
+from jinfer.engine.request import TokenEvent
+from jinfer.engine.runner import ModelRunner
 from tests.serving.http.support import HI, running, until
 
 ENDLESS = {"ignore_eos": True, "temperature": 0, "cache_prompt": False}
@@ -26,7 +26,7 @@ class Stepper:
     def __init__(self, engine, monkeypatch):
         self.submitted, self.arrivals, self._free, self._passes = [], 0, False, threading.Semaphore(0)
         self._engine = engine
-        forward, submit = Runner.forward, engine.submit
+        forward, submit = ModelRunner.forward, engine.submit
 
         def held(*arguments):
             self.arrivals += 1
@@ -39,7 +39,7 @@ class Stepper:
             self.submitted.append((sequence, seen))
             return sequence
 
-        monkeypatch.setattr(Runner, "forward", held)
+        monkeypatch.setattr(ModelRunner, "forward", held)
         monkeypatch.setattr(engine, "submit", spied)
 
     def step(self):
@@ -99,7 +99,7 @@ def test_a_hang_up_stops_its_request_within_a_step_and_no_other(server, stepper,
     sequence, seen = stepper.submitted[-1]
     for _ in range(3):
         stepper.step()
-    assert phase == ("decode" if any(isinstance(e, Progress) for e in seen) else "prefill" if seen else "queued")
+    assert phase == ("decode" if any(isinstance(e, TokenEvent) for e in seen) else "prefill" if seen else "queued")
 
     leaving.close()
     until(lambda: sequence.cancelled)
@@ -135,7 +135,7 @@ def test_a_full_server_keeps_its_queue_alive_and_refuses_more(server, stepper, e
 
 def test_rendering_does_not_hold_up_other_requests(server, monkeypatch):
     entered, done = threading.Event(), threading.Event()
-    monkeypatch.setattr(server.service.prompter, "render", lambda chat: entered.set() or str(done.wait(60)))
+    monkeypatch.setattr(server.service.input_processor, "render", lambda chat: entered.set() or str(done.wait(60)))
     slow = send(server, "/apply-template", messages=HI)
     assert entered.wait(60) and server.http.get("/health").is_success
     done.set()
@@ -193,7 +193,7 @@ def test_200_clients_of_which_a_third_hang_up(server, engine, llm, monkeypatch, 
 
     def builders():
         gc.collect()
-        return sum(type(each) is ReplyBuilder for each in gc.get_objects())
+        return sum(type(each) is OutputProcessor for each in gc.get_objects())
 
     before, descriptors = builders(), psutil.Process().num_fds()
     outcomes = asyncio.run(crowd())

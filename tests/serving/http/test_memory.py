@@ -40,7 +40,7 @@ def test_only_base64_of_a_file_escapes_the_limit_on_text(start, filler, is_text)
     assert is_too_large(f'{{"data": "{value}"}}'.encode()) == is_text
 
 
-def test_text_that_passes_for_a_picture_is_never_tokenized(server, thinking):
+def test_text_that_passes_for_an_image_is_never_tokenized(server, thinking):
     server.load(**thinking)
     call = {"type": "tool_use", "id": "1", "name": "f", "input": {"data": "iVBORw0KGg" + "x" * MAX_BODY_BYTES}}
     response = server.post("/v1/messages", messages=[*HI, {"role": "assistant", "content": [call]}, *HI])

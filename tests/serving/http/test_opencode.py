@@ -46,7 +46,7 @@ def test_opencode_runs_a_tool_and_its_next_turns_hit_the_cache(smollm, tmp_path,
 
     with running(engine) as server:
         server.load()
-        plain = server.service.prompter.choices
+        plain = server.service.input_processor.choices
 
         def steered(chat, samplings):
             """So small a model must be made to call once, and to keep the arguments short."""
@@ -60,7 +60,7 @@ def test_opencode_runs_a_tool_and_its_next_turns_hit_the_cache(smollm, tmp_path,
             return [builder]
 
         biases = tuple((token, 8.0) for mark in '"]}' for token in engine.model.tokenizer.encode(mark))
-        monkeypatch.setattr(server.service.prompter, "choices", steered)
+        monkeypatch.setattr(server.service.input_processor, "choices", steered)
         events = opencode(server.url, project, "Note that the tests must be fixed.")
         opencode(server.url, project, "--continue", "Thanks.")
     engine.close()
