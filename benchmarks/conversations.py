@@ -16,10 +16,10 @@ import numpy as np
 import psutil
 
 import jinfer
-from jinfer.engine.steps import EngineCore
+from jinfer.engine.core import EngineCore
 from jinfer.hub.resolve import resolve
 from jinfer.models.config import length_override
-from jinfer.ops.pool import PAGE_TOKENS
+from jinfer.ops.kv_cache import PAGE_TOKENS
 from jinfer.weights.header import read_header
 
 GB, MIB = 1e9, 1 << 20

@@ -20,8 +20,8 @@ from benchmarks.machine import processor
 from benchmarks.models import model_path
 from benchmarks.turns import spread
 from jinfer.engine.engine import Engine
-from jinfer.engine.events import AsyncDeltas
-from jinfer.engine.prompts import InputProcessor
+from jinfer.frontend.input_processor import InputProcessor
+from jinfer.frontend.streaming import AsyncDeltas
 from jinfer.options.chat import ChatOptions
 from jinfer.options.sampling import Sampling
 from jinfer.serving.grpc.client import Client

@@ -15,12 +15,12 @@ import jax
 import psutil
 
 import jinfer
+from benchmarks.images import synthetic_files
 from benchmarks.lockstep import in_lockstep
 from benchmarks.models import model_path
-from benchmarks.pictures import synthetic_files
 from benchmarks.turns import spread
-from jinfer.engine.steps import EngineCore
-from jinfer.placement.plan import MIB
+from jinfer.engine.core import EngineCore
+from jinfer.planner.plan import MIB
 from tests import tiny_vision
 from tests.drawings import discs
 

@@ -22,8 +22,8 @@ from jinfer.ops.backend import Backend, choose_backend
 from jinfer.ops.batch import Batch, Chunk, pack
 from jinfer.ops.buffers import reserve
 from jinfer.ops.indexer import choose, record
+from jinfer.ops.kv_cache import KVCache, pages_for, pool_shapes
 from jinfer.ops.matrix import RMSNorm
-from jinfer.ops.pool import KVCache, pages_for, pool_shapes
 from jinfer.ops.rope import Rope, Rotation, rotation_of
 
 HEADS, KV_HEADS, HEAD_SIZE, PAIRS = 24, 2, 256, 32

@@ -6,19 +6,19 @@ from typing import TYPE_CHECKING, Any
 from jinfer.errors import JinferError, ModelError, RequestError
 
 if TYPE_CHECKING:
-    from jinfer.engine.llm import LLM
-    from jinfer.engine.loading import load
-    from jinfer.engine.reply import Delta, Reply
+    from jinfer.frontend.output_processor import Delta, Reply
+    from jinfer.llm import LLM
+    from jinfer.loading import load
     from jinfer.serving.grpc.client import Client
 
 __all__ = ["LLM", "Client", "Delta", "JinferError", "ModelError", "Reply", "RequestError", "load"]
 
 # Imported at first use, so that neither `jinfer --help` nor the client waits for JAX.
 _MODULES = {
-    "LLM": "engine.llm",
-    "load": "engine.loading",
-    "Delta": "engine.reply",
-    "Reply": "engine.reply",
+    "LLM": "llm",
+    "load": "loading",
+    "Delta": "frontend.output_processor",
+    "Reply": "frontend.output_processor",
     "Client": "serving.grpc.client",
 }
 

@@ -8,7 +8,7 @@ import os
 import jax
 import pytest
 
-from jinfer.ops import cpu
+from jinfer.backends import cpu
 from jinfer.ops.backend import INTERPRET, Backend
 from jinfer.ops.matrix import WeightMatrix, place_matrix
 from pallas_kernels.target import Target

@@ -7,16 +7,16 @@ from pathlib import Path
 from unittest.mock import MagicMock
 
 import jinfer
+from jinfer import llm
 from jinfer.cli.flags import LIBRARY_ONLY
 from jinfer.cli.main import COMMANDS
-from jinfer.engine import llm
-from jinfer.engine.reply import Timings, Usage
-from jinfer.engine.request import Logprob
+from jinfer.executor.outputs import Logprob
+from jinfer.frontend.output_processor import Timings, Usage
 from jinfer.models.model import Model
 from jinfer.options.model import ModelOptions
 from jinfer.options.sampling import Sampling
 from jinfer.options.server import ServerOptions
-from jinfer.placement.plan import Plan
+from jinfer.planner.plan import Plan
 from jinfer.serving.grpc.inference_pb2 import DESCRIPTOR
 from jinfer.serving.http.app import make_app
 from jinfer.text.calls import CallDelta, ToolCall

@@ -11,10 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.gpu import lists
-from benchmarks.gpu.cards import GPUS
+from benchmarks.gpu.gpus import GPUS
 from benchmarks.gpu.report import Report
 from benchmarks.gpu.schedule import Job, run_jobs
-from jinfer.ops.isolation import Result, run_apart
+from jinfer.backends.isolation import Result, run_apart
 
 SECONDS = 440  # for all that runs on a GPU
 
@@ -58,7 +58,9 @@ def main() -> None:
     parser.add_argument("--all", action="store_true", help="compile for six architectures, on two versions of JAX")
     parser.add_argument("--fetch", action="store_true", help="download the wheels for a machine without a network")
     parser.add_argument("--only", default="", type=re.compile, metavar="REGEX", help="run only the tasks it finds")
-    parser.add_argument("--cards", default="", metavar="A,B", help="the devices to split over (the first two GPUs)")
+    parser.add_argument(
+        "--cards", dest="gpus", default="", metavar="A,B", help="the devices to use (the first two GPUs)"
+    )
     parser.add_argument("--out", type=Path, default=Path("build"), help="the folder for the reports (build)")
     options = parser.parse_args()
     offline = options.compile_only or options.all

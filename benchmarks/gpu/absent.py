@@ -7,15 +7,15 @@ from unittest import mock
 
 import jax
 
-from jinfer.engine.statistics import Counters
-from jinfer.engine.steps import EngineCore
+from jinfer.engine.core import EngineCore
+from jinfer.engine.stats import Counters
+from jinfer.executor.mesh import DeviceMesh, Program
+from jinfer.executor.weights import Opened, load_planned
 from jinfer.models.model import Model
 from jinfer.ops.backend import Backend
 from jinfer.ops.batch import Batch
 from jinfer.options.model import ModelOptions
-from jinfer.placement.loading import Opened, load_planned
-from jinfer.placement.plan import Plan
-from jinfer.placement.site import DeviceMesh, Program
+from jinfer.planner.plan import Plan
 
 
 class Shape(jax.ShapeDtypeStruct):
@@ -72,7 +72,7 @@ def build_engine(plan: Plan, mesh: AbsentSite) -> Model:
         return Shape(shape, dtype, sharding=sharding)
 
     with (
-        mock.patch("jinfer.placement.parts._local", return_value={}),
+        mock.patch("jinfer.executor.placement._local", return_value={}),
         mock.patch("jax.make_array_from_single_device_arrays", array),
     ):
         model, meshes = load_planned(plan, ModelOptions(), lambda *_: Opened(mesh, []))

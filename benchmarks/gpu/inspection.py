@@ -9,8 +9,8 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 
-from benchmarks.gpu.cards import GPUS
-from jinfer.ops.isolation import Result
+from benchmarks.gpu.gpus import GPUS
+from jinfer.backends.isolation import Result
 
 
 def require(condition: bool, complaint: str) -> None:

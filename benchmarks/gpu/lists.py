@@ -1,7 +1,7 @@
 """The names of the tasks."""
 
 from benchmarks.gpu.schedule import Job
-from jinfer.ops.gpu.catalogue import EXPERTS, STREAMS, Kernel, attention, delta, exists, indexer, matmul
+from jinfer.backends.pallas.catalogue import EXPERTS, STREAMS, Kernel, attention, delta, exists, indexer, matmul
 from jinfer.options.engine import KV_TYPES
 from jinfer.weights.formats import BY_NAME
 from pallas_kernels.attention import HEAD_SIZES

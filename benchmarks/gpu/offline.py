@@ -11,17 +11,17 @@ import jax
 import numpy as np
 
 from benchmarks.gpu.absent import AbsentSite, Shape
-from benchmarks.gpu.cards import absent_devices
+from benchmarks.gpu.gpus import absent_devices
 from benchmarks.gpu.inspection import captured_output, inspect_kernels
 from benchmarks.gpu.steps import Check
+from jinfer.backends.isolation import Result, serve
+from jinfer.backends.pallas.catalogue import Kernel
+from jinfer.backends.trials import trial
 from jinfer.ops.backend import PALLAS, Backend, target_of
 from jinfer.ops.batch import Batch, pack
 from jinfer.ops.embed import embed
-from jinfer.ops.gpu.catalogue import Kernel
-from jinfer.ops.isolation import Result, serve
 from jinfer.ops.linear import add_projection
 from jinfer.ops.matrix import Linear, WeightMatrix, stored_shape
-from jinfer.ops.trials import trial
 from jinfer.weights.formats import BY_NAME
 
 devices_for = functools.cache(absent_devices)

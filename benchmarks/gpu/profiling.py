@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from jinfer.ops.isolation import Result
+from jinfer.backends.isolation import Result
 
 
 def kernel_times(run: Callable[[], Any], steps: int) -> Result:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import jax
 
-from jinfer.ops.isolation import Result
+from jinfer.backends.isolation import Result
 
 # The least share of the GPU's measured bandwidth, or of cuBLAS's rate, that a task should reach.
 TARGETS = {"few Q8_0": 0.8, "few Q6_K": 0.8, "few Q4_K": 0.7, "attention f16": 0.7, "synthetic 27B Q6": 0.65}

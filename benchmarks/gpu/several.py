@@ -14,11 +14,11 @@ import numpy as np
 
 import jinfer
 from benchmarks.gpu import whole
-from jinfer.ops.isolation import Result, serve
+from jinfer.backends.isolation import Result, serve
+from jinfer.devices import link
+from jinfer.devices.devices import Device, find_machine, jax_device
+from jinfer.devices.link_trial import all_reduce
 from jinfer.options.devices import DeviceOptions
-from jinfer.placement import link
-from jinfer.placement.devices import Device, find_machine, jax_device
-from jinfer.placement.link_trial import all_reduce
 
 PLACEMENTS = {
     "layer": {"split_mode": "layer"},

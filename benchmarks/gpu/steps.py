@@ -9,15 +9,15 @@ import jax
 from benchmarks import synthetic
 from benchmarks.gpu.absent import AbsentSite, Wanted, build_engine
 from benchmarks.gpu.inspection import collectives, copied_shapes, largest_made, require
+from jinfer.backends.isolation import Result
+from jinfer.devices.devices import Device, Machine
 from jinfer.models.config import trunk_tensors
-from jinfer.models.drafters import choose_drafters
-from jinfer.ops.isolation import Result
+from jinfer.models.draft.drafters import choose_drafters
 from jinfer.options.devices import DeviceOptions
 from jinfer.options.drafts import DraftOptions
 from jinfer.options.engine import EngineOptions
-from jinfer.placement.devices import Device, Machine
-from jinfer.placement.fitting import make_plan
-from jinfer.placement.plan import MIB, NO_DRAFTS
+from jinfer.planner.fitting import make_plan
+from jinfer.planner.plan import MIB, NO_DRAFTS
 from jinfer.weights.header import read_header
 
 CONTEXT, _FREE = 196_608, 1 << 37

@@ -12,19 +12,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.gpu import sharing
+from jinfer.backends.isolation import Result, serve
+from jinfer.devices import cuda, runtime
+from jinfer.devices.devices import free_host_bytes
 from jinfer.ops.attention import attend
 from jinfer.ops.backend import Backend, choose_backend
 from jinfer.ops.batch import Batch, Chunk, pack
 from jinfer.ops.delta import DeltaNetState, DeltaRule, delta_net
-from jinfer.ops.experts import Experts, add_mixture
 from jinfer.ops.indexer import choose
-from jinfer.ops.isolation import Result, serve
+from jinfer.ops.kv_cache import pages_for, pool_shapes
 from jinfer.ops.linear import project
 from jinfer.ops.matrix import NO_NORM, ExpertWeights, Linear, RMSNorm, WeightMatrix, place_matrix
-from jinfer.ops.pool import pages_for, pool_shapes
+from jinfer.ops.moe import Experts, add_mixture
 from jinfer.ops.rope import Rotation
-from jinfer.placement import cuda, runtime
-from jinfer.placement.devices import free_host_bytes
 from jinfer.weights.formats import BY_NAME
 from tests.blocks import random_blocks
 

@@ -4,10 +4,10 @@ import dataclasses
 
 from benchmarks.gpu import sharing
 from benchmarks.gpu.lists import AS_TURING
+from jinfer.backends.isolation import Result, serve
+from jinfer.backends.pallas.catalogue import Kernel
+from jinfer.backends.trials import compare
 from jinfer.ops.backend import choose_backend
-from jinfer.ops.gpu.catalogue import Kernel
-from jinfer.ops.isolation import Result, serve
-from jinfer.ops.trials import compare
 
 
 def task(name: str) -> Result:

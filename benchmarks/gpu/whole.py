@@ -17,9 +17,9 @@ import jinfer
 from benchmarks import synthetic
 from benchmarks.gpu import sharing
 from benchmarks.gpu.profiling import kernel_times
+from jinfer.backends.isolation import Result, serve
 from jinfer.engine.request import Event, Request, TokenEvent
 from jinfer.hub.convert import convert
-from jinfer.ops.isolation import Result, serve
 from jinfer.options.sampling import Sampling
 from jinfer.weights.header import read_header
 from tests import tiny, tiny_drafters

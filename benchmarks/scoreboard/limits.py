@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from jinfer.models.architectures import config_of
+from jinfer.models.arch.registry import config_of
 from jinfer.models.config import trunk_tensors
 from jinfer.weights.header import read_header
 

@@ -72,7 +72,7 @@ def run(arguments: list[str]) -> None:
 
 def _image(path: str) -> dict[str, Any]:
     """The file is read now: a mistake shows at once, and later turns see the same image whatever becomes of it."""
-    from jinfer.pictures.reading import InputImage
+    from jinfer.multimodal.reading import InputImage
 
     return {"type": "image", "image": InputImage(path, "the image", opens_files=True).content}
 

@@ -15,7 +15,7 @@ class Listing(Group):
     def answer(self) -> bool:
         """True if there was a question."""
         if self.list_devices:
-            from jinfer.placement.listing import describe_devices
+            from jinfer.devices.listing import describe_devices
 
             print("Available devices:", *describe_devices(), sep="\n  ")
         return self.list_devices

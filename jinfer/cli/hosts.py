@@ -14,8 +14,8 @@ from jinfer.options.hosts import HostOptions
 from jinfer.serving.keys import Keys
 
 if TYPE_CHECKING:
-    from jinfer.engine.prompts import InputProcessor
-    from jinfer.hosts.link import Transport
+    from jinfer.distributed.transport import Transport
+    from jinfer.frontend.input_processor import InputProcessor
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ _LAST_SECONDS = 10  # for the servers to tell their clients
 @contextlib.contextmanager
 def leading(options: HostOptions, keys: Keys, model: Launch) -> Iterator["InputProcessor"]:
     with _linked(options, keys) as link:
-        from jinfer.hosts.loading import lead
+        from jinfer.distributed.startup import lead
 
         engine = lead(link, model.options)
 
@@ -42,19 +42,19 @@ def leading(options: HostOptions, keys: Keys, model: Launch) -> Iterator["InputP
 
 def follow(options: HostOptions, keys: Keys, model: Launch, systemd: Systemd) -> NoReturn:
     with _linked(options, keys) as link:
-        from jinfer.hosts import loading
+        from jinfer.distributed import startup
 
         systemd.ready("following host 0")  # from here on, the link ends this process if anything fails
         systemd.ping_for_ever()
-        loading.follow(link, model.options)
+        startup.follow(link, model.options)
 
 
 @contextlib.contextmanager
 def _linked(options: HostOptions, keys: Keys) -> Iterator["Transport"]:
     """However the block ends, the other hosts are told why."""
-    from jinfer.hosts.link import Transport
-    from jinfer.hosts.meeting import meet
-    from jinfer.hosts.secret import read_secret
+    from jinfer.distributed.meeting import meet
+    from jinfer.distributed.secret import read_secret
+    from jinfer.distributed.transport import Transport
 
     link = Transport(options, meet(options, read_secret(options, keys.joint_secret)), _end)
     name = f"host {options.host_index}"

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 from jinfer.cli import devices
 from jinfer.cli.log import LogOptions, set_up_log
 from jinfer.cli.main import version
-from jinfer.engine.settings import Settings
 from jinfer.options.chat import ChatOptions
 from jinfer.options.compatibility import Noted, Unsupported
 from jinfer.options.drafts import DraftOptions
@@ -14,9 +13,10 @@ from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
 from jinfer.options.sampling import Sampling
 from jinfer.options.variables import harmless_variables
+from jinfer.settings import Settings
 
 if TYPE_CHECKING:
-    from jinfer.engine.prompts import InputProcessor
+    from jinfer.frontend.input_processor import InputProcessor
 
 log = logging.getLogger(__name__)
 

@@ -40,8 +40,8 @@ def run(arguments: list[str]) -> None:
     from rich.console import Console
     from rich.progress import track
 
-    from jinfer.engine.loading import start_engine
-    from jinfer.engine.scoring import surprisals
+    from jinfer.frontend.scoring import surprisals
+    from jinfer.loading import start_engine
 
     engine = start_engine(ModelOptions().take(keywords), options, DraftOptions(spec_type=()), placement)
     tokenizer, size = engine.model.tokenizer, engine.plan.context

@@ -51,8 +51,8 @@ def run(arguments: list[str]) -> None:
         return
 
     from jinfer.cli.plan_report import facts_of, show
-    from jinfer.engine.loading import plan_for
-    from jinfer.placement.assumed import CONTEXT_BYTES, assumed_machine
+    from jinfer.devices.assumed import CONTEXT_BYTES, assumed_machine
+    from jinfer.loading import plan_for
 
     plan = plan_for(*options, choice, assumed_machine(output.assume_devices, choice) if output.assume_devices else None)
     if output.json:

@@ -8,9 +8,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from jinfer.placement.devices import Device
-from jinfer.placement.footprint import DISPLACED, WEIGHTS
-from jinfer.placement.plan import MIB, Plan
+from jinfer.devices.devices import Device
+from jinfer.planner.footprint import DISPLACED, WEIGHTS
+from jinfer.planner.plan import MIB, Plan
 
 _BAR = 30  # characters
 _COLOURS = "blue", "green", "magenta", "cyan", "yellow", "bright_black", "red", "bright_blue"

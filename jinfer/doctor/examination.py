@@ -7,11 +7,11 @@ import os
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from jinfer.backends.isolation import Result, run_apart
+from jinfer.devices.names import HOST
 from jinfer.doctor.findings import GOOD, Verdict, describe, judge
 from jinfer.doctor.tasks import Task
 from jinfer.errors import RequestError
-from jinfer.ops.isolation import Result, run_apart
-from jinfer.placement.names import HOST
 
 PROGRAM = "jinfer.doctor.program"
 GRACE = 180  # seconds that a test may take beyond its own, to start and compile
@@ -62,7 +62,7 @@ class Examination:
     def _examine_links(self, architectures: Mapping[str, str]) -> Iterator[tuple[str, Verdict]]:
         if len(names := list(architectures)) < 2:
             return
-        from jinfer.placement.link import NO_PEERS  # with JAX, which is now known to load
+        from jinfer.devices.link import NO_PEERS  # with JAX, which is now known to load
 
         self.say("\nLinks\n")
         results = list(self._shown([("copies", pair) for pair in itertools.permutations(names, 2)], names))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from jinfer.ops.isolation import Result
+from jinfer.backends.isolation import Result
 
 GOOD = "good"
 

@@ -7,17 +7,17 @@ from pathlib import Path
 import jax
 import psutil
 
+from jinfer.backends.isolation import Result, serve
+from jinfer.devices import link, link_trial, runtime
+from jinfer.devices.choice import choose_gpus
+from jinfer.devices.devices import Device, find_machine, jax_device
+from jinfer.devices.gpus import find_gpus
 from jinfer.doctor import arithmetic, bandwidth, memory
 from jinfer.doctor.findings import WrongDataError
 from jinfer.doctor.tasks import Task
 from jinfer.errors import JinferError, RequestError
 from jinfer.ops.backend import choose_backend
-from jinfer.ops.isolation import Result, serve
 from jinfer.options.devices import DeviceOptions
-from jinfer.placement import link, link_trial, runtime
-from jinfer.placement.cards import find_gpus
-from jinfer.placement.choice import choose_gpus
-from jinfer.placement.devices import Device, find_machine, jax_device
 
 _KEPT_FREE = 192 << 20  # on a GPU, for the test's programs and a screen
 _MOST_OF_HOST = 4 << 30  # unless more is asked for

@@ -12,22 +12,22 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 
-from jinfer.cache.disk.archive import DiskCache
-from jinfer.cache.disk.checkpoints import checkpointer
-from jinfer.cache.disk.entries import PAGES, SNAPSHOTS
-from jinfer.cache.disk.folder import Folder, make_folder
-from jinfer.cache.disk.named import check_name
-from jinfer.cache.disk.tasks import DiskTask, Pieces, Result
-from jinfer.cache.prefix import PrefixCache, PrefixMatch
-from jinfer.cache.scopes import NO_OWNER
-from jinfer.engine.page_bytes import RowCodec, fingerprint_of
+from jinfer.engine.core import EngineCore
 from jinfer.engine.sequence import Sequence
-from jinfer.engine.steps import EngineCore
 from jinfer.errors import JinferError, RequestError, UnavailableError
-from jinfer.ops.pool import PAGE_TOKENS
+from jinfer.executor.page_bytes import RowCodec, fingerprint_of
+from jinfer.kv_cache.disk.archive import DiskCache
+from jinfer.kv_cache.disk.checkpoints import checkpointer
+from jinfer.kv_cache.disk.entries import PAGES, SNAPSHOTS
+from jinfer.kv_cache.disk.folder import Folder, make_folder
+from jinfer.kv_cache.disk.named import check_name
+from jinfer.kv_cache.disk.tasks import DiskTask, Pieces, Result
+from jinfer.kv_cache.prefix import PrefixCache, PrefixMatch
+from jinfer.kv_cache.scopes import NO_OWNER
+from jinfer.ops.kv_cache import PAGE_TOKENS
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
-from jinfer.placement.plan import MIB, Plan
+from jinfer.planner.plan import MIB, Plan
 from jinfer.weights.content_hash import ContentHash
 from jinfer.weights.stamps import Stamps
 

@@ -9,28 +9,28 @@ from typing import TypeVar
 
 import numpy as np
 
-from jinfer.cache.landmarks import turn_boundaries
-from jinfer.engine.breakers import DryBreakers, TokenBytes
-from jinfer.engine.compilation import cached_compilation
+from jinfer.devices.devices import DeviceGroup
 from jinfer.engine.conversations import ConversationStore
-from jinfer.engine.encoder import VisionEncoder
-from jinfer.engine.inbox import InputQueue
-from jinfer.engine.life import EngineLoop
+from jinfer.engine.core import EngineCore
+from jinfer.engine.dry import DryBreakers, TokenBytes
+from jinfer.engine.input_queue import InputQueue
+from jinfer.engine.loop import EngineLoop
 from jinfer.engine.request import Event, Request, is_last
-from jinfer.engine.residence import EngineResources, Origin
+from jinfer.engine.resources import EngineResources, Origin
 from jinfer.engine.sequence import Sequence
-from jinfer.engine.statistics import Counters, Statistics, take_statistics
-from jinfer.engine.steps import EngineCore
+from jinfer.engine.stats import Counters, Statistics, take_statistics
 from jinfer.errors import ContextError, JinferError, RequestError
+from jinfer.executor.compilation import cached_compilation
+from jinfer.executor.encoder import VisionEncoder
+from jinfer.executor.mesh import DeviceMesh
+from jinfer.kv_cache.turn_boundaries import turn_boundaries
+from jinfer.models.layers.rope import longest_context
 from jinfer.models.model import Model
-from jinfer.models.rope import longest_context
+from jinfer.multimodal.mrope import MropePositions
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
 from jinfer.options.sampling import Sampling
-from jinfer.pictures.geometry import MropePositions
-from jinfer.placement.layout import DeviceGroup
-from jinfer.placement.plan import Plan
-from jinfer.placement.site import DeviceMesh
+from jinfer.planner.plan import Plan
 from jinfer.weights.stamps import Stamps
 
 T = TypeVar("T")

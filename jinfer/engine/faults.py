@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jinfer.engine.runner import StepTrace
+from jinfer.devices.devices import DeviceGroup
 from jinfer.errors import DeviceError
-from jinfer.placement.layout import DeviceGroup
-from jinfer.placement.plan import Plan
-from jinfer.placement.site import DeviceMesh
+from jinfer.executor.mesh import DeviceMesh
+from jinfer.executor.model_runner import StepTrace
+from jinfer.planner.plan import Plan
 
 _DOCTOR = "`jinfer doctor` tests the hardware"
 

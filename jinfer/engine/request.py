@@ -6,11 +6,12 @@ from typing import Literal
 
 import numpy as np
 
-from jinfer.cache.scopes import NO_OWNER
 from jinfer.errors import JinferError
+from jinfer.executor.outputs import Logprob
+from jinfer.kv_cache.scopes import NO_OWNER
+from jinfer.multimodal.tiles import PlacedTile
 from jinfer.options.sampling import Sampling
-from jinfer.pictures.views import PlacedTile
-from jinfer.text.guide import GrammarState
+from jinfer.text.grammar.state import GrammarState
 
 FinishReason = Literal["stop", "length"]
 
@@ -29,15 +30,6 @@ class Request:
     images: tuple[PlacedTile, ...] = ()  # in order; the prompt has the placeholder on each of their rows
     slot: int = -1  # the slot that the slot actions know it by, if not the one that it happens to run in
     owner: str = NO_OWNER  # it stands for the API key; requests of two owners share no cached tokens
-
-
-@dataclass(frozen=True)
-class Logprob:
-    """A token's log-probability before any sampler, and the likeliest tokens in its place, as (id, logprob)."""
-
-    token_id: int
-    logprob: float
-    top: tuple[tuple[int, float], ...]
 
 
 @dataclass(frozen=True)

@@ -7,17 +7,18 @@ import jax
 import numpy as np
 
 from jinfer.engine.faults import NotFiniteError
-from jinfer.engine.request import Event, FinishReason, Logits, Logprob, PrefillEvent, TokenEvent
-from jinfer.engine.runner import ModelRunner
+from jinfer.engine.request import Event, FinishReason, Logits, PrefillEvent, TokenEvent
 from jinfer.engine.scheduler import ScheduledTokens, Scheduler
 from jinfer.engine.sequence import Sequence
-from jinfer.engine.statistics import Counters
+from jinfer.engine.stats import Counters
 from jinfer.errors import JinferError, RequestError
+from jinfer.executor.model_runner import ModelRunner
+from jinfer.executor.outputs import Logprob
+from jinfer.executor.verifier import REJECTED
 from jinfer.models.model import Model
 from jinfer.ops.sample import NONE_ALLOWED, NOT_FINITE
-from jinfer.placement.plan import LOGIT_ROWS
-from jinfer.speculation.verifier import REJECTED
-from jinfer.text.guide import GrammarState
+from jinfer.planner.plan import LOGIT_ROWS
+from jinfer.text.grammar.state import GrammarState
 
 
 class Results:

@@ -4,9 +4,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jinfer.cache.disk.tasks import DiskTask
-from jinfer.cache.prefix import PageTable, PrefixCache, PrefixMatch
 from jinfer.engine.sequence import Sequence
+from jinfer.kv_cache.disk.tasks import DiskTask
+from jinfer.kv_cache.prefix import PageTable, PrefixCache, PrefixMatch
 
 STALL_SECONDS = 0.25  # the aim for a step in which some decode and others prefill
 LEAST_SHARE = 32  # the tokens of prefill that such a step may always take

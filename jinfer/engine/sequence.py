@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from jinfer.cache.prefix import PageTable
-from jinfer.cache.scopes import scoped
-from jinfer.engine.breakers import DryBreakers
+from jinfer.engine.dry import DryBreakers
 from jinfer.engine.request import Event, Request
-from jinfer.pictures.geometry import MropePositions
+from jinfer.kv_cache.prefix import PageTable
+from jinfer.kv_cache.scopes import scoped
+from jinfer.multimodal.mrope import MropePositions
 
 
 @dataclass(eq=False)

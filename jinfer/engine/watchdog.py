@@ -4,7 +4,7 @@ import resource
 import threading
 from collections.abc import Callable
 
-from jinfer.ops import cpu
+from jinfer.backends import cpu
 
 _TICK = 1.0
 _LEAST_TRAFFIC = 64 << 10  # bytes to or from a disk in a tick; a log's lines are less

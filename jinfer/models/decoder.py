@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jinfer.models import ngrams
 from jinfer.models.config import Config
-from jinfer.models.layers import LMHead
-from jinfer.models.source import WeightLoader
+from jinfer.models.layers import ngrams
+from jinfer.models.layers.dense import LMHead
+from jinfer.models.loader import WeightLoader
 from jinfer.ops.batch import Batch, BatchRows, ImageEmbeddings
 from jinfer.ops.delta import DeltaNetState
 from jinfer.ops.embed import embed
+from jinfer.ops.kv_cache import KVCache, pool_shapes
 from jinfer.ops.matrix import Linear, WeightMatrix
-from jinfer.ops.pool import KVCache, pool_shapes
 from jinfer.ops.rope import Rope, Rotation, rotation_of
 
 

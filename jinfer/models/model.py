@@ -7,17 +7,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jinfer.backends.selection import choose_kernels, describe
 from jinfer.errors import RequestError
-from jinfer.models.architectures import ARCHITECTURES, config_of
+from jinfer.models.arch.registry import ARCHITECTURES, config_of
 from jinfer.models.config import Config, trunk_tensors
 from jinfer.models.decoder import Params, cache_shapes, trunk
-from jinfer.models.kernels import choose_kernels, describe
-from jinfer.models.reader import DraftHead
-from jinfer.models.source import WeightLoader
+from jinfer.models.draft.head import DraftHead
+from jinfer.models.loader import WeightLoader
 from jinfer.ops.backend import Backend, choose_backend
 from jinfer.ops.batch import Chunk, pack
 from jinfer.ops.buffers import reserve
-from jinfer.ops.pool import pages_for
+from jinfer.ops.kv_cache import pages_for
 from jinfer.options.model import ModelOptions
 from jinfer.text.tokenizer import Tokenizer
 from jinfer.weights.header import Header

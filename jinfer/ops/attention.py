@@ -6,13 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jinfer.backends.pallas.catalogue import Kernel, attention
 from jinfer.ops.backend import Backend
 from jinfer.ops.batch import Batch
-from jinfer.ops.chosen import read_chosen
-from jinfer.ops.gpu.catalogue import Kernel, attention
+from jinfer.ops.kv_cache import PAGE_TOKENS, KVCache, KVPages, decode, encode
 from jinfer.ops.matrix import NO_NORM, RMSNorm, normalise
-from jinfer.ops.pool import PAGE_TOKENS, KVCache, KVPages, decode, encode
 from jinfer.ops.rope import Rotation, rotate
+from jinfer.ops.sparse_attention import read_chosen
 
 _PAGES_AT_ONCE = 8  # in the reference
 
@@ -59,7 +59,7 @@ def attend(
 
     kernel = _kernel(pool, heads // pool.keys.data.shape[1])
     if backend.runs(kernel):
-        from jinfer.ops.gpu.attention import attend_paged
+        from jinfer.backends.pallas.attention import attend_paged
 
         return attend_paged([q, k, v], norms, rotation, pool, batch, heads, gated, sight, chosen, kernel)
 
@@ -74,7 +74,7 @@ def store(k: jax.Array, v: jax.Array, key_norm: RMSNorm, rotation: Rotation, poo
     if batch.rows.backend.native:
         return _natively([None, k, v], (NO_NORM, key_norm), rotation, pool, batch, 0, False, CAUSAL, None)[0]
     if _has_pallas_store(pool, batch.rows.backend):
-        from jinfer.ops.gpu.attention import store_paged
+        from jinfer.backends.pallas.attention import store_paged
 
         return store_paged(k, v, key_norm, rotation, pool, batch)
     return _store(k, v, key_norm, rotation, pool, batch)

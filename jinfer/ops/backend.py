@@ -11,9 +11,9 @@ from typing import Any
 import jax
 import psutil
 
+from jinfer.backends import cpu
+from jinfer.backends.pallas.catalogue import Kernel, exists
 from jinfer.errors import JinferError, RequestError
-from jinfer.ops import cpu
-from jinfer.ops.gpu.catalogue import Kernel, exists
 from jinfer.weights.formats import Format
 from pallas_kernels.target import Target
 

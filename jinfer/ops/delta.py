@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from jinfer.backends.pallas.catalogue import delta
 from jinfer.ops.batch import Batch
-from jinfer.ops.gpu.catalogue import delta
 from jinfer.ops.matrix import RMSNorm, normalise
 
 

@@ -23,7 +23,7 @@ def _look_up(table: WeightMatrix, ids: Array, rows: BatchRows) -> jax.Array:
         out = jax.ShapeDtypeStruct((len(ids), table.shape[1]), jnp.float32)
         return rows.backend.kernel("embed")([rows.count, table.data, ids], [out], integers=table.layout())[0]
     if table.tiled:
-        from jinfer.ops.gpu.products import look_up
+        from jinfer.backends.pallas.products import look_up
 
         found = look_up(table, jnp.clip(ids, 0, table.shape[0] - 1), rows.backend)
     else:

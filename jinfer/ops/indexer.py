@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jinfer.backends.pallas.catalogue import indexer
 from jinfer.ops.backend import Backend
 from jinfer.ops.batch import Batch
-from jinfer.ops.gpu.catalogue import indexer
+from jinfer.ops.kv_cache import PAGE_TOKENS, IndexerCache
 from jinfer.ops.matrix import NO_NORM, RMSNorm, normalise
-from jinfer.ops.pool import PAGE_TOKENS, IndexerCache
 from jinfer.ops.rope import Rotation, rotate
 
 _PAGES_AT_ONCE = 64  # in the reference
@@ -68,7 +68,7 @@ def working_bytes(rows: int, context: int, heads: int, head_size: int, budget: i
 
 def _kernels(index: IndexerCache, backend: Backend) -> Callable[..., tuple[IndexerCache, list[jax.Array]]] | None:
     if backend.runs(indexer(index.size, index.group, "f16" if index.keys.dtype == jnp.float16 else "f32")):
-        from jinfer.ops.gpu.indexer import index_and_choose
+        from jinfer.backends.pallas.indexer import index_and_choose
 
         return index_and_choose
     return _natively if backend.native else None

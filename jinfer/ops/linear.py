@@ -50,7 +50,7 @@ def _joined(y: jax.Array, layer: Linear) -> jax.Array:
 def _multiplier(x: jax.Array, norm: RMSNorm, rows: BatchRows) -> Callable[..., jax.Array]:
     """Multiplies norm(x) by one layer at a time, with the Pallas kernels where its matrix is tiled for them."""
     if rows.backend.target:
-        from jinfer.ops.gpu.products import dense_products
+        from jinfer.backends.pallas.products import dense_products
 
         products = dense_products(x, norm, rows)
 

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
+from jinfer.backends.pallas.catalogue import matmul
 from jinfer.ops.backend import Backend
 from jinfer.ops.collectives import Collective
-from jinfer.ops.gpu.catalogue import matmul
 from jinfer.weights.formats import Format
 
 
@@ -53,7 +53,7 @@ def place_matrix(
 ) -> WeightMatrix:
     """Puts a file's bytes where, and how, the backend reads them."""
     if backend.runs(matmul(format)):
-        from jinfer.ops.gpu.upload import upload
+        from jinfer.backends.pallas.upload import upload
 
         return WeightMatrix(upload(data[offset:].reshape(shape[0], -1), format.name, shape[1], device), format, shape)
     return WeightMatrix(jax.device_put(data, device), format, shape, offset)

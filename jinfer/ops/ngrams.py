@@ -9,8 +9,8 @@ import numpy as np
 from flax import struct
 
 from jinfer.ops.batch import Batch
+from jinfer.ops.hyper_connections import dot_streams, normalise_streams
 from jinfer.ops.matrix import RMSNorm, WeightMatrix
-from jinfer.ops.streams import dot_streams, normalise_streams
 from jinfer.ops.windows import earlier, slide
 from jinfer.weights.decode import dequantize
 from jinfer.weights.mapping import MappedRows

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from jinfer.backends.pallas.catalogue import Kernel, attention
 from jinfer.ops.batch import BatchRows
-from jinfer.ops.gpu.catalogue import Kernel, attention
 from jinfer.ops.linear import add_projection, project
 from jinfer.ops.matrix import NO_NORM, Linear
 from jinfer.ops.rope import Rotation, rotate
@@ -78,7 +78,7 @@ def attend_all(
         return kernel([rows.count, q, k, v, angles], outputs, integers=[heads, size])[1]
     q, k, v = (x.reshape(len(x), heads, size) for x in (q, k, v))
     if rows.backend.runs(attention_kernel(size).for_prefill):
-        from jinfer.ops.gpu.patches import attend_padded
+        from jinfer.backends.pallas.patches import attend_padded
 
         return attend_padded([q, k, v], padded_size(size), angles, rows)
     if angles is not None:

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jinfer.ops import stages
+from jinfer.ops import logits_processors
 from jinfer.ops.backend import Backend
 from jinfer.ops.batch import Array
-from jinfer.ops.stages import SamplingContext, by_rank
+from jinfer.ops.logits_processors import SamplingContext, by_rank
 from jinfer.options.sampling import MAX_LOGPROBS, SAMPLERS, Sampling
 
 NOT_FINITE, NONE_ALLOWED = -1, -2  # in place of a token
@@ -34,12 +34,15 @@ SETTINGS = np.dtype(
     + [("stage_count", "i4"), ("seed_low", "u4"), ("seed_high", "u4"), ("stages", "i4", len(SAMPLERS))]
 )
 
-_RANKED = {"top_k": stages.top_k, "top_p": stages.top_p, "min_p": stages.min_p}
-_CHAIN = {name: by_rank(stage) for name, stage in (_RANKED | {"typ_p": stages.typical, "xtc": stages.xtc}).items()} | {
-    "penalties": stages.penalties,
-    "dry": stages.dry,
-    "top_n_sigma": stages.top_n_sigma,
-    "temperature": stages.temperature,
+_RANKED = {"top_k": logits_processors.top_k, "top_p": logits_processors.top_p, "min_p": logits_processors.min_p}
+_CHAIN = {
+    name: by_rank(stage)
+    for name, stage in (_RANKED | {"typ_p": logits_processors.typical, "xtc": logits_processors.xtc}).items()
+} | {
+    "penalties": logits_processors.penalties,
+    "dry": logits_processors.dry,
+    "top_n_sigma": logits_processors.top_n_sigma,
+    "temperature": logits_processors.temperature,
 }
 _SHORT_CHAIN = ["penalties", *_RANKED, "temperature"]
 

@@ -4,8 +4,8 @@ import hashlib
 import hmac
 from contextvars import ContextVar
 
-from jinfer.cache.scopes import NO_OWNER
 from jinfer.errors import RequestError
+from jinfer.kv_cache.scopes import NO_OWNER
 from jinfer.options.server import ServerOptions
 from jinfer.text.files import read_text
 

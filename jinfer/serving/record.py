@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 if TYPE_CHECKING:
-    from jinfer.engine.reply import OutputProcessor
+    from jinfer.frontend.output_processor import OutputProcessor
 
 log = logging.getLogger(__name__)
 

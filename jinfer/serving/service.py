@@ -12,7 +12,7 @@ from jinfer.serving.keys import Keys, owner
 
 if TYPE_CHECKING:
     from jinfer.engine.engine import Engine
-    from jinfer.engine.prompts import InputProcessor
+    from jinfer.frontend.input_processor import InputProcessor
 
 T = TypeVar("T")
 

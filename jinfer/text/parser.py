@@ -7,9 +7,9 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from jinfer.text.calls import CallDelta, CallLog
-from jinfer.text.forms.form import ToolParser
+from jinfer.text.detokenizer import StopFilter
 from jinfer.text.scanner import NOTHING, Markers, Reading, Scanner, Trimmer, Write
-from jinfer.text.stream import StopFilter
+from jinfer.text.tool_parsers.form import ToolParser
 from jinfer.text.tools import Tool
 
 THINK, END_THINK = "<think>", "</think>"

@@ -10,13 +10,13 @@ from jinfer.errors import RequestError
 from jinfer.options.chat import ChatOptions
 from jinfer.text.chat import Chat, Constraint
 from jinfer.text.escaping import unescape
-from jinfer.text.forms.form import ToolParser
-from jinfer.text.grammars import Grammars
-from jinfer.text.guide import ReplyGrammar, Rules
+from jinfer.text.grammar.grammars import Grammars
+from jinfer.text.grammar.state import ReplyGrammar, Rules
 from jinfer.text.messages import IMAGE
 from jinfer.text.parser import END_THINK, THINK, ReplyFormat
 from jinfer.text.strings import map_strings, well_formed
 from jinfer.text.template import ChatTemplate
+from jinfer.text.tool_parsers.form import ToolParser
 from jinfer.text.tools import Toolbox
 
 MAX_PROMPT_CHARACTERS = 1 << 24

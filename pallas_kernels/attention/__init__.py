@@ -4,11 +4,11 @@ Sparse attention begins with `index_rows`, `score_groups` and `choose_best`, who
 """
 
 from pallas_kernels.attention.choosing import choose_best
-from pallas_kernels.attention.few import attend_few
+from pallas_kernels.attention.decode import attend_few
 from pallas_kernels.attention.indexing import index_rows, score_groups
 from pallas_kernels.attention.pages import HEAD_SIZES, Pages
+from pallas_kernels.attention.prefill import attend_split, attend_tensor
 from pallas_kernels.attention.storing import store_rows
-from pallas_kernels.attention.tensor import attend_split, attend_tensor
 from pallas_kernels.attention.tiles import Tables
 
 __all__ = [

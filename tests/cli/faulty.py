@@ -8,8 +8,8 @@ from pathlib import Path
 import jax
 
 from jinfer.cli.main import main
-from jinfer.engine.runner import ModelRunner
 from jinfer.engine.watchdog import Watchdog
+from jinfer.executor.model_runner import ModelRunner
 
 FOLDER, forward, progress = Path(os.environ["FAULTS"]), ModelRunner.forward, Watchdog._progress
 

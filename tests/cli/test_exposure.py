@@ -13,7 +13,7 @@ from jinfer.options.server import ServerOptions
 from jinfer.serving.http.sockets import listen
 from jinfer.serving.servers import serving
 from jinfer.serving.service import Service
-from tests.hosts.support import free_address
+from tests.distributed.support import free_address
 
 
 @pytest.mark.parametrize("variable", ["LLAMA_API_KEY", "LLAMA_ARG_API_KEY_FILE"])

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from jinfer.ops import cpu
+from jinfer.backends import cpu
 
 ROOT = Path(__file__).parents[2]
 

@@ -9,7 +9,7 @@ from jinfer.errors import JinferError, RequestError
 # FAULTS maps a test and its devices to what happens instead of a pass.
 STAND_IN = """
 import json, os, time
-from jinfer.ops.isolation import serve
+from jinfer.backends.isolation import serve
 def task(argument):
     test, devices, *_ = json.loads(argument)
     if fault := FAULTS.get(" ".join([test, *devices])):

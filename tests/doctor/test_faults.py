@@ -7,9 +7,9 @@ import jax
 import numpy as np
 import pytest
 
+from jinfer.devices import link
 from jinfer.doctor import arithmetic, bandwidth, memory, program
 from jinfer.doctor.tasks import Task
-from jinfer.placement import link
 
 WORDS = 1 << 16  # in each of four blocks
 

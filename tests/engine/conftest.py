@@ -3,9 +3,9 @@ import queue
 
 import pytest
 
-from jinfer.engine.loading import build_engine, plan_for
 from jinfer.engine.request import Request, TokenEvent
 from jinfer.errors import JinferError
+from jinfer.loading import build_engine, plan_for
 from jinfer.options.devices import DeviceOptions
 from jinfer.options.drafts import DraftOptions
 from jinfer.options.engine import EngineOptions

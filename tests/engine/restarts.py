@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 
-from jinfer.engine.loading import build_engine, plan_for
+from jinfer.devices.devices import find_machine
+from jinfer.executor.weights import load_planned, open_mesh
+from jinfer.loading import build_engine, plan_for
 from jinfer.options.devices import DeviceOptions
 from jinfer.options.drafts import DraftOptions
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
-from jinfer.placement.devices import find_machine
-from jinfer.placement.loading import load_planned, open_mesh
 from tests.lengths import longer
 
 

@@ -6,12 +6,12 @@ import time
 
 import pytest
 
-from jinfer.cache.disk.folder import CACHE
-from jinfer.engine.loading import build_engine
 from jinfer.errors import ModelError, UnavailableError
+from jinfer.executor.weights import load_planned
+from jinfer.kv_cache.disk.folder import CACHE
+from jinfer.loading import build_engine
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
-from jinfer.placement.loading import load_planned
 from jinfer.weights.fingerprint import fingerprint
 from jinfer.weights.header import read_header
 from tests.engine.restarts import Restarts

@@ -1,8 +1,8 @@
 import jax
 import pytest
 
-from jinfer.engine import compilation
-from jinfer.placement.cards import GPU
+from jinfer.devices.gpus import GPU
+from jinfer.executor import compilation
 
 
 @pytest.mark.parametrize(

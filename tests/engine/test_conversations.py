@@ -7,14 +7,14 @@ import sys
 import jax
 import pytest
 
-from jinfer.cache.disk.folder import CACHE
 from jinfer.errors import RequestError, UnavailableError
+from jinfer.kv_cache.disk.folder import CACHE
 from tests import tiny_vision
-from tests.cache.support import full_disk
+from tests.engine.test_encoder_cache import laid_out
+from tests.engine.test_images import view
 from tests.engine.test_overlap import assert_all_came_back, text
-from tests.engine.test_pictures import view
 from tests.engine.test_speculation import SAMPLED, outcome
-from tests.engine.test_viewing import laid_out
+from tests.kv_cache.support import full_disk
 
 REPLY = SAMPLED | {"max_tokens": 12, "ignore_eos": True}
 

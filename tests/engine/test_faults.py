@@ -14,12 +14,12 @@ import numpy as np
 import pytest
 
 import jinfer
-from jinfer.engine import residence, watchdog
+from jinfer.engine import resources, watchdog
 from jinfer.engine.faults import suspects
-from jinfer.engine.runner import StepTrace
-from jinfer.engine.scoring import logit_rows
 from jinfer.errors import DeviceError, UnavailableError
-from jinfer.placement import room
+from jinfer.executor import memory
+from jinfer.executor.model_runner import StepTrace
+from jinfer.frontend.scoring import logit_rows
 from tests.edit import decoded, edited
 from tests.engine.restarts import Keeper, Restarts
 
@@ -122,10 +122,10 @@ def test_a_failure_while_closing_is_told_from_a_clean_close(start):
 
 @slow
 def test_a_wake_that_hangs(start, released, monkeypatch):
-    engine, load = start(), residence.load_weights
+    engine, load = start(), resources.load_weights
     engine.sleep()
     engine._life.watchdog.seconds = 0.5
-    monkeypatch.setattr(residence, "load_weights", lambda *arguments: released.wait() and load(*arguments))
+    monkeypatch.setattr(resources, "load_weights", lambda *arguments: released.wait() and load(*arguments))
     with pytest.raises(UnavailableError, match=r"hangs on .*0000:01:00.0.* or .*0000:02:00.0.*: waking"):
         engine.wake()
 
@@ -148,7 +148,7 @@ def test_bad_logits_from_sound_stages_are_the_heads(start, job):
 @slow
 def test_a_driver_that_fails_at_a_wake(start):
     (engine := start()).sleep()
-    lost = mock.patch.object(room, "free_bytes", side_effect=DeviceError("error 999"))
+    lost = mock.patch.object(memory, "free_bytes", side_effect=DeviceError("error 999"))
     with lost, pytest.raises(UnavailableError, match=r"failed on .*0000:01:00.0.*error 999; `jinfer doctor`"):
         engine.wake()
     assert engine.stopped

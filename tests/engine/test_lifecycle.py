@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import jinfer
-from jinfer.engine.runner import ModelRunner
+from jinfer.executor.model_runner import ModelRunner
 from tests.lengths import context_of
 
 pytestmark = pytest.mark.slow

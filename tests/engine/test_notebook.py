@@ -10,7 +10,7 @@ import nbclient
 import nbformat
 import pytest
 
-from jinfer.engine.runner import ModelRunner
+from jinfer.executor.model_runner import ModelRunner
 
 NOTEBOOK = Path(__file__).parents[2] / "examples/notebook.ipynb"
 

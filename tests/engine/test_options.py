@@ -11,14 +11,14 @@ import pytest
 
 import jinfer
 from jinfer.cli.flags import Parser
-from jinfer.engine.breakers import DryBreakers, TokenBytes
-from jinfer.engine.runner import ModelRunner
-from jinfer.engine.settings import suggested_sampling
+from jinfer.engine.dry import DryBreakers, TokenBytes
 from jinfer.errors import ContextError
+from jinfer.executor.batches import BatchBuilder
+from jinfer.executor.model_runner import ModelRunner
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
 from jinfer.options.sampling import Sampling
-from jinfer.placement.batches import BatchBuilder
+from jinfer.settings import suggested_sampling
 from jinfer.weights.header import read_header
 from tests.edit import edited
 from tests.ops.chain import distribution
@@ -128,6 +128,6 @@ def test_load_modes(tiny_file, tmp_path, mode):
 
 
 def test_weights_that_must_be_resident_must_fit(tiny_file, monkeypatch):
-    monkeypatch.setattr("jinfer.placement.devices.free_host_bytes", lambda: 1 << 20)
+    monkeypatch.setattr("jinfer.devices.devices.free_host_bytes", lambda: 1 << 20)
     with pytest.raises(jinfer.RequestError, match="do not fit in memory"):
         jinfer.LLM(tiny_file("wide"), mmap=False, ctx_size=32, ubatch_size=1, parallel=1, fit_target=0)

@@ -6,13 +6,13 @@ import jax
 import numpy as np
 import pytest
 
-from jinfer.engine.runner import ModelRunner
-from jinfer.engine.sampler import Sampler, SamplerOutput
+from jinfer.devices.devices import Device, Machine
 from jinfer.engine.scheduler import Scheduler
 from jinfer.errors import RequestError
+from jinfer.executor.model_runner import ModelRunner
+from jinfer.executor.sampler import Sampler, SamplerOutput
 from jinfer.options.engine import EngineOptions
-from jinfer.placement.devices import Device, Machine
-from jinfer.placement.fitting import make_plan
+from jinfer.planner.fitting import make_plan
 
 CONTEXT = 192
 SIZES = {"ctx_size": CONTEXT, "ubatch_size": 24, "parallel": 3}

@@ -5,11 +5,11 @@ import random
 
 import pytest
 
-from jinfer.cache.prefix import PrefixCache
-from jinfer.cache.shelf import CacheAllocator, HostSwap
 from jinfer.engine.request import Request
 from jinfer.engine.scheduler import LEAST_SHARE, STALL_SECONDS, ScheduledTokens, Scheduler
 from jinfer.engine.sequence import Sequence
+from jinfer.kv_cache.allocator import CacheAllocator, HostSwap
+from jinfer.kv_cache.prefix import PrefixCache
 from jinfer.options.sampling import Sampling
 
 PAGE = 4

@@ -17,12 +17,12 @@ import psutil
 import pytest
 
 import jinfer
-from jinfer.engine import residence, steps
+from jinfer.backends import cpu
+from jinfer.distributed.startup import lead
+from jinfer.engine import core, resources
 from jinfer.errors import BusyError, JinferError, RequestError, UnavailableError
-from jinfer.hosts.loading import lead
-from jinfer.ops import cpu
+from jinfer.executor import memory
 from jinfer.options.engine import EngineOptions
-from jinfer.placement import room
 from tests import drawings, tiny_vision
 from tests.engine.restarts import Keeper, Restarts
 
@@ -207,7 +207,7 @@ def assert_it_wakes_only_later(engine, job, trouble, message):
 
 
 def test_memory_that_another_program_has_taken(start, job):
-    taken = mock.patch.object(room, "free_host_bytes", return_value=3 << 20)
+    taken = mock.patch.object(memory, "free_host_bytes", return_value=3 << 20)
     assert_it_wakes_only_later(start(), job, taken, r"needs \d+ MiB on CPU, where another program has left only 3$")
 
 
@@ -215,12 +215,12 @@ def test_an_allocation_that_fails_halfway(start, job):
     def too_much(*_):
         jax.numpy.zeros(1 << 50, "uint8").block_until_ready()
 
-    assert_it_wakes_only_later(start(), job, mock.patch.object(steps, "Sampler", too_much), "memory has run out")
+    assert_it_wakes_only_later(start(), job, mock.patch.object(core, "Sampler", too_much), "memory has run out")
 
 
 @pytest.mark.parametrize("when", ["removed", "replaced", "replaced while it loads"])
 def test_a_file_that_changes_while_it_sleeps(restarts, start, job, when):
-    path, kept, load = Path(restarts.path), Path(restarts.path).with_suffix(".kept"), residence.load_weights
+    path, kept, load = Path(restarts.path), Path(restarts.path).with_suffix(".kept"), resources.load_weights
     other = path.read_bytes()[:-64] + bytes(64)
 
     def change():
@@ -230,7 +230,7 @@ def test_a_file_that_changes_while_it_sleeps(restarts, start, job, when):
 
     @contextlib.contextmanager
     def changed():
-        with mock.patch.object(residence, "load_weights", lambda *arguments: change() or load(*arguments)):
+        with mock.patch.object(resources, "load_weights", lambda *arguments: change() or load(*arguments)):
             if when != "replaced while it loads":
                 change()
             yield

@@ -7,11 +7,11 @@ import jax
 import numpy as np
 import pytest
 
-from jinfer.engine.runner import ModelRunner
-from jinfer.engine.sampler import Sampler, SamplerOutput
 from jinfer.engine.scheduler import Scheduler
 from jinfer.errors import RequestError
-from jinfer.speculation.costs import StepCostModel
+from jinfer.executor.model_runner import ModelRunner
+from jinfer.executor.sampler import Sampler, SamplerOutput
+from jinfer.executor.speculative.costs import StepCostModel
 from tests.engine.test_overlap import assert_all_came_back, text
 
 SIZES = {"ctx_size": 256, "ubatch_size": 40, "parallel": 3}

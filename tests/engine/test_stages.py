@@ -6,10 +6,10 @@ import jax
 import numpy as np
 import pytest
 
-from jinfer.engine.runner import ModelRunner
-from jinfer.engine.scoring import logit_rows
-from jinfer.engine.steps import EngineCore
-from jinfer.placement.site import DeviceMesh
+from jinfer.engine.core import EngineCore
+from jinfer.executor.mesh import DeviceMesh
+from jinfer.executor.model_runner import ModelRunner
+from jinfer.frontend.scoring import logit_rows
 from tests.engine.test_overlap import assert_all_came_back, text
 from tests.engine.test_speculation import GREEDY, SAMPLED, Parity, outcome
 

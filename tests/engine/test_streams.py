@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from jinfer.executor.speculative.costs import StepCostModel
 from jinfer.models.config import TABLE_SCALE
-from jinfer.speculation.costs import StepCostModel
 from tests import tiny
 from tests.edit import edited
 from tests.engine.test_overlap import assert_all_came_back, text

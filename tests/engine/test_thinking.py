@@ -2,8 +2,8 @@
 
 import pytest
 
-from jinfer.engine.events import deltas
-from jinfer.engine.prompts import InputProcessor
+from jinfer.frontend.input_processor import InputProcessor
+from jinfer.frontend.streaming import deltas
 from jinfer.options.chat import ChatOptions
 from jinfer.options.sampling import Sampling
 from jinfer.text.chat import Chat

@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 
 import jinfer
-from jinfer.engine.events import AsyncDeltas
+from jinfer.frontend.streaming import AsyncDeltas
 from jinfer.options.sampling import Sampling
 from tests.lengths import context_of
 from tests.text.replies import HI, POINT, TEMPLATES, tool

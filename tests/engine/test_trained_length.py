@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import jinfer
-from jinfer.engine.loading import find_header
-from jinfer.models.rope import longest_context
+from jinfer.loading import find_header
+from jinfer.models.layers.rope import longest_context
 from jinfer.options.model import ModelOptions
 
 

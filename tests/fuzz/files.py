@@ -7,20 +7,20 @@ import struct
 
 import numpy as np
 
-from jinfer.engine.settings import suggested_sampling
+from jinfer.executor.weights import load_planned
 from jinfer.hub.convert import convert
 from jinfer.models.vision import read_projector
 from jinfer.models.vision.tower import load_tower
 from jinfer.options.model import ModelOptions
-from jinfer.placement.loading import load_planned
-from jinfer.text.forms import form_of
-from jinfer.text.grammars import Grammars
+from jinfer.settings import suggested_sampling
+from jinfer.text.grammar.grammars import Grammars
 from jinfer.text.template import ChatTemplate
 from jinfer.text.tokenizer import Tokenizer
+from jinfer.text.tool_parsers import form_of
 from jinfer.weights.formats import BY_ID
 from jinfer.weights.header import Header, read_header
 from tests import tiny, tiny_drafters, tiny_vision
-from tests.placement.plans import gpus, plan_on
+from tests.planner.plans import gpus, plan_on
 from tests.text import vocabularies
 
 INTEGERS = [0, 1, -1, 2, 3, 7, 8, 33, 255, 4096, 1 << 16, 1 << 24, 2**31 - 1, 2**31, 2**32 - 1, 2**64 - 1, -(2**63)]

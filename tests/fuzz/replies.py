@@ -3,8 +3,8 @@
 import json
 
 from jinfer.text.chat import Constraint
-from jinfer.text.forms import form_of
 from jinfer.text.parser import ReplyFormat
+from jinfer.text.tool_parsers import form_of
 from jinfer.text.tools import Toolbox
 from tests.text.replies import TEMPLATES, grammars, read
 

@@ -9,7 +9,9 @@ from tests.tiny_vision import QWEN
 
 def test_rows_are_near_those_of_transformers(vision_files, monkeypatch):
     asked = []
-    monkeypatch.setattr("jinfer.engine.encoder.prove", lambda kernels, *_: asked.extend(kernels) or frozenset(kernels))
+    monkeypatch.setattr(
+        "jinfer.executor.encoder.prove", lambda kernels, *_: asked.extend(kernels) or frozenset(kernels)
+    )
     encoder = encoder_for(*vision_files(QWEN, type="q8_0"), levels.backend_named("ampere"))
     assert {"tensor-core matmul Q8_0", "tensor-core matmul F16", "tensor-core attention 64 1 f16 f16"} < {
         *map(str, asked)

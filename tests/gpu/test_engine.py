@@ -11,12 +11,12 @@ import pytest
 
 import jinfer
 from benchmarks.gpu import whole
-from jinfer.engine import loading
-from jinfer.ops import self_check, trials
+from jinfer import loading
+from jinfer.backends import self_check, trials
+from jinfer.backends.isolation import run_apart
+from jinfer.backends.pallas.catalogue import Kernel
+from jinfer.devices.devices import Device, Machine
 from jinfer.ops.backend import PALLAS, Backend, choose_backend
-from jinfer.ops.gpu.catalogue import Kernel
-from jinfer.ops.isolation import run_apart
-from jinfer.placement.devices import Device, Machine
 from pallas_kernels.target import Target
 from pallas_kernels.threads import arithmetic
 from tests import levels, tiny
@@ -48,7 +48,7 @@ def pretend(backend, monkeypatch):
     """The engine takes the CPU for a GPU, so each step is dispatched before the last is read."""
     take_the_cpu_for_a_gpu(monkeypatch, backend.target)
     monkeypatch.setattr(
-        "jinfer.placement.loading.choose_backend", lambda *a: backend if (found := choose_backend(*a)).target else found
+        "jinfer.executor.weights.choose_backend", lambda *a: backend if (found := choose_backend(*a)).target else found
     )
 
 
@@ -56,7 +56,7 @@ def pretend(backend, monkeypatch):
 def test_a_hybrid_moe_matches_the_reference(gpu, tmp_path, monkeypatch, caplog):
     pretend(levels.backend_named(gpu), monkeypatch)
     if gpu == "turing":  # whose kernels differ only in `mma`
-        monkeypatch.setattr("jinfer.models.kernels.prove", lambda kernels, *_: frozenset(kernels))
+        monkeypatch.setattr("jinfer.backends.selection.prove", lambda kernels, *_: frozenset(kernels))
     with caplog.at_level(logging.INFO, "jinfer"):
         assert "error" not in whole.check_tiny(tmp_path, "qwen35moe")
     assert "matmul Q8_0: Pallas, with tensor cores" in caplog.messages
@@ -69,7 +69,7 @@ def test_a_hybrid_with_mtp_gives_the_same_tokens_with_drafts_and_without(tmp_pat
     monkeypatch.setitem(
         tiny.MODELS, "qwen35", tiny.MODELS["qwen35"] | {"num_hidden_layers": 2, "full_attention_interval": 2}
     )
-    monkeypatch.setattr("jinfer.models.kernels.prove", lambda kernels, *_: frozenset(kernels))
+    monkeypatch.setattr("jinfer.backends.selection.prove", lambda kernels, *_: frozenset(kernels))
     assert "error" not in whole.check_drafts(tmp_path, "hybrid-mtp", tokens=7, ubatch_size=4, warmup=False)
 
 
@@ -85,7 +85,7 @@ def test_closing_frees_the_weights(tmp_path, monkeypatch):
 def test_kernels_that_are_wrong_or_abort_are_replaced_by_the_reference(tmp_path, monkeypatch, caplog):
     code = """
 import os
-from jinfer.ops.gpu import attention
+from jinfer.backends.pallas import attention
 from pallas_kernels import matmul_few
 matmul_few.dot_bytes = lambda a, b, c: c
 attention.attend_tensor = lambda *_: os.abort()
@@ -94,8 +94,8 @@ attention.attend_tensor = lambda *_: os.abort()
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("JINFER_CACHE", str(tmp_path / "cache"))
     # In this process the broken kernels would fail the test, if they were used.
-    monkeypatch.setattr("jinfer.ops.gpu.products.matmul_few", None)
-    monkeypatch.setattr("jinfer.ops.gpu.attention.attend_tensor", None)
+    monkeypatch.setattr("jinfer.backends.pallas.products.matmul_few", None)
+    monkeypatch.setattr("jinfer.backends.pallas.attention.attend_tensor", None)
     path, prompt = whole.tiny_model(tmp_path, "qwen3"), list(range(40))
     loaded = jinfer.load(path)
     assert loaded.fallbacks == ["matmul Q8_0"]
@@ -146,7 +146,7 @@ def test_a_trial_sees_one_wrong_instruction(name, module, function, monkeypatch)
 def test_tasks_go_on_past_every_kind_of_failure(tmp_path, monkeypatch):
     code = """
 import os, sys, time
-from jinfer.ops.isolation import serve
+from jinfer.backends.isolation import serve
 def abort():
     print("LLVM ERROR: Cannot select", file=sys.stderr, flush=True)
     os._exit(134)

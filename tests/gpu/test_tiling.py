@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jinfer.ops.gpu import upload
+from jinfer.backends.pallas import upload
 from jinfer.weights.formats import BY_NAME
 from pallas_kernels.formats import FORMATS
 from pallas_kernels.jobs import cut

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from jinfer.engine.settings import suggested_sampling
 from jinfer.hub import convert as converter
 from jinfer.hub.convert import convert
 from jinfer.hub.targets import CONVERTER_VERSION, TYPES
 from jinfer.options.sampling import Sampling
+from jinfer.settings import suggested_sampling
 from jinfer.weights.header import read_header
 from tests.hub.support import edit_json, edit_tensors, refusal, shard, start_python, without
 from tests.models.test_logits import EXPECTED, TOKENS

@@ -2,8 +2,8 @@
 
 import pytest
 
-from jinfer.engine.loading import plan_for
 from jinfer.hub.names import choose, choose_sidecar, variants
+from jinfer.loading import plan_for
 from jinfer.options.drafts import DraftOptions
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions

@@ -3,15 +3,15 @@
 import jax
 import numpy as np
 
+from jinfer.devices.devices import find_machine
+from jinfer.executor.weights import load_planned
 from jinfer.models.decoder import cache_shapes, trunk
-from jinfer.models.drafters import choose_drafters
+from jinfer.models.draft.drafters import choose_drafters
 from jinfer.ops.batch import Chunk, pack
 from jinfer.ops.buffers import reserve
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
-from jinfer.placement.devices import find_machine
-from jinfer.placement.fitting import make_plan
-from jinfer.placement.loading import load_planned
+from jinfer.planner.fitting import make_plan
 from jinfer.weights.header import read_header
 
 F32, PAGES = ("f32", "f32"), 4  # of one sequence

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jinfer
-from jinfer.models.drafters import choose_drafters
+from jinfer.models.draft.drafters import choose_drafters
 from jinfer.weights.header import read_header
 from tests.edit import edited
 from tests.models.drafting import load

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jinfer.hub.convert import convert
-from jinfer.models.reader import EXCLUDED
+from jinfer.models.draft.head import EXCLUDED
 from jinfer.ops.backend import Backend
 from jinfer.ops.batch import ImageEmbeddings
 from jinfer.weights.mapping import MappedFiles

@@ -7,8 +7,8 @@ import psutil
 import pytest
 
 import jinfer
-from jinfer.models import kernels
-from jinfer.models.architectures import config_of
+from jinfer.backends import selection
+from jinfer.models.arch.registry import config_of
 from jinfer.models.config import read_config, trunk_tensors
 from jinfer.ops.backend import PALLAS, Backend
 from jinfer.weights.header import read_header
@@ -101,7 +101,7 @@ def test_unknown_kernels_are_refused(tiny_file, monkeypatch):
     [("", []), ("tensor-core attention", []), ("tensor-core matmul", []), ("matmul", ["matmul Q8_0"])],
 )
 def test_the_kernel_that_decodes_stands_in_for_a_failed_tensor_core_kernel(tiny_file, monkeypatch, failed, fallbacks):
-    monkeypatch.setattr(kernels, "prove", lambda forms, *_: {f for f in forms if not str(f).startswith(f"{failed} ")})
+    monkeypatch.setattr(selection, "prove", lambda forms, *_: {f for f in forms if not str(f).startswith(f"{failed} ")})
     config = config_of(header := read_header(tiny_file("wide", "q8_0")))
     parts, backend = [(config, trunk_tensors(header, config))], Backend(PALLAS, 1, Target())
-    assert kernels.choose_kernels(parts, ("f16", "f16"), backend)[1] == fallbacks
+    assert selection.choose_kernels(parts, ("f16", "f16"), backend)[1] == fallbacks

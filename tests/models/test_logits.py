@@ -11,7 +11,7 @@ import jinfer
 from jinfer.models.decoder import cache_shapes, trunk
 from jinfer.ops.batch import Chunk, pack
 from jinfer.ops.buffers import reserve
-from jinfer.ops.pool import pages_for
+from jinfer.ops.kv_cache import pages_for
 from jinfer.weights.decode import DECODERS
 from tests import levels, tiny
 from tests.blocks import random_blocks

@@ -11,10 +11,10 @@ from safetensors.numpy import load_file, save_file
 
 import jinfer
 from jinfer.hub import convert as converter
-from jinfer.models.architectures import config_of
+from jinfer.models.arch.registry import config_of
 from jinfer.models.config import TABLE, TABLE_SCALE
-from jinfer.models.layers import Attention
-from jinfer.models.source import WeightLoader
+from jinfer.models.layers.dense import Attention
+from jinfer.models.loader import WeightLoader
 from jinfer.weights.header import read_header
 from jinfer.weights.mapping import MappedFiles
 from tests import tiny
@@ -23,7 +23,7 @@ from tests.fuse import fused
 from tests.hub.support import refusal
 from tests.models.drafting import load
 from tests.models.test_logits import assert_matches, logits_of
-from tests.placement.plans import GIB, gpus, hollow, layout_of, plan_on
+from tests.planner.plans import GIB, gpus, hollow, layout_of, plan_on
 
 SHARD = "model.layers.1.ple.ple_embedding.ngram_embedding.shard_{}.weight"
 

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 import jinfer
+from jinfer.backends import cpu
+from jinfer.backends.pallas.catalogue import exists, matmul
 from jinfer.models.config import is_matrix
-from jinfer.models.source import SCALED_TYPE
-from jinfer.ops import cpu
-from jinfer.ops.gpu.catalogue import exists, matmul
+from jinfer.models.loader import SCALED_TYPE
 from jinfer.weights.formats import BY_NAME
 from tests.blocks import random_blocks
 from tests.edit import decoded, edited

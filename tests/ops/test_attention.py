@@ -10,8 +10,8 @@ import pytest
 
 from jinfer.ops.attention import CAUSAL, AttentionMask, attend, store
 from jinfer.ops.batch import Chunk, pack
+from jinfer.ops.kv_cache import pages_for, pool_shapes
 from jinfer.ops.matrix import RMSNorm
-from jinfer.ops.pool import pages_for, pool_shapes
 from jinfer.ops.rope import Rope, rotation_of
 
 

@@ -8,10 +8,10 @@ import jax
 import numpy as np
 import pytest
 
-from jinfer.ops import cpu
+from jinfer.backends import cpu
 from jinfer.ops.backend import REFERENCE, Backend
+from jinfer.ops.logits_processors import SamplingContext
 from jinfer.ops.sample import NONE_ALLOWED, NOT_FINITE, SamplerState, is_short, logprobs, sample, settings_of
-from jinfer.ops.stages import SamplingContext
 from jinfer.options.sampling import SAMPLERS, Sampling
 from tests.ops.chain import distribution, shares_of
 from tests.ops.llama_samplers import Chain

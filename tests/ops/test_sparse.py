@@ -10,8 +10,8 @@ import pytest
 from jinfer.ops.attention import attend, store
 from jinfer.ops.batch import Chunk, pack
 from jinfer.ops.indexer import choose, record
+from jinfer.ops.kv_cache import PAGE_TOKENS, pages_for, pool_shapes
 from jinfer.ops.matrix import RMSNorm
-from jinfer.ops.pool import PAGE_TOKENS, pages_for, pool_shapes
 from jinfer.ops.rope import Rope, rotation_of
 from tests.ops.test_attention import on_tensor_cores, stored
 

@@ -9,8 +9,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import jinfer
-from jinfer.speculation.costs import StepCostModel
-from jinfer.text.guide import ReplyGrammar
+from jinfer.executor.speculative.costs import StepCostModel
+from jinfer.text.grammar.state import ReplyGrammar
 from tests.lengths import context_of
 from tests.serving.grpc import support as grpc_support
 from tests.serving.http import support as http_support

@@ -3,9 +3,9 @@
 import re
 from unittest import mock
 
-from jinfer.ops import trials
+from jinfer.backends import trials
+from jinfer.backends.pallas.catalogue import Kernel
 from jinfer.ops.backend import PALLAS, choose_backend
-from jinfer.ops.gpu.catalogue import Kernel
 from simulator.counts import own_counts
 from tests import encoding
 

@@ -6,9 +6,9 @@ import pytest
 
 import jinfer
 from benchmarks.gpu.whole import GREEDY
-from jinfer.placement.devices import find_machine, jax_device
+from jinfer.devices.devices import find_machine, jax_device
 from tests import tiny_vision
-from tests.pictures.drawn import data_url, noise, saved
+from tests.multimodal.drawn import data_url, noise, saved
 
 SIZES = {"ctx_size": 128, "ubatch_size": 32}
 PROMPT = np.random.default_rng(0).integers(256, size=45).tolist()  # two chunks of a prefill

@@ -8,11 +8,11 @@ import numpy as np
 
 from jinfer.options.chat import ChatOptions
 from jinfer.text.chat import Chat
-from jinfer.text.forms import form_of
-from jinfer.text.grammars import Grammars
+from jinfer.text.grammar.grammars import Grammars
 from jinfer.text.parser import ReplyParser
 from jinfer.text.template import CHATML, ChatTemplate
 from jinfer.text.tokenizer import NORMAL
+from jinfer.text.tool_parsers import form_of
 from jinfer.text.turn import make_guide, make_turn
 from tests.text.vocabularies import byte_level, spelled, tokenizer_of
 

@@ -8,9 +8,9 @@ import pytest
 from jinfer.options.chat import ChatOptions
 from jinfer.text.chat import Chat, Constraint
 from jinfer.text.escaping import unescape
-from jinfer.text.forms import form_of
 from jinfer.text.template import CHATML, ChatTemplate
 from jinfer.text.tokenizer import USER_DEFINED, Tokenizer
+from jinfer.text.tool_parsers import form_of
 from jinfer.text.turn import make_turn
 from tests.text.vocabularies import byte_level, header_of, sentencepiece
 

@@ -6,10 +6,10 @@ import pytest
 from llguidance import LLParserLimits
 
 from jinfer.errors import RequestError
-from jinfer.text import lark
+from jinfer.text.grammar import lark
 from jinfer.text.turn import make_guide
 from tests.text.replies import follows, grammars, tool, turn_of
-from tests.text.test_guide import written
+from tests.text.test_grammar_state import written
 
 
 @pytest.mark.parametrize("form", ["tagged", "json"])

@@ -8,12 +8,12 @@ from llguidance import LLMatcher, LLParserLimits
 
 from jinfer.errors import RequestError
 from jinfer.text.chat import Constraint
-from jinfer.text.guide import ReplyGrammar, Rules
-from jinfer.text.lark import compile_rules
+from jinfer.text.grammar.lark import compile_rules
+from jinfer.text.grammar.state import ReplyGrammar, Rules
 from jinfer.text.parser import ReplyFormat, ReplyParser
 from jinfer.text.turn import make_guide
 from tests.text.replies import POINT, TOOLS, grammars, turn_of
-from tests.text.test_guide import written
+from tests.text.test_grammar_state import written
 
 ARGUMENTS = {"code": "a 日 <b>\n", "on": True, "path": [{"x": 1}]}
 CLOSED = {"reasoning_budget": 6, "reasoning_budget_message": " Enough."}

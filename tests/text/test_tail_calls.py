@@ -6,7 +6,7 @@ import random
 import pytest
 from llguidance import LLParserLimits
 
-from jinfer.text import gbnf, lark
+from jinfer.text.grammar import gbnf, lark
 
 TEXTS = [bytes(letters) for size in range(6) for letters in itertools.product(b"ab", repeat=size)]
 

@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 
 from tests.text.replies import TEMPLATES, draw, follows, read, tool, turn_of
-from tests.text.test_guide import written
+from tests.text.test_grammar_state import written
 
 NUMBER = {"type": "integer", "minimum": 1}
 LINES = {"start_line": NUMBER, "end_line": NUMBER}

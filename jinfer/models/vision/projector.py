@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from jinfer.backends.pallas.catalogue import exists, matmul
 from jinfer.errors import RequestError
 from jinfer.models.config import MAX_BLOCKS, Config, read_epsilon, read_size
-from jinfer.ops.gpu.catalogue import exists, matmul
+from jinfer.multimodal.processors import QwenProcessor, SmolVLMProcessor
+from jinfer.multimodal.tiles import Grid
 from jinfer.ops.patches import BAND_ROWS, BLOCK_ROWS, padded_size
-from jinfer.pictures.cutting import QwenProcessor, SmolVLMProcessor
-from jinfer.pictures.views import Grid
 from jinfer.weights.formats import BY_NAME, Format
 from jinfer.weights.header import Header, Tensor
 from pallas_kernels.target import Target

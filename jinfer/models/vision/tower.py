@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jinfer.models.source import WeightLoader
+from jinfer.models.loader import WeightLoader
 from jinfer.models.vision.projector import PATCH_FORMAT, Projector
+from jinfer.multimodal.tiles import ImageTile
 from jinfer.ops.backend import Backend
 from jinfer.ops.batch import Array, BatchRows
 from jinfer.ops.matrix import Linear
 from jinfer.ops.patches import Gelu, LayerNorm, attend_all, transform
-from jinfer.pictures.views import ImageTile
 
 _ROPE_BASE = 1e4
 

@@ -3,16 +3,16 @@
 import asyncio
 from collections.abc import Callable, Iterable
 
-from jinfer.engine.prompts import InputProcessor
 from jinfer.errors import JinferError, RequestError, UnavailableError
+from jinfer.frontend.input_processor import InputProcessor
 from jinfer.serving.batch.lines import CHAT, COMPLETIONS, RESPONSES, Line, request_of
 from jinfer.serving.batch.results import Results
-from jinfer.serving.dialects.answer import ProtocolHandler
-from jinfer.serving.dialects.chat import ChatCompletion
-from jinfer.serving.dialects.completions import TextCompletion
-from jinfer.serving.dialects.errors import describe
-from jinfer.serving.dialects.fields import parse
-from jinfer.serving.dialects.responses import Response
+from jinfer.serving.protocols.answer import ProtocolHandler
+from jinfer.serving.protocols.chat import ChatCompletion
+from jinfer.serving.protocols.completions import TextCompletion
+from jinfer.serving.protocols.errors import describe
+from jinfer.serving.protocols.fields import parse
+from jinfer.serving.protocols.responses import Response
 
 _ANSWERS = {CHAT: ChatCompletion, COMPLETIONS: TextCompletion, RESPONSES: Response}
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from jinfer.errors import RequestError
-from jinfer.serving.dialects.fields import Fields, encode, parse
 from jinfer.serving.limits import IMAGE_STRING, SIZE_LIMIT, is_too_large
+from jinfer.serving.protocols.fields import Fields, encode, parse
 
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 ID_PREFIX = "batch_req_"

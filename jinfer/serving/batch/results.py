@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 from jinfer.errors import RequestError
 from jinfer.serving.batch.lines import ID_PREFIX, Line
-from jinfer.serving.dialects.fields import Json, encode
+from jinfer.serving.protocols.fields import Json, encode
 
 _RECORD_START = b'{"id":"' + ID_PREFIX.encode()
 

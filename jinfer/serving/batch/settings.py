@@ -4,9 +4,9 @@ import hashlib
 import json
 from typing import Any
 
-from jinfer.engine.prompts import InputProcessor
-from jinfer.engine.settings import Options
+from jinfer.frontend.input_processor import InputProcessor
 from jinfer.options.declare import Group
+from jinfer.settings import Options
 from jinfer.weights.fingerprint import fingerprint
 
 VERSION = 1

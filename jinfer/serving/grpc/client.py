@@ -9,9 +9,9 @@ from typing import Any, Self
 import grpc
 
 from jinfer.errors import RequestError
+from jinfer.multimodal.reading import InputImage
 from jinfer.options.declare import ON_OFF_AUTO, refuse_unknown
 from jinfer.options.sampling import Sampling
-from jinfer.pictures.reading import InputImage
 from jinfer.serving.grpc import inference_pb2 as pb
 from jinfer.serving.grpc.inference_pb2_grpc import InferenceStub
 from jinfer.text.messages import is_thinking, reasoning_of

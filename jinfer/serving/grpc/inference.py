@@ -8,10 +8,10 @@ from urllib.parse import unquote
 
 import grpc
 
-from jinfer.engine.events import AsyncDeltas
-from jinfer.engine.prompts import InputProcessor
-from jinfer.engine.reply import OutputProcessor
 from jinfer.errors import BusyError, ContextError, JinferError, RequestError, UnavailableError
+from jinfer.frontend.input_processor import InputProcessor
+from jinfer.frontend.output_processor import OutputProcessor
+from jinfer.frontend.streaming import AsyncDeltas
 from jinfer.serving import record
 from jinfer.serving.grpc import inference_pb2 as pb
 from jinfer.serving.grpc.requests import is_too_large, read_chat, read_constraint, read_prompt, read_sampling

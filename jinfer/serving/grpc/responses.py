@@ -4,10 +4,11 @@ import importlib.metadata
 import math
 from typing import Any
 
-from jinfer.engine.prompts import InputProcessor
-from jinfer.engine.reply import Delta, Reply
-from jinfer.engine.request import Logprob, PrefillEvent
-from jinfer.engine.statistics import Statistics
+from jinfer.engine.request import PrefillEvent
+from jinfer.engine.stats import Statistics
+from jinfer.executor.outputs import Logprob
+from jinfer.frontend.input_processor import InputProcessor
+from jinfer.frontend.output_processor import Delta, Reply
 from jinfer.options.sampling import Sampling
 from jinfer.serving.grpc import inference_pb2 as pb
 from jinfer.text.tokenizer import Tokenizer

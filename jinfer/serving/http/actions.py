@@ -2,10 +2,10 @@
 
 import re
 
-from jinfer.engine.prompts import InputProcessor
 from jinfer.errors import RequestError
-from jinfer.serving.dialects.errors import StatusError
-from jinfer.serving.dialects.fields import Fields, Json
+from jinfer.frontend.input_processor import InputProcessor
+from jinfer.serving.protocols.errors import StatusError
+from jinfer.serving.protocols.fields import Fields, Json
 from jinfer.serving.service import Service
 
 

@@ -7,14 +7,14 @@ from typing import NoReturn
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
-from jinfer.engine.prompts import InputProcessor
-from jinfer.serving.dialects import anthropic, chat, completions, native, response_input, responses
-from jinfer.serving.dialects.errors import StatusError
-from jinfer.serving.dialects.fields import Fields, Json
+from jinfer.frontend.input_processor import InputProcessor
 from jinfer.serving.http import actions, status
 from jinfer.serving.http.exchange import Action, Exchange, Handler
 from jinfer.serving.http.gate import Gate
 from jinfer.serving.http.origins import Cors
+from jinfer.serving.protocols import anthropic, chat, completions, native, response_input, responses
+from jinfer.serving.protocols.errors import StatusError
+from jinfer.serving.protocols.fields import Fields, Json
 from jinfer.serving.service import Service
 from jinfer.text.chat import Chat
 

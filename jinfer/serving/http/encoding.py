@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from jinfer.serving.dialects.fields import encode
+from jinfer.serving.protocols.fields import encode
 
 _SHORT_LIST = 128  # such as a reply's choices, each of which may be large
 _ITEMS_AT_ONCE = 128

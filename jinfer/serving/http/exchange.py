@@ -8,13 +8,13 @@ from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from jinfer.engine.prompts import InputProcessor
+from jinfer.frontend.input_processor import InputProcessor
 from jinfer.serving import record
-from jinfer.serving.dialects.answer import ProtocolHandler
-from jinfer.serving.dialects.errors import StatusError, describe
-from jinfer.serving.dialects.fields import Fields, Json, encode, parse
 from jinfer.serving.http.encoding import encode_in_pieces
 from jinfer.serving.limits import MAX_TOTAL_BYTES, SIZE_LIMIT, is_too_large
+from jinfer.serving.protocols.answer import ProtocolHandler
+from jinfer.serving.protocols.errors import StatusError, describe
+from jinfer.serving.protocols.fields import Fields, Json, encode, parse
 from jinfer.serving.service import Service
 
 Handler = Callable[[InputProcessor, Fields], ProtocolHandler | Json]

@@ -4,10 +4,10 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from jinfer.serving.dialects import anthropic
-from jinfer.serving.dialects.errors import StatusError
 from jinfer.serving.http.exchange import failed, json_response
 from jinfer.serving.http.origins import refusal
+from jinfer.serving.protocols import anthropic
+from jinfer.serving.protocols.errors import StatusError
 from jinfer.serving.record import Record
 from jinfer.serving.service import Service
 from jinfer.serving.tracebacks import clear_tracebacks

@@ -6,7 +6,7 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from jinfer.engine.statistics import Statistics
+from jinfer.engine.stats import Statistics
 
 
 def report_metrics(statistics: Statistics) -> bytes:

@@ -8,14 +8,14 @@ import time
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from jinfer.engine.prompts import InputProcessor
-from jinfer.engine.statistics import SlotStats
+from jinfer.engine.stats import SlotStats
 from jinfer.errors import JinferError
-from jinfer.serving.dialects.errors import StatusError
-from jinfer.serving.dialects.fields import Json
-from jinfer.serving.dialects.settings import report_sampling
+from jinfer.frontend.input_processor import InputProcessor
 from jinfer.serving.http.exchange import json_response
 from jinfer.serving.http.metrics import report_metrics
+from jinfer.serving.protocols.errors import StatusError
+from jinfer.serving.protocols.fields import Json
+from jinfer.serving.protocols.settings import report_sampling
 from jinfer.serving.service import Service
 from jinfer.text.chat import Chat
 

@@ -9,7 +9,7 @@ import pytest
 
 import jinfer
 from jinfer.engine.engine import Engine
-from jinfer.engine.prompts import InputProcessor
+from jinfer.frontend.input_processor import InputProcessor
 from jinfer.options.chat import ChatOptions
 from jinfer.options.sampling import Sampling
 from jinfer.options.server import ServerOptions

@@ -1,6 +1,6 @@
 import pytest
 
-from jinfer.engine.loading import start_engine
+from jinfer.loading import start_engine
 from jinfer.options.drafts import DraftOptions
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions

@@ -11,8 +11,8 @@ import anthropic
 import httpx
 import openai
 
-from jinfer.engine.prompts import InputProcessor
 from jinfer.engine.request import PrefillEvent, TokenEvent
+from jinfer.frontend.input_processor import InputProcessor
 from jinfer.options.chat import ChatOptions
 from jinfer.options.sampling import Sampling
 from jinfer.options.server import ServerOptions

@@ -4,12 +4,12 @@ import asyncio
 
 import pytest
 
-from jinfer.engine.events import AsyncDeltas
-from jinfer.engine.prompts import InputProcessor
+from jinfer.frontend.input_processor import InputProcessor
+from jinfer.frontend.streaming import AsyncDeltas
 from jinfer.options.chat import ChatOptions
 from jinfer.options.sampling import Sampling
-from jinfer.serving.dialects.fields import encode
 from jinfer.serving.http import encoding
+from jinfer.serving.protocols.fields import encode
 from tests.serving.http.support import Scripted
 
 

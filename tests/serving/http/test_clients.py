@@ -12,9 +12,9 @@ import openai
 import psutil
 import pytest
 
-from jinfer.engine.reply import OutputProcessor
 from jinfer.engine.request import TokenEvent
-from jinfer.engine.runner import ModelRunner
+from jinfer.executor.model_runner import ModelRunner
+from jinfer.frontend.output_processor import OutputProcessor
 from tests.serving.http.support import HI, running, until
 
 ENDLESS = {"ignore_eos": True, "temperature": 0, "cache_prompt": False}

@@ -6,9 +6,9 @@ import openai
 import pytest
 
 from jinfer.errors import JinferError
-from jinfer.serving.dialects.fields import MAX_NESTING
 from jinfer.serving.http.app import make_app
 from jinfer.serving.limits import MAX_BODY_BYTES
+from jinfer.serving.protocols.fields import MAX_NESTING
 from tests.serving.http.support import HI, PATHS, ROUTES, asking, events, running, tool
 
 

@@ -1,0 +1,1 @@
+"""The implementations of the ops: native CPU kernels and Pallas GPU kernels."""

@@ -1,0 +1,210 @@
+"""A small input for each Pallas kernel, on which it must match the reference. As a program, this tries those named."""
+
+import dataclasses
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jinfer.backends.isolation import Result, serve
+from jinfer.backends.pallas.catalogue import Kernel, matmul
+from jinfer.ops.attention import AttentionMask, attend, store
+from jinfer.ops.backend import Backend, choose_backend
+from jinfer.ops.batch import Batch, BatchRows, Chunk, pack
+from jinfer.ops.delta import DeltaNetState, DeltaRule, advance, delta_net
+from jinfer.ops.embed import embed
+from jinfer.ops.hyper_connections import open_streams
+from jinfer.ops.indexer import choose
+from jinfer.ops.kv_cache import pool_shapes
+from jinfer.ops.linear import add_projection, project_gated
+from jinfer.ops.matrix import NO_NORM, ExpertWeights, Linear, RMSNorm, WeightMatrix, place_matrix
+from jinfer.ops.moe import Experts, add_mixture
+from jinfer.ops.rope import Rotation
+from jinfer.weights.decode import dequantize
+from jinfer.weights.formats import BY_NAME
+
+# A function and its arguments, for a backend. All results have one row for each token.
+Trial = tuple[Callable[..., list[jax.Array]], tuple[Any, ...]]
+# Five sequences decode, and two have a prefill that no tile divides. The first has several pages behind it.
+_COUNTS, _POSITIONS, _PAGES, _ROWS = (1, 1, 1, 1, 1, 70, 3), (150, 31, 32, 0, 7, 21, 0), 5, 80
+_KEPT = 1, 0, 0, 1, 1, 2, 2  # of their rows, where the delta net advances
+# The root mean square of a row's error, against that of the reference. Rounding to 8 bits costs about 1%.
+_TOLERANCES = {"matmul": 0.04, "experts": 0.04, "attention": 0.02, "indexer": 1e-3, "delta-net": 1e-3, "streams": 1e-3}
+
+
+def trial(kernel: Kernel, backend: Backend) -> Trial:
+    """Apart from the kernel in question, only those that it needs are allowed."""
+    needed = {matmul(BY_NAME["Q8_0"])} if kernel.operation == "experts" else {kernel._replace(tensor_cores=False)}
+    backend = dataclasses.replace(backend, proven=frozenset({kernel, *needed}))
+    pages = np.random.default_rng(0).permutation(len(_COUNTS) * _PAGES).reshape(-1, _PAGES).tolist()
+    chunks = [Chunk([0] * _COUNTS[i], _POSITIONS[i], own, len(pages) - 1 - i) for i, own in enumerate(pages)]
+    batch = pack(chunks, _ROWS, len(chunks), _PAGES, backend)
+    return _TRIALS[kernel.operation](_Random(backend), batch, *kernel.details)
+
+
+def compare(kernel: Kernel, backend: Backend) -> Result:
+    """Runs the kernel on the default device, and the reference on the CPU, where a faulty GPU cannot reach it."""
+    function, arguments = trial(kernel, backend)
+    found = jax.jit(function)(*arguments)
+    with _on_cpu():
+        function, arguments = trial(kernel, Backend())
+        wanted = jax.jit(function)(*arguments)
+    errors = []
+    for ours, theirs in zip(found, wanted, strict=True):
+        ours, theirs = (np.asarray(x)[: sum(_COUNTS)].reshape(min(len(x), sum(_COUNTS)), -1) for x in (ours, theirs))
+        errors.append(np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1))
+    distance = float(np.concatenate(errors).max())
+    if not distance <= _TOLERANCES[kernel.operation]:
+        return {"error": f"a row is {distance:.2g} of its length away from the reference"}
+    if kernel.operation == "matmul" and not _have_same_bits(kernel, found):
+        return {"error": "a row's bits depend on the rows beside it"}
+    return {"distance": distance}
+
+
+def _have_same_bits(kernel: Kernel, results: list[jax.Array]) -> bool:
+    """Whether a matmul gives a row one result among few rows, among more, and if it is quantized, in a prefill."""
+    _, prefill, _, few, more = map(np.asarray, results)
+    is_quantized = BY_NAME[kernel.details[0]].block_size > 1
+    pairs = [(few, more), (more, prefill) if is_quantized else (few, prefill)]
+    return all(np.array_equal(shorter, longer[: len(shorter)]) for shorter, longer in pairs)
+
+
+def _on_cpu() -> AbstractContextManager[None]:
+    return jax.default_device(jax.local_devices(backend="cpu")[0])
+
+
+class _Random:
+    def __init__(self, backend: Backend) -> None:
+        self._rng, self._backend = np.random.default_rng(1), backend
+
+    def __call__(self, *shape: int) -> Any:
+        return self._rng.standard_normal(shape, np.float32)
+
+    def norm(self, size: int) -> RMSNorm:
+        return RMSNorm(1 + 0.2 * self(size), 1e-6)
+
+    def rotation(self, pairs: int) -> Rotation:
+        angles = 3 * self(_ROWS, pairs)
+        return Rotation(jax.device_put(np.stack([np.cos(angles), np.sin(angles)], axis=1)), False)
+
+    def matrix(self, name: str, rows: int, columns: int) -> WeightMatrix:
+        """Random bytes, of which the blocks with weights of a likely size are kept."""
+        format = BY_NAME[name]
+        blocks = self._rng.integers(256, size=(1 << 15, format.block_bytes), dtype=np.uint8)
+        with _on_cpu():
+            peaks = np.abs(jax.jit(dequantize, static_argnums=0)(format, blocks)).max(axis=1)
+        kept = self._rng.choice(blocks[(peaks > 0.05) & (peaks < 0.5)], rows * columns // format.block_size)
+        return place_matrix(kept.ravel(), format, (rows, columns), self._backend)
+
+    def filled(self, shape: Any) -> np.ndarray:
+        if shape.dtype.kind in "iu":
+            return self._rng.integers(256, size=shape.shape, dtype=np.uint8).view(shape.dtype)
+        return self(*shape.shape).astype(shape.dtype)
+
+
+def _respanned(batch: Batch, column: int, values: Any) -> Batch:
+    return batch.replace(spans=jnp.asarray(batch.spans).at[:, column].set(values))
+
+
+def _matmul(random: _Random, batch: Batch, name: str) -> Trial:
+    def products(x: jax.Array, norm: RMSNorm, layer: Linear, residual: jax.Array, batch: Batch) -> list[jax.Array]:
+        rows = embed(layer.weight, np.arange(_ROWS, dtype=np.int32)[::-1], batch.rows)
+        # Few rows that decode, and more of them, have kernels of their own.
+        decoding = [
+            add_projection(residual[:count], x[:count], layer, BatchRows(np.array(count, np.int32), batch.rows.backend))
+            for count in (3, 11)
+        ]
+        return [
+            rows,
+            add_projection(residual, x, layer, batch.rows),
+            project_gated(x, norm, layer, layer, batch.rows),
+            *decoding,
+        ]
+
+    layer = Linear(random.matrix(name, 140, 1280), random(140))
+    return products, (random(_ROWS, 1280), random.norm(1280), layer, random(_ROWS, 140), batch)
+
+
+def _attention(random: _Random, batch: Batch, size: str, group: str, *details: Any) -> Trial:
+    def variants(q: Any, k: Any, v: Any, norms: Any, rotation: Rotation, pool: Any, batch: Batch) -> list[jax.Array]:
+        gated, _ = attend(q, k, v, norms, rotation, pool, batch, gated=True)
+        plain = q[:, : gated.shape[1]], k, v, (NO_NORM, NO_NORM), rotation.replace(interleaved=True)
+        # A drafter's block: rows that all decode, and see the stored rows of another batch through a window.
+        earlier = _respanned(batch, 2, np.maximum(np.array(_POSITIONS) - 9, 0))
+        block = batch.replace(rows=BatchRows(batch.rows.count, batch.rows.backend))
+        drafted, _ = attend(
+            *plain, store(v, k, norms[1], rotation, pool, earlier), block, sight=AttentionMask(False, 40)
+        )
+        return [gated, attend(*plain, pool, batch)[0], drafted]
+
+    def sparsely(q: Any, k: Any, v: Any, norms: Any, rotation: Rotation, pool: Any, batch: Batch) -> list[jax.Array]:
+        complete, most = (batch.places()[:, 1:] + 1) // pool.index.group, 64 // pool.index.group
+        chosen = jnp.arange(most) * jnp.maximum(complete, most) // most  # spread evenly
+        return [attend(q, k, v, norms, rotation, pool, batch, gated=True, chosen=chosen)[0]]
+
+    head, types, index = int(size), details[:2], (32, int(details[3])) if "sparse" in details else None
+    pool = jax.tree.map(random.filled, pool_shapes(len(_COUNTS) * _PAGES, 2, head, types, index))
+    for side in (pool.keys, pool.values):
+        if side.scales is not None:
+            side.scales[:] /= 64 if side.type == "q8_0" else 4
+    qkv, rotation = [random(_ROWS, heads * head) for heads in (4 * int(group), 2, 2)], random.rotation(head // 4)
+    return sparsely if index else variants, (*qkv, (random.norm(head), random.norm(head)), rotation, pool, batch)
+
+
+def _indexer(random: _Random, batch: Batch, size: str, group: str, type: str) -> Trial:
+    def choices(q: Any, k: Any, norms: Any, rotation: Rotation, index: Any, batch: Batch) -> list[jax.Array]:
+        chosen, index = choose(q, k, norms, rotation, index, batch, 64)
+        is_chosen = jnp.arange(chosen.shape[1]) < (batch.places()[:, 1:] + 1) // index.group
+        return [jnp.where(is_chosen, chosen, 0) + 1.0, index.keys.astype(jnp.float32), index.parts.astype(jnp.float32)]
+
+    head = int(size)
+    index = jax.tree.map(
+        random.filled, pool_shapes(len(_COUNTS) * _PAGES, 1, 32, (type, type), (head, int(group))).index
+    )
+    qk, norms = (random(_ROWS, 4 * head), random(_ROWS, head)), (random.norm(head), random.norm(head))
+    return choices, (*qk, norms, random.rotation(head // 4), index, batch)
+
+
+def _delta_net(random: _Random, batch: Batch, size: str, taps: str) -> Trial:
+    def with_state(inputs: Any, rule: DeltaRule, states: DeltaNetState, batch: Batch) -> list[jax.Array]:
+        mixed, gate, beta, alpha = inputs
+        tentative = _respanned(batch, 3, batch.spans[:, 3] ^ np.resize([-1, 0], len(_COUNTS)))
+        other, _ = delta_net(mixed, gate, beta, alpha, rule.replace(sigmoid_gate=True), states, tentative)
+        out, states = delta_net(mixed, gate, beta, alpha, rule, states, tentative)
+        states = advance(mixed, beta, alpha, rule, states, _respanned(batch, 1, np.array(_KEPT)))
+        return [out, other, states.windows, states.matrices]
+
+    head, slots = int(size), len(_COUNTS)
+    rule = DeltaRule(random(int(taps), 10 * head), -0.2 * np.abs(random(6)), random(6), random.norm(head), 2)
+    states = DeltaNetState(random(slots, int(taps) - 1, 10 * head), random(slots, 6, head, head))
+    return with_state, ([random(_ROWS, width) for width in (10 * head, 6 * head, 6, 6)], rule, states, batch)
+
+
+def _experts(random: _Random, batch: Batch) -> Trial:
+    gate, up, down = (ExpertWeights(random.matrix("Q8_0", 7 * 256, 256), 256) for _ in range(3))
+    x, router, shared, logit = (random(_ROWS, width) for width in (256, 7, 256, 1))
+    arguments = x, random.norm(256), router, Experts(gate, up, down, 3), shared, logit, batch.rows
+    return lambda *arguments: [add_mixture(*arguments)], arguments
+
+
+def _streams(random: _Random, batch: Batch) -> Trial:
+    def opened(x: jax.Array, norm: RMSNorm, inject: jax.Array, batch: Batch) -> list[Any]:
+        return list(open_streams(x, norm, inject, 3, batch.rows))
+
+    return opened, (random(_ROWS, 1920), random.norm(1920), random(3, 1920) / 16, batch)
+
+
+_TRIALS: dict[str, Callable[..., Trial]] = {
+    "matmul": _matmul,
+    "attention": _attention,
+    "indexer": _indexer,
+    "delta-net": _delta_net,
+    "experts": _experts,
+    "streams": _streams,
+}
+
+if __name__ == "__main__":
+    serve(lambda name: compare(Kernel.named(name), choose_backend()))

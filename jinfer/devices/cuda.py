@@ -1,0 +1,123 @@
+"""A GPU's memory. JAX would take 75% of it at its start and keep that, so jinfer picks an allocator that grows as
+needed, and asks NVIDIA's driver for what JAX does not offer."""
+
+import collections
+import contextlib
+import ctypes
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from jinfer.devices.gpus import DRIVERS, library
+from jinfer.errors import DeviceError, JinferError
+
+_THEIRS = ("XLA_PYTHON_CLIENT_", "XLA_CLIENT_")
+# From cuda.h: two of CUmemPool_attribute, and one CUresult.
+_RELEASE_THRESHOLD = 4
+_USED_MEMORY = 7
+_OUT_OF_MEMORY = 2
+_NEVER_RELEASE = (1 << 64) - 1
+
+# For each GPU's number, the bytes that each engine's steps work in.
+_working_bytes: collections.defaultdict[int, dict[object, int]] = collections.defaultdict(dict)
+
+
+class ShortageError(JinferError, MemoryError):
+    """Another program has taken memory that the plan counts on."""
+
+
+def allocate_on_demand() -> None:
+    """It has no effect once JAX has started on a device, and it keeps any setting of the user's."""
+    if not any(
+        name.startswith(_THEIRS) and name.endswith(("ALLOCATOR", "PREALLOCATE", "FRACTION")) for name in os.environ
+    ):
+        os.environ |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "XLA_CLIENT_MEM_FRACTION": "1"}
+        os.environ |= {"XLA_PYTHON_CLIENT_ALLOCATOR": "cuda_async"} if _driver() else {}
+
+
+def free_bytes(device: Any) -> int:
+    """What JAX may still take, less what other programs hold."""
+    stats = device.memory_stats() or {}
+    used = stats.get("bytes_in_use", 0)
+    limits = [stats["bytes_limit"] - used] if stats.get("bytes_limit") else []
+    if _is_nvidia(device):
+        give_back(device)
+        free = ctypes.c_size_t()
+        with _context(device):
+            _call("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(ctypes.c_size_t()))
+        limits.append(free.value + max(0, stats.get("pool_bytes", 0) - used))
+    if not limits:
+        raise JinferError(
+            f"JAX does not say how much memory {device.device_kind} has; unset XLA_PYTHON_CLIENT_ALLOCATOR"
+        )
+    return min(limits)
+
+
+def hold(device: Any, owner: object, size: int) -> None:
+    """Keeps `size` bytes for an owner's steps, beside the arrays that exist now, until it gives them back."""
+    _working_bytes[device.local_hardware_id][owner] = size
+    try:
+        _fit_pool(device)
+    except ShortageError:
+        give_back(device, owner)
+        raise
+
+
+def give_back(device: Any, owner: object = None) -> None:
+    """Returns to the system the memory of arrays that are gone, and what is held for the `owner`."""
+    _working_bytes[device.local_hardware_id].pop(owner, None)
+    _fit_pool(device)
+
+
+def _fit_pool(device: Any) -> None:
+    """Makes the driver's pool as large as the arrays in it and the working memory that is held.
+
+    Left to itself, the pool returns its free memory at every synchronisation, where another program may take it.
+    """
+    if not _is_nvidia(device) or os.environ.get("XLA_PYTHON_CLIENT_ALLOCATOR") != "cuda_async":
+        return
+    working = sum(_working_bytes[device.local_hardware_id].values())
+    threshold = ctypes.c_uint64(_NEVER_RELEASE if working else 0)
+    pool = ctypes.c_void_p()
+    used = ctypes.c_uint64()
+    with _context(device) as gpu:
+        _call("cuCtxSynchronize")
+        _call("cuDeviceGetDefaultMemPool", ctypes.byref(pool), gpu)
+        _call("cuMemPoolSetAttribute", pool, _RELEASE_THRESHOLD, ctypes.byref(threshold))
+        _call("cuMemPoolGetAttribute", pool, _USED_MEMORY, ctypes.byref(used))
+        _call("cuMemPoolTrimTo", pool, ctypes.c_size_t(used.value + working))
+        if working:
+            block = ctypes.c_uint64()
+            _call("cuMemAllocFromPoolAsync", ctypes.byref(block), ctypes.c_size_t(working), pool, None)
+            _call("cuMemFreeAsync", block, None)
+            _call("cuCtxSynchronize")
+
+
+def _is_nvidia(device: Any) -> bool:
+    return device.platform == "gpu" and "cuda" in device.client.platform_version
+
+
+def _driver() -> Any:
+    return library(*DRIVERS["CUDA"][0])
+
+
+@contextlib.contextmanager
+def _context(device: Any) -> Iterator[ctypes.c_int]:
+    """The GPU's primary context, which is the one that JAX uses."""
+    gpu, context = ctypes.c_int(), ctypes.c_void_p()
+    _call("cuDeviceGet", ctypes.byref(gpu), device.local_hardware_id)
+    _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), gpu)
+    _call("cuCtxPushCurrent_v2", context)
+    try:
+        yield gpu
+    finally:
+        _call("cuCtxPopCurrent_v2", ctypes.byref(context))
+        _call("cuDevicePrimaryCtxRelease_v2", gpu)
+
+
+def _call(function: str, *arguments: Any) -> None:
+    status = getattr(_driver(), function)(*arguments)
+    if status == _OUT_OF_MEMORY:
+        raise ShortageError("the GPU has less free memory than the plan needs")
+    if status:
+        raise DeviceError(f"NVIDIA's driver failed in {function}, with error {status}")

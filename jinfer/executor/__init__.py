@@ -1,0 +1,1 @@
+"""Runs batches on the devices: the model, the sampler and the drafters."""

@@ -1,0 +1,1 @@
+"""Turns a request into tokens, and the engine's events into a reply."""

@@ -1,0 +1,158 @@
+"""From a conversation or a prompt to a request, for the library and for every server."""
+
+import copy
+import itertools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from jinfer.engine.engine import Engine
+from jinfer.engine.request import Request
+from jinfer.errors import RequestError
+from jinfer.frontend.output_processor import OutputProcessor
+from jinfer.kv_cache.scopes import NO_OWNER
+from jinfer.multimodal.cache import ImageCache
+from jinfer.multimodal.reading import InputImage
+from jinfer.multimodal.tiles import PlacedTile
+from jinfer.options.chat import ChatOptions
+from jinfer.options.sampling import Sampling
+from jinfer.text.chat import Chat, Constraint
+from jinfer.text.escaping import unescape
+from jinfer.text.grammar.grammars import Grammars
+from jinfer.text.images import lay_out
+from jinfer.text.messages import IMAGE, check_messages, image_parts, with_notes
+from jinfer.text.parser import ReplyFormat
+from jinfer.text.parts import left_out, source_of
+from jinfer.text.template import ChatTemplate, read_template
+from jinfer.text.tool_parsers import form_of
+from jinfer.text.turn import Turn, completion_guide, make_guide, make_turn
+
+MAX_IMAGES = 1000  # in one conversation
+
+T = TypeVar("T")
+
+
+class InputProcessor:
+    """Threads can share it. Rendering, decoding and compiling take time, so an event loop calls it through a thread.
+
+    Only one that `opens_files` takes a path for an image, and no server's does.
+
+    An image that cannot be used becomes a note, since a client may be unable to take it out of its history. With
+    `refuses_images` it is an error instead.
+    """
+
+    def __init__(self, engine: Engine, options: ChatOptions, sampling: Sampling, *, opens_files: bool = False) -> None:
+        self.engine, self.options, self.sampling = engine, options, sampling
+        self.tokenizer = engine.model.tokenizer
+        self.owner = NO_OWNER
+        self._opens_files = opens_files
+        self.refuses_images = opens_files
+        self._placeholder = engine.image_cache.placeholder if engine.image_cache else ""
+        source = read_template(options.chat_template_file) if options.chat_template_file else None
+        self.template = ChatTemplate.of(engine.model.header, self.tokenizer, source, self._placeholder)
+        self.form = form_of(self.template.source)
+        self._grammars = Grammars(self.tokenizer, self.form)
+
+    def for_owner(self, owner: str) -> "InputProcessor":
+        """Gives a copy whose requests share cached tokens only with those of the same owner."""
+        input_processor = copy.copy(self)
+        input_processor.owner = owner
+        return input_processor
+
+    @property
+    def modalities(self) -> list[str]:
+        return ["text", "image"] if self.engine.image_cache else ["text"]
+
+    def render(self, chat: Chat) -> str:
+        """With one placeholder for each image."""
+        turn = self._turn(self._open_images(chat)[0])
+        return unescape(turn.prompt).replace(IMAGE, self._placeholder)
+
+    def count(self, chat: Chat) -> int:
+        """The prompt's tokens. No image is decoded for it."""
+        chat, images = self._open_images(chat)
+        return len(self._tokens(self._turn(chat), images)[0])
+
+    def chat(self, chat: Chat, sampling: Sampling) -> OutputProcessor:
+        return self.choices(chat, [sampling])[0]
+
+    def choices(self, chat: Chat, samplings: Sequence[Sampling]) -> list[OutputProcessor]:
+        """Several replies to one conversation. Whatever else can refuse it comes before an image is decoded."""
+        chat, images = self._open_images(chat)
+        turn = self._turn(chat)
+        tokens, starts = self._tokens(turn, images)
+        requests = [replace(self._request(tokens, each), guide=make_guide(turn, self._grammars)) for each in samplings]
+        chat, views = self._for_each_image(chat, lambda index, _: self._image_cache.views(images[index]))
+        if len(views) < len(images):  # one could not be decoded, and its note changes the prompt
+            return self.choices(chat, samplings)
+        placed = tuple(map(PlacedTile, starts, itertools.chain(*views)))
+        return [OutputProcessor(replace(each, images=placed), self.tokenizer, turn.syntax) for each in requests]
+
+    def completion(self, prompt: Any, sampling: Sampling, constraint: Constraint | None = None) -> OutputProcessor:
+        """`prompt` is text or token ids. Nothing in the reply is parsed."""
+        tokens = self.tokenizer.encode(prompt, add_special=True) if isinstance(prompt, str) else as_token_ids(prompt)
+        request = self._request(tokens, sampling)
+        guide = completion_guide(constraint, self._grammars) if constraint else None
+        return OutputProcessor(replace(request, guide=guide), self.tokenizer, ReplyFormat("answer"))
+
+    @property
+    def _image_cache(self) -> ImageCache:
+        if not self.engine.image_cache:
+            raise RequestError(
+                "image input is not supported, since no projector is loaded; name the model's with mmproj (--mmproj)"
+            )
+        return self.engine.image_cache
+
+    def _turn(self, chat: Chat) -> Turn:
+        return make_turn(chat, self.options, self.template, self.form)
+
+    def _open_images(self, chat: Chat) -> tuple[Chat, list[InputImage]]:
+        """Reads the header of each image, and returns the conversation without those that cannot be used."""
+
+        def opened(index: int, source: object) -> InputImage:
+            image_cache = self._image_cache
+            if index >= MAX_IMAGES:
+                raise RequestError(f"the conversation has more images than the limit of {MAX_IMAGES:,}")
+            image = InputImage(source, f"image {index + 1}", opens_files=self._opens_files)
+            image_cache.outline(image)  # which refuses a shape that the projector cannot take
+            return image
+
+        check_messages(chat.messages, self.template.quoted_words)
+        return self._for_each_image(chat, opened)
+
+    def _for_each_image(self, chat: Chat, work: Callable[[int, object], T]) -> tuple[Chat, list[T]]:
+        """Calls `work` with each image's index and source. Where it fails, a note takes the image's place."""
+        results = []
+        notes = {}
+        for index, part in enumerate(image_parts(chat.messages)):
+            try:
+                results.append(work(index, source_of(part)))
+            except RequestError as error:
+                if self.refuses_images:
+                    raise
+                notes[id(part)] = left_out("an image", str(error))
+        return replace(chat, messages=with_notes(chat.messages, notes)), results
+
+    def _tokens(self, turn: Turn, images: Sequence[InputImage]) -> tuple[list[int], list[int]]:
+        """The prompt, and where each view starts in it."""
+        if not (image_cache := self.engine.image_cache):
+            return self.tokenizer.encode(turn.prompt, add_special=True), []
+        return lay_out(turn.prompt, list(map(image_cache.outline, images)), self._placeholder, self.tokenizer)
+
+    def _request(self, tokens: Sequence[int], sampling: Sampling) -> Request:
+        request = Request(tuple(tokens), sampling, owner=self.owner)
+        self.engine.check(request)
+        return request
+
+
+def as_token_ids(value: Any) -> list[int]:
+    try:
+        if isinstance(value, str | bytes | Mapping):
+            raise TypeError
+        return [operator.index(token) for token in (np.asarray(value) if isinstance(value, jax.Array) else value)]
+    except TypeError:
+        raise RequestError(f"expected a list of token ids, not {value!r:.80}") from None

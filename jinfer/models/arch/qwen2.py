@@ -1,0 +1,14 @@
+"""Qwen2 and Qwen2.5: biases on Q, K and V, and RoPE that pairs the halves of a head."""
+
+from jinfer.models.decoder import Layer, Params, load_decoder
+from jinfer.models.layers.dense import load_attention, load_feed_forward
+from jinfer.models.layers.rope import load_rope
+from jinfer.models.loader import WeightLoader
+from jinfer.options.model import ModelOptions
+
+
+def load_params(source: WeightLoader, options: ModelOptions) -> Params:
+    def layer(prefix: str, _: bool) -> Layer:
+        return Layer(load_attention(source, prefix), load_feed_forward(source, prefix))
+
+    return load_decoder(source, layer, load_rope(source, options, interleaved=False))

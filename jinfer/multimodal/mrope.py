@@ -1,0 +1,43 @@
+"""M-RoPE's coordinates: a view's tokens share one time, and spread over rows and columns."""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from jinfer.multimodal.tiles import PlacedTile
+
+
+class MropePositions:
+    """How far each token's coordinates lie from its position. Text goes on after the longer side of a view."""
+
+    def __init__(self, images: Sequence[PlacedTile] = ()) -> None:
+        self._images = images
+        steps = (max(placed.view.grid) - placed.view.grid.tokens for placed in images)
+        self._shifts = [0, *itertools.accumulate(steps)]  # of the text before each view, and after the last
+
+    @property
+    def shift(self) -> int:
+        """Of the reply."""
+        return self._shifts[-1]
+
+    def offsets(self, start: int, end: int) -> np.ndarray | int:
+        """int32 [end - start, 3] for the tokens at these positions, or one number for all."""
+        indices = overlapping(self._images, start, end)
+        if not indices:
+            return self._shifts[indices.start]
+        offsets = np.full((end - start, 3), self._shifts[indices.start], np.int32)
+        for index in indices:
+            first, view = self._images[index]
+            own = np.arange(max(start, first), min(end, first + view.grid.tokens)) - first
+            cells = np.stack([np.zeros_like(own), *np.divmod(own, view.grid.columns)], axis=1)
+            offsets[own + first - start] = self._shifts[index] + cells - own[:, None]
+            offsets[first + view.grid.tokens - start :] = self._shifts[index + 1]
+        return offsets
+
+
+def overlapping(images: Sequence[PlacedTile], start: int, end: int) -> range:
+    """The indices of those with a row at these positions."""
+    first = bisect.bisect_right(images, start, key=lambda placed: placed.end)
+    return range(first, bisect.bisect_left(images, end, first, key=lambda placed: placed.start))

@@ -1,0 +1,98 @@
+"""How each kind of projector resizes an image and cuts it into views."""
+
+import itertools
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+from PIL import Image
+
+from jinfer.multimodal.tiles import Grid
+
+
+@dataclass(frozen=True)
+class QwenProcessor:
+    """Qwen's way: one view, as near to the image's own size as the bounds on its tokens allow."""
+
+    placeholder: ClassVar[str] = "<|image_pad|>"
+    markers: ClassVar[tuple[str, ...]] = "<|vision_start|>", "<|vision_end|>"  # the template writes these
+
+    unit: int  # the side of a token, in pixels
+    min_tokens: int
+    max_tokens: int
+
+    def outline(self, width: int, height: int) -> list[str | Grid]:
+        return [self._grid(width, height)]
+
+    def cut(self, image: Image.Image) -> list[np.ndarray]:
+        rows, columns = self._grid(*image.size)
+        return [np.asarray(image.resize((columns * self.unit, rows * self.unit), Image.Resampling.BICUBIC))]
+
+    def _grid(self, width: int, height: int) -> Grid:
+        unit, sides = self.unit, (height, width)
+        grid = Grid(*(round(side / unit) for side in sides))
+        if grid.tokens < self.min_tokens:
+            growth = math.sqrt(self.min_tokens * unit**2 / (height * width))
+            grid = Grid(*(math.ceil(side * growth / unit) for side in sides))
+        if grid.tokens > self.max_tokens:
+            excess = math.sqrt(height * width / (self.max_tokens * unit**2))
+            # A strip keeps one token across, and so its length must give way.
+            grid = Grid(*(min(max(1, math.floor(side / excess / unit)), self.max_tokens) for side in sides))
+        return grid
+
+
+@dataclass(frozen=True)
+class SmolVLMProcessor:
+    """SmolVLM's way: square tiles of the enlarged or reduced image, then all of it in one more.
+
+    The bounds on an image's tokens choose how many tiles its longer side gets.
+    """
+
+    placeholder: ClassVar[str] = "<image>"
+    markers: ClassVar[tuple[str, ...]] = ("<fake_token_around_image>",)
+    most_across: ClassVar[int] = 6  # the models know names for so many rows and columns
+
+    side: int  # of a tile, in pixels
+    grid: Grid  # of a tile
+    edge: int  # the pixels of an image's longer side, unless the bounds say otherwise
+    min_tokens: int
+    max_tokens: int
+
+    def outline(self, width: int, height: int) -> list[str | Grid]:
+        (around,), tiles, text = self.markers, self._tiles(self._scaled(width, height)), ""
+        parts: list[str | Grid] = []
+        if tiles.tokens > 1:
+            for row, column in np.ndindex(tiles):
+                parts += [f"{text}{around}<row_{row + 1}_col_{column + 1}>", self.grid]
+                text = "\n" * (column + 1 == tiles.columns)
+            text += "\n"
+        return [*parts, f"{text}{around}<global-img>", self.grid, around]
+
+    def cut(self, image: Image.Image) -> list[np.ndarray]:
+        size, side, lanczos = self._scaled(*image.size), self.side, Image.Resampling.LANCZOS
+        rows, columns = self._tiles(size)
+        stretched = image.resize(size, lanczos).resize((columns * side, rows * side), lanczos)
+        corners = itertools.product(range(0, rows * side, side), range(0, columns * side, side))
+        tiles = [stretched.crop((x, y, x + side, y + side)) for y, x in corners] if rows * columns > 1 else []
+        return [np.asarray(view) for view in (*tiles, stretched.resize((side, side), lanczos))]
+
+    def _scaled(self, width: int, height: int) -> tuple[int, int]:
+        def size(edge: int) -> tuple[int, int]:
+            shorter = int(edge / (width / height) if width >= height else edge * (width / height))
+            shorter = max(1, shorter + shorter % 2)
+            return (edge, shorter) if width >= height else (shorter, edge)
+
+        def tokens(edge: int) -> int:
+            tiles = self._tiles(size(edge)).tokens
+            return (tiles + (tiles > 1)) * self.grid.tokens
+
+        edge = self.edge
+        while tokens(edge) < self.min_tokens and edge < self.most_across * self.side:
+            edge = (edge // self.side + 1) * self.side
+        while tokens(edge) > self.max_tokens and edge > self.side:
+            edge = (edge - 1) // self.side * self.side
+        return size(edge)
+
+    def _tiles(self, size: tuple[int, int]) -> Grid:
+        return Grid(*(-(-length // self.side) for length in reversed(size)))

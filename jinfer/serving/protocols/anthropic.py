@@ -1,0 +1,203 @@
+"""Anthropic's messages."""
+
+import dataclasses
+import itertools
+import json
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from jinfer.engine.request import PrefillEvent
+from jinfer.frontend.input_processor import InputProcessor
+from jinfer.serving.protocols.answer import new_id
+from jinfer.serving.protocols.blocks import Block, Blocks
+from jinfer.serving.protocols.fields import Fields, Json
+from jinfer.serving.protocols.settings import read_chat, read_constraint, read_sampling, skip_tool
+from jinfer.text.chat import Chat
+from jinfer.text.messages import is_thinking
+from jinfer.text.parts import text_of
+
+DEFAULT_MAX_TOKENS = 4096
+
+# Claude Code changes this stamp with every request, which would void the prefix cache.
+_STAMP = re.compile(r"\A(x-anthropic-billing-header:[^\n]*?\bcch=)\w+")
+_ERROR_TYPES = {413: "request_too_large", 500: "api_error", 501: "api_error", 503: "overloaded_error"}
+_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+_DELTAS = {
+    "thinking": ("thinking_delta", "thinking"),
+    "text": ("text_delta", "text"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+def conversation(body: Fields) -> Chat:
+    body.need("messages", list)
+    body.refuse(mcp_servers=([],), container=())
+    system = [{"role": "system", "content": _STAMP.sub(r"\1fffff", text)} for text in _texts(body, "system")]
+    output = body.part("output_config")
+    choice = body.part("tool_choice")
+    return read_chat(
+        body,
+        system + [message for turn in body.parts("messages") for message in _messages(turn)],
+        read_constraint(body, output.part("format") if output.get("format") else body.part("output_format")),
+        tools=list(_tools(body)) or None,
+        tool_choice=_tool_choice(choice),
+        parallel_tool_calls=False if choice.get("disable_parallel_tool_use", bool) else None,
+        reasoning_effort=output.get("effort", str),
+    )
+
+
+def _texts(holder: Fields, name: str) -> list[str]:
+    if isinstance(text := holder.get(name, str, list), str):
+        return [text]
+    return [text_of(block.values, block.path) for block in holder.parts(name)]
+
+
+def _messages(turn: Fields) -> Iterator[Json]:
+    """A turn's tool results are messages of their own, before the rest of it."""
+    role, content = turn.need("role", str), turn.need("content", str, list)
+    if isinstance(content, str):
+        yield {"role": role, "content": content}
+        return
+    calls = []
+    parts = []
+    has_results = False
+    for block in turn.parts("content"):
+        kind = block.need("type", str)
+        if kind == "tool_result":
+            has_results = True
+            yield {"role": "tool", "tool_call_id": block.need("tool_use_id", str), "content": _result(block)}
+        elif kind == "tool_use" and role == "assistant":
+            calls.append(_call(block))
+        else:
+            parts.append(_part(block))
+    if parts or calls or not has_results:
+        yield {"role": role, "content": parts, "tool_calls": calls}
+
+
+def _result(result: Fields) -> str | list[Json]:
+    """Each block of text that follows another begins a line."""
+    if isinstance(text := result.get("content", str, list), str):
+        return text
+    parts = list(map(_part, result.parts("content")))
+    for before, part in itertools.pairwise(parts):
+        if "text" in before and "text" in part:
+            part["text"] = "\n" + part["text"]
+    return parts
+
+
+def _part(block: Fields) -> Json:
+    if is_thinking(block.values):
+        return block.values
+    if block.need("type", str) != "image":
+        return {"type": "text", "text": text_of(block.values, block.path)}
+    source = block.part("source")
+    key = "data" if source.need("type", str) == "base64" else "url"
+    return {"type": "image", "image": source.get(key, str)}
+
+
+def _call(block: Fields) -> Json:
+    function = {"name": block.need("name", str), "arguments": block.get("input", dict, default={})}
+    return {"id": block.need("id", str), "type": "function", "function": function}
+
+
+def _tools(body: Fields) -> Iterator[Json]:
+    for tool in body.parts("tools"):
+        kind = tool.get("type", str, default="custom")
+        if kind == "custom":
+            yield _tool(tool)
+        else:
+            skip_tool(kind)
+
+
+def _tool(tool: Fields) -> Json:
+    function = {"name": tool.need("name", str), "description": tool.get("description", str, default="")}
+    strict = {"strict": True} if tool.get("strict", bool) else {}
+    return {"type": "function", "function": function | {"parameters": tool.need("input_schema", dict)} | strict}
+
+
+def _tool_choice(choice: Fields) -> str | Json:
+    kind = choice.one_of("type", "auto", "any", "tool", "none", default="auto")
+    if kind == "tool":
+        return {"type": "function", "function": {"name": choice.need("name", str)}}
+    return "required" if kind == "any" else kind
+
+
+def error_body(error: Json) -> Json:
+    details = error | {"type": _ERROR_TYPES.get(error["code"], error["type"])}
+    if "n_ctx" in error:  # Claude Code knows an overflow by these words
+        overflow = f"prompt is too long: {error['n_prompt_tokens']} tokens > {error['n_ctx'] - 1} maximum"
+        details |= {"type": "invalid_request_error", "message": f"{overflow}; {error['message']}"}
+    return {"type": "error", "error": details}
+
+
+class Message(Blocks):
+    def __init__(self, input_processor: InputProcessor, body: Fields, model: str) -> None:
+        super().__init__(input_processor, body, model)
+        body.refuse(n_probs=(0,))
+        sampling = read_sampling(input_processor, body, stop=body.get("stop_sequences", list))
+        if sampling.max_tokens < 0 and body.get("max_tokens") is None:
+            sampling = dataclasses.replace(sampling, max_tokens=DEFAULT_MAX_TOKENS)
+        self.ask(conversation(body), sampling)
+        self._id, self._started = new_id("msg_"), False
+
+    def progress(self, index: int, event: PrefillEvent) -> Iterable[Json]:
+        """The first event waits for a slot, since only then is it known how much is cached."""
+        if not self._started:
+            self._started = True
+            yield {"type": "message_start", "message": self._message(_usage(event.total, event.cached, 0))}
+
+    def opened(self, block: Block) -> Iterable[Json]:
+        yield self._event("content_block_start", content_block=_content(block))
+
+    def grown(self, block: Block, piece: str) -> Iterable[Json]:
+        kind, key = _DELTAS[block.kind]
+        yield self._event("content_block_delta", delta={"type": kind, key: piece})
+
+    def closed(self, block: Block) -> Iterable[Json]:
+        if block.kind == "thinking":
+            yield self._event("content_block_delta", delta={"type": "signature_delta", "signature": ""})
+        yield self._event("content_block_stop")
+
+    def closing(self) -> Iterable[Json]:
+        whole = self.whole()
+        end = {name: whole[name] for name in ("stop_reason", "stop_sequence")}
+        yield {"type": "message_delta", "delta": end, "usage": whole["usage"]}
+        yield {"type": "message_stop"}
+
+    def whole(self) -> Json:
+        (reply,) = self.replies
+        usage = _usage(reply.usage.prompt_tokens, reply.usage.cached_tokens, reply.usage.completion_tokens)
+        by_string = reply.stop_string and reply.finish_reason == "stop"
+        return self._message(usage) | {
+            "content": [_content(block) for block in self.blocks],
+            "stop_reason": "stop_sequence" if by_string else _STOP_REASONS[reply.finish_reason],
+            "stop_sequence": reply.stop_string if by_string else None,
+        }
+
+    def failure(self, error: Json) -> Json:
+        return error_body(error)
+
+    def _event(self, kind: str, **fields: Json) -> Json:
+        return {"type": kind, "index": len(self.blocks) - 1} | fields
+
+    def _message(self, usage: Json) -> Json:
+        head = {"id": self._id, "type": "message", "role": "assistant", "model": self.model}
+        return head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+
+
+def _usage(prompt: int, cached: int, output: int) -> Json:
+    return {"input_tokens": prompt - cached, "cache_read_input_tokens": cached, "output_tokens": output}
+
+
+def _content(block: Block) -> Json:
+    if block.kind == "call":
+        return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": _input(block.text)}
+    return {"type": block.kind, block.kind: block.text} | ({"signature": ""} if block.kind == "thinking" else {})
+
+
+def _input(arguments: str) -> Any:
+    try:
+        return json.loads(arguments)
+    except (ValueError, RecursionError):  # the call has only begun, or was cut short
+        return {}

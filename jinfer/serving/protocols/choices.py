@@ -1,0 +1,86 @@
+"""What chat, completions and llama-server's own route have in common: choices, with timings and log-probabilities."""
+
+from collections.abc import Iterable, Sequence
+
+from jinfer.engine.request import PrefillEvent
+from jinfer.executor.outputs import Logprob
+from jinfer.frontend.input_processor import InputProcessor
+from jinfer.frontend.output_processor import Delta, Timings
+from jinfer.serving.protocols.answer import ProtocolHandler, new_id
+from jinfer.serving.protocols.fields import Fields, Json
+from jinfer.text.tokenizer import Tokenizer
+
+
+class Choices(ProtocolHandler):
+    def __init__(self, input_processor: InputProcessor, body: Fields, model: str) -> None:
+        super().__init__(input_processor, body, model)
+        self._shows_progress = body.get("return_progress", bool, default=False)
+        self._times_each_token = body.get("timings_per_token", bool, default=False)
+
+    def chunks(self, index: int, delta: Delta) -> Iterable[Json]:
+        raise NotImplementedError
+
+    def empty_chunk(self, index: int) -> Json:
+        raise NotImplementedError
+
+    def progress(self, index: int, event: PrefillEvent) -> Iterable[Json]:
+        if self._shows_progress:
+            counts = {"total": event.total, "cache": event.cached, "processed": event.processed}
+            yield self.empty_chunk(index) | {"prompt_progress": counts | {"time_ms": round(1000 * event.seconds)}}
+
+    def delta(self, index: int, delta: Delta) -> Iterable[Json]:
+        for chunk in self.chunks(index, delta) if self.streams else ():
+            if self._times_each_token:
+                chunk["timings"] = report_timings(self.builders[index].timings)
+            yield chunk
+
+
+class OpenAIChoices(Choices):
+    ending = b"data: [DONE]\n\n"
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+    replies_a_prompt: int
+
+    def __init__(self, input_processor: InputProcessor, body: Fields, model: str) -> None:
+        super().__init__(input_processor, body, model)
+        self._id = new_id(self.id_prefix)
+        self._reports_usage = body.part("stream_options").get("include_usage", bool, default=False)
+
+    def envelope(self, choices: list[Json]) -> Json:
+        kind = self.chunk_object if self.streams else self.whole_object
+        return {"id": self._id, "object": kind, "created": self.created, "model": self.model, "choices": choices}
+
+    def closing(self) -> Iterable[Json]:
+        if self._reports_usage:
+            yield self.envelope([]) | self.totals()
+
+    def totals(self) -> Json:
+        """A prompt counts once, however many replies it has. The timings are the first reply's."""
+        usages = [reply.usage for reply in self.replies]
+        prompts = usages[:: self.replies_a_prompt]
+        prompt, completion = sum(u.prompt_tokens for u in prompts), sum(u.completion_tokens for u in usages)
+        usage = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+        details = {"prompt_tokens_details": {"cached_tokens": sum(u.cached_tokens for u in prompts)}}
+        return {"usage": usage | details, "timings": report_timings(self.replies[0].timings)}
+
+
+def report_timings(timings: Timings) -> Json:
+    report: Json = {"cache_n": timings.cache_n}
+    for stage, count, milliseconds, rate in (
+        ("prompt", timings.prompt_n, timings.prompt_ms, timings.prompt_per_second),
+        ("predicted", timings.predicted_n, timings.predicted_ms, timings.predicted_per_second),
+    ):
+        report |= {f"{stage}_n": count, f"{stage}_ms": milliseconds}
+        report |= {f"{stage}_per_token_ms": 1000 / rate if rate else 0.0, f"{stage}_per_second": rate}
+    if timings.draft_n:
+        report |= {"draft_n": timings.draft_n, "draft_n_accepted": timings.draft_n_accepted}
+    return report
+
+
+def report_logprobs(tokenizer: Tokenizer, logprobs: Sequence[Logprob]) -> list[Json]:
+    def entry(token: int, logprob: float) -> Json:
+        piece = tokenizer.piece(token)
+        return {"id": token, "token": piece.decode(errors="replace"), "bytes": list(piece), "logprob": logprob}
+
+    return [entry(e.token_id, e.logprob) | {"top_logprobs": [entry(*top) for top in e.top]} for e in logprobs]

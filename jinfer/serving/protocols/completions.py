@@ -1,0 +1,55 @@
+"""OpenAI's completions of raw text."""
+
+import itertools
+from collections.abc import Iterable
+
+from jinfer.frontend.input_processor import InputProcessor
+from jinfer.frontend.output_processor import Delta, Reply
+from jinfer.serving.protocols.choices import OpenAIChoices, report_logprobs, report_timings
+from jinfer.serving.protocols.fields import Fields, Json
+from jinfer.serving.protocols.settings import read_choices, read_constraint, read_prompts, read_sampling
+
+
+class TextCompletion(OpenAIChoices):
+    id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
+
+    def __init__(self, input_processor: InputProcessor, body: Fields, model: str) -> None:
+        super().__init__(input_processor, body, model)
+        body.refuse(suffix=("",), best_of=(1, body.get("n")))
+        top = body.get("logprobs", int, bool)
+        sampling = read_sampling(input_processor, body, logprobs=None if top is None or top is False else int(top))
+        prompts, constraint = read_prompts(input_processor.tokenizer, body), read_constraint(body)
+        choices = read_choices(body, sampling, len(prompts))
+        self.builders = [input_processor.completion(prompt, each, constraint) for prompt in prompts for each in choices]
+        self.replies_a_prompt = len(choices)
+        self._offsets = [0] * len(self.builders)
+
+    def empty_chunk(self, index: int) -> Json:
+        return self.envelope([{"index": index, "text": "", "logprobs": None, "finish_reason": None}])
+
+    def chunks(self, index: int, delta: Delta) -> Iterable[Json]:
+        if delta.text or delta.logprobs or delta.reply:
+            timings = {"timings": report_timings(delta.reply.timings)} if delta.reply else {}
+            yield self.envelope([self._choice(index, delta)]) | timings
+
+    def whole(self) -> Json:
+        return self.envelope([self._choice(*each) for each in enumerate(self.replies)]) | self.totals()
+
+    def _choice(self, index: int, part: Delta | Reply) -> Json:
+        logprobs = self._logprobs(index, report_logprobs(self.input_processor.tokenizer, part.logprobs))
+        return {"index": index, "text": part.text, "logprobs": logprobs, "finish_reason": part.finish_reason}
+
+    def _logprobs(self, index: int, entries: list[Json]) -> Json | None:
+        """In llama-server's shape and in OpenAI's."""
+        if not entries:
+            return None
+        tokens = [entry["token"] for entry in entries]
+        *offsets, self._offsets[index] = itertools.accumulate(map(len, tokens), initial=self._offsets[index])
+        return {
+            "content": entries,
+            "tokens": tokens,
+            "token_logprobs": [entry["logprob"] for entry in entries],
+            # Where tokens have the same text, the likeliest is written last and stays.
+            "top_logprobs": [{top["token"]: top["logprob"] for top in e["top_logprobs"][::-1]} for e in entries],
+            "text_offset": offsets,
+        }

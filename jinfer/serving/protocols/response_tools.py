@@ -1,0 +1,128 @@
+"""The tools of OpenAI's responses, as the plain functions that chat templates know."""
+
+import collections
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from jinfer.serving.protocols.fields import Fields, Json
+from jinfer.serving.protocols.settings import skip_tool
+
+DEFAULT_NAMESPACE = "functions"
+
+Key = tuple[str, str]  # a tool's namespace and name
+
+
+@dataclass(frozen=True)
+class Declared:
+    """A tool as the client knows it."""
+
+    kind: str
+    name: str
+    namespace: str | None
+    details: Json  # the function's fields other than its name
+
+    def call(self, arguments: str) -> Json:
+        """Gives the fields of the output item that calls it."""
+        if self.kind == "tool_search":
+            return {"type": "tool_search_call", "execution": "client", "arguments": _parsed(arguments)}
+        names = {"name": self.name} | ({"namespace": self.namespace} if self.namespace else {})
+        if self.kind == "custom":
+            return {"type": "custom_tool_call", "input": _parsed(arguments).get("input", "")} | names
+        return {"type": "function_call", "arguments": arguments} | names
+
+
+class ResponseTools:
+    """Holds the tools of a request's `tools` and of its input items.
+
+    The model knows a tool by its own name, or as `namespace.name` if several have that name.
+    """
+
+    def __init__(self, body: Fields, items: Iterable[Fields]) -> None:
+        self._declared: dict[Key, Declared] = {}
+        self._add(body.parts("tools"))
+        for item in items:
+            if item.get("type") in ("additional_tools", "tool_search_output"):
+                self._add(item.parts("tools"))
+            elif item.get("type") == "configuration_update":
+                self._update(item.part("tools"))
+        self._uses = collections.Counter(name for _, name in self._declared)
+        self.by_name = {self._name(key): tool for key, tool in self._declared.items()}
+
+    def functions(self) -> list[Json]:
+        """Lists the tools in the shape of chat completions."""
+        return [{"type": "function", "function": {"name": name} | tool.details} for name, tool in self.by_name.items()]
+
+    def name_of(self, reference: Fields) -> str:
+        """Gives the model's name for the tool that a call or a choice names."""
+        return self._name(_key(reference.get("namespace", str), reference.need("name", str)))
+
+    def _name(self, key: Key) -> str:
+        namespace, name = key
+        return name if namespace == DEFAULT_NAMESPACE or self._uses[name] < 2 else f"{namespace}.{name}"
+
+    def _add(self, tools: list[Fields]) -> None:
+        for tool in tools:
+            for each in _unpacked(tool):
+                self._declared[_key(each.namespace, each.name)] = each
+
+    def _update(self, update: Fields) -> None:
+        if "replace" in update.values:
+            self._declared.clear()
+        for reference in update.parts("remove"):
+            name = reference.get("name", str, default=reference.get("type", str))
+            if reference.get("type") == "namespace":
+                self._declared = {key: tool for key, tool in self._declared.items() if tool.namespace != name}
+            else:
+                self._declared.pop(_key(reference.get("namespace", str), name), None)
+        self._add(update.parts("replace") + update.parts("add"))
+
+
+def _key(namespace: str | None, name: str) -> Key:
+    return namespace or DEFAULT_NAMESPACE, name
+
+
+def _unpacked(tool: Fields) -> Iterator[Declared]:
+    if tool.need("type", str) != "namespace":
+        yield from _declared(tool, None, "")
+        return
+    namespace = tool.need("name", str)
+    label = "" if namespace == DEFAULT_NAMESPACE else f"In the namespace {namespace}."
+    about = tool.get("description", str, default="")
+    for member in tool.parts("tools"):
+        yield from _declared(member, namespace, f"{label} {about}".strip())
+        about = ""  # it can be long, so only the first member has it
+
+
+def _declared(tool: Fields, namespace: str | None, preface: str) -> Iterator[Declared]:
+    kind = tool.need("type", str)
+    if kind == "tool_search" and tool.get("execution") == "client":
+        name = kind
+    elif kind in ("function", "custom"):
+        name = tool.need("name", str)
+    else:
+        skip_tool(kind)
+        return
+    details: Json = {key: tool.values[key] for key in ("description", "parameters", "strict") if key in tool.values}
+    if preface:
+        details["description"] = f"{preface}\n{tool.get('description', str, default='')}".strip()
+    if kind == "custom":
+        details["parameters"] = _input_schema(tool.part("format"))
+    yield Declared(kind, name, namespace, details)
+
+
+def _input_schema(form: Fields) -> Json:
+    """A custom tool takes one text, which becomes the function's only argument."""
+    description = "The tool's whole input, as raw text."
+    if form.get("type") == "grammar":
+        description += f" It must fit this {form.need('syntax', str)} grammar:\n{form.need('definition', str)}"
+    properties = {"input": {"type": "string", "description": description}}
+    return {"type": "object", "properties": properties, "required": ["input"]}
+
+
+def _parsed(arguments: str) -> Json:
+    try:
+        parsed = json.loads(arguments)
+    except (ValueError, RecursionError):  # the call has only begun, or was cut short
+        return {}
+    return parsed if isinstance(parsed, dict) else {}

@@ -1,0 +1,135 @@
+"""OpenAI's responses, without stored state."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from jinfer.frontend.input_processor import InputProcessor
+from jinfer.frontend.output_processor import Delta
+from jinfer.serving.protocols.answer import new_id
+from jinfer.serving.protocols.blocks import Block, Blocks
+from jinfer.serving.protocols.choices import report_logprobs
+from jinfer.serving.protocols.fields import Fields, Json
+from jinfer.serving.protocols.response_input import read_input
+from jinfer.serving.protocols.response_tools import Declared
+from jinfer.serving.protocols.settings import read_sampling
+
+# For each kind of block: how its item's id begins, and the name of its events.
+_NAMES = {
+    "thinking": ("rs", "reasoning_text"),
+    "text": ("msg", "output_text"),
+    "call": ("fc", "function_call_arguments"),
+}
+
+
+class Response(Blocks):
+    def __init__(self, input_processor: InputProcessor, body: Fields, model: str) -> None:
+        super().__init__(input_processor, body, model)
+        included = "message.output_text.logprobs" in body.get("include", list, default=[])
+        top = body.get("top_logprobs", int) or (0 if included else None)
+        chat, tools = read_input(body)
+        self._tools = tools.by_name
+        self.ask(chat, read_sampling(input_processor, body, logprobs=top))
+        self._echoed = {
+            "instructions": body.get("instructions"),
+            "tools": body.get("tools", default=[]),
+            "tool_choice": body.get("tool_choice", default="auto"),
+            "parallel_tool_calls": body.get("parallel_tool_calls", default=True),
+        }
+        self._token, self._numbers = new_id(""), itertools.count()
+        self._items: list[Json] = []
+        self._tokens = self._reasoning_tokens = 0
+        self._unsent_logprobs: list[Json] = []  # of tokens whose text is held back
+        self._block_logprobs: list[Json] = []
+
+    def opening(self) -> Iterable[Json]:
+        return (self._event(name, response=self._response("in_progress")) for name in ("created", "in_progress"))
+
+    def delta(self, index: int, delta: Delta) -> Iterator[Json]:
+        self._tokens += len(delta.token_ids)
+        self._reasoning_tokens = self._tokens if delta.reasoning else self._reasoning_tokens
+        self._unsent_logprobs += report_logprobs(self.input_processor.tokenizer, delta.logprobs)
+        return super().delta(index, delta)
+
+    def opened(self, block: Block) -> Iterable[Json]:
+        self._block_logprobs = []
+        item: Json = self._item(block, "in_progress") | ({} if block.kind == "call" else {"content": []})
+        yield self._event("output_item.added", output_index=len(self._items), item=item)
+        if block.kind != "call":
+            yield self._within(block, "content_part.added", part=self._part(block))
+
+    def grown(self, block: Block, piece: str) -> Iterable[Json]:
+        logprobs, self._unsent_logprobs = self._unsent_logprobs, []
+        self._block_logprobs += logprobs
+        more = {"logprobs": logprobs} if block.kind == "text" else {}
+        if block.kind != "call" or self._tool(block).kind == "function":  # the input of others is sent whole
+            yield self._within(block, f"{_NAMES[block.kind][1]}.delta", delta=piece, **more)
+
+    def closed(self, block: Block) -> Iterable[Json]:
+        done = f"{_NAMES[block.kind][1]}.done"
+        item = self._item(block, self._status() if self.replies else "completed")
+        if item["type"] == "function_call":
+            yield self._within(block, done, name=item["name"], arguments=block.text)
+        elif item["type"] == "custom_tool_call":
+            yield self._within(block, "custom_tool_call_input.delta", delta=item["input"])
+            yield self._within(block, "custom_tool_call_input.done", input=item["input"])
+        elif block.kind != "call":
+            part = self._part(block)
+            yield self._within(block, done, **{name: part[name] for name in ("text", "logprobs") if name in part})
+            yield self._within(block, "content_part.done", part=part)
+        yield self._event("output_item.done", output_index=len(self._items), item=item)
+        self._items.append(item)
+
+    def closing(self) -> Iterable[Json]:
+        yield self._event("completed", response=self.whole())
+
+    def whole(self) -> Json:
+        status, usage = self._status(), self.replies[0].usage
+        return self._response(status) | {
+            "output": self._items,
+            "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
+            "usage": {
+                "input_tokens": usage.prompt_tokens,
+                "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+                "output_tokens": usage.completion_tokens,
+                "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
+                "total_tokens": usage.total_tokens,
+            },
+        }
+
+    def failure(self, error: Json) -> Json:
+        own = {"type": "error", "sequence_number": next(self._numbers), "code": error["type"]}
+        return own | {"message": error["message"], "error": error}
+
+    def _status(self) -> str:
+        return "incomplete" if self.replies[0].finish_reason == "length" else "completed"
+
+    def _response(self, status: str) -> Json:
+        head = {"id": f"resp_{self._token}", "object": "response", "created_at": self.created, "model": self.model}
+        return head | {"status": status, "output": [], "error": None} | self._echoed
+
+    def _tool(self, block: Block) -> Declared:
+        name = block.name or ""
+        return self._tools.get(name) or Declared("function", name, None, {})
+
+    def _item_id(self, block: Block) -> str:
+        return f"{_NAMES[block.kind][0]}_{self._token}{len(self._items)}"
+
+    def _item(self, block: Block, status: str) -> Json:
+        item = {"id": self._item_id(block), "status": status}
+        if block.kind == "call":
+            return item | {"call_id": block.call_id} | self._tool(block).call(block.text)
+        if block.kind == "thinking":
+            return item | {"type": "reasoning", "summary": [], "content": [self._part(block)]}
+        return item | {"type": "message", "role": "assistant", "content": [self._part(block)]}
+
+    def _part(self, block: Block) -> Json:
+        more = {"annotations": [], "logprobs": list(self._block_logprobs)} if block.kind == "text" else {}
+        return {"type": _NAMES[block.kind][1], "text": block.text} | more
+
+    def _within(self, block: Block, name: str, /, **fields: Any) -> Json:
+        place = {} if block.kind == "call" else {"content_index": 0}
+        return self._event(name, item_id=self._item_id(block), output_index=len(self._items), **place, **fields)
+
+    def _event(self, name: str, /, **fields: Any) -> Json:
+        return {"type": f"response.{name}", "sequence_number": next(self._numbers)} | fields

@@ -1,0 +1,191 @@
+"""The fields that llama-server reads on every route that generates."""
+
+import dataclasses
+import json
+import logging
+import math
+import re
+from typing import Any
+
+from jinfer.errors import RequestError
+from jinfer.frontend.input_processor import InputProcessor
+from jinfer.options.declare import MAX_CONTEXT
+from jinfer.options.sampling import Sampling
+from jinfer.serving.protocols.fields import Fields, Json
+from jinfer.text.chat import Chat, Constraint
+from jinfer.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+MAX_CHOICES = 128  # replies to one request
+
+_SAMPLING_FIELDS = [option.name for option in Sampling.options() if option.name != "logprobs"]
+_BUDGET_FIELDS = (
+    *("reasoning_budget_tokens", "thinking_budget_tokens", "reasoning_budget"),
+    *("thinking_token_budget", "thinking_budget"),
+)
+# A value beyond these is clamped by llama-server, or has the same effect there as the limit.
+_LIMITS = {
+    **dict.fromkeys(["top_p", "min_p", "typical_p", "xtc_probability", "xtc_threshold"], (0, 1)),
+    **dict.fromkeys(["temperature", "dynatemp_range"], (0, 1e6)),
+    **dict.fromkeys(["repeat_last_n", "dry_penalty_last_n"], (-math.inf, MAX_CONTEXT)),
+    "top_k": (-1, 2**31 - 1),
+    "top_n_sigma": (-1, 1e6),
+    "mirostat": (0, 2),
+}
+
+
+def read_sampling(input_processor: InputProcessor, body: Fields, **own: Any) -> Sampling:
+    """`own` has the options that a dialect spells in its own way, as None if they were not given."""
+    body.refuse(n_indent=(0,), t_max_predict_ms=(0, -1), post_sampling_probs=(False,))
+    if any(adapter.get("scale") != 0 for adapter in body.parts("lora")):
+        raise body.error("lora", "is not supported")
+    if body.get("adaptive_target", int, float, default=-1) >= 0:
+        raise body.error("adaptive_target", "is not supported; a negative value turns it off")
+    given = {name: _clamped(name, body.get(name)) for name in _SAMPLING_FIELDS}
+    if not body.get("dry_multiplier", default=input_processor.sampling.dry_multiplier):
+        given["dry_allowed_length"] = given["dry_allowed_length"] or None
+    if type(given["dry_base"]) in (int, float) and given["dry_base"] < 1:  # llama-server takes its default then
+        given["dry_base"] = None
+    given["dry_sequence_breakers"] = _breakers(given["dry_sequence_breakers"])
+    given["max_tokens"] = body.first("n_predict", "max_completion_tokens", "max_tokens")
+    given["seed"] = -1 if given["seed"] == 2**32 - 1 else given["seed"]  # how llama-server writes -1
+    given["logprobs"] = body.get("n_probs", int) or None
+    given["logit_bias"] = _biases(input_processor.tokenizer, body)
+    given |= {name: value for name, value in own.items() if value is not None}
+    if isinstance(stop := given["stop"], str | list):
+        given["stop"] = [each for each in ([stop] if isinstance(stop, str) else stop) if each != ""]
+    # JSON has one kind of number, and some clients write 40 as 40.0.
+    return input_processor.sampling.take(
+        {k: int(v) if type(v) is float and v.is_integer() else v for k, v in given.items()}
+    )
+
+
+def read_choices(body: Fields, sampling: Sampling, prompts: int = 1) -> list[Sampling]:
+    """The settings of each reply to one prompt. With a seed, each takes the next."""
+    count = body.get("n_cmpl" if "n_cmpl" in body.values else "n", int, default=1)
+    if not 1 <= count * prompts <= MAX_CHOICES:
+        raise RequestError(f"a request can ask for 1 to {MAX_CHOICES} replies, not {count * prompts}")
+    return [dataclasses.replace(sampling, seed=(sampling.seed + i) % 2**64) if sampling.seed >= 0 else sampling
+            for i in range(count)]  # fmt: skip
+
+
+def read_constraint(body: Fields, form: Fields | None = None) -> Constraint | None:
+    """`form` is the dialect's own counterpart of response_format."""
+    body.refuse(grammar_lazy=(False,), grammar_triggers=([],), preserved_tokens=([],))
+    form, schema = form if form and form.values else body.part("response_format"), body.get("json_schema")
+    kind = form.one_of("type", "text", "json_object", "json_schema", default=None if form.values else "text")
+    if kind != "text":
+        inner = form.part("json_schema").get("schema", dict, default=form.get("schema", dict))
+        if inner is not None and schema is not None:
+            raise RequestError("give a schema in json_schema or in the response's format, not both")
+        if kind == "json_schema" and inner is None and schema is None:
+            raise form.error("type", "is json_schema, but there is no schema")
+        schema = next(each for each in (inner, schema, {"type": "object"}) if each is not None)
+    constraint = Constraint.of(schema, body.get("grammar"))
+    is_strict = form.part("json_schema").get("strict", bool, default=form.get("strict", bool))
+    if constraint and kind != "text" and not is_strict:
+        return dataclasses.replace(constraint, strict=False)
+    return constraint
+
+
+def read_chat(body: Fields, messages: Any, constraint: Constraint | None, **own: Any) -> Chat:
+    """`own` has the rest of the fields of a `Chat`, and those that a dialect spells in its own way."""
+    reasoning = _reasoning(body)
+    given = {
+        "parallel_tool_calls": body.get("parallel_tool_calls", bool),
+        "chat_template_kwargs": body.get("chat_template_kwargs", dict),
+        "reasoning": reasoning.get("enabled"),
+        "reasoning_effort": reasoning.get("effort", str),
+        "reasoning_format": body.get("reasoning_format", str),
+        "reasoning_budget": reasoning.get("max_tokens"),
+        "reasoning_budget_message": body.get("reasoning_budget_message", str),
+        "continue_final_message": body.get("continue_final_message", bool),
+        "add_generation_prompt": body.get("add_generation_prompt", bool),
+    }
+    return Chat(messages, constraint=constraint, **given | {k: v for k, v in own.items() if v is not None})
+
+
+def skip_tool(kind: object) -> None:
+    """Logs that a tool is not offered to the model. Agents list hosted tools, such as web search, by default."""
+    log.warning("a tool of type %.80r is skipped, since only its provider can describe or run it", kind)
+
+
+def read_prompts(tokenizer: Tokenizer, body: Fields) -> list[list[int]]:
+    """A list with a token id in it is one prompt, and any other list is several."""
+    body.refuse(add_special_tokens=(True,))
+    prompt = body.need("prompt", str, list)
+    several = isinstance(prompt, list) and prompt and not any(type(part) is int for part in prompt)
+    if several and len(prompt) > MAX_CHOICES:
+        raise body.error("prompt", f"has {len(prompt):,} prompts, and the limit is {MAX_CHOICES}")
+    return [mixed_tokens(tokenizer, each, add_special=True) for each in (prompt if several else [prompt])]
+
+
+def mixed_tokens(tokenizer: Tokenizer, parts: Any, *, add_special: bool, parse_special: bool = True) -> list[int]:
+    """Of text, or of a list of text and token ids."""
+    tokens: list[int] = []
+    for index, part in enumerate(parts if isinstance(parts, list) else [parts]):
+        if isinstance(part, str):
+            tokens += tokenizer.encode(part, add_special=add_special and not index, parse_special=parse_special)
+        elif type(part) is int:
+            tokens.append(part)
+        else:
+            raise RequestError(f"a prompt is made of text and token ids, not of {part!r:.80}")
+    return tokens
+
+
+def report_sampling(sampling: Sampling) -> Json:
+    """The settings under the names of their request fields."""
+    biases = [[token, bias if bias > -math.inf else False] for token, bias in sampling.logit_bias]
+    spelled = {"n_predict": sampling.max_tokens, "n_probs": sampling.logprobs or 0, "logit_bias": biases}
+    return {name: getattr(sampling, name) for name in _SAMPLING_FIELDS} | spelled
+
+
+def _clamped(name: str, value: Any) -> Any:
+    if name not in _LIMITS or type(value) not in (int, float):
+        return value
+    low, high = _LIMITS[name]
+    return min(max(value, low), high)
+
+
+def _breakers(given: Any) -> Any:
+    """Reads DRY's breakers, which SillyTavern sends to some servers as the JSON text of a list."""
+    try:
+        parsed = json.loads(given) if isinstance(given, str) else None
+    except (ValueError, RecursionError):
+        return given
+    return parsed if isinstance(parsed, list) else given
+
+
+def _reasoning(body: Fields) -> Fields:
+    """Reads the thinking settings, in any server's fields, as the object that `reasoning` can be."""
+    settings: Json = {}
+    for name, types in {"think": (bool, str), "thinking": (bool, dict), "enable_thinking": (bool,)}.items():
+        value = body.get(name, *types)
+        if isinstance(value, bool):
+            settings["enabled"] = value
+        elif isinstance(value, str):
+            settings["effort"] = value
+        elif value is not None:
+            mode = body.part(name).one_of("type", "enabled", "disabled", "adaptive", default="adaptive")
+            settings["enabled"] = {"enabled": True, "disabled": False}.get(mode)
+            settings["max_tokens"] = body.part(name).get("budget_tokens", int)
+    switch = body.get("reasoning", bool, str, dict)
+    own = {
+        "enabled": None if isinstance(switch, dict) else switch,
+        "effort": body.get("reasoning_effort", str),
+        "max_tokens": body.first(*_BUDGET_FIELDS),
+    }
+    nested = body.part("reasoning").values if isinstance(switch, dict) else {}
+    return Fields(settings | Fields(own).values | nested, "reasoning")
+
+
+def _biases(tokenizer: Tokenizer, body: Fields) -> list[tuple[int, Any]] | None:
+    """Text in place of an id stands for each of its tokens."""
+    if (given := body.get("logit_bias", dict, list)) is None:
+        return None
+    if isinstance(given, dict):
+        given = [[int(key) if re.fullmatch(r"-?[0-9]{1,20}", key) else key, bias] for key, bias in given.items()]
+    if not all(isinstance(pair, list) and len(pair) == 2 and type(pair[0]) in (int, str) for pair in given):
+        raise body.error("logit_bias", "must map token ids to biases, or list them in pairs")
+    return [(token, bias) for key, bias in given for token in mixed_tokens(tokenizer, key, add_special=False)]

@@ -1,0 +1,64 @@
+"""The options of a model that is about to run, for the library and the commands. It imports no JAX until the start."""
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from jinfer.errors import RequestError
+from jinfer.options.chat import ChatOptions
+from jinfer.options.devices import DeviceOptions
+from jinfer.options.drafts import DraftOptions
+from jinfer.options.engine import EngineOptions
+from jinfer.options.model import ModelOptions
+from jinfer.options.sampling import FILE_KEYS, Sampling
+from jinfer.text.template import read_template
+
+if TYPE_CHECKING:
+    from jinfer.engine.engine import Engine
+    from jinfer.frontend.input_processor import InputProcessor
+    from jinfer.weights.header import Header
+
+
+class Options(NamedTuple):
+    """Those that shape an engine."""
+
+    model: ModelOptions
+    engine: EngineOptions
+    drafts: DraftOptions
+    devices: DeviceOptions
+
+
+class Settings:
+    """Making one checks every option, so that a mistake is refused before any download."""
+
+    def __init__(self, keywords: dict[str, Any]) -> None:
+        self.options = Options(
+            ModelOptions().take(keywords),
+            EngineOptions().take(keywords),
+            DraftOptions().take(keywords),
+            DeviceOptions().take(keywords),
+        )
+        self._chat = ChatOptions().take(keywords)
+        self._sampling = dict(keywords)  # they go over the file's suggestions, which are not yet known
+        Sampling().take(keywords)
+        if self._chat.chat_template_file:
+            read_template(self._chat.chat_template_file)
+
+    def start_engine(self) -> "Engine":
+        from jinfer.loading import start_engine
+
+        return start_engine(*self.options)
+
+    def input_processor_for(self, engine: "Engine", *, opens_files: bool = False) -> "InputProcessor":
+        from jinfer.frontend.input_processor import InputProcessor
+
+        sampling = suggested_sampling(engine.model.header).take(dict(self._sampling))
+        return InputProcessor(engine, self._chat, sampling, opens_files=opens_files)
+
+
+def suggested_sampling(header: "Header") -> Sampling:
+    """The built-in defaults, under those that the file suggests. Its Mirostat is refused later, unless overridden."""
+    try:
+        return Sampling(mirostat=header.get("general.sampling.mirostat", int, 0)).take(
+            {name: header.metadata.get(f"general.sampling.{key}") for name, key in FILE_KEYS.items()}
+        )
+    except RequestError as error:
+        raise header.error(f"in its sampling defaults, {error}") from None

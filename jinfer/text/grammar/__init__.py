@@ -1,0 +1,1 @@
+"""Constrained decoding: grammars, JSON schemas and their token masks."""

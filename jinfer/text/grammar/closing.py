@@ -1,0 +1,52 @@
+"""Closes the thinking of a model that tries to end its reply there, so that an answer follows."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from jinfer.text.grammar.grammars import bitmask
+from jinfer.text.grammar.lookahead import ForkableParser
+from jinfer.text.grammar.state import GrammarState
+from jinfer.text.parser import END_THINK, ReplyFormat
+from jinfer.text.tokenizer import Tokenizer
+
+_CHUNK_TOKENS = 64
+
+
+def close_thinking(
+    tokenizer: Tokenizer, syntax: ReplyFormat, reply: Sequence[int], guide: GrammarState | None
+) -> GrammarState | None:
+    """Returns the guide with which the reply goes on, or None if it is not thinking and may end."""
+    follower = ForkableParser(syntax)
+    for start in range(0, len(reply), _CHUNK_TOKENS):
+        follower.push(b"".join(map(tokenizer.piece, reply[start : start + _CHUNK_TOKENS])))
+        if follower.parser.phase in ("answer", "calls"):
+            break
+    return ClosingGrammar(tokenizer, guide) if follower.parser.phase == "thinking" else None
+
+
+class ClosingGrammar:
+    """Forces the closing tag, forbids the end until the answer has begun, and then leaves all to the `inner` guide."""
+
+    def __init__(self, tokenizer: Tokenizer, inner: GrammarState | None) -> None:
+        self._tokenizer = tokenizer
+        self._inner = inner
+        self._forced = tokenizer.encode(f"\n{END_THINK}\n\n")
+        self._has_answer = False
+
+    def allowed(self, drafts: Sequence[int] = ()) -> list[np.ndarray | None]:
+        if self._forced:
+            return [bitmask(self._tokenizer.vocab_size, self._forced[:1], allowed=True)]
+        if self._has_answer:
+            return self._inner.allowed(drafts) if self._inner else [None] * (1 + len(drafts))
+        no_end = bitmask(self._tokenizer.vocab_size, self._tokenizer.end_ids, allowed=False)
+        mask = self._inner.allowed()[0] if self._inner else None
+        return [no_end if mask is None else no_end & mask]
+
+    def accept(self, token: int) -> None:
+        if self._inner:
+            self._inner.accept(token)
+        if self._forced:
+            del self._forced[0]
+        elif self._tokenizer.piece(token).strip():
+            self._has_answer = True

@@ -1,0 +1,134 @@
+"""Compiles constraints and tools into llguidance's matchers, for one model's vocabulary."""
+
+import bisect
+import functools
+import json
+import logging
+import threading
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+
+from jinfer.errors import RequestError
+from jinfer.text.chat import Constraint
+from jinfer.text.grammar import gbnf, lark
+from jinfer.text.grammar.schemas import MAX_COUNTED_LENGTH, Schema, plain_json, without_long_bounds, without_patterns
+from jinfer.text.parser import THINK
+from jinfer.text.tokenizer import Tokenizer
+from jinfer.text.tool_parsers.form import ToolParser
+from jinfer.text.tools import Tool, Toolbox
+
+log = logging.getLogger(__name__)
+
+KEPT_GRAMMARS = 8  # an agent sends the same tools with every turn
+
+_GAP = r"GAP: /\n{1,2}/"  # between thinking and what follows it
+_CONTROL = b"\xff"  # llguidance's mark of a token that is no text
+
+
+class Vocabulary:
+    """The model's tokens as llguidance sees them. Tags that are tokens count as their text, however it is spelled."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.size, self.end_ids = tokenizer.vocab_size, sorted(tokenizer.end_ids)
+        if not self.end_ids:
+            raise RequestError("the model has no token that ends a reply, so it cannot follow a grammar")
+        pieces = [b"" if token in tokenizer.end_ids else tokenizer.piece(token) for token in range(self.size)]
+        self.tokens = [piece or _CONTROL + b"<%d>" % token for token, piece in enumerate(pieces)]
+        self.eos_token_id = self.end_ids[0]
+        self._sorted = sorted(range(self.size), key=self.tokens.__getitem__)
+        self._bytes = {piece[0]: token for token, piece in enumerate(pieces) if len(piece) == 1}
+        self.compiled = LLTokenizer(TokenizerWrapper(self), eos_token=self.end_ids)
+
+    def __call__(self, text: bytes) -> list[int]:
+        """A token for each byte. A byte that has none is left out, as the tokenizer would."""
+        return [self._bytes[byte] for byte in text if byte in self._bytes]
+
+    def longer_than(self, start: bytes) -> Iterator[int]:
+        """The tokens that begin with `start` and go on."""
+        for index in range(bisect.bisect_right(self._sorted, start, key=self.tokens.__getitem__), self.size):
+            if not self.tokens[token := self._sorted[index]].startswith(start):
+                return
+            yield token
+
+
+def bitmask(size: int, tokens: Iterable[int], *, allowed: bool) -> np.ndarray:
+    """A mask in which `tokens` are the only ones allowed, or the only ones not."""
+    bits = np.zeros(-(-size // 32) * 32, bool)
+    bits[:size] = not allowed
+    bits[list(tokens)] = allowed
+    return np.packbits(bits, bitorder="little").view(np.int32)
+
+
+class Grammars:
+    """Threads can share it, and each gets matchers of its own. The vocabulary is built at the first need."""
+
+    def __init__(self, tokenizer: Tokenizer, form: ToolParser) -> None:
+        self.tokenizer, self._form = tokenizer, form
+        self._lock, self._vocabulary = threading.Lock(), list[Vocabulary]()
+        self._loosened = functools.lru_cache(KEPT_GRAMMARS)(_loosened)
+        self._call_rules = functools.lru_cache(KEPT_GRAMMARS)(self._call_rules_anew)
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        with self._lock:
+            if not self._vocabulary:
+                self._vocabulary.append(Vocabulary(self.tokenizer))
+        return self._vocabulary[0]
+
+    def opening(self) -> LLMatcher:
+        """Thinking, for a model that opens it by itself."""
+        return self._matcher("thinking", f'start: "{THINK}" /(?s:.*)/')
+
+    def answer(self, constraint: Constraint, *, after_thinking: bool) -> LLMatcher:
+        start = f"start: GAP? answer\n{_GAP}" if after_thinking else "start: answer"
+        if constraint.grammar is not None:
+            return self._matcher("the grammar", "\n".join([start, *gbnf.to_lark(constraint.grammar)]))
+        schema = plain_json(constraint.json_schema, "json_schema")
+        if not constraint.strict:
+            schema = self._loosened(json.dumps(schema))
+        return self._matcher("json_schema", f"{start}\nanswer: {lark.json_value(schema)}", exact=constraint.strict)
+
+    def calls(self, toolbox: Toolbox) -> LLMatcher:
+        tools = json.dumps([[tool.name, tool.schema, tool.strict] for tool in toolbox.callable.values()])
+        return self._matcher("the tools' grammar", self._call_rules(tools, toolbox.required, toolbox.parallel))
+
+    def _call_rules_anew(self, tools: str, required: bool, parallel: bool) -> str:
+        named = {
+            name: Tool(name, schema if strict else _countable(schema, f"the tool {name!r}"), strict)
+            for name, schema, strict in json.loads(tools)
+        }
+        toolbox = Toolbox([], named, required, parallel)
+        return "\n".join(["start: GAP? calls", _GAP, *self._form.rules(toolbox)])
+
+    def _matcher(self, what: str, rules: str, exact: bool = False) -> LLMatcher:
+        """Compiles the rules anew. Copies of a matcher share its lexer, and all fail for good once that has failed."""
+        matcher = lark.compile_rules(rules, self.vocabulary.compiled)
+        if fault := lark.fault(matcher, exact=exact):
+            raise RequestError(f"{what} cannot be enforced: {fault}")
+        return matcher
+
+
+def _loosened(text: str) -> Schema:
+    """Returns as much of a schema as can be enforced, and logs what cannot. An invalid schema is returned as it is."""
+    whole = _countable(json.loads(text), "a response format that is not strict")
+    first_fault = None
+    for schema in whole, without_patterns(whole):
+        matcher = lark.compile_rules(f"start: {lark.json_value(schema)}")
+        first_fault = first_fault or lark.fault(matcher, exact=True)
+        if not matcher.is_error():
+            if first_fault:
+                log.warning("a response format that is not strict is enforced only in part: %s", first_fault)
+            return schema
+    return whole
+
+
+def _countable(schema: Schema, owner: str) -> Schema:
+    """Drops the bounds at which a long string would otherwise fail midway, and logs that."""
+    kept: Schema = without_long_bounds(schema)
+    if kept != schema:
+        log.warning("%s is enforced only in part: a maxLength is over %d", owner, MAX_COUNTED_LENGTH)
+    return kept

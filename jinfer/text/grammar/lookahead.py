@@ -1,0 +1,89 @@
+"""What lets a guide try drafts and come back: a matcher that rewinds, and a parser that forks."""
+
+import codecs
+import copy
+from typing import Self
+
+import numpy as np
+from llguidance import LLMatcher
+
+from jinfer.errors import RequestError
+from jinfer.text.grammar import lark
+from jinfer.text.parser import Phase, Place, ReplyFormat, ReplyParser
+
+_Utf8 = codecs.getincrementaldecoder("utf-8")
+
+
+class RewindableMatcher:
+    """A matcher, and the tokens that it has read."""
+
+    def __init__(self, matcher: LLMatcher) -> None:
+        self._origin, self._matcher = matcher, matcher.deep_copy()
+        self._tokens: list[int] = []
+
+    @property
+    def length(self) -> int:
+        return len(self._tokens)
+
+    def mask(self) -> np.ndarray:
+        mask = np.frombuffer(self._matcher.compute_bitmask(), np.int32)
+        self._check()
+        return mask
+
+    def takes(self, tokens: list[int]) -> bool:
+        return self._matcher.validate_tokens(tokens) == len(tokens)
+
+    def read(self, tokens: list[int]) -> None:
+        self._tokens += tokens
+        self._matcher.consume_tokens(tokens)
+        self._check()
+
+    def rewind(self, length: int) -> None:
+        """A matcher that has failed cannot roll back, so it reads everything again."""
+        if extra := self.length - length:
+            del self._tokens[length:]
+            self._matcher.rollback(extra)
+            # llguidance keeps its last mask by lexer state and depth, even past a rollback. This one replaces it.
+            self._matcher.compute_bitmask()
+        if self._matcher.is_error():
+            self._matcher = self._origin.deep_copy()
+            self._matcher.consume_tokens(self._tokens)
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise RequestError(f"the grammar cannot be followed: {lark.one_line(self._matcher.get_error())}")
+
+
+class ForkableParser:
+    """Parses a reply's bytes. A parser cannot be copied, so a fork starts where it last rested, and catches up."""
+
+    def __init__(self, syntax: ReplyFormat) -> None:
+        self._syntax, self._utf8 = syntax, _Utf8("replace")
+        self._place: Place | None = None
+        self._since = ""
+        self.parser = self._catch_up()
+
+    @property
+    def pending(self) -> bytes:
+        """The start of a character."""
+        return self._utf8.getstate()[0]
+
+    def push(self, piece: bytes) -> list[tuple[Phase, str]]:
+        """The phases that it enters, each with the text that was then unread."""
+        self.parser.entered = []
+        self.parser.push(text := self._utf8.decode(piece))
+        if self.parser.resting:
+            self._place, self._since = self.parser.resting, self.parser.scanner.text
+        else:
+            self._since += text
+        return self.parser.entered
+
+    def fork(self) -> Self:
+        fork = copy.copy(self)
+        fork.parser, fork._utf8 = self._catch_up(), copy.copy(self._utf8)
+        return fork
+
+    def _catch_up(self) -> ReplyParser:
+        parser = ReplyParser(self._syntax, self._place)
+        parser.push(self._since)
+        return parser

@@ -1,0 +1,35 @@
+"""A prompt with images, as tokens."""
+
+from collections.abc import Sequence
+
+from jinfer.errors import ModelError
+from jinfer.multimodal.tiles import Grid
+from jinfer.text.messages import IMAGE
+from jinfer.text.tokenizer import Tokenizer
+
+
+def lay_out(
+    prompt: str, outlines: Sequence[Sequence[str | Grid]], placeholder: str, tokenizer: Tokenizer
+) -> tuple[list[int], list[int]]:
+    """The tokens with each IMAGE replaced by its outline, and where the rows of each grid start among them.
+
+    A placeholder in the prompt's text was typed by somebody, and is spelled out as plain text.
+    """
+    row, *more = tokenizer.encode(placeholder)
+    if more:
+        raise ModelError(f"the model's vocabulary lacks {placeholder}, the token that stands for an image")
+    text, *later = prompt.split(IMAGE)
+    tokens: list[int] = []
+    starts = []
+    for outline, following in zip(outlines, later, strict=True):
+        for part in [*outline, following]:
+            if isinstance(part, str):
+                text += part  # tokens may span an outline's text and its neighbours
+            else:
+                tokens += tokenizer.encode(text, as_text=row)
+                starts.append(len(tokens))
+                tokens += [row] * part.tokens
+                text = ""
+    tokens += tokenizer.encode(text, as_text=row)
+    before, after = tokenizer.ends_for(tokens)
+    return before + tokens + after, [len(before) + start for start in starts]

@@ -1,0 +1,201 @@
+"""The files: their format, who may read them, and what damage, a full disk, a kill or a second server does to them."""
+
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+from jinfer.errors import RequestError
+from jinfer.kv_cache.disk.folder import CACHE
+from jinfer.kv_cache.disk.named import check_name
+from jinfer.kv_cache.disk.records import read_record, write_record
+from jinfer.kv_cache.scopes import scoped
+from tests.kv_cache.support import ROW_BYTES, Server, bytes_in, entries_in, full_disk, talk
+
+# Written once, by a recurrent `Server` that was asked talk(IMAGE, 22) with a mark at 8, and saved it as "named".
+# It stands for what users have on their disks, so it is never made anew.
+SAMPLE, IMAGE = Path(__file__).parents[1] / "expected" / "conversations-1", ~(3 << 100)
+FUZZ_ROUNDS = int(os.environ.get("JINFER_FUZZ_ROUNDS", "60"))
+
+
+@pytest.fixture
+def sample(tmp_path):
+    return Path(shutil.copytree(SAMPLE, tmp_path / "sample"))
+
+
+def test_version_1_opens(sample, caplog):
+    assert Server(sample, snapshots=4).ask([*talk(IMAGE, 10), 0]) == 8
+    assert Server(sample, snapshots=4).ask(talk(IMAGE, 23)) == 22
+    assert Server(sample, snapshots=4).restore("named") == talk(IMAGE, 22) and not caplog.records
+
+
+def test_version_1_belongs_to_its_heir_and_is_not_written_again(sample):
+    def start(heir):
+        server = Server(sample, snapshots=4, weights="any")
+        server.archive.give_version_1_to(heir)
+        return server
+
+    before = entries_in(sample)
+    server = start("first")
+    assert server.ask(talk(IMAGE, 23), owner="second") == 0
+    assert server.ask(talk(IMAGE, 23), owner="first", cache_salt="salt") == 0
+    with pytest.raises(RequestError, match="another API key"):
+        server.restore("named", "second")
+    server = start("first")
+    assert server.restore("named", "first") == scoped(talk(IMAGE, 22), "first")
+    assert server.save() == 0 and entries_in(sample) == before
+    assert server.ask(talk(IMAGE, 40), owner="first") == 22
+    server.save()
+    assert start("first").ask(talk(IMAGE, 41), owner="first") == 40
+    assert start("second").ask(talk(IMAGE, 41), owner="second") == 22  # what the first key has added stays its own
+
+
+def test_a_later_version_is_left_alone(sample, caplog):
+    before = entries_in(sample)
+    for path in [sample / "named", *sample.glob("*/*/index")]:
+        rewrite(path, {"version": 3})
+    (server := Server(sample, size=0, snapshots=4)).save()
+    assert server.ask(talk(IMAGE, 23)) == 0 and "in version 3 of the format" in caplog.text
+    with pytest.raises(RequestError, match="version 3"):
+        server.restore("named")
+    assert entries_in(sample) == before
+
+
+def rewrite(path, changes):
+    fields = read_record(path)
+    path.unlink()
+    write_record(path, fields | changes)
+
+
+def damage(folder, rng):
+    """Also with checksums that are right, which reaches the code behind them."""
+    path = rng.choice(sorted(path for path in folder.rglob("*") if path.is_file()))
+    data, way = bytearray(path.read_bytes()), rng.randrange(8)
+    if way >= 6:
+        path = rng.choice([folder / "named", *sorted(folder.glob("*/*/index"))])
+        field, old = rng.choice(list(read_record(path).items()))
+        odd = rng.choice([None, True, -1, 1.5, "", "\ud800", "../x", [], [[]], [[1] * 9], {}, {"../x": 0}, [None]])
+        return rewrite(path, {field: [*old[:-1], odd] if way == 7 and isinstance(old, list) else odd})
+    path.unlink()
+    if way == 0:
+        data[rng.randrange(len(data))] ^= 1 << rng.randrange(8)
+    if way < 3:
+        path.write_bytes([data, data[: rng.randrange(len(data))], data + rng.randbytes(9)][way])
+    elif way == 3:
+        rng.choice([os.mkfifo, Path.mkdir, lambda path: path.symlink_to(path)])(path)
+    elif way == 4:
+        shutil.rmtree(rng.choice(sorted(folder.glob("*/entry-*/checkpoint"))))
+    return None
+
+
+@pytest.mark.slow
+def test_damage_is_skipped_with_a_warning_and_never_reaches_the_device(tmp_path, caplog):
+    skipped = 0
+    for seed in range(FUZZ_ROUNDS):
+        folder = Path(shutil.copytree(SAMPLE, tmp_path / str(seed)))
+        damage(folder, random.Random(seed))
+        caplog.clear()
+        server = Server(folder, snapshots=4)
+        try:
+            assert server.restore("named") in (talk(IMAGE, 22), [], talk(IMAGE, 22)[:-1])
+        except RequestError as error:
+            assert "\n" not in str(error)
+        cached = server.ask(talk(IMAGE, 23))
+        assert cached == 22 or "skipping" in caplog.text or "index" in rewritten(folder), seed
+        skipped += cached < 22
+        shutil.rmtree(folder)
+    assert skipped > FUZZ_ROUNDS / 2
+
+
+def rewritten(folder):
+    """The names of the records that are whole, but not the sample's. Other tokens in one are no sign of damage."""
+    paths = (path for path in folder.glob("*/*/index") if path.is_file())
+    return {path.name for path in paths if path.read_bytes() != (SAMPLE / path.relative_to(folder)).read_bytes()}
+
+
+def test_what_lies_before_the_damage_is_restored_and_the_rest_is_saved_again(sample, caplog):
+    [last] = (index.parent for index in sample.glob("*/*/index") if len(read_record(index)["tokens"][-1]) == 2
+              and read_record(index)["kind"] == "pages")  # fmt: skip
+    (last / "checkpoint" / "rows" / "0.0").write_bytes(bytes(2 * ROW_BYTES))
+    server = Server(sample, snapshots=4)
+    assert server.ask(talk(IMAGE, 23)) == 8 and "is damaged: 'rows/0.0' has a wrong checksum" in caplog.text
+    server.save()
+    assert not last.exists() and Server(sample, snapshots=4).restore("named") == talk(IMAGE, 22)
+
+
+def test_all_is_private_and_others_files_stay(tmp_path):
+    (server := Server(folder := tmp_path / "new" / "saved")).ask(talk(2, 9))
+    server.save_as("a", talk(2, 9))
+    assert not [path for path in tmp_path.rglob("*") if path.stat().st_mode & 0o077]
+    [entry] = (folder / CACHE).iterdir()
+    (folder / "a").unlink()
+    (outside := tmp_path / "outside").mkdir()
+    for place in (folder, folder / CACHE, entry, outside):
+        (place / "index.txt").write_text("mine")
+    (outside / "index").write_text("mine")
+    for link in (folder / CACHE / f"entry-{'0' * 32}", folder / CACHE / f"unfinished-{'0' * 32}", folder / "link"):
+        link.symlink_to(outside / "index" if link.name == "link" else outside)
+    for name in ("index.txt", "link", CACHE):
+        with pytest.raises(RequestError, match="is not a saved conversation"):
+            server.save_as(name, talk(2, 9))
+        with pytest.raises(RequestError, match="cannot be restored"):
+            server.restore(name)
+    Server(folder, size=0).save()
+    left = [Path(top, name) for top, _, names in os.walk(tmp_path) for name in names]
+    assert [path.read_text() for path in left] == ["mine"] * 6
+
+
+@pytest.mark.parametrize(
+    "name", ["", ".", "..", "../a", "/a", "a/b", "a\\b", "a\0", "a\n", "\ud800", "é" * 128, None, 5]
+)
+def test_a_name_cannot_leave_the_folder(name):
+    with pytest.raises(RequestError, match="filename must be"):
+        check_name(name)
+
+
+def test_a_full_disk_costs_nothing_that_was_saved(sample):
+    (sample / "named").rename(sample / "kept")
+    before, server = entries_in(sample), Server(sample, size=bytes_in(sample), snapshots=4)
+    server.ask(talk(2, 16))
+    for most in (0, 200, ROW_BYTES):
+        with full_disk(most), pytest.raises(OSError, match="too large"):
+            server.save()
+    with full_disk(100), pytest.raises(OSError, match="too large"):
+        server.save_as("kept", talk(IMAGE, 8))
+    assert entries_in(sample) == before and Server(sample, snapshots=4).restore("kept") == talk(IMAGE, 22)
+    assert server.save() and Server(sample, snapshots=4).ask(talk(2, 17)) == 16
+
+
+@pytest.mark.slow
+def test_two_servers_share_a_folder_and_its_budget(tmp_path, caplog):
+    def serve(first):
+        for length in range(12, 60, 12):
+            (server := Server(tmp_path, size=size)).ask(talk(first, length))
+            server.save()
+        finished.append(first)
+
+    size, finished = 38 * ROW_BYTES, []  # enough for the two new conversations, once the old one has gone
+    (old := Server(tmp_path, rows=8, size=size)).ask(talk(4, 96))
+    old.save()
+    for thread in (threads := [threading.Thread(target=serve, args=(first,)) for first in (2, 3)]):
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert len(finished) == 2 and bytes_in(tmp_path) <= size
+    assert [Server(tmp_path).ask(talk(first, 49)) for first in (2, 3, 4)] == [48, 48, 0] and not caplog.records
+
+
+@pytest.mark.slow
+def test_kills_at_50_moments_of_a_save(tmp_path):
+    command = [sys.executable, "-m", "tests.kv_cache.killing", str(tmp_path), "50"]
+    done = subprocess.run(command, cwd=SAMPLE.parents[2], capture_output=True, text=True, timeout=280)
+    assert done.returncode == 0, done.stderr[-3000:]
+    report = json.loads(done.stdout)
+    assert report["starts"] == 51 and report["half_written"] >= 10 and "skipping" not in done.stderr
+    assert not any(name.startswith("unfinished") for name in entries_in(tmp_path))

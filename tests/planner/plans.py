@@ -1,0 +1,48 @@
+"""Plans for machines that are not there."""
+
+import functools
+
+from benchmarks import synthetic
+from jinfer.devices.devices import Device, Machine
+from jinfer.models.draft.drafters import choose_drafters
+from jinfer.options.devices import DeviceOptions
+from jinfer.options.drafts import DraftOptions
+from jinfer.options.engine import EngineOptions
+from jinfer.planner.fitting import make_plan
+from jinfer.weights.header import read_header
+from pallas_kernels.target import Target
+
+GIB = 1 << 30
+
+
+def gpus(*sizes, ram=64):
+    """With so many GiB free."""
+    host = Device("CPU", True, int(ram * GIB), int(ram * GIB))
+    found = [Device(f"CUDA{i}", False, int(size * GIB), host.free_bytes, Target()) for i, size in enumerate(sizes)]
+    return Machine(tuple(found), host)
+
+
+def plan_on(machine, header, draft=None, projector=None, **keywords):
+    options, drafts, devices = (group().take(keywords) for group in (EngineOptions, DraftOptions, DeviceOptions))
+    assert not keywords
+    drafters = choose_drafters(header, draft, drafts.spec_type)
+    return make_plan(header, machine, options, drafts, drafters, devices, projector)
+
+
+def image(groups):
+    """A character for each group: h is the host, a digit that GPU, and T a tensor split."""
+    return "".join("T" if group[1:] else "h" if group[0].name == "CPU" else group[0].name[-1] for group in groups)
+
+
+def layout_of(plan):
+    """The embedding, each layer, and the head."""
+    layout = plan.layout
+    layers = (image(layout.blocks[i : i + 2]) for i in range(0, len(layout.blocks), 2))
+    return " ".join([image([layout.embedding]), *layers, image([layout.head])])
+
+
+@functools.cache
+def hollow(folder, shape, mix, layers=None):
+    """The header of a real model's shapes, with an MTP block."""
+    synthetic.write_hollow(path := folder / f"{shape}-{mix}-{layers}.gguf", shape, mix, True, layers)
+    return read_header(path)
