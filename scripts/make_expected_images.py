@@ -77,7 +77,7 @@ def tiny() -> None:
     for kind, run in zip(tiny_vision.KINDS, (tiny_qwen, tiny_idefics), strict=True):
         with tempfile.TemporaryDirectory() as folder:
             values |= {f"{kind}-{name}": array.numpy() for name, array in run(Path(folder), images).items()}
-    np.savez(EXPECTED / "tiny_pictures.npz", **values)
+    np.savez(EXPECTED / "tiny_images.npz", **values)
 
 
 def smolvlm(out: Path, few_tiles: bool) -> None:

@@ -13,7 +13,7 @@ from jinfer.ops.backend import choose_backend
 from jinfer.weights.header import read_header
 from tests.drawings import discs
 
-EXPECTED = dict(np.load(Path(__file__).parent / "expected/tiny_pictures.npz"))
+EXPECTED = dict(np.load(Path(__file__).parent / "expected/tiny_images.npz"))
 
 
 def encoder_for(model, projector, backend=None, max_tokens=40):

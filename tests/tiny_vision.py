@@ -1,4 +1,4 @@
-"""Tiny random vision towers on the language models of `tiny`. tests/expected/tiny_pictures.npz depends on every number.
+"""Tiny random vision towers on the language models of `tiny`. tests/expected/tiny_images.npz depends on every number.
 
 Both kinds share one vocabulary: that of `tiny`, with MARKERS in place of its padding.
 """

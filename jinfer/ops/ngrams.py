@@ -35,7 +35,7 @@ class Hashes:
 
 
 class HostTable(struct.PyTreeNode):
-    """A table that a program reads by calling back to the host. The native kernels take a mapped `WeightMatrix` instead."""
+    """A table that a program reads by calling back to the host. The native kernels read a mapped matrix instead."""
 
     rows: MappedRows = struct.field(pytree_node=False)
     scale: float = struct.field(pytree_node=False, default=1.0)

@@ -196,9 +196,9 @@ def test_the_secret_is_a_file_or_all_the_keys(tmp_path):
 
 def test_every_host_names_the_option_that_differs(pool):
     def start(link):
-        model = ModelOptions(model=f"{transport.index}.gguf", threads=transport.index)
+        model = ModelOptions(model=f"{link.index}.gguf", threads=link.index)
         with pytest.raises(RequestError, match="--ctx-size is unset on host 0, but 64 on host 2"):
-            agree(link, settings(model, EngineOptions(ctx_size=64 if transport.index == 2 else None)))
+            agree(link, settings(model, EngineOptions(ctx_size=64 if link.index == 2 else None)))
 
     with linked(pool, 3) as (links, _, _):
         list(pool.map(start, links))

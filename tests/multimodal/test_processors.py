@@ -11,7 +11,7 @@ from PIL import Image
 from jinfer.multimodal.processors import QwenProcessor, SmolVLMProcessor
 from jinfer.multimodal.tiles import Grid
 
-SIZES = np.load(Path(__file__).parents[1] / "expected/tiny_pictures.npz")["sizes"].tolist()
+SIZES = np.load(Path(__file__).parents[1] / "expected/tiny_images.npz")["sizes"].tolist()
 TILE = Grid(8, 8)
 
 

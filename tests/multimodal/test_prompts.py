@@ -69,7 +69,7 @@ def test_qwens_own_template_writes_the_images(input_processor, shared_data):
     qwen = input_processor((shared_data / "templates/Qwen3.5-4B.jinja").read_text())
     text = shown(qwen, AGENT, chat_template_kwargs={"add_vision_id": True})
     assert "user\naPicture 1: {[2]}b<|im_end|>" in text and "<tool_response>\ncPicture 2: {[6]}\n</tool_r" in text
-    assert "user\nPicture 3: {[2]}Image 4: {[2]}<|im_end|>" in text
+    assert "user\nPicture 3: {[2]}Picture 4: {[2]}<|im_end|>" in text
     assert qwen.render(Chat(AGENT)).count("<|vision_start|><|image_pad|><|vision_end|>") == 4
 
 
