@@ -24,7 +24,7 @@ def encoder_for(model, projector, backend=None, max_tokens=40):
 
 def encoded(encoder, image):
     """Yields the rows of each view."""
-    cutter = encoder.projector.cutter
+    cutter = encoder.projector.processor
     grids = [part for part in cutter.outline(*image.size) if isinstance(part, Grid)]
     for grid, pixels in zip(grids, cutter.cut(image), strict=True):
         steps = encoder.encode(ImageTile(b"", grid, pixels))

@@ -60,8 +60,8 @@ def _contents(plan: Plan, device: Device) -> dict[str, Any]:
     layout = plan.layout
     return {
         "embedding": device in layout.embedding,
-        "mixers": [layer for layer, group in enumerate(layout.blocks[::2]) if device in group],
-        "feed_forwards": [layer for layer, group in enumerate(layout.blocks[1::2]) if device in group],
+        "mixers": [layer for layer, group in enumerate(layout.sublayers[::2]) if device in group],
+        "feed_forwards": [layer for layer, group in enumerate(layout.sublayers[1::2]) if device in group],
         "head": device in layout.head,
         "drafters": [f.kind for f, group in zip(plan.drafters, plan.drafter_groups, strict=True) if device in group],
         "projector": bool(plan.projector) and device == plan.projector_device,

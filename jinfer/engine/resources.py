@@ -65,7 +65,7 @@ class EngineResources:
         self._origin = origin
         self.model, self._plan, self.meshes, self._encoder, self._keeper = model, plan, meshes, encoder, keeper
         self._counters, self._on_exit = counters, on_exit
-        self.image_cache = ImageCache(plan.projector.cutter, plan.request_context) if plan.projector else None
+        self.image_cache = ImageCache(plan.projector.processor, plan.request_context) if plan.projector else None
         self._costs: StepCostModel | None = None  # of drafts; they are learnt slowly, so they outlast a sleep
         self._needs: dict[Device, int] = {}
         self.steps: EngineCore | None = self._build()

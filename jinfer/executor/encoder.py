@@ -12,7 +12,7 @@ from jinfer.backends.pallas.catalogue import matmul
 from jinfer.backends.self_check import prove
 from jinfer.executor.mesh import DeviceMesh, Program
 from jinfer.models.vision import Projector
-from jinfer.models.vision.tower import Merger, PatchEmbedding, VisionBlock, cut_patches, load_tower, patch_shapes
+from jinfer.models.vision.tower import Merger, PatchEmbedding, VisionBlock, extract_patches, load_tower, patch_shapes
 from jinfer.multimodal.tiles import ImageTile
 from jinfer.ops.backend import Backend
 from jinfer.ops.batch import BatchRows
@@ -47,7 +47,7 @@ class VisionEncoder:
         tokens, area, weights = view.grid.tokens, self.projector.cell**2, self.weights
         bucket = min(bucket for bucket in self.programs if bucket >= tokens)
         programs, rows = self.programs[bucket], self._rows(tokens * area)
-        x, angles = programs.entrance.run(weights.entrance, cut_patches(view, self.projector, bucket * area), rows)
+        x, angles = programs.entrance.run(weights.embedding, extract_patches(view, self.projector, bucket * area), rows)
         for program, block in zip(programs.blocks, weights.blocks, strict=True):
             x = program.run(block, x, angles, rows)
             x.block_until_ready()
@@ -57,7 +57,7 @@ class VisionEncoder:
     def _compile(self, tokens: int, mesh: DeviceMesh) -> Programs:
         weights, rows = self.weights, self._rows(0)
         patches = patch_shapes(self.projector, tokens * self.projector.cell**2)
-        entrance = mesh.compile(PatchEmbedding.__call__, weights.entrance, patches, rows)
+        entrance = mesh.compile(PatchEmbedding.__call__, weights.embedding, patches, rows)
         blocks = [mesh.compile(VisionBlock.__call__, block, *entrance.results, rows) for block in weights.blocks]
         return Programs(entrance, blocks, mesh.compile(Merger.__call__, weights.merger, entrance.results[0], rows))
 

@@ -51,7 +51,7 @@ class ModelRunner:
         self._plan, self._head, self._mesh = plan, params.head, meshes[layout.head]
         self.packer = BatchBuilder(plan, meshes[plan.layout.head])
         self._memories = {
-            meshes[group]: StageCache(*(DeviceStorage(part, meshes[group]) for part in (cache.pools, cache.states)))
+            meshes[group]: StageCache(*(DeviceStorage(part, meshes[group]) for part in (cache.kv, cache.states)))
             for group, cache in shapes.items()
         }
         self.pools, self.states = ([memory[kind] for memory in self._memories.values()] for kind in range(2))

@@ -12,7 +12,7 @@ from jinfer.devices.devices import DeviceGroup
 from jinfer.executor.batches import Bucket
 from jinfer.executor.mesh import DeviceMesh
 from jinfer.executor.storage import DeviceStorage
-from jinfer.models.decoder import Activations, ModelCache, Params, cut, trunk
+from jinfer.models.decoder import Activations, ModelCache, Params, forward, select_sublayers
 from jinfer.models.layers.ngrams import calls_host
 from jinfer.ops.batch import Batch
 from jinfer.planner.device_map import DeviceMap
@@ -43,25 +43,27 @@ class _Function:
 
     def __call__(self, weights: Arrays, pools: Arrays, states: Arrays, batch: Batch, x: Any) -> tuple[Any, ...]:
         cache = ModelCache(jax.tree.unflatten(self.pools, pools), jax.tree.unflatten(self.states, states))
-        trace, cache = trunk(jax.tree.unflatten(self.params, weights), cache, batch, self.taps, x)
+        trace, cache = forward(jax.tree.unflatten(self.params, weights), cache, batch, self.taps, x)
         saved = list(trace.saved.values()) if self.saves else []
         return (
             trace.hidden,
             list(trace.taps.values()),
             saved,
-            jax.tree.leaves(cache.pools),
+            jax.tree.leaves(cache.kv),
             jax.tree.leaves(cache.states),
         )
 
 
 class PipelineStage:
-    """`blocks` counts as `decoder.cut` does."""
+    """`blocks` counts as `decoder.select_sublayers` does."""
 
     def __init__(
         self, params: Params, blocks: range, mesh: DeviceMesh, memory: StageCache, taps: Collection[int]
     ) -> None:
         self.mesh, self._memory, first = mesh, memory, max(0, blocks.start) // 2
-        self._weights, params_tree = jax.tree.flatten(cut(params, blocks).replace(rope=mesh.put(params.rope)))
+        self._weights, params_tree = jax.tree.flatten(
+            select_sublayers(params, blocks).replace(rope=mesh.put(params.rope))
+        )
         self._taps = sorted(tap for tap in taps if 2 * tap - 1 in blocks)
         mixers = [block // 2 for block in blocks if block % 2 == 0]
         (self._pools, pools), (self._states, states) = (_part(storage.tree, mixers, first) for storage in memory)
@@ -93,7 +95,9 @@ class PipelineStage:
 def runs_of(layout: DeviceMap, params: Params) -> Iterator[tuple[DeviceGroup, range]]:
     """JAX's cache on disk does not keep a program that calls the host, so a stage ends with the layer that does."""
     start, ends = -1, [2 * i + 2 for i, layer in enumerate(params.layers) if calls_host(layer.mixer)]
-    keys = [(group, bisect.bisect(ends, block)) for block, group in enumerate([layout.embedding, *layout.blocks], -1)]
+    keys = [
+        (group, bisect.bisect(ends, block)) for block, group in enumerate([layout.embedding, *layout.sublayers], -1)
+    ]
     for (group, _), blocks in itertools.groupby(keys):
         yield group, range(start, start := start + len(list(blocks)))
 

@@ -42,7 +42,7 @@ class Params(struct.PyTreeNode):
 class ModelCache(struct.PyTreeNode):
     """By layer. The first axis of every array is the page in `pools`, and the slot in `states`."""
 
-    pools: dict[int, KVCache]
+    kv: dict[int, KVCache]
     states: dict[int, Any]
 
 
@@ -90,7 +90,7 @@ def pool_of(config: Config, block: int, pages: int, types: tuple[str, str]) -> K
 _pool_shapes = functools.lru_cache(maxsize=8)(pool_shapes)  # which traces, and most layers are alike
 
 
-def cut(params: Params, blocks: range) -> Params:
+def select_sublayers(params: Params, blocks: range) -> Params:
     """Only these blocks, with None for what is left out. Block -1 is the embedding, and layer i has 2i and 2i + 1."""
 
     def kept(block: int, part: Any) -> Any:
@@ -106,7 +106,7 @@ def cut(params: Params, blocks: range) -> Params:
     )
 
 
-def trunk(
+def forward(
     params: Params, cache: ModelCache, batch: Batch, taps: Sequence[int] = (), x: Any = None
 ) -> tuple[Activations, ModelCache]:
     """Everything before the head, or a `cut` of it that goes on from x [T, D]. The cache gains the batch.
@@ -114,10 +114,10 @@ def trunk(
     A cut that has the embedding takes the `ImageEmbeddings` of any images for x.
     """
     xs = [x if params.embedding is None else _embed(params, batch, x)]
-    cache, saved = ModelCache(dict(cache.pools), dict(cache.states)), {}
-    rotation = rotation_of(params.rope, batch) if cache.pools else None
+    cache, saved = ModelCache(dict(cache.kv), dict(cache.states)), {}
+    rotation = rotation_of(params.rope, batch) if cache.kv else None
     for index, layer in enumerate(params.layers):
-        x, memory = xs[-1], cache.pools if index in cache.pools else cache.states
+        x, memory = xs[-1], cache.kv if index in cache.kv else cache.states
         if index in memory:
             x, memory[index], *saved[index] = _call(layer.mixer, x, memory[index], batch, rotation)
         xs.append(x if layer.feed_forward is None else _call(layer.feed_forward, x, batch.rows))

@@ -11,7 +11,7 @@ from jinfer.backends.selection import choose_kernels, describe
 from jinfer.errors import RequestError
 from jinfer.models.arch.registry import ARCHITECTURES, config_of
 from jinfer.models.config import Config, trunk_tensors
-from jinfer.models.decoder import Params, cache_shapes, trunk
+from jinfer.models.decoder import Params, cache_shapes, forward
 from jinfer.models.draft.head import DraftHead
 from jinfer.models.loader import WeightLoader
 from jinfer.ops.backend import Backend, choose_backend
@@ -47,7 +47,7 @@ class Model:
         count, pages = len(tokens), pages_for(len(tokens))
         batch = pack([Chunk([0] * count, 0, range(pages))], count, 1, pages, self.backend)
         cache = reserve(cache_shapes(self.config, pages, 1, _KV_TYPES), self.backend)
-        trace, _ = trunk(params, cache, batch.replace(tokens=tokens.astype(jnp.int32)))
+        trace, _ = forward(params, cache, batch.replace(tokens=tokens.astype(jnp.int32)))
         return params.head(trace.hidden, batch.rows)
 
 

@@ -117,7 +117,7 @@ class Candidate:
         inputs, options, chain = self.inputs, self.inputs.options, self._used
         ends = self.arrangement.ends(self.arrangement.shares or [1] * len(chain), self.offload)
         layout = self.arrangement.layout(chain, ends, self.offload)
-        named = {device for group in layout.blocks for device in group} - {inputs.machine.host}
+        named = {device for group in layout.sublayers for device in group} - {inputs.machine.host}
         return Plan(
             header=inputs.header,
             sizes=inputs.sizes,

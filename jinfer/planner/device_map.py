@@ -22,7 +22,7 @@ class DeviceMap:
     """The sampler lies with the head."""
 
     embedding: DeviceGroup
-    blocks: tuple[DeviceGroup, ...]  # each layer's mixer, then its feed-forward block
+    sublayers: tuple[DeviceGroup, ...]  # each layer's mixer, then its feed-forward block
     head: DeviceGroup
 
     @classmethod
@@ -31,15 +31,15 @@ class DeviceMap:
 
     @property
     def groups(self) -> list[DeviceGroup]:
-        return list(self.blocks_by_group)
+        return list(self.sublayers_by_group)
 
     @cached_property
-    def blocks_by_group(self) -> dict[DeviceGroup, list[int]]:
+    def sublayers_by_group(self) -> dict[DeviceGroup, list[int]]:
         """They are numbered as by `block_of`."""
         found: dict[DeviceGroup, list[int]] = {}
-        for block, group in enumerate([self.embedding, *self.blocks, self.head], EMBEDDING):
+        for block, group in enumerate([self.embedding, *self.sublayers, self.head], EMBEDDING):
             found.setdefault(group, []).append(block)
         return found
 
     def group_of(self, tensor_name: str) -> DeviceGroup:
-        return (*self.blocks, self.head, self.embedding)[block_of(tensor_name, len(self.blocks) // 2)]
+        return (*self.sublayers, self.head, self.embedding)[block_of(tensor_name, len(self.sublayers) // 2)]

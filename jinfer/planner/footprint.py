@@ -34,7 +34,7 @@ class DeviceUsage:
 
 def holdings(plan: "Plan") -> dict[Device, DeviceUsage]:
     held = {device: DeviceUsage() for group in plan.groups for device in group}
-    for group, blocks in plan.layout.blocks_by_group.items():
+    for group, blocks in plan.layout.sublayers_by_group.items():
         for device in group:
             table = plan.sizes.table(device.target, len(group), plan.kv_types)
             held[device].add(len(group), *table[blocks].sum(axis=0).tolist())

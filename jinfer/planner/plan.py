@@ -117,8 +117,8 @@ class Plan:
     def cache_shapes(self, group: DeviceGroup) -> ModelCache:
         """Of the model's layers that lie on this group, for one of its devices."""
         cache = self.sizes.cache_shapes(len(group), self.pages, self.state_slots, self.kv_types)
-        own = {layer for layer, mixer in enumerate(self.layout.blocks[::2]) if mixer == group}
-        return ModelCache(*({i: x for i, x in part.items() if i in own} for part in (cache.pools, cache.states)))
+        own = {layer for layer, mixer in enumerate(self.layout.sublayers[::2]) if mixer == group}
+        return ModelCache(*({i: x for i, x in part.items() if i in own} for part in (cache.kv, cache.states)))
 
     def drafter_shapes(self, index: int) -> ModelCache:
         """For one device of the drafter's group."""

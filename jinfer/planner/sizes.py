@@ -44,7 +44,7 @@ class Sizes:
         """[blocks, 3]: the bytes of each block's weights, of its share of a page, and of its share of a state."""
         weights, cache = self._weights(target, count), self.cache_shapes(count, 1, 1, types)
         table = np.stack([weights, 0 * weights, 0 * weights], axis=1)
-        for column, arrays in enumerate([cache.pools, cache.states], 1):
+        for column, arrays in enumerate([cache.kv, cache.states], 1):
             for layer, shapes in arrays.items():
                 table[2 * layer, column] = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))
         return table

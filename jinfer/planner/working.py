@@ -20,7 +20,7 @@ def working_bytes(plan: "Plan", device: Device, blocks: Mapping[int, list[int]])
     """`blocks` are those of the model on this device, by the size of their group."""
     drafters = [index for index, group in enumerate(plan.drafter_groups) if device in group]
     programs = [(plan.drafter_sizes[i].local(len(plan.drafter_groups[i])), {*_KINDS}) for i in drafters]
-    total, last = 0, len(plan.layout.blocks)
+    total, last = 0, len(plan.layout.sublayers)
     for count, own in blocks.items():
         config, in_layers = plan.sizes.local(count), [block for block in own if EMBEDDING < block < last]
         programs.append((config, {block % 2 for block in in_layers}))

@@ -5,7 +5,7 @@ import numpy as np
 
 from jinfer.devices.devices import find_machine
 from jinfer.executor.weights import load_planned
-from jinfer.models.decoder import cache_shapes, trunk
+from jinfer.models.decoder import cache_shapes, forward
 from jinfer.models.draft.drafters import choose_drafters
 from jinfer.ops.batch import Chunk, pack
 from jinfer.ops.buffers import reserve
@@ -25,10 +25,10 @@ def load(target, draft=None, types=None, **options):
     return load_planned(plan, ModelOptions(threads=1, **options))[0], drafts
 
 
-_trunk = jax.jit(trunk, static_argnums=3)
-_follow = jax.jit(lambda reader, *arguments: reader.follow(*arguments))
-_begin = jax.jit(lambda reader, *arguments: reader.begin(*arguments))
-_guess = jax.jit(lambda reader, *arguments: reader.guess(*arguments))
+_forward = jax.jit(forward, static_argnums=3)
+_follow = jax.jit(lambda reader, *arguments: reader.extend(*arguments))
+_begin = jax.jit(lambda reader, *arguments: reader.start_draft(*arguments))
+_guess = jax.jit(lambda reader, *arguments: reader.draft_step(*arguments))
 
 
 class Drafting:
@@ -49,7 +49,7 @@ class Drafting:
         """[taps, T, D]"""
         cache = reserve(cache_shapes(self.model.config, 2 * PAGES, 3, F32), self.model.backend)
         batch = self.batch([(0, tokens, 0)], 128, self.model.backend)
-        trace, _ = _trunk(self.model.params, cache, batch, self.file.taps)
+        trace, _ = _forward(self.model.params, cache, batch, self.file.taps)
         return np.stack([trace.taps[tap][: len(tokens)] for tap in self.file.taps])
 
     def follow(self, texts, taps, spans):

@@ -92,9 +92,9 @@ def test_mtp_takes_an_images_rows_for_its_embeddings(random_file):
     drafting, mask = Drafting(path), np.arange(size) % 3 > 0
     overlay, taps = ImageEmbeddings(decoded(path)["token_embd.weight"][tokens], mask), list(drafting.taps(tokens))
     true, masked = (drafting.batch([(0, each, 0)], size) for each in (tokens, np.where(mask, 7, tokens)))
-    follow = functools.partial(jax.jit(type(drafting.reader).follow), drafting.reader, drafting.cache, taps)
+    follow = functools.partial(jax.jit(type(drafting.reader).extend), drafting.reader, drafting.cache, taps)
     found, wanted, without = (
-        follow(batch, overlay.replace(mask=mask & used)).pools[0].values.data
+        follow(batch, overlay.replace(mask=mask & used)).kv[0].values.data
         for batch, used in [(masked, True), (true, False), (masked, False)]
     )
     assert (found == wanted).all() and not (without == wanted).all()
@@ -143,4 +143,4 @@ def test_a_draft_model_is_the_plain_model(drafter_file):
     alone, _ = load(drafter_file("small-hybrid"))
     jax.tree.map(np.testing.assert_array_equal, model.drafters[0], alone.params)
     cache = file.cache_shapes(4, 2, ("f16", "f16"))
-    assert (list(cache.states), list(cache.pools), file.taps) == ([0], [1], ())
+    assert (list(cache.states), list(cache.kv), file.taps) == ([0], [1], ())

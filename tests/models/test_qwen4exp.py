@@ -82,7 +82,7 @@ def test_a_sidecar_with_a_ratio_of_0_has_dense_attention(drafter_file, tmp_path)
     sidecar = edited(drafter_file("streams-borrower"), tmp_path / "sidecar.gguf", ple | ratios)
     model, (file,) = load(drafter_file("streams"), sidecar)
     assert type(model.drafters[0].attention.block) is Attention
-    assert file.cache_shapes(1, 1, ("f16", "f16")).pools[0].index is None
+    assert file.cache_shapes(1, 1, ("f16", "f16")).kv[0].index is None
     assert "an MTP sidecar, which cannot run alone" in refusal(jinfer.load, sidecar)
 
 

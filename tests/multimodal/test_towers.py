@@ -125,7 +125,7 @@ def test_the_estimate_of_memory_is_a_near_upper_bound(hollow, native, monkeypatc
         memory = program.run.memory_analysis()
         return memory.argument_size_in_bytes - held(own) + memory.output_size_in_bytes + memory.temp_size_in_bytes
 
-    most = max(map(beside, [entrance, blocks[0], merger], [weights.entrance, weights.blocks[0], weights.merger]))
+    most = max(map(beside, [entrance, blocks[0], merger], [weights.embedding, weights.blocks[0], weights.merger]))
     assert projector.most_tokens == 4096 and len({id(block) for block in blocks}) <= 2
     assert most <= projector.working_bytes(native) <= (1.25 if native else 1.75) * most  # a GPU holds more forms
     assert held(weights) <= projector.bytes_on(None, native) - projector.working_bytes(native) <= 1.01 * held(weights)
@@ -169,7 +169,7 @@ def test_a_model_as_wide_without_the_markers_is_refused(vision_files, tiny_file,
 
 def test_the_bounds_on_tokens(vision_files, tmp_path):
     def bounds(files, *given):
-        cutter = read_projector(*map(read_header, reversed(files)), *given).cutter
+        cutter = read_projector(*map(read_header, reversed(files)), *given).processor
         return cutter.min_tokens, cutter.max_tokens
 
     model, projector = files = vision_files(QWEN)

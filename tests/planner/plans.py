@@ -37,7 +37,7 @@ def image(groups):
 def layout_of(plan):
     """The embedding, each layer, and the head."""
     layout = plan.layout
-    layers = (image(layout.blocks[i : i + 2]) for i in range(0, len(layout.blocks), 2))
+    layers = (image(layout.sublayers[i : i + 2]) for i in range(0, len(layout.sublayers), 2))
     return " ".join([image([layout.embedding]), *layers, image([layout.head])])
 
 

@@ -49,7 +49,7 @@ def test_the_options_give_the_layout(mixture, options, layout):
     assert layout_of(plan) == layout and not plan.notes
     shapes = [plan.cache_shapes(group) for group in plan.groups]
     assert sorted(layer for cache in shapes for layer in cache.states) == [0, 1, 2]
-    assert list(plan.cache_shapes(plan.layout.group_of("blk.3.attn_k.weight")).pools) == [3]
+    assert list(plan.cache_shapes(plan.layout.group_of("blk.3.attn_k.weight")).kv) == [3]
 
 
 @pytest.mark.parametrize(

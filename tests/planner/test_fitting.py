@@ -47,7 +47,7 @@ def mixture(tmp_path_factory):
 
 def on_host(plan):
     """How many mixers, and how many feed-forward blocks."""
-    return tuple(image(plan.layout.blocks[kind::2]).count("h") for kind in range(2))
+    return tuple(image(plan.layout.sublayers[kind::2]).count("h") for kind in range(2))
 
 
 def refusal(*arguments, **options):
@@ -78,7 +78,7 @@ def test_a_projector_that_does_not_fit_may_stay_on_the_host(dense, projector):
 def test_no_other_cut_gives_a_longer_context(dense):
     machine, options = gpus(24, 12), {"checkpoint_ram": 1024, "spec_type": "draft-mtp", "n_gpu_layers": "all"}
     plan = plan_on(machine, dense, **options)
-    first = image(plan.layout.blocks[::2]).count("0")
+    first = image(plan.layout.sublayers[::2]).count("0")
     contexts = [
         plan_on(machine, dense, tensor_split=(n, 64 - n), **options).context for n in range(first - 2, first + 3)
     ]
@@ -120,7 +120,7 @@ def test_experts_move_before_layers(mixture, options):
 
 def test_under_a_set_cut_each_gpu_sheds_its_own_experts(mixture):
     plan = plan_on(gpus(24, 12), mixture, tensor_split="1,1")
-    assert re.fullmatch("0{20}h+1+", image(plan.layout.blocks[1::2]))
+    assert re.fullmatch("0{20}h+1+", image(plan.layout.sublayers[1::2]))
 
 
 def test_the_default_mtp_block_gives_way_first(dense):
@@ -199,7 +199,7 @@ def _check_memory(plan, given):
 
 
 def _check_settings(plan, given):
-    layers, (mixers, others) = plan.config.layers, (image(plan.layout.blocks[kind::2]) for kind in range(2))
+    layers, (mixers, others) = plan.config.layers, (image(plan.layout.sublayers[kind::2]) for kind in range(2))
     assert plan.context >= 4096 or "ctx_size" in given
     if "ctx_size" in given or "fit" in given:
         assert plan.context == (given.get("ctx_size") or 262_144), given

@@ -26,15 +26,15 @@ def follow(
     cursors: jax.Array,
     overlay: ImageEmbeddings | None,
 ) -> ModelCache:
-    return reader.follow(cache, taps, kept(batch, cursors), overlay)
+    return reader.extend(cache, taps, kept(batch, cursors), overlay)
 
 
 def begin(reader: DraftHead, cache: ModelCache, batch: Batch) -> tuple[Any, ModelCache]:
-    return reader.begin(cache, batch)
+    return reader.start_draft(cache, batch)
 
 
 def guess(reader: DraftHead, cache: ModelCache, thought: Any, batch: Batch, depth: jax.Array) -> tuple[Any, ...]:
-    return reader.guess(cache, thought, batch, depth)
+    return reader.draft_step(cache, thought, batch, depth)
 
 
 class HiddenStateDrafter(ModelDrafter):
@@ -54,7 +54,7 @@ class HiddenStateDrafter(ModelDrafter):
         super().__init__(plan.parallel, lengths)
         self._reader, self._mesh, self._packer, self._taps = reader, mesh, packer, plan.drafters[index].taps
         shapes, self._thought = plan.drafter_shapes(index), None
-        self.pools, self.states = [DeviceStorage(shapes.pools, mesh)], [DeviceStorage(shapes.states, mesh)]
+        self.pools, self.states = [DeviceStorage(shapes.kv, mesh)], [DeviceStorage(shapes.states, mesh)]
         cursors, self._follows = DeviceTokenBuffer.shapes(plan.parallel, plan.context).cursors, {}
         self._blanks = {  # the overlays of a prefill without images
             bucket: mesh.put(overlay_of([], bucket.size, plan.config.width))
@@ -101,4 +101,4 @@ class HiddenStateDrafter(ModelDrafter):
 
     @_cache.setter
     def _cache(self, cache: ModelCache) -> None:
-        self.pools[0].tree, self.states[0].tree = cache.pools, cache.states
+        self.pools[0].tree, self.states[0].tree = cache.kv, cache.states

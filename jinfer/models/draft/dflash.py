@@ -51,7 +51,7 @@ class DFlash(struct.PyTreeNode):
     selector: Selector | None
     sizes: DFlashSizes = struct.field(pytree_node=False)
 
-    def follow(
+    def extend(
         self, cache: ModelCache, taps: Sequence[jax.Array], batch: Batch, overlay: ImageEmbeddings | None = None
     ) -> ModelCache:
         # Of a residual of several streams, it reads their mean.
@@ -59,21 +59,19 @@ class DFlash(struct.PyTreeNode):
         (context,) = project(jnp.hstack(means), NO_NORM, [self.join], batch.rows)
         rotation = rotation_of(self.rope, batch)
         readers = [layer.attention.replace(norm=self.context_norm) for layer in self.layers]
-        return ModelCache(
-            {i: readers[i].remember(context, pool, batch, rotation) for i, pool in cache.pools.items()}, {}
-        )
+        return ModelCache({i: readers[i].remember(context, pool, batch, rotation) for i, pool in cache.kv.items()}, {})
 
-    def begin(self, cache: ModelCache, batch: Batch) -> tuple[DraftState, ModelCache]:
+    def start_draft(self, cache: ModelCache, batch: Batch) -> tuple[DraftState, ModelCache]:
         (span, positions), (first, _, start, _) = batch.places().T, jnp.asarray(batch.spans).T
         ages, rotation, pools = positions - start[span], rotation_of(self.rope, batch), {}
         x = embed(self.embedding, jnp.where(ages == 0, batch.tokens, self.sizes.mask_token), batch.rows)
         x *= self.sizes.embedding_scale
         for index, layer in enumerate(self.layers):
-            x, pools[index] = _layer(layer, x, cache.pools[index], batch, rotation, ages)
+            x, pools[index] = _layer(layer, x, cache.kv[index], batch, rotation, ages)
         selections = project(x, self.head.norm, [self.selector.hidden], batch.rows)[0] if self.selector else None
         return DraftState(first + 1, self.head(x, batch.rows), selections), ModelCache(pools, {})
 
-    def guess(
+    def draft_step(
         self, cache: ModelCache, thought: DraftState, batch: Batch, depth: jax.Array
     ) -> tuple[jax.Array, DraftState, ModelCache]:
         rows, cap = thought.firsts + depth, self.sizes.logit_cap

@@ -17,7 +17,7 @@ class DraftHead(Protocol):
     `begin` and `guess` may write pages at their spans' positions, and never write states.
     """
 
-    def follow(
+    def extend(
         self, cache: ModelCache, taps: Sequence[jax.Array], batch: Batch, overlay: ImageEmbeddings | None = None
     ) -> ModelCache:
         """Takes in rows that the target has computed and kept. `taps` are its residuals [T, D] at `DraftFile.taps`.
@@ -25,13 +25,13 @@ class DraftHead(Protocol):
         Spans may be empty, and unused rows may lie between them. One that embeds the tokens takes the `overlay` too.
         """
 
-    def begin(self, cache: ModelCache, batch: Batch) -> tuple[Any, ModelCache]:
+    def start_draft(self, cache: ModelCache, batch: Batch) -> tuple[Any, ModelCache]:
         """Starts a draft. Each span is the anchor, then a row for each draft, whose token means nothing.
 
         The result, a thought, is a pytree that only `guess` reads.
         """
 
-    def guess(
+    def draft_step(
         self, cache: ModelCache, thought: Any, batch: Batch, depth: jax.Array
     ) -> tuple[jax.Array, Any, ModelCache]:
         """The logits [S, V] of draft number `depth`, from 0 on, and the next thought.

@@ -37,7 +37,7 @@ class Mtp(struct.PyTreeNode):
     feed_forward: MLP | MoE | HyperMoE
     head: LMHead
 
-    def follow(
+    def extend(
         self, cache: ModelCache, taps: Sequence[jax.Array], batch: Batch, overlay: ImageEmbeddings | None = None
     ) -> ModelCache:
         (x,), last = taps, jnp.asarray(cache.states[0])
@@ -45,17 +45,17 @@ class Mtp(struct.PyTreeNode):
         starts = jnp.where(count > 0, first, len(x))
         before = jnp.roll(x, 1, axis=0).at[starts].set(_carried(last, batch), mode="drop")
         joined = self._join(normalise(before, self.target_norm), batch, overlay)
-        pool = self.attention.remember(joined, cache.pools[0], batch, rotation_of(self.rope, batch))
+        pool = self.attention.remember(joined, cache.kv[0], batch, rotation_of(self.rope, batch))
         last = last.at[jnp.where(count > 0, slot, len(last))].set(x[first + count - 1], mode="drop")
         return ModelCache({0: pool}, {0: last})
 
-    def begin(self, cache: ModelCache, batch: Batch) -> tuple[jax.Array, ModelCache]:
+    def start_draft(self, cache: ModelCache, batch: Batch) -> tuple[jax.Array, ModelCache]:
         return normalise(_carried(jnp.asarray(cache.states[0]), batch), self.target_norm), cache
 
-    def guess(
+    def draft_step(
         self, cache: ModelCache, thought: jax.Array, batch: Batch, depth: jax.Array
     ) -> tuple[jax.Array, jax.Array, ModelCache]:
-        x, pool = self.attention(self._join(thought, batch), cache.pools[0], batch, rotation_of(self.rope, batch))
+        x, pool = self.attention(self._join(thought, batch), cache.kv[0], batch, rotation_of(self.rope, batch))
         x = self.feed_forward(x, batch.rows)
         return self.head(x, batch.rows), normalise(x, self.head.norm), ModelCache({0: pool}, cache.states)
 

@@ -26,7 +26,7 @@ _QWEN_TOKENS = 8, 4096
 class Projector:
     header: Header
     config: Config  # the tower's sizes; its architecture is the type of the projector
-    cutter: QwenProcessor | SmolVLMProcessor
+    processor: QwenProcessor | SmolVLMProcessor
     patch: int  # the side of a patch, in pixels
     cell: int  # the side of a token, in patches
     side: int  # of the learned grid of positions, in patches
@@ -46,15 +46,15 @@ class Projector:
     @property
     def most_tokens(self) -> int:
         """Of one view."""
-        return self.cutter.max_tokens if isinstance(self.cutter, QwenProcessor) else self.cutter.grid.tokens
+        return self.processor.max_tokens if isinstance(self.processor, QwenProcessor) else self.processor.grid.tokens
 
     @property
     def buckets(self) -> list[int]:
         """The counts of tokens that views are padded to, smallest first."""
         most = self.most_tokens
-        return [most >> shift for shift in (4, 2) if isinstance(self.cutter, QwenProcessor) and most >> shift >= 64] + [
-            most
-        ]
+        return [
+            most >> shift for shift in (4, 2) if isinstance(self.processor, QwenProcessor) and most >> shift >= 64
+        ] + [most]
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -95,11 +95,11 @@ def read_projector(
     kind, patch = config.architecture, _size(header, "patch_size", most=256)
     image = _size(header, "image_size", least=patch, most=1 << 14)
     cell = _size(header, "spatial_merge_size" if kind == QWEN else "projector.scale_factor", 2, most=image // patch)
-    cutter: QwenProcessor | SmolVLMProcessor
+    processor: QwenProcessor | SmolVLMProcessor
     if kind == QWEN:
         area = (patch * cell) ** 2
         own = (_size(header, f"image_{x}_pixels", n * area) for x, n in zip(("min", "max"), _QWEN_TOKENS, strict=True))
-        cutter = QwenProcessor(
+        processor = QwenProcessor(
             patch * cell, *_bounds(min_tokens, max_tokens, *(max(1, pixels // area) for pixels in own))
         )
     else:
@@ -109,13 +109,13 @@ def read_projector(
         if max_tokens is not None and max_tokens < grid.tokens:
             raise RequestError(f"image_max_tokens is {max_tokens}, but this projector needs at least {grid.tokens}")
         edge = _size(header, "preproc_image_size", 4 * image, most=SmolVLMProcessor.most_across * image)
-        cutter = SmolVLMProcessor(image, grid, edge, *_bounds(min_tokens, max_tokens, 1, MAX_TOKENS))
+        processor = SmolVLMProcessor(image, grid, edge, *_bounds(min_tokens, max_tokens, 1, MAX_TOKENS))
     mean, deviation = _colours(header, "image_mean"), _colours(header, "image_std")
     if min(deviation) <= 0:
         raise header.error(f"clip.vision.image_std is {list(deviation)}, but must be positive")
     width = _shape(header, f"{_MERGERS[kind][-1]}.weight")[0]
-    _require_match(header, model_header, width, cutter)
-    return Projector(header, config, cutter, patch, cell, image // patch, mean, deviation, width)
+    _require_match(header, model_header, width, processor)
+    return Projector(header, config, processor, patch, cell, image // patch, mean, deviation, width)
 
 
 def _read_config(header: Header) -> Config:
@@ -150,11 +150,11 @@ def _read_config(header: Header) -> Config:
     )
 
 
-def _require_match(header: Header, model: Header, width: int, cutter: QwenProcessor | SmolVLMProcessor) -> None:
+def _require_match(header: Header, model: Header, width: int, processor: QwenProcessor | SmolVLMProcessor) -> None:
     other = f"a projector for another model than {model.path.name}"
     if width != (wanted := read_size(model, "embedding_length")):
         raise header.error(f"{other}: it gives rows of {width:,} numbers, and the model takes {wanted:,}")
-    for token in (cutter.placeholder, *cutter.markers):
+    for token in (processor.placeholder, *processor.markers):
         if token not in model.get("tokenizer.ggml.tokens", list):
             raise header.error(f"{other}, whose vocabulary lacks {token}")
 

@@ -33,7 +33,7 @@ def patch_shapes(projector: Projector, length: int) -> Any:
     return Patches(like((length, 3 * projector.patch**2), np.uint8), *[like((length, 2), np.float32)] * 2)
 
 
-def cut_patches(view: ImageTile, projector: Projector, length: int) -> Patches:
+def extract_patches(view: ImageTile, projector: Projector, length: int) -> Patches:
     """On the host, padded to `length`."""
     (rows, columns), cell, size = view.grid, projector.cell, projector.patch
     count, sides = view.grid.tokens * cell**2, np.array([rows * cell, columns * cell])
@@ -98,7 +98,7 @@ class Merger(struct.PyTreeNode):
 
 
 class Tower(struct.PyTreeNode):
-    entrance: PatchEmbedding
+    embedding: PatchEmbedding
     blocks: list[VisionBlock]
     merger: Merger
 
