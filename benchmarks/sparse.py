@@ -17,12 +17,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jinfer.ops.attention import attend, store
+from jinfer.ops.attention import attend, store_kv
 from jinfer.ops.backend import Backend, choose_backend
 from jinfer.ops.batch import Batch, Chunk, pack
 from jinfer.ops.buffers import reserve
-from jinfer.ops.indexer import choose, record
-from jinfer.ops.kv_cache import KVCache, pages_for, pool_shapes
+from jinfer.ops.indexer import choose_groups, store_index_keys
+from jinfer.ops.kv_cache import KVCache, kv_cache_shapes, pages_for
 from jinfer.ops.matrix import RMSNorm
 from jinfer.ops.rope import Rope, Rotation, rotation_of
 
@@ -42,13 +42,13 @@ def normal(*shape: int) -> jax.Array:
 @functools.partial(jax.jit, donate_argnums=0)
 def fill(pool: KVCache, k: jax.Array, v: jax.Array, raw: jax.Array, batch: Batch) -> KVCache:
     rotation = rotation_of(ROPE, batch)
-    index = pool.index and record(raw, INDEX_NORMS[1], rotation, pool.index, batch)
-    return store(k, v, NORMS[1], rotation, pool.replace(index=index), batch)
+    index = pool.index and store_index_keys(raw, INDEX_NORMS[1], rotation, pool.index, batch)
+    return store_kv(k, v, NORMS[1], rotation, pool.replace(index=index), batch)
 
 
 @functools.partial(jax.jit, donate_argnums=0)
 def indexer(pool: KVCache, qk: list[jax.Array], rotation: Rotation, batch: Batch) -> tuple[jax.Array, KVCache]:
-    chosen, index = choose(*qk, INDEX_NORMS, rotation, pool.index, batch, BUDGET)
+    chosen, index = choose_groups(*qk, INDEX_NORMS, rotation, pool.index, batch, BUDGET)
     return chosen, pool.replace(index=index)
 
 
@@ -64,7 +64,7 @@ class Layer:
 
     def __init__(self, backend: Backend, type: str, context: int, sparse: bool) -> None:
         index = (INDEX_SIZE, GROUP) if sparse else None
-        shapes = pool_shapes(pages_for(context), KV_HEADS, HEAD_SIZE, (type, type), index)
+        shapes = kv_cache_shapes(pages_for(context), KV_HEADS, HEAD_SIZE, (type, type), index)
         self._backend, self._context, self._pages = backend, context, RNG.permutation(pages_for(context)).tolist()
         self._pool = jax.jit(lambda: reserve(shapes, backend))()
         kv = [normal(CHUNK, KV_HEADS * HEAD_SIZE) for _ in range(2)]

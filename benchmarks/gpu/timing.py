@@ -19,8 +19,8 @@ from jinfer.ops.attention import attend
 from jinfer.ops.backend import Backend, choose_backend
 from jinfer.ops.batch import Batch, Chunk, pack
 from jinfer.ops.delta import DeltaNetState, DeltaRule, delta_net
-from jinfer.ops.indexer import choose
-from jinfer.ops.kv_cache import pages_for, pool_shapes
+from jinfer.ops.indexer import choose_groups
+from jinfer.ops.kv_cache import kv_cache_shapes, pages_for
 from jinfer.ops.linear import project
 from jinfer.ops.matrix import NO_NORM, ExpertWeights, Linear, RMSNorm, WeightMatrix, place_matrix
 from jinfer.ops.moe import Experts, add_mixture
@@ -73,7 +73,7 @@ def attention(backend: Backend, type: str, tokens: int = 1) -> Result:
         return attend(*qkv, (NO_NORM, NO_NORM), rotation, pool, batch, gated=True)
 
     depth, tokens = 100_000 // SHRINK, -(-tokens // SHRINK)
-    shapes, batch = pool_shapes(pages_for(depth), 4, 256, (type, type)), _batch(backend, [tokens], depth - tokens)
+    shapes, batch = kv_cache_shapes(pages_for(depth), 4, 256, (type, type)), _batch(backend, [tokens], depth - tokens)
     size, rows = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(shapes)), len(batch.tokens)
     pools = [jax.tree.map(lambda x: _normal(*x.shape).astype(x.dtype), shapes) for _ in range(-(-ROTATION // size))]
     qkv, rotation = [_normal(rows, heads * 256) for heads in (48, 4, 4)], Rotation(_normal(rows, 2, 32), False)
@@ -85,13 +85,13 @@ def sparse(backend: Backend, depth: int, tokens: int = 1) -> Result:
     """At Flash-Next's shape, with choices that are scattered."""
 
     def choosing(index: Any, qk: Any, rotation: Rotation, batch: Batch) -> Any:
-        return choose(*qk, (NO_NORM, NO_NORM), rotation, index, batch, max(32, 2048 // SHRINK))
+        return choose_groups(*qk, (NO_NORM, NO_NORM), rotation, index, batch, max(32, 2048 // SHRINK))
 
     def reading(pool: Any, qkv: Any, rotation: Rotation, batch: Batch, chosen: jax.Array) -> Any:
         return attend(*qkv, (NO_NORM, NO_NORM), rotation, pool, batch, gated=True, chosen=chosen)
 
     depth, tokens = depth // SHRINK, -(-tokens // SHRINK)
-    shapes = pool_shapes(pages_for(depth), 2, 256, ("f16", "f16"), (128, 4))
+    shapes = kv_cache_shapes(pages_for(depth), 2, 256, ("f16", "f16"), (128, 4))
     pools = [jax.tree.map(lambda x: _normal(*x.shape).astype(x.dtype), shapes) for _ in range(-(-12 // SHRINK))]
     batch = _batch(backend, [tokens], depth - tokens)
     *qkv, q, k = (_normal(len(batch.tokens), width) for width in (48 * 256, 512, 512, 512, 128))

@@ -11,14 +11,14 @@ import numpy as np
 
 from jinfer.backends.isolation import Result, serve
 from jinfer.backends.pallas.catalogue import Kernel, matmul
-from jinfer.ops.attention import AttentionMask, attend, store
+from jinfer.ops.attention import AttentionMask, attend, store_kv
 from jinfer.ops.backend import Backend, choose_backend
 from jinfer.ops.batch import Batch, BatchRows, Chunk, pack
 from jinfer.ops.delta import DeltaNetState, DeltaRule, advance, delta_net
 from jinfer.ops.embed import embed
 from jinfer.ops.hyper_connections import open_streams
-from jinfer.ops.indexer import choose
-from jinfer.ops.kv_cache import pool_shapes
+from jinfer.ops.indexer import choose_groups
+from jinfer.ops.kv_cache import kv_cache_shapes
 from jinfer.ops.linear import add_projection, project_gated
 from jinfer.ops.matrix import NO_NORM, ExpertWeights, Linear, RMSNorm, WeightMatrix, place_matrix
 from jinfer.ops.moe import Experts, add_mixture
@@ -136,7 +136,7 @@ def _attention(random: _Random, batch: Batch, size: str, group: str, *details: A
         earlier = _respanned(batch, 2, np.maximum(np.array(_POSITIONS) - 9, 0))
         block = batch.replace(rows=BatchRows(batch.rows.count, batch.rows.backend))
         drafted, _ = attend(
-            *plain, store(v, k, norms[1], rotation, pool, earlier), block, sight=AttentionMask(False, 40)
+            *plain, store_kv(v, k, norms[1], rotation, pool, earlier), block, mask=AttentionMask(False, 40)
         )
         return [gated, attend(*plain, pool, batch)[0], drafted]
 
@@ -146,7 +146,7 @@ def _attention(random: _Random, batch: Batch, size: str, group: str, *details: A
         return [attend(q, k, v, norms, rotation, pool, batch, gated=True, chosen=chosen)[0]]
 
     head, types, index = int(size), details[:2], (32, int(details[3])) if "sparse" in details else None
-    pool = jax.tree.map(random.filled, pool_shapes(len(_COUNTS) * _PAGES, 2, head, types, index))
+    pool = jax.tree.map(random.filled, kv_cache_shapes(len(_COUNTS) * _PAGES, 2, head, types, index))
     for side in (pool.keys, pool.values):
         if side.scales is not None:
             side.scales[:] /= 64 if side.type == "q8_0" else 4
@@ -156,13 +156,13 @@ def _attention(random: _Random, batch: Batch, size: str, group: str, *details: A
 
 def _indexer(random: _Random, batch: Batch, size: str, group: str, type: str) -> Trial:
     def choices(q: Any, k: Any, norms: Any, rotation: Rotation, index: Any, batch: Batch) -> list[jax.Array]:
-        chosen, index = choose(q, k, norms, rotation, index, batch, 64)
+        chosen, index = choose_groups(q, k, norms, rotation, index, batch, 64)
         is_chosen = jnp.arange(chosen.shape[1]) < (batch.places()[:, 1:] + 1) // index.group
         return [jnp.where(is_chosen, chosen, 0) + 1.0, index.keys.astype(jnp.float32), index.parts.astype(jnp.float32)]
 
     head = int(size)
     index = jax.tree.map(
-        random.filled, pool_shapes(len(_COUNTS) * _PAGES, 1, 32, (type, type), (head, int(group))).index
+        random.filled, kv_cache_shapes(len(_COUNTS) * _PAGES, 1, 32, (type, type), (head, int(group))).index
     )
     qk, norms = (random(_ROWS, 4 * head), random(_ROWS, head)), (random.norm(head), random.norm(head))
     return choices, (*qk, norms, random.rotation(head // 4), index, batch)

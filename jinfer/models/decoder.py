@@ -15,7 +15,7 @@ from jinfer.models.loader import WeightLoader
 from jinfer.ops.batch import Batch, BatchRows, ImageEmbeddings
 from jinfer.ops.delta import DeltaNetState
 from jinfer.ops.embed import embed
-from jinfer.ops.kv_cache import KVCache, pool_shapes
+from jinfer.ops.kv_cache import KVCache, kv_cache_shapes
 from jinfer.ops.matrix import Linear, WeightMatrix
 from jinfer.ops.rope import Rope, Rotation, rotation_of
 
@@ -87,7 +87,7 @@ def pool_of(config: Config, block: int, pages: int, types: tuple[str, str]) -> K
     return _pool_shapes(pages, config.kv_heads, config.head_size, types, index)
 
 
-_pool_shapes = functools.lru_cache(maxsize=8)(pool_shapes)  # which traces, and most layers are alike
+_pool_shapes = functools.lru_cache(maxsize=8)(kv_cache_shapes)  # which traces, and most layers are alike
 
 
 def select_sublayers(params: Params, blocks: range) -> Params:

@@ -43,7 +43,7 @@ def attend(
     pool: KVCache,
     batch: Batch,
     gated: bool = False,
-    sight: AttentionMask = CAUSAL,
+    mask: AttentionMask = CAUSAL,
     chosen: jax.Array | None = None,
 ) -> tuple[jax.Array, KVCache]:
     """q [T, heads * d], k and v [T, KV heads * d] -> [T, heads * d], and the pool with k and v in it.
@@ -54,22 +54,22 @@ def attend(
     size, backend = pool.head_size, batch.rows.backend
     heads = q.shape[1] // size // (1 + gated)
     if backend.native:
-        pool, (out,) = _natively([q, k, v], norms, rotation, pool, batch, heads, gated, sight, chosen)
+        pool, (out,) = _natively([q, k, v], norms, rotation, pool, batch, heads, gated, mask, chosen)
         return out, pool
 
     kernel = _kernel(pool, heads // pool.keys.data.shape[1])
     if backend.runs(kernel):
         from jinfer.backends.pallas.attention import attend_paged
 
-        return attend_paged([q, k, v], norms, rotation, pool, batch, heads, gated, sight, chosen, kernel)
+        return attend_paged([q, k, v], norms, rotation, pool, batch, heads, gated, mask, chosen, kernel)
 
     q, pool = q.reshape(len(q), heads, -1), _store(k, v, norms[1], rotation, pool, batch)
     queries, batch = rotate(normalise(q[..., :size], norms[0]), rotation), jax.tree.map(jnp.asarray, batch)
-    out = _read(queries, pool, batch, sight) if chosen is None else read_chosen(queries, pool, batch, chosen)
+    out = _read(queries, pool, batch, mask) if chosen is None else read_chosen(queries, pool, batch, chosen)
     return (out * jax.nn.sigmoid(q[..., size:]) if gated else out).reshape(len(q), -1), pool
 
 
-def store(k: jax.Array, v: jax.Array, key_norm: RMSNorm, rotation: Rotation, pool: KVCache, batch: Batch) -> KVCache:
+def store_kv(k: jax.Array, v: jax.Array, key_norm: RMSNorm, rotation: Rotation, pool: KVCache, batch: Batch) -> KVCache:
     """The pool that `attend` leaves."""
     if batch.rows.backend.native:
         return _natively([None, k, v], (NO_NORM, key_norm), rotation, pool, batch, 0, False, CAUSAL, None)[0]
@@ -98,13 +98,13 @@ def _natively(
     batch: Batch,
     heads: int,
     gated: bool,
-    sight: AttentionMask,
+    mask: AttentionMask,
     chosen: jax.Array | None,
 ) -> tuple[KVCache, list[jax.Array]]:
     """Without heads of queries there is no output."""
     size, keys, values = pool.head_size, pool.keys, pool.values
     stored, types = [keys.data, keys.scales, values.data, values.scales], [keys.type_index, values.type_index]
-    integers = [heads, keys.data.shape[1], size, rotation.interleaved, *types, gated, sight.causal, sight.window]
+    integers = [heads, keys.data.shape[1], size, rotation.interleaved, *types, gated, mask.causal, mask.window]
     if pool.index:
         integers += [pool.index.group, 0 if chosen is None else chosen.shape[1]]
     new = batch.rows.backend.kernel("sparse_attention" if pool.index else "attention")(
@@ -132,11 +132,11 @@ def _store(k: jax.Array, v: jax.Array, key_norm: RMSNorm, rotation: Rotation, po
     )
 
 
-def _read(q: jax.Array, pool: KVCache, batch: Batch, sight: AttentionMask) -> jax.Array:
+def _read(q: jax.Array, pool: KVCache, batch: Batch, mask: AttentionMask) -> jax.Array:
     """A running softmax over the pages in use, so that nothing grows with the size of the pool."""
     (tokens, heads, size), stride = q.shape, _PAGES_AT_ONCE * PAGE_TOKENS
     q = q.reshape(tokens, pool.keys.data.shape[1], -1, size) * size**-0.5
-    (firsts, lasts), spans = sight.bounds(batch), batch.places()[:, 0]
+    (firsts, lasts), spans = mask.bounds(batch), batch.places()[:, 0]
 
     def add_span(span: jax.Array, state: Any) -> Any:
         row, count, start, _ = batch.spans[span]

@@ -11,7 +11,7 @@ from jinfer.weights.decode import dequantize
 
 def embed(table: WeightMatrix, ids: Array, rows: BatchRows) -> jax.Array:
     """ids [T] -> [T, columns]. An id outside the table gives a row of NaN."""
-    if table.join != Collective.GATHER:
+    if table.collective != Collective.GATHER:
         return _look_up(table, ids, rows)
     first, count = share_of(table.shape[0])
     is_others = ((ids < first) | (ids >= first + table.shape[0])) & (ids >= 0) & (ids < count)

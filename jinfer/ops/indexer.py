@@ -17,7 +17,7 @@ _PAGES_AT_ONCE = 64  # in the reference
 _NATIVE_ROWS = 48  # kRoundTokens in the native kernel
 
 
-def choose(
+def choose_groups(
     q: jax.Array,
     k: jax.Array,
     norms: tuple[RMSNorm, RMSNorm],
@@ -35,12 +35,14 @@ def choose(
     if kernels := _kernels(index, batch.rows.backend):
         index, (chosen,) = kernels(q, k, norms, rotation, index, batch, most)
         return chosen, index
-    index = record(k, norms[1], rotation, index, batch)
+    index = store_index_keys(k, norms[1], rotation, index, batch)
     queries = rotate(normalise(q.reshape(len(q), -1, index.size), norms[0]), rotation)
     return _best(queries, index, jax.tree.map(jnp.asarray, batch), most), index
 
 
-def record(k: jax.Array, norm: RMSNorm, rotation: Rotation, index: IndexerCache, batch: Batch) -> IndexerCache:
+def store_index_keys(
+    k: jax.Array, norm: RMSNorm, rotation: Rotation, index: IndexerCache, batch: Batch
+) -> IndexerCache:
     """The index that `choose` leaves. A group's key is its mean, normalised, and turned as its first token is."""
     if kernels := _kernels(index, batch.rows.backend):
         return kernels(None, k, (NO_NORM, norm), rotation, index, batch, 0)[0]

@@ -62,7 +62,7 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
 
 
-def pool_shapes(
+def kv_cache_shapes(
     pages: int, kv_heads: int, head_size: int, types: tuple[str, str], index: tuple[int, int] | None = None
 ) -> KVCache:
     """A pool with shapes in place of its arrays. An `index` has keys of a size, for groups that divide a page."""

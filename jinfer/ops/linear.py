@@ -19,7 +19,7 @@ _DECODED_AT_ONCE = 1 << 20  # weights, in the reference
 
 def project(x: jax.Array, norm: RMSNorm, layers: Sequence[Linear], rows: BatchRows) -> Sequence[jax.Array]:
     """x [T, D] -> layer(norm(x)) for each of up to four layers."""
-    parts = [Linear(layer.weight) if layer.weight.join == Collective.SUM else layer for layer in layers]
+    parts = [Linear(layer.weight) if layer.weight.collective == Collective.SUM else layer for layer in layers]
     ys = _native(x, norm, parts, rows) if _has_kernels(parts, rows) else map(_multiplier(x, norm, rows), parts)
     return list(map(_joined, ys, layers))
 
@@ -34,7 +34,7 @@ def project_gated(x: jax.Array, norm: RMSNorm, gate: Linear, up: Linear, rows: B
 
 def add_projection(residual: jax.Array, x: jax.Array, layer: Linear, rows: BatchRows) -> jax.Array:
     """residual [T, D], x [T, F] -> residual + layer(x)."""
-    if layer.weight.join:
+    if layer.weight.collective:
         return residual + project(x, NO_NORM, [layer], rows)[0]
     if _has_kernels([layer], rows):
         return _native(x, NO_NORM, [layer], rows, residual=residual)[0]
@@ -42,9 +42,9 @@ def add_projection(residual: jax.Array, x: jax.Array, layer: Linear, rows: Batch
 
 
 def _joined(y: jax.Array, layer: Linear) -> jax.Array:
-    if layer.weight.join == Collective.SUM:
+    if layer.weight.collective == Collective.SUM:
         return total(y) if layer.bias is None else total(y) + layer.bias
-    return gather(y) if layer.weight.join == Collective.GATHER else y
+    return gather(y) if layer.weight.collective == Collective.GATHER else y
 
 
 def _multiplier(x: jax.Array, norm: RMSNorm, rows: BatchRows) -> Callable[..., jax.Array]:

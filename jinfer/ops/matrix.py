@@ -26,7 +26,7 @@ class WeightMatrix(struct.PyTreeNode):
     format: Format = struct.field(pytree_node=False)
     shape: tuple[int, int] = struct.field(pytree_node=False)
     offset: int = struct.field(pytree_node=False, default=0)
-    join: Collective | None = struct.field(pytree_node=False, default=None)
+    collective: Collective | None = struct.field(pytree_node=False, default=None)
     scales: tuple[float, ...] = struct.field(pytree_node=False, default=())
 
     @property

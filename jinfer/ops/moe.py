@@ -33,7 +33,7 @@ def mixture(
     In a tensor split, `shared` is this device's part of a sum.
     """
     y = _mixture(x, norm, router, experts, shared, shared_logit, rows, adds_input=False)
-    return collectives.total(y) if experts.down.weights.join else y
+    return collectives.total(y) if experts.down.weights.collective else y
 
 
 def add_mixture(
@@ -47,7 +47,7 @@ def add_mixture(
 ) -> jax.Array:
     """x + mixture(x)"""
     inputs = x, norm, router, experts, shared, shared_logit, rows
-    return x + mixture(*inputs) if experts.down.weights.join else _mixture(*inputs, adds_input=True)
+    return x + mixture(*inputs) if experts.down.weights.collective else _mixture(*inputs, adds_input=True)
 
 
 def _mixture(

@@ -46,7 +46,7 @@ class Convolution(struct.PyTreeNode):
     weight: jax.Array  # [taps, M * D]
 
 
-def look_up(
+def embed_ngrams(
     table: WeightMatrix | HostTable, hashes: Hashes, last: jax.Array, batch: Batch
 ) -> tuple[jax.Array, jax.Array]:
     """Each token's rows, [T, heads * columns], and the window of `last` tokens [slots, order - 1] after the batch."""

@@ -44,7 +44,7 @@ class Gelu(struct.PyTreeNode):
 Prelude = LayerNorm | Gelu | None
 
 
-def transform(
+def vision_linear(
     x: jax.Array, prelude: Prelude, layers: Sequence[Linear], rows: BatchRows, residual: jax.Array | None = None
 ) -> Sequence[jax.Array]:
     """x [N, K] -> layer(prelude(x)) for each of up to four layers; or, for one, `residual` plus that."""
@@ -63,7 +63,7 @@ def transform(
     )[1:]
 
 
-def attend_all(
+def vision_attention(
     q: jax.Array, k: jax.Array, v: jax.Array, heads: int, angles: jax.Array | None, rows: BatchRows
 ) -> jax.Array:
     """q, k and v [N, heads * d] -> softmax(q k' / sqrt(d)) v over all the real rows.

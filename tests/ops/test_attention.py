@@ -8,16 +8,16 @@ import jax
 import numpy as np
 import pytest
 
-from jinfer.ops.attention import CAUSAL, AttentionMask, attend, store
+from jinfer.ops.attention import CAUSAL, AttentionMask, attend, store_kv
 from jinfer.ops.batch import Chunk, pack
-from jinfer.ops.kv_cache import pages_for, pool_shapes
+from jinfer.ops.kv_cache import kv_cache_shapes, pages_for
 from jinfer.ops.matrix import RMSNorm
 from jinfer.ops.rope import Rope, rotation_of
 
 
 @functools.partial(jax.jit, static_argnums=(7, 8))
-def step(q, k, v, norms, rope, pool, batch, gated, sight):
-    return attend(q, k, v, norms, rotation_of(rope, batch), pool, batch, gated, sight)
+def step(q, k, v, norms, rope, pool, batch, gated, mask):
+    return attend(q, k, v, norms, rotation_of(rope, batch), pool, batch, gated, mask)
 
 
 def on_tensor_cores(backend):
@@ -42,7 +42,7 @@ class Case:
     interleaved: bool = False
     types: tuple = ("f32", "f32")
     gated: bool = False
-    sight: AttentionMask = CAUSAL
+    mask: AttentionMask = CAUSAL
 
     def __post_init__(self):
         rng = np.random.default_rng(0)
@@ -56,7 +56,7 @@ class Case:
         self.tables = np.split(rng.permutation(self.pages), np.cumsum([pages_for(n) for n in self.lengths]))
 
     def unwritten(self):
-        shapes = pool_shapes(self.pages, self.kv_heads, self.size, self.types)
+        shapes = kv_cache_shapes(self.pages, self.kv_heads, self.size, self.types)
         return jax.tree.map(
             lambda x: np.full(x.size * x.dtype.itemsize, 255, "u1").view(x.dtype).reshape(x.shape), shapes
         )
@@ -70,11 +70,11 @@ class Case:
     def filled(self, backend):
         """The pool with all keys and values in it."""
         _, k, v, batch = self.batch(backend, [(s, 0, n) for s, n in enumerate(self.lengths)], sum(self.lengths))
-        return jax.jit(store)(k, v, self.norms[1], rotation_of(self.rope, batch), self.unwritten(), batch)
+        return jax.jit(store_kv)(k, v, self.norms[1], rotation_of(self.rope, batch), self.unwritten(), batch)
 
     def step(self, backend, pool, taken, size, prefill=True):
         *qkv, batch = self.batch(backend, taken, size, prefill)
-        out, pool = step(*qkv, self.norms, self.rope, pool, batch, self.gated, self.sight)
+        out, pool = step(*qkv, self.norms, self.rope, pool, batch, self.gated, self.mask)
         return [np.asarray(out)[row : row + n] for row, n, _, _ in batch.spans[: len(taken)]], pool
 
     def run(self, backend, steps):
@@ -90,7 +90,7 @@ class Case:
         return [np.concatenate(parts) for parts in outputs]
 
     def expected(self, sequence):
-        """Where the sight is not causal, this holds for a span that ends with the sequence."""
+        """Where the mask is not causal, this holds for a span that ends with the sequence."""
         n = self.lengths[sequence]
         q, k, v = (x.reshape(n, -1, self.size).astype(np.float64) for x in self.inputs[sequence])
         q, gates = (q[:, ::2], 1 / (1 + np.exp(-q[:, 1::2].reshape(n, -1)))) if self.gated else (q, 1)
@@ -106,7 +106,7 @@ class Case:
             for x, type in zip((k, v), self.types, strict=True)
         )
         behind = np.arange(n)[:, None] - np.arange(n)
-        seen = ((behind >= 0) | (not self.sight.causal)) & (behind < (self.sight.window or n))
+        seen = ((behind >= 0) | (not self.mask.causal)) & (behind < (self.mask.window or n))
         scores = np.where(seen, q.transpose(1, 0, 2) @ k.transpose(1, 2, 0) / np.sqrt(self.size), -np.inf)
         weights = np.exp(scores - scores.max(-1, keepdims=True))
         out = weights / weights.sum(-1, keepdims=True) @ v.transpose(1, 0, 2)
@@ -173,18 +173,18 @@ def test_a_decoding_token_has_the_same_bits_in_any_company(exact, types):
     np.testing.assert_allclose(alone[-3:], case.expected(0)[-3:], atol=1e-3)
 
 
-@pytest.mark.parametrize("sight", [AttentionMask(False), AttentionMask(False, 6), AttentionMask(True, 545)], ids=str)
-def test_a_sight_and_the_pages_that_it_hides(decoder, sight):
-    case = Case((1061, 37, 5), heads=4, sight=sight)
+@pytest.mark.parametrize("mask", [AttentionMask(False), AttentionMask(False, 6), AttentionMask(True, 545)], ids=str)
+def test_a_sight_and_the_pages_that_it_hides(decoder, mask):
+    case = Case((1061, 37, 5), heads=4, mask=mask)
     pool, taken = jax.tree.map(np.array, case.filled(decoder)), [(0, 1053, 8), (1, 30, 7), (2, 0, 5)]
-    hidden = case.tables[0][: (1053 + 1 - sight.window) // 32 if sight.window else 0]
+    hidden = case.tables[0][: (1053 + 1 - mask.window) // 32 if mask.window else 0]
     pool.keys.data[hidden] = pool.values.data[hidden] = np.nan
     for (sequence, at, _), out in zip(taken, case.step(decoder, pool, taken, 32, prefill=False)[0], strict=True):
         np.testing.assert_allclose(out, case.expected(sequence)[at:], atol=2e-5)
 
 
 def test_the_bits_in_a_window_depend_on_neither_chunks_nor_threads(native):
-    case = Case((1100,), heads=2, kv_heads=1, sight=AttentionMask(window=530))
+    case = Case((1100,), heads=2, kv_heads=1, mask=AttentionMask(window=530))
     (whole,) = case.run(dataclasses.replace(native, threads=1), [(1100,)])
     np.testing.assert_allclose(whole, case.expected(0), atol=2e-5)
     np.testing.assert_array_equal(case.run(native, [(500,), (20,), (515,), (1,), (12,), (1,), (51,)])[0], whole)
@@ -194,7 +194,7 @@ def test_storing_leaves_the_pool_that_attending_leaves_and_skips_gaps(decoder):
     case = Case((40, 9, 34), types=("q8_0", "f16"))
     _, k, v, batch = case.batch(decoder, [(0, 0, 40), (1, 0, 9), (2, 0, 34)], 90)
     batch.spans[:2, 1] = 35, 0
-    ours = jax.jit(store)(k, v, case.norms[1], jax.jit(rotation_of)(case.rope, batch), case.unwritten(), batch)
+    ours = jax.jit(store_kv)(k, v, case.norms[1], jax.jit(rotation_of)(case.rope, batch), case.unwritten(), batch)
     _, theirs = case.step(decoder, case.unwritten(), [(0, 0, 35), (2, 0, 34)], 90)
     assert [np.asarray(x).tobytes() for x in jax.tree.leaves(ours)] == [
         np.asarray(x).tobytes() for x in jax.tree.leaves(theirs)

@@ -13,7 +13,7 @@ from jinfer.ops.backend import Backend
 from jinfer.ops.batch import Chunk, pack
 from jinfer.ops.hyper_connections import add_to_streams, blend_streams, open_streams, scaled_silu
 from jinfer.ops.matrix import RMSNorm, WeightMatrix
-from jinfer.ops.ngrams import Convolution, Hashes, HostTable, add_ngrams, look_up
+from jinfer.ops.ngrams import Convolution, Hashes, HostTable, add_ngrams, embed_ngrams
 from jinfer.ops.windows import slide
 from jinfer.weights.formats import BY_NAME
 from jinfer.weights.header import Tensor
@@ -54,7 +54,7 @@ def in_steps(run, window, backend, steps):
     return np.concatenate(found)
 
 
-_slide, _add_ngrams, _look_up = jax.jit(slide), jax.jit(add_ngrams), jax.jit(look_up, static_argnums=1)
+_slide, _add_ngrams, _look_up = jax.jit(slide), jax.jit(add_ngrams), jax.jit(embed_ngrams, static_argnums=1)
 
 
 @functools.cache

@@ -11,7 +11,7 @@ import pytest
 from jinfer.ops import patches
 from jinfer.ops.batch import BatchRows
 from jinfer.ops.matrix import Linear, place_matrix
-from jinfer.ops.patches import Gelu, LayerNorm, attend_all, transform
+from jinfer.ops.patches import Gelu, LayerNorm, vision_attention, vision_linear
 from jinfer.weights.formats import BY_NAME
 
 LENGTH, COUNT = 150, 133  # no tile or block divides either
@@ -51,7 +51,7 @@ def test_layer_norm_then_products(backend):
     runs = x.reshape(COUNT, 4, 40).astype(np.float64)
     runs = (runs - runs.mean(2, keepdims=True)) / np.sqrt(runs.var(2, keepdims=True) + 0.1) * weight + bias
     layers, products = zip(layer("F32", 37, 160, backend), layer("Q8_0", 70, 160, backend), strict=True)
-    found = jax.jit(transform)(padded(x), LayerNorm(weight, bias, 0.1), layers, rows_on(backend))
+    found = jax.jit(vision_linear)(padded(x), LayerNorm(weight, bias, 0.1), layers, rows_on(backend))
     for ours, product, tolerance in zip(found, products, (1e-6, 0.01), strict=True):
         assert distance(ours, product(runs.reshape(x.shape))) < tolerance
 
@@ -62,7 +62,7 @@ def test_gelu_then_a_product_and_the_residual(backend, exact):
     x[0, :2] = -100, 100
     curve = np.vectorize(math.erf)(x / 2**0.5) if exact else np.tanh((2 / math.pi) ** 0.5 * (x + 0.044715 * x**3))
     dense, product = layer("F32", 37, 44, backend)
-    (found,) = jax.jit(transform)(padded(np.float32(x)), Gelu(exact), [dense], rows_on(backend), padded(residual))
+    (found,) = jax.jit(vision_linear)(padded(np.float32(x)), Gelu(exact), [dense], rows_on(backend), padded(residual))
     assert distance(found, residual + product(x * (1 + curve) / 2)) < 1e-6
 
 
@@ -72,7 +72,7 @@ def test_sixteen_bit_matrices_lose_little_and_never_overflow(backend, type):
     x[:37] = product(np.eye(599)).T - dense.bias[:, None]  # parallel to a row of the matrix, for the largest sums
     x[40], x[41], x[42], x[43, 300] = 0, 1e12 * x[41], np.eye(599)[598], 1000
     x[-1, 7] = np.nan
-    (found,) = jax.jit(transform)(padded(x), None, [dense], rows_on(backend), padded(residual))
+    (found,) = jax.jit(vision_linear)(padded(x), None, [dense], rows_on(backend), padded(residual))
     assert distance(found, (residual + product(x))[:-1]) < (1e-3 if backend.target else 3e-4)
     assert not np.isfinite(found[COUNT - 1]).any()
 
@@ -82,7 +82,7 @@ def attended(backend, size, turns, length=LENGTH, count=COUNT):
     angles = 3 * normal(count, 1, size // 2, seed=1) * turns
     table = padded(np.concatenate([np.cos(angles), np.sin(angles)], axis=1), length) if turns else None
     inputs = [padded(x.reshape(count, -1), length) for x in (q, k, v)]
-    found = jax.jit(attend_all, static_argnums=3)(*inputs, 2, table, rows_on(backend, count))
+    found = jax.jit(vision_attention, static_argnums=3)(*inputs, 2, table, rows_on(backend, count))
     q, k = ((x[..., : size // 2] + 1j * x[..., size // 2 :]) * np.exp(1j * np.float64(angles)) for x in (q, k))
     weights = np.exp(np.einsum("qhd,khd->hqk", q, k.conj()).real / math.sqrt(size))
     wanted = np.einsum("hqk,khd->qhd", weights / weights.sum(axis=2, keepdims=True), v)
@@ -100,5 +100,5 @@ def test_neither_threads_nor_the_bucket_change_a_bit(native):
     alone, _ = attended(dataclasses.replace(native, threads=1), 64, True, length=COUNT)
     np.testing.assert_array_equal(attended(native, 64, True)[0], alone)
     x, (dense, _) = normal(COUNT, 300), layer("F16", 70, 300, native)
-    (few,) = jax.jit(transform)(x[70:75], Gelu(), [dense], rows_on(dataclasses.replace(native, threads=1), 5))
-    np.testing.assert_array_equal(jax.jit(transform)(x, Gelu(), [dense], rows_on(native))[0][70:75], few)
+    (few,) = jax.jit(vision_linear)(x[70:75], Gelu(), [dense], rows_on(dataclasses.replace(native, threads=1), 5))
+    np.testing.assert_array_equal(jax.jit(vision_linear)(x, Gelu(), [dense], rows_on(native))[0][70:75], few)

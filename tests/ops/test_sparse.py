@@ -7,10 +7,10 @@ import jax
 import numpy as np
 import pytest
 
-from jinfer.ops.attention import attend, store
+from jinfer.ops.attention import attend, store_kv
 from jinfer.ops.batch import Chunk, pack
-from jinfer.ops.indexer import choose, record
-from jinfer.ops.kv_cache import PAGE_TOKENS, pages_for, pool_shapes
+from jinfer.ops.indexer import choose_groups, store_index_keys
+from jinfer.ops.kv_cache import PAGE_TOKENS, kv_cache_shapes, pages_for
 from jinfer.ops.matrix import RMSNorm
 from jinfer.ops.rope import Rope, rotation_of
 from tests.ops.test_attention import on_tensor_cores, stored
@@ -19,7 +19,7 @@ from tests.ops.test_attention import on_tensor_cores, stored
 @functools.partial(jax.jit, static_argnums=5)
 def step(inputs, norms, rope, pool, batch, budget):
     rotation = rotation_of(rope, batch)
-    chosen, index = choose(*inputs[3:], norms[2:], rotation, pool.index, batch, budget)
+    chosen, index = choose_groups(*inputs[3:], norms[2:], rotation, pool.index, batch, budget)
     out, pool = attend(*inputs[:3], norms[:2], rotation, pool.replace(index=index), batch, True, chosen=chosen)
     return out, chosen, pool
 
@@ -27,8 +27,8 @@ def step(inputs, norms, rope, pool, batch, budget):
 @jax.jit
 def remember(inputs, norms, rope, pool, batch):
     rotation = rotation_of(rope, batch)
-    index = record(inputs[4], norms[3], rotation, pool.index, batch)
-    return store(*inputs[1:3], norms[1], rotation, pool.replace(index=index), batch)
+    index = store_index_keys(inputs[4], norms[3], rotation, pool.index, batch)
+    return store_kv(*inputs[1:3], norms[1], rotation, pool.replace(index=index), batch)
 
 
 @dataclasses.dataclass
@@ -62,7 +62,7 @@ class Case:
         self.tables = np.split(rng.permutation(self.pages), np.cumsum([pages_for(n) for n in self.lengths]))
 
     def unwritten(self):
-        shapes = pool_shapes(self.pages, self.kv_heads, self.size, self.types, (self.index_size, self.group))
+        shapes = kv_cache_shapes(self.pages, self.kv_heads, self.size, self.types, (self.index_size, self.group))
         return jax.tree.map(
             lambda x: np.full(x.size * x.dtype.itemsize, 255, "u1").view(x.dtype).reshape(x.shape), shapes
         )

@@ -23,15 +23,15 @@ def attend_paged(
     batch: Batch,
     heads: int,
     gated: bool,
-    sight: AttentionMask,
+    mask: AttentionMask,
     chosen: jax.Array | None,
     kernel: Kernel,
 ) -> tuple[jax.Array, KVCache]:
     rows, tables, target, gates = batch.rows, Tables(batch.pages), batch.rows.backend.target, qkv[0] if gated else None
     assert target
     queries, pools = _store_rows([*qkv], norms, rotation, pool, batch, heads)
-    (firsts, lasts), (count, most) = sight.bounds(batch), rows.decoders(len(queries))
-    reach = sight.window
+    (firsts, lasts), (count, most) = mask.bounds(batch), rows.decoders(len(queries))
+    reach = mask.window
     if pool.index and chosen is not None:
         lists, counts = lists_of(chosen, lasts, pool.index.group)
         tables, lasts, reach = (
@@ -42,9 +42,9 @@ def attend_paged(
     places, decodes = batch.places().at[:, 1].set(lasts), jnp.arange(len(queries))[:, None] < count
 
     def few(places: jax.Array, into: jax.Array | None, warps: int) -> jax.Array:
-        return attend_few(queries, gates, places, firsts if sight.window else None, tables, pools, into, warps, target)
+        return attend_few(queries, gates, places, firsts if mask.window else None, tables, pools, into, warps, target)
 
-    has_tensor_cores = sight == CAUSAL and rows.backend.runs(kernel.for_prefill)
+    has_tensor_cores = mask == CAUSAL and rows.backend.runs(kernel.for_prefill)
     starts = batch.spans[:, 0]
     ends = starts + batch.spans[:, 1]
     if rows.decoding is None:

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jinfer.ops.batch import BatchRows
-from jinfer.ops.kv_cache import pages_for, pool_shapes
+from jinfer.ops.kv_cache import kv_cache_shapes, pages_for
 from pallas_kernels.attention import Pages, Tables, attend_tensor, store_rows
 
 
@@ -16,7 +16,7 @@ def attend_padded(qkv: list[jax.Array], padded: int, angles: jax.Array | None, r
     if angles is None:
         angles = jnp.broadcast_to(jnp.array([[1.0], [0.0]]), (length, 2, 1))
     pages = pages_for(length)
-    pool, table = pool_shapes(pages, heads, padded, ("f16", "f16")), Tables(jnp.arange(pages)[None])
+    pool, table = kv_cache_shapes(pages, heads, padded, ("f16", "f16")), Tables(jnp.arange(pages)[None])
     sides = (pool.keys, True), (pool.values, False)
     pools = [Pages(jnp.zeros(x.data.shape, x.data.dtype), None, x.type, padded, transposed) for x, transposed in sides]
     places = jnp.stack([0 * index, jnp.where(index < rows.count, index, -1)], axis=1)

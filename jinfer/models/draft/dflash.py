@@ -101,7 +101,7 @@ def load(source: WeightLoader, target: Params, options: ModelOptions) -> DFlash:
     c, sizes = source.config, read_sizes(source.header, source.config)
 
     def layer(prefix: str, window: int) -> BlockLayer:
-        attention = load_attention(source, prefix, head_norms=True).replace(sight=AttentionMask(sizes.causal, window))
+        attention = load_attention(source, prefix, head_norms=True).replace(mask=AttentionMask(sizes.causal, window))
         convolutions = None
         if sizes.second:
             first, second = (load_convolutions(source, f"{prefix}.{x}_conv", sizes.second) for x in ("attn", "ffn"))

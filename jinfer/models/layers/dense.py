@@ -4,7 +4,7 @@ import jax
 from flax import struct
 
 from jinfer.models.loader import WeightLoader
-from jinfer.ops.attention import CAUSAL, AttentionMask, attend, store
+from jinfer.ops.attention import CAUSAL, AttentionMask, attend, store_kv
 from jinfer.ops.batch import Batch, BatchRows
 from jinfer.ops.kv_cache import KVCache
 from jinfer.ops.linear import add_projection, project, project_gated
@@ -23,7 +23,7 @@ class Attention(struct.PyTreeNode):
     head_norms: tuple[RMSNorm, RMSNorm]  # of queries and of keys
     output: Linear
     gated: bool = struct.field(pytree_node=False)
-    sight: AttentionMask = struct.field(pytree_node=False, default=CAUSAL)
+    mask: AttentionMask = struct.field(pytree_node=False, default=CAUSAL)
 
     def __call__(self, x: jax.Array, pool: KVCache, batch: Batch, rotation: Rotation) -> tuple[jax.Array, KVCache]:
         """x [T, D] -> x + output(softmax(q k' / sqrt(d)) v)"""
@@ -32,12 +32,12 @@ class Attention(struct.PyTreeNode):
 
     def mix(self, x: jax.Array, pool: KVCache, batch: Batch, rotation: Rotation) -> tuple[jax.Array, KVCache]:
         q, k, v = project(x, self.norm, self.qkv, batch.rows)
-        return attend(q, k, v, self.head_norms, rotation, pool, batch, self.gated, self.sight)
+        return attend(q, k, v, self.head_norms, rotation, pool, batch, self.gated, self.mask)
 
     def remember(self, x: jax.Array, pool: KVCache, batch: Batch, rotation: Rotation) -> KVCache:
         """Only stores the keys and values of x [T, D]."""
         k, v = project(x, self.norm, self.qkv[1:], batch.rows)
-        return store(k, v, self.head_norms[1], rotation, pool, batch)
+        return store_kv(k, v, self.head_norms[1], rotation, pool, batch)
 
 
 def load_attention(

@@ -11,7 +11,7 @@ from jinfer.models.loader import WeightLoader
 from jinfer.ops.batch import Batch
 from jinfer.ops.linear import project
 from jinfer.ops.matrix import NO_NORM, Linear, WeightMatrix
-from jinfer.ops.ngrams import Convolution, Hashes, HostTable, add_ngrams, look_up
+from jinfer.ops.ngrams import Convolution, Hashes, HostTable, add_ngrams, embed_ngrams
 from jinfer.ops.rope import Rotation
 from jinfer.ops.windows import slide
 
@@ -41,7 +41,7 @@ class NgramEmbedding(struct.PyTreeNode):
 
     def __call__(self, x: jax.Array, states: NgramStates, batch: Batch, rotation: Rotation) -> tuple[Any, ...]:
         """X [T, M * D] -> mixer(X + W + silu(convolution(norm(W)))), where W = gate(key(e) . X) * value(e)"""
-        e, tokens = look_up(self.table, self.hashes, states.tokens, batch)
+        e, tokens = embed_ngrams(self.table, self.hashes, states.tokens, batch)
         keys, value = project(e, NO_NORM, self.projections, batch.rows)
         x, window, inputs = add_ngrams(x, keys, value, self.convolution, states.window, batch)
         x, own, *saved = self.mixer(x, states.mixer, batch, rotation)

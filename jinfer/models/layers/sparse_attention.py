@@ -8,7 +8,7 @@ from jinfer.models.layers.dense import Attention, load_attention
 from jinfer.models.loader import WeightLoader
 from jinfer.ops.attention import attend
 from jinfer.ops.batch import Batch
-from jinfer.ops.indexer import choose, record
+from jinfer.ops.indexer import choose_groups, store_index_keys
 from jinfer.ops.kv_cache import KVCache
 from jinfer.ops.linear import project
 from jinfer.ops.matrix import NO_NORM, Linear, RMSNorm
@@ -31,7 +31,7 @@ class SparseAttention(struct.PyTreeNode):
         """x [T, D] -> [T, heads * d], for the `output`."""
         assert pool.index
         q, k = project(x, NO_NORM, self.index_qk, batch.rows)
-        chosen, index = choose(q, k, self.index_norms, rotation, pool.index, batch, self.budget)
+        chosen, index = choose_groups(q, k, self.index_norms, rotation, pool.index, batch, self.budget)
         (q, k, v), norms = project(x, NO_NORM, self.attention.qkv, batch.rows), self.attention.head_norms
         return attend(q, k, v, norms, rotation, pool.replace(index=index), batch, gated=True, chosen=chosen)
 
@@ -39,7 +39,7 @@ class SparseAttention(struct.PyTreeNode):
         """Only stores what later tokens need of x [T, D]."""
         assert pool.index
         (k,) = project(x, NO_NORM, self.index_qk[1:], batch.rows)
-        index = record(k, self.index_norms[1], rotation, pool.index, batch)
+        index = store_index_keys(k, self.index_norms[1], rotation, pool.index, batch)
         return self.attention.remember(x, pool.replace(index=index), batch, rotation)
 
 

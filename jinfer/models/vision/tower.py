@@ -17,7 +17,7 @@ from jinfer.multimodal.tiles import ImageTile
 from jinfer.ops.backend import Backend
 from jinfer.ops.batch import Array, BatchRows
 from jinfer.ops.matrix import Linear
-from jinfer.ops.patches import Gelu, LayerNorm, attend_all, transform
+from jinfer.ops.patches import Gelu, LayerNorm, vision_attention, vision_linear
 
 _ROPE_BASE = 1e4
 
@@ -55,7 +55,7 @@ class PatchEmbedding(struct.PyTreeNode):
     def __call__(self, patches: Patches, rows: BatchRows) -> tuple[jax.Array, jax.Array | None]:
         """-> x [N, W], and RoPE's angles, of which the first half follow the row and the rest the column."""
         pixels = patches.pixels * self.scale + self.shift
-        (x,) = transform(pixels, None, [self.embedding], rows, self._sample(patches.samples))
+        (x,) = vision_linear(pixels, None, [self.embedding], rows, self._sample(patches.samples))
         if self.frequencies is None:
             return x, None
         angles = (patches.places[:, :, None] * self.frequencies).reshape(len(x), -1)
@@ -79,10 +79,10 @@ class VisionBlock(struct.PyTreeNode):
 
     def __call__(self, x: jax.Array, angles: jax.Array | None, rows: BatchRows) -> jax.Array:
         """x [N, W] -> x + output(attention(norm(x))), and then x + down(gelu(up(norm(x))))"""
-        q, k, v = transform(x, self.norms[0], self.qkv, rows)
-        (x,) = transform(attend_all(q, k, v, self.heads, angles, rows), None, [self.output], rows, x)
-        (hidden,) = transform(x, self.norms[1], [self.up], rows)
-        return transform(hidden, Gelu(), [self.down], rows, x)[0]
+        q, k, v = vision_linear(x, self.norms[0], self.qkv, rows)
+        (x,) = vision_linear(vision_attention(q, k, v, self.heads, angles, rows), None, [self.output], rows, x)
+        (hidden,) = vision_linear(x, self.norms[1], [self.up], rows)
+        return vision_linear(hidden, Gelu(), [self.down], rows, x)[0]
 
 
 class Merger(struct.PyTreeNode):
@@ -93,7 +93,7 @@ class Merger(struct.PyTreeNode):
         """x [N, W] -> [tokens, D]. `rows` counts the tokens."""
         x = x.reshape(-1, self.layers[0].weight.shape[1])
         for index, layer in enumerate(self.layers):
-            (x,) = transform(x, Gelu(exact=True) if index else self.norm, [layer], rows)
+            (x,) = vision_linear(x, Gelu(exact=True) if index else self.norm, [layer], rows)
         return x
 
 
