@@ -10,7 +10,7 @@ import jax
 
 from jinfer.devices.cuda import allocate_on_demand
 from jinfer.devices.devices import DeviceGroup, Machine, find_machine, jax_device
-from jinfer.devices.link import prove_links
+from jinfer.devices.link import check_links
 from jinfer.engine.conversations import ConversationStore
 from jinfer.engine.engine import USUAL_OPTIONS, Engine
 from jinfer.engine.resources import Origin
@@ -116,7 +116,7 @@ def start_engine(
     log.info("drafters: %s", ", ".join(["n-grams"] * drafts.looks_up + [file.kind for file in plan.drafters]) or "none")
     for device in dict.fromkeys(device for group in plan.groups for device in group if device != plan.machine.host):
         log.info("using %s, with %d MiB free", device, device.free_bytes >> 20)
-    prove_links(plan.groups)
+    check_links(plan.groups)
     engine = build_engine(plan, model_options, options, load)
     if engine.context < plan.request_context:
         log.info("a conversation can have %d tokens, the model's trained length; the pool is larger", engine.context)

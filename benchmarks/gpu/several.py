@@ -16,8 +16,8 @@ import jinfer
 from benchmarks.gpu import whole
 from jinfer.backends.isolation import Result, serve
 from jinfer.devices import link
+from jinfer.devices.all_reduce_check import all_reduce
 from jinfer.devices.devices import Device, find_machine, jax_device
-from jinfer.devices.link_trial import all_reduce
 from jinfer.options.devices import DeviceOptions
 
 PLACEMENTS = {
@@ -32,8 +32,8 @@ def links(devices: tuple[Device, ...]) -> Result:
     """Whatever fails, the report has the GPUs."""
     result: Result = {device.name: ", ".join([str(device), *_pcie(device)]) for device in devices}
     try:
-        link.prove_sums(devices)
-        link.prove_links([(device,) for device in devices])
+        link.check_all_reduce(devices)
+        link.check_links([(device,) for device in devices])
     except jinfer.JinferError as error:
         return {"error": f"{error} {result}"}
     return result | {"NCCL_P2P_DISABLE": os.environ.get("NCCL_P2P_DISABLE", "unset")}
@@ -41,7 +41,7 @@ def links(devices: tuple[Device, ...]) -> Result:
 
 def traffic(devices: tuple[Device, ...]) -> Result:
     """Bandwidth is in bytes of one GPU's array."""
-    link.prove_sums(devices)
+    link.check_all_reduce(devices)
     first, second, *_ = gpus = list(map(jax_device, devices))
     function, sharding = all_reduce(gpus)
     small, large = (jax.device_put(np.zeros((len(gpus), size), np.float32), sharding) for size in link.SIZES)

@@ -39,15 +39,15 @@ def run(arguments: list[str]) -> None:
         return
     options = Doctor().take(keywords)
 
-    from jinfer.doctor.examination import Examination, survey
-    from jinfer.doctor.findings import GOOD
+    from jinfer.doctor.runner import DiagnosticRunner, list_gpus
+    from jinfer.doctor.verdicts import GOOD
     from jinfer.doctor.versions import describe_machine
 
-    gpus = survey(options.device)
+    gpus = list_gpus(options.device)
     with Path(options.report).open("w", encoding="utf-8", errors="backslashreplace") as report:
         say = functools.partial(_say, report)
         say("Versions\n" + "".join(f"  {name:<10}  {fact}\n" for name, fact in describe_machine()))
-        verdicts = Examination(options.seconds, options.memory and options.memory << 20, say).verdicts(gpus)
+        verdicts = DiagnosticRunner(options.seconds, options.memory and options.memory << 20, say).verdicts(gpus)
         say("\nVerdicts\n" + "".join(f"  {label}: {verdict}\n" for label, verdict in verdicts.items()))
     print(f"\nAttach {options.report} to a bug report.", flush=True)
     if failed := [f"{label}: {verdict.word}" for label, verdict in verdicts.items() if verdict.word != GOOD]:

@@ -52,7 +52,7 @@ def follow(options: HostOptions, keys: Keys, model: Launch, systemd: Systemd) ->
 @contextlib.contextmanager
 def _linked(options: HostOptions, keys: Keys) -> Iterator["Transport"]:
     """However the block ends, the other hosts are told why."""
-    from jinfer.distributed.meeting import meet
+    from jinfer.distributed.rendezvous import meet
     from jinfer.distributed.secret import read_secret
     from jinfer.distributed.transport import Transport
 

@@ -57,12 +57,12 @@ def _devices(plan: Plan) -> list[Device]:
 
 
 def _contents(plan: Plan, device: Device) -> dict[str, Any]:
-    layout = plan.layout
+    device_map = plan.device_map
     return {
-        "embedding": device in layout.embedding,
-        "mixers": [layer for layer, group in enumerate(layout.sublayers[::2]) if device in group],
-        "feed_forwards": [layer for layer, group in enumerate(layout.sublayers[1::2]) if device in group],
-        "head": device in layout.head,
+        "embedding": device in device_map.embedding,
+        "mixers": [layer for layer, group in enumerate(device_map.sublayers[::2]) if device in group],
+        "feed_forwards": [layer for layer, group in enumerate(device_map.sublayers[1::2]) if device in group],
+        "head": device in device_map.head,
         "drafters": [f.kind for f, group in zip(plan.drafters, plan.drafter_groups, strict=True) if device in group],
         "projector": bool(plan.projector) and device == plan.projector_device,
         "shares_with": [each.name for group in plan.groups if device in group for each in group if each != device],

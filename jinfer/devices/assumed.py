@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from jinfer.devices.choice import choose_gpus
 from jinfer.devices.devices import Device, Machine, free_host_bytes
 from jinfer.devices.gpus import GPU
 from jinfer.devices.names import HOST
+from jinfer.devices.selection import choose_gpus
 from jinfer.options.devices import NO_CHOICE, DeviceOptions
 from pallas_kernels.target import Target
 

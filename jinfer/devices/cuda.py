@@ -41,7 +41,7 @@ def free_bytes(device: Any) -> int:
     used = stats.get("bytes_in_use", 0)
     limits = [stats["bytes_limit"] - used] if stats.get("bytes_limit") else []
     if _is_nvidia(device):
-        give_back(device)
+        release(device)
         free = ctypes.c_size_t()
         with _context(device):
             _call("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(ctypes.c_size_t()))
@@ -53,17 +53,17 @@ def free_bytes(device: Any) -> int:
     return min(limits)
 
 
-def hold(device: Any, owner: object, size: int) -> None:
+def reserve(device: Any, owner: object, size: int) -> None:
     """Keeps `size` bytes for an owner's steps, beside the arrays that exist now, until it gives them back."""
     _working_bytes[device.local_hardware_id][owner] = size
     try:
         _fit_pool(device)
     except ShortageError:
-        give_back(device, owner)
+        release(device, owner)
         raise
 
 
-def give_back(device: Any, owner: object = None) -> None:
+def release(device: Any, owner: object = None) -> None:
     """Returns to the system the memory of arrays that are gone, and what is held for the `owner`."""
     _working_bytes[device.local_hardware_id].pop(owner, None)
     _fit_pool(device)

@@ -9,10 +9,10 @@ import jax
 import psutil
 
 from jinfer.devices import runtime
-from jinfer.devices.choice import choose_gpus
 from jinfer.devices.cuda import free_bytes
 from jinfer.devices.gpus import GPU
 from jinfer.devices.names import HOST, is_host, look_up
+from jinfer.devices.selection import choose_gpus
 from jinfer.errors import JinferError
 from jinfer.ops.backend import target_of
 from jinfer.options.devices import NO_CHOICE, DeviceOptions

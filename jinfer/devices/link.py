@@ -12,20 +12,20 @@ import jax
 import numpy as np
 
 from jinfer.backends.isolation import environment_for, run_apart
-from jinfer.devices import copies
+from jinfer.devices import transfers
 from jinfer.devices.clients import has_collectives
 from jinfer.devices.devices import Device, DeviceGroup, jax_device
 from jinfer.errors import JinferError
 
 log = logging.getLogger(__name__)
 
-TRIAL, SECONDS = "jinfer.devices.link_trial", 60  # for one size, with the start of its process
+TRIAL, SECONDS = "jinfer.devices.all_reduce_check", 60  # for one size, with the start of its process
 SIZES = 5120, 512 * 5120  # values, as of one token and of a prefill's step: NCCL moves them in different ways
 NO_PEERS = {"NCCL_P2P_DISABLE": "1"}
 _proven: set[tuple[str, ...]] = set()
 
 
-def prove_links(groups: Sequence[DeviceGroup]) -> None:
+def check_links(groups: Sequence[DeviceGroup]) -> None:
     """Of this process's GPUs: the sums within each group, and the copies between groups."""
     if "GGML_CUDA_ALLREDUCE" in os.environ:
         log.info("GGML_CUDA_ALLREDUCE has no effect: XLA does the sums, and a link between GPUs is proved first")
@@ -34,14 +34,14 @@ def prove_links(groups: Sequence[DeviceGroup]) -> None:
     ]
     for group in gpus:
         if len(group) > 1:
-            prove_sums(group)
+            check_all_reduce(group)
     pairs = (pair for two in itertools.permutations(gpus, 2) for pair in itertools.product(*two))
     for source, target in dict.fromkeys(pairs):
         if source != target:
-            prove_copies(source, target)
+            check_copies(source, target)
 
 
-def prove_sums(group: Sequence[Device]) -> None:
+def check_all_reduce(group: Sequence[Device]) -> None:
     """NCCL reads its variables at a process's first collective, so this must come before that."""
     if (names := tuple(device.name for device in group)) in _proven:
         return
@@ -74,12 +74,12 @@ def obstacle_to_sums(group: Sequence[Device]) -> str | None:
     )
 
 
-def prove_copies(source: Device, target: Device) -> None:
+def check_copies(source: Device, target: Device) -> None:
     """Has copies go through host memory if the direct link fails, and refuses the start if they fail that way too."""
     failure = try_copies(source, target)
     if not failure:
         return
-    copies.avoid_link(jax_device(source), jax_device(target))
+    transfers.avoid_link(jax_device(source), jax_device(target))
     if second := try_copies(source, target):
         raise JinferError(f"{second}, even through host memory; test the GPUs with jinfer doctor, or use -sm none")
     log.warning(
@@ -102,7 +102,7 @@ def try_copies(source: Device, target: Device) -> str | None:
 
 
 def _round_trip(values: np.ndarray, source: Any, target: Any) -> np.ndarray:
-    return np.asarray(copies.put(jax.device_put(values, source), jax.sharding.SingleDeviceSharding(target)))
+    return np.asarray(transfers.put(jax.device_put(values, source), jax.sharding.SingleDeviceSharding(target)))
 
 
 def _try_sums(group: Sequence[Device], variables: dict[str, str]) -> str | None:

@@ -9,7 +9,7 @@ from jinfer.devices.devices import Device, Machine, find_machine
 from jinfer.devices.gpus import GPU, find_gpus
 from jinfer.devices.names import HOST, is_host
 from jinfer.devices.runtime import listed_device, obstacle
-from jinfer.distributed.agreement import agree
+from jinfer.distributed.consistency import agree
 from jinfer.distributed.transport import Transport
 from jinfer.errors import RequestError
 from jinfer.options.devices import DeviceOptions, overrides

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jinfer.devices import copies
+from jinfer.devices import transfers
 from jinfer.distributed.replicator import CallReplicator
 from jinfer.executor.mesh import DeviceMesh, Program, Tree
 from jinfer.ops.backend import Backend
@@ -95,7 +95,7 @@ class MultiHostMesh(DeviceMesh):
         if not self._local:
             return RemoteArray(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=self.whole), self._mirror)
         copy = leaf.addressable_data(0) if isinstance(leaf, jax.Array) else leaf
-        parts = [copies.put(copy, jax.sharding.SingleDeviceSharding(device)) for device in self._local]
+        parts = [transfers.put(copy, jax.sharding.SingleDeviceSharding(device)) for device in self._local]
         return jax.make_array_from_single_device_arrays(leaf.shape, self.whole, parts)
 
     def _build(self, jitted: Any, arguments: tuple[Any, ...]) -> Program:

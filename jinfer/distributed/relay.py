@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from jinfer.distributed.meeting import RETRY_SECONDS
+from jinfer.distributed.rendezvous import RETRY_SECONDS
 
 
 def relay_to(address: tuple[str, int]) -> str:

@@ -7,9 +7,9 @@ from typing import NoReturn
 import jax
 
 from jinfer.devices.devices import jax_device
-from jinfer.distributed.agreement import agree, settings, versions
+from jinfer.distributed.consistency import agree, settings, versions
 from jinfer.distributed.machine import check_names, join_machines
-from jinfer.distributed.opening import open_shared
+from jinfer.distributed.mesh_setup import open_shared
 from jinfer.distributed.replicator import CallReplicator
 from jinfer.distributed.runtime import start_runtime
 from jinfer.distributed.transport import Transport

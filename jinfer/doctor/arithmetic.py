@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jinfer.doctor.findings import WrongDataError
+from jinfer.doctor.verdicts import WrongDataError
 from jinfer.ops.backend import Backend
 from jinfer.ops.batch import BatchRows
 from jinfer.ops.linear import project

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from jinfer.doctor.findings import WrongDataError
+from jinfer.doctor.verdicts import WrongDataError
 
 T = TypeVar("T")
 _ROUNDS = 4  # of which the fastest counts

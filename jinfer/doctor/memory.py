@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jinfer.doctor.findings import WrongDataError
+from jinfer.doctor.verdicts import WrongDataError
 
 BLOCK_BYTES = 64 << 20
 _ONES = 0xFFFFFFFF

@@ -71,9 +71,9 @@ class EngineCore:
         costs: StepCostModel | None = None,
     ) -> None:
         self._lag, self._depth, self._viewing, self._counters = plan.lag, plan.pipeline_depth, viewing, counters
-        shapes = {group: plan.cache_shapes(group) for group in plan.layout.groups}
-        self.runner = ModelRunner(model.params, plan.layout, shapes, meshes, plan, verifies=True)
-        self._sampler = Sampler(model, plan, meshes[plan.layout.head])
+        shapes = {group: plan.cache_shapes(group) for group in plan.device_map.groups}
+        self.runner = ModelRunner(model.params, plan.device_map, shapes, meshes, plan, verifies=True)
+        self._sampler = Sampler(model, plan, meshes[plan.device_map.head])
         self.costs = costs or StepCostModel([shares_of(file, model) for file in plan.drafters])
         self._drafting = DraftManager(model, plan, meshes, self.runner, self._sampler, self.costs)
         pools = self.runner.pools + [part for drafter in self._drafting.models for part in drafter.pools]

@@ -27,7 +27,7 @@ def of_error(
     if isinstance(error, NotFiniteError):
         blamed = suspects(trails[:1], _is_finite)
         if not blamed and all(isinstance(result, jax.Array) for result in trails[0].results.values()):
-            blamed = [meshes[plan.layout.head]]
+            blamed = [meshes[plan.device_map.head]]
         cause = f"{error}; the device or the model's file is faulty, and {_DOCTOR}"
     else:
         blamed, is_devices = (
@@ -67,7 +67,7 @@ def suspects(trails: Iterable[StepTrace], is_sound: Callable[[jax.Array, int], b
 def _named(blamed: Sequence[DeviceMesh], plan: Plan, meshes: Mapping[DeviceGroup, DeviceMesh]) -> str:
     """With nobody to blame, all that are in use. The projector counts with the first stage, which takes its rows."""
     groups = [group for group in plan.groups if meshes[group] in blamed] or plan.groups
-    projector = [plan.projector_device] if plan.projector and plan.layout.embedding in groups else []
+    projector = [plan.projector_device] if plan.projector and plan.device_map.embedding in groups else []
     return " or ".join(map(str, dict.fromkeys(itertools.chain(*groups, projector))))
 
 

@@ -22,7 +22,7 @@ _UNSTEADY = 0.01  # of free memory, even while nobody takes any
 def hold(plan: Plan) -> None:
     """Takes the plan's working memory on each GPU now, so that no other program can."""
     for memory in _own_gpus(plan):
-        cuda.hold(jax_device(memory), id(plan), plan.usage[memory]["working memory"])
+        cuda.reserve(jax_device(memory), id(plan), plan.usage[memory]["working memory"])
 
 
 def give_back(plan: Plan) -> None:
@@ -32,7 +32,7 @@ def give_back(plan: Plan) -> None:
     MappedRows.release_all()
     for gpu in own_gpus(plan):
         with contextlib.suppress(JinferError):  # a device that has failed has nothing to give
-            cuda.give_back(gpu, id(plan))
+            cuda.release(gpu, id(plan))
     trim_heap()
 
 
@@ -67,8 +67,8 @@ def needs(plan: Plan) -> dict[Device, int]:
     wanted = {memory: plan.total(memory) for memory in plan.memories}
     wanted[plan.machine.host] -= plan.cache_ram_bytes  # which fills slowly, if ever
     if not plan.weights_fit:
-        held = (plan.holdings.get(device) for device in plan.memories[plan.machine.host])
-        wanted[plan.machine.host] -= sum(each.weights - each.sliced for each in held if each)
+        held = (plan.footprints.get(device) for device in plan.memories[plan.machine.host])
+        wanted[plan.machine.host] -= sum(each.weights - each.copied_weights for each in held if each)
     return {memory: min(size, int((1 - _UNSTEADY) * free_bytes(memory))) for memory, size in wanted.items()}
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 
-from jinfer.devices import copies
+from jinfer.devices import transfers
 from jinfer.ops.backend import Backend
 from jinfer.ops.collectives import AXIS
 
@@ -65,7 +65,7 @@ class DeviceMesh:
 
     def put(self, tree: Tree) -> Tree:
         """A program also takes NumPy's arrays, so this is only for those that several programs will read."""
-        moved: Tree = copies.put(tree, self.whole)
+        moved: Tree = transfers.put(tree, self.whole)
         return moved
 
     def save(self, tree: Any) -> Any:

@@ -49,7 +49,7 @@ class ModelRunner:
         verifies: bool,
     ) -> None:
         self._plan, self._head, self._mesh = plan, params.head, meshes[layout.head]
-        self.packer = BatchBuilder(plan, meshes[plan.layout.head])
+        self.packer = BatchBuilder(plan, meshes[plan.device_map.head])
         self._memories = {
             meshes[group]: StageCache(*(DeviceStorage(part, meshes[group]) for part in (cache.kv, cache.states)))
             for group, cache in shapes.items()

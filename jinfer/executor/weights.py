@@ -54,7 +54,7 @@ def load_planned(
         params=params,
         tokenizer=Tokenizer(plan.header),
         header=plan.header,
-        backend=meshes[plan.layout.head].backend,
+        backend=meshes[plan.device_map.head].backend,
         fallbacks=list(dict.fromkeys(name for each in opened.values() for name in each.fallbacks)),
         drafters=drafters,
     )
@@ -79,16 +79,18 @@ def load_weights(
 def _load_trunk(
     plan: Plan, options: ModelOptions, meshes: Mapping[DeviceGroup, DeviceMesh]
 ) -> tuple[Params, MeshPlacement]:
-    homes = {tensor: meshes[plan.layout.group_of(tensor.name)] for tensor in trunk_tensors(plan.header, plan.config)}
+    homes = {
+        tensor: meshes[plan.device_map.group_of(tensor.name)] for tensor in trunk_tensors(plan.header, plan.config)
+    }
     source = MeshPlacement(plan.header, plan.config, options.loading, homes)
     params = ARCHITECTURES[plan.config.architecture].load_params(source, options)
-    source.finish(params := params.replace(head=source.bring(params.head, meshes[plan.layout.head])))
+    source.finish(params := params.replace(head=source.bring(params.head, meshes[plan.device_map.head])))
     return params, source
 
 
 def _held_by(group: DeviceGroup, plan: Plan) -> list[Part]:
     """The tensors on a group, with the sizes of one of its devices."""
-    header, layout, count, parts = plan.header, plan.layout, len(group), list[Part]()
+    header, layout, count, parts = plan.header, plan.device_map, len(group), list[Part]()
     tensors = [
         tensor
         for tensor in trunk_tensors(header, plan.config)

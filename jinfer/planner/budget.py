@@ -37,12 +37,12 @@ def shortfalls(inputs: PlanInputs, plan: Plan) -> dict[Device, int]:
 def _balance(inputs: PlanInputs, plan: Plan, memory: Device) -> Balance:
     usable, total = usable_bytes(inputs, memory), plan.total(memory)
     whole = Balance(max(0, usable - total), total and max(0, total - usable))
-    held = [plan.holdings[device] for device in plan.memories[memory] if device in plan.holdings]
-    if not (mapped := memory.is_host * sum(each.weights - each.sliced for each in held)):
+    held = [plan.footprints[device] for device in plan.memories[memory] if device in plan.footprints]
+    if not (mapped := memory.is_host * sum(each.weights - each.copied_weights for each in held)):
         return whole
     least = replace(plan, context=min(plan.context, inputs.options.fit_ctx), snapshots=0, cache_ram_bytes=0)
     # Weights that do not fit beside the least context stay in the file, and half of what is left caches them.
-    copied = sum(each.sliced for each in held)
+    copied = sum(each.copied_weights for each in held)
     surplus = usable - copied - 2 * (total - mapped - copied)
     if least.total(memory) <= usable + max(0, -surplus):
         return whole

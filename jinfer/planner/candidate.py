@@ -8,13 +8,13 @@ from functools import cached_property
 import numpy as np
 
 from jinfer.devices.devices import Device, DeviceGroup
-from jinfer.planner.arrangement import Arrangement, Offload
 from jinfer.planner.budget import balances, shortfalls, usable_bytes
-from jinfer.planner.cut import even_fill
+from jinfer.planner.device_map_builder import Arrangement, Offload
 from jinfer.planner.footprint import block_bytes
 from jinfer.planner.inputs import PlanInputs
+from jinfer.planner.partition import even_fill
 from jinfer.planner.plan import MIB, Plan
-from jinfer.planner.working import hidden_bytes
+from jinfer.planner.working_memory import hidden_bytes
 
 DEFAULT_CACHE_RAM, DEFAULT_CHECKPOINT_RAM = 8192 * MIB, 1024 * MIB
 
@@ -76,7 +76,7 @@ class Candidate:
             return plan.snapshots
         counts, limit = [options.ctx_checkpoints], 0
         for memory, (spare, _) in balances(self.inputs, plan).items():
-            if state := sum(plan.holdings[each].state for each in plan.memories[memory] if each in plan.holdings):
+            if state := sum(plan.footprints[each].state for each in plan.memories[memory] if each in plan.footprints):
                 counts.append(spare // 2 // state)
                 # On the host, a context that shrinks to fit leaves no room for displaced snapshots, so more stay.
                 limit += DEFAULT_CHECKPOINT_RAM * (1 + memory.is_host)
@@ -96,7 +96,7 @@ class Candidate:
         fixed = [plan.total(group[0]) - int(cost[start:end].sum()) for group, cost, start, end in runs]
         rooms = [usable_bytes(self.inputs, group[0]) for group in chain]
         ends = [first + end for end in even_fill([cost[first:] for cost in costs], fixed, rooms)]
-        return replace(plan, layout=self.arrangement.layout(chain, ends, self.offload))
+        return replace(plan, device_map=self.arrangement.layout(chain, ends, self.offload))
 
     def _layer_bytes(self, plan: Plan, group: DeviceGroup) -> np.ndarray:
         """A block that is pinned elsewhere costs only the stage that follows it."""
@@ -122,7 +122,7 @@ class Candidate:
             header=inputs.header,
             sizes=inputs.sizes,
             machine=inputs.machine,
-            layout=layout,
+            device_map=layout,
             context=inputs.contexts[0],
             parallel=options.parallel,
             step_tokens=min(options.ubatch_size, options.batch_size or options.ubatch_size),

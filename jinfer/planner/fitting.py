@@ -19,9 +19,9 @@ from jinfer.options.devices import NO_CHOICE, DeviceOptions
 from jinfer.options.drafts import DraftOptions
 from jinfer.options.engine import EngineOptions
 from jinfer.planner.advice import advice
-from jinfer.planner.arrangement import Arrangement
 from jinfer.planner.budget import usable_bytes
 from jinfer.planner.candidate import Candidate
+from jinfer.planner.device_map_builder import Arrangement
 from jinfer.planner.footprint import WEIGHTS
 from jinfer.planner.inputs import PlanInputs
 from jinfer.planner.plan import MIB, NO_DRAFTS, Plan

@@ -7,7 +7,7 @@ import numpy as np
 
 from jinfer.devices.devices import Device, DeviceGroup
 from jinfer.models.config import head_name
-from jinfer.planner.working import saved_bytes, working_bytes
+from jinfer.planner.working_memory import saved_bytes, working_bytes
 
 if TYPE_CHECKING:
     from jinfer.planner.plan import Plan
@@ -20,21 +20,21 @@ class DeviceUsage:
     """Of one device."""
 
     weights: int = 0
-    sliced: int = 0  # those of the weights that a tensor split copies out of the file
+    copied_weights: int = 0  # those of the weights that a tensor split copies out of the file
     page: int = 0
     state: int = 0
     blocks: dict[int, list[int]] = field(default_factory=dict)  # the model's, by the size of their group
 
     def add(self, count: int, weights: int, page: int = 0, state: int = 0) -> None:
         self.weights += weights
-        self.sliced += weights * (count > 1)
+        self.copied_weights += weights * (count > 1)
         self.page += page
         self.state += state
 
 
-def holdings(plan: "Plan") -> dict[Device, DeviceUsage]:
+def footprints(plan: "Plan") -> dict[Device, DeviceUsage]:
     held = {device: DeviceUsage() for group in plan.groups for device in group}
-    for group, blocks in plan.layout.sublayers_by_group.items():
+    for group, blocks in plan.device_map.sublayers_by_group.items():
         for device in group:
             table = plan.sizes.table(device.target, len(group), plan.kv_types)
             held[device].add(len(group), *table[blocks].sum(axis=0).tolist())
@@ -58,14 +58,14 @@ def usage(plan: "Plan") -> dict[Device, dict[str, int]]:
             "snapshots": (_states(plan) - plan.parallel) * held.state,
             "working memory": working_bytes(plan, device, held.blocks),
         }
-        for device, held in plan.holdings.items()
+        for device, held in plan.footprints.items()
     }
     host = found.setdefault(plan.machine.host, {})
     if plan.projector:
         device = plan.projector_device
         found[device]["projector"] = plan.projector.bytes_on(device.target, device.is_host)
         host["encoded pictures"] = 4 * plan.encoded_rows * plan.config.width
-        for device in plan.layout.embedding:  # the blank overlays, and that of each step under way
+        for device in plan.device_map.embedding:  # the blank overlays, and that of each step under way
             found[device]["working memory"] += (3 + plan.pipeline_depth) * 4 * plan.step_tokens * plan.config.width
     host[DISPLACED] = plan.cache_ram_bytes
     return found
@@ -84,7 +84,7 @@ def _states(plan: "Plan") -> int:
 
 def _copies(plan: "Plan") -> set[tuple[DeviceGroup, str]]:
     """The model's matrices that a tied head or a drafter needs where they do not lie."""
-    needed, tensors = {(plan.layout.head, head_name(plan.header))}, plan.sizes.tensors
+    needed, tensors = {(plan.device_map.head, head_name(plan.header))}, plan.sizes.tensors
     for file, group in zip(plan.drafters, plan.drafter_groups, strict=True):
         needed |= {(group, tensor.name) for tensor in file.borrowed(plan.header)}
-    return {(group, name) for group, name in needed if name in tensors and group != plan.layout.group_of(name)}
+    return {(group, name) for group, name in needed if name in tensors and group != plan.device_map.group_of(name)}

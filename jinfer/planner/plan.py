@@ -15,7 +15,7 @@ from jinfer.planner import footprint
 from jinfer.planner.device_map import DeviceMap
 from jinfer.planner.footprint import DISPLACED, WEIGHTS, DeviceUsage
 from jinfer.planner.sizes import Sizes
-from jinfer.planner.working import LOGIT_ROWS as LOGIT_ROWS
+from jinfer.planner.working_memory import LOGIT_ROWS as LOGIT_ROWS
 from jinfer.weights.header import Header
 
 MIB = 1 << 20
@@ -33,7 +33,7 @@ class Plan:
     header: Header = field(repr=False, compare=False)
     sizes: Sizes = field(repr=False, compare=False)
     machine: Machine = field(repr=False)
-    layout: DeviceMap = field(repr=False)
+    device_map: DeviceMap = field(repr=False)
     context: int
     parallel: int
     step_tokens: int
@@ -58,16 +58,16 @@ class Plan:
     @property
     def device(self) -> Device:
         """The first of those that sample."""
-        return self.layout.head[0]
+        return self.device_map.head[0]
 
     @cached_property
     def groups(self) -> list[DeviceGroup]:
-        return list(dict.fromkeys([*self.layout.groups, *self.drafter_groups]))
+        return list(dict.fromkeys([*self.device_map.groups, *self.drafter_groups]))
 
     @property
     def projector_device(self) -> Device:
         """The first in use, unless that is another host's. The projector is never cut."""
-        used = (device for device in self.machine.devices if device in self.holdings and not device.process)
+        used = (device for device in self.machine.devices if device in self.footprints and not device.process)
         return next(used, self.machine.host) if self.offloads_projector else self.machine.host
 
     @property
@@ -81,7 +81,7 @@ class Plan:
     @cached_property
     def pipeline_depth(self) -> int:
         """Steps of a prefill that are dispatched before the one ahead of them is read: one for each group."""
-        return self.lag * max(1, sum(group != (self.machine.host,) for group in self.layout.groups))
+        return self.lag * max(1, sum(group != (self.machine.host,) for group in self.device_map.groups))
 
     @property
     def speculates(self) -> bool:
@@ -94,7 +94,7 @@ class Plan:
     @cached_property
     def decoding_rows(self) -> tuple[int, ...]:
         """The sizes of steps without a prefill: a row for each sequence, and larger ones with room for drafts."""
-        on_host = all(group[0].is_host for group in self.layout.groups)
+        on_host = all(group[0].is_host for group in self.device_map.groups)
         sizes: tuple[int, ...] = (HOST_ROWS if on_host else ACCELERATOR_ROWS) if self.speculates else ()
         if self.drafters and (fixed := self.parallel * (1 + (self.drafts.spec_draft_n_max or 0))) > sizes[-1]:
             sizes = *sizes[:-1], min(fixed, MOST_ROWS)
@@ -117,7 +117,7 @@ class Plan:
     def cache_shapes(self, group: DeviceGroup) -> ModelCache:
         """Of the model's layers that lie on this group, for one of its devices."""
         cache = self.sizes.cache_shapes(len(group), self.pages, self.state_slots, self.kv_types)
-        own = {layer for layer, mixer in enumerate(self.layout.sublayers[::2]) if mixer == group}
+        own = {layer for layer, mixer in enumerate(self.device_map.sublayers[::2]) if mixer == group}
         return ModelCache(*({i: x for i, x in part.items() if i in own} for part in (cache.kv, cache.states)))
 
     def drafter_shapes(self, index: int) -> ModelCache:
@@ -126,8 +126,8 @@ class Plan:
         return self.drafter_sizes[index].cache_shapes(count, self.pages, self.state_slots, self.kv_types)
 
     @cached_property
-    def holdings(self) -> dict[Device, DeviceUsage]:
-        return footprint.holdings(self)
+    def footprints(self) -> dict[Device, DeviceUsage]:
+        return footprint.footprints(self)
 
     @cached_property
     def usage(self) -> dict[Device, dict[str, int]]:
@@ -136,7 +136,7 @@ class Plan:
 
     @property
     def weight_bytes(self) -> int:
-        return sum(held.weights for held in self.holdings.values())
+        return sum(held.weights for held in self.footprints.values())
 
     @property
     def table_bytes(self) -> int:
@@ -145,11 +145,11 @@ class Plan:
 
     @property
     def page_bytes(self) -> int:
-        return sum(held.page for held in self.holdings.values())
+        return sum(held.page for held in self.footprints.values())
 
     @property
     def state_bytes(self) -> int:
-        return sum(held.state for held in self.holdings.values())
+        return sum(held.state for held in self.footprints.values())
 
     @property
     def parts(self) -> dict[str, int]:
@@ -157,7 +157,7 @@ class Plan:
         total: Counter[str] = Counter()
         for parts in self.usage.values():
             total.update(parts)
-        total[DISPLACED] *= any(device.is_host for device in self.holdings)
+        total[DISPLACED] *= any(device.is_host for device in self.footprints)
         return {name: size for name, size in total.items() if name != WEIGHTS}
 
     @cached_property

@@ -103,7 +103,7 @@ def test_it_starts_and_answers(drafter_file, vision_files, tmp_path, monkeypatch
         serve.run(["-m", str(model), *words, "--host", "127.0.0.1", "--port", "0", "--grpc-port", "0"])
     plan = seen["plan"]
     assert seen["tokens_predicted"] == 12 and bool(seen["timings"].get("draft_n_accepted")) == bool(case.drafters)
-    assert (set(names(plan.layout.groups)), names(plan.drafter_groups)) == (case.blocks, case.drafters)
+    assert (set(names(plan.device_map.groups)), names(plan.drafter_groups)) == (case.blocks, case.drafters)
     assert ("using CPU1" in caplog.text) == ("CPU1" in case.flags)
     if case.projector:
         assert plan.projector_device.name == case.projector and seen["chat"]["usage"]["completion_tokens"] == 12

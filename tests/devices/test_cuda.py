@@ -77,14 +77,14 @@ def test_free_memory_is_the_drivers_once_the_pool_has_given_back(driver):
 
 def test_each_engines_working_memory_is_held_until_it_is_given_back(driver):
     cuda.allocate_on_demand()
-    cuda.hold(gpu(), "first", 3 * GIB)
-    cuda.hold(gpu(), "second", 4 * GIB)
+    cuda.reserve(gpu(), "first", 3 * GIB)
+    cuda.reserve(gpu(), "second", 4 * GIB)
     assert cuda.free_bytes(gpu()) == 15 * GIB
     with pytest.raises(MemoryError, match="less free memory than the plan needs"):
-        cuda.hold(gpu(), "third", 16 * GIB)
-    cuda.give_back(gpu(), "first")
+        cuda.reserve(gpu(), "third", 16 * GIB)
+    cuda.release(gpu(), "first")
     assert cuda.free_bytes(gpu()) == 18 * GIB
-    cuda.give_back(gpu(), "second")
+    cuda.release(gpu(), "second")
     assert cuda.free_bytes(gpu()) == 22 * GIB
 
 

@@ -264,7 +264,7 @@ def test_jax_itself_reads_the_restriction(libraries):
 import types
 from jax._src import xla_bridge
 from jinfer.options.devices import DeviceOptions
-from jinfer.planner import devices, runtime
+from jinfer.devices import devices, runtime
 runtime.entry_points = lambda group: [types.SimpleNamespace(value="jax_plugins.xla_cuda13")]
 runtime._NEEDS_NUMBERS_FROM_ZERO = False
 xla_bridge.hardware_utils.has_visible_nvidia_gpu = lambda: True

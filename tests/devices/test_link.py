@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jinfer
-from jinfer.devices import copies, link, link_trial
+from jinfer.devices import all_reduce_check, link, transfers
 from jinfer.devices.devices import Device
 from jinfer.errors import JinferError
 
@@ -29,7 +29,7 @@ serve(task)
 @pytest.fixture(autouse=True)
 def fresh(monkeypatch):
     monkeypatch.setattr(link, "_proven", set())
-    monkeypatch.setattr(copies, "_broken", set())
+    monkeypatch.setattr(transfers, "_broken", set())
     with mock.patch.dict(os.environ):
         os.environ.pop("NCCL_P2P_DISABLE", None)
         yield
@@ -48,18 +48,18 @@ def test_a_good_link_is_proved_once_in_a_process_of_its_own(monkeypatch, caplog)
     monkeypatch.setattr(link, "run_apart", run := mock.Mock(wraps=link.run_apart))
     os.environ["GGML_CUDA_ALLREDUCE"] = "internal"
     with caplog.at_level(logging.INFO, "jinfer"):
-        link.prove_links([(A, B), (C,)])
-    link.prove_links([(A, B)])
+        link.check_links([(A, B), (C,)])
+    link.check_links([(A, B)])
     assert run.call_count == 1 and "NCCL_P2P_DISABLE" not in os.environ
     assert "GGML_CUDA_ALLREDUCE has no effect" in caplog.text
 
 
 def test_the_trial_notices_a_wrong_sum_and_a_missing_gpu(monkeypatch):
-    assert link_trial.check("cpu 4 100") == {}
-    assert link_trial.check("cpu 5 100") == {"error": "its process finds 4 of the 5 devices"}
+    assert all_reduce_check.check("cpu 4 100") == {}
+    assert all_reduce_check.check("cpu 5 100") == {"error": "its process finds 4 of the 5 devices"}
     psum = jax.lax.psum
     monkeypatch.setattr("jax.lax.psum", lambda x, axis: psum(x, axis) * (jax.lax.axis_index(axis) != 3))
-    assert link_trial.check("cpu 4 100") == {"error": "100 of 400 sums are wrong"}
+    assert all_reduce_check.check("cpu 4 100") == {"error": "100 of 400 sums are wrong"}
 
 
 @pytest.mark.slow
@@ -74,7 +74,7 @@ def test_the_trial_notices_a_wrong_sum_and_a_missing_gpu(monkeypatch):
 def test_a_link_that_fails_goes_through_the_host(board, monkeypatch, caplog, fault, cause):
     board(fault, cure="1")
     monkeypatch.setattr(link, "SECONDS", 3 if "sleep" in fault else 60)
-    link.prove_links([(A, B)])
+    link.check_links([(A, B)])
     assert os.environ["NCCL_P2P_DISABLE"] == "1" and cause in caplog.text and "PCI 0000:01:00.0" in caplog.text
 
 
@@ -84,7 +84,7 @@ def test_if_that_fails_too_or_is_forbidden_the_split_is_refused(board, setting, 
     board("os._exit(3)", cure)
     os.environ.update({"NCCL_P2P_DISABLE": setting} if setting else {})
     with pytest.raises(JinferError, match=f"NCCL_P2P_DISABLE={setting or 1} its process ended .*; use -sm layer"):
-        link.prove_links([(A, B)])
+        link.check_links([(A, B)])
     assert os.environ.get("NCCL_P2P_DISABLE") == setting
 
 
@@ -93,13 +93,13 @@ def test_unlike_gpus_are_refused_without_a_trial(monkeypatch):
         link, "jax_device", lambda device: mock.Mock(compute_capability="7.5" if device == A else "8.6")
     )
     with pytest.raises(JinferError, match="differ in architecture; use -sm layer"):
-        link.prove_links([(A, B)])
+        link.check_links([(A, B)])
 
 
 def test_gpus_of_a_further_client_are_refused_without_a_trial(monkeypatch):
     monkeypatch.setattr(link, "jax_device", lambda device: mock.Mock(compute_capability="8.6"))
     with pytest.raises(JinferError, match="put these first in CUDA_VISIBLE_DEVICES"):
-        link.prove_links([(A, B)])
+        link.check_links([(A, B)])
 
 
 def break_link(monkeypatch, source, target, fault):
@@ -129,9 +129,9 @@ def fail(values):
 @pytest.mark.parametrize(("fault", "cause"), [(lose_large, "values wrong"), (fail, "peer access is not supported")])
 def test_only_the_pair_with_a_broken_link_copies_through_the_host(monkeypatch, caplog, fault, cause):
     break_link(monkeypatch, 2, 0, fault)
-    link.prove_links([(A,), (B,)])
+    link.check_links([(A,), (B,)])
     assert not caplog.text
-    link.prove_links([(A,), (B,), (C,)])
+    link.check_links([(A,), (B,), (C,)])
     (warning,) = caplog.messages
     assert warning.startswith("a copy from CPU2 (PCI 0000:02:00.0) to CPU0") and cause in warning
     assert link.try_copies(C, A) is None
@@ -147,7 +147,7 @@ def test_a_layer_split_over_a_broken_link_gives_one_devices_logits(monkeypatch, 
     wanted = logits("CPU0")
     break_link(monkeypatch, 0, 1, np.negative)  # each row stays in its place, since padding may hold NaN
     assert not np.array_equal(logits("CPU0,CPU1"), wanted)
-    link.prove_links([(A,), (B,)])
+    link.check_links([(A,), (B,)])
     np.testing.assert_array_equal(logits("CPU0,CPU1"), wanted)
 
 
@@ -155,4 +155,4 @@ def test_a_copy_that_is_wrong_through_the_host_too_is_refused(monkeypatch):
     honest = link._round_trip
     monkeypatch.setattr(link, "_round_trip", lambda *arguments: lose_large(honest(*arguments)))
     with pytest.raises(JinferError, match="values wrong, even through host memory"):
-        link.prove_links([(A,), (B,)])
+        link.check_links([(A,), (B,)])

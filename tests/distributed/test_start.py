@@ -11,10 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from jinfer.distributed import meeting, transport, wire
-from jinfer.distributed.agreement import agree, settings
+from jinfer.distributed import rendezvous, transport, wire
+from jinfer.distributed.consistency import agree, settings
 from jinfer.distributed.machine import check_names
-from jinfer.distributed.meeting import meet
+from jinfer.distributed.rendezvous import meet
 from jinfer.distributed.replicator import CallReplicator
 from jinfer.distributed.secret import read_secret
 from jinfer.distributed.transport import Transport
@@ -33,7 +33,7 @@ from tests.distributed.support import free_address
 
 @pytest.fixture
 def pool(monkeypatch):
-    monkeypatch.setattr(meeting, "RETRY_SECONDS", 0.005)
+    monkeypatch.setattr(rendezvous, "RETRY_SECONDS", 0.005)
     monkeypatch.setattr(transport, "PARTING_SECONDS", 0)
     with ThreadPoolExecutor(4) as pool:
         yield pool
@@ -121,7 +121,7 @@ def test_devices_that_do_not_fit_the_hosts(keywords, cause):
 
 @pytest.mark.parametrize(("index", "cause"), [(0, "host 1 and host 2 did not come"), (2, "host 0 did not answer")])
 def test_a_host_that_never_comes(monkeypatch, index, cause):
-    monkeypatch.setattr(meeting, "MEETING_SECONDS", 0)
+    monkeypatch.setattr(rendezvous, "MEETING_SECONDS", 0)
     with pytest.raises(JinferError, match=f"{cause} .*within 0 s"):
         meet(HostOptions(free_address(), 3, index))
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jinfer.devices import link
-from jinfer.doctor import arithmetic, bandwidth, memory, program
+from jinfer.doctor import arithmetic, bandwidth, memory, worker
 from jinfer.doctor.tasks import Task
 
 WORDS = 1 << 16  # in each of four blocks
@@ -17,11 +17,11 @@ WORDS = 1 << 16  # in each of four blocks
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
     monkeypatch.setattr(memory, "BLOCK_BYTES", 4 * WORDS)
-    monkeypatch.setattr(program, "_side", lambda device: 64)
+    monkeypatch.setattr(worker, "_side", lambda device: 64)
 
 
 def perform(test, devices=("CPU1",), seconds=0):
-    return program.perform(json.dumps(Task(test, devices, devices, seconds, 1 << 20)))
+    return worker.perform(json.dumps(Task(test, devices, devices, seconds, 1 << 20)))
 
 
 def fault_in(test, *arguments, **keywords):
@@ -105,7 +105,7 @@ def test_memory_that_is_taken_meanwhile_is_no_fault(monkeypatch, room, outcome):
         return honest(*arguments, **keywords)
 
     monkeypatch.setattr("jax.numpy.zeros", zeros)
-    result = program.perform(json.dumps(Task("memory", ["CPU1"], ["CPU1"], 0, 2 << 20)))
+    result = worker.perform(json.dumps(Task("memory", ["CPU1"], ["CPU1"], 0, 2 << 20)))
     assert "error" not in result and outcome in str(result)
 
 

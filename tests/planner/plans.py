@@ -29,16 +29,16 @@ def plan_on(machine, header, draft=None, projector=None, **keywords):
     return make_plan(header, machine, options, drafts, drafters, devices, projector)
 
 
-def image(groups):
+def symbols(groups):
     """A character for each group: h is the host, a digit that GPU, and T a tensor split."""
     return "".join("T" if group[1:] else "h" if group[0].name == "CPU" else group[0].name[-1] for group in groups)
 
 
-def layout_of(plan):
+def describe_map(plan):
     """The embedding, each layer, and the head."""
-    layout = plan.layout
-    layers = (image(layout.sublayers[i : i + 2]) for i in range(0, len(layout.sublayers), 2))
-    return " ".join([image([layout.embedding]), *layers, image([layout.head])])
+    device_map = plan.device_map
+    layers = (symbols(device_map.sublayers[i : i + 2]) for i in range(0, len(device_map.sublayers), 2))
+    return " ".join([symbols([device_map.embedding]), *layers, symbols([device_map.head])])
 
 
 @functools.cache

@@ -5,9 +5,9 @@ import pytest
 
 import jinfer
 from jinfer.devices.devices import Device, Machine
-from jinfer.planner.cut import even_fill
+from jinfer.planner.partition import even_fill
 from jinfer.weights.header import read_header
-from tests.planner.plans import GIB, gpus, image, layout_of, plan_on
+from tests.planner.plans import GIB, describe_map, gpus, plan_on, symbols
 
 TWO = gpus(8, 8)
 
@@ -23,7 +23,7 @@ def hybrid(tiny_file):
 
 
 @pytest.mark.parametrize(
-    ("options", "layout"),
+    ("options", "device_map"),
     [
         ({}, "0 00 00 11 11 1"),
         ({"tensor_split": "3,1"}, "0 00 00 00 11 1"),
@@ -44,12 +44,12 @@ def hybrid(tiny_file):
         ({"override_tensor": "token_embd=CPU,^output=CUDA0,3.attn_q=CPU", "split_mode": "tensor"}, "h TT TT TT hT 0"),
     ],
 )
-def test_the_options_give_the_layout(mixture, options, layout):
+def test_the_options_give_the_device_map(mixture, options, device_map):
     plan = plan_on(TWO, mixture, **{"tensor_split": "1,1"} | options)
-    assert layout_of(plan) == layout and not plan.notes
+    assert describe_map(plan) == device_map and not plan.notes
     shapes = [plan.cache_shapes(group) for group in plan.groups]
     assert sorted(layer for cache in shapes for layer in cache.states) == [0, 1, 2]
-    assert list(plan.cache_shapes(plan.layout.group_of("blk.3.attn_k.weight")).kv) == [3]
+    assert list(plan.cache_shapes(plan.device_map.group_of("blk.3.attn_k.weight")).kv) == [3]
 
 
 @pytest.mark.parametrize(
@@ -91,19 +91,19 @@ def test_bad_placements_are_refused(mixture):
     ],
 )
 def test_a_drafter_lies_whole_on_one_group(hybrid, options, place):
-    assert image(plan_on(TWO, hybrid, **options).drafter_groups) == place
+    assert symbols(plan_on(TWO, hybrid, **options).drafter_groups) == place
 
 
 def test_a_part_of_a_drafter_becomes_all_of_it(hybrid):
     plan = plan_on(TWO, hybrid, hybrid, spec_draft_ngl=2)
-    assert image(plan.drafter_groups) == "1" and "-ngld 2 takes all 5 layers" in plan.notes[0]
+    assert symbols(plan.drafter_groups) == "1" and "-ngld 2 takes all 5 layers" in plan.notes[0]
 
 
 def test_virtual_devices_share_one_memory_and_take_equal_shares(mixture):
     host = gpus(ram=1).host
     machine = Machine(tuple(Device(f"CPU{i}", True, GIB, GIB) for i in range(2)), host)
     plan = plan_on(machine, mixture, cache_ram=-1)
-    assert layout_of(plan) == "0 00 00 11 11 1" and (plan.lag, plan.pipeline_depth) == (1, 2)
+    assert describe_map(plan) == "0 00 00 11 11 1" and (plan.lag, plan.pipeline_depth) == (1, 2)
     assert sum(sum(parts.values()) for parts in plan.usage.values()) == GIB * 3 // 4
     assert plan_on(Machine(machine.devices[:1], host), mixture, cpu_moe=True).pipeline_depth == 0
 

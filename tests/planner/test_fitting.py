@@ -19,7 +19,7 @@ from jinfer.models.vision import read_projector
 from jinfer.options.devices import DeviceOptions
 from jinfer.planner.plan import MIB
 from jinfer.weights.header import read_header
-from tests.planner.plans import GIB, gpus, hollow, image, layout_of, plan_on
+from tests.planner.plans import GIB, describe_map, gpus, hollow, plan_on, symbols
 
 pytestmark = pytest.mark.slow
 Q8 = {"cache_type_k": "q8_0", "cache_type_v": "q8_0"}
@@ -47,7 +47,7 @@ def mixture(tmp_path_factory):
 
 def on_host(plan):
     """How many mixers, and how many feed-forward blocks."""
-    return tuple(image(plan.layout.sublayers[kind::2]).count("h") for kind in range(2))
+    return tuple(symbols(plan.device_map.sublayers[kind::2]).count("h") for kind in range(2))
 
 
 def refusal(*arguments, **options):
@@ -78,7 +78,7 @@ def test_a_projector_that_does_not_fit_may_stay_on_the_host(dense, projector):
 def test_no_other_cut_gives_a_longer_context(dense):
     machine, options = gpus(24, 12), {"checkpoint_ram": 1024, "spec_type": "draft-mtp", "n_gpu_layers": "all"}
     plan = plan_on(machine, dense, **options)
-    first = image(plan.layout.sublayers[::2]).count("0")
+    first = symbols(plan.device_map.sublayers[::2]).count("0")
     contexts = [
         plan_on(machine, dense, tensor_split=(n, 64 - n), **options).context for n in range(first - 2, first + 3)
     ]
@@ -106,7 +106,7 @@ def test_each_gpu_has_its_own_margin(dense):
 def test_as_few_layers_as_need_be_move_to_the_host(dense, mode):
     plan = plan_on(machine := gpus(10, 10), dense, split_mode=mode)
     mixers, others = on_host(plan)
-    assert 0 < mixers == others and layout_of(plan).startswith("h" + " hh" * mixers)
+    assert 0 < mixers == others and describe_map(plan).startswith("h" + " hh" * mixers)
     assert f"{mixers} whole layers" in plan.notes[-1] and "MiB" in plan.notes[-1]
     assert "lower -ngl" in refusal(machine, dense, split_mode=mode, n_gpu_layers=64 - mixers + 1)
 
@@ -120,7 +120,7 @@ def test_experts_move_before_layers(mixture, options):
 
 def test_under_a_set_cut_each_gpu_sheds_its_own_experts(mixture):
     plan = plan_on(gpus(24, 12), mixture, tensor_split="1,1")
-    assert re.fullmatch("0{20}h+1+", image(plan.layout.sublayers[1::2]))
+    assert re.fullmatch("0{20}h+1+", symbols(plan.device_map.sublayers[1::2]))
 
 
 def test_the_default_mtp_block_gives_way_first(dense):
@@ -199,7 +199,7 @@ def _check_memory(plan, given):
 
 
 def _check_settings(plan, given):
-    layers, (mixers, others) = plan.config.layers, (image(plan.layout.sublayers[kind::2]) for kind in range(2))
+    layers, (mixers, others) = plan.config.layers, (symbols(plan.device_map.sublayers[kind::2]) for kind in range(2))
     assert plan.context >= 4096 or "ctx_size" in given
     if "ctx_size" in given or "fit" in given:
         assert plan.context == (given.get("ctx_size") or 262_144), given

@@ -83,5 +83,5 @@ def test_the_plan_is_within_3_percent_and_never_below(tmp_path_factory, monkeypa
     header = hollow(tmp_path_factory.getbasetemp(), *model)
     plan = plan_on(roomy(("CPU1", "CPU2")), header, cache_ram=0, **options)
     measured = measure(plan)
-    shares = {each.name: sum(plan.usage[each].values()) / measured[jax_device(each)] for each in plan.holdings}
+    shares = {each.name: sum(plan.usage[each].values()) / measured[jax_device(each)] for each in plan.footprints}
     assert len(shares) >= 2 and all(1 <= share <= 1.03 for share in shares.values()), shares

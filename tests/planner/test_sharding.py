@@ -94,9 +94,9 @@ def devices_of(tree):
 
 def test_blocks_lie_on_their_meshes_and_a_tied_head_has_a_copy(tiny_file):
     model, meshes, plan = loaded(tiny_file("qwen2"), device="CPU1,CPU2")
-    params, layout = model.params, plan.layout
+    params, device_map = model.params, plan.device_map
     parts = [params.embedding, *(block for x in params.layers for block in (x.mixer, x.feed_forward)), params.head]
-    for part, group in zip(parts, [layout.embedding, *layout.sublayers, layout.head], strict=True):
+    for part, group in zip(parts, [device_map.embedding, *device_map.sublayers, device_map.head], strict=True):
         assert devices_of(part) == {device.id for device in meshes[group].devices}
     assert devices_of(params.head) == {2} != devices_of(params.embedding)
 

@@ -20,7 +20,7 @@ def working_bytes(plan: "Plan", device: Device, blocks: Mapping[int, list[int]])
     """`blocks` are those of the model on this device, by the size of their group."""
     drafters = [index for index, group in enumerate(plan.drafter_groups) if device in group]
     programs = [(plan.drafter_sizes[i].local(len(plan.drafter_groups[i])), {*_KINDS}) for i in drafters]
-    total, last = 0, len(plan.layout.sublayers)
+    total, last = 0, len(plan.device_map.sublayers)
     for count, own in blocks.items():
         config, in_layers = plan.sizes.local(count), [block for block in own if EMBEDDING < block < last]
         programs.append((config, {block % 2 for block in in_layers}))
@@ -30,7 +30,7 @@ def working_bytes(plan: "Plan", device: Device, blocks: Mapping[int, list[int]])
         total += _between_stages(plan, device, own)
     total += max(_program_bytes(plan, device, *program) for program in programs)
     total += sum(_drafting_bytes(plan, index) for index in drafters)
-    return total + (_sampling_bytes(plan) if device in plan.layout.head else 0)
+    return total + (_sampling_bytes(plan) if device in plan.device_map.head else 0)
 
 
 def hidden_bytes(plan: "Plan") -> int:
@@ -90,6 +90,6 @@ def _drafting_bytes(plan: "Plan", index: int) -> int:
 def _sampling_bytes(plan: "Plan") -> int:
     """The logits, and the sampler's state. A tensor split also has its part of the logits, and all parts unjoined."""
     rows = max(LOGIT_ROWS, (1 + plan.lag) * plan.decoding_rows[-1]) + 5 * plan.parallel
-    if (count := len(plan.layout.head)) > 1:
+    if (count := len(plan.device_map.head)) > 1:
         rows += max(LOGIT_ROWS, plan.decoding_rows[-1]) * (count + 1) // count
     return 4 * (rows * plan.config.vocab_size + 4 * plan.parallel * plan.context)

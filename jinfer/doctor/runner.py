@@ -9,17 +9,17 @@ from dataclasses import dataclass
 
 from jinfer.backends.isolation import Result, run_apart
 from jinfer.devices.names import HOST
-from jinfer.doctor.findings import GOOD, Verdict, describe, judge
 from jinfer.doctor.tasks import Task
+from jinfer.doctor.verdicts import GOOD, Verdict, describe, judge
 from jinfer.errors import RequestError
 
-PROGRAM = "jinfer.doctor.program"
+PROGRAM = "jinfer.doctor.worker"
 GRACE = 180  # seconds that a test may take beyond its own, to start and compile
 _SLOWEST = 50 << 20  # bytes a second, for one round of the memory test
 _TESTS = "start", "memory", "arithmetic", "bandwidth", "transfers", "kernels"
 
 
-def survey(names: Sequence[str]) -> Result:
+def list_gpus(names: Sequence[str]) -> Result:
     """It has the "labels" of the GPUs that --device means, by their names, unless a driver fails."""
     [result] = _run([Task("survey", names, ())], {})
     if result.get("refused"):
@@ -28,7 +28,7 @@ def survey(names: Sequence[str]) -> Result:
 
 
 @dataclass(frozen=True)
-class Examination:
+class DiagnosticRunner:
     seconds: float  # for each device
     memory: int | None  # bytes
     say: Callable[[str], None]

@@ -8,13 +8,13 @@ import jax
 import psutil
 
 from jinfer.backends.isolation import Result, serve
-from jinfer.devices import link, link_trial, runtime
-from jinfer.devices.choice import choose_gpus
+from jinfer.devices import all_reduce_check, link, runtime
 from jinfer.devices.devices import Device, find_machine, jax_device
 from jinfer.devices.gpus import find_gpus
+from jinfer.devices.selection import choose_gpus
 from jinfer.doctor import arithmetic, bandwidth, memory
-from jinfer.doctor.findings import WrongDataError
 from jinfer.doctor.tasks import Task
+from jinfer.doctor.verdicts import WrongDataError
 from jinfer.errors import JinferError, RequestError
 from jinfer.ops.backend import choose_backend
 from jinfer.options.devices import DeviceOptions
@@ -124,7 +124,7 @@ def _sums(task: Task, *devices: Device) -> Result:
     if reason := link.obstacle_to_sums(devices):
         return {"skipped": reason}
     for size in link.SIZES:
-        if error := link_trial.check_sums(list(map(jax_device, devices)), size).get("error"):
+        if error := all_reduce_check.check_sums(list(map(jax_device, devices)), size).get("error"):
             raise WrongDataError(error)
     return {"summary": _sizes()}
 
