@@ -43,7 +43,7 @@ def in_lockstep(first: jinfer.LLM, second: jinfer.LLM, jobs: Iterable[Sequence[A
     runs, drawn = [Run(), Run()], [0, 0]
 
     def take_turns(side: int) -> None:
-        steps, counters = llms[side]._engine._steps, llms[side]._engine._counters
+        steps, counters = llms[side]._engine._core, llms[side]._engine._counters
         advance = steps.advance
 
         def timed() -> None:

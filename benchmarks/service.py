@@ -96,7 +96,7 @@ def python_time(args: argparse.Namespace) -> Iterator[Row]:
 
     with jinfer.LLM(model_path(args.large), threads=args.threads, ctx_size=CONTEXT, spec_type="none") as llm:
         engine, each_step = llm._engine, []
-        clock = time.pthread_getcpuclockid(engine._life.thread.ident)
+        clock = time.pthread_getcpuclockid(engine._loop.thread.ident)
         for _ in range(args.rounds):
             inside.clear()
             start, steps = time.clock_gettime(clock), engine.statistics().steps

@@ -48,13 +48,13 @@ class AbsentSite(DeviceMesh):
         self.wanted: list[Wanted] = []
 
     def compile(
-        self, function: Callable[..., Any], *arguments: Any, donate: tuple[int, ...] = (), own: Any = False
+        self, function: Callable[..., Any], *arguments: Any, donate: tuple[int, ...] = (), sharded: Any = False
     ) -> Program:
         self._asked = getattr(function, "func", function).__name__.lstrip("_"), donate
-        return super().compile(function, *arguments, donate=donate, own=own)
+        return super().compile(function, *arguments, donate=donate, sharded=sharded)
 
     def put(self, tree: Any) -> Any:
-        return jax.tree.map(lambda x: Shape(x.shape, x.dtype, sharding=self.whole), tree)
+        return jax.tree.map(lambda x: Shape(x.shape, x.dtype, sharding=self.replicated), tree)
 
     def _build(self, jitted: Any, arguments: tuple[Any, ...]) -> Program:
         (name, donate), build = self._asked, super()._build

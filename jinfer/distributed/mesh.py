@@ -93,10 +93,10 @@ class MultiHostMesh(DeviceMesh):
     def _place(self, leaf: Any) -> Any:
         """JAX's own `device_put` to several hosts would compare their values, in a collective."""
         if not self._local:
-            return RemoteArray(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=self.whole), self._mirror)
+            return RemoteArray(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=self.replicated), self._mirror)
         copy = leaf.addressable_data(0) if isinstance(leaf, jax.Array) else leaf
         parts = [transfers.put(copy, jax.sharding.SingleDeviceSharding(device)) for device in self._local]
-        return jax.make_array_from_single_device_arrays(leaf.shape, self.whole, parts)
+        return jax.make_array_from_single_device_arrays(leaf.shape, self.replicated, parts)
 
     def _build(self, jitted: Any, arguments: tuple[Any, ...]) -> Program:
         return super()._build(jitted, arguments) if self._local else Program(None, jitted.eval_shape(*arguments))

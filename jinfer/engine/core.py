@@ -185,8 +185,8 @@ class EngineCore:
         tokens = (draft.read() if sequence.is_steered else draft.tokens) if draft else []
         masks: list[Mask] = [None] * (1 + len(tokens))
         try:
-            if sequence.request.guide and sequence.slot >= 0:
-                masks = sequence.request.guide.allowed(tokens)
+            if sequence.request.grammar and sequence.slot >= 0:
+                masks = sequence.request.grammar.allowed(tokens)
         except JinferError as error:
             self._results.fail(sequence, error)
         reaches = sequence.breakers.reaches(tokens) if sequence.breakers else itertools.repeat(0)

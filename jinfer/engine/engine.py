@@ -67,7 +67,7 @@ class Engine:
                 model, plan, meshes, encoder, keeper, self._counters, self._input_queue.remove, origin
             )
         self.image_cache = self._resources.image_cache
-        self._life = EngineLoop(self._resources, self._input_queue, plan, options, origin)
+        self._loop = EngineLoop(self._resources, self._input_queue, plan, options, origin)
 
     @property
     def model(self) -> Model:
@@ -157,20 +157,20 @@ class Engine:
     @property
     def failure(self) -> str | None:
         """The reason of a failure or a hang, even of one while it was closing."""
-        return self._life.failure
+        return self._loop.failure
 
     @property
     def is_sleeping(self) -> bool:
-        return self._resources.steps is None and not self.stopped
+        return self._resources.core is None and not self.stopped
 
     @property
     def stalled_seconds(self) -> float:
         """For how long its work has shown no progress. It is 0 while there is none to do."""
-        return self._life.watchdog.stalled_seconds
+        return self._loop.watchdog.stalled_seconds
 
     def sleep(self) -> None:
         """Gives the weights' and the pools' memory back to the system. With requests open, it raises BusyError."""
-        self._life.call(self._life.sleep)
+        self._loop.call(self._loop.sleep)
 
     def wake(self) -> None:
         """As a request would. If the memory or the files are not there, it raises UnavailableError and sleeps on."""
@@ -179,17 +179,17 @@ class Engine:
     def call(self, function: Callable[[EngineCore | None], T], wake: bool = True) -> T:
         """Runs it on the engine's thread, with every step settled. Without `wake` it gets None from a sleeping engine,
         and does not count as use. A JinferError or an OSError comes back to the caller; any other stops the engine."""
-        return self._life.call(lambda: function(self._life.awake() if wake else self._resources.steps))
+        return self._loop.call(lambda: function(self._loop.awake() if wake else self._resources.core))
 
     def close(self) -> None:
         """Ends after the step that is running, unless that hangs. Open requests get an error. The cache is saved."""
         with self.conversations.closing():
-            self._life.close()
+            self._loop.close()
 
     def abandon(self, reason: str) -> None:
         """Open requests get an error now, since the step that is running may never end."""
-        self._life.abandon(reason)
+        self._loop.abandon(reason)
 
     @property
-    def _steps(self) -> EngineCore | None:
-        return self._resources.steps
+    def _core(self) -> EngineCore | None:
+        return self._resources.core

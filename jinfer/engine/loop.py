@@ -72,13 +72,13 @@ class EngineLoop:
     def sleep(self) -> None:
         if self._origin is None:
             raise RequestError(SLEEPLESS)
-        if self._resources.steps and (count := len(self._input_queue.open())):
+        if self._resources.core and (count := len(self._input_queue.open())):
             raise BusyError(f"the model cannot sleep while requests are open ({count} now); try again later")
         self._resources.sleep()
 
     def awake(self) -> EngineCore:
         """Wakes it if need be. Either way, the idle time starts anew."""
-        steps = self._resources.steps
+        steps = self._resources.core
         if steps is None:
             assert self._origin
             steps = self._resources.wake(self._origin)
@@ -130,18 +130,18 @@ class EngineLoop:
             self._resources.save()
 
     def _advance(self) -> bool:
-        if not (steps := self._resources.steps) or steps.idle:
+        if not (steps := self._resources.core) or steps.idle:
             return False
         steps.advance()
         return True
 
     def _settle(self) -> None:
-        if steps := self._resources.steps:
+        if steps := self._resources.core:
             steps.settle()
 
     def _rest(self) -> float | None:
         """How long to wait for an arrival."""
-        if (steps := self._resources.steps) and not steps.idle:
+        if (steps := self._resources.core) and not steps.idle:
             return 0
         self.watchdog.rest()
         if not steps:
@@ -152,7 +152,7 @@ class EngineLoop:
     def _patience(self) -> float | None:
         """The seconds until it falls asleep."""
         seconds = self._options.sleep_idle_seconds
-        if seconds < 0 or not (self._origin and self._resources.steps):
+        if seconds < 0 or not (self._origin and self._resources.core):
             return None
         return max(0.0, self._used + seconds - time.monotonic())
 
@@ -176,9 +176,9 @@ class EngineLoop:
                 self._input_queue.end(call, error.with_traceback(None))  # whose frames would keep the pools from sleep
 
     def _report_hang(self) -> None:
-        what = "a step" if self._resources.steps else "waking or falling asleep"
+        what = "a step" if self._resources.core else "waking or falling asleep"
         cause = f"{what} has made no progress for {self.watchdog.seconds:g} s (--step-timeout)"
         self.abandon(faults.of_hang(cause, self._plan, self._resources.meshes, self._trails()))
 
     def _trails(self) -> list[StepTrace]:
-        return steps.trails() if (steps := self._resources.steps) else []
+        return steps.trails() if (steps := self._resources.core) else []

@@ -24,7 +24,7 @@ class Request:
     sampling: Sampling
     logits_from: int | None = None
     is_further_choice: bool = field(default=False, kw_only=True)  # the queue took the first, so it takes this too
-    guide: GrammarState | None = None
+    grammar: GrammarState | None = None
     # It gets the reply so far and the guide when an end token is drawn. If it returns a guide, the reply goes on.
     on_end_token: Callable[[Sequence[int], GrammarState | None], GrammarState | None] | None = None
     images: tuple[PlacedTile, ...] = ()  # in order; the prompt has the placeholder on each of their rows

@@ -68,26 +68,26 @@ class EngineResources:
         self.image_cache = ImageCache(plan.projector.processor, plan.request_context) if plan.projector else None
         self._costs: StepCostModel | None = None  # of drafts; they are learnt slowly, so they outlast a sleep
         self._needs: dict[Device, int] = {}
-        self.steps: EngineCore | None = self._build()
+        self.core: EngineCore | None = self._build()
         memory.trim_heap()  # of what compiling has left
 
     def check_files(self) -> None:
         """Raises a ModelError if weights are in use from a file that has been written to."""
-        if self._origin and self.steps:
+        if self._origin and self.core:
             self._origin.stamps.check_mapped()
 
     def save(self) -> None:
         """Ends whatever is still running, and hands the cache to the keeper."""
-        if self.steps:
-            self.steps.drain()
+        if self.core:
+            self.core.drain()
             self.check_files()
             if self._keeper:
                 self._keeper.detach()
 
     def sleep(self) -> None:
-        if self.steps:
+        if self.core:
             self.save()
-            memory.discard(array for part in self.steps.pools + self.steps.states for array in part.arrays)
+            memory.discard(array for part in self.core.pools + self.core.states for array in part.arrays)
             self.release()
             self._needs = memory.needs(self._plan)
             log.info("asleep")
@@ -100,20 +100,20 @@ class EngineResources:
             memory.require(self._needs)
             self._load(origin.options)
             origin.stamps.check()
-            self.steps = self._build()
+            self.core = self._build()
         except Exception as error:
             if not (is_shortage(error) or isinstance(error, ModelError | UnavailableError | OSError)):
                 raise
             cause = f"memory has run out ({cause_of(error)})" if is_shortage(error) else str(error)
         else:
             log.info("awake after %.2f s", time.perf_counter() - began)
-            return self.steps
+            return self.core
         self.release()  # only now, since the error's frames held arrays
         log.warning(reason := f"the model cannot wake: {cause}")
         raise UnavailableError(reason)
 
     def release(self) -> None:
-        self.steps, model, gpus = None, self.model, memory.own_gpus(self._plan)
+        self.core, model, gpus = None, self.model, memory.own_gpus(self._plan)
         params, drafters = _shapes((model.params, model.drafters), gpus)
         self.model = dataclasses.replace(model, params=params, drafters=drafters)
         del model

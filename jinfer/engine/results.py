@@ -47,7 +47,7 @@ class Results:
         if token == NONE_ALLOWED:
             return self._end(sequence, RequestError("logit_bias or ignore_eos bans every token that may come next"))
         if is_end and (guide := _guide_past_end(sequence)):
-            sequence.request = dataclasses.replace(sequence.request, guide=guide)
+            sequence.request = dataclasses.replace(sequence.request, grammar=guide)
             return self._scheduler.redraw(sequence)
         sequence.tokens.append(token)
         self._counters.predicted_tokens += 1
@@ -57,9 +57,9 @@ class Results:
         sequence.deliver(self._progress(sequence, token, logprob, None))
         if sequence.breakers:
             sequence.breakers.accept(token)
-        if sequence.request.guide:
+        if sequence.request.grammar:
             try:
-                sequence.request.guide.accept(token)
+                sequence.request.grammar.accept(token)
             except JinferError as error:
                 self.fail(sequence, error)
         return None
@@ -116,4 +116,4 @@ def _guide_past_end(sequence: Sequence) -> GrammarState | None:
     request = sequence.request
     if request.on_end_token is None:
         return None
-    return request.on_end_token(sequence.tokens[len(request.prompt) :], request.guide)
+    return request.on_end_token(sequence.tokens[len(request.prompt) :], request.grammar)

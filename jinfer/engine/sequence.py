@@ -70,4 +70,4 @@ class Sequence:
     @property
     def is_steered(self) -> bool:
         """Whether the host must see each token before the next is drawn."""
-        return self.request.guide is not None or self.breakers is not None
+        return self.request.grammar is not None or self.breakers is not None

@@ -28,15 +28,15 @@ class DeviceMesh:
     def __init__(self, devices: Sequence[Any], backend: Backend, prefill_backend: Backend, skips_padding: bool) -> None:
         self.devices, self.backend, self.prefill_backend = devices, backend, prefill_backend
         self.skips_padding = skips_padding  # XLA, unlike the kernels, computes every row of its bucket
-        self.whole: Any = jax.sharding.SingleDeviceSharding(devices[0])
-        self.own: Any = self.whole
+        self.replicated: Any = jax.sharding.SingleDeviceSharding(devices[0])
+        self.sharded: Any = self.replicated
         if len(devices) > 1:
             mesh = jax.sharding.Mesh(devices, (AXIS,))
-            self.whole, self.own = jax.NamedSharding(mesh, jax.P()), jax.NamedSharding(mesh, jax.P(AXIS))
+            self.replicated, self.sharded = jax.NamedSharding(mesh, jax.P()), jax.NamedSharding(mesh, jax.P(AXIS))
         self.programs: dict[Any, Program] = {}
 
     def compile(
-        self, function: Callable[..., Any], *arguments: Any, donate: tuple[int, ...] = (), own: Any = False
+        self, function: Callable[..., Any], *arguments: Any, donate: tuple[int, ...] = (), sharded: Any = False
     ) -> Program:
         """`arguments` are arrays or shapes. `own` says which results are, as a prefix of their tree.
 
@@ -45,12 +45,12 @@ class DeviceMesh:
         """
         leaves, tree = jax.tree.flatten(arguments)
         shapes = tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=self._sharding(leaf)) for leaf in leaves)
-        if (key := (_identity(function), tree, (shapes, donate, own))) not in self.programs:
-            arguments, shardings = jax.tree.unflatten(tree, shapes), jax.tree.map(self._either, own)
+        if (key := (_identity(function), tree, (shapes, donate, sharded))) not in self.programs:
+            arguments, shardings = jax.tree.unflatten(tree, shapes), jax.tree.map(self._either, sharded)
             if len(self.devices) > 1:
                 function = jax.shard_map(
                     function,
-                    mesh=self.own.mesh,
+                    mesh=self.sharded.mesh,
                     in_specs=jax.tree.map(lambda shape: shape.sharding.spec, arguments),
                     out_specs=jax.tree.map(lambda sharding: sharding.spec, shardings),
                     check_vma=False,
@@ -65,7 +65,7 @@ class DeviceMesh:
 
     def put(self, tree: Tree) -> Tree:
         """A program also takes NumPy's arrays, so this is only for those that several programs will read."""
-        moved: Tree = transfers.put(tree, self.whole)
+        moved: Tree = transfers.put(tree, self.replicated)
         return moved
 
     def save(self, tree: Any) -> Any:
@@ -73,7 +73,7 @@ class DeviceMesh:
         return jax.device_get(tree)
 
     def _build(self, jitted: Any, arguments: tuple[Any, ...]) -> Program:
-        device = min(self.whole.addressable_devices or self.devices, key=self.devices.index)
+        device = min(self.replicated.addressable_devices or self.devices, key=self.devices.index)
         with jax.default_device(device):  # which is where Mosaic looks for the architecture
             compiled = jitted.lower(*arguments).compile()
         results = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), compiled.out_info)
@@ -84,7 +84,7 @@ class DeviceMesh:
         return self._either(isinstance(sharding, jax.NamedSharding) and AXIS in sharding.spec)
 
     def _either(self, is_own: bool) -> Any:
-        return self.own if is_own else self.whole
+        return self.sharded if is_own else self.replicated
 
 
 class _Partial(NamedTuple):

@@ -141,7 +141,7 @@ class ModelRunner:
                 self.packer.pack([], bucket, mesh),
                 DeviceTokenBuffer.shapes(plan.parallel, plan.context).cursors,
             )
-            self._commits[bucket, mesh] = mesh.compile(_commit, *inputs, batch, cursors, donate=(2,), own=True).run
+            self._commits[bucket, mesh] = mesh.compile(_commit, *inputs, batch, cursors, donate=(2,), sharded=True).run
         if verifies:
             self._checks[bucket.size] = self._mesh.compile(_are_not_finite, x, np.zeros(plan.parallel, np.int32)).run
         count, head = BatchRows(np.array(0, np.int32), self._mesh.backend), _Logits(plan.config.vocab_size)

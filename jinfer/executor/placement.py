@@ -110,7 +110,7 @@ class MeshPlacement(WeightLoader):
 
 def _local(mesh: DeviceMesh) -> dict[int, Any]:
     """This process's devices, by their place in the mesh."""
-    return {index: device for index, device in enumerate(mesh.devices) if device in mesh.own.addressable_devices}
+    return {index: device for index, device in enumerate(mesh.devices) if device in mesh.sharded.addressable_devices}
 
 
 def _array(parts: Sequence[np.ndarray], mesh: DeviceMesh) -> jax.Array:
@@ -120,5 +120,5 @@ def _array(parts: Sequence[np.ndarray], mesh: DeviceMesh) -> jax.Array:
 
 
 def _joined(parts: list[jax.Array], shape: tuple[int, ...], dtype: Any, mesh: DeviceMesh, is_own: bool) -> jax.Array:
-    shape, sharding = ((len(mesh.devices) * shape[0], *shape[1:]), mesh.own) if is_own else (shape, mesh.whole)
+    shape, sharding = ((len(mesh.devices) * shape[0], *shape[1:]), mesh.sharded) if is_own else (shape, mesh.replicated)
     return jax.make_array_from_single_device_arrays(shape, sharding, parts, dtype=np.dtype(dtype))

@@ -57,7 +57,7 @@ class Sampler:
         self._vocab_size, self._context, count = model.config.vocab_size, plan.context, plan.parallel
         rows = self._slot_for(Sampling(seed=0), [], np.zeros(0, int))
         shapes = [jax.ShapeDtypeStruct((count, *row.shape), row.dtype) for row in rows]
-        self._slots, self._has_short = DeviceStorage(shapes, mesh, own=False), not backend.native
+        self._slots, self._has_short = DeviceStorage(shapes, mesh, sharded=False), not backend.native
         self._wants: list[tuple[bool, int | None]] = [(False, None)] * count
         self._no_masks = {width: mesh.put(np.full((width, len(rows[2])), -1, np.int32)) for width in plan.decoding_rows}
 

@@ -74,7 +74,7 @@ class PipelineStage:
     def compile(self, bucket: Bucket, batch: Batch, x: Any, saves: bool) -> Activations:
         """Gives the shapes of what a run leaves."""
         function, own = _Function(*self._structure, saves), (False, False, True, True, True)
-        program = self.mesh.compile(function, *self._arguments(), batch, x, donate=(1, 2), own=own)
+        program = self.mesh.compile(function, *self._arguments(), batch, x, donate=(1, 2), sharded=own)
         self._programs[bucket] = program.run
         return self._trace(*program.results[:3])
 

@@ -15,15 +15,15 @@ class DeviceStorage:
     """Made from a pytree of one device's shapes. Programs that change it take it by donation, and their results
     replace it."""
 
-    def __init__(self, shapes: Any, mesh: DeviceMesh, own: bool = True) -> None:
+    def __init__(self, shapes: Any, mesh: DeviceMesh, sharded: bool = True) -> None:
         (leaves, self.structure), self.mesh, index = jax.tree.flatten(shapes), mesh, np.int32(0)
         self.arrays: list[jax.Array] = []
         self.row_shapes: list[jax.ShapeDtypeStruct] = []
         if leaves:
-            self.arrays = list(mesh.compile(partial(reserve, tuple(leaves), mesh.backend), own=own).run())
-            take = mesh.compile(partial(take_row, backend=mesh.backend), self.arrays, index, own=own)
+            self.arrays = list(mesh.compile(partial(reserve, tuple(leaves), mesh.backend), sharded=sharded).run())
+            take = mesh.compile(partial(take_row, backend=mesh.backend), self.arrays, index, sharded=sharded)
             put = mesh.compile(
-                partial(put_row, backend=mesh.backend), self.arrays, index, take.results, donate=(0,), own=own
+                partial(put_row, backend=mesh.backend), self.arrays, index, take.results, donate=(0,), sharded=sharded
             )
             self._take, self._put, self.row_shapes = take.run, put.run, take.results
         self.row_bytes = sum(array.nbytes // leaf.shape[0] for array, leaf in zip(self.arrays, leaves, strict=True))

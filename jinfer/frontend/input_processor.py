@@ -85,7 +85,9 @@ class InputProcessor:
         chat, images = self._open_images(chat)
         turn = self._turn(chat)
         tokens, starts = self._tokens(turn, images)
-        requests = [replace(self._request(tokens, each), guide=make_guide(turn, self._grammars)) for each in samplings]
+        requests = [
+            replace(self._request(tokens, each), grammar=make_guide(turn, self._grammars)) for each in samplings
+        ]
         chat, views = self._for_each_image(chat, lambda index, _: self._image_cache.views(images[index]))
         if len(views) < len(images):  # one could not be decoded, and its note changes the prompt
             return self.choices(chat, samplings)
@@ -97,7 +99,7 @@ class InputProcessor:
         tokens = self.tokenizer.encode(prompt, add_special=True) if isinstance(prompt, str) else as_token_ids(prompt)
         request = self._request(tokens, sampling)
         guide = completion_guide(constraint, self._grammars) if constraint else None
-        return OutputProcessor(replace(request, guide=guide), self.tokenizer, ReplyFormat("answer"))
+        return OutputProcessor(replace(request, grammar=guide), self.tokenizer, ReplyFormat("answer"))
 
     @property
     def _image_cache(self) -> ImageCache:

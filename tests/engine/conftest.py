@@ -19,7 +19,7 @@ class Job:
 
     def __init__(self, engine, prompt, guide=None, watch=None, images=(), **sampling):
         self.events, self._end, self._watch, self._sequence = [], queue.SimpleQueue(), watch, queue.SimpleQueue()
-        request = Request(tuple(prompt), Sampling(**sampling), guide=guide, images=tuple(images))
+        request = Request(tuple(prompt), Sampling(**sampling), grammar=guide, images=tuple(images))
         self.sequence = engine.submit(request, self._deliver)
         self._sequence.put(self.sequence)
 

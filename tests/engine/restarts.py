@@ -45,13 +45,13 @@ class Keeper:
     """Notes its calls, and whether anything was running at them."""
 
     def __init__(self, engine):
-        self.calls, self._steps = [], engine._steps
+        self.calls, self._core = [], engine._core
         engine._resources._keeper = self
 
-    def attach(self, steps):
+    def attach(self, core):
         self.calls.append("attach")
-        self._steps = steps
+        self._core = core
 
     def detach(self):
-        self.calls.append("detach" if self._steps.idle else "detach while running")
-        self._steps = None
+        self.calls.append("detach" if self._core.idle else "detach while running")
+        self._core = None

@@ -49,7 +49,7 @@ def released():
 def spoil(engine, gpu, change):
     """From now on the last stage on that GPU passes its results through `change`."""
     mesh = engine.meshes[engine.plan.machine.devices[gpu],]
-    stage = [stage for stage in engine._steps.runner.stages if stage.mesh is mesh][-1]
+    stage = [stage for stage in engine._core.runner.stages if stage.mesh is mesh][-1]
     run = stage.run
     stage.run = lambda *arguments: dataclasses.replace(trace := run(*arguments), hidden=change(trace.hidden))
 
@@ -100,15 +100,15 @@ def test_a_step_that_hangs(start, job, released, gpu, lag):
     engine, hangs = start(lag, step_timeout=0.5), threading.Event()
     program = on_device(lambda: hangs.is_set() and released.wait())
     spoil(engine, gpu, lambda x: program(x) if len(x) > 2 else x)
-    engine._life.watchdog.seconds = 0  # while that compiles
+    engine._loop.watchdog.seconds = 0  # while that compiles
     job(engine, range(9), max_tokens=1).wait()
-    engine._life.watchdog.seconds = 0.5
+    engine._loop.watchdog.seconds = 0.5
     hangs.set()
     assert_stops(engine, job, f"the engine hangs on {GPUS[gpu]}", "no progress for 0.5 s")
-    assert engine._life.thread.is_alive() and engine.stalled_seconds >= 0.5
+    assert engine._loop.thread.is_alive() and engine.stalled_seconds >= 0.5
     released.set()
-    engine._life.thread.join(60)
-    assert not engine._life.thread.is_alive() and engine._resources._keeper.calls == []
+    engine._loop.thread.join(60)
+    assert not engine._loop.thread.is_alive() and engine._resources._keeper.calls == []
 
 
 @slow
@@ -124,7 +124,7 @@ def test_a_failure_while_closing_is_told_from_a_clean_close(start):
 def test_a_wake_that_hangs(start, released, monkeypatch):
     engine, load = start(), resources.load_weights
     engine.sleep()
-    engine._life.watchdog.seconds = 0.5
+    engine._loop.watchdog.seconds = 0.5
     monkeypatch.setattr(resources, "load_weights", lambda *arguments: released.wait() and load(*arguments))
     with pytest.raises(UnavailableError, match=r"hangs on .*0000:01:00.0.* or .*0000:02:00.0.*: waking"):
         engine.wake()
@@ -140,7 +140,7 @@ def test_values_that_are_not_finite(start, job, gpu, lag):
 @slow
 def test_bad_logits_from_sound_stages_are_the_heads(start, job):
     engine = start(lag=1)
-    runner, logits = engine._steps.runner, engine._steps.runner.logits
+    runner, logits = engine._core.runner, engine._core.runner.logits
     runner.logits = lambda *arguments: logits(*arguments) * np.float32(np.inf)
     assert_stops(engine, job, f"the engine failed on {GPUS[1]}", "are not finite")
 
@@ -188,7 +188,7 @@ def test_a_fault_is_traced_along_the_stages(way, sound, blamed):
 @slow
 def test_a_long_step_whose_kernels_go_on_is_no_hang(start, job):
     engine = start(step_timeout=0.5)
-    runner, forward = engine._steps.runner, engine._steps.runner.forward
+    runner, forward = engine._core.runner, engine._core.runner.forward
 
     def dawdle(*arguments):
         for _ in range(40):

@@ -46,7 +46,7 @@ class Script:
 
 def assert_all_came_back(engine, job):
     job(engine, [0], max_tokens=1).wait()  # cancellations are settled by the next step
-    scheduler, plan = engine._steps.scheduler, engine.plan
+    scheduler, plan = engine._core.scheduler, engine.plan
     assert (scheduler.cache.pages.available, len(scheduler.free_slots)) == (plan.pages, plan.parallel)
     assert not plan.snapshots or scheduler.cache.snapshots.available == plan.snapshots
     assert engine._input_queue.open() == []

@@ -37,7 +37,7 @@ def cached_tokens(llm, prompt, **options):
 
 def assert_nothing_leaked(llm):
     llm.generate([0], max_tokens=1)  # cancellations are settled by the next step
-    scheduler, plan = llm._engine._steps.scheduler, llm.plan
+    scheduler, plan = llm._engine._core.scheduler, llm.plan
     assert (scheduler.cache.pages.available, len(scheduler.free_slots)) == (plan.pages, plan.parallel)
     assert scheduler.cache.snapshots.available == plan.snapshots
 
@@ -61,7 +61,7 @@ def test_a_shared_start_is_computed_at_most_twice(start):
 
 def test_a_cancelled_prefill_is_resumed(start, monkeypatch):
     with start(ubatch_size=100) as llm:
-        scheduler = llm._engine._steps.scheduler
+        scheduler = llm._engine._core.scheduler
         complete = scheduler.complete
 
         def complete_and_cancel(step):
@@ -167,5 +167,5 @@ def test_memory_levels_off_under_a_small_cache_ram(start):
                 resident.append(psutil.Process().memory_info().rss)
         offered = 40 * (6 * llm.plan.page_bytes + 2 * llm.plan.state_bytes)
         assert resident[1] - resident[0] < offered / 4
-        assert 2 << 20 < llm._engine._steps.scheduler.cache.pages.spill.used <= 3 << 20
+        assert 2 << 20 < llm._engine._core.scheduler.cache.pages.spill.used <= 3 << 20
         assert_nothing_leaked(llm)

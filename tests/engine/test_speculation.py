@@ -154,7 +154,7 @@ def test_preempted_replies_go_on_with_drafts(plain, drafting, job, setup, monkey
 @pytest.mark.parametrize("length", range(1, 9))
 def test_every_length_with_a_rejection_at_every_depth(plain, drafting, job, setup, length, monkeypatch):
     engine = drafting(*setup)
-    (drafter,) = engine._steps._drafting.models
+    (drafter,) = engine._core._drafting.models
     monkeypatch.setattr(drafter, "_lengths", drafter._lengths._replace(most=length))
     runs, review = set(), drafter.review
     monkeypatch.setattr(drafter, "review", lambda *each: (runs.add(each[1:]), review(*each)))
@@ -206,7 +206,7 @@ def test_an_accelerator_drafts_and_verifies_before_it_reads(drafting, job, monke
 @pytest.mark.parametrize("lag", [0, 1])
 def test_a_floor_on_confidence_and_on_length(plain, drafting, job, lag, monkeypatch):
     engine, lengths = drafting(*MTP[:3], lag, spec_draft_p_min=0.3, spec_draft_n_min=2), set()
-    monkeypatch.setattr(engine._steps._drafting.models[0], "review", lambda _, length, __: lengths.add(length))
+    monkeypatch.setattr(engine._core._drafting.models[0], "review", lambda _, length, __: lengths.add(length))
     got, wanted = ([job(e, text(i, 9), max_tokens=60, **SAMPLED) for i in range(3)] for e in (engine, plain("hybrid")))
     assert [outcome(each.wait()) for each in got] == [outcome(each.wait()) for each in wanted]
     assert min(lengths) == 2 and len(lengths) > 3

@@ -54,7 +54,7 @@ def measure(plan):
         for (device, _), size in live_buffers().items() - before.items():
             found[device] += size
         for mesh in meshes.values():
-            found.update(dict.fromkeys(mesh.devices, most_made(mesh) + most_left(mesh, engine._steps.runner)))
+            found.update(dict.fromkeys(mesh.devices, most_made(mesh) + most_left(mesh, engine._core.runner)))
     return found
 
 

@@ -64,14 +64,14 @@ class HiddenStateDrafter(ModelDrafter):
         for bucket in buckets:
             taps = [jax.ShapeDtypeStruct((bucket.size, plan.config.residual_width), np.float32)] * len(self._taps)
             followed = taps, packer.pack([], bucket, mesh), cursors, self._blanks.get(bucket)
-            self._follows[bucket] = mesh.compile(follow, reader, self._cache, *followed, donate=(1,), own=True).run
+            self._follows[bucket] = mesh.compile(follow, reader, self._cache, *followed, donate=(1,), sharded=True).run
 
         self._block = Bucket(min(plan.verifying_rows, plan.parallel * (1 + lengths.most)), True)
         self._rows = Bucket(plan.parallel, True)
         block, rows = (packer.pack([], bucket, mesh) for bucket in (self._block, self._rows))
-        self._begin = mesh.compile(begin, reader, self._cache, block, donate=(1,), own=True)
+        self._begin = mesh.compile(begin, reader, self._cache, block, donate=(1,), sharded=True)
         inputs = reader, self._cache, self._begin.results[0], rows, np.int32(0)
-        self._guess = mesh.compile(guess, *inputs, donate=(1, 2), own=(False, True, True))
+        self._guess = mesh.compile(guess, *inputs, donate=(1, 2), sharded=(False, True, True))
         for bucket in (self._block, self._rows):
             packer.allow_unread(bucket)
 

@@ -38,7 +38,7 @@ class Slow:
         return getattr(self._engine, name)
 
     def submit(self, request, deliver):
-        self.sequence = self._engine.submit(dataclasses.replace(request, guide=self), deliver)
+        self.sequence = self._engine.submit(dataclasses.replace(request, grammar=self), deliver)
         return self.sequence
 
     def allowed(self, drafts=()):
