@@ -52,11 +52,11 @@ def follow(options: HostOptions, keys: Keys, model: Launch, systemd: Systemd) ->
 @contextlib.contextmanager
 def _linked(options: HostOptions, keys: Keys) -> Iterator["Transport"]:
     """However the block ends, the other hosts are told why."""
-    from jinfer.distributed.rendezvous import meet
+    from jinfer.distributed.rendezvous import connect_hosts
     from jinfer.distributed.secret import read_secret
     from jinfer.distributed.transport import Transport
 
-    link = Transport(options, meet(options, read_secret(options, keys.joint_secret)), _end)
+    link = Transport(options, connect_hosts(options, read_secret(options, keys.joint_secret)), _end)
     name = f"host {options.host_index}"
     try:
         yield link

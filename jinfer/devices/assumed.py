@@ -1,4 +1,4 @@
-"""A machine with NVIDIA GPUs that are not there. No driver is asked anything, and JAX starts on no device."""
+"""Describes a machine with imagined NVIDIA GPUs, for --assume-devices. No driver is called, and JAX does not start."""
 
 from collections.abc import Sequence
 
@@ -9,15 +9,19 @@ from jinfer.devices.selection import choose_gpus
 from jinfer.options.devices import NO_CHOICE, DeviceOptions
 from pallas_kernels.target import Target
 
-CONTEXT_BYTES = 768 << 20  # allowed for what the driver and CUDA's context keep of a GPU
+CONTEXT_BYTES = 768 << 20  # The allowance for what the driver and the CUDA context keep of a GPU's memory.
 
 
 def assumed_machine(sizes: Sequence[int], options: DeviceOptions = NO_CHOICE, host_bytes: int | None = None) -> Machine:
-    """The host is this one."""
-    room = free_host_bytes() if host_bytes is None else host_bytes
-    devices = {
-        (gpu := GPU("CUDA", number)): Device(gpu.name, False, max(0, size - CONTEXT_BYTES), room, Target(), "assumed")
-        for number, size in enumerate(sizes)
-    }
-    chosen = tuple(devices.pop(gpu) for gpu in choose_gpus(options, list(devices))[0])
-    return Machine(chosen, Device(HOST, True, room, room), tuple(devices.values()))
+    """Returns a machine with GPUs of these sizes in bytes. By default its host has this one's free memory."""
+    if host_bytes is None:
+        host_bytes = free_host_bytes()
+    devices = {}
+    for number, size in enumerate(sizes):
+        gpu = GPU("CUDA", number)
+        free = max(0, size - CONTEXT_BYTES)
+        devices[gpu] = Device(gpu.name, False, free, host_bytes, target=Target(), description="assumed")
+    model_gpus, _ = choose_gpus(options, present=list(devices))
+    chosen = tuple(devices[gpu] for gpu in model_gpus)
+    spare = tuple(device for gpu, device in devices.items() if gpu not in model_gpus)
+    return Machine(chosen, Device(HOST, True, host_bytes, host_bytes), spare)

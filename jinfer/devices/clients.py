@@ -29,7 +29,7 @@ _LIBRARY = "xla_cuda_plugin.so"
 
 
 def with_own_compiler(gpu: Any) -> Any:
-    """Gives the device on which programs are compiled for this GPU, which is a local one of JAX's own client."""
+    """Returns the device on which programs are compiled for this GPU, which is a local one of JAX's own client."""
     if gpu.compute_capability == gpu.client.local_devices()[0].compute_capability:
         return gpu
     alike = [each for each in gpu.client.local_devices() if each.compute_capability == gpu.compute_capability]
@@ -81,7 +81,7 @@ def _load_plugin(name: str) -> None:
 
 
 def copy_library(original: Path, name: str) -> Path:
-    """Gives a copy of a plugin's library in the cache folder, which is made again whenever the original changes.
+    """Returns a copy of a plugin's library in the cache folder, which is made again whenever the original changes.
 
     A link would not do, since the dynamic loader loads each file only once. The library finds ptxas and libdevice at
     `../../nvidia`, so the copy lies as deep as the original, below a link to that folder.
@@ -89,10 +89,10 @@ def copy_library(original: Path, name: str) -> Path:
     packages = original.parents[2]
     root = cache_folder().absolute() / "plugins" / hashlib.sha256(bytes(original)).hexdigest()[:16]
     copy = root / original.parent.relative_to(packages) / f"{name}.so"
-    if copy.exists() and _stamp(copy) == _stamp(original):
+    if copy.exists() and _size_and_time(copy) == _size_and_time(original):
         return copy
     copy.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=root) as scratch:  # another process may be making or using the same files
+    with tempfile.TemporaryDirectory(dir=root) as scratch:  # Another process may be making or using the same files.
         link = Path(scratch) / "nvidia"
         link.symlink_to(packages / "nvidia")
         link.replace(root / "nvidia")
@@ -100,6 +100,6 @@ def copy_library(original: Path, name: str) -> Path:
     return copy
 
 
-def _stamp(path: Path) -> tuple[int, int]:
+def _size_and_time(path: Path) -> tuple[int, int]:
     status = path.stat()
     return status.st_size, int(status.st_mtime)

@@ -1,5 +1,8 @@
-"""A GPU's memory. JAX would take 75% of it at its start and keep that, so jinfer picks an allocator that grows as
-needed, and asks NVIDIA's driver for what JAX does not offer."""
+"""Measures, reserves and releases GPU memory.
+
+JAX would take 75% of a GPU's memory at its start and keep that. So jinfer picks an allocator that grows as needed, and
+calls NVIDIA's driver for what JAX does not offer.
+"""
 
 import collections
 import contextlib
@@ -8,17 +11,17 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from jinfer.devices.gpus import DRIVERS, library
+from jinfer.devices.gpus import DRIVERS, load_library
 from jinfer.errors import DeviceError, JinferError
 
-_THEIRS = ("XLA_PYTHON_CLIENT_", "XLA_CLIENT_")
+_ALLOCATOR_PREFIXES = ("XLA_PYTHON_CLIENT_", "XLA_CLIENT_")
 # From cuda.h: two of CUmemPool_attribute, and one CUresult.
 _RELEASE_THRESHOLD = 4
 _USED_MEMORY = 7
 _OUT_OF_MEMORY = 2
 _NEVER_RELEASE = (1 << 64) - 1
 
-# For each GPU's number, the bytes that each engine's steps work in.
+# For each GPU's number, the working memory that each owner has reserved.
 _working_bytes: collections.defaultdict[int, dict[object, int]] = collections.defaultdict(dict)
 
 
@@ -27,16 +30,18 @@ class ShortageError(JinferError, MemoryError):
 
 
 def allocate_on_demand() -> None:
-    """It has no effect once JAX has started on a device, and it keeps any setting of the user's."""
-    if not any(
-        name.startswith(_THEIRS) and name.endswith(("ALLOCATOR", "PREALLOCATE", "FRACTION")) for name in os.environ
-    ):
-        os.environ |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "XLA_CLIENT_MEM_FRACTION": "1"}
-        os.environ |= {"XLA_PYTHON_CLIENT_ALLOCATOR": "cuda_async"} if _driver() else {}
+    """Selects an allocator that grows as needed, unless the user has set one. It has no effect once JAX has started."""
+    for name in os.environ:
+        if name.startswith(_ALLOCATOR_PREFIXES) and name.endswith(("ALLOCATOR", "PREALLOCATE", "FRACTION")):
+            return
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    os.environ["XLA_CLIENT_MEM_FRACTION"] = "1"
+    if _driver():
+        os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "cuda_async"
 
 
 def free_bytes(device: Any) -> int:
-    """What JAX may still take, less what other programs hold."""
+    """Returns how many bytes JAX may still allocate on a device, given what other programs hold."""
     stats = device.memory_stats() or {}
     used = stats.get("bytes_in_use", 0)
     limits = [stats["bytes_limit"] - used] if stats.get("bytes_limit") else []
@@ -54,7 +59,7 @@ def free_bytes(device: Any) -> int:
 
 
 def reserve(device: Any, owner: object, size: int) -> None:
-    """Keeps `size` bytes for an owner's steps, beside the arrays that exist now, until it gives them back."""
+    """Keeps `size` bytes of working memory for an owner, beside the arrays that exist now, until it releases them."""
     _working_bytes[device.local_hardware_id][owner] = size
     try:
         _fit_pool(device)
@@ -64,13 +69,13 @@ def reserve(device: Any, owner: object, size: int) -> None:
 
 
 def release(device: Any, owner: object = None) -> None:
-    """Returns to the system the memory of arrays that are gone, and what is held for the `owner`."""
+    """Gives the memory of freed arrays back to the system, along with what the `owner` has reserved."""
     _working_bytes[device.local_hardware_id].pop(owner, None)
     _fit_pool(device)
 
 
 def _fit_pool(device: Any) -> None:
-    """Makes the driver's pool as large as the arrays in it and the working memory that is held.
+    """Makes the driver's pool as large as the arrays in it and the working memory that is reserved.
 
     Left to itself, the pool returns its free memory at every synchronisation, where another program may take it.
     """
@@ -98,13 +103,14 @@ def _is_nvidia(device: Any) -> bool:
 
 
 def _driver() -> Any:
-    return library(*DRIVERS["CUDA"][0])
+    return load_library(*DRIVERS["CUDA"].libraries)
 
 
 @contextlib.contextmanager
 def _context(device: Any) -> Iterator[ctypes.c_int]:
-    """The GPU's primary context, which is the one that JAX uses."""
-    gpu, context = ctypes.c_int(), ctypes.c_void_p()
+    """Makes the GPU's primary context current, which is the one that JAX uses, and yields the GPU's handle."""
+    gpu = ctypes.c_int()
+    context = ctypes.c_void_p()
     _call("cuDeviceGet", ctypes.byref(gpu), device.local_hardware_id)
     _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), gpu)
     _call("cuCtxPushCurrent_v2", context)

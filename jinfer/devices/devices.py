@@ -1,4 +1,4 @@
-"""The devices that the options choose, and their free memory."""
+"""Finds the devices that the options select, and measures their free memory."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,37 +18,44 @@ from jinfer.ops.backend import target_of
 from jinfer.options.devices import NO_CHOICE, DeviceOptions
 from pallas_kernels.target import Target
 
-# For each version of control groups: where memory's tree is, the file with a limit, and the count of private memory.
-_CONTROL_GROUPS = {"": ("", "memory.max", "anon"), "memory": ("memory", "memory.limit_in_bytes", "total_rss")}
+# For cgroups v2 and v1, by controller: the folder of its hierarchy, the limit's file, and the count of private memory.
+_CGROUPS = {"": ("", "memory.max", "anon"), "memory": ("memory", "memory.limit_in_bytes", "total_rss")}
 
 
 @dataclass(frozen=True)
 class Device:
-    name: str  # such as CUDA0, CPU1 or CPU
-    is_host: bool  # it has the host's memory and kernels, as virtual devices do too
+    """A GPU, the host, or a virtual CPU device, with its free memory at the time that it was found."""
+
+    name: str  # Such as CUDA0, CPU1 or CPU.
+    is_host: bool  # Whether it uses host memory and the CPU kernels, as virtual devices do too.
     free_bytes: int
     free_host_bytes: int
-    target: Target | None = None  # of the Pallas kernels, if they run on it
+    target: Target | None = None  # What the Pallas kernels are compiled for, if they run on it.
     description: str = ""
-    address: str = ""  # on the PCI bus
-    process: int = 0
+    address: str = ""  # Its PCI address.
+    process: int = 0  # The index of its host.
+
+    @property
+    def details(self) -> str:
+        """Its description and its PCI address, as far as it has them."""
+        address = f"PCI {self.address}" if self.address else ""
+        return ", ".join(filter(None, [self.description, address]))
 
     def __str__(self) -> str:
-        facts = ", ".join(filter(None, [self.description, self.address and f"PCI {self.address}"]))
-        return f"{self.name} ({facts})" if facts else self.name
+        return f"{self.name} ({self.details})" if self.details else self.name
 
 
-DeviceGroup = tuple[Device, ...]  # devices that run a sublayer together; several are tensor parallel
+DeviceGroup = tuple[Device, ...]  # Devices that run a sublayer together. Several are tensor parallel.
 
 
 @dataclass(frozen=True)
 class Machine:
-    devices: tuple[Device, ...]  # those that the model may use, in order; none if it all runs on the host
+    devices: tuple[Device, ...]  # Those that the model may use, in order. It is empty if all runs on the host.
     host: Device
-    spare: tuple[Device, ...] = ()  # those that only -devd or -ot name
+    spare: tuple[Device, ...] = ()  # Those that only -devd or -ot name.
 
     def named(self, name: str) -> Device:
-        """By name, in any case, or by PCI address."""
+        """Looks up a device by its name, in any case, or by its PCI address."""
         return self.host if is_host(name) else look_up(name, [*self.devices, *self.spare])
 
 
@@ -61,45 +68,57 @@ def find_machine(options: DeviceOptions = NO_CHOICE) -> Machine:
     shares = options.shares(len(chosen)) or [1] * len(chosen)
     needed = [gpu for gpu, share in zip(chosen, shares, strict=True) if share] + others
     for gpu in needed:
-        if reason := runtime.absence(gpu):
+        reason = runtime.why_unusable(gpu)
+        if reason:
             raise JinferError(f"{gpu.name} cannot be used: {reason}")
     runtime.start(needed)
 
-    room = free_host_bytes()
-    devices = {gpu: _measured(gpu, room, gpu in needed) for gpu in dict.fromkeys([*chosen, *others])}
-    host = Device(HOST, True, room, room, process=jax.process_index())
+    host_bytes = free_host_bytes()
+    devices = {gpu: _measure(gpu, host_bytes, in_use=gpu in needed) for gpu in dict.fromkeys([*chosen, *others])}
     return Machine(
-        tuple(devices[gpu] for gpu in chosen), host, tuple(devices[gpu] for gpu in devices if gpu not in chosen)
+        devices=tuple(devices[gpu] for gpu in chosen),
+        host=Device(HOST, True, host_bytes, host_bytes, process=jax.process_index()),
+        spare=tuple(devices[gpu] for gpu in devices if gpu not in chosen),
     )
 
 
 def jax_device(device: Device) -> Any:
-    """Gives the device of JAX's on which its arrays lie and its programs run."""
+    """Returns JAX's device, on which this one's arrays lie and its programs run."""
     return runtime.device_named(device.name.removeprefix(f"{device.process}:"), device.process)
 
 
-def _measured(gpu: GPU, room: int, in_use: bool) -> Device:
-    free, target = 0, None
+def _measure(gpu: GPU, host_bytes: int, in_use: bool) -> Device:
+    is_virtual = gpu.family == "CPU"
+    free = 0
+    target = None
     if in_use:
         device = runtime.device_named(gpu.name, jax.process_index())
-        free, target = (room, None) if gpu.family == "CPU" else (free_bytes(device), target_of(device))
-    return Device(gpu.name, gpu.family == "CPU", free, room, target, gpu.model, gpu.address, jax.process_index())
+        if is_virtual:
+            free = host_bytes
+        else:
+            free = free_bytes(device)
+            target = target_of(device)
+    return Device(gpu.name, is_virtual, free, host_bytes, target, gpu.model, gpu.address, jax.process_index())
 
 
 def free_host_bytes() -> int:
-    return min([int(psutil.virtual_memory().available), *room_in_control_groups()])
+    return min([int(psutil.virtual_memory().available), *free_bytes_in_cgroups()])
 
 
-def room_in_control_groups(root: Path = Path("/")) -> Iterator[int]:
-    """What each limit over this process leaves, as in a container or a systemd unit. Cached files count as free."""
+def free_bytes_in_cgroups(root: Path = Path("/")) -> Iterator[int]:
+    """Yields what each memory limit over this process leaves free, as in a container. Cached files count as free."""
     memberships = root / "proc/self/cgroup"
-    for line in memberships.read_text().splitlines() if memberships.exists() else []:
+    if not memberships.exists():
+        return
+    for line in memberships.read_text().splitlines():
         _, controller, path = line.split(":", 2)
-        if controller not in _CONTROL_GROUPS:
+        if controller not in _CGROUPS:
             continue
-        tree, limit_name, used_name = _CONTROL_GROUPS[controller]
+        hierarchy, limit_name, used_name = _CGROUPS[controller]
         for group in (Path(path), *Path(path).parents):
-            folder = root / "sys/fs/cgroup" / tree / group.relative_to("/")
-            if (folder / limit_name).exists() and (limit := (folder / limit_name).read_text().strip()) != "max":
+            folder = root / "sys/fs/cgroup" / hierarchy / group.relative_to("/")
+            limit_file = folder / limit_name
+            limit = limit_file.read_text().strip() if limit_file.exists() else "max"
+            if limit != "max":
                 counts = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
                 yield max(0, int(limit) - int(counts.get(used_name, 0)))

@@ -1,5 +1,7 @@
-"""Proves the links between GPUs before a model relies on them. On some boards, a GPU that reaches into another's
-memory crashes, hangs, or gets wrong bytes without any error."""
+"""Checks the links between GPUs before a model relies on them.
+
+On some boards, peer-to-peer access to another GPU's memory crashes, hangs, or gives wrong bytes without any error.
+"""
 
 import contextlib
 import itertools
@@ -19,52 +21,62 @@ from jinfer.errors import JinferError
 
 log = logging.getLogger(__name__)
 
-TRIAL, SECONDS = "jinfer.devices.all_reduce_check", 60  # for one size, with the start of its process
-SIZES = 5120, 512 * 5120  # values, as of one token and of a prefill's step: NCCL moves them in different ways
-NO_PEERS = {"NCCL_P2P_DISABLE": "1"}
-_proven: set[tuple[str, ...]] = set()
+CHECK_MODULE = "jinfer.devices.all_reduce_check"
+CHECK_SECONDS = 60  # For one size, including the start of its process.
+SIZES = 5120, 512 * 5120  # The values of one token and of a prefill step, which NCCL moves in different ways.
+NO_P2P = {"NCCL_P2P_DISABLE": "1"}
+_checked: set[tuple[str, ...]] = set()
 
 
 def check_links(groups: Sequence[DeviceGroup]) -> None:
-    """Of this process's GPUs: the sums within each group, and the copies between groups."""
+    """Checks an all-reduce within each group, and copies between groups, for the GPUs of this process."""
     if "GGML_CUDA_ALLREDUCE" in os.environ:
-        log.info("GGML_CUDA_ALLREDUCE has no effect: XLA does the sums, and a link between GPUs is proved first")
+        log.info("GGML_CUDA_ALLREDUCE has no effect: XLA runs the all-reduce, and the links are checked first")
     gpus = [
         [device for device in group if not device.is_host and device.process == jax.process_index()] for group in groups
     ]
     for group in gpus:
         if len(group) > 1:
             check_all_reduce(group)
-    pairs = (pair for two in itertools.permutations(gpus, 2) for pair in itertools.product(*two))
+    pairs: list[tuple[Device, Device]] = []
+    for sources, targets in itertools.permutations(gpus, 2):
+        pairs += itertools.product(sources, targets)
     for source, target in dict.fromkeys(pairs):
         if source != target:
             check_copies(source, target)
 
 
 def check_all_reduce(group: Sequence[Device]) -> None:
-    """NCCL reads its variables at a process's first collective, so this must come before that."""
-    if (names := tuple(device.name for device in group)) in _proven:
+    """Checks an all-reduce over a group, and turns off NCCL's peer-to-peer transfers if only that makes it work.
+
+    NCCL reads its variables at a process's first collective, so this must come before that.
+    """
+    names = tuple(device.name for device in group)
+    if names in _checked:
         return
     gpus = " and ".join(map(str, group))
     if len({getattr(jax_device(device), "compute_capability", None) for device in group}) > 1:
-        raise JinferError(f"a tensor split runs one program, but {gpus} differ in architecture; use -sm layer")
-    if reason := obstacle_to_sums(group):
-        raise JinferError(f"a tensor split cannot run on {gpus}: {reason}")
+        raise JinferError(f"tensor parallelism runs one program, but {gpus} differ in architecture; use -sm layer")
+    reason = why_no_all_reduce(group)
+    if reason:
+        raise JinferError(f"tensor parallelism cannot run on {gpus}: {reason}")
     log.info("checking the link between %s", " and ".join(names))
-    if failure := _try_sums(group, {}):
-        if NO_PEERS.keys() & os.environ.keys():
+    failure = _try_all_reduce(group, {})
+    if failure:
+        if "NCCL_P2P_DISABLE" in os.environ:
             raise _refusal(gpus, f"with NCCL_P2P_DISABLE={os.environ['NCCL_P2P_DISABLE']} {failure}")
-        if second := _try_sums(group, NO_PEERS):
-            raise _refusal(gpus, f"{failure}; and with NCCL_P2P_DISABLE=1 {second}")
-        os.environ.update(NO_PEERS)
+        host_failure = _try_all_reduce(group, NO_P2P)
+        if host_failure:
+            raise _refusal(gpus, f"{failure}; and with NCCL_P2P_DISABLE=1 {host_failure}")
+        os.environ.update(NO_P2P)
         log.warning(
-            "the direct link between %s fails (%s), so sums go through host memory, with NCCL_P2P_DISABLE=1; "
+            "the direct link between %s fails (%s), so all-reduces go through host memory, with NCCL_P2P_DISABLE=1; "
             "set that yourself to skip this attempt", gpus, failure,
         )  # fmt: skip
-    _proven.add(names)
+    _checked.add(names)
 
 
-def obstacle_to_sums(group: Sequence[Device]) -> str | None:
+def why_no_all_reduce(group: Sequence[Device]) -> str | None:
     """Says why GPUs of one architecture cannot run an all-reduce in this process."""
     if all(has_collectives(jax_device(device)) for device in group):
         return None
@@ -75,13 +87,16 @@ def obstacle_to_sums(group: Sequence[Device]) -> str | None:
 
 
 def check_copies(source: Device, target: Device) -> None:
-    """Has copies go through host memory if the direct link fails, and refuses the start if they fail that way too."""
+    """Routes copies through host memory if the direct link fails, and refuses the start if they fail that way too."""
     failure = try_copies(source, target)
     if not failure:
         return
     transfers.avoid_link(jax_device(source), jax_device(target))
-    if second := try_copies(source, target):
-        raise JinferError(f"{second}, even through host memory; test the GPUs with jinfer doctor, or use -sm none")
+    host_failure = try_copies(source, target)
+    if host_failure:
+        raise JinferError(
+            f"{host_failure}, even through host memory; test the GPUs with jinfer doctor, or use -sm none"
+        )
     log.warning(
         "%s, so copies between them go through host memory; the usual cause is the board's IOMMU or ACS", failure
     )
@@ -89,14 +104,15 @@ def check_copies(source: Device, target: Device) -> None:
 
 def try_copies(source: Device, target: Device) -> str | None:
     """Copies random bytes as a step would, and says what went wrong, if anything."""
-    random = np.random.default_rng()  # so that what an earlier run has left in memory cannot pass
+    random = np.random.default_rng()  # It has no seed, so that data left by an earlier run cannot pass.
     for size in SIZES:
         sent = np.frombuffer(random.bytes(4 * size), np.uint32)
         try:
             arrived = _round_trip(sent, jax_device(source), jax_device(target))
         except jax.errors.JaxRuntimeError as error:
             return f"a copy from {source} to {target} fails ({' '.join(str(error).split())})"
-        if wrong := int((arrived != sent).sum()):
+        wrong = int((arrived != sent).sum())
+        if wrong:
             return f"a copy from {source} to {target} arrives with {wrong:,} of {size:,} values wrong"
     return None
 
@@ -105,13 +121,15 @@ def _round_trip(values: np.ndarray, source: Any, target: Any) -> np.ndarray:
     return np.asarray(transfers.put(jax.device_put(values, source), jax.sharding.SingleDeviceSharding(target)))
 
 
-def _try_sums(group: Sequence[Device], variables: dict[str, str]) -> str | None:
-    """What went wrong, if anything."""
+def _try_all_reduce(group: Sequence[Device], variables: dict[str, str]) -> str | None:
+    """Runs the all-reduce in a subprocess, with these environment variables, and says what went wrong, if anything."""
     devices = [jax_device(device) for device in group]
     tasks = [f"{devices[0].platform} {len(devices)} {size}" for size in SIZES]
-    with contextlib.closing(run_apart(TRIAL, tasks, SECONDS, environment_for(devices) | variables)) as results:
+    with contextlib.closing(
+        run_apart(CHECK_MODULE, tasks, CHECK_SECONDS, environment_for(devices) | variables)
+    ) as results:
         return next((result["error"] for _, result in results if "error" in result), None)
 
 
 def _refusal(gpus: str, failure: str) -> JinferError:
-    return JinferError(f"a tensor split cannot run on {gpus}, since an all-reduce fails: {failure}; use -sm layer")
+    return JinferError(f"tensor parallelism cannot run on {gpus}, since an all-reduce fails: {failure}; use -sm layer")

@@ -1,4 +1,4 @@
-"""All that --device could name. A GPU that its driver lists is not started for this."""
+"""Describes every device that --device could name. A GPU that its driver lists is not started for this."""
 
 from collections.abc import Iterator
 
@@ -15,15 +15,22 @@ def describe_devices() -> Iterator[str]:
     gpus = find_gpus()
     runtime.start([], with_accelerators=not gpus)
     yield from map(_describe, gpus or runtime.accelerators())
-    if (count := len(jax.local_devices(backend="cpu"))) > 1:
+    count = len(jax.local_devices(backend="cpu"))
+    if count > 1:
         yield from (f"CPU{number}: a virtual device, which shares the processors and memory" for number in range(count))
     yield f"{HOST}: this machine's processors{_memory(psutil.virtual_memory().total, free_host_bytes())}"
 
 
 def _describe(gpu: GPU) -> str:
-    place, obstacle = f", PCI {gpu.address}" if gpu.address else "", runtime.obstacle(gpu)
-    memory = _memory(gpu.total_bytes, unused_bytes(gpu)) if gpu.total_bytes else ""
-    return f"{gpu.name}: {gpu.model}{place}{memory}" + (f"; cannot be used: {obstacle}" if obstacle else "")
+    line = f"{gpu.name}: {gpu.model}"
+    if gpu.address:
+        line += f", PCI {gpu.address}"
+    if gpu.total_bytes:
+        line += _memory(gpu.total_bytes, unused_bytes(gpu))
+    reason = runtime.why_cannot_start(gpu)
+    if reason:
+        line += f"; cannot be used: {reason}"
+    return line
 
 
 def _memory(total: int, free: int | None) -> str:

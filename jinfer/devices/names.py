@@ -1,4 +1,4 @@
-"""What users call a device: a name such as CUDA0, in any case, or a PCI address."""
+"""Looks up a device by what users call it: a name such as CUDA0, in any case, or a PCI address."""
 
 import re
 from collections.abc import Sequence
@@ -21,12 +21,12 @@ Found = TypeVar("Found", bound=Named)
 
 
 def is_host(name: str) -> bool:
-    """The rest are llama.cpp's names for kinds of host memory, which -ot takes."""
+    """Tells whether a name means the host. That includes llama.cpp's kinds of host buffer, which -ot takes."""
     return name.lower() in ("cpu", "none", "cpu_mapped", "cpu_repack", "cuda_host", "rocm_host")
 
 
 def look_up(name: str, devices: Sequence[Found]) -> Found:
-    found = [device for device in devices if device.name.lower() == name.lower() or _lies_at(device.address, name)]
+    found = [device for device in devices if device.name.lower() == name.lower() or _is_at(device.address, name)]
     if len(found) == 1:
         return found[0]
     known = ", ".join(f"{d.name} at {d.address}" if d.address else d.name for d in found or devices)
@@ -41,9 +41,10 @@ def look_up(name: str, devices: Sequence[Found]) -> Found:
     raise RequestError(f"there is no device {name}; {known}")
 
 
-def _lies_at(address: str, text: str) -> bool:
-    """The `text` may leave out the domain and the function."""
-    ours, theirs = _ADDRESS.fullmatch(address), _ADDRESS.fullmatch(text.lower())
+def _is_at(address: str, text: str) -> bool:
+    """Tells whether `text` names this PCI address. It may leave out the domain and the function."""
+    ours = _ADDRESS.fullmatch(address)
+    theirs = _ADDRESS.fullmatch(text.lower())
     if not ours or not theirs:
         return False
     pairs = zip(ours.groups("0"), theirs.groups(), strict=True)

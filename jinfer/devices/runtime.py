@@ -18,7 +18,7 @@ from jinfer.ops.backend import LEAST_CAPABILITY, cuda_advice
 
 log = logging.getLogger(__name__)
 
-MOST_VIRTUAL = 64
+MAX_VIRTUAL_DEVICES = 64
 # JAX 0.11 takes a GPU's number as its id, and then refuses to compile for an id that is not below the count of GPUs.
 _NEEDS_NUMBERS_FROM_ZERO = jax.__version_info__[:2] == (0, 11)
 
@@ -28,13 +28,13 @@ def has_started() -> bool:
 
 
 def start(gpus: Sequence[GPU], with_accelerators: bool = False) -> None:
-    """On the host and these `gpus`, or `with_accelerators`, on those of other families too."""
+    """Starts JAX on the host and these `gpus`. If `with_accelerators` is set, other families start too."""
     virtual = 1 + max((gpu.number for gpu in gpus if gpu.family == "CPU"), default=0)
-    if virtual > MOST_VIRTUAL:
-        raise RequestError(f"the last virtual device is CPU{MOST_VIRTUAL - 1}")
+    if virtual > MAX_VIRTUAL_DEVICES:
+        raise RequestError(f"the last virtual device is CPU{MAX_VIRTUAL_DEVICES - 1}")
     if has_started():
         return
-    if virtual > 1 and jax.config.values["jax_num_cpu_devices"] < 0 and not _counts_by_flag():
+    if virtual > 1 and jax.config.values["jax_num_cpu_devices"] < 0 and not _xla_flags_set_cpu_count():
         jax.config.update("jax_num_cpu_devices", virtual)
     families = [family for family in DRIVERS if any(gpu.family == family for gpu in gpus)]
     for family in families:
@@ -54,11 +54,11 @@ def start(gpus: Sequence[GPU], with_accelerators: bool = False) -> None:
 
 
 def _restrict(family: str, numbers: list[int]) -> None:
-    """Has JAX start on these GPUs of a family."""
+    """Restricts JAX to these GPUs of a family."""
     skipped = [number for number in range(numbers[-1]) if number not in numbers]
     if skipped and family == "CUDA" and _NEEDS_NUMBERS_FROM_ZERO and not jax.distributed.is_initialized():
         if len(numbers) == 1:
-            jax.config.update("mock_num_gpu_processes", 1)  # which gives it the id 0, and turns off only NCCL
+            jax.config.update("mock_num_gpu_processes", 1)  # This gives it the id 0, and turns off only NCCL.
         else:
             log.warning(
                 "JAX 0.11 cannot leave out %s, and takes memory for a context there; to avoid that, "
@@ -66,16 +66,16 @@ def _restrict(family: str, numbers: list[int]) -> None:
                 " or ".join(GPU(family, number).name for number in skipped),
             )
             numbers = list(range(numbers[-1] + 1))
-    jax.config.update(_visible(family), ",".join(map(str, numbers)))
+    jax.config.update(_visibility_option(family), ",".join(map(str, numbers)))
 
 
 def accelerators() -> list[GPU]:
-    """Those that JAX has started on."""
+    """Returns the accelerators that JAX has started on."""
     return list(map(_gpu_of, _accelerators(jax.process_index())))
 
 
 def device_named(name: str, process: int) -> Any:
-    """Gives the device that runs programs there. For a GPU unlike the first, it is not among `jax.devices()`."""
+    """Returns the device that runs programs there. For a GPU unlike the first, it is not among `jax.devices()`."""
     device = listed_device(name, process)
     if process == jax.process_index() and device.platform == "gpu" and _gpu_of(device).family == "CUDA":
         return with_own_compiler(device)
@@ -83,7 +83,7 @@ def device_named(name: str, process: int) -> Any:
 
 
 def listed_device(name: str, process: int) -> Any:
-    """Gives the device by which JAX knows it on every host."""
+    """Returns the device by which JAX knows it on every host."""
     gpu = GPU("CPU", 0) if name == HOST else GPU.named(name)
     if gpu is None or gpu.family != "CPU":
         for device in _accelerators(process):
@@ -102,18 +102,25 @@ def listed_device(name: str, process: int) -> Any:
     return processors[gpu.number]
 
 
-def absence(gpu: GPU) -> str | None:
-    """Why a GPU cannot be used."""
+def why_unusable(gpu: GPU) -> str | None:
+    """Says why a GPU cannot be used in this process, or returns None if it can."""
     if gpu.family == "CPU" or (has_started() and gpu in accelerators()):
         return None
-    return obstacle(gpu) or ("JAX has started without it, and starts once in a process" if has_started() else None)
+    reason = why_cannot_start(gpu)
+    if reason is None and has_started():
+        return "JAX has started without it, and starts once in a process"
+    return reason
 
 
-def obstacle(gpu: GPU) -> str | None:
-    """What would keep JAX from starting on a GPU. Once it has started, its settings may be those of `start`."""
+def why_cannot_start(gpu: GPU) -> str | None:
+    """Says what would keep JAX from starting on a GPU, or returns None.
+
+    Once JAX has started, its settings may come from `start`, so only the user's environment counts.
+    """
     if gpu.family not in DRIVERS:
         return None
-    platform, visible = gpu.family.lower(), jax.config.values[_visible(gpu.family)]
+    platform = gpu.family.lower()
+    visible = jax.config.values[_visibility_option(gpu.family)]
     if not _has_plugin(gpu.family):
         advice = cuda_advice() if gpu.family == "CUDA" else f"install jinfer[{platform}]"
         return f"JAX's plugin for {gpu.family} is missing; {advice}"
@@ -121,7 +128,7 @@ def obstacle(gpu: GPU) -> str | None:
     if allowed and not {platform, "gpu"} & set(allowed.split(",")):
         return "JAX_PLATFORMS leaves it out"
     if not has_started() and visible != "all" and str(gpu.number) not in visible.split(","):
-        return f"{_visible(gpu.family)} leaves it out"
+        return f"{_visibility_option(gpu.family)} leaves it out"
     return None
 
 
@@ -152,9 +159,9 @@ def _platforms() -> list[str]:
     return list(filter(None, (jax.config.values["jax_platforms"] or "").split(",")))
 
 
-def _visible(family: str) -> str:
+def _visibility_option(family: str) -> str:
     return f"jax_{family.lower()}_visible_devices"
 
 
-def _counts_by_flag() -> bool:
+def _xla_flags_set_cpu_count() -> bool:
     return "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")

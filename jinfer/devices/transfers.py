@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-_broken: set[frozenset[Any]] = set()  # pairs of JAX's devices
+_broken: set[frozenset[Any]] = set()  # Pairs of JAX's devices.
 
 
 def avoid_link(first: Any, second: Any) -> None:

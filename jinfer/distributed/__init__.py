@@ -1,1 +1,1 @@
-"""One model on several hosts: the first serves, and the others repeat its calls on their own devices."""
+"""Runs one model on several hosts. Host 0, the leader, serves requests, and the followers repeat its device calls."""

@@ -1,4 +1,4 @@
-"""Opens the plan's meshes on every host alike, with the kernels that their own hosts have chosen."""
+"""Opens each of the plan's meshes on every host, with the kernels that the hosts of its devices have chosen."""
 
 import dataclasses
 import threading
@@ -11,9 +11,10 @@ import numpy as np
 from jinfer.backends.pallas.catalogue import Kernel
 from jinfer.backends.selection import Part
 from jinfer.devices.devices import Device, DeviceGroup
-from jinfer.devices.link import obstacle_to_sums
+from jinfer.devices.link import why_no_all_reduce
 from jinfer.distributed.mesh import MultiHostMesh
 from jinfer.distributed.replicator import CallReplicator
+from jinfer.distributed.transport import Transport
 from jinfer.errors import JinferError
 from jinfer.executor.weights import Opened, open_mesh
 from jinfer.ops.backend import Backend
@@ -22,36 +23,44 @@ from jinfer.options.model import ModelOptions
 from jinfer.planner.plan import Plan
 from pallas_kernels.target import Target
 
-SUM_SECONDS = 120
+ALL_REDUCE_SECONDS = 120
 
 
-def open_shared(
-    mirror: CallReplicator,
+def open_multi_host_mesh(
+    replicator: CallReplicator,
     devices: Mapping[Device, Any],
     group: DeviceGroup,
     parts: Sequence[Part],
     plan: Plan,
     options: ModelOptions,
 ) -> Opened:
-    """`devices` has JAX's device for each."""
-    link, own = mirror.link, tuple(device for device in group if device.process == mirror.link.index)
-    if len(group) > 1 and (reason := obstacle_to_sums(own)):
-        raise JinferError(f"a tensor split cannot run on {' and '.join(map(str, own))}: {reason}")
-    choices = link.gather(_describe(open_mesh(own, parts, plan, options)) if own else None)
-    first, *others = (host for host, choice in enumerate(choices) if choice)
-    for host in (host for host in others if choices[host]["backend"] != choices[first]["backend"]):
-        names = " and ".join(f"{choices[each]['backend']['kernels']} on host {each}" for each in (first, host))
-        raise JinferError(
-            f"a tensor split needs the same kernels on every host, but the {names} differ; "
-            "set JINFER_KERNELS, or use -sm layer"
-        )
-    # The count of threads is a part of the program, which must be the same on all.
-    choice, counts = choices[first], zip(*(choices[host]["threads"] for host in (first, *others)), strict=True)
-    backends = (_backend(choice["backend"], min(threads)) for threads in counts)
-    mesh = MultiHostMesh(mirror, [devices[device] for device in group], next(backends), next(backends), choice["skips"])
-    if others:
-        _prove_sums(mesh, mirror, bool(own))
+    """Opens the mesh of a device group. Every host must call this. `devices` maps each device to JAX's."""
+    local = tuple(device for device in group if device.process == replicator.transport.index)
+    if len(group) > 1 and (reason := why_no_all_reduce(local)):
+        raise JinferError(f"tensor parallelism cannot run on {' and '.join(map(str, local))}: {reason}")
+    local_choice = _describe(open_mesh(local, parts, plan, options)) if local else None
+    choices = {host: choice for host, choice in enumerate(replicator.transport.all_gather(local_choice)) if choice}
+    _require_same_kernels(choices)
+
+    choice = choices[min(choices)]
+    # The thread count is a part of the program, which must be the same on all hosts.
+    thread_counts = zip(*(each["threads"] for each in choices.values()), strict=True)
+    backend, prefill_backend = (_backend(choice["backend"], min(counts)) for counts in thread_counts)
+    mesh = MultiHostMesh(replicator, [devices[device] for device in group], backend, prefill_backend, choice["skips"])
+    if len(choices) > 1:
+        _check_all_reduce(mesh, replicator.transport, takes_part=bool(local))
     return Opened(mesh, choice["fallbacks"])
+
+
+def _require_same_kernels(choices: Mapping[int, Any]) -> None:
+    first = min(choices)
+    for host, choice in choices.items():
+        if choice["backend"] != choices[first]["backend"]:
+            names = " and ".join(f"{choices[each]['backend']['kernels']} on host {each}" for each in (first, host))
+            raise JinferError(
+                f"tensor parallelism needs the same kernels on every host, but the {names} differ; "
+                "set JINFER_KERNELS, or use -sm layer"
+            )
 
 
 def _describe(opened: Opened) -> dict[str, Any]:
@@ -71,17 +80,19 @@ def _backend(fields: Mapping[str, Any], threads: int) -> Backend:
     return Backend(fields["kernels"], threads, fields["target"] and Target(**fields["target"]), proven)
 
 
-def _prove_sums(mesh: MultiHostMesh, mirror: CallReplicator, takes_part: bool) -> None:
-    """Collectives make connections of their own, which a firewall may stop."""
-    values, cure = np.arange(4096, dtype=np.float32), "open all ports between them, or use -sm layer"
-    timer = threading.Timer(SUM_SECONDS, mirror.link.fail, [f"a sum over the hosts takes over {SUM_SECONDS} s; {cure}"])
-    timer.daemon = True
-    timer.start()
+def _check_all_reduce(mesh: MultiHostMesh, transport: Transport, takes_part: bool) -> None:
+    """Runs one all-reduce across the hosts. Collectives make connections of their own, which a firewall may block."""
+    values = np.arange(4096, dtype=np.float32)
+    advice = "open all ports between them, or use -sm layer"
+    too_slow = f"an all-reduce over the hosts takes over {ALL_REDUCE_SECONDS} s; {advice}"
+    watchdog = threading.Timer(ALL_REDUCE_SECONDS, transport.fail, [too_slow])
+    watchdog.daemon = True
+    watchdog.start()
     try:
         sums = mesh.compile(lambda x: jax.lax.psum(x, AXIS), values).run(values)
         if takes_part and (np.asarray(sums) != len(mesh.devices) * values).any():
-            raise JinferError("a sum over the hosts is wrong; set NCCL_P2P_DISABLE=1, or use -sm layer")
+            raise JinferError("an all-reduce over the hosts is wrong; set NCCL_P2P_DISABLE=1, or use -sm layer")
     except jax.errors.JaxRuntimeError as error:
-        raise JinferError(f"a sum over the hosts fails ({' '.join(str(error).split())}); {cure}") from None
+        raise JinferError(f"an all-reduce over the hosts fails ({' '.join(str(error).split())}); {advice}") from None
     finally:
-        timer.cancel()
+        watchdog.cancel()

@@ -1,7 +1,7 @@
-"""A follower's way to the coordinator of `jax.distributed`.
+"""A TCP relay between a follower and the coordinator of `jax.distributed`.
 
 JAX aborts a process the moment that this connection breaks, with a page of text and no cause. The relay keeps JAX's end
-open, which leaves it to the link to report the first host's death.
+open, so that the transport can report host 0's death instead.
 """
 
 import contextlib
@@ -15,33 +15,34 @@ from jinfer.distributed.rendezvous import RETRY_SECONDS
 
 
 def relay_to(address: tuple[str, int]) -> str:
-    """Gives the address on loopback that leads there, for as long as the process lives."""
+    """Starts a relay that lasts as long as the process, and returns its address on loopback."""
     listener = socket.create_server(("127.0.0.1", 0))
-    _start(_accept, listener, address)
+    _start_thread(_accept, listener, address)
     return f"127.0.0.1:{listener.getsockname()[1]}"
 
 
 def _accept(listener: socket.socket, address: tuple[str, int]) -> None:
     while True:
-        near, far = listener.accept()[0], _connect(address)
-        _start(_copy, near, far)
-        _start(_copy, far, near)
+        client, _ = listener.accept()
+        coordinator = _connect(address)
+        _start_thread(_forward, client, coordinator)
+        _start_thread(_forward, coordinator, client)
 
 
 def _connect(address: tuple[str, int]) -> socket.socket:
     while True:
-        with contextlib.suppress(OSError):  # the coordinator may not have started yet
+        with contextlib.suppress(OSError):  # The coordinator may not have started yet.
             return socket.create_connection(address)
         time.sleep(RETRY_SECONDS)
 
 
-def _copy(source: socket.socket, target: socket.socket) -> None:
+def _forward(source: socket.socket, target: socket.socket) -> None:
     with contextlib.suppress(OSError):
         target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         while data := source.recv(1 << 16):
             target.sendall(data)
-    threading.Event().wait()  # which keeps both sockets open
+    threading.Event().wait()  # Waiting for ever keeps both sockets open.
 
 
-def _start(job: Callable[..., None], *arguments: Any) -> None:
-    threading.Thread(target=job, args=arguments, name="jinfer-relay", daemon=True).start()
+def _start_thread(function: Callable[..., None], *arguments: Any) -> None:
+    threading.Thread(target=function, args=arguments, name="jinfer-relay", daemon=True).start()

@@ -15,26 +15,36 @@ from jinfer.distributed.transport import Transport
 from jinfer.options.hosts import split_address
 
 
-def start_runtime(link: Transport) -> None:
-    """It must run before JAX has opened any device. The process must end with `os._exit`, since JAX would wait at
-    its exit for hosts that have gone."""
-    _configure(link.address)
-    address = link.gather(None if link.index else _free_address(link.address))[0]
-    address = relay_to(split_address(address)) if link.index else address
+def start_runtime(transport: Transport) -> None:
+    """Joins this process to the others. This must happen before JAX has opened any device.
+
+    The process must then end with `os._exit`, since JAX would wait at its exit for hosts that have gone.
+    """
+    _configure(transport.address)
+    if transport.index == 0:
+        address = _free_address(transport.address)
+        transport.all_gather(address)
+    else:
+        leader_address, *_ = transport.all_gather(None)
+        address = relay_to(split_address(leader_address))
     jax.distributed.initialize(
-        address, link.count, link.index, cluster_detection_method="deactivate", coordinator_bind_address=address
+        address,
+        transport.count,
+        transport.index,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=address,
     )
     client: Any = distributed.global_state.client
     # By itself, Gloo would listen on whatever address the machine's name has.
-    gloo = _jax.make_gloo_tcp_collectives(client, hostname=link.address)
+    gloo = _jax.make_gloo_tcp_collectives(client, hostname=transport.address)
     xla_bridge.register_backend_factory("cpu", functools.partial(xla_bridge.make_cpu_client, gloo), fail_quietly=False)
 
 
 def _configure(address: str) -> None:
-    jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM for itself
+    jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM for itself.
     # In JAX 0.12 a collective hangs unless the hosts' programs are equal, down to the call stacks that they record.
     jax.config.update("jax_traceback_in_locations_limit", 0)
-    # XLA would share out its tuning among the hosts, and wait for those that never compile the program.
+    # XLA would share out its autotuning among the hosts, and wait for those that never compile the program.
     os.environ["XLA_FLAGS"] = f"--xla_gpu_shard_autotuning=false {os.environ.get('XLA_FLAGS', '')}".strip()
     for interface, entries in psutil.net_if_addrs().items():
         if any(entry.address == address for entry in entries):
@@ -42,5 +52,7 @@ def _configure(address: str) -> None:
 
 
 def _free_address(host: str) -> str:
-    with socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
-        return f"{f'[{host}]' if ':' in host else host}:{probe.getsockname()[1]}"
+    is_ipv6 = ":" in host
+    with socket.create_server((host, 0), family=socket.AF_INET6 if is_ipv6 else socket.AF_INET) as probe:
+        port = probe.getsockname()[1]
+    return f"[{host}]:{port}" if is_ipv6 else f"{host}:{port}"

@@ -1,4 +1,4 @@
-"""The secret that the hosts share, and how each proves that it has it without sending it."""
+"""Reads the secret that the hosts share, and proves by HMAC that a host has it, without sending it."""
 
 import hashlib
 import hmac

@@ -1,15 +1,12 @@
-"""From a link to this host's part of the engine."""
+"""Builds this host's part of the engine, once the hosts are connected."""
 
 import dataclasses
 import functools
 from typing import NoReturn
 
-import jax
-
-from jinfer.devices.devices import jax_device
-from jinfer.distributed.consistency import agree, settings, versions
-from jinfer.distributed.machine import check_names, join_machines
-from jinfer.distributed.mesh_setup import open_shared
+from jinfer.distributed.consistency import package_versions, require_same, shared_options
+from jinfer.distributed.machine import check_device_names, gather_machine
+from jinfer.distributed.mesh_setup import open_multi_host_mesh
 from jinfer.distributed.replicator import CallReplicator
 from jinfer.distributed.runtime import start_runtime
 from jinfer.distributed.transport import Transport
@@ -22,27 +19,28 @@ from jinfer.settings import Options
 from jinfer.weights.fingerprint import fingerprint
 
 
-def lead(link: Transport, options: Options) -> Engine:
-    engine, mirror = _build(link, options)
-    mirror.lead()
+def lead(transport: Transport, options: Options) -> Engine:
+    """Returns host 0's engine, whose device calls the followers repeat."""
+    engine, replicator = _build(transport, options)
+    replicator.lead()
     if options.engine.warmup:
         engine.warm_up()
     return engine
 
 
-def follow(link: Transport, options: Options) -> NoReturn:
-    """Its engine is built only for the programs and arrays that this leaves with the mirror."""
-    engine, mirror = _build(link, options)
-    mirror.follow(engine.check_files)
+def follow(transport: Transport, options: Options) -> NoReturn:
+    """Runs a follower. It builds an engine only to register the same programs and arrays as host 0."""
+    engine, replicator = _build(transport, options)
+    replicator.follow(engine.check_files)
 
 
-def _build(link: Transport, given: Options) -> tuple[Engine, CallReplicator]:
+def _build(transport: Transport, given: Options) -> tuple[Engine, CallReplicator]:
     model, options, drafts, devices = given
     if options.sleep_idle_seconds >= 0:
         raise RequestError(f"{SLEEPLESS}; leave out --sleep-idle-seconds")
-    agree(link, versions())
-    agree(link, settings(model, options, drafts, devices))
-    check_names(devices, link.count)
+    require_same(transport, package_versions())
+    require_same(transport, shared_options(model, options, drafts, devices))
+    check_device_names(devices, transport.count)
     header = find_header(model)
     projector = find_projector(model, options, header)
     files = {
@@ -50,12 +48,13 @@ def _build(link: Transport, given: Options) -> tuple[Engine, CallReplicator]:
         "drafter": find_draft_header(model, drafts, header),
         "projector": projector.header if projector else None,
     }
-    agree(link, {f"the {kind}'s fingerprint": fingerprint(file) if file else "none" for kind, file in files.items()})
+    fingerprints = {f"the {kind}'s fingerprint": fingerprint(file) if file else "none" for kind, file in files.items()}
+    require_same(transport, fingerprints)
 
-    start_runtime(link)
-    machine, places = join_machines(link, devices)
-    found = {device: next(d for d in jax.devices(kind) if d.id == id) for device, (kind, id) in places.items()}
-    found |= {device: jax_device(device) for device in found if device.process == link.index and not device.is_host}
-    mirror = CallReplicator(link)
-    load = functools.partial(load_planned, open_mesh=functools.partial(open_shared, mirror, found))
-    return start_engine(model, dataclasses.replace(options, warmup=False), drafts, devices, machine, load), mirror
+    start_runtime(transport)
+    machine, jax_devices = gather_machine(transport, devices)
+    replicator = CallReplicator(transport)
+    open_mesh = functools.partial(open_multi_host_mesh, replicator, jax_devices)
+    load = functools.partial(load_planned, open_mesh=open_mesh)
+    engine = start_engine(model, dataclasses.replace(options, warmup=False), drafts, devices, machine, load)
+    return engine, replicator

@@ -1,6 +1,7 @@
-"""The connections between the first host and its followers, and the watch that is kept on them.
+"""Carries frames between host 0 and its followers, and detects a host that dies or hangs.
 
-A thread reads each connection, so a death is noticed whatever the other threads wait for.
+A thread reads each connection, so a death is noticed whatever the other threads wait for. The transport uses plain
+sockets, since a gRPC stream takes about three times the CPU time for the dozen small frames of a decode step.
 """
 
 import contextlib
@@ -16,63 +17,72 @@ from jinfer.distributed.wire import Frame, encode, read
 from jinfer.errors import UnavailableError
 from jinfer.options.hosts import HostOptions
 
-PULSE_SECONDS = 1
+HEARTBEAT_SECONDS = 1
 SILENCE_SECONDS = 20
-PARTING_SECONDS = 2
+SHUTDOWN_SECONDS = 2
 
 
 class _Peer:
     def __init__(self, index: int, connection: socket.socket) -> None:
-        self.connection, self.name = connection, f"host {index}"
-        self.input_queue: queue.SimpleQueue[Frame] = queue.SimpleQueue()
-        self.sending, self.gone = threading.Lock(), threading.Event()
+        self.connection = connection
+        self.name = f"host {index}"
+        self.received: queue.SimpleQueue[Frame] = queue.SimpleQueue()
+        self.closed = threading.Event()
+        self._send_lock = threading.Lock()
         connection.settimeout(SILENCE_SECONDS)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        with contextlib.suppress(OSError):  # it may have died already
+        with contextlib.suppress(OSError):  # The peer may have died already.
             self.name += f" ({connection.getpeername()[0]})"
 
-    def send(self, data: bytes, patience: float = -1) -> None:
-        if self.sending.acquire(timeout=patience):
+    def send(self, data: bytes, lock_timeout: float = -1) -> None:
+        if self._send_lock.acquire(timeout=lock_timeout):
             try:
-                with contextlib.suppress(OSError):  # the reader finds out why
+                with contextlib.suppress(OSError):  # The reader thread reports the cause.
                     self.connection.sendall(data)
             finally:
-                self.sending.release()
+                self._send_lock.release()
 
 
 class Transport:
-    """`on_end` is called, on a thread of the link's, if another host ends the run. It gets the reason, or None for
-    a clean stop."""
+    """Sends and receives frames over the connections of one host.
+
+    If another host ends the run, `on_end` is called on a reader thread, with the reason, or with None for a clean stop.
+    """
 
     def __init__(
         self, options: HostOptions, connections: Mapping[int, socket.socket], on_end: Callable[[str | None], None]
     ) -> None:
-        self.index, self.count, self.on_end = options.host_index, options.host_count, on_end
-        self.address: str = next(iter(connections.values())).getsockname()[0]  # of this host, as the others reach it
+        self.index = options.host_index
+        self.count = options.host_count
+        self.on_end = on_end
+        self.address: str = next(iter(connections.values())).getsockname()[0]  # The others reach this host here.
         self.ended = threading.Event()
         self.reason: str | None = None
         self._peers = {host: _Peer(host, connection) for host, connection in connections.items()}
-        self._deciding = threading.Lock()
+        self._end_lock = threading.Lock()
         for peer in self._peers.values():
-            for job in (self._read, self._pulse):
-                threading.Thread(target=job, args=(peer,), name="jinfer-link", daemon=True).start()
+            for loop in (self._read_frames, self._send_heartbeats):
+                threading.Thread(target=loop, args=(peer,), name="jinfer-transport", daemon=True).start()
 
-    def send(self, hosts: Iterable[int], message: Frame) -> None:
-        """To those of the `hosts` that this one is connected to."""
-        if peers := [self._peers[host] for host in hosts if host in self._peers]:
-            data = encode(message)
+    def send(self, hosts: Iterable[int], frame: Frame) -> None:
+        """Sends a frame to those of the `hosts` that this one is connected to."""
+        peers = [self._peers[host] for host in hosts if host in self._peers]
+        if peers:
+            data = encode(frame)
             for peer in peers:
                 peer.send(data)
 
     def receive(self, host: int) -> Frame:
-        input_queue = self._peers[host].input_queue
-        if (message := input_queue.get()).kind == "end":
-            input_queue.put(message)
+        """Waits for a host's next frame. Raises UnavailableError once the run has ended."""
+        received = self._peers[host].received
+        frame = received.get()
+        if frame.kind == "end":
+            received.put(frame)
             raise UnavailableError(self.reason or "host 0 has stopped")
-        return message
+        return frame
 
-    def gather(self, value: Any) -> list[Any]:
-        """Every host gives a value, and gets them all as JSON leaves them."""
+    def all_gather(self, value: Any) -> list[Any]:
+        """Returns the value of every host, on every host, each after a round trip through JSON."""
         if self.index:
             self.send([0], Frame("mine", value))
             return list(self.receive(0).body)
@@ -81,47 +91,48 @@ class Transport:
         return list(json.loads(json.dumps(values)))
 
     def end(self, reason: str | None) -> None:
-        """Tells the others, unless one of them came first, and gives them a moment to leave."""
-        self._decide(reason)
-        deadline = time.monotonic() + PARTING_SECONDS
+        """Ends the run, unless another host has done so first, and gives the others a moment to disconnect."""
+        self._announce_end(reason)
+        deadline = time.monotonic() + SHUTDOWN_SECONDS
         for peer in self._peers.values():
-            peer.gone.wait(deadline - time.monotonic())
+            peer.closed.wait(deadline - time.monotonic())
 
     def fail(self, reason: str) -> None:
-        """Ends the run as another host would, for a thread that watches over a stuck one."""
-        if self._decide(reason):
+        """Ends the run and calls `on_end`, as if another host had failed. This is for watchdog threads."""
+        if self._announce_end(reason):
             self.on_end(reason)
 
-    def _decide(self, reason: str | None) -> bool:
-        with self._deciding:
+    def _announce_end(self, reason: str | None) -> bool:
+        """Records why the run ends, and tells the peers. Only the first call does so, and returns True."""
+        with self._end_lock:
             if self.ended.is_set():
                 return False
             self.reason = reason
             self.ended.set()
         for peer in self._peers.values():
-            peer.send(encode(Frame("end", reason)), patience=PARTING_SECONDS / len(self._peers))
+            peer.send(encode(Frame("end", reason)), lock_timeout=SHUTDOWN_SECONDS / len(self._peers))
         return True
 
-    def _read(self, peer: _Peer) -> None:
+    def _read_frames(self, peer: _Peer) -> None:
         try:
-            while (message := read(peer.connection)).kind != "end":
-                if message.kind != "alive":
-                    peer.input_queue.put(message)
-            reason = message.body
+            while (frame := read(peer.connection)).kind != "end":
+                if frame.kind != "alive":
+                    peer.received.put(frame)
+            reason = frame.body
         except TimeoutError:
             reason = f"{peer.name} has been silent for {SILENCE_SECONDS} s"
         except (EOFError, OSError):
             reason = f"{peer.name} has died, or its connection has broken"
         except ValueError as error:
             reason = f"{peer.name} is not understood: {error}"
-        is_news = self._decide(reason)
+        is_first = self._announce_end(reason)
         with contextlib.suppress(OSError):
-            peer.connection.shutdown(socket.SHUT_RDWR)  # which frees a sender that it has blocked
-        peer.gone.set()
-        if is_news:
+            peer.connection.shutdown(socket.SHUT_RDWR)  # This frees any thread that is blocked in `send`.
+        peer.closed.set()
+        if is_first:
             self.on_end(reason)
-        peer.input_queue.put(Frame("end"))
+        peer.received.put(Frame("end"))
 
-    def _pulse(self, peer: _Peer) -> None:
-        while not self.ended.wait(PULSE_SECONDS):
+    def _send_heartbeats(self, peer: _Peer) -> None:
+        while not self.ended.wait(HEARTBEAT_SECONDS):
             peer.send(encode(Frame("alive")))

@@ -1,4 +1,4 @@
-"""Messages between hosts: a length, so many bytes of JSON, and the bytes of the arrays that the JSON describes."""
+"""Encodes the frames that hosts exchange: a length, a JSON header of that length, and the bytes of its arrays."""
 
 import json
 import math
@@ -9,53 +9,57 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-MAX_TEXT_BYTES = 1 << 20
-MAX_ARRAY_BYTES = 1 << 30  # of one message's arrays together
+MAX_HEADER_BYTES = 1 << 20
+MAX_ARRAY_BYTES = 1 << 30  # For all arrays of a frame together.
 
 _LENGTH = struct.Struct("<I")
-_TYPES = {name: np.dtype(name) for name in ("bool", "uint8", "int32", "uint32", "int64", "float16", "float32")}
+_DTYPES = {name: np.dtype(name) for name in ("bool", "uint8", "int32", "uint32", "int64", "float16", "float32")}
 
 
 class Frame(NamedTuple):
+    """One message between two hosts. The body is any value that JSON can hold."""
+
     kind: str
     body: Any = None
     arrays: Sequence[np.ndarray] = ()
 
 
-def encode(message: Frame) -> bytes:
-    forms = [(array.dtype.name, array.shape) for array in message.arrays]
-    text = json.dumps([message.kind, message.body, forms], separators=(",", ":")).encode()
-    _check(len(text), MAX_TEXT_BYTES)
-    _check(sum(array.nbytes for array in message.arrays), MAX_ARRAY_BYTES)
-    return b"".join([_LENGTH.pack(len(text)), text, *(array.tobytes() for array in message.arrays)])
+def encode(frame: Frame) -> bytes:
+    specs = [(array.dtype.name, array.shape) for array in frame.arrays]
+    header = json.dumps([frame.kind, frame.body, specs], separators=(",", ":")).encode()
+    _check_size(len(header), MAX_HEADER_BYTES)
+    _check_size(sum(array.nbytes for array in frame.arrays), MAX_ARRAY_BYTES)
+    return b"".join([_LENGTH.pack(len(header)), header, *(array.tobytes() for array in frame.arrays)])
 
 
-def read(connection: socket.socket, most_array_bytes: int = MAX_ARRAY_BYTES) -> Frame:
-    """Raises EOFError, OSError, or ValueError for what is no message."""
-    (length,) = _LENGTH.unpack(_bytes(connection, _LENGTH.size))
-    _check(length, MAX_TEXT_BYTES)
+def read(connection: socket.socket, max_array_bytes: int = MAX_ARRAY_BYTES) -> Frame:
+    """Reads one frame. Raises EOFError or OSError if the connection ends, and ValueError for a malformed frame."""
+    (length,) = _LENGTH.unpack(_read_exactly(connection, _LENGTH.size))
+    _check_size(length, MAX_HEADER_BYTES)
     try:
-        kind, body, forms = json.loads(bytes(_bytes(connection, length)))
-        sizes = [_TYPES[name].itemsize * math.prod(abs(int(size)) for size in shape) for name, shape in forms]
-        _check(sum(sizes), most_array_bytes)
+        kind, body, specs = json.loads(bytes(_read_exactly(connection, length)))
+        sizes = [_DTYPES[dtype].itemsize * math.prod(abs(int(size)) for size in shape) for dtype, shape in specs]
+        _check_size(sum(sizes), max_array_bytes)
         arrays = [
-            np.frombuffer(_bytes(connection, size), name).reshape(shape)
-            for size, (name, shape) in zip(sizes, forms, strict=True)
+            np.frombuffer(_read_exactly(connection, size), dtype).reshape(shape)
+            for size, (dtype, shape) in zip(sizes, specs, strict=True)
         ]
     except (TypeError, KeyError, OverflowError, RecursionError) as error:
         raise ValueError(f"a message is malformed: {error!r}") from None
     return Frame(kind, body, arrays)
 
 
-def _bytes(connection: socket.socket, count: int) -> memoryview:
-    data, done = np.empty(count, np.uint8).data, 0
-    while done < count:
-        if not (more := connection.recv_into(data[done:])):
+def _read_exactly(connection: socket.socket, size: int) -> memoryview:
+    data = np.empty(size, np.uint8).data
+    filled = 0
+    while filled < size:
+        received = connection.recv_into(data[filled:])
+        if not received:
             raise EOFError
-        done += more
+        filled += received
     return data
 
 
-def _check(size: int, limit: int) -> None:
+def _check_size(size: int, limit: int) -> None:
     if size > limit:
         raise ValueError(f"a message between hosts has {size:,} bytes, and the limit is {limit:,}")

@@ -1,1 +1,1 @@
-"""Tests that tell bad hardware from bad software. `examination` runs them in processes of `program`."""
+"""The tests of `jinfer doctor`, which tell bad hardware from bad software. `runner` runs them in `worker` processes."""

@@ -1,4 +1,4 @@
-"""How fast data moves, in a device's memory and between it and the host. What was moved is checked."""
+"""Measures the bandwidth of a device's memory, and of transfers to and from the host. The data is checked too."""
 
 import functools
 import time
@@ -11,12 +11,13 @@ import numpy as np
 from jinfer.doctor.verdicts import WrongDataError
 
 T = TypeVar("T")
-_ROUNDS = 4  # of which the fastest counts
-_PASSES = 8  # in a round, so that waiting for the device is a small part of it
+_ROUNDS = 4  # The fastest one counts.
+_PASSES = 8  # A round has so many, so that waiting for the device is a small part of it.
 
 
 def check_memory(device: Any, size: int) -> str:
-    sent, times = _random(size), []
+    sent = _random(size)
+    times = []
     words = jax.device_put(sent.copy(), device)
 
     def passes(words: jax.Array) -> jax.Array:
@@ -34,13 +35,13 @@ def check_memory(device: Any, size: int) -> str:
 def check_transfers(device: Any, size: int) -> str:
     times = []
     for _ in range(_ROUNDS):
-        sent = _random(size)  # new, so that what the last round has left cannot pass
-        words, there = _timed(upload, sent, device)
-        received, back = _timed(download, words)
+        sent = _random(size)  # It is new, so that data left by the last round cannot pass.
+        words, upload_seconds = _timed(upload, sent, device)
+        received, download_seconds = _timed(download, words)
         _compare(received, sent, "after a trip from the host and back")
-        times.append((there, back))
-    there, back = size / np.min(times, axis=0) / 1e9
-    return f"{there:.1f} GB/s from the host and {back:.1f} GB/s to it"
+        times.append((upload_seconds, download_seconds))
+    upload_rate, download_rate = size / np.min(times, axis=0) / 1e9
+    return f"{upload_rate:.1f} GB/s from the host and {download_rate:.1f} GB/s to it"
 
 
 @functools.partial(jax.jit, donate_argnums=0)
@@ -49,7 +50,7 @@ def increment(words: jax.Array) -> jax.Array:
 
 
 def upload(words: np.ndarray, device: Any) -> jax.Array:
-    """A virtual device would take the host's memory as it is."""
+    """Copies words to a device. A virtual device would otherwise share the host's buffer."""
     return jax.device_put(words.copy() if device.platform == "cpu" else words, device).block_until_ready()
 
 
@@ -63,9 +64,11 @@ def _random(size: int) -> np.ndarray:
 
 def _timed(function: Callable[..., T], *arguments: Any) -> tuple[T, float]:
     start = time.perf_counter()
-    return function(*arguments), time.perf_counter() - start
+    result = function(*arguments)
+    return result, time.perf_counter() - start
 
 
-def _compare(found: np.ndarray, wanted: np.ndarray, when: str) -> None:
-    if len(wrong := np.flatnonzero(found != wanted)):
+def _compare(found: np.ndarray, expected: np.ndarray, when: str) -> None:
+    wrong = np.flatnonzero(found != expected)
+    if len(wrong):
         raise WrongDataError(f"{len(wrong):,} of {found.size:,} words are wrong {when}, from byte {4 * wrong[0]:,} on")

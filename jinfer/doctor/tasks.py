@@ -1,4 +1,4 @@
-"""What the examination asks of its program."""
+"""The task that the runner gives to a worker process."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,6 +7,6 @@ from typing import NamedTuple
 class Task(NamedTuple):
     test: str
     devices: Sequence[str]
-    started: Sequence[str]  # all devices of its process, in which JAX can start only once
-    seconds: float = 0  # for all tests of a device
-    memory: int | None = None  # the most bytes to fill
+    started: Sequence[str]  # All devices of its process, in which JAX can start only once.
+    seconds: float = 0  # The time for all tests of a device together.
+    memory: int | None = None  # The most bytes to fill.

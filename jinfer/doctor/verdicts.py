@@ -1,4 +1,4 @@
-"""What a test can find, and the verdict that follows from a device's tests."""
+"""Turns the results of a device's tests into a verdict."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -9,7 +9,7 @@ GOOD = "good"
 
 
 class WrongDataError(Exception):
-    """A device gave data that it cannot have been given, or computed. Any other failure may be the software's."""
+    """A device returned wrong data. Any other failure may be the software's."""
 
 
 class Verdict(NamedTuple):
@@ -27,14 +27,16 @@ def describe(result: Result) -> str:
 
 
 def judge(results: Mapping[str, Result]) -> Verdict:
-    """Only the test "kernels" runs code of ours on the device, so a failure of that alone is put down to us."""
+    """Returns a device's verdict. Only "kernels" runs jinfer's own kernels, so if that alone fails, they are blamed."""
     failed = [test for test, result in results.items() if "error" in result]
     of_device = [test for test in failed if test != "kernels"]
-    if wrong := [test for test in of_device if results[test].get("wrong")]:
+    wrong = [test for test in of_device if results[test].get("wrong")]
+    skipped = [result["skipped"] for result in results.values() if "skipped" in result]
+    if wrong:
         return Verdict("bad", f"wrong data in {_named(wrong)}, where none of jinfer's kernels run")
     if of_device:
         return Verdict("suspect", f"{_named(of_device)} did not finish; the driver, JAX or the hardware is at fault")
-    if skipped := [result["skipped"] for result in results.values() if "skipped" in result]:
+    if skipped:
         return Verdict("untested", skipped[0])
     if failed:
         return Verdict("software", "only jinfer's kernels failed, which is probably a bug; please report it")
@@ -43,4 +45,5 @@ def judge(results: Mapping[str, Result]) -> Verdict:
 
 
 def _named(tests: list[str]) -> str:
-    return f"the test{'s' * (len(tests) > 1)} of {' and '.join(tests)}"
+    noun = "tests" if len(tests) > 1 else "test"
+    return f"the {noun} of {' and '.join(tests)}"

@@ -1,4 +1,4 @@
-"""The software and the machine, for a report that is safe to publish."""
+"""Describes the software and the machine, for a report that is safe to publish."""
 
 import importlib.metadata
 import os
@@ -22,7 +22,8 @@ _DRIVERS = {"NVIDIA": "/sys/module/nvidia/version", "amdgpu": "/sys/module/amdgp
 def describe_machine() -> Iterator[tuple[str, str]]:
     installed = {(each.name or "").lower(): each for each in importlib.metadata.distributions()}
     packages = (f"{name} {each.version}" for name, each in sorted(installed.items()) if _PACKAGES.fullmatch(name))
-    drivers = (f"{name} {version}" for name, path in _DRIVERS.items() if (version := _read(path)))
+    driver_versions = {name: _read(path) for name, path in _DRIVERS.items()}
+    drivers = (f"{name} {version}" for name, version in driver_versions.items() if version)
     model = re.search(r"model name\s*: (.*)", _read("/proc/cpuinfo"))
     yield "packages", ", ".join(packages)
     yield "Python", platform.python_version()

@@ -1,4 +1,4 @@
-"""The program that does all work with drivers and devices. Each of its arguments is a `Task`."""
+"""The subprocess that does all work with drivers and devices. Each of its arguments is a `Task` as JSON."""
 
 import json
 from collections.abc import Callable
@@ -19,13 +19,13 @@ from jinfer.errors import JinferError, RequestError
 from jinfer.ops.backend import choose_backend
 from jinfer.options.devices import DeviceOptions
 
-_KEPT_FREE = 192 << 20  # on a GPU, for the test's programs and a screen
-_MOST_OF_HOST = 4 << 30  # unless more is asked for
-_MOVED = 256 << 20  # more than most caches hold
+_KEPT_FREE = 192 << 20  # On a GPU, for the test's programs and a screen.
+_MAX_HOST_BYTES = 4 << 30  # Unless the user asks for more.
+_TRANSFER_BYTES = 256 << 20  # This is more than most caches hold.
 _PCI = Path("/sys/bus/pci/devices")
 
 
-def perform(argument: str) -> Result:
+def run_task(argument: str) -> Result:
     task = Task(*json.loads(argument))
     try:
         if task.test == "survey":
@@ -37,7 +37,7 @@ def perform(argument: str) -> Result:
     except WrongDataError as error:
         return {"error": str(error), "wrong": True}
     except Exception as error:
-        if memory.is_lack_of_memory(error):
+        if memory.is_out_of_memory(error):
             return {"skipped": "too little memory is free; stop what else uses the device"}
         if isinstance(error, JinferError) and task.test in ("survey", "start"):
             return {"skipped": str(error), "refused": isinstance(error, RequestError)}
@@ -45,87 +45,102 @@ def perform(argument: str) -> Result:
 
 
 def _survey(task: Task) -> Result:
-    """Unless some are named, the GPUs that a model would leave out count too: the verdict says why they are."""
+    """Lists the GPUs to test. By default that includes those that cannot be used, whose verdicts will say why."""
     gpus, _ = choose_gpus(DeviceOptions(device=tuple(task.devices)))
     if task.devices:
-        runtime.start([gpu for gpu in gpus if gpu.family == "CPU"])  # which refuses too many
+        runtime.start([gpu for gpu in gpus if gpu.family == "CPU"])  # This refuses too many virtual devices.
     else:
         gpus = list(dict.fromkeys([*find_gpus(), *gpus]))
-    labels = {gpu.name: str(Device(gpu.name, False, 0, 0, None, gpu.model, gpu.address)) for gpu in gpus}
+    labels = {gpu.name: str(Device(gpu.name, False, 0, 0, description=gpu.model, address=gpu.address)) for gpu in gpus}
     return {"labels": labels}
 
 
 def _start(task: Task, device: Device) -> Result:
-    ours = jax_device(device)
-    capability = getattr(ours, "compute_capability", "")
+    local = jax_device(device)
+    capability = getattr(local, "compute_capability", "")
     facts = [
-        " ".join(ours.client.platform_version.split()),
-        capability and f"compute capability {capability}",
-        f"{choose_backend(device=ours).kernels} kernels",
+        " ".join(local.client.platform_version.split()),
+        f"compute capability {capability}" if capability else "",
+        f"{choose_backend(device=local).kernels} kernels",
         f"{device.free_bytes >> 20:,} MiB free",
     ]
-    return {"summary": ", ".join(filter(None, facts)), "architecture": f"{ours.platform} {capability}"}
+    return {"summary": ", ".join(filter(None, facts)), "architecture": f"{local.platform} {capability}"}
 
 
 def _memory(task: Task, device: Device) -> Result:
-    blocks = memory.take(jax_device(device), _room(task, device))
-    rounds, size = memory.check(blocks, task.seconds / 2), sum(block.nbytes for block in blocks)
-    totals = [] if device.is_host else [gpu.total_bytes for gpu in find_gpus() if gpu.name == device.name]
-    total = psutil.virtual_memory().total if device.is_host else max(totals, default=device.free_bytes)
+    blocks = memory.allocate(jax_device(device), _test_bytes(task, device))
+    rounds = memory.check(blocks, task.seconds / 2)
+    size = sum(block.nbytes for block in blocks)
+    if device.is_host:
+        total = psutil.virtual_memory().total
+    else:
+        total = next((gpu.total_bytes for gpu in find_gpus() if gpu.name == device.name), device.free_bytes)
+    noun = "rounds" if rounds > 1 else "round"
     return {
-        "summary": f"{size >> 20:,} of {total >> 20:,} MiB, in {rounds:,} round{'s' * (rounds > 1)} of patterns",
+        "summary": f"{size >> 20:,} of {total >> 20:,} MiB, in {rounds:,} {noun} of patterns",
         "caution": f"only {size / total:.0%} of its memory was tested" if size < 0.85 * total else None,
     }
 
 
-def _room(task: Task, device: Device) -> int:
-    """The bytes that a test may fill."""
-    free = device.free_bytes
-    most, usual = (free * 9 // 10, min(free // 2, _MOST_OF_HOST)) if device.is_host else (free - _KEPT_FREE, free)
-    if most < 1 << 20:
+def _test_bytes(task: Task, device: Device) -> int:
+    """Returns how many bytes a test may fill, in whole MiB."""
+    if device.is_host:
+        limit = device.free_bytes * 9 // 10
+        default = min(device.free_bytes // 2, _MAX_HOST_BYTES)
+    else:
+        limit = device.free_bytes - _KEPT_FREE
+        default = limit
+    if limit < 1 << 20:
         raise MemoryError
-    return min(most, task.memory or usual) & -(1 << 20) or 1 << 20
+    mebibytes = min(limit, task.memory or default) >> 20
+    return max(1, mebibytes) << 20
 
 
 def _arithmetic(task: Task, device: Device) -> Result:
-    return {"summary": arithmetic.check_products(jax_device(device), _side(device), task.seconds / 3)}
+    return {"summary": arithmetic.check_products(jax_device(device), _matrix_size(device), task.seconds / 3)}
 
 
 def _kernels(task: Task, device: Device) -> Result:
-    ours = jax_device(device)
-    return {"summary": arithmetic.check_kernels(ours, choose_backend(device=ours), _side(device), task.seconds / 6)}
+    local = jax_device(device)
+    return {
+        "summary": arithmetic.check_kernels(local, choose_backend(device=local), _matrix_size(device), task.seconds / 6)
+    }
 
 
-def _side(device: Device) -> int:
-    """Of matrices whose product keeps the device busy for some milliseconds."""
+def _matrix_size(device: Device) -> int:
+    """Returns the size of square matrices whose product keeps the device busy for some milliseconds."""
     return 512 if device.is_host else 4096
 
 
 def _bandwidth(task: Task, device: Device) -> Result:
-    return {"summary": bandwidth.check_memory(jax_device(device), min(_MOVED, _room(task, device) // 4))}
+    return {"summary": bandwidth.check_memory(jax_device(device), min(_TRANSFER_BYTES, _test_bytes(task, device) // 4))}
 
 
 def _transfers(task: Task, device: Device) -> Result:
-    speeds = bandwidth.check_transfers(jax_device(device), min(_MOVED, _room(task, device) // 4))
+    speeds = bandwidth.check_transfers(jax_device(device), min(_TRANSFER_BYTES, _test_bytes(task, device) // 4))
     try:
-        lanes, most = (int((_PCI / device.address / f"{name}_link_width").read_text()) for name in ("current", "max"))
+        lanes = int((_PCI / device.address / "current_link_width").read_text())
+        max_lanes = int((_PCI / device.address / "max_link_width").read_text())
     except (OSError, ValueError):
         return {"summary": speeds}
-    return {"summary": f"{speeds}, over {lanes} of its {most} PCIe lanes"}
+    return {"summary": f"{speeds}, over {lanes} of its {max_lanes} PCIe lanes"}
 
 
 def _copies(task: Task, source: Device, target: Device) -> Result:
-    if failure := link.try_copies(source, target):
+    failure = link.try_copies(source, target)
+    if failure:
         raise WrongDataError(f"{failure}; the usual cause is the board's IOMMU or ACS")
     return {"summary": _sizes()}
 
 
 def _sums(task: Task, *devices: Device) -> Result:
-    if reason := link.obstacle_to_sums(devices):
+    reason = link.why_no_all_reduce(devices)
+    if reason:
         return {"skipped": reason}
     for size in link.SIZES:
-        if error := all_reduce_check.check_sums(list(map(jax_device, devices)), size).get("error"):
-            raise WrongDataError(error)
+        result = all_reduce_check.check_sums(list(map(jax_device, devices)), size)
+        if "error" in result:
+            raise WrongDataError(result["error"])
     return {"summary": _sizes()}
 
 
@@ -145,4 +160,4 @@ _TESTS: dict[str, Callable[..., Result]] = {
 }
 
 if __name__ == "__main__":
-    serve(perform)
+    serve(run_task)

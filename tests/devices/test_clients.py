@@ -12,11 +12,11 @@ from jinfer.errors import JinferError
 @pytest.fixture
 def library(tmp_path, monkeypatch):
     monkeypatch.setenv("JINFER_CACHE", str(tmp_path / "cache"))
-    path = tmp_path / "mesh/jax_plugins/xla_cuda13/xla_cuda_plugin.so"
+    path = tmp_path / "site/jax_plugins/xla_cuda13/xla_cuda_plugin.so"
     path.parent.mkdir(parents=True)
     path.write_text("first")
-    (tmp_path / "mesh/nvidia").mkdir()
-    (tmp_path / "mesh/nvidia/ptxas").write_text("assembler")
+    (tmp_path / "site/nvidia").mkdir()
+    (tmp_path / "site/nvidia/ptxas").write_text("assembler")
     return path
 
 

@@ -21,13 +21,13 @@ DRIVER = """
 static const size_t used = size_t(1) << 30;
 static int depth, retained; static size_t unused = size_t(2) << 30, threshold = -1; static char context, pool;
 extern "C" {
-int cuDeviceGet(int* GPU, int ordinal) { *GPU = 7; return ordinal == 1 ? 0 : 101; }
-int cuDevicePrimaryCtxRetain(void** out, int GPU) { *out = &context; ++retained; return GPU != 7; }
-int cuDevicePrimaryCtxRelease_v2(int GPU) { --retained; return GPU != 7; }
+int cuDeviceGet(int* gpu, int ordinal) { *gpu = 7; return ordinal == 1 ? 0 : 101; }
+int cuDevicePrimaryCtxRetain(void** out, int gpu) { *out = &context; ++retained; return gpu != 7; }
+int cuDevicePrimaryCtxRelease_v2(int gpu) { --retained; return gpu != 7; }
 int cuCtxPushCurrent_v2(void* given) { ++depth; return given != &context; }
 int cuCtxPopCurrent_v2(void** out) { *out = &context; return --depth; }
 int cuCtxSynchronize() { if (used + unused > threshold) unused = 0; return depth != 1; }
-int cuDeviceGetDefaultMemPool(void** out, int GPU) { *out = &pool; return GPU != 7; }
+int cuDeviceGetDefaultMemPool(void** out, int gpu) { *out = &pool; return gpu != 7; }
 int cuMemPoolSetAttribute(void* given, int which, size_t* in) { threshold = *in; return given != &pool || which != 4; }
 int cuMemPoolGetAttribute(void* given, int which, size_t* out) { *out = used; return given != &pool || which != 7; }
 int cuMemPoolTrimTo(void* given, size_t kept) { unused = std::min(unused, kept - used); return given != &pool; }
@@ -75,7 +75,7 @@ def test_free_memory_is_the_drivers_once_the_pool_has_given_back(driver):
         cuda.free_bytes(gpu(ordinal=5))
 
 
-def test_each_engines_working_memory_is_held_until_it_is_given_back(driver):
+def test_each_engines_working_memory_is_reserved_until_it_is_released(driver):
     cuda.allocate_on_demand()
     cuda.reserve(gpu(), "first", 3 * GIB)
     cuda.reserve(gpu(), "second", 4 * GIB)

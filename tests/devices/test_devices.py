@@ -30,20 +30,20 @@ static long current;
 int asked, contexts, major;
 int cuInit(unsigned flags) { asked = 1; return flags; }
 int cuDeviceGetCount(int *count) { *count = 3; return !asked; }
-int cuDeviceGet(int *GPU, int ordinal) { *GPU = 10 + ordinal; return 0; }
-int cuDeviceGetName(char *out, int size, int GPU) { snprintf(out, size, "%s", models[GPU - 10]); return 0; }
-int cuDeviceGetPCIBusId(char *out, int size, int GPU) { snprintf(out, size, "%s", places[GPU - 10]); return 0; }
-int cuDeviceTotalMem_v2(size_t *bytes, int GPU) { *bytes = (size_t)(34 - GPU) << 30; return 0; }
-int cuDeviceGetAttribute(int *value, int which, int GPU) { *value = which == 75 ? major : 6; return 0; }
-int cuDevicePrimaryCtxRetain(long *out, int GPU) { contexts |= 1 << (GPU - 10); *out = GPU; return 0; }
-int cuDevicePrimaryCtxRelease_v2(int GPU) { return 0; }
+int cuDeviceGet(int *gpu, int ordinal) { *gpu = 10 + ordinal; return 0; }
+int cuDeviceGetName(char *out, int size, int gpu) { snprintf(out, size, "%s", models[gpu - 10]); return 0; }
+int cuDeviceGetPCIBusId(char *out, int size, int gpu) { snprintf(out, size, "%s", places[gpu - 10]); return 0; }
+int cuDeviceTotalMem_v2(size_t *bytes, int gpu) { *bytes = (size_t)(34 - gpu) << 30; return 0; }
+int cuDeviceGetAttribute(int *value, int which, int gpu) { *value = which == 75 ? major : 6; return 0; }
+int cuDevicePrimaryCtxRetain(long *out, int gpu) { contexts |= 1 << (gpu - 10); *out = gpu; return 0; }
+int cuDevicePrimaryCtxRelease_v2(int gpu) { return 0; }
 int cuCtxPushCurrent_v2(long context) { current = context; return 0; }
 int cuCtxPopCurrent_v2(long *out) { return 0; }
 int cuMemGetInfo_v2(size_t *free, size_t *total) { *free = (size_t)current << 30; return 0; }
 int nvmlInit_v2(void) { return 0; }
 int nvmlShutdown(void) { return 0; }
 int nvmlDeviceGetHandleByPciBusId_v2(const char *place, long *out) { *out = place[6] == 'a'; return place[3] != '0'; }
-int nvmlDeviceGetMemoryInfo(long GPU, unsigned long long *memory) { memory[1] = (11ull - GPU) << 30; return 0; }
+int nvmlDeviceGetMemoryInfo(long gpu, unsigned long long *memory) { memory[1] = (11ull - gpu) << 30; return 0; }
 """
 PARSER = Parser("serve", "", [DeviceOptions])
 
@@ -54,7 +54,8 @@ class Jax:
     def __init__(self):
         names = ("jax_cuda_visible_devices", "jax_rocm_visible_devices")
         values = dict.fromkeys(names, "all") | {"jax_platforms": None, "jax_num_cpu_devices": -1}
-        self.config, self.devices = SimpleNamespace(values=values, update=values.__setitem__), None
+        self.config = SimpleNamespace(values=values, update=values.__setitem__)
+        self.devices = None
         self.process_index = lambda: 0
         self.distributed = SimpleNamespace(is_initialized=lambda: False)
         self.backends_are_initialized = lambda: self.devices is not None
@@ -90,7 +91,8 @@ def libraries(tmp_path_factory):
 
 @pytest.fixture
 def world(libraries, monkeypatch):
-    driver, fake = ctypes.CDLL(libraries), Jax()
+    driver = ctypes.CDLL(libraries)
+    fake = Jax()
     fake.asked, fake.contexts = (ctypes.c_int.in_dll(driver, name) for name in ("asked", "contexts"))
     fake.asked.value = fake.contexts.value = 0
     fake.major = ctypes.c_int.in_dll(driver, "major")
@@ -99,7 +101,7 @@ def world(libraries, monkeypatch):
     monkeypatch.setattr(runtime, "_NEEDS_NUMBERS_FROM_ZERO", False)
     fake.plugins = [SimpleNamespace(value="jax_plugins.xla_cuda13")]
     for module in (gpus, cuda):
-        monkeypatch.setattr(module, "library", lambda name, *_: None if "hip" in name else driver)
+        monkeypatch.setattr(module, "load_library", lambda name, *_: None if "hip" in name else driver)
     for name in ("jax", "xla_bridge"):
         monkeypatch.setattr(runtime, name, fake)
     monkeypatch.setattr(runtime, "entry_points", lambda group: fake.plugins)
@@ -171,7 +173,8 @@ def test_a_mistake_is_refused_before_jax_starts(world, flags, refusal):
 
 def test_once_jax_has_started_it_is_taken_as_it_is(world, caplog):
     machine_for("-sm none -mg 1")
-    settings, variables = dict(world.config.values), dict(os.environ)
+    settings = dict(world.config.values)
+    variables = dict(os.environ)
     for flags in ("-sm none -mg 1", "-dev CUDA1", ""):
         assert names(machine_for(flags).devices) == "CUDA1"
     assert "CUDA0 is not used: JAX has started without it" in caplog.text

@@ -28,7 +28,7 @@ serve(task)
 
 @pytest.fixture(autouse=True)
 def fresh(monkeypatch):
-    monkeypatch.setattr(link, "_proven", set())
+    monkeypatch.setattr(link, "_checked", set())
     monkeypatch.setattr(transfers, "_broken", set())
     with mock.patch.dict(os.environ):
         os.environ.pop("NCCL_P2P_DISABLE", None)
@@ -39,13 +39,14 @@ def fresh(monkeypatch):
 def board(tmp_path, monkeypatch):
     (tmp_path / "board.py").write_text(STAND_IN)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(link, "TRIAL", "board")
+    monkeypatch.setattr(link, "CHECK_MODULE", "board")
     return lambda fault, cure: os.environ.update(FAULT=fault, CURE=cure)
 
 
 @pytest.mark.slow
-def test_a_good_link_is_proved_once_in_a_process_of_its_own(monkeypatch, caplog):
-    monkeypatch.setattr(link, "run_apart", run := mock.Mock(wraps=link.run_apart))
+def test_a_good_link_is_checked_once_in_a_process_of_its_own(monkeypatch, caplog):
+    run = mock.Mock(wraps=link.run_apart)
+    monkeypatch.setattr(link, "run_apart", run)
     os.environ["GGML_CUDA_ALLREDUCE"] = "internal"
     with caplog.at_level(logging.INFO, "jinfer"):
         link.check_links([(A, B), (C,)])
@@ -54,7 +55,7 @@ def test_a_good_link_is_proved_once_in_a_process_of_its_own(monkeypatch, caplog)
     assert "GGML_CUDA_ALLREDUCE has no effect" in caplog.text
 
 
-def test_the_trial_notices_a_wrong_sum_and_a_missing_gpu(monkeypatch):
+def test_the_check_notices_a_wrong_sum_and_a_missing_gpu(monkeypatch):
     assert all_reduce_check.check("cpu 4 100") == {}
     assert all_reduce_check.check("cpu 5 100") == {"error": "its process finds 4 of the 5 devices"}
     psum = jax.lax.psum
@@ -73,14 +74,14 @@ def test_the_trial_notices_a_wrong_sum_and_a_missing_gpu(monkeypatch):
 )
 def test_a_link_that_fails_goes_through_the_host(board, monkeypatch, caplog, fault, cause):
     board(fault, cure="1")
-    monkeypatch.setattr(link, "SECONDS", 3 if "sleep" in fault else 60)
+    monkeypatch.setattr(link, "CHECK_SECONDS", 3 if "sleep" in fault else 60)
     link.check_links([(A, B)])
     assert os.environ["NCCL_P2P_DISABLE"] == "1" and cause in caplog.text and "PCI 0000:01:00.0" in caplog.text
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("setting", "cure"), [(None, "none"), ("0", "1")])
-def test_if_that_fails_too_or_is_forbidden_the_split_is_refused(board, setting, cure):
+def test_if_that_fails_too_or_is_forbidden_tensor_parallelism_is_refused(board, setting, cure):
     board("os._exit(3)", cure)
     os.environ.update({"NCCL_P2P_DISABLE": setting} if setting else {})
     with pytest.raises(JinferError, match=f"NCCL_P2P_DISABLE={setting or 1} its process ended .*; use -sm layer"):
@@ -88,7 +89,7 @@ def test_if_that_fails_too_or_is_forbidden_the_split_is_refused(board, setting, 
     assert os.environ.get("NCCL_P2P_DISABLE") == setting
 
 
-def test_unlike_gpus_are_refused_without_a_trial(monkeypatch):
+def test_unlike_gpus_are_refused_without_a_check(monkeypatch):
     monkeypatch.setattr(
         link, "jax_device", lambda device: mock.Mock(compute_capability="7.5" if device == A else "8.6")
     )
@@ -96,7 +97,7 @@ def test_unlike_gpus_are_refused_without_a_trial(monkeypatch):
         link.check_links([(A, B)])
 
 
-def test_gpus_of_a_further_client_are_refused_without_a_trial(monkeypatch):
+def test_gpus_of_a_further_client_are_refused_without_a_check(monkeypatch):
     monkeypatch.setattr(link, "jax_device", lambda device: mock.Mock(compute_capability="8.6"))
     with pytest.raises(JinferError, match="put these first in CUDA_VISIBLE_DEVICES"):
         link.check_links([(A, B)])
@@ -139,7 +140,7 @@ def test_only_the_pair_with_a_broken_link_copies_through_the_host(monkeypatch, c
     assert cause in link.try_copies(B, A)
 
 
-def test_a_layer_split_over_a_broken_link_gives_one_devices_logits(monkeypatch, tiny_file):
+def test_a_pipeline_over_a_broken_link_gives_one_devices_logits(monkeypatch, tiny_file):
     def logits(device):
         with jinfer.LLM(tiny_file("qwen3"), device=device, ctx_size=64) as llm:
             return np.asarray(llm.logits([5, 106, 207]))

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.slow
 
 OPTIONS = {"ctx_size": 256, "parallel": 2, "ubatch_size": 64, "cache_type_k": "f32", "cache_type_v": "f32"}
 SAMPLING = {"max_tokens": 10, "temperature": 0.7, "seed": 1}
-PROMPTS = np.random.default_rng(0).integers(32, 127, (3, 170)).tolist()  # of which the pool holds only one
+PROMPTS = np.random.default_rng(0).integers(32, 127, (3, 170)).tolist()  # of which the KV cache holds only one
 TOP = 20
 
 
@@ -84,7 +84,7 @@ def check_all(client, expected):
     assert check(client, expected, 0)["cache_n"] >= 128  # from host memory
 
 
-def test_a_tensor_split_and_a_death_in_a_collective(model, expected):
+def test_tensor_parallelism_and_a_death_in_a_collective(model, expected):
     with serving([model] * 2, "-sm", "tensor", "--spec-draft-n-max", 3) as (client, (first, follower)):
         check_all(client, expected)
         sockets = [each for host in (first, follower) for each in psutil.Process(host.pid).net_connections()]
@@ -100,15 +100,16 @@ def test_a_tensor_split_and_a_death_in_a_collective(model, expected):
         assert ending(first) == (1, "jinfer: error: host 1 (127.0.0.1) has died, or its connection has broken\n")
 
 
-def test_a_layer_split_and_a_clean_stop(model, expected, tmp_path):
-    (copy := tmp_path / "copy.gguf").write_bytes(model.read_bytes())
+def test_pipeline_parallelism_and_a_clean_stop(model, expected, tmp_path):
+    copy = tmp_path / "copy.gguf"
+    copy.write_bytes(model.read_bytes())
     with serving([model, copy], "--spec-draft-n-max", 3) as (client, (first, follower)):
         check_all(client, expected)
         first.terminate()
         assert [ending(first), ending(follower)] == [(0, "stopped\n"), (0, "stopped, with host 0\n")]
 
 
-def test_the_head_on_the_first_host_and_its_death_while_idle(model, expected):
+def test_the_head_on_host_0_and_its_death_while_idle(model, expected):
     with serving([model] * 2, "--device", "1:CPU0,CPU0", "--spec-type", "none") as (client, (first, follower)):
         check(client, expected, 0)
         first.kill()
@@ -116,7 +117,8 @@ def test_the_head_on_the_first_host_and_its_death_while_idle(model, expected):
 
 
 def test_a_follower_whose_file_changes_ends_the_server(model, tmp_path):
-    (copy := tmp_path / "copy.gguf").write_bytes(model.read_bytes())
+    copy = tmp_path / "copy.gguf"
+    copy.write_bytes(model.read_bytes())
     with serving([model, copy], "--spec-type", "none") as (client, (first, follower)):
         copy.write_bytes(model.read_bytes()[::-1])
         assert client.post("/completion", json={"prompt": "x"}).status_code == 503

@@ -1,4 +1,4 @@
-"""The link and what is agreed over it, with threads for hosts."""
+"""The transport and the checks that run over it, with threads for hosts."""
 
 import contextlib
 import ipaddress
@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 from jinfer.distributed import rendezvous, transport, wire
-from jinfer.distributed.consistency import agree, settings
-from jinfer.distributed.machine import check_names
-from jinfer.distributed.rendezvous import meet
+from jinfer.distributed.consistency import require_same, shared_options
+from jinfer.distributed.machine import check_device_names
+from jinfer.distributed.rendezvous import connect_hosts
 from jinfer.distributed.replicator import CallReplicator
 from jinfer.distributed.secret import read_secret
 from jinfer.distributed.transport import Transport
@@ -32,24 +32,25 @@ from tests.distributed.support import free_address
 
 
 @pytest.fixture
-def pool(monkeypatch):
+def threads(monkeypatch):
     monkeypatch.setattr(rendezvous, "RETRY_SECONDS", 0.005)
-    monkeypatch.setattr(transport, "PARTING_SECONDS", 0)
-    with ThreadPoolExecutor(4) as pool:
-        yield pool
+    monkeypatch.setattr(transport, "SHUTDOWN_SECONDS", 0)
+    with ThreadPoolExecutor(4) as threads:
+        yield threads
 
 
 @contextlib.contextmanager
-def linked(pool, count):
-    """Gives each host's link, and a queue with how each was ended."""
-    address, ends = free_address(), [queue.SimpleQueue() for _ in range(count)]
+def connected(threads, count):
+    """Gives each host's transport, and a queue with how each was ended."""
+    address = free_address()
+    ends = [queue.SimpleQueue() for _ in range(count)]
     options = [HostOptions(address, count, index) for index in range(count)]
-    connections = list(pool.map(meet, options))
-    links = [Transport(*each, end.put) for *each, end in zip(options, connections, ends, strict=True)]
+    connections = list(threads.map(connect_hosts, options))
+    transports = [Transport(*each, end.put) for *each, end in zip(options, connections, ends, strict=True)]
     try:
-        yield links, ends, connections
+        yield transports, ends, connections
     finally:
-        links[0].end(None)
+        transports[0].end(None)
         for connection in (connection for own in connections for connection in own.values()):
             connection.close()
 
@@ -86,7 +87,7 @@ def test_what_is_no_message_is_refused(text, cause):
 
 def test_a_message_past_the_limit_is_neither_sent_nor_read():
     with pytest.raises(ValueError, match="the limit is 1,048,576"):
-        encode(Frame("call", "x" * wire.MAX_TEXT_BYTES))
+        encode(Frame("call", "x" * wire.MAX_HEADER_BYTES))
     with pytest.raises(ValueError, match="the limit is 1,048,576"):
         received(b"GET / HTTP/1.1\r\n")
 
@@ -116,54 +117,55 @@ def test_flags_that_do_not_fit_together(keywords, cause):
 )
 def test_devices_that_do_not_fit_the_hosts(keywords, cause):
     with pytest.raises(RequestError, match=cause):
-        check_names(DeviceOptions().take(keywords), 2)
+        check_device_names(DeviceOptions().take(keywords), 2)
 
 
 @pytest.mark.parametrize(("index", "cause"), [(0, "host 1 and host 2 did not come"), (2, "host 0 did not answer")])
 def test_a_host_that_never_comes(monkeypatch, index, cause):
-    monkeypatch.setattr(rendezvous, "MEETING_SECONDS", 0)
+    monkeypatch.setattr(rendezvous, "RENDEZVOUS_SECONDS", 0)
     with pytest.raises(JinferError, match=f"{cause} .*within 0 s"):
-        meet(HostOptions(free_address(), 3, index))
+        connect_hosts(HostOptions(free_address(), 3, index))
 
 
 @pytest.mark.parametrize(
-    ("callers", "cause"),
+    ("followers", "cause"),
     [([(2, 1)], "host 1 has --host-count 2, and host 0 has 3"), ([(3, 1), (3, 1)], "two hosts have --host-index 1")],
 )
-def test_all_callers_learn_why_they_are_refused(pool, callers, cause):
-    address, ends = free_address(), queue.SimpleQueue()
-    first = pool.submit(meet, HostOptions(address, 3, 0))
-    with contextlib.ExitStack() as stack:
-        for options in (HostOptions(address, *caller) for caller in callers):
-            Transport(options, {0: stack.enter_context(meet(options)[0])}, ends.put)
-        assert [str(first.exception(60)), *(ends.get(timeout=60) for _ in callers)] == [cause] * (1 + len(callers))
-
-
-def test_a_stray_caller_is_ignored(pool):
+def test_all_followers_learn_why_they_are_refused(threads, followers, cause):
     address = free_address()
-    first = pool.submit(meet, HostOptions(address, 3, 0))
-    with meet(HostOptions(address, 3, 2))[0], socket.create_connection(split_address(address)) as stray:
+    ends = queue.SimpleQueue()
+    first = threads.submit(connect_hosts, HostOptions(address, 3, 0))
+    with contextlib.ExitStack() as stack:
+        for options in (HostOptions(address, *follower) for follower in followers):
+            Transport(options, {0: stack.enter_context(connect_hosts(options)[0])}, ends.put)
+        assert [str(first.exception(60)), *(ends.get(timeout=60) for _ in followers)] == [cause] * (1 + len(followers))
+
+
+def test_a_stray_client_is_ignored(threads):
+    address = free_address()
+    first = threads.submit(connect_hosts, HostOptions(address, 3, 0))
+    with connect_hosts(HostOptions(address, 3, 2))[0], socket.create_connection(split_address(address)) as stray:
         stray.sendall(b"GET / HTTP/1.1\r\n\r\n")
-        with meet(HostOptions(address, 3, 1))[0], first.result(60)[1], first.result()[2]:
+        with connect_hosts(HostOptions(address, 3, 1))[0], first.result(60)[1], first.result()[2]:
             assert list(first.result()) == [1, 2]
 
 
 @pytest.mark.parametrize("wrong", [b"", b"other"])
-def test_only_a_follower_with_the_secret_joins(pool, wrong):
+def test_only_a_follower_with_the_secret_joins(threads, wrong):
     address = free_address()
-    first = pool.submit(meet, HostOptions(address, 2, 0), b"secret")
+    first = threads.submit(connect_hosts, HostOptions(address, 2, 0), b"secret")
     with pytest.raises(RequestError, match="does not have this host's secret"):
-        meet(HostOptions(address, 3, 1), wrong)  # not even its wrong count disturbs host 0
-    with meet(HostOptions(address, 2, 1), b"secret")[0] as follower, first.result(60)[1] as joined:
+        connect_hosts(HostOptions(address, 3, 1), wrong)  # not even its wrong count disturbs host 0
+    with connect_hosts(HostOptions(address, 2, 1), b"secret")[0] as follower, first.result(60)[1] as joined:
         assert joined.getpeername() == follower.getsockname()
 
 
-def test_a_follower_neither_sends_the_secret_nor_trusts_an_echo(pool):
+def test_a_follower_neither_sends_the_secret_nor_trusts_an_echo(threads):
     address = free_address()
     proofs = []
     with socket.create_server(split_address(address)) as listener:
         for _ in range(2):
-            follower = pool.submit(meet, HostOptions(address, 2, 1), b"secret")
+            follower = threads.submit(connect_hosts, HostOptions(address, 2, 1), b"secret")
             with listener.accept()[0] as connection:
                 greeting = read(connection)
                 connection.sendall(encode(Frame("challenge", "the same each time")))
@@ -178,7 +180,7 @@ def test_a_follower_neither_sends_the_secret_nor_trusts_an_echo(pool):
 def test_hosts_on_a_network_need_a_secret(monkeypatch, index):
     monkeypatch.setattr(ipaddress.IPv4Address, "is_loopback", False)
     with pytest.raises(RequestError, match="need a shared secret"):
-        meet(HostOptions(free_address(), 2, index))
+        connect_hosts(HostOptions(free_address(), 2, index))
 
 
 def test_the_secret_is_a_file_or_all_the_keys(tmp_path):
@@ -194,43 +196,46 @@ def test_the_secret_is_a_file_or_all_the_keys(tmp_path):
         secret("a", path=str(path))
 
 
-def test_every_host_names_the_option_that_differs(pool):
-    def start(link):
-        model = ModelOptions(model=f"{link.index}.gguf", threads=link.index)
+def test_every_host_names_the_option_that_differs(threads):
+    def start(host):
+        model = ModelOptions(model=f"{host.index}.gguf", threads=host.index)
         with pytest.raises(RequestError, match="--ctx-size is unset on host 0, but 64 on host 2"):
-            agree(link, settings(model, EngineOptions(ctx_size=64 if link.index == 2 else None)))
+            require_same(host, shared_options(model, EngineOptions(ctx_size=64 if host.index == 2 else None)))
 
-    with linked(pool, 3) as (links, _, _):
-        list(pool.map(start, links))
+    with connected(threads, 3) as (transports, _, _):
+        list(threads.map(start, transports))
 
 
 def test_a_copy_has_the_same_fingerprint_and_other_weights_have_not(tiny_file, tmp_path):
-    header, copy = read_header(tiny_file("qwen3")), tmp_path / "copy.gguf"
-    copy.write_bytes(data := bytearray(header.path.read_bytes()))
+    header = read_header(tiny_file("qwen3"))
+    data = bytearray(header.path.read_bytes())
+    copy = tmp_path / "copy.gguf"
+    copy.write_bytes(data)
     assert fingerprint(read_header(copy)) == fingerprint(header)
     data[header.tensors["blk.1.ffn_up.weight"].offset] ^= 1
     copy.write_bytes(data)
     assert fingerprint(read_header(copy)) != fingerprint(header)
 
 
-def test_a_death_reaches_the_hosts_that_are_not_connected_to_it(pool):
-    with linked(pool, 3) as (links, ends, connections):
-        waiting = pool.submit(links[0].receive, 2)
+def test_a_death_reaches_the_hosts_that_are_not_connected_to_it(threads):
+    with connected(threads, 3) as (transports, ends, connections):
+        waiting = threads.submit(transports[0].receive, 2)
         connections[2][0].shutdown(socket.SHUT_RDWR)
         assert all(end.get(timeout=60).startswith("host 2 (127.0.0.1) has died") for end in ends[:2])
         assert isinstance(waiting.exception(60), UnavailableError)
 
 
-def test_silence_is_a_death(pool, monkeypatch):
+def test_silence_is_a_death(threads, monkeypatch):
     monkeypatch.setattr(transport, "SILENCE_SECONDS", 0.05)
-    address, ends = free_address(), queue.SimpleQueue()
-    first, silent = pool.map(meet, [HostOptions(address, 2, index) for index in range(2)])
+    address = free_address()
+    ends = queue.SimpleQueue()
+    first, silent = threads.map(connect_hosts, [HostOptions(address, 2, index) for index in range(2)])
     with first[1], silent[0]:
         Transport(HostOptions(address, 2, 0), first, ends.put)
         assert ends.get(timeout=60) == "host 1 (127.0.0.1) has been silent for 0.05 s"
 
 
-def test_a_follower_keeps_an_array_for_as_long_as_the_first_host_does(pool):
+def test_a_follower_keeps_an_array_for_as_long_as_host_0_does(threads):
     class Result:
         def __init__(self, leaves):
             self.value = sum(getattr(leaf, "value", leaf) for leaf in leaves)
@@ -239,13 +244,16 @@ def test_a_follower_keeps_an_array_for_as_long_as_the_first_host_does(pool):
             return self.value
 
     def remembered(leaves):
-        alive.add(result := Result(leaves))
+        result = Result(leaves)
+        alive.add(result)
         return result
 
-    with linked(pool, 2) as (links, _, _):
-        alive, (first, follower) = weakref.WeakSet(), map(CallReplicator, links)
-        add, _ = first.share(Result, frozenset([1])), follower.share(remembered, frozenset([1]))
-        pool.submit(follower.follow)
+    with connected(threads, 2) as (transports, _, _):
+        alive = weakref.WeakSet()
+        first, follower = map(CallReplicator, transports)
+        add = first.replicate(Result, frozenset([1]))
+        follower.replicate(remembered, frozenset([1]))
+        threads.submit(follower.follow)
         first.lead()
         kept = total = add([np.int32(1)])
         for _ in range(20):

@@ -30,7 +30,7 @@ def examine(tmp_path, monkeypatch, capsys):
         if faults is not None:
             (tmp_path / "gpus.py").write_text(f"FAULTS = {faults!r}{STAND_IN}")
             monkeypatch.syspath_prepend(tmp_path)
-            monkeypatch.setattr(runner, "PROGRAM", "gpus")
+            monkeypatch.setattr(runner, "WORKER_MODULE", "gpus")
         monkeypatch.chdir(tmp_path)
         monkeypatch.delenv("NCCL_P2P_DISABLE", raising=False)
         try:
@@ -66,7 +66,7 @@ def test_an_unknown_device_is_refused_before_a_report_is_overwritten(examine, tm
 
 @pytest.mark.slow
 def test_a_crash_or_a_hang_costs_only_its_own_test(examine, monkeypatch):
-    monkeypatch.setattr(runner, "GRACE", 2)
+    monkeypatch.setattr(runner, "GRACE_SECONDS", 2)
     report, failure = examine(faults={"memory CUDA0": "os.abort()", "arithmetic CUDA1": "time.sleep(99)"})
     assert failure == "CUDA0 (PCI 00:00.0): suspect; CUDA1 (PCI 01:00.0): suspect"
     assert "memory      FAILED: its process ended with status -6" in report and "FAILED: it took over 2 s" in report

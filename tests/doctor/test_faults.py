@@ -17,11 +17,11 @@ WORDS = 1 << 16  # in each of four blocks
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
     monkeypatch.setattr(memory, "BLOCK_BYTES", 4 * WORDS)
-    monkeypatch.setattr(worker, "_side", lambda device: 64)
+    monkeypatch.setattr(worker, "_matrix_size", lambda device: 64)
 
 
 def perform(test, devices=("CPU1",), seconds=0):
-    return worker.perform(json.dumps(Task(test, devices, devices, seconds, 1 << 20)))
+    return worker.run_task(json.dumps(Task(test, devices, devices, seconds, 1 << 20)))
 
 
 def fault_in(test, *arguments, **keywords):
@@ -32,13 +32,15 @@ def fault_in(test, *arguments, **keywords):
 
 def spoil(monkeypatch, module, name, change, calls):
     """Changes in place what those calls of a function give."""
-    honest, count = getattr(module, name), itertools.count(1)
+    honest = getattr(module, name)
+    count = itertools.count(1)
 
     def spoiled(*arguments):
         result = honest(*arguments)
         if next(count) not in calls:
             return result
-        change(values := np.array(result))
+        values = np.array(result)
+        change(values)
         return jax.device_put(values, result.device) if isinstance(result, jax.Array) else values
 
     monkeypatch.setattr(module, name, spoiled)
@@ -55,7 +57,8 @@ def cells(monkeypatch):
     def set_fault(fault):
         def write(blocks, keys, honest=memory.write):
             honest(blocks, keys)
-            fault(words := np.array(blocks))
+            words = np.array(blocks)
+            fault(words)
             blocks[:] = jax.device_put(list(words), blocks[0].device)
 
         monkeypatch.setattr(memory, "write", write)
@@ -91,7 +94,7 @@ def test_a_dead_address_line_is_found_within_a_block_and_between_blocks(cells, l
 
 
 def test_the_patterns_go_into_the_memory_that_was_taken():
-    blocks = memory.take(jax.devices()[1], 1 << 20)
+    blocks = memory.allocate(jax.devices()[1], 1 << 20)
     places = [block.unsafe_buffer_pointer() for block in blocks]
     memory.write(blocks, np.array([[0, 0, 7]] * 4, np.uint32))
     assert [block.unsafe_buffer_pointer() for block in blocks] == places and (np.array(blocks) == 7).all()
@@ -105,7 +108,7 @@ def test_memory_that_is_taken_meanwhile_is_no_fault(monkeypatch, room, outcome):
         return honest(*arguments, **keywords)
 
     monkeypatch.setattr("jax.numpy.zeros", zeros)
-    result = worker.perform(json.dumps(Task("memory", ["CPU1"], ["CPU1"], 0, 2 << 20)))
+    result = worker.run_task(json.dumps(Task("memory", ["CPU1"], ["CPU1"], 0, 2 << 20)))
     assert "error" not in result and outcome in str(result)
 
 

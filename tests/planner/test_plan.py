@@ -7,7 +7,7 @@ import pytest
 
 import jinfer
 from jinfer.cli import plan as plan_command
-from jinfer.devices.devices import Device, Machine, room_in_control_groups
+from jinfer.devices.devices import Device, Machine, free_bytes_in_cgroups
 from jinfer.options.engine import EngineOptions
 from jinfer.planner.fitting import make_plan
 from jinfer.planner.plan import MIB
@@ -119,4 +119,4 @@ def test_a_containers_limit_counts(tmp_path, membership, folder, limit, used):
     }.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
-    assert list(room_in_control_groups(tmp_path)) == [700]
+    assert list(free_bytes_in_cgroups(tmp_path)) == [700]
