@@ -15,8 +15,9 @@ from jinfer.devices.gpus import DRIVERS, load_library
 from jinfer.errors import DeviceError, JinferError
 
 _ALLOCATOR_PREFIXES = ("XLA_PYTHON_CLIENT_", "XLA_CLIENT_")
-# From cuda.h: two of CUmemPool_attribute, and one CUresult.
+# From cuda.h: three of CUmemPool_attribute, and one CUresult.
 _RELEASE_THRESHOLD = 4
+_RESERVED_MEMORY = 5
 _USED_MEMORY = 7
 _OUT_OF_MEMORY = 2
 _NEVER_RELEASE = (1 << 64) - 1
@@ -46,11 +47,12 @@ def free_bytes(device: Any) -> int:
     used = stats.get("bytes_in_use", 0)
     limits = [stats["bytes_limit"] - used] if stats.get("bytes_limit") else []
     if _is_nvidia(device):
-        release(device)
+        missing = _trim_pool(device)
         free = ctypes.c_size_t()
         with _context(device):
             _call("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(ctypes.c_size_t()))
-        limits.append(free.value + max(0, stats.get("pool_bytes", 0) - used))
+        unused_by_jax = max(0, stats.get("pool_bytes", 0) - used)
+        limits.append(max(0, free.value + unused_by_jax - missing))
     if not limits:
         raise JinferError(
             f"JAX does not say how much memory {device.device_kind} has; unset XLA_PYTHON_CLIENT_ALLOCATOR"
@@ -68,34 +70,58 @@ def reserve(device: Any, owner: object, size: int) -> None:
         raise
 
 
-def release(device: Any, owner: object = None) -> None:
+def release(device: Any, owner: object) -> None:
     """Gives the memory of freed arrays back to the system, along with what the `owner` has reserved."""
     _working_bytes[device.local_hardware_id].pop(owner, None)
     _fit_pool(device)
 
 
 def _fit_pool(device: Any) -> None:
-    """Makes the driver's pool as large as the arrays in it and the working memory that is reserved.
+    """Makes the driver's pool as large as the arrays in it and the working memory that is reserved."""
+    _trim_pool(device)
+    working = _total_working_bytes(device)
+    if not (working and _uses_pool(device)):
+        return
+    block = ctypes.c_uint64()
+    with _context(device) as gpu:
+        _call("cuMemAllocFromPoolAsync", ctypes.byref(block), ctypes.c_size_t(working), _default_pool(gpu), None)
+        _call("cuMemFreeAsync", block, None)
+        _call("cuCtxSynchronize")
+
+
+def _trim_pool(device: Any) -> int:
+    """Shrinks the driver's pool to its arrays and the reserved working memory. Returns what it lacks for them.
 
     Left to itself, the pool returns its free memory at every synchronisation, where another program may take it.
     """
-    if not _is_nvidia(device) or os.environ.get("XLA_PYTHON_CLIENT_ALLOCATOR") != "cuda_async":
-        return
-    working = sum(_working_bytes[device.local_hardware_id].values())
+    if not _uses_pool(device):
+        return 0
+    working = _total_working_bytes(device)
     threshold = ctypes.c_uint64(_NEVER_RELEASE if working else 0)
-    pool = ctypes.c_void_p()
     used = ctypes.c_uint64()
+    size = ctypes.c_uint64()
     with _context(device) as gpu:
         _call("cuCtxSynchronize")
-        _call("cuDeviceGetDefaultMemPool", ctypes.byref(pool), gpu)
+        pool = _default_pool(gpu)
         _call("cuMemPoolSetAttribute", pool, _RELEASE_THRESHOLD, ctypes.byref(threshold))
         _call("cuMemPoolGetAttribute", pool, _USED_MEMORY, ctypes.byref(used))
         _call("cuMemPoolTrimTo", pool, ctypes.c_size_t(used.value + working))
-        if working:
-            block = ctypes.c_uint64()
-            _call("cuMemAllocFromPoolAsync", ctypes.byref(block), ctypes.c_size_t(working), pool, None)
-            _call("cuMemFreeAsync", block, None)
-            _call("cuCtxSynchronize")
+        _call("cuMemPoolGetAttribute", pool, _RESERVED_MEMORY, ctypes.byref(size))
+    return max(0, used.value + working - size.value)
+
+
+def _total_working_bytes(device: Any) -> int:
+    return sum(_working_bytes[device.local_hardware_id].values())
+
+
+def _default_pool(gpu: ctypes.c_int) -> ctypes.c_void_p:
+    pool = ctypes.c_void_p()
+    _call("cuDeviceGetDefaultMemPool", ctypes.byref(pool), gpu)
+    return pool
+
+
+def _uses_pool(device: Any) -> bool:
+    return _is_nvidia(device) and os.environ.get("XLA_PYTHON_CLIENT_ALLOCATOR") == "cuda_async"
 
 
 def _is_nvidia(device: Any) -> bool:

@@ -18,7 +18,7 @@ GIB = 1 << 30
 DRIVER = """
 #include <algorithm>
 #include <cstddef>
-static const size_t used = size_t(1) << 30;
+static size_t used = size_t(1) << 30;
 static int depth, retained; static size_t unused = size_t(2) << 30, threshold = -1; static char context, pool;
 extern "C" {
 int cuDeviceGet(int* gpu, int ordinal) { *gpu = 7; return ordinal == 1 ? 0 : 101; }
@@ -29,14 +29,20 @@ int cuCtxPopCurrent_v2(void** out) { *out = &context; return --depth; }
 int cuCtxSynchronize() { if (used + unused > threshold) unused = 0; return depth != 1; }
 int cuDeviceGetDefaultMemPool(void** out, int gpu) { *out = &pool; return gpu != 7; }
 int cuMemPoolSetAttribute(void* given, int which, size_t* in) { threshold = *in; return given != &pool || which != 4; }
-int cuMemPoolGetAttribute(void* given, int which, size_t* out) { *out = used; return given != &pool || which != 7; }
+int cuMemPoolGetAttribute(void* given, int which, size_t* out) {
+  *out = which == 5 ? used + unused : used; return given != &pool || (which != 5 && which != 7);
+}
 int cuMemPoolTrimTo(void* given, size_t kept) { unused = std::min(unused, kept - used); return given != &pool; }
 int cuMemAllocFromPoolAsync(size_t* out, size_t size, void* given, void*) {
   if (size > size_t(22) << 30) return 2;
   *out = 5; unused = std::max(unused, size); return given != &pool;
 }
 int cuMemFreeAsync(size_t block, void*) { return block != 5; }
-int cuMemGetInfo_v2(size_t* free, size_t* total) { *free = (size_t(22) << 30) - unused; *total = 0; return depth != 1; }
+int cuMemGetInfo_v2(size_t* free, size_t* total) {
+  *free = (size_t(23) << 30) - used - unused; *total = 0; return depth != 1;
+}
+void make_arrays(size_t size) { used += size; unused -= size; }
+size_t unused_gib() { return unused >> 30; }
 int held() { return depth + retained; }
 }
 """
@@ -86,6 +92,15 @@ def test_each_engines_working_memory_is_reserved_until_it_is_released(driver):
     assert cuda.free_bytes(gpu()) == 18 * GIB
     cuda.release(gpu(), "second")
     assert cuda.free_bytes(gpu()) == 22 * GIB
+
+
+def test_measuring_allocates_nothing_but_counts_all_that_is_reserved(driver):
+    cuda.allocate_on_demand()
+    cuda.reserve(gpu(), "engine", 3 * GIB)
+    driver.make_arrays(ctypes.c_size_t(2 * GIB))
+    assert cuda.free_bytes(gpu()) == 17 * GIB
+    assert driver.unused_gib() == 1
+    cuda.release(gpu(), "engine")
 
 
 def test_the_users_own_allocator_settings_stay():
