@@ -12,6 +12,7 @@ from jinfer.options.engine import EngineOptions
 from jinfer.planner.fitting import make_plan
 from jinfer.planner.plan import MIB
 from jinfer.weights.header import Header, Tensor, read_header
+from tests.tiny_vision import QWEN
 
 GIB = 1024 * MIB
 
@@ -100,6 +101,19 @@ def test_the_engine_allocates_what_the_command_prints(tiny_file, capsys):
         assert runner.stages[0]._programs[512, False].memory_analysis().temp_size_in_bytes < printed["working memory"]
         weights = sum(leaf.nbytes for leaf in jax.tree.leaves(llm._engine.model.params))
         assert weights == pytest.approx(printed["weights"], rel=0.01)
+
+
+def test_the_keys_that_programs_read(vision_files, capsys):
+    """The command prints `Plan.parts` as its "bytes", after the weights."""
+    model, projector = vision_files(QWEN, "qwen35")
+    plan_command.run(["-m", str(model), "--mmproj", str(projector), "--json"])
+    printed = json.loads(capsys.readouterr().out)
+    assert " ".join(printed) == "device free ctx_size snapshots weights_fit bytes table_bytes devices warnings"
+    (host,) = printed["devices"]
+    assert " ".join(host) == "name free bytes embedding mixers feed_forwards head drafters projector shares_with"
+    parts = ["weights", "keys and values", "recurrent state", "snapshots", "working memory"]
+    parts += ["projector", "encoded pictures", "displaced prompts"]
+    assert list(printed["bytes"]) == list(host["bytes"]) == parts
 
 
 @pytest.mark.parametrize(
