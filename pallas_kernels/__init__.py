@@ -1,4 +1,5 @@
-"""Kernels for NVIDIA GPUs, in Pallas's Mosaic GPU. Arrays go in and arrays come out.
+"""Kernels for NVIDIA GPUs, written in Pallas's Mosaic GPU. Arrays go in and arrays come out.
 
-A kernel is written for one thread: its values are scalars, and `threads` has what a thread can do beyond arithmetic.
+A kernel is written for one thread, as in CUDA, so its values are scalars. The package `threads` has the loads, stores,
+shuffles and other instructions that a thread can use beyond JAX's arithmetic.
 """

@@ -16,34 +16,38 @@ import jax.numpy as jnp
 
 from pallas_kernels.formats.format import Grouping
 from pallas_kernels.target import Target
-from pallas_kernels.threads.arithmetic import fma, nearest, peak, total
-from pallas_kernels.threads.control import across, split, swap, when
+from pallas_kernels.threads.arithmetic import abs_max, fma, ordered_sum, round_to_int
+from pallas_kernels.threads.control import div_mod, shuffle_xor, warp_reduce, when
 from pallas_kernels.threads.memory import load, load_floats, store
 from pallas_kernels.tiling import Tiled
 
 
 def slices_of(matrix: Tiled, target: Target) -> int:
-    """The number of partial sums of a matrix row."""
-    return max(4, min(target.slices, 1 << matrix.units.bit_length() - 1))
+    """Returns the number of partial sums of a matrix row, which is a power of two."""
+    most = 1 << (matrix.units.bit_length() - 1)
+    return max(4, min(target.slices, most))
 
 
 class Factor(NamedTuple):
-    """What a token brings to a group: its scale, and the sum of its codes if the weights have floors."""
+    """A token's scale for one group, and the sum of its codes there if the weights have mins."""
 
     scale: jax.Array
     sum: jax.Array | None
 
-    def add(self, start: jax.Array, scaled_products: jax.Array, negated_floor: jax.Array | None) -> jax.Array:
-        value = scaled_products if negated_floor is None else fma(negated_floor, self.sum, scaled_products)
+    def add(self, start: jax.Array, scaled_products: jax.Array, negated_min: jax.Array | None) -> jax.Array:
+        value = scaled_products if negated_min is None else fma(negated_min, self.sum, scaled_products)
         return fma(self.scale, value, start)
 
 
 class Quantized(NamedTuple):
-    """Each 32 numbers of a row have a scale. A kernel names a unit of a row by the index `unit * rows + row`."""
+    """Rows of 8-bit codes, with a scale for each 32.
 
-    codes: Any  # int32 [units, rows, 16]: place 4t + j has word 4j + t, so that a lane of `mma` finds its own together
+    A kernel names a unit of a row by the index `unit * rows + row`.
+    """
+
+    codes: Any  # int32 [units, rows, 16]: index 4t + j has word 4j + t, so that a lane of `mma` finds its own together
     factors: Any  # float32 [units, rows, 4]: the two scales, and the sums of the codes of each
-    sixteens: Any = None  # int16 [units, rows, 4]: the sums of each 16 codes
+    sums_of_16: Any = None  # int16 [units, rows, 4]: the sums of each 16 codes
 
     @classmethod
     def shapes(cls, rows: int, units: int) -> "Quantized":
@@ -52,9 +56,11 @@ class Quantized(NamedTuple):
 
     @staticmethod
     def pieces_for(grouping: Grouping) -> list[tuple[int, int]]:
-        """For each field that `mma` and `factors_for` read: the bytes of a piece, and the pieces of a row's unit."""
+        """Returns the bytes of a piece, and the pieces of a unit, for each field that `mma` and `factors_for` read."""
         pieces = [(16, 4), (16, 1)]
-        return [*pieces, (8, 1)] if grouping == Grouping(4, has_floors=True) else pieces
+        if grouping == Grouping(4, has_mins=True):
+            pieces.append((8, 1))
+        return pieces
 
     @property
     def rows(self) -> int:
@@ -62,45 +68,45 @@ class Quantized(NamedTuple):
 
     def write(self, row: jax.Array, quad: jax.Array, quads: int, values: list[jax.Array]) -> None:
         """Rounds and stores a row's four numbers from `4 * quad` on. Neighbouring lanes must have the next four."""
-        scale = peak(values, 8) / 127
+        scale = abs_max(values, 8) / 127
         inverse = jnp.where(scale > 1e-30, 1 / scale, 0)
-        codes = [nearest(value * inverse) for value in values]
-        sixteen = across(operator.add, total(codes), 4)
-        thirty_two = sixteen + swap(sixteen, 4)
-        unit, within = split(quad, 16)
-        run, word = split(within, 4)
+        codes = [round_to_int(value * inverse) for value in values]
+        sum_of_16 = warp_reduce(operator.add, ordered_sum(codes), 4)
+        sum_of_32 = sum_of_16 + shuffle_xor(sum_of_16, 4)
+        unit, quad_in_unit = div_mod(quad, 16)
+        run, quad_in_run = div_mod(quad_in_unit, 4)
         index = unit * self.rows + row
 
         @when(quad < quads)
         def _() -> None:
-            packed = total([(code & 255) << 8 * i for i, code in enumerate(codes)])
-            store(self.codes, 16 * index + 4 * word + run, [packed])
-            factor = jnp.where(run & 1, thirty_two.astype(jnp.float32), scale)
+            packed = ordered_sum([(code & 255) << 8 * i for i, code in enumerate(codes)])
+            store(self.codes, 16 * index + 4 * quad_in_run + run, [packed])
+            factor = jnp.where(run & 1, sum_of_32.astype(jnp.float32), scale)
 
-            @when(word == 0)
+            @when(quad_in_run == 0)
             def _() -> None:
                 store(self.factors, 4 * index + 2 * (run & 1) + (run >> 1), [factor])
-                store(self.sixteens, 4 * index + run, [sixteen], size=2)
+                store(self.sums_of_16, 4 * index + run, [sum_of_16], size=2)
 
     def words(self, index: jax.Array) -> list[jax.Array]:
-        """A unit's codes, in their order."""
+        """Loads a unit's codes, in their order."""
         stored = load(self.codes, index, 64)
-        return [stored[4 * (word % 4) + word // 4] for word in range(16)]
+        return [stored[4 * (i % 4) + i // 4] for i in range(16)]
 
     def integer_sums(self, index: jax.Array, groups: int, skip: int = 0) -> list[jax.Array]:
-        """The sums of a unit's codes, in two or four groups."""
-        words = load(self.sixteens, index, 8, skip)
-        sixteens = [half for word in words for half in (word << 16 >> 16, word >> 16)]
-        return sixteens if groups == 4 else [total(sixteens[:2]), total(sixteens[2:])]
+        """Loads the sums of a unit's codes, in two or four groups."""
+        words = load(self.sums_of_16, index, 8, skip)
+        sums = [half for pair in words for half in (pair << 16 >> 16, pair >> 16)]
+        return sums if groups == 4 else [ordered_sum(sums[:2]), ordered_sum(sums[2:])]
 
     def factors_for(self, grouping: Grouping, index: jax.Array, skip: int = 0) -> list[Factor]:
-        """One for each group of the weights. Only what their format needs is loaded."""
-        groups, has_floors = grouping
-        if has_floors and groups == 2:
-            found = load_floats(self.factors, index, 4, skip)
-            return list(map(Factor, found[:2], found[2:]))
+        """Loads a factor for each group of the weights, with only what their format needs."""
+        groups, has_mins = grouping
+        if has_mins and groups == 2:
+            loaded = load_floats(self.factors, index, 4, skip)
+            return list(map(Factor, loaded[:2], loaded[2:]))
         scales = load_floats(self.factors, 2 * index, 2, 2 * skip)
         sums: list[Any] = [None] * groups
-        if has_floors:
+        if has_mins:
             sums = [each.astype(jnp.float32) for each in self.integer_sums(index, groups, skip)]
         return [Factor(scales[2 * group // groups], sums[group]) for group in range(groups)]

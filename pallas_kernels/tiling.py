@@ -16,10 +16,11 @@ import numpy as np
 
 from pallas_kernels.formats import FORMATS
 from pallas_kernels.formats.format import BLOCK, UNIT, BitFields, Codes, Floats, Grouping
-from pallas_kernels.threads.control import split
+from pallas_kernels.target import ceil_div, round_up
+from pallas_kernels.threads.control import div_mod
 from pallas_kernels.threads.memory import load
 
-TILE = 8
+TILE = 8  # rows
 
 Fetched = dict[int, jax.Array]  # a unit's registers, by the first byte that each holds
 
@@ -33,7 +34,7 @@ class Piece(NamedTuple):
 
 class Layout(NamedTuple):
     units: int  # of a row
-    places: dict[str, range]
+    fields: dict[str, range]  # the bytes of each among the unit's
     pieces: list[Piece]
     tile_bytes: int
 
@@ -52,7 +53,7 @@ class Tiled:
 
     @property
     def units(self) -> int:
-        return -(-self.columns // UNIT)
+        return ceil_div(self.columns, UNIT)
 
     @property
     def table(self) -> np.ndarray | None:
@@ -60,51 +61,72 @@ class Tiled:
 
     @property
     def grouping(self) -> Grouping:
-        """Of a quantized format."""
+        """The groups of a unit, if the format is quantized."""
         return _grouping_of(self.format)
 
     def read(self, table: Any, row: jax.Array, unit: jax.Array) -> Codes | Floats:
-        """Inside a kernel: a unit of a row of the data."""
+        """Loads and unpacks a unit of a row of the data, inside a kernel."""
         return self.unpack(table, self.fetch(row, unit))
 
     def fetch(self, row: jax.Array, unit: jax.Array) -> Fetched:
         """Starts a unit's loads, which have time to arrive until it is unpacked."""
         layout = layout_of(self.format, self.columns)
-        tile, within = split(row, TILE)
+        tile, row_in_tile = div_mod(row, TILE)
         registers: Fetched = {}
         for start, size, offset, units in layout.pieces:
-            index = tile * (layout.tile_bytes // size) + split(unit, units)[0] * TILE + within
-            registers |= dict(zip(itertools.count(start, 4), load(self.data, index, size, offset // size, once=True)))
+            index = tile * (layout.tile_bytes // size) + div_mod(unit, units)[0] * TILE + row_in_tile
+            words = load(self.data, index, size, offset // size, once=True)
+            registers |= dict(zip(itertools.count(start, 4), words))
         return registers
 
     def unpack(self, table: Any, registers: Fetched) -> Any:
         """Gives `Codes` if the format is quantized, and otherwise `Floats`."""
-        places = layout_of(self.format, self.columns).places
-        return FORMATS[self.format].unpack(BitFields(places, registers, table))
+        fields = layout_of(self.format, self.columns).fields
+        return FORMATS[self.format].unpack(BitFields(fields, registers, table))
 
     def data_row(self, expert: jax.Array, row: jax.Array) -> jax.Array:
-        """Where a row of one matrix of the stack lies. The last row stands in for those past it."""
+        """Returns where a row of one matrix of the stack lies. The last row stands in for those past it."""
         return self.first + expert * self.stride + jnp.minimum(row, self.rows - 1)
 
 
 @functools.cache
 def layout_of(name: str, columns: int) -> Layout:
-    format, units, sizes = FORMATS[name], -(-columns // UNIT), {}
+    format = FORMATS[name]
+    units = ceil_div(columns, UNIT)
+    sizes = _field_sizes(name)
+    shared_size = sizes.pop(BLOCK, 0)
+    fields = {}
+    unit_size = 0
+    for key, size in sizes.items():
+        fields[key] = range(unit_size, unit_size + size * UNIT // format.block_size)
+        unit_size = fields[key].stop
+    fields[BLOCK] = range(unit_size, unit_size + shared_size)
+
+    # Each piece's size, and the units that share it.
+    cuts = [(16, 1)] * (unit_size // 16)
+    cuts += [(size, 1) for size in (8, 4, 2, 1) if unit_size & size]
+    if shared_size:
+        cuts.append((shared_size, format.block_size // UNIT))
+    pieces = []
+    start = 0
+    offset = 0
+    for size, sharing in cuts:
+        pieces.append(Piece(start, size, offset, sharing))
+        start += size
+        offset += units // sharing * TILE * size
+    return Layout(units, fields, pieces, round_up(offset, 16))
+
+
+def _field_sizes(name: str) -> dict[str, int]:
+    """Returns the bytes of each field of one block, in the fields' order."""
+    format = FORMATS[name]
+    sizes: dict[str, int] = {}
 
     def measure(block: jax.Array) -> None:  # a result would come back with its keys sorted
         sizes.update({key: value.shape[1] for key, value in format.split(block).items()})
 
     jax.eval_shape(measure, jax.ShapeDtypeStruct((1, format.block_bytes), np.uint8))
-    shared, places, end = sizes.pop(BLOCK, 0), {}, 0
-    for key, size in sizes.items():
-        places[key] = range(end, end := end + size * UNIT // format.block_size)
-    places[BLOCK] = range(end, end + shared)
-    cuts = [(size, 1) for size in [16] * (end // 16) + [size for size in (8, 4, 2, 1) if end & size]]
-    pieces, start, offset = [], 0, 0
-    for size, sharing in cuts + [(shared, format.block_size // UNIT)] * bool(shared):
-        pieces.append(Piece(start, size, offset, sharing))
-        start, offset = start + size, offset + units // sharing * TILE * size
-    return Layout(units, places, pieces, -(-offset // 16) * 16)
+    return sizes
 
 
 @functools.cache
@@ -116,22 +138,22 @@ def _grouping_of(name: str) -> Grouping:
 
 
 def tiled_shape(name: str, rows: int, columns: int) -> tuple[int, int]:
-    return -(-rows // TILE), layout_of(name, columns).tile_bytes
+    return ceil_div(rows, TILE), layout_of(name, columns).tile_bytes
 
 
 def tile(blocks: jax.Array, name: str, columns: int) -> jax.Array:
-    """uint8 [rows, bytes of a row in the file] -> uint8 [tiles, bytes]"""
-    format, layout = FORMATS[name], layout_of(name, columns)
+    """Rearranges uint8 [rows, bytes of a row in the file] as uint8 [tiles, bytes]."""
+    format = FORMATS[name]
+    layout = layout_of(name, columns)
     row_bytes = layout.units * UNIT * format.block_bytes // format.block_size
     blocks = jnp.pad(blocks, ((0, -len(blocks) % TILE), (0, row_bytes - blocks.shape[1])))
-    tiles, fields = len(blocks) // TILE, format.split(blocks.reshape(-1, format.block_bytes))
+    tiles = len(blocks) // TILE
+    fields = format.split(blocks.reshape(-1, format.block_bytes))
     shared = fields.pop(BLOCK, blocks)
     units = jnp.concatenate([x.reshape(len(blocks), layout.units, -1) for x in fields.values()], axis=2)
-    planes = [shared if sharing > 1 else units[..., start : start + size] for start, size, _, sharing in layout.pieces]
-    data = jnp.hstack(
-        [
-            plane.reshape(tiles, TILE, -1, piece.size).swapaxes(1, 2).reshape(tiles, -1)
-            for plane, piece in zip(planes, layout.pieces, strict=True)
-        ]
-    )
+    planes = []
+    for piece in layout.pieces:
+        plane = shared if piece.units > 1 else units[..., piece.start : piece.start + piece.size]
+        planes.append(plane.reshape(tiles, TILE, -1, piece.size).swapaxes(1, 2).reshape(tiles, -1))
+    data = jnp.hstack(planes)
     return jnp.pad(data, ((0, 0), (0, layout.tile_bytes - data.shape[1])))

@@ -1,25 +1,25 @@
-"""Paged attention with grouped heads. `store_rows` comes first, then one of the `attend_` kernels for each row.
+"""Paged attention with grouped heads. `store_kv` comes first, and then one of the `attend_` kernels for each row.
 
-Sparse attention begins with `index_rows`, `score_groups` and `choose_best`, whose choices go into the `Tables`.
+Sparse attention begins with `store_index`, `score_groups` and `top_k`, whose choices go into the `PageTables`.
 """
 
-from pallas_kernels.attention.choosing import choose_best
-from pallas_kernels.attention.decode import attend_few
-from pallas_kernels.attention.indexing import index_rows, score_groups
+from pallas_kernels.attention.decode import attend_decode
+from pallas_kernels.attention.indexer import score_groups, store_index
 from pallas_kernels.attention.pages import HEAD_SIZES, Pages
-from pallas_kernels.attention.prefill import attend_split, attend_tensor
-from pallas_kernels.attention.storing import store_rows
-from pallas_kernels.attention.tiles import Tables
+from pallas_kernels.attention.prefill import attend_prefill, attend_split_kv
+from pallas_kernels.attention.selection import top_k
+from pallas_kernels.attention.storing import store_kv
+from pallas_kernels.attention.tiles import PageTables
 
 __all__ = [
     "HEAD_SIZES",
+    "PageTables",
     "Pages",
-    "Tables",
-    "attend_few",
-    "attend_split",
-    "attend_tensor",
-    "choose_best",
-    "index_rows",
+    "attend_decode",
+    "attend_prefill",
+    "attend_split_kv",
     "score_groups",
-    "store_rows",
+    "store_index",
+    "store_kv",
+    "top_k",
 ]

@@ -1,4 +1,4 @@
-"""Reading and writing the pool of keys and values. A sheet is one head's part of one page."""
+"""Reads and writes the paged KV cache. A `head_page` numbers one head's part of one page: page * heads + head."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,10 +7,20 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.target import Target
-from pallas_kernels.threads.arithmetic import byte_value, narrow, nearest, pair, peak, permute, widen
-from pallas_kernels.threads.control import WARP, across, shuffle, split, swap, when
-from pallas_kernels.threads.instruction import as_float, word
+from pallas_kernels.threads.arithmetic import (
+    abs_max,
+    as_float,
+    byte_value,
+    from_half,
+    pack_halves,
+    permute_bytes,
+    round_to_int,
+    to_half,
+    word,
+)
+from pallas_kernels.threads.control import div_mod, shuffle, shuffle_xor, warp_reduce, when
 from pallas_kernels.threads.memory import load, store
+from pallas_kernels.threads.opcodes import WARP
 
 PAGE = 32  # tokens
 BLOCK = 32  # numbers of a token that share a scale
@@ -38,73 +48,79 @@ class Pages:
         return self.data.shape[1]
 
     def operand(self, target: Target) -> str:
-        """The type that the tensor cores take these as."""
+        """Returns the type that the tensor cores take these as."""
         return "bf16" if self.type == "bf16" and not target.is_turing else "f16"
 
-    def keys(self, sheet: jax.Array, dimension: jax.Array, part: jax.Array, count: int) -> list[Run]:
-        """For four dimensions from a multiple of 4 on, the run of `count` tokens that is number `part` of the page."""
-        runs, scales = PAGE // count, []
+    def transposed_runs(self, head_page: jax.Array, dimension: jax.Array, part: jax.Array, count: int) -> list[Run]:
+        """Loads run number `part` of the page, of `count` tokens, for four dimensions from a multiple of 4 on."""
+        runs = PAGE // count
+        scales = []
         if self.scales is not None:
-            pairs = load(self.scales, self._block(sheet, dimension) * runs + part, 2 * count)
-            scales = [widen(pairs[i // 2], i % 2) for i in range(count)]
-        start = self._element(sheet, dimension) * runs + part
+            pairs = load(self.scales, self._block(head_page, dimension) * runs + part, 2 * count)
+            scales = [from_half(pairs[i // 2], i % 2) for i in range(count)]
+        start = self._element(head_page, dimension) * runs + part
         return [self._run(start, i * runs, count, dimension, scales) for i in range(4)]
 
     def run(self, row: jax.Array, dimension: jax.Array, count: int) -> Run:
-        """One token's numbers from a multiple of `count` on. `row` counts the tokens of all sheets."""
+        """Loads one token's numbers from a multiple of `count` on. `row` counts the tokens of all heads and pages."""
         scales = []
         if self.scales is not None:
-            scales = [widen(load(self.scales, self._block(row, dimension), 2)[0], 0)] * count
-        return self._run(split(self._element(row, dimension), count)[0], 0, count, dimension, scales)
+            scales = [from_half(load(self.scales, self._block(row, dimension), 2)[0], 0)] * count
+        return self._run(div_mod(self._element(row, dimension), count)[0], 0, count, dimension, scales)
 
     def floats(self, run: Run) -> list[jax.Array]:
-        return [widen(x, i, self.type) for x in run for i in range(2)] if self._halves else run
+        return [from_half(x, i, self.type) for x in run for i in range(2)] if self._is_16_bit else run
 
     def pairs(self, runs: list[Run], operand: str) -> list[jax.Array]:
-        """Each number of one run with that of the other, as an operand of the tensor cores."""
+        """Pairs each number of one run with that of the other, as an operand of the tensor cores."""
         first, second = runs
         if operand == self.type:
-            return [permute(*x, selector) for x in zip(first, second, strict=True) for selector in (0x5410, 0x7632)]
-        return list(map(pair, self.floats(first), self.floats(second)))
+            return [
+                permute_bytes(*x, selector) for x in zip(first, second, strict=True) for selector in (0x5410, 0x7632)
+            ]
+        return list(map(pack_halves, self.floats(first), self.floats(second)))
 
     def neighbours(self, run: Run, operand: str) -> list[jax.Array]:
-        """The numbers of one run two by two, as such operands."""
+        """Pairs the neighbouring numbers of one run, as such operands."""
         if operand == self.type:
             return run
         floats = self.floats(run)
-        return list(map(pair, floats[::2], floats[1::2]))
+        return list(map(pack_halves, floats[::2], floats[1::2]))
 
-    def write(self, sheet: jax.Array, token: jax.Array, dimension: jax.Array, value: jax.Array) -> None:
-        """A warp stores one block, in which each lane has a number."""
+    def write(self, head_page: jax.Array, token: jax.Array, dimension: jax.Array, value: jax.Array) -> None:
+        """Quantizes and stores one block as a warp, in which each lane has a number."""
 
-        def put(buffer: Any, place: Any, stored: jax.Array) -> None:
-            row = sheet * PAGE + token
-            index = place(sheet, dimension) * PAGE + token if self.transposed else place(row, dimension)
+        def put(buffer: Any, index_of: Any, stored: jax.Array) -> None:
+            row = head_page * PAGE + token
+            index = index_of(head_page, dimension) * PAGE + token if self.transposed else index_of(row, dimension)
             store(buffer, index, [stored], size=buffer.dtype.itemsize)
 
         if self.scales is None:
-            put(self.data, self._element, narrow(value, self.type) if self._halves else value)
+            put(self.data, self._element, to_half(value, self.type) if self._is_16_bit else value)
             return
-        lane, largest = dimension & (BLOCK - 1), peak([value], WARP)
+        lane = dimension & (BLOCK - 1)
+        largest = abs_max([value], WARP)
         if self.type == "q8_0":
             scale = largest / 127
         else:
-            scale = shuffle(value, across(jnp.minimum, jnp.where(jnp.abs(value) < largest, WARP - 1, lane))) / -8
-        code = nearest(value * jnp.where(jnp.abs(scale) > 1e-30, 1 / scale, 0))
-        when(lane == 0)(lambda: put(self.scales, self._block, narrow(scale)))
+            # The first of the largest numbers becomes -8.
+            first_largest = warp_reduce(jnp.minimum, jnp.where(jnp.abs(value) < largest, WARP - 1, lane))
+            scale = shuffle(value, first_largest) / -8
+        code = round_to_int(value * jnp.where(jnp.abs(scale) > 1e-30, 1 / scale, 0))
+        when(lane == 0)(lambda: put(self.scales, self._block, to_half(scale)))
         if self.type == "q8_0":
             put(self.data, self._element, code)
         else:
             code = jnp.minimum(code, 7) + 8
-            both = code | swap(code, 16) << 4
+            both = code | shuffle_xor(code, 16) << 4
             when(lane < 16)(lambda: put(self.data, self._element, both))
 
     @property
-    def _halves(self) -> bool:
+    def _is_16_bit(self) -> bool:
         return self.type in ("f16", "bf16")
 
     def _block(self, outer: jax.Array, dimension: jax.Array) -> jax.Array:
-        return outer * (self.size // BLOCK) + split(dimension, BLOCK)[0]
+        return outer * (self.size // BLOCK) + div_mod(dimension, BLOCK)[0]
 
     def _element(self, outer: jax.Array, dimension: jax.Array) -> jax.Array:
         if self.type == "q4_0":
@@ -114,9 +130,11 @@ class Pages:
     def _run(self, index: jax.Array, skip: int, count: int, dimension: jax.Array, scales: list[jax.Array]) -> Run:
         words = load(self.data, index, count * self.data.dtype.itemsize, skip)
         if self.scales is None:
-            return words if self._halves else list(map(as_float, words))
+            return words if self._is_16_bit else list(map(as_float, words))
         if self.type == "q8_0":
-            words, zero = [x ^ word(0x80808080) for x in words], 128
+            words = [x ^ word(0x80808080) for x in words]
+            zero_point = 128
         else:
-            words, zero = [x >> (dimension >> 2 & 4) & 0x0F0F0F0F for x in words], 8
-        return [byte_value(words[i // 4], i % 4, zero) * scale for i, scale in enumerate(scales)]
+            words = [x >> (dimension >> 2 & 4) & 0x0F0F0F0F for x in words]
+            zero_point = 8
+        return [byte_value(words[i // 4], i % 4, zero_point) * scale for i, scale in enumerate(scales)]

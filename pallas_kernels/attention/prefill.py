@@ -6,110 +6,127 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.attention.merging import HEADS_OF_A_WARP, Parts, merge
-from pallas_kernels.attention.output import write_four
+from pallas_kernels.attention.merging import HEADS_OF_A_WARP, Partials, merge
+from pallas_kernels.attention.output import store_output
 from pallas_kernels.attention.pages import PAGE, Pages
 from pallas_kernels.attention.softmax import QUERIES, Attended, attend_pages, query_stride, staged_words
-from pallas_kernels.attention.tiles import Tables
-from pallas_kernels.jobs import cut, own_job
-from pallas_kernels.target import Target
-from pallas_kernels.threads.control import WARPS, loop, own_warp, split, warp, when
+from pallas_kernels.attention.tiles import PageTables
+from pallas_kernels.jobs import block_job, count_jobs, load_job, make_jobs
+from pallas_kernels.target import Target, ceil_div
+from pallas_kernels.threads.control import div_mod, loop, warp_in_block, warp_in_grid, when
 from pallas_kernels.threads.launch import launch
 from pallas_kernels.threads.memory import Ref, load, store
+from pallas_kernels.threads.opcodes import WARPS
 
 
 @functools.partial(jax.jit, static_argnames="target")
-def attend_tensor(
+def attend_prefill(
     queries: jax.Array,
     gates: jax.Array | None,
-    places: jax.Array,
+    locations: jax.Array,
     firsts: jax.Array,
     ends: jax.Array,
-    tables: Tables,
-    pools: list[Pages],
+    tables: PageTables,
+    kv_cache: list[Pages],
     target: Target,
 ) -> jax.Array:
-    """For each sequence's rows from `firsts` up to `ends` -> [T, heads * size], undefined in the other rows."""
+    """Attends for each sequence's rows from `firsts` up to `ends`.
+
+    It returns [T, heads * size], which is undefined in the other rows.
+    """
     length, heads, size = queries.shape
-    stride = query_stride(queries, tables, pools)
-    jobs = cut(firsts * stride, ends * stride, QUERIES * WARPS, length * stride // (QUERIES * WARPS) + len(firsts))
+    stride = query_stride(queries, tables, kv_cache)
+    block_queries = QUERIES * WARPS
+    jobs = make_jobs(firsts * stride, ends * stride, block_queries, length * stride // block_queries + len(firsts))
 
     def attend_tensor_cores(
-        queries: Ref, gates: Ref, places: Ref, jobs: Ref, tables: Tables, pools: Any, out: Ref, staged: Ref
+        queries: Ref, gates: Ref, locations: Ref, jobs: Ref, tables: PageTables, kv_cache: Any, out: Ref, staged: Ref
     ) -> None:
-        kv_head, sequence, block_first, end = own_job(jobs)
-        first = block_first + QUERIES * own_warp()[0]
+        kv_head, sequence, block_first, end = block_job(jobs)
+        warp, _ = warp_in_block()
+        first = block_first + QUERIES * warp
 
         def write(query: Attended) -> None:
-            inverse = 1 / query.mass
+            inverse = 1 / query.denominator
             for quad, four in query.sums:
-                write_four(out, gates, size, query.head, quad, [x * inverse for x in four])
+                store_output(out, gates, size, query.head, quad, [x * inverse for x in four])
 
         @when(first < end)
         def _() -> None:
             job = kv_head, sequence, first, end
-            for query in attend_pages(queries, places, tables, pools, staged, job, 0, 1, target):
+            for query in attend_pages(queries, locations, tables, kv_cache, staged, job, 0, 1, target):
                 when(query.is_real)(functools.partial(write, query))
 
     out = jax.ShapeDtypeStruct((length, heads * size), jnp.float32)
-    inputs = [queries, gates, places, jobs, tables, pools]
-    return launch(attend_tensor_cores, len(jobs) * pools[0].heads, inputs, [out], target, staged_words(size))[0]
+    inputs = [queries, gates, locations, jobs, tables, kv_cache]
+    return launch(attend_tensor_cores, len(jobs) * kv_cache[0].heads, inputs, [out], target, staged_words(size))[0]
 
 
 @functools.partial(jax.jit, static_argnames=("warps", "target"))
-def attend_split(
+def attend_split_kv(
     queries: jax.Array,
     gates: jax.Array | None,
-    places: jax.Array,
+    locations: jax.Array,
     firsts: jax.Array,
     ends: jax.Array,
-    tables: Tables,
-    pools: list[Pages],
+    tables: PageTables,
+    kv_cache: list[Pages],
     into: jax.Array | None,
     warps: int,
     target: Target,
 ) -> jax.Array:
-    """Likewise for the leading rows, which `places` [rows, 2] covers. The other rows are those of `into`.
+    """Attends for the leading rows, which `locations` [rows, 2] covers. The other rows are those of `into`.
 
     Up to so many `warps` share a row's context. Neighbouring warps have the same pages for other queries, so a
     sequence's drafts read its KV cache from memory once.
     """
     length, heads, size = queries.shape
-    kv_heads = pools[0].heads
+    kv_heads = kv_cache[0].heads
     parts = max(1, min(warps // kv_heads, warps * HEADS_OF_A_WARP // heads))
-    stride = query_stride(queries, tables, pools)
-    jobs = cut(firsts * stride, ends * stride, QUERIES, len(places) * stride // QUERIES + len(firsts))
-    job_count = (jobs[:, 1] < jobs[:, 2]).sum()
-    parts_in_use = jnp.minimum(places[:, 1].max() // PAGE + 1, parts)
+    stride = query_stride(queries, tables, kv_cache)
+    jobs = make_jobs(firsts * stride, ends * stride, QUERIES, len(locations) * stride // QUERIES + len(firsts))
+    job_count = count_jobs(jobs)
+    _, positions = locations.T
+    parts_in_use = jnp.minimum(positions.max() // PAGE + 1, parts)
     counts = jnp.stack([job_count, job_count * kv_heads * parts_in_use])
-    blocks = -(-target.attention_warps // WARPS)
+    blocks = ceil_div(target.attention_warps, WARPS)
 
     def attend_split(
-        queries: Ref, places: Ref, jobs: Ref, counts: Ref, tables: Tables, pools: Any, found: Parts, staged: Ref
+        queries: Ref,
+        locations: Ref,
+        jobs: Ref,
+        counts: Ref,
+        tables: PageTables,
+        kv_cache: Any,
+        partials: Partials,
+        staged: Ref,
     ) -> None:
-        index, lane = warp()
+        warp, lane = warp_in_grid()
         job_count, items = load(counts, 0, 8)
 
         def write(query: Attended, part: jax.Array) -> None:
-            place = query.head * parts + part
-            when(lane & 3 == 0)(lambda: store(found.masses, place, [query.top, query.mass]))
+            index = query.head * parts + part
+            when(lane & 3 == 0)(lambda: store(partials.statistics, index, [query.max_score, query.denominator]))
             for quad, four in query.sums:
-                store(found.sums, place * (size // 4) + quad, four)
+                store(partials.sums, index * (size // 4) + quad, four)
 
         def attend_item(item: jax.Array, _carry: None) -> None:
-            part, kv_head = split(jax.lax.div(item, job_count), kv_heads)
-            sequence, first, end = load(jobs, jax.lax.rem(item, job_count), 16)[:3]
+            part, kv_head = div_mod(jax.lax.div(item, job_count), kv_heads)
+            sequence, first, end = load_job(jobs, jax.lax.rem(item, job_count))
             job = kv_head, sequence, first, end
+            first_position = part * PAGE
+            last_row, _ = div_mod(end - 1, stride)
+            _, last_position = load(locations, last_row, 8)
 
-            @when(part * PAGE <= load(places, split(end - 1, stride)[0], 8)[1])
+            @when(first_position <= last_position)
             def _() -> None:
-                for query in attend_pages(queries, places, tables, pools, staged, job, part, parts, target):
+                for query in attend_pages(queries, locations, tables, kv_cache, staged, job, part, parts, target):
                     when(query.is_real)(functools.partial(write, query, part))
 
-        loop(index, items, blocks * WARPS, attend_item, None)
+        loop(warp, items, blocks * WARPS, attend_item)
 
-    shapes = Parts.shapes(len(places), heads, parts, size)
-    inputs = [queries, places, jobs, counts, tables, pools]
-    (found,) = launch(attend_split, blocks, inputs, [shapes], target, staged_words(size))
+    shapes = Partials.shapes(len(locations), heads, parts, size)
+    inputs = [queries, locations, jobs, counts, tables, kv_cache]
+    (partials,) = launch(attend_split, blocks, inputs, [shapes], target, staged_words(size))
     out = jax.ShapeDtypeStruct((length, heads * size), jnp.float32) if into is None else into
-    return merge(found, gates, places, None, out, target)
+    return merge(partials, gates, locations, None, out, target)

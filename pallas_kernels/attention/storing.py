@@ -2,71 +2,83 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from pallas_kernels.attention.pages import PAGE, Pages
-from pallas_kernels.attention.tiles import Tables
-from pallas_kernels.attention.turning import Turns, floats_from, normalised, rotated
-from pallas_kernels.target import Target
-from pallas_kernels.threads.control import WARP, WARPS, loop, split, warp, when
+from pallas_kernels.attention.rope import Rope, floats_from, normalised, rotated
+from pallas_kernels.attention.tiles import PageTables
+from pallas_kernels.target import Target, ceil_div
+from pallas_kernels.threads.control import div_mod, loop, warp_in_grid, when
 from pallas_kernels.threads.launch import launch
 from pallas_kernels.threads.memory import Ref, load, store
+from pallas_kernels.threads.opcodes import WARP, WARPS
+
+_Q, _K, _V = range(3)
 
 
 @functools.partial(jax.jit, static_argnames=("heads", "epsilons", "interleaved", "target"))
-def store_rows(
+def store_kv(
     qkv: list[jax.Array | None],
     norms: list[jax.Array | None],
     angles: jax.Array,
-    places: jax.Array,
-    tables: Tables,
-    pools: list[Pages],
+    locations: jax.Array,
+    tables: PageTables,
+    kv_cache: list[Pages],
     heads: int,
     epsilons: tuple[float, float],
     interleaved: bool,
     target: Target,
 ) -> list[Any]:
-    """q, k and v [T, some heads]; `angles` [T, 2, pairs] of cosines and sines; `places` [T, 2] of each row's
-    sequence and position, or -1. A head of q may be followed by as many other numbers.
+    """Stores the new keys and values, and returns the queries [T, heads, size] and the KV cache.
 
-    Gives the queries [T, heads, size], scaled so that a score is a logarithm to base 2, and the pools. With 0
-    `heads`, there are no queries.
+    qkv:       each [T, some heads]. A head of q may be followed by as many other numbers.
+    angles:    [T, 2, pairs], cosines and sines
+    locations: [T, 2], each row's sequence and position, or -1
+
+    The queries are scaled so that a score is a logarithm to base 2. With 0 `heads`, there are none.
     """
-    rows, pairs, size, kv_heads = len(places), angles.shape[2], pools[0].size, pools[0].heads
+    rows = len(locations)
+    pairs = angles.shape[2]
+    size = kv_cache[0].size
+    kv_heads = kv_cache[0].heads
 
     def store_keys_and_values(
-        qkv: Any, norms: Any, angles: Ref, places: Ref, tables: Tables, out: Ref, pools: Any
+        qkv: Any, norms: Any, angles: Ref, locations: Ref, tables: PageTables, out: Ref, kv_cache: Any
     ) -> None:
-        index, lane = warp()
-        row, head = split(index, heads + 2 * kv_heads)
-        sequence, position = load(places, jnp.minimum(row, rows - 1), 8)
+        """A row has a warp for each of its query heads, then for each key, and then for each value."""
+        warp, lane = warp_in_grid()
+        row, head = div_mod(warp, heads + 2 * kv_heads)
+        sequence, position = load(locations, jnp.minimum(row, rows - 1), 8)
 
-        def each_block(which: int, head: jax.Array, write: Any) -> None:
-            width = qkv[which].shape[1]
-            numbers = floats_from(qkv[which], row * width + head * (width // (kv_heads if which else heads)))
-            if which < 2:
-                turns = Turns(pairs, interleaved, floats_from(angles, row * 2 * pairs))
-                numbers = rotated(normalised(numbers, size, norms[which], epsilons[which], lane), turns)
-            loop(0, size, WARP, lambda d, _: write(d + lane, numbers(d + lane)), None)
+        def write_head(source: int, head: jax.Array, write: Callable[[jax.Array, jax.Array], None]) -> None:
+            width = qkv[source].shape[1]
+            head_stride = width // (heads if source == _Q else kv_heads)
+            vector = floats_from(qkv[source], row * width + head * head_stride)
+            if source != _V:
+                rope = Rope(pairs, interleaved, floats_from(angles, row * 2 * pairs))
+                vector = rotated(normalised(vector, size, norms[source], epsilons[source], lane), rope)
+            loop(0, size, WARP, lambda start, _: write(start + lane, vector(start + lane)))
 
         def write_query(dimension: jax.Array, value: jax.Array) -> None:
             store(out, (row * heads + head) * size + dimension, [value * (size**-0.5 / math.log(2))])
 
-        def store_in_pool(which: int) -> None:
-            own, (page, token) = head - heads - which * kv_heads, split(position, PAGE)
-            sheet = tables.page(sequence, page) * kv_heads + own
-            each_block(1 + which, own, functools.partial(pools[which].write, sheet, token))
+        def write_to_cache(source: int) -> None:
+            side = source - _K
+            kv_head = head - heads - side * kv_heads
+            page, token = div_mod(position, PAGE)
+            head_page = tables.page(sequence, page) * kv_heads + kv_head
+            write_head(source, kv_head, functools.partial(kv_cache[side].write, head_page, token))
 
-        used = (row < rows) & (position >= 0)
+        in_use = (row < rows) & (position >= 0)
         if heads:
-            when(used & (head < heads))(lambda: each_block(0, head, write_query))
-        when(used & (head >= heads) & (head < heads + kv_heads))(lambda: store_in_pool(0))
-        when(used & (head >= heads + kv_heads))(lambda: store_in_pool(1))
+            when(in_use & (head < heads))(lambda: write_head(_Q, head, write_query))
+        when(in_use & (head >= heads) & (head < heads + kv_heads))(lambda: write_to_cache(_K))
+        when(in_use & (head >= heads + kv_heads))(lambda: write_to_cache(_V))
 
-    blocks, out = -(-rows * (heads + 2 * kv_heads) // WARPS), jax.ShapeDtypeStruct((rows, heads, size), jnp.float32)
-    return launch(
-        store_keys_and_values, blocks, [qkv, norms, angles, places, tables], [out if heads else None, pools], target
-    )
+    blocks = ceil_div(rows * (heads + 2 * kv_heads), WARPS)
+    out = jax.ShapeDtypeStruct((rows, heads, size), jnp.float32) if heads else None
+    return launch(store_keys_and_values, blocks, [qkv, norms, angles, locations, tables], [out, kv_cache], target)

@@ -1,4 +1,4 @@
-"""A tile is the PAGE tokens that a warp takes at a time: a page of a sequence, or a stretch of a row's own list."""
+"""A tile is the PAGE tokens that a warp takes at a time: a page, or tokens that sparse attention has chosen."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,64 +7,45 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.attention.pages import PAGE, Pages, Run
-from pallas_kernels.threads.control import WARP, shuffle, split, thread
-from pallas_kernels.threads.memory import load
+from pallas_kernels.threads.control import div_mod, shuffle, thread_index
+from pallas_kernels.threads.memory import load_int
+from pallas_kernels.threads.opcodes import WARP
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Tables:
-    """Where the tokens lie. With `lists`, a row has only the tokens of its own groups, and positions count those."""
+class PageTile:
+    """The tokens of one page. Their keys lie transposed."""
 
-    pages: Any  # [sequences, pages]
-    lists: Any = None  # [T, groups]
-    group: int = field(default=0, metadata={"static": True})  # tokens
-
-    def page(self, sequence: jax.Array, index: jax.Array) -> jax.Array:
-        return load(self.pages, sequence * self.pages.shape[1] + index)[0]
-
-    def tile(
-        self, keys: Pages, place: tuple[Any, ...], index: jax.Array, part: jax.Array, count: int
-    ) -> "Sheet | Stretch":
-        """`place` is a row, its sequence, its last position and a KV head. The lane wants the keys of the `count`
-        tokens that are number `part` of the tile.
-
-        Past the last token a page holds anything, and zero times NaN is not zero, so that token stands in for those.
-        """
-        (row, sequence, last, head), heads = place, keys.heads
-        if self.lists is None:
-            return Sheet(keys, self.page(sequence, index) * heads + head, last - index * PAGE, part, count)
-        rank, within = split(jnp.minimum(index * PAGE + split(thread(), WARP)[1], last), self.group)
-        page, token = split(load(self.lists, row * self.lists.shape[1] + rank)[0] * self.group + within, PAGE)
-        return Stretch(keys, (self.page(sequence, page) * heads + head) * PAGE + token, part, count)
-
-
-class Sheet:
-    """Its keys lie transposed."""
-
-    def __init__(self, keys: Pages, sheet: jax.Array, last: jax.Array, part: jax.Array, count: int) -> None:
-        self._keys, self._sheet, self._last, self._tokens = keys, sheet, last, (part, count)
+    def __init__(self, keys: Pages, head_page: jax.Array, last: jax.Array, part: jax.Array, count: int) -> None:
+        self._keys = keys
+        self._head_page = head_page
+        self._last = last
+        self._part = part
+        self._count = count
 
     def key_floats(self, dimension: jax.Array) -> list[Any]:
-        """For each of the lane's tokens, four dimensions from a multiple of 4 on."""
-        return list(zip(*map(self._keys.floats, self._keys.keys(self._sheet, dimension, *self._tokens)), strict=True))
+        """Loads four dimensions, from a multiple of 4 on, for each of the lane's tokens."""
+        return list(zip(*map(self._keys.floats, self._runs(dimension)), strict=True))
 
     def key_operands(self, dimension: jax.Array, operand: str) -> list[Any]:
-        """The same, as two pairs for the tensor cores."""
-        runs = self._keys.keys(self._sheet, dimension, *self._tokens)
+        """Loads the same as two pairs for the tensor cores."""
+        runs = self._runs(dimension)
         return list(zip(self._keys.pairs(runs[:2], operand), self._keys.pairs(runs[2:], operand), strict=True))
 
     def locate(self, token: jax.Array) -> jax.Array:
-        """A token of the tile, for `Pages.run`."""
-        return self._sheet * PAGE + jnp.minimum(token, self._last)
+        """Returns the row of a token of the tile, for `Pages.run`."""
+        return self._head_page * PAGE + jnp.minimum(token, self._last)
+
+    def _runs(self, dimension: jax.Array) -> list[Run]:
+        return self._keys.transposed_runs(self._head_page, dimension, self._part, self._count)
 
 
-class Stretch:
-    """Each lane knows where one of its tokens lies."""
+class GatheredTile:
+    """Tokens from anywhere in a sequence, with the methods of `PageTile`. Each lane knows the row of one token."""
 
-    def __init__(self, keys: Pages, own: jax.Array, part: jax.Array, count: int) -> None:
-        self._keys, self._own = keys, own
-        self._tokens = [self.locate(part * count + i) for i in range(count)]
+    def __init__(self, keys: Pages, lane_row: jax.Array, part: jax.Array, count: int) -> None:
+        self._keys = keys
+        self._lane_row = lane_row
+        self._rows = [self.locate(part * count + i) for i in range(count)]
 
     def key_floats(self, dimension: jax.Array) -> list[Any]:
         return list(map(self._keys.floats, self._runs(dimension)))
@@ -73,7 +54,37 @@ class Stretch:
         return [self._keys.neighbours(run, operand) for run in self._runs(dimension)]
 
     def locate(self, token: jax.Array) -> jax.Array:
-        return shuffle(self._own, token)
+        return shuffle(self._lane_row, token)
 
     def _runs(self, dimension: jax.Array) -> list[Run]:
-        return [self._keys.run(token, dimension, 4) for token in self._tokens]
+        return [self._keys.run(row, dimension, 4) for row in self._rows]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class PageTables:
+    """Where the tokens lie. With `chosen`, a row sees only the tokens of those groups, and positions count those."""
+
+    pages: Any  # [sequences, pages]
+    chosen: Any = None  # [T, groups]
+    group_size: int = field(default=0, metadata={"static": True})  # in tokens
+
+    def page(self, sequence: jax.Array, index: jax.Array) -> jax.Array:
+        return load_int(self.pages, sequence * self.pages.shape[1] + index)
+
+    def tile(
+        self, keys: Pages, query: tuple[Any, ...], index: jax.Array, part: jax.Array, count: int
+    ) -> PageTile | GatheredTile:
+        """Returns tile number `index` for a `query`, which is a row, its sequence, its last position and a KV head.
+
+        The lane wants the keys of the `count` tokens that are number `part` of the tile. Past the last token a page
+        holds anything, and zero times NaN is not zero, so the last token stands in for those.
+        """
+        row, sequence, last, head = query
+        if self.chosen is None:
+            return PageTile(keys, self.page(sequence, index) * keys.heads + head, last - index * PAGE, part, count)
+        position = jnp.minimum(index * PAGE + div_mod(thread_index(), WARP)[1], last)
+        rank, token_in_group = div_mod(position, self.group_size)
+        group = load_int(self.chosen, row * self.chosen.shape[1] + rank)
+        page, token = div_mod(group * self.group_size + token_in_group, PAGE)
+        return GatheredTile(keys, (self.page(sequence, page) * keys.heads + head) * PAGE + token, part, count)

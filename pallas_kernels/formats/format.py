@@ -12,66 +12,74 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.threads.arithmetic import byte_value, widen
+from pallas_kernels.threads.arithmetic import as_float, byte_value, from_half
 
 UNIT = 64
 BLOCK = "block"  # the one field that all the units of a block share
 
 
 class Grouping(NamedTuple):
-    """How many scales a unit has, and whether it has as many floors."""
+    """How many scales a unit has, and whether it has as many mins."""
 
     groups: int
-    has_floors: bool
+    has_mins: bool
 
 
 class Codes(NamedTuple):
-    """A weight is scale * (code - zero) - floor, where 2 or 4 equal groups each have a scale and a floor."""
+    """A quantized unit.
+
+    A weight is scale * (code - zero_point) - min, where 2 or 4 equal groups each have a scale and a min.
+    """
 
     words: Sequence[jax.Array]  # 16, of four unsigned bytes
-    zero: int
+    zero_point: int
     scales: Sequence[jax.Array]
-    floors: Sequence[jax.Array] | None = None
+    mins: Sequence[jax.Array] | None = None
 
     @property
     def grouping(self) -> Grouping:
-        return Grouping(len(self.scales), self.floors is not None)
+        return Grouping(len(self.scales), self.mins is not None)
 
     def zero_unless(self, condition: jax.Array) -> "Codes":
-        """Weights that are all 0 where the condition fails."""
-        scales, floors = jax.tree.map(lambda factor: jnp.where(condition, factor, 0), (self.scales, self.floors))
-        return self._replace(scales=scales, floors=floors)
+        """Returns weights that are all 0 where the condition fails."""
+        scales, mins = jax.tree.map(lambda factor: jnp.where(condition, factor, 0), (self.scales, self.mins))
+        return self._replace(scales=scales, mins=mins)
 
     def floats(self) -> list[jax.Array]:
         def weight(index: int) -> jax.Array:
             group = index * len(self.scales) // UNIT
-            value = byte_value(self.words[index // 4], index % 4, self.zero) * self.scales[group]
-            return value - self.floors[group] if self.floors else value
+            value = byte_value(self.words[index // 4], index % 4, self.zero_point) * self.scales[group]
+            return value - self.mins[group] if self.mins else value
 
         return list(map(weight, range(UNIT)))
 
 
 class Floats(NamedTuple):
+    """A unit that is not quantized."""
+
     words: Sequence[jax.Array]
     type: str
 
     def floats(self) -> list[jax.Array]:
         if self.type == "f32":
-            return [jax.lax.bitcast_convert_type(word, jnp.float32) for word in self.words]
-        return [widen(word, which, self.type) for word in self.words for which in range(2)]
+            return [as_float(bits) for bits in self.words]
+        return [from_half(pair, half, self.type) for pair in self.words for half in range(2)]
 
 
 class BitFields:
     """A unit's fields in a thread's registers."""
 
-    def __init__(self, places: Mapping[str, range], registers: Mapping[int, jax.Array], table: Any) -> None:
-        """`places` has each field's bytes, and `registers` the first byte of each register."""
-        self._places, self._registers, self.table = places, registers, table
+    def __init__(self, fields: Mapping[str, range], registers: Mapping[int, jax.Array], table: Any) -> None:
+        """`fields` has each field's bytes, and `registers` the first byte of each register."""
+        self._fields = fields
+        self._registers = registers
+        self.table = table
 
     def words(self, name: str) -> list[jax.Array]:
-        return [self._registers[start] for start in self._places[name][::4]]
+        return [self._registers[start] for start in self._fields[name][::4]]
 
     def bits(self, name: str, at: int, count: int, signed: bool = False) -> jax.Array:
+        """Returns the `count` bits from bit `at` of a field on."""
         register, shift = self._find(name, at)
         if signed:
             return register << (32 - shift - count) >> (32 - count)
@@ -81,17 +89,20 @@ class BitFields:
         return self.bits(name, at, count, signed).astype(jnp.float32)
 
     def half(self, name: str, index: int = 0) -> jax.Array:
+        """Returns one of a field's F16 numbers."""
         register, shift = self._find(name, 16 * index)
-        return widen(register, shift // 16)
+        return from_half(register, shift // 16)
 
     def _find(self, name: str, at: int) -> tuple[jax.Array, int]:
-        at += 8 * self._places[name].start
+        at += 8 * self._fields[name].start
         start = max(start for start in self._registers if 8 * start <= at)
         return self._registers[start], at - 8 * start
 
 
 @dataclass(frozen=True, eq=False)
 class KernelFormat:
+    """One tensor type, as the kernels read it."""
+
     block_size: int
     block_bytes: int
     # uint8 [blocks, bytes] -> uint8 [blocks, some] by name. Fields of whole words come first.
@@ -104,18 +115,18 @@ class KernelFormat:
         return self.block_size > 1
 
 
-def cut(blocks: jax.Array, *sizes: int) -> list[jax.Array]:
+def split_bytes(blocks: jax.Array, *sizes: int) -> list[jax.Array]:
     return jnp.split(blocks, np.cumsum(sizes[:-1]), axis=1)
 
 
-def unpacked(bytes: jax.Array, bits: int, run: int = 1) -> jax.Array:
-    """Each `run` bytes give their lowest fields, then their next ones, and so on."""
+def unpack_bits(bytes: jax.Array, bits: int, run: int = 1) -> jax.Array:
+    """Gives each field of so many bits a byte: the lowest fields of each `run` bytes, then their next, and so on."""
     shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
     return (bytes.reshape(len(bytes), -1, 1, run) >> shifts & ((1 << bits) - 1)).reshape(len(bytes), -1)
 
 
-def packed(fields: jax.Array, bits: int, run: int = 1) -> jax.Array:
-    """The inverse of `unpacked`."""
+def pack_bits(fields: jax.Array, bits: int, run: int = 1) -> jax.Array:
+    """Undoes `unpack_bits`."""
     shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
     parts = (fields.reshape(len(fields), -1, len(shifts), run) & ((1 << bits) - 1)) << shifts
     return parts.sum(axis=2, dtype=jnp.uint8).reshape(len(fields), -1)

@@ -1,4 +1,4 @@
-"""Who a thread is, where it goes, and what it learns from the others in its warp."""
+"""A thread's indices, its loops and branches, and its exchanges with the other lanes of its warp."""
 
 import functools
 from collections.abc import Callable
@@ -9,65 +9,71 @@ import numpy as np
 from jax import lax
 
 from pallas_kernels.threads.instruction import Instruction
-
-THREADS, WARP, WARPS = 128, 32, 4
-THREAD, BLOCK = (Instruction(f"mov.u32 $0, %{name}.x;", (np.int32,)) for name in ("tid", "ctaid"))
+from pallas_kernels.threads.opcodes import WARP, WARPS, Opcode
 
 
-def thread() -> jax.Array:
-    """The thread's index in its block."""
-    return THREAD.apply()[0]
+def thread_index() -> jax.Array:
+    """Returns the thread's index in its block."""
+    return Instruction(Opcode.THREAD_INDEX, (np.int32,)).apply()[0]
 
 
-def block() -> jax.Array:
-    return BLOCK.apply()[0]
+def block_index() -> jax.Array:
+    return Instruction(Opcode.BLOCK_INDEX, (np.int32,)).apply()[0]
 
 
-def own_warp() -> tuple[jax.Array, jax.Array]:
-    """The warp's index in its block, and the thread's lane. The shuffle tells ptxas that all lanes agree."""
-    index, lane = split(thread(), WARP)
-    return shuffle(index, np.int32(0)), lane
+def warp_in_block() -> tuple[jax.Array, jax.Array]:
+    """Returns the warp's index in its block, and the thread's lane. The shuffle tells ptxas that all lanes agree."""
+    warp, lane = div_mod(thread_index(), WARP)
+    return shuffle(warp, np.int32(0)), lane
 
 
-def warp() -> tuple[jax.Array, jax.Array]:
-    """The warp's index among all, and the thread's lane."""
-    index, lane = own_warp()
-    return block() * WARPS + index, lane
+def warp_in_grid() -> tuple[jax.Array, jax.Array]:
+    """Returns the warp's index among all warps, and the thread's lane."""
+    warp, lane = warp_in_block()
+    return block_index() * WARPS + warp, lane
 
 
-def split(index: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
-    """divmod, without the care for negative numbers."""
-    if size & (size - 1):
+def div_mod(index: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
+    """Computes `divmod` for an index that is not negative."""
+    if size.bit_count() > 1:
         return lax.div(index, np.int32(size)), lax.rem(index, np.int32(size))
     return index >> (size.bit_length() - 1), index & (size - 1)
 
 
-def loop(start: Any, stop: Any, step: Any, body: Callable[[Any, Any], Any], carry: Any) -> Any:
-    """`carry = body(i, carry) for i in range(start, stop, step)`, whose bounds may differ between threads."""
+def loop(start: Any, stop: Any, step: Any, body: Callable[[Any, Any], Any], carry: Any = None) -> Any:
+    """Runs `carry = body(i, carry) for i in range(start, stop, step)`. The bounds may differ between threads."""
+
+    def advance(state: Any) -> Any:
+        index, carry = state
+        return index + step, body(index, carry)
+
     first = np.int32(start) if isinstance(start, int) else start
-    return lax.while_loop(lambda s: s[0] < stop, lambda s: (s[0] + step, body(*s)), (first, carry))[1]
+    return lax.while_loop(lambda state: state[0] < stop, advance, (first, carry))[1]
 
 
-def fold_ahead(
+def prefetching_loop(
     start: Any, stop: Any, step: int, ahead: int, read: Callable[[Any], Any], add: Callable[[Any, Any], Any], carry: Any
 ) -> Any:
-    """`carry = add(carry, read(i)) for i in range(start, stop, step)`, with so many reads under way at once."""
+    """Runs `carry = add(carry, read(i)) for i in range(start, stop, step)`, with `ahead` reads under way at once."""
 
     def body(first: jax.Array, carry: Any) -> Any:
         indices = [first + i * step for i in range(1, ahead)]
-        found = [read(first), *(read(lax.min(index, stop - 1)) for index in indices)]
-        carry = add(carry, found[0])
-        for index, each in zip(indices, found[1:], strict=True):
-            carry = jax.tree.map(functools.partial(lax.select, index < stop), add(carry, each), carry)
+        first_value = read(first)
+        values = [read(lax.min(index, stop - 1)) for index in indices]
+        carry = add(carry, first_value)
+        for index, value in zip(indices, values, strict=True):
+            select_if_inside = functools.partial(lax.select, index < stop)
+            carry = jax.tree.map(select_if_inside, add(carry, value), carry)
         return carry
 
     return loop(start, stop, ahead * step, body, carry)
 
 
-def rolled(stop: int, natural: jax.Array) -> jax.Array:
-    """`stop`, hidden from the compiler by any number from memory that is not negative, so that a loop stays one.
+def opaque_bound(stop: int, natural: jax.Array) -> jax.Array:
+    """Hides a loop's bound from the compiler, so that it cannot unroll the loop.
 
-    In long straight code ptxas starts loads so early that registers run out.
+    In long straight code, ptxas starts loads so early that registers run out. `natural` is any number from memory that
+    is not negative.
     """
     return stop + (natural >> 31)
 
@@ -78,24 +84,17 @@ def when(condition: jax.Array) -> Callable[[Callable[[], None]], None]:
 
 
 def shuffle(value: jax.Array, lane: Any) -> jax.Array:
-    """The value that another lane of the warp has."""
-
-    def meaning(value: np.ndarray, lane: np.ndarray) -> np.ndarray:
-        return np.take_along_axis(value.reshape(-1, WARP), lane.reshape(-1, WARP) % WARP, axis=1).ravel()
-
-    ptx = "shfl.sync.idx.b32 $0, $1, $2, 31, 0xffffffff;"
-    return Instruction(ptx, (value.dtype.type,), meaning, collective=True).apply(value, lane)[0]
+    """Returns the value that another lane of the warp has."""
+    return Instruction(Opcode.SHUFFLE, (value.dtype.type,)).apply(value, lane)[0]
 
 
-def swap(value: jax.Array, distance: int) -> jax.Array:
-    """The value of the lane whose index is this one's, exclusive-or `distance`."""
-    ptx = f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, 0xffffffff;"
-    instruction = Instruction(ptx, (value.dtype.type,), lambda x: x[np.arange(len(x)) ^ distance], collective=True)
-    return instruction.apply(value)[0]
+def shuffle_xor(value: jax.Array, distance: int) -> jax.Array:
+    """Returns the value of the lane whose index is this one's, exclusive-or `distance`."""
+    return Instruction(Opcode.SHUFFLE_XOR, (value.dtype.type,), (distance,)).apply(value)[0]
 
 
-def across(combine: Callable[[Any, Any], Any], value: jax.Array, lanes: int = WARP, stride: int = 1) -> jax.Array:
+def warp_reduce(combine: Callable[[Any, Any], Any], value: jax.Array, lanes: int = WARP, stride: int = 1) -> jax.Array:
     """Combines the values of so many lanes, `stride` apart, in a fixed order. All of them get the result."""
     for level in range(lanes.bit_length() - 1):
-        value = combine(value, swap(value, stride << level))
+        value = combine(value, shuffle_xor(value, stride << level))
     return value

@@ -13,9 +13,9 @@ import numpy as np
 from jax.extend.core import Literal
 
 from pallas_kernels.threads.buffer import Buffer, KernelFault, undefined
-from pallas_kernels.threads.control import BLOCK, THREAD, THREADS, WARP
-from pallas_kernels.threads.instruction import Access
-from pallas_kernels.threads.memory import BARRIER
+from pallas_kernels.threads.instruction import Instruction
+from pallas_kernels.threads.opcodes import COLLECTIVES, MEMORY_ACCESSES, THREADS, WARP, Opcode
+from pallas_kernels.threads.semantics import SEMANTICS, distribute_matrices
 
 
 def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -44,15 +44,15 @@ def interpret(
     blocks: int,
     inputs: list[Any],
     shapes: list[Any],
-    given: list[Any],
+    initial: list[Any],
     shared: int,
 ) -> list[Any]:
-    """The outputs have these `shapes`, and start as the arrays that are `given`."""
+    """Runs a kernel whose outputs have these `shapes`, and start as the `initial` arrays where there are any."""
     scratch = [jax.ShapeDtypeStruct((shared,), np.int32)] if shared else []
     traced = jax.make_jaxpr(lambda *arrays: body(*map(jax.new_ref, arrays)))(*inputs, *shapes, *scratch)
 
-    def run(inputs: Sequence[Any], given: Sequence[Any]) -> list[np.ndarray]:
-        starts = [undefined(shape) if x is None else np.asarray(x) for x, shape in zip(given, shapes, strict=True)]
+    def run(inputs: Sequence[Any], initial: Sequence[Any]) -> list[np.ndarray]:
+        starts = [undefined(shape) if x is None else np.asarray(x) for x, shape in zip(initial, shapes, strict=True)]
         results = [Buffer(start, writable=True) for start in starts]
         threads = np.arange(blocks * THREADS, dtype=np.int32)
         machine = _Machine(threads, [Buffer(undefined(shape), True, copies=blocks) for shape in scratch])
@@ -64,14 +64,15 @@ def interpret(
             raise KernelFault(f"{name}: {fault}") from None
         return [out.bytes.view(s.dtype).reshape(s.shape) for out, s in zip(results, shapes, strict=True)]
 
-    return jax.pure_callback(run, shapes, inputs, given)
+    return jax.pure_callback(run, shapes, inputs, initial)
 
 
 class _Machine:
-    """A value is an array with an element for each thread. Only the threads that are `active` have any effect."""
+    """Evaluates jaxprs. A value is an array with an element for each thread. Only `active` threads have an effect."""
 
     def __init__(self, threads: np.ndarray, shared: list[Buffer]) -> None:
-        self.shared, self._threads = shared, threads
+        self.shared = shared
+        self._threads = threads
 
     def run(self, jaxpr: Any, arguments: Sequence[Any], active: np.ndarray) -> list[Any]:
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], arguments, strict=True))
@@ -104,16 +105,24 @@ class _Machine:
                 results = self._run_some(branch.jaxpr, operands[1:], active & (operands[0] == index), results)
             return results
         if name == "while":
-            first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-            test, body, carry = params["cond_jaxpr"].jaxpr, params["body_jaxpr"].jaxpr, operands[second:]
-            while (active := active & self.run(test, operands[:first] + carry, active)[0]).any():
-                carry = self._run_some(body, operands[first:second] + carry, active, carry)
-            return carry
+            return self._run_loop(params, operands, active)
         raise NotImplementedError(f"the interpreter does not know {name}")
 
+    def _run_loop(self, params: Any, operands: list[Any], active: np.ndarray) -> list[Any]:
+        body_start = params["cond_nconsts"]
+        carry_start = body_start + params["body_nconsts"]
+        carry = operands[carry_start:]
+        while True:
+            (goes_on,) = self.run(params["cond_jaxpr"].jaxpr, operands[:body_start] + carry, active)
+            active = active & goes_on
+            if not active.any():
+                return carry
+            carry = self._run_some(params["body_jaxpr"].jaxpr, operands[body_start:carry_start] + carry, active, carry)
+
     def _run_some(self, jaxpr: Any, arguments: list[Any], active: np.ndarray, others: list[Any]) -> list[Any]:
-        """In a machine of only those blocks that take part. The other threads keep their values in `others`."""
-        if not (kept := active.reshape(-1, THREADS).any(axis=1).repeat(THREADS)).any():
+        """Runs a branch in only those blocks that take it. The other threads keep their values in `others`."""
+        kept = active.reshape(-1, THREADS).any(axis=1).repeat(THREADS)
+        if not kept.any():
             return others
         arguments = [x[kept] if np.ndim(x) else x for x in arguments]
         results = [np.broadcast_to(x, active.shape).copy() for x in others]
@@ -122,30 +131,38 @@ class _Machine:
             result[kept] = np.where(active[kept], new, result[kept])
         return results
 
-    def _execute(self, instruction: Any, operands: list[Any], active: np.ndarray) -> Sequence[Any]:
-        if instruction in (THREAD, BLOCK):
-            return [self._threads % THREADS if instruction is THREAD else self._threads // THREADS]
-        if instruction.collective:
-            groups = active.reshape(-1, THREADS if instruction is BARRIER else WARP)
+    def _execute(self, instruction: Instruction, operands: list[Any], active: np.ndarray) -> Sequence[Any]:
+        opcode = instruction.opcode
+        if opcode in COLLECTIVES:
+            groups = active.reshape(-1, THREADS if opcode is Opcode.BARRIER else WARP)
             if (groups != groups[:, :1]).any():
-                raise KernelFault(f"divergence: only some threads reach {instruction.ptx}")
-        if isinstance(instruction, Access):
+                raise KernelFault(f"divergence: only some threads reach {opcode.name}")
+        if opcode is Opcode.THREAD_INDEX:
+            return [self._threads % THREADS]
+        if opcode is Opcode.BLOCK_INDEX:
+            return [self._threads // THREADS]
+        if opcode in MEMORY_ACCESSES:
             return self._access(instruction, operands[0], operands[1:], active)
-        if instruction is BARRIER:
+        if opcode is Opcode.BARRIER:
             for buffer in self.shared:
                 buffer.synchronise(self._threads[active][::THREADS] // THREADS)
             return []
-        results = instruction.meaning(*(np.broadcast_to(x, active.shape) for x in operands))
+        results = SEMANTICS[opcode](*instruction.constants, *(np.broadcast_to(x, active.shape) for x in operands))
         return [results] if len(instruction.results) == 1 else results
 
-    def _access(self, access: Access, buffer: Buffer, operands: list[Any], active: np.ndarray) -> Sequence[Any]:
+    def _access(self, access: Instruction, buffer: Buffer, operands: list[Any], active: np.ndarray) -> Sequence[Any]:
+        size, offset = access.constants
         threads = self._threads[active]
+        blocks = threads // THREADS
         index, *values = (np.broadcast_to(x, active.shape)[active] for x in operands)
-        where = threads, threads // THREADS, index.view(np.uint32).astype(np.int64) * access.size + access.offset
-        if values:
-            buffer.write(*where, np.stack([x.view(np.int32) for x in values], axis=1).view(np.uint8)[:, : access.size])
+        addresses = index.view(np.uint32).astype(np.int64) * size + offset
+        if access.opcode is Opcode.STORE:
+            stored = np.stack([value.view(np.int32) for value in values], axis=1)
+            buffer.write(threads, blocks, addresses, stored.view(np.uint8)[:, :size])
             return []
+        dtype = {1: np.uint8, 2: np.uint16}.get(size, np.int32)
         words = np.zeros((len(access.results), len(active)), np.int32)
-        words[:, active] = buffer.read(*where, access.size).view({1: "u1", 2: "u2"}.get(access.size, "i4")).T
-        words = access.meaning(words) if access.meaning else words
+        words[:, active] = buffer.read(threads, blocks, addresses, size).view(dtype).T
+        if access.opcode is Opcode.LOAD_MATRICES:
+            words = distribute_matrices(words)
         return list(words.view(access.results[0]))

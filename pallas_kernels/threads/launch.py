@@ -1,4 +1,4 @@
-"""Running a kernel."""
+"""Launches a kernel, on a GPU or in the interpreter."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -28,41 +28,51 @@ def launch(
 
     Each argument is a pytree. An output that is an array changes in place; one that is a shape starts out undefined.
     """
-    (ins, in_tree), (outs, out_tree) = jax.tree.flatten(list(inputs)), jax.tree.flatten(list(outputs))
-    shapes = [jax.ShapeDtypeStruct(out.shape, out.dtype) for out in outs]
+    flat_inputs, input_tree = jax.tree.flatten(list(inputs))
+    flat_outputs, output_tree = jax.tree.flatten(list(outputs))
+    shapes = [jax.ShapeDtypeStruct(output.shape, output.dtype) for output in flat_outputs]
+    initial = [None if isinstance(output, jax.ShapeDtypeStruct) else output for output in flat_outputs]
+    first_output = len(flat_inputs)
+    first_shared = first_output + len(flat_outputs)
 
-    def flat(*refs: Any) -> None:
-        end = len(ins) + len(outs)
-        trees = jax.tree.unflatten(in_tree, refs[: len(ins)]) + jax.tree.unflatten(out_tree, refs[len(ins) : end])
-        body(*trees, *refs[end:])
+    def flat_body(*refs: Any) -> None:
+        input_refs = jax.tree.unflatten(input_tree, refs[:first_output])
+        output_refs = jax.tree.unflatten(output_tree, refs[first_output:first_shared])
+        body(*input_refs, *output_refs, *refs[first_shared:])
 
-    def run(ins: list[Any], given: list[Any]) -> list[Any]:
-        return (interpret if target.interpret else _compile)(flat, body.__name__, blocks, ins, shapes, given, shared)
-
-    given = [None if isinstance(out, jax.ShapeDtypeStruct) else out for out in outs]
     # A kernel addresses whole buffers, so under `vmap` it runs once for each slice.
-    return jax.tree.unflatten(out_tree, jax.custom_batching.sequential_vmap(run)(ins, given))
+    @jax.custom_batching.sequential_vmap
+    def run(flat_inputs: list[Any], initial: list[Any]) -> list[Any]:
+        runner = interpret if target.interpret else _run_on_gpu
+        return runner(flat_body, body.__name__, blocks, flat_inputs, shapes, initial, shared)
+
+    return jax.tree.unflatten(output_tree, run(flat_inputs, initial))
 
 
-def _compile(
-    body: Callable[..., None], name: str, blocks: int, ins: list[Any], shapes: list[Any], given: list[Any], shared: int
+def _run_on_gpu(
+    body: Callable[..., None],
+    name: str,
+    blocks: int,
+    inputs: list[Any],
+    shapes: list[Any],
+    initial: list[Any],
+    shared: int,
 ) -> list[Any]:
-    updated = [None if array is None else jax.new_ref(array) for array in given]
+    updated = [None if array is None else jax.new_ref(array) for array in initial]
 
     def kernel(*refs: Any) -> None:
-        rest = iter(refs[len(ins) :])
-        outs = [next(rest) if ref is None else ref for ref in updated]
-        body(*refs[: len(ins)], *outs, *rest)
+        rest = iter(refs[len(inputs) :])
+        outputs = [next(rest) if ref is None else ref for ref in updated]
+        body(*refs[: len(inputs)], *outputs, *rest)
 
-    made = iter(
-        plgpu.kernel(
-            kernel,
-            out_type=[shape for shape, array in zip(shapes, given, strict=True) if array is None],
-            scratch_types=[plgpu.SMEM((shared,), jnp.int32)] if shared else [],
-            compiler_params=_PARAMS,
-            grid=(blocks,),
-            grid_names=("block",),
-            kernel_name=name,
-        )(*ins)
+    function = plgpu.kernel(
+        kernel,
+        out_type=[shape for shape, array in zip(shapes, initial, strict=True) if array is None],
+        scratch_types=[plgpu.SMEM((shared,), jnp.int32)] if shared else [],
+        compiler_params=_PARAMS,
+        grid=(blocks,),
+        grid_names=("block",),
+        kernel_name=name,
     )
-    return [next(made) if ref is None else jax.freeze(ref) for ref in updated]
+    created = iter(function(*inputs))
+    return [next(created) if ref is None else jax.freeze(ref) for ref in updated]

@@ -5,7 +5,6 @@ of a sum come in runs of four words, of which the lane has word t. For each run,
 and b has that of column g.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,42 +12,27 @@ import jax
 import numpy as np
 
 from pallas_kernels.target import Target
-from pallas_kernels.threads.arithmetic import HALVES, parts_of
-from pallas_kernels.threads.instruction import Instruction, register_lists
-
-_OPERANDS = HALVES | {"s8": np.int8}
+from pallas_kernels.threads.instruction import Instruction
+from pallas_kernels.threads.opcodes import Opcode
 
 Registers = Sequence[Any]
 
 
 def mma(c: Registers, a: Registers, b: Registers, target: Target, type: str = "f16") -> list[jax.Array]:
-    """c + a @ b, over one or two runs of terms. Products of signed bytes, "s8", are summed in int32, others in F32."""
+    """Computes c + a @ b over one or two runs of terms. Signed bytes, "s8", are summed in int32, and others in F32."""
     if not target.is_turing:
-        return list(_instruction(2, len(b), type).apply(*a, *b, *c))
-    for run, word in enumerate(b):
+        return _mma(c, a, b, type)
+    # Turing takes one run at a time, and only eight rows of bytes.
+    for run, b_word in enumerate(b):
         upper, lower = a[2 * run : 2 * run + 2]
         if type == "s8":
-            eight_rows = _instruction(1, 1, type)
-            c = [*eight_rows.apply(upper, word, *c[:2]), *eight_rows.apply(lower, word, *c[2:])]
+            c = _mma(c[:2], [upper], [b_word], type) + _mma(c[2:], [lower], [b_word], type)
         else:
-            c = _instruction(2, 1, type).apply(upper, lower, word, *c)
+            c = _mma(c, [upper, lower], [b_word], type)
     return list(c)
 
 
-@functools.cache
-def _instruction(eights: int, runs: int, type: str) -> Instruction:
-    """The form for so many `eights` of rows, and `runs` of terms."""
-    terms = 16 // np.dtype(_OPERANDS[type]).itemsize  # of a run
-    a_count = eights * runs
-
-    def meaning(*registers: np.ndarray) -> list[np.ndarray]:
-        tiles = [parts_of(x, _OPERANDS[type]).reshape(-1, 8, terms) for x in registers[: a_count + runs]]
-        a = np.block([tiles[eight:a_count:eights] for eight in range(eights)])
-        product = a @ np.block(tiles[a_count:]).mT
-        starts = registers[a_count + runs :]
-        return [c + product[:, 8 * (i // 2) :][:, :8, i % 2 :: 2].ravel() for i, c in enumerate(starts)]
-
-    sums, dtype = ("s32", np.int32) if type == "s8" else ("f32", np.float32)
-    operands = register_lists(2 * eights, a_count, runs, 2 * eights)
-    ptx = f"mma.sync.aligned.m{8 * eights}n8k{terms * runs}.row.col.{sums}.{type}.{type}.{sums} {operands};"
-    return Instruction(ptx, (dtype,) * 2 * eights, meaning, collective=True)
+def _mma(c: Registers, a: Registers, b: Registers, type: str) -> list[jax.Array]:
+    sum_type = np.int32 if type == "s8" else np.float32
+    row_tiles = len(c) // 2  # of eight rows
+    return list(Instruction(Opcode.MMA, (sum_type,) * len(c), (row_tiles, len(b), type)).apply(*a, *b, *c))
