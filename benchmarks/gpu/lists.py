@@ -5,7 +5,7 @@ from jinfer.backends.pallas.catalogue import EXPERTS, STREAMS, Kernel, attention
 from jinfer.options.engine import KV_TYPES
 from jinfer.weights.formats import BY_NAME
 from pallas_kernels.attention import HEAD_SIZES
-from pallas_kernels.delta import HEAD_SIZES as DELTA_SIZES
+from pallas_kernels.delta_net import HEAD_SIZES as DELTA_SIZES
 from pallas_kernels.formats import FORMATS
 
 TINY_MODELS = ["tiny llama", "tiny qwen2", "tiny qwen3", "tiny qwen35", "tiny qwen35moe", "tiny qwen4exp"]

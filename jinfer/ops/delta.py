@@ -81,9 +81,9 @@ def _run(
         return next(iter(outs), None), DeltaNetState(windows, matrices)
 
     if backend.runs(delta(size, len(rule.convolution))):
-        from pallas_kernels import delta as kernels
+        from pallas_kernels import delta_net as kernels
 
-        plain = kernels.Rule(
+        plain = kernels.DeltaWeights(
             rule.convolution,
             rule.decay,
             rule.alpha_bias,

@@ -14,7 +14,7 @@ from jinfer.ops.matrix import RMSNorm
 def dot_streams(a: jax.Array, b: jax.Array, streams: int, backend: Backend) -> jax.Array:
     """a [T, M * D], b [T or 1, K, M * D] -> their dot products within each stream, [T, K, M]"""
     if backend.runs(STREAMS):
-        from pallas_kernels.streams import dot_in_streams
+        from pallas_kernels.hyper_connections import dot_in_streams
 
         return dot_in_streams(a, b, streams, backend.target)
     return (a[:, None] * b).reshape(len(a), b.shape[1], streams, -1).sum(axis=-1)

@@ -86,16 +86,16 @@ def test_kernels_that_are_wrong_or_abort_are_replaced_by_the_reference(tmp_path,
     code = """
 import os
 from jinfer.backends.pallas import attention
-from pallas_kernels import matmul_few
-matmul_few.dot_bytes = lambda a, b, c: c
-attention.attend_tensor = lambda *_: os.abort()
+from pallas_kernels import gemv
+gemv.dot_bytes = lambda a, b, c: c
+attention.attend_prefill = lambda *_: os.abort()
 """
     (tmp_path / "sitecustomize.py").write_text(code)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("JINFER_CACHE", str(tmp_path / "cache"))
     # In this process the broken kernels would fail the test, if they were used.
-    monkeypatch.setattr("jinfer.backends.pallas.products.matmul_few", None)
-    monkeypatch.setattr("jinfer.backends.pallas.attention.attend_tensor", None)
+    monkeypatch.setattr("jinfer.backends.pallas.products.gemv", None)
+    monkeypatch.setattr("jinfer.backends.pallas.attention.attend_prefill", None)
     path, prompt = whole.tiny_model(tmp_path, "qwen3"), list(range(40))
     loaded = jinfer.load(path)
     assert loaded.fallbacks == ["matmul Q8_0"]
@@ -129,10 +129,10 @@ def test_a_pass_is_remembered_for_one_gpu_and_version(monkeypatch):
     ("name", "module", "function"),
     [
         ("tensor-core matmul Q5_1", "staging", "fma"),
-        ("attention 64 1 f16 q4_0", "attention.few", "fma"),
+        ("attention 64 1 f16 q4_0", "attention.decode", "fma"),
         ("tensor-core attention 64 5 bf16 q8_0", "attention.softmax", "fma"),
-        ("delta-net 32 2", "delta", "fma"),
-        ("indexer 32 8 f16", "attention.indexing", "larger"),
+        ("delta-net 32 2", "delta_net", "fma"),
+        ("indexer 32 8 f16", "attention.indexer", "maximum"),
     ],
 )
 def test_a_trial_sees_one_wrong_instruction(name, module, function, monkeypatch):

@@ -6,7 +6,7 @@ import pytest
 from jax.experimental.mosaic import gpu as mgpu
 
 from pallas_kernels.target import Target
-from pallas_kernels.threads.control import block, loop, swap, thread, when
+from pallas_kernels.threads.control import block_index, loop, shuffle_xor, thread_index, when
 from pallas_kernels.threads.launch import launch
 from pallas_kernels.threads.memory import barrier, load, store
 from pallas_kernels.threads.tensor_cores import mma
@@ -20,13 +20,13 @@ def run(body):
 
 
 def own():
-    return block() * 128 + thread()
+    return block_index() * 128 + thread_index()
 
 
 def reverse(x, out, shared, wait=barrier):
-    store(shared, thread(), load(x, own()))
+    store(shared, thread_index(), load(x, own()))
     wait()
-    store(out, own(), load(shared, 127 - thread()))
+    store(out, own(), load(shared, 127 - thread_index()))
 
 
 def test_a_barrier_orders_shared_memory():
@@ -42,20 +42,20 @@ def test_each_thread_runs_its_own_loop():
 
 def overwrite_too_early(x, out, shared):
     reverse(x, out, shared)
-    store(shared, thread(), [thread()])
+    store(shared, thread_index(), [thread_index()])
 
 
 FAULTS = [
     ("reads what another writes", lambda *refs: reverse(*refs, wait=lambda: None)),
     ("writes what another reads", overwrite_too_early),
-    ("writes what another writes", lambda x, out, _: store(out, thread(), [block()])),
+    ("writes what another writes", lambda x, out, _: store(out, thread_index(), [block_index()])),
     ("reads what another writes", lambda x, out, _: (store(out, own(), [own()]), barrier(), load(out, own() ^ 128))),
     ("out of bounds", lambda x, out, _: store(out, own(), load(x, own() + 1))),
     ("out of bounds", lambda x, out, _: store(out, own(), load(x, own() - 1))),
     ("out of bounds", lambda x, out, shared: store(shared, own(), [own()])),
     ("writes to an input", lambda x, out, _: store(x, own(), [own()])),
-    ("divergence", lambda *_: when(thread() < 64)(barrier)),
-    ("divergence", lambda x, out, _: when(thread() < 48)(lambda: store(out, own(), [swap(own(), 1)]))),
+    ("divergence", lambda *_: when(thread_index() < 64)(barrier)),
+    ("divergence", lambda x, out, _: when(thread_index() < 48)(lambda: store(out, own(), [shuffle_xor(own(), 1)]))),
 ]
 
 
@@ -91,8 +91,8 @@ def test_mma_spreads_its_operands_as_mosaic_does(capability, type, operand, sum,
     c = rng.integers(-9, 9, (64, 8)).astype(sum)
 
     def multiply(a, b, c, out):
-        operands = load(c, thread(), 16, dtype=sum), load(a, thread(), 16), load(b, thread(), 8)
-        store(out, thread(), mma(*operands, target, type))
+        operands = load(c, thread_index(), 16, dtype=sum), load(a, thread_index(), 16), load(b, thread_index(), 8)
+        store(out, thread_index(), mma(*operands, target, type))
 
     inputs = [registers_of(a, layouts.lhs), registers_of(b, layouts.rhs), registers_of(c, layouts.acc)]
     (out,) = launch(multiply, 1, inputs, [jax.ShapeDtypeStruct((128, 4), sum)], target)
@@ -101,9 +101,9 @@ def test_mma_spreads_its_operands_as_mosaic_does(capability, type, operand, sum,
 
 def test_a_kernel_can_be_mapped_and_lowers_for_a_gpu():
     def add_reversed(x, out, shared):
-        store(shared, thread(), load(x, own()))
+        store(shared, thread_index(), load(x, own()))
         barrier()
-        store(out, own(), [load(out, own())[0] + load(shared, 127 - thread())[0]])
+        store(out, own(), [load(out, own())[0] + load(shared, 127 - thread_index())[0]])
 
     def mapped(target):
         return jax.jit(jax.vmap(lambda x: launch(add_reversed, 2, [x], [x], target, shared=128)[0]))

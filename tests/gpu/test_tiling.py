@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from jinfer.backends.pallas import upload
 from jinfer.weights.formats import BY_NAME
 from pallas_kernels.formats import FORMATS
-from pallas_kernels.jobs import cut
+from pallas_kernels.jobs import make_jobs
 from pallas_kernels.threads.buffer import Buffer
 from pallas_kernels.tiling import TILE, layout_of, tile, tiled_shape
 from tests.blocks import random_blocks
@@ -42,7 +42,7 @@ def test_bands_make_the_same_matrix(monkeypatch):
 @given(st.lists(st.integers(0, 20), min_size=5, max_size=5), st.sampled_from([1, 4, 16]))
 def test_jobs_cover_each_row_once(counts, size):
     ends = 3 + np.cumsum(counts)
-    jobs = np.asarray(cut(ends - counts, ends, size, -(-100 // size) + 4))
+    jobs = np.asarray(make_jobs(ends - counts, ends, size, -(-100 // size) + 4))
     assert (jobs[:, 2] - jobs[:, 1] <= size).all()
     found = [(group, row) for group, first, end, _ in jobs for row in range(first, end)]
     assert found == list(zip(np.repeat(range(5), counts), range(3, ends[-1]), strict=True))

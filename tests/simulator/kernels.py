@@ -20,7 +20,7 @@ def compare(names):
 
 def compare_with_wrong_ptx(name, pattern, replacement):
     """Changes the text of a kernel's PTX, which jinfer's own interpreter never reads."""
-    from pallas_kernels.threads.instruction import utils
+    from pallas_kernels.threads.ptx import utils
 
     emit = utils.inline_ptx
 

@@ -47,7 +47,7 @@ def delta(head_size: int, taps: int) -> Kernel:
 
 
 def exists(kernel: Kernel) -> bool:
-    from pallas_kernels import attention, delta, formats
+    from pallas_kernels import attention, delta_net, formats
 
     operation, details, tensor_cores = kernel
     if operation == "matmul":  # the tensor cores would round F32 weights
@@ -56,4 +56,4 @@ def exists(kernel: Kernel) -> bool:
         return int(details[0]) in attention.HEAD_SIZES
     if operation == "indexer":
         return not tensor_cores and int(details[0]) % 32 == 0
-    return not tensor_cores and (kernel in (EXPERTS, STREAMS) or int(details[0]) in delta.HEAD_SIZES)
+    return not tensor_cores and (kernel in (EXPERTS, STREAMS) or int(details[0]) in delta_net.HEAD_SIZES)

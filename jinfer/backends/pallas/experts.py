@@ -10,8 +10,8 @@ from jinfer.backends.pallas.products import Decoding, Prefill, Products, tiled
 from jinfer.ops.batch import BatchRows
 from jinfer.ops.matrix import NO_NORM, ExpertWeights, RMSNorm
 from pallas_kernels.epilogue import Epilogue
-from pallas_kernels.experts import combine, group
-from pallas_kernels.jobs import jobs_of
+from pallas_kernels.jobs import stack_jobs
+from pallas_kernels.moe import combine, sort_by_expert
 
 
 def add_experts(
@@ -27,7 +27,7 @@ def add_experts(
     rows: BatchRows,
 ) -> jax.Array:
     """start + the mixture on x. `logits` and `chosen` are [T, used]. `stacks` are the gate, up and down matrices."""
-    backend, groups = rows.backend, group(chosen, experts, rows.decoding, rows.count)
+    backend, groups = rows.backend, sort_by_expert(chosen, experts, rows.decoding, rows.count)
     assert backend.target
     gate, up, down = (
         dataclasses.replace(tiled(s.weights), rows=s.rows, first=s.first_row, stride=s.weights.shape[0] // experts)
@@ -36,7 +36,7 @@ def add_experts(
     (count, most), used = rows.decoders(len(x)), chosen.shape[1]
     count, most = count * used, most * used
     pair = jnp.arange(most)
-    decoding = Decoding(count, most, jobs_of(chosen.ravel()[:most], pair, pair + (pair < count)), 1)
+    decoding = Decoding(count, most, stack_jobs(chosen.ravel()[:most], pair, pair + (pair < count)), 1)
     prefill = None if rows.decoding is None else Prefill(groups.firsts, groups.ends, backend.target.expert_tokens)
 
     inputs = Products(x, norm, groups.tokens, decoding, prefill, backend)

@@ -7,7 +7,7 @@ from jinfer.ops.batch import Batch
 from jinfer.ops.kv_cache import IndexerCache
 from jinfer.ops.matrix import RMSNorm
 from jinfer.ops.rope import Rotation
-from pallas_kernels.attention import Tables, choose_best, index_rows, score_groups
+from pallas_kernels.attention import PageTables, score_groups, store_index, top_k
 
 
 def index_and_choose(
@@ -20,10 +20,10 @@ def index_and_choose(
     most: int,
 ) -> tuple[IndexerCache, list[jax.Array]]:
     """Without queries there is no choice."""
-    places, tables, target = batch.places(), Tables(batch.pages), batch.rows.backend.target
+    places, tables, target = batch.places(), PageTables(batch.pages), batch.rows.backend.target
     weights, epsilons = [norm.weight for norm in norms], tuple(norm.epsilon for norm in norms)
     arrays = [index.keys, index.parts]
-    queries, arrays = index_rows(
+    queries, arrays = store_index(
         [q, k], weights, rotation.table, places, tables, arrays, epsilons, rotation.interleaved, target
     )
     if q is None:
@@ -31,4 +31,4 @@ def index_and_choose(
     complete = (places[:, 1] + 1) // index.group
     counts = jnp.where(complete > most, complete, 0)  # where all groups fit, none needs a score
     scores = score_groups(queries, places[:, 0], counts, tables, arrays[0], target)
-    return IndexerCache(*arrays), [choose_best(scores, counts, most, target)]
+    return IndexerCache(*arrays), [top_k(scores, counts, most, target)]

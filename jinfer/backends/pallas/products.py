@@ -15,17 +15,17 @@ from jinfer.ops.backend import Backend
 from jinfer.ops.batch import BatchRows
 from jinfer.ops.matrix import Linear, RMSNorm, WeightMatrix
 from jinfer.weights.formats import BY_NAME
-from pallas_kernels.activations import Form, prepare
+from pallas_kernels.activations import InputLayout, prepare_input
+from pallas_kernels.dequantize import dequantize_rows
 from pallas_kernels.epilogue import Epilogue
 from pallas_kernels.formats import FORMATS
-from pallas_kernels.gemm_batch import matmul_batch
-from pallas_kernels.gemm_floats import matmul_floats
-from pallas_kernels.gemm_prefill import matmul_prefill
-from pallas_kernels.gemv import matmul_few
-from pallas_kernels.jobs import cut
+from pallas_kernels.gemm_batch import gemm_batch
+from pallas_kernels.gemm_floats import gemm_floats
+from pallas_kernels.gemm_prefill import gemm_prefill
+from pallas_kernels.gemv import gemv
+from pallas_kernels.jobs import make_jobs
 from pallas_kernels.target import Target
 from pallas_kernels.tiling import Tiled
-from pallas_kernels.unpack import unpack
 
 
 class Decoding(NamedTuple):
@@ -55,7 +55,7 @@ class Products:
     decoding: Decoding
     prefill: Prefill | None
     backend: Backend
-    _forms: dict[Form, Any] = field(default_factory=dict)
+    _forms: dict[InputLayout, Any] = field(default_factory=dict)
 
     def dense(self, layer: Linear, gate: jax.Array | None, residual: jax.Array | None) -> jax.Array:
         matrix = tiled(layer.weight)
@@ -66,7 +66,7 @@ class Products:
                 return self._prefill(matrix, epilogue, self.prefill._replace(firsts=0))
             if self.decoding.most > target.few_tokens:
                 jobs = self._jobs(0, self.decoding.count, target.batch_tokens)
-                return matmul_batch(matrix, self._form("bytes"), jobs, epilogue, target)
+                return gemm_batch(matrix, self._form("bytes"), jobs, epilogue, target)
         return self.times(matrix, epilogue)
 
     def times(self, matrix: Tiled, epilogue: Epilogue) -> jax.Array:
@@ -81,20 +81,22 @@ class Products:
             return self._few(matrix, jobs, target.few_tokens, epilogue, None)
         jobs = self._jobs(rows.firsts, rows.ends, rows.tokens)
         if FORMATS[matrix.format].quantized:
-            return matmul_prefill(matrix, self._form("bytes"), jobs, epilogue, rows.tokens, target)
-        return matmul_floats(matrix, self._form("fragments"), jobs, epilogue, rows.tokens, target)
+            return gemm_prefill(matrix, self._form("bytes"), jobs, epilogue, rows.tokens, target)
+        return gemm_floats(matrix, self._form("fragments"), jobs, epilogue, rows.tokens, target)
 
     def _few(self, matrix: Tiled, jobs: jax.Array, tokens: int, epilogue: Epilogue, into: Any) -> jax.Array:
         x = self._form("bytes" if FORMATS[matrix.format].quantized else "floats")
-        return matmul_few(matrix, x, jobs, epilogue, into, tokens, len(self.sources), self._target)
+        return gemv(matrix, x, jobs, epilogue, into, tokens, len(self.sources), self._target)
 
     def _jobs(self, firsts: Any, ends: Any, tokens: int) -> jax.Array:
         length = len(self.sources)
-        return cut(firsts, ends, tokens, -(-length // tokens) + min(length, jnp.size(ends)) - 1)
+        return make_jobs(firsts, ends, tokens, -(-length // tokens) + min(length, jnp.size(ends)) - 1)
 
-    def _form(self, form: Form) -> Any:
+    def _form(self, form: InputLayout) -> Any:
         if form not in self._forms:
-            self._forms[form] = prepare(self.x, self.norm.weight, self.norm.epsilon, self.sources, form, self._target)
+            self._forms[form] = prepare_input(
+                self.x, self.norm.weight, self.norm.epsilon, self.sources, form, self._target
+            )
         return self._forms[form]
 
     def _has_tensor_cores(self, matrix: Tiled) -> bool:
@@ -111,7 +113,7 @@ def dense_products(x: jax.Array, norm: RMSNorm, rows: BatchRows) -> Products:
     assert target
     count, most = rows.decoders(len(x))
     tokens = min(target.few_tokens, most)
-    decoding = Decoding(count, most, cut(0, count, tokens, -(-most // tokens)), tokens)
+    decoding = Decoding(count, most, make_jobs(0, count, tokens, -(-most // tokens)), tokens)
     # With more tokens, Turing's shared memory would hold only one block.
     prefill_tokens = min(target.prefill_tokens, 32) if target.is_turing else target.prefill_tokens
     prefill = None if rows.decoding is None else Prefill(count, rows.count, prefill_tokens)
@@ -119,7 +121,7 @@ def dense_products(x: jax.Array, norm: RMSNorm, rows: BatchRows) -> Products:
 
 
 def look_up(matrix: WeightMatrix, ids: jax.Array, backend: Backend) -> jax.Array:
-    return unpack(tiled(matrix), ids, backend.target)
+    return dequantize_rows(tiled(matrix), ids, backend.target)
 
 
 def tiled(matrix: WeightMatrix) -> Tiled:
