@@ -16,7 +16,7 @@ from jinfer.errors import RequestError
 from jinfer.executor.weights import load_planned
 from jinfer.loading import find_draft_header, find_header, find_projector, start_engine
 from jinfer.settings import Options
-from jinfer.weights.fingerprint import fingerprint
+from jinfer.weights.fingerprint import whole_fingerprint
 
 
 def lead(transport: Transport, options: Options) -> Engine:
@@ -48,8 +48,8 @@ def _build(transport: Transport, given: Options) -> tuple[Engine, CallReplicator
         "drafter": find_draft_header(model, drafts, header),
         "projector": projector.header if projector else None,
     }
-    fingerprints = {f"the {kind}'s fingerprint": fingerprint(file) if file else "none" for kind, file in files.items()}
-    require_same(transport, fingerprints)
+    for kind, file in files.items():
+        require_same(transport, {f"the {kind}'s fingerprint": whole_fingerprint(file) if file else "none"})
 
     start_runtime(transport)
     machine, jax_devices = gather_machine(transport, devices)

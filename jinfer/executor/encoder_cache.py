@@ -3,6 +3,7 @@
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Generator, Iterable
+from dataclasses import replace
 
 import numpy as np
 
@@ -56,7 +57,7 @@ class EncoderCache:
         self._room -= len(rows)
         while self._room < 0:
             self._room += len(self._rows.popitem(last=False)[1])
-        self._rows[ImageTile(view.digest, view.grid, np.zeros(0))] = rows  # an equal view, without the pixels
+        self._rows[replace(view, pixels=np.zeros(0))] = rows  # an equal view, without the pixels
 
 
 def _within(sequence: Sequence, start: int, end: int) -> list[PlacedTile]:

@@ -54,6 +54,7 @@ class Sampler:
 
     def __init__(self, model: Model, plan: Plan, mesh: DeviceMesh) -> None:
         self._end_ids, self._lag, backend = list(model.tokenizer.end_ids), plan.lag, mesh.backend
+        self._suppressed_ids = model.tokenizer.suppressed_ids
         self._vocab_size, self._context, count = model.config.vocab_size, plan.context, plan.parallel
         rows = self._slot_for(Sampling(seed=0), [], np.zeros(0, int))
         shapes = [jax.ShapeDtypeStruct((count, *row.shape), row.dtype) for row in rows]
@@ -135,6 +136,7 @@ class Sampler:
         biases, history = np.zeros(self._vocab_size, np.float32), np.zeros(self._context, np.int32)
         for token, bias in sampling.logit_bias:
             biases[token] += bias
+        biases[self._suppressed_ids] = -np.inf
         if sampling.ignore_eos:
             biases[self._end_ids] = -np.inf
         history[: len(tokens)] = tokens

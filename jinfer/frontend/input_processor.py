@@ -1,11 +1,12 @@
 """From a conversation or a prompt to a request, for the library and for every server."""
 
+import contextlib
 import copy
 import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -27,13 +28,22 @@ from jinfer.text.images import lay_out
 from jinfer.text.messages import IMAGE, check_messages, image_parts, with_notes
 from jinfer.text.parser import ReplyFormat
 from jinfer.text.parts import left_out, source_of
-from jinfer.text.template import ChatTemplate, read_template
+from jinfer.text.template import TOOL_USE_KEY, ChatTemplate, read_template
 from jinfer.text.tool_parsers import form_of
+from jinfer.text.tool_parsers.form import ToolParser
 from jinfer.text.turn import Turn, completion_guide, make_guide, make_turn
 
 MAX_IMAGES = 1000  # in one conversation
 
 T = TypeVar("T")
+
+
+class _ToolUse(NamedTuple):
+    """A file's template for conversations with tools, and what follows from it."""
+
+    template: ChatTemplate
+    form: ToolParser
+    grammars: Grammars
 
 
 class InputProcessor:
@@ -56,6 +66,7 @@ class InputProcessor:
         self.template = ChatTemplate.of(engine.model.header, self.tokenizer, source, self._placeholder)
         self.form = form_of(self.template.source)
         self._grammars = Grammars(self.tokenizer, self.form)
+        self._tool_use = self._read_tool_use()
 
     def for_owner(self, owner: str) -> "InputProcessor":
         """Gives a copy whose requests share cached tokens only with those of the same owner."""
@@ -84,11 +95,11 @@ class InputProcessor:
         """Several replies to one conversation. Whatever else can refuse it comes before an image is decoded."""
         chat, images = self._open_images(chat)
         turn = self._turn(chat)
+        grammars = self._tool_use.grammars if self._tool_use and turn.syntax.form is not self.form else self._grammars
         tokens, starts = self._tokens(turn, images)
-        requests = [
-            replace(self._request(tokens, each), grammar=make_guide(turn, self._grammars)) for each in samplings
-        ]
-        chat, views = self._for_each_image(chat, lambda index, _: self._image_cache.views(images[index]))
+        requests = [replace(self._request(tokens, each), grammar=make_guide(turn, grammars)) for each in samplings]
+        scope = self.owner, samplings[0].cache_salt or None
+        chat, views = self._for_each_image(chat, lambda index, _: self._image_cache.views(images[index], scope))
         if len(views) < len(images):  # one could not be decoded, and its note changes the prompt
             return self.choices(chat, samplings)
         placed = tuple(map(PlacedTile, starts, itertools.chain(*views)))
@@ -109,7 +120,21 @@ class InputProcessor:
             )
         return self.engine.image_cache
 
+    def _read_tool_use(self) -> _ToolUse | None:
+        """Reads the file's template for conversations with tools, unless the user has replaced the file's templates."""
+        header = self.engine.model.header
+        source = header.get(TOOL_USE_KEY, str, "")
+        if not source or self.template.source != header.get("tokenizer.chat_template", str, ""):
+            return None
+        form = form_of(source)
+        template = ChatTemplate.of(header, self.tokenizer, source, self._placeholder)
+        return _ToolUse(template, form, Grammars(self.tokenizer, form))
+
     def _turn(self, chat: Chat) -> Turn:
+        if self._tool_use and chat.tools:
+            # Such templates fail on some valid tools, and the other one then gets the tools described in its prompt.
+            with contextlib.suppress(RequestError):
+                return make_turn(chat, self.options, self._tool_use.template, self._tool_use.form)
         return make_turn(chat, self.options, self.template, self.form)
 
     def _open_images(self, chat: Chat) -> tuple[Chat, list[InputImage]]:

@@ -15,9 +15,6 @@ _ROTATED = "prism.hadamard."
 
 
 def refuse_unsupported_keys(header: Header, head_size: int, has_experts: bool) -> None:
-    for key in header.metadata:
-        if key.startswith(_ROTATED):
-            raise header.error(f"its weights are rotated by a Hadamard transform ({key}), which jinfer cannot run")
     architecture = header.get("general.architecture", str)
     supported: dict[str, list[Any]] = {
         "attention.value_length": [head_size],
@@ -37,8 +34,29 @@ def refuse_unsupported_keys(header: Header, head_size: int, has_experts: bool) -
         supported["hidden_activation"] = ["silu"]
     else:
         supported["attention.causal"] = [True]
+    _require(header, architecture, supported)
+
+
+def refuse_unsupported_projector_keys(header: Header, heads: int, head_size: int) -> None:
+    """Checks a projector's keys.
+
+    llama.cpp also reads feature layers, grid pinpoints, slices, the merge type and the window pattern from every file,
+    but uses none of them for these types of projector.
+    """
+    supported: dict[str, list[Any]] = {
+        "use_silu": [False],
+        "vision.attention.head_count_kv": [heads],
+        "vision.attention.head_dim": [0, head_size],
+    }
+    _require(header, "clip", supported)
+
+
+def _require(header: Header, prefix: str, supported: dict[str, list[Any]]) -> None:
+    for key in header.metadata:
+        if key.startswith(_ROTATED):
+            raise header.error(f"its weights are rotated by a Hadamard transform ({key}), which jinfer cannot run")
     for name, choices in supported.items():
-        key = f"{architecture}.{name}"
+        key = f"{prefix}.{name}"
         given = header.metadata.get(key, [])
         values = given.tolist() if isinstance(given, np.ndarray) else given if isinstance(given, list) else [given]
         for value in values:

@@ -21,6 +21,7 @@ from jinfer.ops.kv_cache import pages_for
 from jinfer.options.model import ModelOptions
 from jinfer.text.tokenizer import Tokenizer
 from jinfer.weights.header import Header
+from jinfer.weights.stamps import Stamps
 
 log = logging.getLogger(__name__)
 
@@ -38,9 +39,11 @@ class Model:
     backend: Backend
     fallbacks: list[str]  # the operations that run through the reference
     drafters: tuple[Params | DraftHead, ...] = field(default=(), repr=False)  # the weights of each `DraftFile`
+    stamps: Stamps = field(default_factory=lambda: Stamps([]), repr=False)  # an engine watches its files itself
 
     def apply(self, params: Params, token_ids: Any) -> jax.Array:
         """token_ids [T] -> logits [T, V], with keys and values in F32. It works under `jax.jit` and `jax.vmap`."""
+        self.stamps.check_mapped()
         tokens = jnp.asarray(token_ids)
         if tokens.ndim != 1 or not tokens.size or not jnp.issubdtype(tokens.dtype, jnp.integer):
             raise RequestError(f"token ids must be one row of whole numbers, not {tokens.dtype}{list(tokens.shape)}")
@@ -56,6 +59,7 @@ def load_model(header: Header, options: ModelOptions) -> Model:
     config, backend = config_of(header), choose_backend(options.threads)
     log.info("%s", describe(header, config, backend))
     backend, fallbacks = choose_kernels([(config, trunk_tensors(header, config))], _KV_TYPES, backend)
+    stamps = Stamps([header])
     source = WeightLoader(header, config, backend, options.loading)
     source.finish(params := ARCHITECTURES[config.architecture].load_params(source, options))
-    return Model(config, params, Tokenizer(header), header, backend, fallbacks)
+    return Model(config, params, Tokenizer(header), header, backend, fallbacks, stamps=stamps)

@@ -3,6 +3,7 @@
 import collections
 import hashlib
 import threading
+from collections.abc import Hashable
 
 import numpy as np
 
@@ -15,7 +16,7 @@ class ImageCache:
 
     def __init__(self, cutter: ImageProcessor, capacity: int) -> None:
         self._cutter, self._capacity, self.placeholder = cutter, capacity, cutter.placeholder
-        self._views = collections.OrderedDict[bytes | None, list[ImageTile]]()
+        self._views = collections.OrderedDict[Hashable, list[ImageTile]]()
         self._tokens = 0
         self._keeping = threading.Lock()
         self._decoding = threading.Lock()  # one at a time, so that memory holds one whole image at most
@@ -24,17 +25,18 @@ class ImageCache:
         with image.blamed():
             return self._cutter.outline(*image.size)
 
-    def views(self, image: InputImage) -> list[ImageTile]:
-        """One for each grid of the outline."""
+    def views(self, image: InputImage, scope: Hashable = None) -> list[ImageTile]:
+        """One for each grid of the outline. Only requests of the same `scope` share them."""
         digest = image.digest()
-        if views := self._recall(digest):
+        key = digest, scope
+        if views := self._recall(key):
             return views
         with self._decoding:
-            if not (views := self._recall(digest)):
+            if not (views := self._recall(key)):
                 grids = [part for part in self.outline(image) if isinstance(part, Grid)]
-                views = [_view(*each) for each in zip(grids, self._cutter.cut(image.decode()), strict=True)]
+                views = [_view(*each, scope) for each in zip(grids, self._cutter.cut(image.decode()), strict=True)]
                 if digest:
-                    self._keep(digest, views)
+                    self._keep(key, views)
         return views
 
     def clear(self) -> None:
@@ -42,22 +44,22 @@ class ImageCache:
             self._views.clear()
             self._tokens = 0
 
-    def _recall(self, digest: bytes | None) -> list[ImageTile]:
+    def _recall(self, key: Hashable) -> list[ImageTile]:
         with self._keeping:
-            if digest in self._views:
-                self._views.move_to_end(digest)
-            return self._views.get(digest, [])
+            if key in self._views:
+                self._views.move_to_end(key)
+            return self._views.get(key, [])
 
-    def _keep(self, digest: bytes, views: list[ImageTile]) -> None:
+    def _keep(self, key: Hashable, views: list[ImageTile]) -> None:
         with self._keeping:
-            self._views[digest] = views
+            self._views[key] = views
             self._tokens += sum(view.grid.tokens for view in views)
             while self._tokens > self._capacity:
                 self._tokens -= sum(view.grid.tokens for view in self._views.popitem(last=False)[1])
 
 
-def _view(grid: Grid, pixels: np.ndarray) -> ImageTile:
+def _view(grid: Grid, pixels: np.ndarray, scope: Hashable) -> ImageTile:
     pixels = np.ascontiguousarray(pixels)
     digest = hashlib.sha256(repr(pixels.shape).encode())
     digest.update(pixels.data)
-    return ImageTile(digest.digest(), grid, pixels)
+    return ImageTile(digest.digest(), grid, pixels, scope)

@@ -1,5 +1,6 @@
 """What an encoder takes in one go: a whole image, or one of its tiles."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -23,6 +24,9 @@ class ImageTile:
     digest: bytes  # of its content, so views that are equal are encoded once
     grid: Grid
     pixels: np.ndarray = field(compare=False, repr=False)  # uint8 [height, width, 3]
+    scope: Hashable = (
+        None  # the API key and the salt; the time saved by a shared encoding would tell of another's image
+    )
 
 
 class PlacedTile(NamedTuple):

@@ -1,55 +1,101 @@
-"""Escapes special tokens in a client's text, so that only the chat template can write them.
+"""Keeps a client's text from becoming special tokens, which only the chat template may write.
 
 Escaping puts ESCAPE inside a token's spelling. The tokenizer then finds no special token there, and drops ESCAPE before
 it encodes the text.
+
+Escaping a template's input is not enough, since a template deletes, joins and wraps text. So the spellings that it
+starts out with are signed, and in its output every spelling without a signature is escaped.
 """
 
+import itertools
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from jinfer.text.strings import well_formed
 
 # Digits pass unchanged through whatever a template does to text, such as `tojson` and `upper`.
-ESCAPE = f"{secrets.randbelow(10**18):018}"
+ESCAPE, _SIGNATURE, _OPENING = (str(10**17 + secrets.randbelow(9 * 10**17)) for _ in range(3))
+_OPENINGS = re.compile(rf"{_OPENING}(\d{{8}})")  # the number tells a template's openings apart
+_MAX_SPELLING = 256  # characters; a bound on the spellings that a template can join from pieces
 
-_MAX_PART = 64  # characters; a bound on the parts of a spelling that are looked for at the ends of a text
-_NOT_A_WORD = re.compile(r"\W")
+Join = tuple[str, str]  # the number of an opening, and the spelling that came of it
 
 
 class Escaper:
     """Escapes the given spellings."""
 
     def __init__(self, spellings: Iterable[str]) -> None:
-        spellings = sorted(spellings)
-        self._by_initial: dict[str, list[str]] = {}
+        # A vocabulary may have a thousand reserved tokens, which one search for their common start rules out.
+        self._by_start: dict[str, list[str]] = {}
         for spelling in spellings:
-            self._by_initial.setdefault(spelling[0], []).append(spelling)
-        self._prefixes = {each[:size] for each in spellings for size in range(1, min(len(each), _MAX_PART))}
-        self._suffixes = {each[-size:] for each in spellings for size in range(1, min(len(each), _MAX_PART))}
-        self._interiors = "\n".join(each[1:-1] for each in spellings)
+            self._by_start.setdefault(spelling[:4], []).append(spelling)
+        self._initials = {start[0] for start in self._by_start}
 
     def __call__(self, text: str) -> str:
         text = well_formed(text)
-        for initial, spellings in self._by_initial.items():
-            if initial in text:
-                for spelling in spellings:
-                    text = text.replace(spelling, initial + ESCAPE + spelling[1:])
-        return self._escape_ends(text)
+        for spelling in self.found_in(text):
+            text = text.replace(spelling, spelling[0] + ESCAPE + spelling[1:])
+        return text
 
-    def _escape_ends(self, text: str) -> str:
-        """Escapes a part of a spelling at either end, which the template's own `<` or `>` could complete."""
-        core = text.strip()
-        if not _NOT_A_WORD.search(core):
-            return text
-        sizes = range(1, min(len(core) + 1, _MAX_PART))
-        escaped = core
-        if core in self._interiors or any(core[:size] in self._suffixes for size in sizes):
-            escaped = ESCAPE + escaped
-        if any(core[-size:] in self._prefixes for size in sizes):
-            escaped += ESCAPE
-        return text if escaped == core else text.replace(core, escaped, 1)
+    def found_in(self, text: str) -> list[str]:
+        """Lists the spellings that `text` holds, the longest first."""
+        if not any(initial in text for initial in self._initials):
+            return []
+        groups = [group for start, group in self._by_start.items() if start in text]
+        found = [spelling for group in groups for spelling in group if spelling in text]
+        return sorted(found, key=lambda spelling: (-len(spelling), spelling))
+
+
+class Signer:
+    """Signs the spellings in a template's own text, and escapes all others in its output.
+
+    A template may also join a spelling from pieces, as in `'<|' + role + '|>'`. The start of such a spelling is an
+    opening. Each opening gets a number, so that the caller can say which joins to trust.
+    """
+
+    def __init__(self, spellings: Collection[str]) -> None:
+        self._spellings = frozenset(spellings)
+        self._escaper = Escaper(spellings)
+        self._sizes = sorted({len(each) for each in spellings if len(each) <= _MAX_SPELLING}, reverse=True)
+        self._starts = {each[:size] for each in spellings for size in range(1, min(len(each), _MAX_SPELLING))}
+        self._numbers = itertools.count()
+
+    def sign(self, text: str) -> str:
+        for spelling in self._escaper.found_in(text):
+            text = text.replace(spelling, spelling[:-1] + _SIGNATURE + spelling[-1])
+        return text
+
+    def sign_piece(self, text: str) -> str:
+        """Signs a template's text, and numbers the openings at its end or before a `%s` or `{}`."""
+        pieces = re.split(r"(?=%[sd(]|\{\w*\})", self.sign(text))
+        return "".join(map(self._with_opening, pieces))
+
+    def joins(self, output: str) -> set[Join]:
+        """Finds the spellings that start at an opening."""
+        return {join for join in map(self._join_at, _OPENINGS.finditer(output)) if join}
+
+    def settle(self, output: str, trusted: Collection[Join]) -> str:
+        """Escapes every spelling that is neither signed nor a trusted join, and takes the signatures out."""
+        output = _OPENINGS.sub(lambda opening: _SIGNATURE if self._join_at(opening) in trusted else "", output)
+        return self._escaper(output).replace(_SIGNATURE, "")
+
+    def _with_opening(self, text: str) -> str:
+        for start in range(max(0, len(text) - max(self._sizes, default=0)), len(text)):
+            if text[start:] in self._starts:
+                return f"{text[: start + 1]}{_OPENING}{next(self._numbers):08}{text[start + 1 :]}"
+        return text
+
+    def _join_at(self, opening: re.Match[str]) -> Join | None:
+        initial = opening.string[opening.start() - 1 : opening.start()]
+        text = initial + opening.string[opening.end() : opening.end() + _MAX_SPELLING]
+        return next(((opening[1], text[:size]) for size in self._sizes if text[:size] in self._spellings), None)
 
 
 def unescape(text: str) -> str:
     return text.replace(ESCAPE, "")
+
+
+def without_marks(text: str) -> str:
+    """Takes escapes, signatures and openings out of what a template has said, as in an error."""
+    return _OPENINGS.sub("", unescape(text).replace(_SIGNATURE, ""))

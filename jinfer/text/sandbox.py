@@ -17,6 +17,8 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
+from jinfer.text.escaping import Signer
+
 MAX_CHARACTERS = 1 << 25  # in the prompt, or in one value on the way: 32 for each token of a million
 MAX_STEPS = 1 << 24  # turns of loops, and calls, in one rendering; some templates are quadratic in the messages
 MAX_NUMBER_BITS = 1 << 12
@@ -28,8 +30,12 @@ class Refusal(TemplateError):
     """The template called `raise_exception`."""
 
 
-def compile_template(source: str) -> Template:
-    return _SANDBOX.from_string(_Meter().visit(_SANDBOX.parse(source)).set_environment(_SANDBOX))
+def compile_template(source: str, signer: Signer) -> Template:
+    tree = _SANDBOX.parse(source)
+    for transformer in (_Folder(), _Signing(signer), _Meter()):
+        transformer.visit(tree)
+    tree.set_environment(_SANDBOX)
+    return _SANDBOX.from_string(tree)
 
 
 def run_template(template: Template, variables: Mapping[str, Any]) -> str:
@@ -58,6 +64,50 @@ def _sized(value: Any) -> Any:
     if isinstance(value, str | list | tuple):
         _check_size(len(value))
     return value
+
+
+class _Folder(NodeTransformer):
+    """Joins strings such as `'</' + 'think>'`, so that they are signed as the whole that they stand for."""
+
+    def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
+        node = super().generic_visit(node, *args, **kwargs)
+        if isinstance(node, nodes.Add | nodes.Concat):
+            values: list[Any] = [
+                each.value if isinstance(each, nodes.Const) else None for each in node.iter_child_nodes()
+            ]
+            if all(isinstance(value, str) for value in values):
+                return nodes.Const("".join(values), lineno=node.lineno)
+        return node
+
+
+class _Signing(NodeTransformer):
+    """Signs the template's own text."""
+
+    def __init__(self, signer: Signer) -> None:
+        self._signer = signer
+        self._sought: set[int] = set()
+
+    def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
+        self._sought.update(map(id, _sought_by(node)))
+        if isinstance(node, nodes.TemplateData):
+            node.data = self._signer.sign_piece(node.data)
+        elif isinstance(node, nodes.Const) and isinstance(node.value, str):
+            sign = self._signer.sign if id(node) in self._sought else self._signer.sign_piece
+            node.value = sign(node.value)
+        return super().generic_visit(node, *args, **kwargs)
+
+
+def _sought_by(node: nodes.Node) -> list[nodes.Node]:
+    """Lists what a node compares or looks up, as in `text.replace('<', '&lt;')`. An opening would hide a match."""
+    operands: list[nodes.Node] = []
+    if isinstance(node, nodes.Call | nodes.Filter | nodes.Test):
+        operands += node.args
+    elif isinstance(node, nodes.Compare | nodes.Operand):
+        operands.append(node.expr)
+    elif isinstance(node, nodes.Pair):
+        operands.append(node.key)
+    lists = [each.items for each in operands if isinstance(each, nodes.List | nodes.Tuple)]
+    return [*operands, *(item for items in lists for item in items)]
 
 
 class _Meter(NodeTransformer):

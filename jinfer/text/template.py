@@ -11,7 +11,7 @@ from jinja2 import Template, TemplateSyntaxError
 from jinja2.exceptions import SecurityError
 
 from jinfer.errors import ModelError, RequestError
-from jinfer.text.escaping import Escaper, unescape
+from jinfer.text.escaping import Escaper, Join, Signer, without_marks
 from jinfer.text.files import read_text
 from jinfer.text.history import Message, simplifications, without_late_system
 from jinfer.text.messages import IMAGE, as_parts, normalize
@@ -24,15 +24,18 @@ CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+TOOL_USE_KEY = "tokenizer.chat_template.tool_use"  # some files have a second template, for conversations with tools
 
 # What a model's own template puts around its placeholder, for where a template writes no image.
 _FRAMES = {"<|image_pad|>": "<|vision_start|>{}<|vision_end|>"}
 # The special tokens that a model writes within its own turn.
 _REPLY_TAG = re.compile("think|tool_?call", re.IGNORECASE)
 _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max", "ultra")
+_MESSAGE_KEYS = ("content", "reasoning_content", "name")
 
 _QUESTION = {"role": "user", "content": "Hi"}
 _CALL = {"id": "0" * 9, "type": "function", "function": {"name": "f", "arguments": {}}}
+_TOOL = {"type": "function", "function": {"name": "f", "description": "Hi", "parameters": {"properties": {}}}}
 _TOOL_LOOP: list[Message] = [
     _QUESTION,
     {"role": "assistant", "content": "", "reasoning_content": "Hm", "tool_calls": [_CALL]},
@@ -62,6 +65,8 @@ class ChatTemplate:
     ) -> None:
         self.source = source
         self._placeholder = placeholder
+        self._special = special
+        self._signer = Signer(special)
         self._escaper = Escaper(special)
         self._reply_escaper = Escaper(spelling for spelling in special if not _REPLY_TAG.search(spelling))
         self._defaults = {"bos_token": bos_token, "eos_token": eos_token, "tools": None, "documents": None}
@@ -71,7 +76,7 @@ class ChatTemplate:
     @classmethod
     def of(cls, header: Header, tokenizer: Tokenizer, source: str | None = None, placeholder: str = "") -> Self:
         """The template in `source`, else the file's, else ChatML."""
-        source = source or header.get("tokenizer.chat_template", str, "")
+        source = source or header.get("tokenizer.chat_template", str, "") or header.get(TOOL_USE_KEY, str, "")
         bos, eos = (
             "" if token_id is None else tokenizer.decode([token_id], special=True)
             for token_id in (tokenizer.bos_id, tokenizer.eos_id)
@@ -170,7 +175,9 @@ class ChatTemplate:
     @cached_property
     def _marking(self) -> "ChatTemplate":
         """It writes IMAGE for its placeholder, which tells an image from a placeholder that somebody typed."""
-        return ChatTemplate(self.source.replace(self._placeholder, IMAGE)) if self._placeholder else self
+        if not self._placeholder:
+            return self
+        return ChatTemplate(self.source.replace(self._placeholder, IMAGE), special=self._special)
 
     @cached_property
     def _needs_parts(self) -> bool:
@@ -185,9 +192,19 @@ class ChatTemplate:
         return "text" in self.quoted_words and not shows("xyzzy") and shows(as_parts("xyzzy"))
 
     def _run(self, context: Mapping[str, Any]) -> str:
+        """Runs the template. A token that it joins from pieces counts only if it does so without the client's text."""
+        output = self._run_signed(context)
+        trusted: set[Join] = set()
+        if self._signer.joins(output):
+            with contextlib.suppress(RequestError):
+                trusted = self._signer.joins(self._run_signed(_without_client_text(context)))
+        return self._signer.settle(output, trusted)
+
+    def _run_signed(self, context: Mapping[str, Any]) -> str:
         template = self._compiled
+        signed = map_strings(self._signer.sign, context)
         try:
-            return run_template(template, context)
+            return run_template(template, signed)
         except Refusal as error:
             raise _RefusedError(f"the chat template refuses this conversation: {_one_line(error)}") from None
         except SecurityError as error:
@@ -198,7 +215,7 @@ class ChatTemplate:
     @cached_property
     def _compiled(self) -> Template:
         try:
-            return compile_template(self.source)
+            return compile_template(self.source, self._signer)
         except TemplateSyntaxError as error:
             raise ModelError(
                 f"the chat template is broken at line {error.lineno}: {_one_line(error.message)}"
@@ -218,6 +235,27 @@ def read_template(path: str) -> str:
     return source
 
 
+def _without_client_text(context: Mapping[str, Any]) -> dict[str, Any]:
+    """Copies a template's variables with the same turns, and with fixed text in place of all that a client wrote."""
+
+    def blank(text: str) -> str:
+        return "Hi" if text and text not in _EFFORTS else text
+
+    def blank_message(message: Message) -> Message:
+        copy = {key: map_strings(blank, value) for key, value in message.items() if key in _MESSAGE_KEYS}
+        copy |= {"role": message["role"], "tool_call_id": _CALL["id"]}
+        if isinstance(message["content"], list):
+            copy["content"] = [part | {"text": "Hi"} if "text" in part else part for part in message["content"]]
+        if "tool_calls" in message:
+            copy["tool_calls"] = [_CALL] * len(message["tool_calls"])
+        return copy
+
+    variables = {name: map_strings(blank, value) for name, value in context.items()}
+    variables["messages"] = [blank_message(message) for message in context["messages"]]
+    variables["tools"] = [_TOOL] if context.get("tools") else None
+    return variables
+
+
 def _dates() -> dict[str, str]:
     """Gives today's date in the two variables that llama-server has for it."""
     today = date.today()
@@ -234,4 +272,4 @@ def _by_nearness(effort: str) -> list[str]:
 
 
 def _one_line(error: object) -> str:
-    return " ".join(unescape(str(error))[:400].split()) or type(error).__name__
+    return " ".join(without_marks(str(error))[:400].split()) or type(error).__name__

@@ -51,6 +51,7 @@ class Tokenizer:
         self._adds_eos = header.get(PREFIX + "add_eos_token", bool, False)
         ends = [self.eos_id, *(self._read_id(header, key) for key in _END_KEYS), *spelled_ends]
         self.end_ids = frozenset(token_id for token_id in ends if token_id is not None)
+        self.suppressed_ids = self._read_suppressed(header)
 
         literals = np.flatnonzero(np.isin(types, (UNKNOWN, CONTROL, USER_DEFINED))).tolist()
         self._literals = sorted((i for i in literals if self._tokens[i]), key=lambda i: -len(self._tokens[i].encode()))
@@ -139,6 +140,13 @@ class Tokenizer:
             if not re.fullmatch(r"<0x[0-9A-Fa-f]{2}>", token := self._tokens[token_id]):
                 raise header.error(f"token {token_id} is marked as a byte but spelled {token[:80]!r}")
         return types.astype(int)
+
+    def _read_suppressed(self, header: Header) -> list[int]:
+        """Reads the tokens that the model must never draw. As in llama.cpp, ids outside the vocabulary are skipped."""
+        ids = header.get(PREFIX + "suppress_tokens", np.ndarray, np.zeros(0, int))
+        if ids.size and ids.dtype.kind not in "iu":
+            raise header.error(f"the suppressed tokens should be whole numbers, not {ids.dtype}")
+        return [token_id for token_id in ids.tolist() if 0 <= token_id < self.vocab_size]
 
     def _read_id(self, header: Header, name: str, default: int | None = None) -> int | None:
         key = f"{PREFIX}{name}_token_id"

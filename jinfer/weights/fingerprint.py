@@ -4,7 +4,9 @@ import hashlib
 
 import numpy as np
 
+from jinfer.weights.content_hash import ContentHash
 from jinfer.weights.header import Header
+from jinfer.weights.stamps import Stamps
 
 _SAMPLE_BYTES = 4096  # from the start, the middle and the end of each tensor
 
@@ -27,3 +29,9 @@ def fingerprint(header: Header) -> str:
                 file.seek(tensor.offset + (tensor.nbytes - size) * halves // 2)
                 digest.update(file.read(size))
     return digest.hexdigest()[:16]
+
+
+def whole_fingerprint(header: Header) -> str:
+    """Adds every byte of the files to `fingerprint`. It waits for their hash, unless that is remembered."""
+    content = ContentHash(Stamps([header])).future.result()
+    return hashlib.sha256(f"{fingerprint(header)} {content}".encode()).hexdigest()[:16]

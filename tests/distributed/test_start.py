@@ -26,7 +26,7 @@ from jinfer.options.hosts import HostOptions, split_address
 from jinfer.options.model import ModelOptions
 from jinfer.options.server import ServerOptions
 from jinfer.serving.keys import Keys
-from jinfer.weights.fingerprint import fingerprint
+from jinfer.weights.fingerprint import whole_fingerprint
 from jinfer.weights.header import read_header
 from tests.distributed.support import free_address
 
@@ -211,10 +211,11 @@ def test_a_copy_has_the_same_fingerprint_and_other_weights_have_not(tiny_file, t
     data = bytearray(header.path.read_bytes())
     copy = tmp_path / "copy.gguf"
     copy.write_bytes(data)
-    assert fingerprint(read_header(copy)) == fingerprint(header)
-    data[header.tensors["blk.1.ffn_up.weight"].offset] ^= 1
+    assert whole_fingerprint(read_header(copy)) == whole_fingerprint(header)
+    tensor = header.tensors["blk.1.ffn_up.weight"]
+    data[tensor.offset + tensor.nbytes // 4] ^= 1  # between the samples of a saved conversation's fingerprint
     copy.write_bytes(data)
-    assert fingerprint(read_header(copy)) != fingerprint(header)
+    assert whole_fingerprint(read_header(copy)) != whole_fingerprint(header)
 
 
 def test_a_death_reaches_the_hosts_that_are_not_connected_to_it(threads):

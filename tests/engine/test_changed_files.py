@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+import jinfer
 from jinfer.errors import ModelError, UnavailableError
 from jinfer.executor.weights import load_planned
 from jinfer.kv_cache.disk.folder import CACHE
@@ -126,3 +127,12 @@ def test_an_edit_between_the_fingerprints_samples_is_a_miss(restarts, live, job,
     assert fingerprint(read_header(live)) == sampled and cached_after_a_restart() == 0
     live.write_bytes(original)
     assert cached_after_a_restart() == 39
+
+
+def test_the_pure_function_names_a_file_that_was_written_to(tiny_file, tmp_path):
+    path = tmp_path / "live.gguf"
+    path.write_bytes(data := tiny_file("qwen3", "q8_0").read_bytes())
+    model = jinfer.load(path, threads=1)
+    path.write_bytes(data[:-64] + bytes(64))
+    with pytest.raises(jinfer.ModelError, match=r"live\.gguf: the file has changed"):
+        model.apply(model.params, [1, 2])

@@ -1,5 +1,6 @@
 """Images in the engine: no cut, cache hit, draft or placement changes a bit of the reply."""
 
+import dataclasses
 import functools
 
 import jax
@@ -66,6 +67,10 @@ def test_the_cache_knows_images_by_content(seeing, ask, monkeypatch):
     assert other.last.cached <= 40 and again.last.cached > 40 + 15
     assert outcome(other) == outcome(ask(engine, prompts[1], cache_prompt=False).wait())
     assert ask(engine, [5, one, 5]).wait().tokens and encoded == [one, twin]
+    another_keys = dataclasses.replace(one, scope="another key")
+    for start in (6, 7):
+        assert ask(engine, [start, another_keys, 5], max_tokens=1).wait().tokens
+    assert encoded == [one, twin, another_keys]
 
 
 def test_without_a_projector_an_image_is_refused(llm, ask):

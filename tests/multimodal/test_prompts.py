@@ -144,3 +144,13 @@ def test_a_server_puts_a_note_in_place_of_each_image_that_it_cannot_use(input_pr
     assert [placed.end - placed.start for placed in request.images] == [2, 6]
     for note, cause in zip(notes, ["a system message", "not a PNG", "damaged"], strict=True):
         assert cause in note
+
+
+def test_keys_and_salts_share_no_image(input_processor):
+    shared = input_processor()
+
+    def view(owner, salt=None):
+        return shared.for_owner(owner).chat(Chat([said(TWO)]), Sampling(cache_salt=salt)).request.images[0].view
+
+    assert view("one") is view("one")
+    assert len({view("one"), view("two"), view("one", "salt")}) == 3

@@ -25,7 +25,7 @@ def _library() -> ctypes.CDLL:
     library.jinfer_level_name.restype = library.jinfer_kernel_name.restype = ctypes.c_char_p
     library.jinfer_handler.restype = ctypes.c_void_p
     library.jinfer_finished_calls.restype = ctypes.c_uint64
-    if faulthandler.is_enabled():  # as in every command; otherwise the signals are left to the program that uses us
+    if faulthandler.is_enabled():  # as in every command; otherwise only an unhandled bus error is reported
         library.jinfer_report_crashes()
     for index, name in enumerate(_names(library.jinfer_kernel_name)):
         jax.ffi.register_ffi_target(f"jinfer_{name}", jax.ffi.pycapsule(library.jinfer_handler(index)), platform="cpu")

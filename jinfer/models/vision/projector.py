@@ -8,6 +8,7 @@ import numpy as np
 from jinfer.backends.pallas.catalogue import exists, matmul
 from jinfer.errors import RequestError
 from jinfer.models.config import MAX_BLOCKS, Config, read_epsilon, read_size
+from jinfer.models.header_keys import refuse_unsupported_projector_keys
 from jinfer.multimodal.processors import QwenProcessor, SmolVLMProcessor
 from jinfer.multimodal.tiles import Grid
 from jinfer.ops.patches import BAND_ROWS, BLOCK_ROWS, padded_size
@@ -123,7 +124,7 @@ def _read_config(header: Header) -> Config:
         raise header.error(f"not a projector but a {architecture!r:.60} model; a projector's name has mmproj in it")
     if not header.get("clip.has_vision_encoder", bool, False):
         raise header.error("this projector has no encoder for images")
-    kind = header.get("clip.vision.projector_type", str, header.get("clip.projector_type", str, "mlp"))
+    kind = header.get("clip.projector_type", str, "") or header.get("clip.vision.projector_type", str, "mlp")
     if kind not in _MERGERS:
         raise header.error(f"projectors of the type {kind!r:.60} are not supported; known: {', '.join(_MERGERS)}")
     if any(name.startswith("v.deepstack.") for name in header.tensors):
@@ -133,6 +134,7 @@ def _read_config(header: Header) -> Config:
     width, heads = _size(header, "embedding_length"), _size(header, "attention.head_count")
     if width % (heads * (4 if kind == QWEN else 1)):
         raise header.error(f"a width of {width} does not divide into {heads} heads of a valid size")
+    refuse_unsupported_projector_keys(header, heads, width // heads)
     return Config(
         architecture=kind,
         vocab_size=0,

@@ -7,7 +7,7 @@ from typing import Any
 from jinfer.frontend.input_processor import InputProcessor
 from jinfer.options.declare import Group
 from jinfer.settings import Options
-from jinfer.weights.fingerprint import fingerprint
+from jinfer.weights.fingerprint import whole_fingerprint
 
 VERSION = 1
 _LONGEST_VALUE = 64  # characters; a longer value is recorded as its hash
@@ -19,9 +19,9 @@ _WITHOUT_EFFECT = {"cache_prompt", "cache_salt"}
 def settings_of(input_processor: InputProcessor, options: Options) -> dict[str, Any]:
     """Gives the options that differ from their defaults. Files count by their content, so they may move."""
     plan = input_processor.engine.plan
-    values = {"model": fingerprint(plan.header)}
+    values = {"model": whole_fingerprint(plan.header)}
     if plan.projector:
-        values["mmproj"] = fingerprint(plan.projector.header)
+        values["mmproj"] = whole_fingerprint(plan.projector.header)
     values |= {name: value for name, value in _changed(options.model).items() if name in _OF_THE_MODEL}
     values |= {name: value for name, value in _changed(options.engine).items() if name in _OF_THE_ENGINE}
     values |= {name: value for name, value in _changed(input_processor.sampling).items() if name not in _WITHOUT_EFFECT}

@@ -68,7 +68,7 @@ class Client:
         return self._stub.GenerateStream(_request(_generate, prompt, options), **self._call)
 
     def tokenize(self, text: str, *, add_special: bool = False, parse_special: bool = True) -> list[int]:
-        request = pb.TokenizeRequest(text=text, add_special=add_special, parse_special=parse_special)
+        request = pb.TokenizeRequest(text=well_formed(text), add_special=add_special, parse_special=parse_special)
         return list(self._stub.Tokenize(request, **self._call).token_ids)
 
     def detokenize(self, token_ids: Sequence[int], *, special: bool = True) -> str:
@@ -98,7 +98,8 @@ class Client:
 
 def _request(build: Any, prompt: Any, options: dict[str, Any]) -> Any:
     try:
-        return build(prompt, {name: value for name, value in options.items() if value is not None})
+        given = {name: value for name, value in options.items() if value is not None}
+        return build(prompt, map_strings(well_formed, given))
     except RequestError:
         raise
     except (AttributeError, LookupError, TypeError, ValueError) as error:
@@ -106,7 +107,7 @@ def _request(build: Any, prompt: Any, options: dict[str, Any]) -> Any:
 
 
 def _generate(prompt: Prompt, options: dict[str, Any]) -> pb.GenerateRequest:
-    given: dict[str, Any] = {"text": prompt} if isinstance(prompt, str) else {"token_ids": {"ids": prompt}}
+    given: dict[str, Any] = {"text": well_formed(prompt)} if isinstance(prompt, str) else {"token_ids": {"ids": prompt}}
     return pb.GenerateRequest(**given, **_common(options))
 
 

@@ -15,6 +15,7 @@ from jinfer.text.chat import Constraint
 from jinfer.text.grammar import gbnf, lark
 from jinfer.text.grammar.schemas import MAX_COUNTED_LENGTH, Schema, plain_json, without_long_bounds, without_patterns
 from jinfer.text.parser import THINK
+from jinfer.text.strings import map_strings, well_formed
 from jinfer.text.tokenizer import Tokenizer
 from jinfer.text.tool_parsers.form import ToolParser
 from jinfer.text.tools import Tool, Toolbox
@@ -87,7 +88,7 @@ class Grammars:
         start = f"start: GAP? answer\n{_GAP}" if after_thinking else "start: answer"
         if constraint.grammar is not None:
             return self._matcher("the grammar", "\n".join([start, *gbnf.to_lark(constraint.grammar)]))
-        schema = plain_json(constraint.json_schema, "json_schema")
+        schema = plain_json(map_strings(well_formed, constraint.json_schema), "json_schema")
         if not constraint.strict:
             schema = self._loosened(json.dumps(schema))
         return self._matcher("json_schema", f"{start}\nanswer: {lark.json_value(schema)}", exact=constraint.strict)

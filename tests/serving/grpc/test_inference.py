@@ -89,6 +89,16 @@ def test_the_client_reads_keywords_as_the_library_does(server, options):
     assert sent.seed != 5 and dataclasses.replace(sent, seed=-1) == Sampling().take(dict(options))
 
 
+def test_the_client_replaces_a_lone_surrogate_in_prompts_and_tools(server):
+    server.load(engine := Scripted(server.engine, []))
+    for text in ("cut \ud83d", "cut \ufffd"):
+        server.client.generate(text)
+        server.client.chat(HI, tools=[{"type": "function", "function": {"name": "f", "description": text}}])
+    prompts = [request.prompt for request in engine.requests]
+    assert prompts[:2] == prompts[2:]
+    assert server.client.tokenize("\ud83d") == server.client.tokenize("\ufffd")
+
+
 def test_a_tool_loop_with_thinking(server, tagged):
     said = (
         "Hm.</think>Sure.\n\n<tool_call>\n<function=pick>\n<parameter=colour>\n007\n</parameter>\n<parameter=on>\nTrue"
