@@ -50,8 +50,14 @@ class Settings:
     def input_processor_for(self, engine: "Engine", *, opens_files: bool = False) -> "InputProcessor":
         from jinfer.frontend.input_processor import InputProcessor
 
-        sampling = suggested_sampling(engine.model.header).take(dict(self._sampling))
-        return InputProcessor(engine, self._chat, sampling, opens_files=opens_files)
+        return InputProcessor(engine, self._chat, self.sampling_for(engine.model.header), opens_files=opens_files)
+
+    def sampling_for(self, header: "Header") -> Sampling:
+        return suggested_sampling(header).take(dict(self._sampling))
+
+    @property
+    def chat(self) -> ChatOptions:
+        return self._chat
 
 
 def suggested_sampling(header: "Header") -> Sampling:

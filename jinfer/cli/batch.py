@@ -71,23 +71,34 @@ def run(arguments: list[str]) -> None:
             log.warning("%s has results from the model %r, and they are kept", out, other)
         if left:
             from jinfer.serving.batch.job import answer_lines
-            from jinfer.serving.batch.settings import differences, settings_of
+            from jinfer.serving.batch.settings import settings_of
 
+            if results.earlier_settings and not job.mix_settings:
+                _refuse_other_settings(model, out, results.earlier_settings)
             input_processor = model.start()
             input_processor.refuses_images = True  # a line's error is seen, and its author can mend the line
-            results.settings = settings_of(input_processor, model.options)
-            for earlier in results.earlier_settings:
-                changes = "; ".join(differences(earlier, results.settings))
-                if changes and not job.mix_settings:
-                    input_processor.engine.close()
-                    raise RequestError(
-                        f"{out} has results that were made with other settings ({changes}); "
-                        "use those, name another output, or add --mix-settings"
-                    )
+            results.settings = settings_of(
+                model, input_processor.engine.plan.header, input_processor.engine.plan.projector
+            )
             with _progress(len(lines) - len(left), len(lines)) as advance:
                 asyncio.run(answer_lines(input_processor, model.model_name, left, results, advance))
             input_processor.engine.close()
     log.info("%d lines answered, %d of them with an error", len(lines), sum(results.failed[line.id] for line in lines))
+
+
+def _refuse_other_settings(model: launch.Launch, out: Path, earlier_settings: list[dict[str, Any]]) -> None:
+    """Reads only the files' headers and samples of their tensors, so that nobody waits for the model to load."""
+    from jinfer.loading import find_header, find_projector
+    from jinfer.serving.batch.settings import differences, settings_of
+
+    header = find_header(model.options.model)
+    settings = settings_of(model, header, find_projector(model.options.model, model.options.engine, header))
+    for earlier in earlier_settings:
+        if changes := "; ".join(differences(earlier, settings)):
+            raise RequestError(
+                f"{out} has results that were made with other settings ({changes}); "
+                "use those, name another output, or add --mix-settings"
+            )
 
 
 @contextlib.contextmanager

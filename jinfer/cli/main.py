@@ -5,13 +5,13 @@ import importlib
 import importlib.metadata
 import logging
 import os
-import resource
 import signal
 import sys
 import threading
 from pathlib import Path
 from typing import NoReturn
 
+from jinfer.cli.memory import describe_limits, fit_limits
 from jinfer.cli.signals import Signalled, unwind_on_signals
 from jinfer.errors import JinferError, RequestError
 
@@ -43,6 +43,7 @@ def run(arguments: list[str]) -> None:
     elif command == "--version":
         print(version())
     elif command in COMMANDS:
+        fit_limits()
         importlib.import_module(f"jinfer.cli.{command}").run(arguments[1:])
     else:
         raise RequestError(f"unknown command {command!r}; the commands are {', '.join(COMMANDS)}")
@@ -66,26 +67,17 @@ def main() -> NoReturn:
     except BrokenPipeError:
         leave(None, 128 + signal.SIGPIPE)
     except (JinferError, OSError) as error:
-        leave(f"error: {error}", 2 if isinstance(error, RequestError) else 1)
+        limits = describe_limits() if "memory" in str(error) else ""
+        leave(f"error: {error}; {limits}" if limits else f"error: {error}", 2 if isinstance(error, RequestError) else 1)
     except Exception as error:
         # Under a limit on memory, libraries fail in many ways: an import, a new thread, a compilation.
-        limits = _memory_limits()
+        limits = describe_limits()
         if not (limits or isinstance(error, MemoryError)):
             raise
         log.debug("the command failed", exc_info=True)
         cause = f"{type(error).__name__}: {' '.join(str(error).split())}".removesuffix(": ")
         leave(f"error: {cause:.300}; {limits or 'the machine is out of memory'}", 1)
     sys.exit(0)
-
-
-def _memory_limits() -> str:
-    """Describes the limits on this process's memory. It is empty if there are none."""
-    found = []
-    for kind, flag in (resource.RLIMIT_AS, "-v"), (resource.RLIMIT_DATA, "-d"):
-        limit, _ = resource.getrlimit(kind)
-        if limit != resource.RLIM_INFINITY:
-            found.append(f"`ulimit {flag}` allows only {limit >> 20:,} MiB, which may be too little")
-    return "; ".join(found)
 
 
 def leave(message: str | None, status: int) -> NoReturn:

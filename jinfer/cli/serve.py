@@ -1,7 +1,8 @@
 """`jinfer serve`: the servers run in a thread, while this one loads the model and then watches the engine."""
 
 import contextlib
-import ctypes
+import gc
+import importlib
 import ipaddress
 import logging
 import os
@@ -15,6 +16,7 @@ from typing import TYPE_CHECKING
 from jinfer.cli import hosts, launch
 from jinfer.cli.flags import Parser
 from jinfer.cli.main import leave
+from jinfer.cli.memory import share_one_heap
 from jinfer.cli.signals import stop_on_signals
 from jinfer.cli.systemd import Systemd
 from jinfer.errors import JinferError, RequestError
@@ -33,7 +35,6 @@ log = logging.getLogger(__name__)
 GROUPS = ServerOptions, HostOptions, *launch.GROUPS
 WATCH_SECONDS = 0.2
 CLOSE_SECONDS = 15  # for the engine to close, beyond --slot-save-seconds
-_M_ARENA_MAX = -8  # from malloc.h
 
 
 def run(arguments: list[str]) -> None:
@@ -42,19 +43,13 @@ def run(arguments: list[str]) -> None:
     model, systemd = launch.Launch(keywords), Systemd()
     if model.inform():
         return
-    _share_one_heap()
+    share_one_heap()
     with systemd.supervising():
         if others.host_index:
             hosts.follow(others, Keys(options), model, systemd)
         _serve(Service(options, model.model_name), model, others, systemd)
     log.info("stopped")
     leave(None, 0)  # or Python would wait for threads whose clients have gone, and JAX for the followers
-
-
-def _share_one_heap() -> None:
-    """glibc gives threads heaps of their own, whose free ends it never trims, so memory would creep up for hours."""
-    if "MALLOC_ARENA_MAX" not in os.environ and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        mallopt(_M_ARENA_MAX, 1)
 
 
 def _serve(service: Service, model: launch.Launch, others: HostOptions, systemd: Systemd) -> None:
@@ -65,6 +60,7 @@ def _serve(service: Service, model: launch.Launch, others: HostOptions, systemd:
 
         with serving(service, sockets) as servers, contextlib.ExitStack() as stack:
             _announce(service, sockets)
+            _freeze_libraries()
             if others.coordinator:
                 input_processor = stack.enter_context(hosts.leading(others, service.keys, model))
             else:
@@ -80,6 +76,15 @@ def _serve(service: Service, model: launch.Launch, others: HostOptions, systemd:
             _drain(service, engine, servers)
             systemd.status("closing the model")
             _close(engine, model.options.engine.slot_save_seconds + CLOSE_SECONDS)
+
+
+def _freeze_libraries() -> None:
+    """Hides the libraries' objects from the garbage collector, which holds the GIL while it walks them.
+
+    It comes before the model is loaded, since sleep needs the collector to free that.
+    """
+    importlib.import_module("jinfer.loading")
+    gc.freeze()
 
 
 def _check_exposure(service: Service, sockets: list[socket.socket]) -> None:

@@ -1,5 +1,6 @@
 """Finds the devices that the options select, and measures their free memory."""
 
+import resource
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -73,7 +74,7 @@ def find_machine(options: DeviceOptions = NO_CHOICE) -> Machine:
             raise JinferError(f"{gpu.name} cannot be used: {reason}")
     runtime.start(needed)
 
-    host_bytes = free_host_bytes()
+    host_bytes = min([free_host_bytes(), *_free_bytes_under_ulimit()])
     devices = {gpu: _measure(gpu, host_bytes, in_use=gpu in needed) for gpu in dict.fromkeys([*chosen, *others])}
     return Machine(
         devices=tuple(devices[gpu] for gpu in chosen),
@@ -103,6 +104,13 @@ def _measure(gpu: GPU, host_bytes: int, in_use: bool) -> Device:
 
 def free_host_bytes() -> int:
     return min([int(psutil.virtual_memory().available), *free_bytes_in_cgroups()])
+
+
+def _free_bytes_under_ulimit() -> Iterator[int]:
+    """Yields what `ulimit -v` leaves, less some for the compiler, which aborts the process if it cannot allocate."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if limit != resource.RLIM_INFINITY:
+        yield max(0, limit - psutil.Process().memory_info().vms - (128 << 20))
 
 
 def free_bytes_in_cgroups(root: Path = Path("/")) -> Iterator[int]:

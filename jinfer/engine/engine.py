@@ -74,17 +74,21 @@ class Engine:
         """While it sleeps, the weights are only shapes."""
         return self._resources.model
 
-    def check(self, request: Request) -> None:
-        """Raises if the request cannot run."""
-        count, vocab_size = len(request.prompt), self.model.config.vocab_size
+    def check_length(self, count: int, *, needs_reply: bool = True) -> None:
+        """Raises if a prompt of so many tokens is empty or does not fit."""
         if not count:
             raise RequestError("the prompt is empty")
-        if count + (request.logits_from is None) > self.context:
+        if count + needs_reply > self.context:
             if self.context < self._longest:
                 raise ContextError(count, self.context)
             override = f"--override-kv {self.model.config.architecture}.context_length=int:N"
             advice = f"that is the model's trained length, so extend it with RoPE scaling or {override},"
             raise ContextError(count, self.context, advice)
+
+    def check(self, request: Request) -> None:
+        """Raises if the request cannot run."""
+        self.check_length(len(request.prompt), needs_reply=request.logits_from is None)
+        vocab_size = self.model.config.vocab_size
         for token in itertools.chain(request.prompt, (token for token, _ in request.sampling.logit_bias)):
             if not 0 <= token < vocab_size:
                 raise RequestError(f"token id {token} is outside the vocabulary of {vocab_size} tokens")

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import itertools
 import operator
+from array import array
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
@@ -107,7 +108,9 @@ class InputProcessor:
 
     def completion(self, prompt: Any, sampling: Sampling, constraint: Constraint | None = None) -> OutputProcessor:
         """`prompt` is text or token ids. Nothing in the reply is parsed."""
-        tokens = self.tokenizer.encode(prompt, add_special=True) if isinstance(prompt, str) else as_token_ids(prompt)
+        if isinstance(prompt, str):
+            prompt = self.tokenizer.encode_packed(prompt, add_special=True)
+        tokens = prompt if isinstance(prompt, array) and prompt.typecode == "I" else as_token_ids(prompt)
         request = self._request(tokens, sampling)
         guide = completion_guide(constraint, self._grammars) if constraint else None
         return OutputProcessor(replace(request, grammar=guide), self.tokenizer, ReplyFormat("answer"))
@@ -164,13 +167,14 @@ class InputProcessor:
                 notes[id(part)] = left_out("an image", str(error))
         return replace(chat, messages=with_notes(chat.messages, notes)), results
 
-    def _tokens(self, turn: Turn, images: Sequence[InputImage]) -> tuple[list[int], list[int]]:
+    def _tokens(self, turn: Turn, images: Sequence[InputImage]) -> tuple[Sequence[int], list[int]]:
         """The prompt, and where each view starts in it."""
         if not (image_cache := self.engine.image_cache):
-            return self.tokenizer.encode(turn.prompt, add_special=True), []
+            return self.tokenizer.encode_packed(turn.prompt, add_special=True), []
         return lay_out(turn.prompt, list(map(image_cache.outline, images)), self._placeholder, self.tokenizer)
 
     def _request(self, tokens: Sequence[int], sampling: Sampling) -> Request:
+        self.engine.check_length(len(tokens))  # before millions of ids are copied
         request = Request(tuple(tokens), sampling, owner=self.owner)
         self.engine.check(request)
         return request

@@ -9,13 +9,33 @@ SIZE_LIMIT = f"the limit of {MAX_BODY_BYTES >> 20} MiB, or {MAX_TOTAL_BYTES >> 2
 # Finds the strings that can be attachments in JSON that has not been parsed: a data: URL, or the start of a PNG, JPEG,
 # WebP, GIF or PDF file in base64. A match ends where the text stops being base64, so prose counts as text.
 _HEAD = rb'data:[^,"]{0,256},|iVBORw0KGg|(?:\\?/|_)9j|UklGR|R0lGOD|JVBER'
-_BASE64 = rb"(?:[\w+/=%-]++|\\[/nr]|\\u00(?:2[bBfF]|3[dD]))*+"
+_DIGITS = rb"(?:[A-Za-z0-9_+/=%-]{1,1024}+|\\[/nr]|\\u00(?:2[bBfF]|3[dD]))"
 _KEY = rb'"(?:url|image_url|image|data|file_data)"\s*:\s*"'
-IMAGE_STRING = re.compile(rb'%b(?=[^"]{256})((?:%b)%b)' % (_KEY, _HEAD, _BASE64))
+IMAGE_STRING = re.compile(rb'%b(?=[^"]{256})((?:%b)%b*+)' % (_KEY, _HEAD, _DIGITS))
+
+# A search holds the GIL, so each sees only a window of the body.
+_WINDOW = 1 << 20
+_OVERLAP = 1024  # more than a key and a head
+_MORE_DIGITS = re.compile(_DIGITS + rb"{1,1024}+")
 
 
 def is_too_large(data: bytes) -> bool:
     """Text and structure cost far more to read than images, so they have the lower limit."""
     if not MAX_BODY_BYTES < len(data) <= MAX_TOTAL_BYTES:
         return len(data) > MAX_TOTAL_BYTES
-    return len(data) - sum(match.end(1) - match.start(1) for match in IMAGE_STRING.finditer(data)) > MAX_BODY_BYTES
+    return len(data) - _image_bytes(data) > MAX_BODY_BYTES
+
+
+def _image_bytes(data: bytes) -> int:
+    total = 0
+    position = 0
+    while position < len(data):
+        image = IMAGE_STRING.search(data, position, position + _WINDOW + _OVERLAP)
+        if not image:
+            position += _WINDOW
+            continue
+        position = image.end()
+        while digits := _MORE_DIGITS.match(data, position):
+            position = digits.end()
+        total += position - image.start(1)
+    return total

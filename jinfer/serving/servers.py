@@ -5,17 +5,33 @@ import contextlib
 import socket
 import threading
 from collections.abc import Iterator
-from concurrent.futures import Future, wait
-from typing import NamedTuple
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any, NamedTuple
 
 import uvicorn
 import uvloop
 
 from jinfer.errors import RequestError
 from jinfer.serving.http.app import make_app
-from jinfer.serving.http.connection import GRACE_SECONDS, Connection
+from jinfer.serving.http.connection import GRACE_SECONDS, Connection, handshake_seconds
 from jinfer.serving.http.sockets import BACKLOG
 from jinfer.serving.service import Service
+
+_WORKER_THREADS = 32  # at most; asyncio's few could all be waiting for slow requests, such as those with a PDF
+
+
+class _Loop(uvloop.Loop):
+    """It is uvloop's, since each token wakes the loop, on a core that the kernels want."""
+
+    def __init__(self, handshake_seconds: float) -> None:
+        super().__init__()
+        self._handshake_seconds = handshake_seconds
+
+    async def create_server(self, *arguments: Any, **options: Any) -> Any:
+        """Sets the deadline of a TLS handshake, for which uvicorn has no option."""
+        if options.get("ssl"):
+            options["ssl_handshake_timeout"] = self._handshake_seconds
+        return await super().create_server(*arguments, **options)
 
 
 class Servers(NamedTuple):
@@ -35,7 +51,8 @@ def serving(service: Service, sockets: list[socket.socket]) -> Iterator[Servers]
     """The servers answer inside the block."""
     http = uvicorn.Server(_configure(service))
     started, ended = threading.Event(), Future[None]()
-    loop = uvloop.new_event_loop()  # each token wakes the loop, on a core that the kernels want
+    loop = _Loop(handshake_seconds(service.options.timeout))
+    loop.set_default_executor(ThreadPoolExecutor(_WORKER_THREADS, "jinfer-requests"))
 
     async def serve() -> None:
         async with contextlib.AsyncExitStack() as stack:

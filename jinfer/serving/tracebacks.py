@@ -10,4 +10,5 @@ def clear_tracebacks(error: BaseException | None) -> None:
     """
     while error is not None:
         traceback.clear_frames(error.__traceback__)
+        error.__traceback__ = None  # a cleared frame still has its function, and so that function's closure
         error = error.__context__

@@ -6,6 +6,7 @@ import numpy as np
 import tokenizers
 from tokenizers import models, normalizers, pre_tokenizers
 
+from jinfer.text.strings import in_pieces
 from jinfer.weights.header import Header
 
 PREFIX = "tokenizer.ggml."
@@ -75,9 +76,9 @@ class ByteLevel:
             spec.normalizer = normalizers.NFC()
         self._compiled = spec.compile()
 
-    def encode(self, text: str) -> list[int]:
-        ids = self._compiled.encode(text).ids
-        return [token_id for token_id in ids if token_id < self._size] if self._lossy else ids
+    def encode(self, text: str) -> np.ndarray:
+        ids = np.from_dlpack(self._compiled.encode(text).ids_dlpack)
+        return ids[ids < self._size] if self._lossy else ids
 
     def spell(self, token: str) -> bytes:
         return b"".join([_BYTE_OF.get(character) or character.encode() for character in token])
@@ -110,8 +111,9 @@ class SentencePiece:
         model = models.BPE(ids, [merge[2:] for merge in ranked], unk_token=unknown_token, byte_fallback=True)
         self._compiled = tokenizers.Tokenizer(model).compile()
 
-    def encode(self, text: str) -> list[int]:
-        return self._compiled.encode((" " * self.space_prefix + text).replace(" ", "▁")).ids
+    def encode(self, text: str) -> np.ndarray:
+        marked = "".join(piece.replace(" ", "▁") for piece in in_pieces(" " * self.space_prefix + text))
+        return np.from_dlpack(self._compiled.encode(marked).ids_dlpack)
 
     def spell(self, token: str) -> bytes:
         return token.replace("▁", " ").encode()

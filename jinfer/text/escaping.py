@@ -19,6 +19,8 @@ ESCAPE, _SIGNATURE, _OPENING = (str(10**17 + secrets.randbelow(9 * 10**17)) for 
 _OPENINGS = re.compile(rf"{_OPENING}(\d{{8}})")  # the number tells a template's openings apart
 _MAX_SPELLING = 256  # characters; a bound on the spellings that a template can join from pieces
 
+_REPLACEMENTS_AT_ONCE = 1 << 16
+
 Join = tuple[str, str]  # the number of an opening, and the spelling that came of it
 
 
@@ -35,7 +37,7 @@ class Escaper:
     def __call__(self, text: str) -> str:
         text = well_formed(text)
         for spelling in self.found_in(text):
-            text = text.replace(spelling, spelling[0] + ESCAPE + spelling[1:])
+            text = _replace(text, spelling, spelling[0] + ESCAPE + spelling[1:])
         return text
 
     def found_in(self, text: str) -> list[str]:
@@ -90,6 +92,15 @@ class Signer:
         initial = opening.string[opening.start() - 1 : opening.start()]
         text = initial + opening.string[opening.end() : opening.end() + _MAX_SPELLING]
         return next(((opening[1], text[:size]) for size in self._sizes if text[:size] in self._spellings), None)
+
+
+def _replace(text: str, old: str, new: str) -> str:
+    """Does what `str.replace` does, in calls that are short enough not to hold the GIL for long."""
+    pieces = []
+    while len(runs := text.split(old, _REPLACEMENTS_AT_ONCE)) > _REPLACEMENTS_AT_ONCE:
+        text = runs.pop()
+        pieces.append(new.join(runs))
+    return new.join([*pieces, *runs])
 
 
 def unescape(text: str) -> str:

@@ -1,5 +1,6 @@
 """A prompt with images, as tokens."""
 
+from array import array
 from collections.abc import Sequence
 
 from jinfer.errors import ModelError
@@ -10,7 +11,7 @@ from jinfer.text.tokenizer import Tokenizer
 
 def lay_out(
     prompt: str, outlines: Sequence[Sequence[str | Grid]], placeholder: str, tokenizer: Tokenizer
-) -> tuple[list[int], list[int]]:
+) -> tuple[Sequence[int], list[int]]:
     """The tokens with each IMAGE replaced by its outline, and where the rows of each grid start among them.
 
     A placeholder in the prompt's text was typed by somebody, and is spelled out as plain text.
@@ -19,17 +20,19 @@ def lay_out(
     if more:
         raise ModelError(f"the model's vocabulary lacks {placeholder}, the token that stands for an image")
     text, *later = prompt.split(IMAGE)
-    tokens: list[int] = []
+    tokens = array("I")
     starts = []
     for outline, following in zip(outlines, later, strict=True):
         for part in [*outline, following]:
             if isinstance(part, str):
                 text += part  # tokens may span an outline's text and its neighbours
             else:
-                tokens += tokenizer.encode(text, as_text=row)
+                tokens += tokenizer.encode_packed(text, as_text=row)
                 starts.append(len(tokens))
-                tokens += [row] * part.tokens
+                tokens.extend([row] * part.tokens)
                 text = ""
-    tokens += tokenizer.encode(text, as_text=row)
+    tokens += tokenizer.encode_packed(text, as_text=row)
     before, after = tokenizer.ends_for(tokens)
-    return before + tokens + after, [len(before) + start for start in starts]
+    tokens[:0] = array("I", before)
+    tokens.extend(after)
+    return tokens, [len(before) + start for start in starts]

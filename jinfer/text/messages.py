@@ -1,11 +1,11 @@
 """Checks a conversation and puts it in the form that chat templates expect."""
 
-import json
 import secrets
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from jinfer.errors import RequestError
+from jinfer.text import large_json
 from jinfer.text.grammar.schemas import MAX_DEPTH, depth
 from jinfer.text.history import in_call_order, with_one_opening
 from jinfer.text.parts import is_image, left_out, text_of
@@ -141,7 +141,7 @@ def _arguments(given: object) -> Mapping[str, Any]:
     if isinstance(given, Mapping):
         return given
     try:
-        parsed = json.loads(given) if isinstance(given, str) else None
+        parsed = large_json.loads(given) if isinstance(given, str) else None
     except (ValueError, RecursionError):
         parsed = None
     return parsed if isinstance(parsed, dict) and depth(parsed) <= MAX_DEPTH else {"arguments": given}

@@ -5,17 +5,26 @@ import logging
 import re
 from collections.abc import Mapping
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import unquote_to_bytes
 
 from jinfer.errors import RequestError
+from jinfer.text import pdf
+from jinfer.text.strings import well_formed
 
 log = logging.getLogger(__name__)
 
 TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
+MAX_FILE_BYTES = 32 << 20
 
 _IMAGE_TYPES = ("image_url", "image")
 _SOURCE_KEYS = ("image_url", "image", "url", "path")  # OpenAI's, then those of transformers
 _DATA_URL = re.compile(r"data:([^;,]{0,128})([^,]{0,128}),")
+_URL_PIECE = re.compile(r"(?s).{1,65536}[^%]{0,2}")  # it never ends inside an escape such as %20
+_PDF_START = "JVBERi"  # "%PDF" in base64
+
+
+class _UnreadableError(Exception):
+    """Its message says why an attachment gives no text."""
 
 
 def is_image(part: object) -> bool:
@@ -59,10 +68,14 @@ def _attachment(part: Mapping[str, Any]) -> str:
     """Reads a document, a file or a search result, under its title."""
     fields = {**part, **_mapping(part.get("file"))}
     title = fields.get("title") or fields.get("filename")
-    text = _body({**fields, **_mapping(fields.get("source"))})
+    name = f" {title!r:.80}" if title else ""
+    what = f"the {part.get('type')!s:.40} part{name}"
+    try:
+        text = _body({**fields, **_mapping(fields.get("source"))})
+    except _UnreadableError as error:
+        return left_out(what, str(error))
     if text is None:
-        name = f" {title!r:.80}" if title else ""
-        return left_out(f"the {part.get('type')!s:.40} part{name}")
+        return left_out(what)
     lines = [title, fields.get("source"), fields.get("context"), text]
     return "".join(f"{line}\n" for line in lines if isinstance(line, str) and line)
 
@@ -79,8 +92,11 @@ def _body(fields: Mapping[str, Any]) -> str | None:
     if fields.get("type") == "text":
         return data
     head = _DATA_URL.match(data)
+    if (len(data) - (head.end() if head else 0)) * 3 // 4 > MAX_FILE_BYTES:
+        raise _UnreadableError(f"it is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
     if head and "base64" not in head[2]:
-        return unquote(data[head.end() :])
+        pieces = _URL_PIECE.finditer(well_formed(data), head.end())
+        return b"".join(unquote_to_bytes(piece[0]) for piece in pieces).decode(errors="replace")
     if head:
         return _decoded(data[head.end() :])
     return _decoded(data) if fields.get("type") in ("base64", "file", "input_file") else None
@@ -95,11 +111,27 @@ def _inner_text(block: Mapping[str, Any]) -> str:
 
 def _decoded(digits: str) -> str | None:
     """Decodes base64 if it holds text. Clients label source files with all sorts of media types, so the bytes tell."""
+    if digits.startswith(_PDF_START):
+        return _pdf_text(digits)
     try:
         text = binascii.a2b_base64(digits + "==").decode("utf-8-sig")
     except ValueError:
         return None
-    return None if not text or "\0" in text or text.startswith("%PDF-") else text
+    return None if not text or "\0" in text else text
+
+
+def _pdf_text(digits: str) -> str:
+    try:
+        text, pages_read, pages = pdf.extract(digits.encode("ascii", "ignore"))
+    except OSError as error:
+        raise _UnreadableError(f"the PDF reader cannot start: {error.strerror}") from None
+    if not text:
+        is_whole = 0 < pages_read == pages
+        raise _UnreadableError("the PDF has no text" if is_whole else "the PDF is broken, locked or over a limit")
+    if pages_read < pages:
+        rest = f"the PDF from page {pages_read + 1} of {pages}"
+        return text + "\n" + left_out(rest, "it is broken or over a limit").rstrip()
+    return text
 
 
 def _mapping(value: object) -> Mapping[str, Any]:

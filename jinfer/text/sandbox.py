@@ -4,7 +4,6 @@ The limits stop a template that runs away. A call or filter is measured after it
 single one, such as `center` with a huge width, may allocate.
 """
 
-import json
 from collections.abc import Mapping, Sized
 from contextvars import ContextVar
 from datetime import datetime
@@ -17,6 +16,7 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
+from jinfer.text import large_json
 from jinfer.text.escaping import Signer
 
 MAX_CHARACTERS = 1 << 25  # in the prompt, or in one value on the way: 32 for each token of a million
@@ -166,7 +166,7 @@ def _tojson(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
     # Jinja's own filter sorts keys and escapes HTML and non-ASCII text, none of which models saw in training.
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+    return large_json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
 _SANDBOX = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation])

@@ -1,17 +1,27 @@
 """Operations on the strings that a client sends."""
 
-from collections.abc import Callable, Mapping
+import codecs
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from jinfer.errors import RequestError
+
+_PIECE = 1 << 17  # characters
+
+
+def in_pieces(text: str) -> Iterator[str]:
+    """Cuts a text so that a slow call, which holds the GIL, can take it a piece at a time."""
+    return (text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
 
 
 def well_formed(text: str) -> str:
     """Replaces each lone surrogate with U+FFFD. JavaScript clients leave one where they cut text inside an emoji."""
     try:
-        text.encode()
+        for piece in in_pieces(text):
+            piece.encode()
     except UnicodeEncodeError:
-        return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+        units = (piece.encode("utf-16-le", "surrogatepass") for piece in in_pieces(text))
+        return "".join(codecs.iterdecode(units, "utf-16-le", "replace"))
     return text
 
 

@@ -1,7 +1,8 @@
 """The tokenizer that a GGUF file describes. Its ids are llama.cpp's."""
 
 import re
-from collections.abc import Iterable
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -22,6 +23,7 @@ _END_SPELLINGS = (
 )
 # Some files mark these as control tokens, but a reply cannot be parsed without them.
 _TAGS = frozenset(["<think>", "</think>", "<tool_call>", "</tool_call>"])
+_IDS_AT_ONCE = 1 << 20
 
 
 class Tokenizer:
@@ -61,16 +63,27 @@ class Tokenizer:
     ) -> list[int]:
         """`add_special` adds the BOS and EOS that the file asks for. `parse_special` reads control tokens in `text`,
         but for the token `as_text` and those that are escaped. A lone surrogate counts as U+FFFD."""
+        return self.encode_packed(text, add_special=add_special, parse_special=parse_special, as_text=as_text).tolist()
+
+    def encode_packed(
+        self, text: str, *, add_special: bool = False, parse_special: bool = True, as_text: int | None = None
+    ) -> "array[int]":
+        """Encodes a text that may be huge. Making or freeing a list of millions of ids would hold the GIL for long."""
         if not isinstance(text, str):
             raise RequestError(f"the text to tokenize must be a string, not {type(text).__name__}")
-        ids: list[int] = []
+        ids = array("I")
         for part in self._cut_literals(well_formed(text), parse_special, as_text):
             if isinstance(part, int):
                 ids.append(part)
             elif plain := unescape(part):
-                ids += self._encoder.encode(plain)
-        before, after = self.ends_for(ids) if add_special else ([], [])
-        return before + ids + after
+                encoded = self._encoder.encode(plain).astype(np.uintc, copy=False)
+                for start in range(0, len(encoded), _IDS_AT_ONCE):
+                    ids.frombytes(encoded[start : start + _IDS_AT_ONCE].tobytes())
+        if add_special:
+            before, after = self.ends_for(ids)
+            ids[:0] = array("I", before)
+            ids.extend(after)
+        return ids
 
     def special_spellings(self, template: str) -> set[str]:
         """Lists the tokens that give a conversation its structure under a chat template.
@@ -87,9 +100,9 @@ class Tokenizer:
 
         return {self._tokens[token_id] for token_id in self._literals if is_special(token_id)}
 
-    def ends_for(self, ids: list[int]) -> tuple[list[int], list[int]]:
+    def ends_for(self, ids: Sequence[int]) -> tuple[list[int], list[int]]:
         """What the file wants before and after a prompt of these ids."""
-        before = [self.bos_id] if self.adds_bos and self.bos_id is not None and ids[:1] != [self.bos_id] else []
+        before = [self.bos_id] if self.adds_bos and self.bos_id is not None and self.bos_id not in ids[:1] else []
         return before, [self.eos_id] if self._adds_eos and self.eos_id is not None else []
 
     def decode(self, ids: Iterable[int], *, special: bool = False, continuation: bool = False) -> str:
@@ -99,13 +112,13 @@ class Tokenizer:
         `continuation` such as a reply, where a first space parts two words.
         """
         prefixed = starts_run = self._encoder.space_prefix and not continuation
-        pieces = []
+        data = bytearray()
         for token_id in ids:
             piece = self.piece(token_id, special=special)
             is_literal = self._types[token_id] in (UNKNOWN, CONTROL, USER_DEFINED)
-            pieces.append(piece.removeprefix(b" ") if starts_run and not is_literal else piece)
+            data += piece.removeprefix(b" ") if starts_run and not is_literal else piece
             starts_run = prefixed and is_literal
-        return b"".join(pieces).decode(errors="replace")
+        return data.decode(errors="replace")
 
     def piece(self, token_id: int, *, special: bool = False) -> bytes:
         """The bytes that one token stands for, which need not be whole characters."""
@@ -157,7 +170,15 @@ class Tokenizer:
         return token_id
 
 
-def _cut(part: str | int, token: str, token_id: int) -> list[str | int]:
+def _cut(part: str | int, token: str, token_id: int) -> Iterator[str | int]:
     if isinstance(part, int):
-        return [part]
-    return [new for run in part.split(token) for new in (token_id, run) if new != ""][1:]
+        yield part
+        return
+    start = 0
+    while (found := part.find(token, start)) >= 0:
+        if found > start:
+            yield part[start:found]
+        yield token_id
+        start = found + len(token)
+    if start < len(part):
+        yield part[start:]

@@ -46,6 +46,14 @@ def test_a_failure_under_a_limit_on_memory_is_one_line():
     assert (done.returncode, done.stderr) == (1, line)
 
 
+@pytest.mark.parametrize("limit", ["-v 100000", "-v 400000", "-v 600000", "-d 200000"])
+def test_a_limit_under_which_libraries_abort_is_refused(program, tiny_file, limit):
+    command = limited(limit, program, "chat", "-m", tiny_file("qwen3", "q8_0"), "-p", "Hi")
+    done = subprocess.run(command, capture_output=True, text=True)
+    line = rf"jinfer: error: `ulimit {limit[:2]}` allows only \d+ MiB, and on \d+ cores jinfer needs [^\n]*\n"
+    assert done.returncode == 1 and re.fullmatch(line, done.stderr)
+
+
 def test_a_log_on_a_full_disk_is_one_line(monkeypatch, capsys):
     log = logging.getLogger("jinfer")
     monkeypatch.setattr(log, "handlers", [])

@@ -35,16 +35,16 @@ def input_processor(tiny_file, tmp_path_factory):
     first = {"tokenizer.ggml.add_bos_token": True, "tokenizer.ggml.bos_token_id": tiny.END_OF_TEXT}
     header = read_header(edited(model, folder / "bos.gguf", first))
 
-    def check(request):
-        if len(request.prompt) >= 4096:
-            raise ContextError(len(request.prompt), 4096)
+    def check_length(count):
+        if count >= 4096:
+            raise ContextError(count, 4096)
 
     def make(template=None, cutter=WHOLE, strict=True):
         (path := folder / "template").write_text(template or header.metadata["tokenizer.chat_template"])
         model = types.SimpleNamespace(header=header, tokenizer=Tokenizer(header))
-        engine = types.SimpleNamespace(
-            model=model, image_cache=cutter and ImageCache(cutter, 4096), context=4096, check=check
-        )
+        engine = types.SimpleNamespace(model=model, image_cache=cutter and ImageCache(cutter, 4096), context=4096)
+        engine.check_length = check_length
+        engine.check = lambda request: None
         return InputProcessor(engine, ChatOptions(chat_template_file=str(path)), Sampling(), opens_files=strict)
 
     return make

@@ -4,10 +4,12 @@ import hashlib
 import json
 from typing import Any
 
-from jinfer.frontend.input_processor import InputProcessor
+from jinfer.models.vision import Projector
 from jinfer.options.declare import Group
-from jinfer.settings import Options
+from jinfer.settings import Settings
+from jinfer.text.template import read_template
 from jinfer.weights.fingerprint import whole_fingerprint
+from jinfer.weights.header import Header
 
 VERSION = 1
 _LONGEST_VALUE = 64  # characters; a longer value is recorded as its hash
@@ -16,18 +18,19 @@ _OF_THE_ENGINE = {"cache_type_k", "cache_type_v", "image_min_tokens", "image_max
 _WITHOUT_EFFECT = {"cache_prompt", "cache_salt"}
 
 
-def settings_of(input_processor: InputProcessor, options: Options) -> dict[str, Any]:
+def settings_of(settings: Settings, header: Header, projector: Projector | None) -> dict[str, Any]:
     """Gives the options that differ from their defaults. Files count by their content, so they may move."""
-    plan = input_processor.engine.plan
-    values = {"model": whole_fingerprint(plan.header)}
-    if plan.projector:
-        values["mmproj"] = whole_fingerprint(plan.projector.header)
+    options = settings.options
+    sampling = settings.sampling_for(header)
+    values = {"model": whole_fingerprint(header)}
+    if projector:
+        values["mmproj"] = whole_fingerprint(projector.header)
     values |= {name: value for name, value in _changed(options.model).items() if name in _OF_THE_MODEL}
     values |= {name: value for name, value in _changed(options.engine).items() if name in _OF_THE_ENGINE}
-    values |= {name: value for name, value in _changed(input_processor.sampling).items() if name not in _WITHOUT_EFFECT}
-    values |= _changed(input_processor.options)
-    if "chat_template_file" in values:
-        values["chat_template_file"] = _digest(input_processor.template.source)
+    values |= {name: value for name, value in _changed(sampling).items() if name not in _WITHOUT_EFFECT}
+    values |= _changed(settings.chat)
+    if settings.chat.chat_template_file:
+        values["chat_template_file"] = _digest(read_template(settings.chat.chat_template_file))
     return {"version": VERSION, **values}
 
 

@@ -16,12 +16,13 @@ from jinfer.serving import record
 from jinfer.serving.grpc import inference_pb2 as pb
 from jinfer.serving.grpc.requests import is_too_large, read_chat, read_constraint, read_prompt, read_sampling
 from jinfer.serving.grpc.responses import write_delta, write_model_info, write_reply, write_statistics
-from jinfer.serving.limits import SIZE_LIMIT
+from jinfer.serving.limits import MAX_BODY_BYTES, SIZE_LIMIT
 from jinfer.serving.service import Service
 from jinfer.serving.tracebacks import clear_tracebacks
 
 log = logging.getLogger(__name__)
 
+_IDS_AT_ONCE = 1 << 16  # protobuf holds the GIL while it copies them
 _CODES = {
     ContextError: grpc.StatusCode.OUT_OF_RANGE,
     RequestError: grpc.StatusCode.INVALID_ARGUMENT,
@@ -52,7 +53,7 @@ def _served(method: Method) -> Callable[["Inference", Any, Context], Awaitable[A
     async def handle(self: "Inference", request: Any, context: Context) -> Any:
         entry = record.current.get()
         entry.status, entry.client = "CANCELLED", _client(context)  # unless it comes to an end
-        if is_too_large(request):
+        if request.ByteSize() > MAX_BODY_BYTES and await asyncio.to_thread(is_too_large, request):
             await abort(context, grpc.StatusCode.RESOURCE_EXHAUSTED, f"the request is larger than {SIZE_LIMIT}")
         try:
             async with self.service.attending() as input_processor:
@@ -160,6 +161,11 @@ def _chat(input_processor: InputProcessor, request: pb.ChatRequest) -> OutputPro
 
 def _tokenize(input_processor: InputProcessor, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
     tokenizer, parse_special = input_processor.tokenizer, request.parse_special or not request.HasField("parse_special")
-    ids = tokenizer.encode(request.text, add_special=request.add_special, parse_special=parse_special)
-    pieces = [tokenizer.piece(token, special=True) for token in ids] if request.with_pieces else []
-    return pb.TokenizeResponse(token_ids=ids, pieces=pieces)
+    ids = tokenizer.encode_packed(request.text, add_special=request.add_special, parse_special=parse_special)
+    response = pb.TokenizeResponse()
+    for start in range(0, len(ids), _IDS_AT_ONCE):
+        some = ids[start : start + _IDS_AT_ONCE].tolist()
+        response.token_ids.extend(some)
+        if request.with_pieces:
+            response.pieces.extend([tokenizer.piece(token, special=True) for token in some])
+    return response

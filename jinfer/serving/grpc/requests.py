@@ -1,6 +1,5 @@
 """From the proto's requests to what the input processor takes. It checks the values."""
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,7 +7,10 @@ from jinfer.errors import RequestError
 from jinfer.options.sampling import Sampling
 from jinfer.serving.grpc import inference_pb2 as pb
 from jinfer.serving.limits import MAX_BODY_BYTES
+from jinfer.text import large_json
 from jinfer.text.chat import Chat, Constraint
+
+MAX_ITEMS = 1 << 16  # in a chat; the garbage collector walks them all while it holds the GIL
 
 _MODES = {
     pb.ToolChoice.MODE_UNSPECIFIED: "auto",
@@ -35,8 +37,8 @@ def read_sampling(message: pb.Sampling, defaults: Sampling) -> Sampling:
     return defaults.take(_given(message))
 
 
-def read_prompt(request: pb.GenerateRequest) -> str | list[int]:
-    return list(request.token_ids.ids) if request.HasField("token_ids") else request.text
+def read_prompt(request: pb.GenerateRequest) -> str | Sequence[int]:
+    return request.token_ids.ids if request.HasField("token_ids") else request.text
 
 
 def read_constraint(message: pb.Constraint) -> Constraint | None:
@@ -44,6 +46,9 @@ def read_constraint(message: pb.Constraint) -> Constraint | None:
 
 
 def read_chat(request: pb.ChatRequest) -> Chat:
+    items = len(request.tools) + sum(1 + len(message.parts) + len(message.tool_calls) for message in request.messages)
+    if items > MAX_ITEMS:
+        raise RequestError(f"the chat has {items:,} messages, parts, calls and tools, over the limit of {MAX_ITEMS:,}")
     given, reasoning = _given(request), _given(request.reasoning)
     return Chat(
         messages=[_message(message) for message in request.messages],
@@ -108,7 +113,7 @@ def _known(names: Mapping[Any, Any], number: int, field: str) -> Any:
 
 def _json(text: str, field: str) -> Any:
     try:
-        return json.loads(text) if text else None
+        return large_json.loads(text) if text else None
     except ValueError as error:
         raise RequestError(f"{field} is not JSON: {error}") from None
     except RecursionError:

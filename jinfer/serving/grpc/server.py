@@ -15,6 +15,7 @@ from jinfer.errors import JinferError
 from jinfer.options.server import ServerOptions
 from jinfer.serving.grpc import inference_pb2, inference_pb2_grpc
 from jinfer.serving.grpc.inference import Context, Inference, abort
+from jinfer.serving.http.connection import handshake_seconds, most_connections
 from jinfer.serving.http.sockets import grpc_socket
 from jinfer.serving.limits import MAX_TOTAL_BYTES
 from jinfer.serving.record import Record
@@ -23,16 +24,12 @@ from jinfer.serving.service import Service
 INFERENCE = inference_pb2.DESCRIPTOR.services_by_name["Inference"].full_name
 HEALTH = health_pb2.DESCRIPTOR.services_by_name["Health"].full_name
 WATCH_SECONDS = 0.1
-
-_OPTIONS = {
-    "grpc.so_reuseport": 0,  # or a second server would start on the same port, and take half of the calls
-    "grpc.max_receive_message_length": MAX_TOTAL_BYTES,
-}
+_IDLE_SECONDS = 60  # a client connects again by itself
 
 
 async def start(service: Service) -> grpc.aio.Server:
     """Listens on --grpc-port. Until the model has loaded, health is NOT_SERVING and calls are UNAVAILABLE."""
-    server = grpc.aio.server(interceptors=[_Gate(service)], options=list(_OPTIONS.items()))
+    server = grpc.aio.server(interceptors=[_Gate(service)], options=list(_channel_options(service.options).items()))
     inference_pb2_grpc.add_InferenceServicer_to_server(Inference(service), server)
     health_pb2_grpc.add_HealthServicer_to_server(_Health(service), server)
     reflection.enable_server_reflection([INFERENCE, HEALTH, reflection.SERVICE_NAME], server)
@@ -49,6 +46,17 @@ async def start(service: Service) -> grpc.aio.Server:
             raise JinferError(f"cannot listen for gRPC on {place}: {cause}; {advice}") from None
     await server.start()
     return server
+
+
+def _channel_options(options: ServerOptions) -> dict[str, int]:
+    idle_seconds = min(options.timeout, _IDLE_SECONDS) if options.timeout > 0 else _IDLE_SECONDS
+    return {
+        "grpc.so_reuseport": 0,  # or a second server would start on the same port, and take half of the calls
+        "grpc.max_receive_message_length": MAX_TOTAL_BYTES,
+        "grpc.max_connection_idle_ms": 1000 * idle_seconds,
+        "grpc.server_handshake_timeout_ms": 1000 * handshake_seconds(options.timeout),
+        "grpc.max_allowed_incoming_connections": min(most_connections(), 2**31 - 1),  # so that HTTP has files left
+    }
 
 
 def _tcp_address(host: str, port: int) -> str:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import resource
+import sys
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
@@ -12,6 +13,17 @@ log = logging.getLogger(__name__)
 GRACE_SECONDS = 3  # for open requests to be told that the server ends
 _SHARE_OF_FILES = 0.75  # the rest of the limit on open files is for the model, the cache and gRPC
 _WARNING_SECONDS = 60
+_HANDSHAKE_SECONDS = 10
+
+
+def most_connections() -> int:
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return sys.maxsize if limit == resource.RLIM_INFINITY else int(limit * _SHARE_OF_FILES)
+
+
+def handshake_seconds(timeout: int) -> int:
+    """Gives the time for a handshake. It is short, since until then a connection cannot be closed to make room."""
+    return min(timeout, _HANDSHAKE_SECONDS) if timeout > 0 else _HANDSHAKE_SECONDS
 
 
 class Connection(H11Protocol):
@@ -51,9 +63,8 @@ class Connection(H11Protocol):
 
     def _make_room(self) -> None:
         """Closes the connections that have been idle longest, since new ones are reset once the files run out."""
-        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        most = int(limit * _SHARE_OF_FILES)
-        if limit == resource.RLIM_INFINITY or len(self.connections) <= most:
+        most = most_connections()
+        if len(self.connections) <= most:
             return
         living = [each for each in self.connections if isinstance(each, Connection) and not each.transport.is_closing()]
         idle = sorted((each for each in living if each._is_idle), key=lambda each: each._last_active)
@@ -61,4 +72,5 @@ class Connection(H11Protocol):
             connection.transport.abort()
         if self.loop.time() > Connection._warned_at + _WARNING_SECONDS:
             Connection._warned_at = self.loop.time()
+            limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
             log.warning("closing idle connections, since over %d are open and `ulimit -n` is %d", most, limit)

@@ -1,5 +1,6 @@
 """Encodes a large JSON value in pieces, since no other thread runs during one call of the encoder."""
 
+import itertools
 from collections.abc import Iterator
 
 from jinfer.serving.protocols.fields import encode
@@ -9,15 +10,14 @@ _ITEMS_AT_ONCE = 128
 
 
 def encode_in_pieces(value: object) -> bytes:
-    """Gives the same bytes as `encode`. Call it in a worker thread."""
-    data = bytearray()
-    for piece in _pieces(value, depth=5):
-        data += piece
-    return bytes(data)
+    """Gives the same bytes as `encode`, and writes an iterator as a list. Call it in a worker thread."""
+    return b"".join(_pieces(value, depth=5))
 
 
 def _pieces(value: object, depth: int) -> Iterator[bytes]:
-    if not (depth and value and isinstance(value, dict | list)):
+    if isinstance(value, Iterator):
+        yield from _items(value)
+    elif not (depth and value and isinstance(value, dict | list)):
         yield encode(value)
     elif isinstance(value, dict):
         for index, (key, child) in enumerate(value.items()):
@@ -30,6 +30,13 @@ def _pieces(value: object, depth: int) -> Iterator[bytes]:
             yield from _pieces(child, depth - 1)
         yield b"]"
     else:
-        for start in range(0, len(value), _ITEMS_AT_ONCE):
-            yield (b"," if start else b"[") + encode(value[start : start + _ITEMS_AT_ONCE])[1:-1]
-        yield b"]"
+        yield from _items(iter(value))
+
+
+def _items(items: Iterator[object]) -> Iterator[bytes]:
+    yield b"["
+    separator = b""
+    while some := list(itertools.islice(items, _ITEMS_AT_ONCE)):
+        yield separator + encode(some)[1:-1]
+        separator = b","
+    yield b"]"

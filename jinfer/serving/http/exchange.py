@@ -19,6 +19,7 @@ from jinfer.serving.service import Service
 
 Handler = Callable[[InputProcessor, Fields], ProtocolHandler | Json]
 
+_LARGE_BYTES = 1 << 20
 _TOO_LARGE = f"the body is larger than {SIZE_LIMIT}"
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -78,14 +79,19 @@ class Exchange(Response):
         return await asyncio.to_thread(result.whole)
 
     async def _read(self, request: Request) -> bytes:
-        data, chunks = bytearray(), request.stream()
+        chunks = request.stream()
+        received = []
+        size = 0
         promised = int(request.headers.get("content-length", 0))
-        while max(promised, len(data)) <= MAX_TOTAL_BYTES:
+        while max(promised, size) <= MAX_TOTAL_BYTES:
             try:
                 async with asyncio.timeout(self._patience):
-                    data += await anext(chunks)
+                    received.append(await anext(chunks))
+                size += len(received[-1])
             except StopAsyncIteration:
-                return bytes(data)
+                if size > _LARGE_BYTES:
+                    return await asyncio.to_thread(b"".join, received)  # which releases the GIL
+                return b"".join(received)
             except TimeoutError:
                 raise StatusError(408, f"the body stalled for {self._patience} seconds") from None
         raise StatusError(413, _TOO_LARGE)

@@ -4,6 +4,7 @@ import json
 from typing import Any, NoReturn
 
 from jinfer.errors import RequestError
+from jinfer.text import large_json
 
 MAX_NESTING = 200
 
@@ -74,7 +75,7 @@ class Fields:
 
 def parse(data: bytes) -> Fields:
     try:
-        values = json.loads(data.decode("utf-8-sig"), parse_constant=_refuse_constant)
+        values = large_json.loads(data.decode("utf-8-sig"), parse_constant=_refuse_constant)
     except RecursionError:
         _refuse_nesting()
     except ValueError as error:

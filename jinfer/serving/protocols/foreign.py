@@ -1,9 +1,9 @@
 """Request fields of other servers, such as vLLM and text-generation-webui. Each is translated or refused by name."""
 
-import json
 from typing import Any
 
 from jinfer.serving.protocols.fields import Fields
+from jinfer.text import large_json
 
 # jinfer's field for each. Where a request has both, as SillyTavern's do, jinfer's wins.
 _ALIASES = {
@@ -75,7 +75,7 @@ def _constrain(body: Fields, holder: Fields, name: str, own: str, value: object)
 def _schema(holder: Fields, name: str) -> object:
     schema = holder.get(name, dict, str)
     try:
-        schema = json.loads(schema) if isinstance(schema, str) else schema
+        schema = large_json.loads(schema) if isinstance(schema, str) else schema
     except (ValueError, RecursionError):
         schema = None
     if not isinstance(schema, dict):

@@ -79,8 +79,10 @@ def tokenize(input_processor: InputProcessor, body: Fields) -> Json:
         parse_special=body.get("parse_special", bool, default=True),
     )
     if not body.get("with_pieces", bool):
-        return {"tokens": tokens}
-    return {"tokens": [{"id": id, "piece": _spell(input_processor.tokenizer.piece(id, special=True))} for id in tokens]}
+        return {"tokens": iter(tokens)}
+    distinct = {id for id in tokens}  # noqa: C416, since `set` would be one long call
+    entries = {id: {"id": id, "piece": _spell(input_processor.tokenizer.piece(id, special=True))} for id in distinct}
+    return {"tokens": (entries[id] for id in tokens)}
 
 
 def detokenize(input_processor: InputProcessor, body: Fields) -> Json:

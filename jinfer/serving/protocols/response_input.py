@@ -1,10 +1,9 @@
 """The input of OpenAI's responses, as a conversation."""
 
-import json
-
 from jinfer.serving.protocols.fields import Fields, Json
 from jinfer.serving.protocols.response_tools import ResponseTools
 from jinfer.serving.protocols.settings import read_chat, read_constraint
+from jinfer.text import large_json
 from jinfer.text.chat import Chat
 from jinfer.text.parts import left_out, text_of
 
@@ -85,7 +84,7 @@ def _output(kind: str, item: Fields) -> str | list[Json]:
         found = ResponseTools(item, []).by_name
         return "These tools are now available: " + ", ".join(found) if found else "No tool was found."
     if kind == "shell_call_output":
-        return json.dumps(item.get("output"), ensure_ascii=False)
+        return large_json.dumps(item.get("output"), ensure_ascii=False)
     if isinstance(item.get("output"), dict):
         return [_part(item.part("output"))]
     return _parts(item, "output")

@@ -1,10 +1,10 @@
 """The fields that llama-server reads on every route that generates."""
 
 import dataclasses
-import json
 import logging
 import math
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from jinfer.errors import RequestError
@@ -12,6 +12,7 @@ from jinfer.frontend.input_processor import InputProcessor
 from jinfer.options.declare import MAX_CONTEXT
 from jinfer.options.sampling import Sampling
 from jinfer.serving.protocols.fields import Fields, Json
+from jinfer.text import large_json
 from jinfer.text.chat import Chat, Constraint
 from jinfer.text.tokenizer import Tokenizer
 
@@ -111,7 +112,7 @@ def skip_tool(kind: object) -> None:
     log.warning("a tool of type %.80r is skipped, since only its provider can describe or run it", kind)
 
 
-def read_prompts(tokenizer: Tokenizer, body: Fields) -> list[list[int]]:
+def read_prompts(tokenizer: Tokenizer, body: Fields) -> list[Sequence[int]]:
     """A list with a token id in it is one prompt, and any other list is several."""
     body.refuse(add_special_tokens=(True,))
     prompt = body.need("prompt", str, list)
@@ -121,12 +122,15 @@ def read_prompts(tokenizer: Tokenizer, body: Fields) -> list[list[int]]:
     return [mixed_tokens(tokenizer, each, add_special=True) for each in (prompt if several else [prompt])]
 
 
-def mixed_tokens(tokenizer: Tokenizer, parts: Any, *, add_special: bool, parse_special: bool = True) -> list[int]:
+def mixed_tokens(tokenizer: Tokenizer, parts: Any, *, add_special: bool, parse_special: bool = True) -> Sequence[int]:
     """Of text, or of a list of text and token ids."""
+    if isinstance(parts, str):
+        return tokenizer.encode_packed(parts, add_special=add_special, parse_special=parse_special)
     tokens: list[int] = []
     for index, part in enumerate(parts if isinstance(parts, list) else [parts]):
         if isinstance(part, str):
-            tokens += tokenizer.encode(part, add_special=add_special and not index, parse_special=parse_special)
+            ids = tokenizer.encode_packed(part, add_special=add_special and not index, parse_special=parse_special)
+            tokens.extend(token for token in ids)  # in Python, so that other threads can run
         elif type(part) is int:
             tokens.append(part)
         else:
@@ -151,7 +155,7 @@ def _clamped(name: str, value: Any) -> Any:
 def _breakers(given: Any) -> Any:
     """Reads DRY's breakers, which SillyTavern sends to some servers as the JSON text of a list."""
     try:
-        parsed = json.loads(given) if isinstance(given, str) else None
+        parsed = large_json.loads(given) if isinstance(given, str) else None
     except (ValueError, RecursionError):
         return given
     return parsed if isinstance(parsed, list) else given

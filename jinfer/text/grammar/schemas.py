@@ -1,11 +1,11 @@
 """JSON schemas: their limits, and what they say of a value's type. A reference is only ever looked up in its schema."""
 
-import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
 from jinfer.errors import RequestError
+from jinfer.text import large_json
 
 MAX_BYTES = 1 << 21  # of a schema, or of all tools together
 MAX_DEPTH = 100  # of objects and arrays
@@ -34,10 +34,10 @@ def plain_json(value: Any, name: str) -> Any:
     """A copy of `value` that is within the limits and made of JSON's own types."""
     too_deep = RequestError(f"{name} is nested more than the limit of {MAX_DEPTH} levels deep")
     try:
-        text = json.dumps(value, ensure_ascii=False, allow_nan=False, default=_as_dict).encode()
+        text = large_json.dumps(value, ensure_ascii=False, allow_nan=False, default=_as_dict).encode()
         if len(text) > MAX_BYTES:
             raise RequestError(f"{name} takes {len(text):,} bytes, over the limit of {MAX_BYTES:,}")
-        copy = json.loads(text)
+        copy = large_json.loads(text.decode())
     except RecursionError:
         raise too_deep from None
     except RequestError:

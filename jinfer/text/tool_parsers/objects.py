@@ -2,11 +2,11 @@
 
 import functools
 import itertools
-import json
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from jinfer.text import large_json
 from jinfer.text.calls import CallLog
 from jinfer.text.grammar import lark
 from jinfer.text.grammar.schemas import standalone
@@ -185,4 +185,4 @@ def _results(messages: Messages) -> dict[str, Any]:
 
 
 def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
+    return large_json.dumps(value, ensure_ascii=False, default=str)

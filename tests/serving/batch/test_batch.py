@@ -49,6 +49,8 @@ CLEAN = b"".join(line + b"\n" for line in [*LINES[:2], *BAD, *LINES[2:]])
 def job(llm, tmp_path, monkeypatch):
     """Runs the command on an engine that is already there, and gives the records."""
     monkeypatch.setattr(launch.Launch, "start", lambda _: llm._input_processor)
+    monkeypatch.setattr("jinfer.loading.find_header", lambda _: llm._input_processor.engine.plan.header)
+    monkeypatch.setattr("jinfer.loading.find_projector", lambda *_: None)
     monkeypatch.setattr(llm._input_processor.engine, "close", lambda: None)
 
     def run(text, *flags, out="out.jsonl"):
@@ -150,17 +152,17 @@ def test_lines_that_begin_alike_share_their_prefix(job):
 
 
 @pytest.mark.parametrize(
-    ("sampling", "flags", "cause"),
+    ("flags", "cause"),
     [
-        ({"temperature": 0.1}, [], "temperature was the default, and is 0.1"),
-        ({"logit_bias": {5: False}}, [], "logit_bias was the default"),
-        ({}, ["-ctk", "q8_0"], "cache_type_k was the default, and is q8_0"),
+        (["--temp", "0.1"], "temperature was the default, and is 0.1"),
+        (["--logit-bias", "5+1"], "logit_bias was the default"),
+        (["-ctk", "q8_0"], "cache_type_k was the default, and is q8_0"),
     ],
 )
-def test_other_settings_are_refused_unless_asked_for(job, llm, monkeypatch, tmp_path, sampling, flags, cause):
+def test_other_settings_are_refused_before_loading_unless_asked_for(job, monkeypatch, tmp_path, flags, cause):
     first = job(LINES[0])
-    monkeypatch.setattr(llm._input_processor, "sampling", llm._input_processor.sampling.take(dict(sampling)))
-    with pytest.raises(RequestError, match=f"{cause}.* --mix-settings"):
+    with monkeypatch.context() as patch, pytest.raises(RequestError, match=f"{cause}.* --mix-settings"):
+        patch.setattr(launch.Launch, "start", lambda _: pytest.fail("the model was loaded"))
         job(b"\n".join(LINES), *flags)
     assert records(tmp_path / "out.jsonl") == first
     assert len(job(b"\n".join(LINES), *flags, "--mix-settings")) == len(LINES)

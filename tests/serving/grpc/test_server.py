@@ -1,11 +1,14 @@
 """Health, keys, TLS, ports, reflection and the stubs."""
 
+import contextlib
 import json
 import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
+import grpc
 import pytest
 from google.protobuf import descriptor_pb2, json_format
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -13,8 +16,8 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 
 import jinfer
 from jinfer.serving.grpc import inference_pb2 as pb
-from tests.serving.grpc.support import refused, running
-from tests.serving.http.support import HI
+from tests.serving.grpc.support import free_port, refused, running
+from tests.serving.http.support import HI, until
 
 pytestmark = pytest.mark.slow
 
@@ -74,12 +77,18 @@ def test_a_second_server_cannot_share_the_port(server, host):
         pass
 
 
-def test_tls(llm, tmp_path):
+@pytest.fixture
+def tls_files(tmp_path):
     key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
     making = (
         "req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=x -addext subjectAltName=IP:127.0.0.1"
     )
     subprocess.run([program("openssl"), *making.split(), "-keyout", key, "-out", certificate], check=True)
+    return key, certificate
+
+
+def test_tls(llm, tls_files):
+    key, certificate = tls_files
     with running(llm._engine, ssl_cert_file=certificate, ssl_key_file=key) as server:
         server.load()
         with jinfer.Client(server.target, tls=certificate.read_bytes()) as client:
@@ -87,6 +96,26 @@ def test_tls(llm, tmp_path):
         for tls in (False, True):
             with jinfer.Client(server.target, tls=tls) as client, refused("UNAVAILABLE"):
                 client.tokenize("a")
+
+
+def test_unfinished_handshakes_are_closed(llm, tls_files):
+    key, certificate = tls_files
+    with running(llm._engine, port=free_port(), ssl_cert_file=certificate, ssl_key_file=key, timeout=1) as server:
+        ports = server.service.options.port, server.service.options.grpc_port
+        for connection in [socket.create_connection(("127.0.0.1", port), 30) for port in ports]:
+            with connection, contextlib.suppress(ConnectionResetError):
+                assert connection.recv(1) == b""
+
+
+def test_an_idle_connection_is_closed_and_its_client_goes_on(llm):
+    with running(llm._engine, timeout=1) as server:
+        server.load()
+        assert server.stub.Tokenize(pb.TokenizeRequest(text="a")).token_ids == [97]
+        states = []
+        server.channel.subscribe(states.append)
+        until(lambda: grpc.ChannelConnectivity.IDLE in states)
+        server.channel.unsubscribe(states.append)
+        assert server.stub.Tokenize(pb.TokenizeRequest(text="b")).token_ids == [98]
 
 
 def test_grpcurl_needs_nothing_but_reflection(locked, llm):

@@ -35,6 +35,7 @@ def test_a_large_reply_is_encoded_in_small_pieces(monkeypatch):
     monkeypatch.setattr(encoding, "encode", lambda part: pieces.append(encode(part)) or pieces[-1])
     assert encoding.encode_in_pieces(value) == encode(value)
     assert max(map(len, pieces)) < 5000
+    assert encoding.encode_in_pieces([iter(tokens), iter([])]) == encode([tokens, []])
 
 
 @pytest.mark.parametrize("path", ["/completion", "/v1/completions"])

@@ -40,6 +40,15 @@ def test_only_base64_of_a_file_escapes_the_limit_on_text(start, filler, is_text)
     assert is_too_large(f'{{"data": "{value}"}}'.encode()) == is_text
 
 
+def test_images_are_counted_wherever_they_lie():
+    image = '{"data": "JVBER%s"},' % ("abc\\/" * 300_000)
+    for shift in (-1500, -300, -20, -5, 0, 5):
+        text = " " * (MAX_BODY_BYTES // 2 + shift)
+        rest = " " * (MAX_BODY_BYTES - len(text) - 2 * len('{"data": ""},'))
+        body = (text + image + rest + image).encode()
+        assert not is_too_large(body) and is_too_large(body + b" ")
+
+
 def test_text_that_passes_for_an_image_is_never_tokenized(server, thinking):
     server.load(**thinking)
     call = {"type": "tool_use", "id": "1", "name": "f", "input": {"data": "iVBORw0KGg" + "x" * MAX_BODY_BYTES}}

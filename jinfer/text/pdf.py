@@ -1,0 +1,85 @@
+"""Extracts the text of a PDF. Another process does the work, since a small file can take any time and memory."""
+
+import binascii
+import contextlib
+import hashlib
+import io
+import json
+import os
+import resource
+import signal
+import subprocess
+import sys
+import threading
+from collections import OrderedDict
+from typing import NamedTuple
+
+MAX_PAGES = 1000
+MAX_CHARACTERS = 1 << 22
+MAX_SECONDS = 20
+MAX_MEMORY_BYTES = 1 << 30
+
+_CACHED_FILES = 1024
+_CACHED_CHARACTERS = 1 << 25
+
+
+class Extracted(NamedTuple):
+    text: str  # of the pages that were read
+    pages_read: int
+    pages: int  # 0 if the file does not open
+
+
+_cache = OrderedDict[bytes, Extracted]()
+_lock = threading.Lock()
+
+
+def extract(digits: bytes) -> Extracted:
+    """Reads a PDF, given in base64, up to the first page that is broken or over a limit.
+
+    A client sends the file again at each turn, so the result is kept, even that of a failure.
+    """
+    key = hashlib.sha256(digits).digest()
+    with _lock:
+        if key in _cache:
+            _cache.move_to_end(key)
+            return _cache[key]
+    extracted = _extract_apart(digits)
+    with _lock:
+        _cache[key] = extracted
+        while len(_cache) > _CACHED_FILES or sum(len(each.text) for each in _cache.values()) > _CACHED_CHARACTERS:
+            _cache.popitem(last=False)
+    return extracted
+
+
+def _extract_apart(digits: bytes) -> Extracted:
+    command = [sys.executable, "-P", "-m", __name__, str(MAX_PAGES), str(MAX_SECONDS)]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    done = subprocess.run(command, input=digits, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=environment)
+    lines = done.stdout.split(b"\n")[:-1]  # the last is empty, or was cut short
+    if not lines:
+        return Extracted("", 0, 0)
+    pages, *texts = map(json.loads, lines)
+    return Extracted("\n\n".join(filter(None, texts)), len(texts), pages)
+
+
+def _print_pages(max_pages: int, seconds: int) -> None:
+    """Prints the number of pages and then each page's text, as lines of JSON. The alarm ends the process."""
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.alarm(seconds)
+    with contextlib.suppress(ValueError, OSError):  # there is a lower limit already
+        resource.setrlimit(resource.RLIMIT_AS, (MAX_MEMORY_BYTES, MAX_MEMORY_BYTES))
+    import pypdf
+
+    pages = pypdf.PdfReader(io.BytesIO(binascii.a2b_base64(sys.stdin.buffer.read() + b"=="))).pages
+    print(len(pages), flush=True)
+    characters = 0
+    for page in pages[:max_pages]:
+        text = page.extract_text().strip()
+        characters += len(text)
+        if characters > MAX_CHARACTERS:
+            return
+        print(json.dumps(text), flush=True)
+
+
+if __name__ == "__main__":
+    _print_pages(*map(int, sys.argv[1:]))
