@@ -48,7 +48,7 @@ def load(model: str | os.PathLike[str] | None = None, **options: Any) -> Model:
 
 
 def find_header(options: ModelOptions) -> Header:
-    header = read_header(resolve(options.model, options.hf_repo, offline=options.offline))
+    header = read_header(resolve(options.model, options.hub_name, offline=options.offline))
     return header.with_overrides(dict(options.override_kv))
 
 
@@ -58,7 +58,7 @@ def find_draft_header(model: ModelOptions, drafts: DraftOptions, header: Header)
         kinds = sidecar_kinds(drafts.spec_type) if name == drafts.spec_draft_hf else []
         return read_header(resolve(name, offline=model.offline, sidecars=kinds))
     kinds = sidecar_kinds(drafts.spec_type or (), header)
-    path = resolve_sidecar(model.model, model.hf_repo, kinds, offline=model.offline) if kinds else None
+    path = resolve_sidecar(model.model, model.hub_name, kinds, offline=model.offline) if kinds else None
     return read_header(path) if path else None
 
 
@@ -72,7 +72,7 @@ def find_projector(model: ModelOptions, options: EngineOptions, header: Header) 
         return None
     if options.mmproj:
         return read(Path(options.mmproj).expanduser())
-    if path := resolve_projector(model.model, model.hf_repo, offline=model.offline):
+    if path := resolve_projector(model.model, model.hub_name, offline=model.offline):
         try:
             return read(path)
         except ModelError as error:

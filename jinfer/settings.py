@@ -39,8 +39,7 @@ class Settings:
         self._chat = ChatOptions().take(keywords)
         self._sampling = dict(keywords)  # they go over the file's suggestions, which are not yet known
         Sampling().take(keywords)
-        if self._chat.chat_template_file:
-            read_template(self._chat.chat_template_file)
+        read_template(self._chat)
 
     def start_engine(self) -> "Engine":
         from jinfer.loading import start_engine

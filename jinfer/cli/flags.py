@@ -15,7 +15,13 @@ from jinfer.options.server import ServerOptions
 from jinfer.options.variables import refuse_unknown_variables
 
 LIBRARY_ONLY = {"logprobs"}  # no command has a place to show them
-_SOURCES = {"model", "hf_repo"}  # a flag for one overrides a variable for the other
+# A flag for one of these options overrides the variables for its rivals too.
+_RIVALS = {
+    "model": ("hf_repo", "hf_file"),
+    "hf_repo": ("model",),
+    "chat_template": ("chat_template_file",),
+    "chat_template_file": ("chat_template",),
+}
 
 
 class Parser(argparse.ArgumentParser):
@@ -52,7 +58,7 @@ class Parser(argparse.ArgumentParser):
         given |= vars(self.parse_args(others))
         if self._runs_model:
             refuse_unknown_variables([ServerOptions, *launch.GROUPS])  # all commands share one environment
-        settled = given.keys() | (_SOURCES if given.keys() & _SOURCES else set())
+        settled = given.keys() | {rival for name in given for rival in _RIVALS.get(name, ())}
         variables = {o.name: o.from_environment() for o in self._options.values() if o.name not in settled}
         return {name: value for name, value in variables.items() if value is not None} | given
 

@@ -50,7 +50,7 @@ class Launch(Settings):
 
     @property
     def model_name(self) -> str:
-        return self.options.model.model or self.options.model.hf_repo or ""
+        return self.options.model.model or self.options.model.hub_name or ""
 
     def inform(self) -> bool:
         """Answers the flags that only ask a question. True if there was one."""

@@ -10,6 +10,7 @@ from jinfer.options.declare import Group
 _PER_HOST_OPTIONS = {
     "model",
     "hf_repo",
+    "hf_file",
     "offline",
     "threads",
     "threads_batch",

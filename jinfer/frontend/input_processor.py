@@ -63,8 +63,7 @@ class InputProcessor:
         self._opens_files = opens_files
         self.refuses_images = opens_files
         self._placeholder = engine.image_cache.placeholder if engine.image_cache else ""
-        source = read_template(options.chat_template_file) if options.chat_template_file else None
-        self.template = ChatTemplate.of(engine.model.header, self.tokenizer, source, self._placeholder)
+        self.template = ChatTemplate.of(engine.model.header, self.tokenizer, read_template(options), self._placeholder)
         self.form = form_of(self.template.source)
         self._grammars = Grammars(self.tokenizer, self.form)
         self._tool_use = self._read_tool_use()
@@ -106,14 +105,31 @@ class InputProcessor:
         placed = tuple(map(PlacedTile, starts, itertools.chain(*views)))
         return [OutputProcessor(replace(each, images=placed), self.tokenizer, turn.syntax) for each in requests]
 
-    def completion(self, prompt: Any, sampling: Sampling, constraint: Constraint | None = None) -> OutputProcessor:
+    def completion(
+        self, prompt: Any, sampling: Sampling, constraint: Constraint | None = None, images: tuple[PlacedTile, ...] = ()
+    ) -> OutputProcessor:
         """`prompt` is text or token ids. Nothing in the reply is parsed."""
         if isinstance(prompt, str):
             prompt = self.tokenizer.encode_packed(prompt, add_special=True)
         tokens = prompt if isinstance(prompt, array) and prompt.typecode == "I" else as_token_ids(prompt)
         request = self._request(tokens, sampling)
         guide = completion_guide(constraint, self._grammars) if constraint else None
-        return OutputProcessor(replace(request, grammar=guide), self.tokenizer, ReplyFormat("answer"))
+        return OutputProcessor(replace(request, grammar=guide, images=images), self.tokenizer, ReplyFormat("answer"))
+
+    def with_images(
+        self, texts: Sequence[str], sources: Sequence[object], sampling: Sampling
+    ) -> tuple[list[int], tuple[PlacedTile, ...]]:
+        """Gives the tokens and the images of a raw prompt, which has an image between each text and the next."""
+        image_cache = self._image_cache
+        if len(sources) > MAX_IMAGES:
+            raise RequestError(f"the prompt has more images than the limit of {MAX_IMAGES:,}")
+        images = [InputImage(each, f"image {i}", opens_files=self._opens_files) for i, each in enumerate(sources, 1)]
+        prompt = self.template.framed_image.join(texts)
+        tokens, starts = lay_out(prompt, list(map(image_cache.outline, images)), self._placeholder, self.tokenizer)
+        self._request(tokens, self.sampling)  # a prompt that is too long is refused before an image is decoded
+        scope = self.owner, sampling.cache_salt or None
+        tiles = itertools.chain(*(image_cache.views(image, scope) for image in images))
+        return tokens, tuple(map(PlacedTile, starts, tiles))
 
     @property
     def _image_cache(self) -> ImageCache:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-_REPOSITORY = re.compile(r"(\w[\w.-]{0,95}/\w[\w.-]{0,95})(?::([\w.-]+))?", re.ASCII)
+_REPOSITORY = re.compile(r"(\w[\w.-]{0,95}/\w[\w.-]{0,95})(?::([\w.-]+|.+\.(?i:gguf)))?", re.ASCII)
 _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 _LABEL = re.compile(
     r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]{1,3})*|BF16|FP?16|FP?32|MXFP4(?:_MOE)?|NVFP4)(?![A-Z0-9])"
@@ -58,8 +58,9 @@ def whole_models(among: list[Variant]) -> list[Variant]:
 
 
 def choose(among: list[Variant], quant: str | None) -> Variant | None:
-    """The variant with exactly that label, Unsloth's UD- prefix being optional, or with that file name."""
+    """The variant with exactly that label, Unsloth's UD- prefix being optional, or with that file name or path."""
     names = [(PurePosixPath(variant.parts[0]).name, variant) for variant in among]
+    names += [(variant.parts[0], variant) for variant in among]
     models = whole_models(among)
     for wanted in [quant.upper()] if quant else _PREFERRED:
         for spelling in (wanted, f"UD-{wanted}"):

@@ -5,7 +5,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from jinfer.options.declare import ON_OFF_AUTO, SWITCH, TEXT, Group, Kind, choice, integer, option, require
+from jinfer.options.declare import (
+    ON_OFF_AUTO,
+    SWITCH,
+    TEXT,
+    Group,
+    Kind,
+    UnsupportedError,
+    choice,
+    integer,
+    option,
+    require,
+)
 
 MAX_BUDGET_MESSAGE = 4096
 
@@ -22,6 +33,13 @@ def _parse_variables(text: str) -> Any:
         raise ValueError from None
 
 
+def _check_template(value: Any) -> str:
+    require(isinstance(value, str), value)
+    if value != "chatml" and "{{" not in value and "{%" not in value:
+        raise UnsupportedError("chatml is the only built-in template; give any other as Jinja text or in a file")
+    return str(value)
+
+
 def _string(limit: int) -> Kind:
     return Kind(
         f"text of up to {limit:,} characters",
@@ -29,6 +47,7 @@ def _string(limit: int) -> Kind:
     )
 
 
+TEMPLATE = Kind("a Jinja template, or chatml", _check_template)
 VARIABLES = Kind(
     "a JSON object of template variables, without messages and with enable_thinking as true or false",
     _check_variables,
@@ -40,9 +59,10 @@ VARIABLES = Kind(
 class ChatOptions(Group):
     """Chat"""
 
-    chat_template_file: str | None = option(
-        None, TEXT, "a Jinja template, in place of the file's", env="CHAT_TEMPLATE_FILE"
+    chat_template: str | None = option(
+        None, TEMPLATE, "a Jinja template, or `chatml`, in place of the model's", env="CHAT_TEMPLATE"
     )
+    chat_template_file: str | None = option(None, TEXT, "a file with such a template", env="CHAT_TEMPLATE_FILE")
     chat_template_kwargs: Mapping[str, Any] | None = option(
         None, VARIABLES, "the template's variables, as a JSON object", env="CHAT_TEMPLATE_KWARGS"
     )

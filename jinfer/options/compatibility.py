@@ -74,6 +74,14 @@ class Noted(Group):
     lazy_mode: bool | None = option(
         None, ON_OFF_AUTO, "a table of n-grams is always read from the file by rows", "-lzm", env="LAZY_MODE"
     )
+    cont_batching: bool | None = option(None, SWITCH, "batching is always continuous", "-cb", env="CONT_BATCHING")
+    backend_sampling: bool | None = option(
+        None, SWITCH, "sampling always runs on the model's device", "-bs", env="BACKEND_SAMPLING"
+    )
+    cache_idle_slots: bool | None = option(
+        None, SWITCH, "an idle slot's tokens are always in the prefix cache", env="CACHE_IDLE_SLOTS"
+    )
+    swa_full: bool | None = option(None, SWITCH, "the KV cache always holds every token", env="SWA_FULL")
     ui: bool | None = option(None, SWITCH, "there is no web page", "--webui", "--no-webui", "--no-ui", env="UI")
     spec_draft_sampling: str | None = option(
         None, choice("greedy", "probabilistic"), "drafts are always drawn with the request's own sampler and noise",
@@ -81,6 +89,9 @@ class Noted(Group):
     )  # fmt: skip
     spec_draft_p_split: float | None = option(
         None, number(0, 1), "a draft never branches", "--draft-p-split", env="SPEC_DRAFT_P_SPLIT"
+    )
+    spec_draft_n_ubatch: int | None = option(
+        None, COUNT, "a drafter has no batch size of its own", env="SPEC_DRAFT_N_UBATCH"
     )
     spec_draft_threads: int | None = option(None, COUNT, "a drafter runs on -t threads", "-td", "--threads-draft")
     spec_draft_threads_batch: int | None = option(

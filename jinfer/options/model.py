@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from jinfer.errors import RequestError
 from jinfer.options.declare import MAX_CONTEXT, SWITCH, TEXT, Group, Kind, choice, integer, number, option, require
 
 
@@ -40,6 +41,7 @@ def _parse_override(text: str) -> tuple[str, Any]:
 OVERRIDES = Kind(
     "a comma-separated list of KEY=TYPE:VALUE, with int, float, bool or str", _check_overrides, repeats=True
 )
+GGUF_NAME = Kind("the name of a .gguf file", lambda value: require(TEXT.check(value).lower().endswith(".gguf"), value))
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class ModelOptions(Group):
         None, TEXT, "a GGUF file (the first part, if split), a folder or a hub name", "-m", env="MODEL"
     )
     hf_repo: str | None = option(None, TEXT, "REPO[:QUANT] on the Hugging Face hub", "-hf", env="HF_REPO")
+    hf_file: str | None = option(None, GGUF_NAME, "a file of that repository, in place of QUANT", "-hff", env="HF_FILE")
     offline: bool = option(False, SWITCH, "use only models that are already cached", env="OFFLINE")
     threads: int = option(-1, integer(-1, 4096), "CPU threads; -1 or 0 is one a physical core", "-t", env="THREADS")
     threads_batch: int = option(-1, integer(-1, 4096), "CPU threads in a step with a prefill; -1 or 0 is as -t", "-tb")
@@ -68,6 +71,15 @@ class ModelOptions(Group):
         None, integer(1, MAX_CONTEXT), "the context that YaRN scales from", env="YARN_ORIG_CTX"
     )
     override_kv: tuple[tuple[str, Any], ...] = option((), OVERRIDES, "replaces values in the model's header")
+
+    @property
+    def hub_name(self) -> str | None:
+        """The name on the hub that `hf_repo` and `hf_file` give together."""
+        if not self.hf_file:
+            return self.hf_repo
+        if not self.hf_repo:
+            raise RequestError("hf_file (-hff) names a file of a repository, so it needs hf_repo (-hf)")
+        return f"{self.hf_repo.partition(':')[0]}:{self.hf_file}"
 
     @property
     def loading(self) -> str:

@@ -35,7 +35,8 @@ _SAMPLERS_OFF = "adaptivep", "tfsz"  # the settings that would turn these on are
 
 def _check_stops(value: Any) -> tuple[str, ...]:
     stops = (value,) if isinstance(value, str) else tuple(value)
-    require(all(isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_LENGTH for stop in stops), stops)
+    require(all(isinstance(stop, str) and len(stop) <= MAX_STOP_LENGTH for stop in stops), stops)
+    stops = tuple(filter(None, stops))  # an empty one asks for nothing, as in llama-server
     return tuple(require(len(stops) <= MAX_STOP_STRINGS, stops))
 
 
@@ -86,7 +87,7 @@ BREAKERS = Kind(
     _parse_breaker,
     True,
 )
-STOPS = Kind(f"up to {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH:,} characters", _check_stops, repeats=True)
+STOPS = Kind(f"up to {MAX_STOP_STRINGS} strings of up to {MAX_STOP_LENGTH:,} characters", _check_stops, repeats=True)
 SALT = Kind(
     f"text of up to {MAX_SALT_LENGTH:,} characters",
     lambda value: require(isinstance(value, str) and len(value) <= MAX_SALT_LENGTH, value),
@@ -131,7 +132,9 @@ class Sampling(Group):
     dynatemp_exponent: float = option(1.0, number(0, 1e6), "the power of the entropy in that", "--dynatemp-exp")
     mirostat: int = option(0, MIROSTAT, "jinfer has no Mirostat; 0 overrides a file that suggests it")
     seed: int = option(-1, integer(-1, 2**64 - 1), "the same seed gives the same reply; -1 is random", "-s")
-    stop: tuple[str, ...] = option((), STOPS, "end the answer before this text; thinking and calls may hold it")
+    stop: tuple[str, ...] = option(
+        (), STOPS, "end the answer before this text; thinking and calls may hold it", "--reverse-prompt"
+    )
     cache_prompt: bool = option(True, SWITCH, "the flag, or False, bypasses the prefix cache", env="CACHE_PROMPT")
     cache_salt: str | None = option(None, SALT, "cached tokens are shared only with requests that have the same salt")
     logprobs: int | None = option(

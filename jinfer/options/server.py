@@ -19,6 +19,7 @@ class ServerOptions(Group):
     port: int = option(8080, PORT, "the HTTP port; 0 takes a free one", env="PORT")
     grpc_port: int = option(50051, PORT, "the gRPC port; 0 turns gRPC off", env="GRPC_PORT")
     alias: tuple[str, ...] = option((), NAMES, "the model's names in the API", "-a", env="ALIAS")
+    tags: tuple[str, ...] = option((), NAMES, "labels that /models shows with the model", env="TAGS")
     api_key: tuple[str, ...] = option((), KEYS, "keys, of which a request needs one", env="LLAMA_API_KEY")
     api_key_file: str | None = option(None, TEXT, "a file with more keys, one a line", env="API_KEY_FILE")
     ssl_cert_file: str | None = option(None, TEXT, "a PEM certificate, which turns TLS on", env="SSL_CERT_FILE")

@@ -9,18 +9,14 @@ from jinfer.options.declare import OFF, PREFIX, Group
 
 # In llama-server these change only the speed, the log, the web page, or features that are refused here.
 _HARMLESS = {
-    *("BACKEND_SAMPLING", "CACHE_IDLE_SLOTS", "CONT_BATCHING", "KV_OFFLOAD", "MOE_CACHE_CPU_SHARE", "MOE_CACHE_MIB"),
-    *("MTMD_BATCH_MAX_TOKENS", "NO_HOST", "NUMA", "REPACK", "SPEC_DRAFT_BACKEND_SAMPLING", "SPEC_DRAFT_N_UBATCH"),
-    *("SWA_FULL", "THREADS_HTTP", "LOG_COLORS", "LOG_JSONL", "LOG_PREFIX", "LOG_TIMESTAMPS", "PERF", "SHOW_TIMINGS"),
-    *("TAGS", "WEBUI", "UI_CONFIG", "UI_CONFIG_FILE", "MODELS_AUTOLOAD", "MODELS_MEMORY_MARGIN"),
+    *("KV_OFFLOAD", "MOE_CACHE_CPU_SHARE", "MOE_CACHE_MIB"),
+    *("MTMD_BATCH_MAX_TOKENS", "NO_HOST", "NUMA", "REPACK", "SPEC_DRAFT_BACKEND_SAMPLING"),
+    *("THREADS_HTTP", "LOG_COLORS", "LOG_JSONL", "LOG_PREFIX", "LOG_TIMESTAMPS", "PERF", "SHOW_TIMINGS"),
+    *("WEBUI", "UI_CONFIG", "UI_CONFIG_FILE", "MODELS_AUTOLOAD", "MODELS_MEMORY_MARGIN"),
 }
 # These turn on what jinfer lacks, so they may be off.
 _SWITCHES = {"AGENT", "EMBEDDINGS", "ENDPOINT_PROPS", "RERANKING", "REUSE_PORT", "SKIP_CHAT_PARSING", "UI_MCP_PROXY"}
-_ADVICE = {
-    "API_KEY": "the key's variable is LLAMA_API_KEY",
-    "CHAT_TEMPLATE": "put the template in a file, and name that in LLAMA_ARG_CHAT_TEMPLATE_FILE",
-    "HF_FILE": "choose the file by its quant, with LLAMA_ARG_HF_REPO=REPO:QUANT",
-}
+_ADVICE = {"API_KEY": "the key's variable is LLAMA_API_KEY"}
 
 
 def harmless_variables() -> list[str]:

@@ -8,7 +8,7 @@ from jinfer.errors import RequestError
 from jinfer.text import large_json
 from jinfer.text.grammar.schemas import MAX_DEPTH, depth
 from jinfer.text.history import in_call_order, with_one_opening
-from jinfer.text.parts import is_image, left_out, text_of
+from jinfer.text.parts import TEXT_TYPES, is_image, left_out, text_of
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 IMAGE = f"[image{secrets.token_hex(16)}]"  # an image's place in text; random, so that nobody can type it
@@ -18,13 +18,16 @@ _THINKING_TYPES = ("thinking", "reasoning", "redacted_thinking")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "reasoning_text", "thinking")
 
 
-def normalize(messages: Sequence[Mapping[str, Any]], other_roles: Collection[str] = ()) -> list[dict[str, Any]]:
+def normalize(
+    messages: Sequence[Mapping[str, Any]], other_roles: Collection[str] = (), separator: str = ""
+) -> list[dict[str, Any]]:
     """Checks `messages`, and copies them with content that is a string, in which each image is IMAGE.
 
-    The system messages at the start become one, and tool results take the order of their calls.
+    The system messages at the start become one, and tool results take the order of their calls. `separator` goes
+    between neighbouring text parts, except the assistant's, which must stay as the model wrote them.
     """
     check_messages(messages, other_roles)
-    checked = {id(each): _message(each, f"messages[{index}]") for index, each in enumerate(messages)}
+    checked = {id(each): _message(each, f"messages[{index}]", separator) for index, each in enumerate(messages)}
     ordered = [checked.get(id(message), message) for message in in_call_order(messages)]
     return [dict(message) for message in with_one_opening(ordered)]
 
@@ -93,12 +96,12 @@ def as_parts(content: str) -> list[dict[str, str]]:
     return [part for part in parts[1:] if part.get("text") != ""]
 
 
-def _message(message: Mapping[str, Any], where: str) -> dict[str, Any]:
+def _message(message: Mapping[str, Any], where: str, separator: str) -> dict[str, Any]:
     role = message["role"]
     # Templates ask whether a key is there, while clients send null or [] for what is not.
     result = {key: value for key, value in message.items() if value is not None and key != "tool_calls"}
     result["role"] = "system" if role == "developer" else role
-    result["content"] = _text(message.get("content"), role, f"{where}.content")
+    result["content"] = _text(message.get("content"), role, f"{where}.content", separator)
     result.pop("reasoning_content", None)
     if role == "assistant" and (reasoning := reasoning_of(message)):
         result["reasoning_content"] = reasoning
@@ -107,12 +110,19 @@ def _message(message: Mapping[str, Any], where: str) -> dict[str, Any]:
     return result
 
 
-def _text(content: object, role: str, where: str) -> str:
+def _text(content: object, role: str, where: str, separator: str) -> str:
     if content is None or isinstance(content, str):
         return content or ""
     if not isinstance(content, list | tuple):
         raise RequestError(f"{where} must be a string, null or a list of parts, not {type(content).__name__}")
-    return "".join(_part(part, role, f"{where}[{index}]") for index, part in enumerate(content))
+    pieces = []
+    follows_text = False
+    for index, part in enumerate(content):
+        piece = _part(part, role, f"{where}[{index}]")
+        is_text = role != "assistant" and part.get("type") in TEXT_TYPES
+        pieces.append(separator + piece if is_text and follows_text else piece)
+        follows_text = is_text and (follows_text or bool(piece))
+    return "".join(pieces)
 
 
 def _part(part: object, role: str, where: str) -> str:

@@ -54,7 +54,7 @@ def text_of(part: object, where: str) -> str:
     if kind == "refusal" and isinstance(part.get("refusal"), str):
         return part["refusal"]
     if kind == "tool_reference":
-        return f"[The tool {part.get('tool_name')} is available.]\n"
+        return f"[The tool {part.get('tool_name', part.get('name'))} is available.]\n"
     return _attachment(part)
 
 

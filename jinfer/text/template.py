@@ -11,6 +11,7 @@ from jinja2 import Template, TemplateSyntaxError
 from jinja2.exceptions import SecurityError
 
 from jinfer.errors import ModelError, RequestError
+from jinfer.options.chat import ChatOptions
 from jinfer.text.escaping import Escaper, Join, Signer, without_marks
 from jinfer.text.files import read_text
 from jinfer.text.history import Message, simplifications, without_late_system
@@ -67,6 +68,7 @@ class ChatTemplate:
         self._placeholder = placeholder
         self._special = special
         self._signer = Signer(special)
+        self.framed_image = _FRAMES.get(placeholder, "{}").format(IMAGE)
         self._escaper = Escaper(special)
         self._reply_escaper = Escaper(spelling for spelling in special if not _REPLY_TAG.search(spelling))
         self._defaults = {"bos_token": bos_token, "eos_token": eos_token, "tools": None, "documents": None}
@@ -86,7 +88,7 @@ class ChatTemplate:
         return cls(source, bos_token=bos, eos_token=eos, placeholder=placeholder, special=special)
 
     def normalize(self, messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-        return normalize(messages, self.quoted_words)
+        return normalize(messages, self.quoted_words, self._part_separator)
 
     def escape(self, value: Any, role: str = "user") -> Any:
         """Escapes the special tokens in all strings of `value`. The assistant keeps its thinking and call tags."""
@@ -162,12 +164,11 @@ class ChatTemplate:
 
     def _shaped(self, conversation: Sequence[Message], typed: frozenset[str]) -> list[dict[str, Any]]:
         """Images are parts of their own in the `typed` roles, and are written into the text in the others."""
-        framed = _FRAMES.get(self._placeholder, "{}").format(IMAGE)
 
         def content(role: str, text: str) -> str | list[dict[str, str]]:
             if role in typed and IMAGE in text:
                 return as_parts(text)
-            text = text.replace(IMAGE, framed)
+            text = text.replace(IMAGE, self.framed_image)
             return [{"type": "text", "text": text}] if self._needs_parts else text
 
         return [{**message, "content": content(message["role"], message["content"])} for message in conversation]
@@ -178,6 +179,16 @@ class ChatTemplate:
         if not self._placeholder:
             return self
         return ChatTemplate(self.source.replace(self._placeholder, IMAGE), special=self._special)
+
+    @cached_property
+    def _part_separator(self) -> str:
+        """What goes between two text parts: a newline, as in llama-server, unless the template joins them itself."""
+        parts = [{"type": "text", "text": text} for text in ("xyzzy", "plugh")]
+        try:
+            prompt = self._run(self._defaults | {"messages": [{"role": "user", "content": parts}]})
+        except RequestError:
+            return "\n"
+        return "" if "xyzzyplugh" in prompt else "\n"
 
     @cached_property
     def _needs_parts(self) -> bool:
@@ -224,14 +235,20 @@ class ChatTemplate:
             raise ModelError(f"the chat template does not compile: {_one_line(error)}") from None
 
 
-def read_template(path: str) -> str:
-    """A template that the user names must work, unlike the one in a model's file."""
-    if not (source := read_text(path)).strip():
+def read_template(options: ChatOptions) -> str | None:
+    """Gives the user's template, if there is one. It must work, unlike the one in a model's file."""
+    path = options.chat_template_file
+    if path and options.chat_template:
+        raise RequestError("give chat_template or chat_template_file, not both")
+    source = read_text(path) if path else options.chat_template
+    if source is None:
+        return None
+    if not source.strip():
         raise RequestError(f"{path}: the chat template is empty")
     try:
         _ = ChatTemplate(source)._compiled
     except ModelError as error:
-        raise RequestError(f"{path}: {error}") from None
+        raise RequestError(f"{path}: {error}" if path else str(error)) from None
     return source
 
 

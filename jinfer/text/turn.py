@@ -110,6 +110,8 @@ def _continues(chat: Chat, messages: list[dict[str, Any]]) -> bool:
     for name in ("continue_final_message", "add_generation_prompt"):
         if not isinstance(value := getattr(chat, name), bool | None):
             raise RequestError(f"{name} must be true or false, not {value!r:.80}")
+    if chat.continue_final_message and chat.add_generation_prompt:
+        raise RequestError("continue_final_message and add_generation_prompt cannot both be true")
     possible = len(messages) > 1 and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
     if chat.continue_final_message and not possible:
         raise RequestError("continue_final_message needs a final assistant message, after another and without calls")

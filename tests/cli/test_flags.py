@@ -49,8 +49,8 @@ def test_flags_win_over_variables(monkeypatch):
 def test_a_command_passes_over_the_variables_of_another_but_not_unknown_ones(monkeypatch):
     monkeypatch.setenv("LLAMA_ARG_PORT", "1")
     assert keywords() == {}
-    monkeypatch.setenv("LLAMA_ARG_CHAT_TEMPLATE", "chatml")
-    with pytest.raises(RequestError, match="LLAMA_ARG_CHAT_TEMPLATE"):
+    monkeypatch.setenv("LLAMA_ARG_API_PREFIX", "/a")
+    with pytest.raises(RequestError, match="LLAMA_ARG_API_PREFIX"):
         keywords()
 
 

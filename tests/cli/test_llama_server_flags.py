@@ -16,6 +16,17 @@ TABLE = """\
 -m --model | a.gguf | MODEL | model='a.gguf'
 -a --alias | a,b | ALIAS | alias=('a', 'b')
 -hf --hf-repo | a/b:Q4 | HF_REPO | hf_repo='a/b:Q4'
+-hff --hf-file | x/a.gguf | HF_FILE | hf_file='x/a.gguf'
+-hff | Q4_0 | HF_FILE | must be the name of a .gguf file
+--tags | a,b | TAGS | tags=('a', 'b')
+--chat-template | chatml | CHAT_TEMPLATE | chat_template='chatml'
+--chat-template | llama3 | CHAT_TEMPLATE | chatml is the only built-in template
+--reverse-prompt | User: | | stop=('User:',)
+-cb --cont-batching | | CONT_BATCHING | cont_batching=True
+-bs --backend-sampling | | BACKEND_SAMPLING | backend_sampling=True
+--swa-full | | SWA_FULL | swa_full=True
+--cache-idle-slots | | CACHE_IDLE_SLOTS | cache_idle_slots=True
+--spec-draft-n-ubatch | 8 | SPEC_DRAFT_N_UBATCH | spec_draft_n_ubatch=8
 --offline | | OFFLINE | offline=True
 --host | ::1,a.sock | HOST | host=('::1', 'a.sock')
 --port | 9931 | PORT | port=9931
@@ -192,8 +203,6 @@ def test_a_template_that_cannot_work_stops_the_start(tmp_path, source, cause):
 @pytest.mark.parametrize(
     ("name", "value", "expected"),
     [
-        ("HF_FILE", "a.gguf", "LLAMA_ARG_HF_FILE is set, but is not supported; choose the file by its quant"),
-        ("CHAT_TEMPLATE", "chatml", "LLAMA_ARG_CHAT_TEMPLATE is set, but is not supported; put the template in a file"),
         ("API_KEY", "a", "the key's variable is LLAMA_API_KEY"),
         ("API_PREFIX", "0", "LLAMA_ARG_API_PREFIX is set, but is not supported"),
         ("NO_PREFILL_ASSISTANT", "1", "LLAMA_ARG_NO_PREFILL_ASSISTANT is set"),
@@ -203,12 +212,32 @@ def test_a_template_that_cannot_work_stops_the_start(tmp_path, source, cause):
         ("NO_MMAP", "1", "mmap=False"),
         ("NO_CACHE_PROMPT", "", "cache_prompt=False"),
         ("EMBEDDINGS", "false", "mmap=True"),
-        ("HF_FILE", "", "mmap=True"),
+        ("API_PREFIX", "", "mmap=True"),
     ],
 )
 def test_no_variable_is_ignored_in_silence(monkeypatch, name, value, expected):
     monkeypatch.setenv(f"LLAMA_ARG_{name}", value)
     assert expected in outcome()
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("-m a.gguf --chat-template-file t", {"model": "a.gguf", "chat_template_file": "t"}),
+        ("-hf c/d", {"hf_repo": "c/d", "hf_file": "b.gguf", "chat_template": "chatml"}),
+    ],
+)
+def test_a_flag_overrides_the_variables_of_its_rivals(monkeypatch, flags, expected):
+    for name, value in {"HF_REPO": "a/b", "HF_FILE": "b.gguf", "CHAT_TEMPLATE": "chatml"}.items():
+        monkeypatch.setenv(f"LLAMA_ARG_{name}", value)
+    assert PARSER.keywords(flags.split()) == expected
+
+
+def test_a_template_given_as_text_is_checked_too():
+    with pytest.raises(RequestError, match="is broken at line 1"):
+        Launch({"chat_template": "{% if"})
+    with pytest.raises(RequestError, match="not both"):
+        Launch({"chat_template": "chatml", "chat_template_file": "mine.jinja"})
 
 
 def test_a_variable_that_cannot_change_a_reply_is_noted(monkeypatch, caplog):

@@ -131,7 +131,7 @@ def test_a_template_file_and_thinking(tiny_file, tmp_path):
         (lambda llm: llm.generate("a", logit_bias=dict.fromkeys(range(288), False)), "bans every token"),
         (lambda llm: llm.generate("a", temperature=float("nan")), "temperature must be a number"),
         (lambda llm: llm.generate("a", top_k="many"), "top_k must be a whole number"),
-        (lambda llm: llm.generate("a", stop=[""]), "stop must be"),
+        (lambda llm: llm.generate("a", stop=[1]), "stop must be"),
         (lambda llm: llm.generate("a", temprature=1), "did you mean 'temperature'"),
         (lambda llm: llm.generate("a", temp=1, temperature=2), "are the same option"),
         (lambda llm: llm.chat("Hello"), "messages"),

@@ -1,6 +1,8 @@
 import pytest
 
+from jinfer.errors import RequestError
 from jinfer.hub.resolve import resolve, source_folder
+from jinfer.options.model import ModelOptions
 from jinfer.weights.header import read_header
 from tests.hub.stand_in import REPO
 from tests.hub.support import edit_json, refusal, shard, start_python
@@ -107,6 +109,18 @@ def test_a_cached_model_needs_no_network_and_no_heavy_imports(hub, llama, kind):
     code = f"print(resolve({REPO.lower()!r}), resolve({REPO!r}, offline=True), {heavy} & set(sys.modules))"
     assert start_python(code).communicate() == (f"{path} {path} set()\n", "")
     assert hub.requests == []
+
+
+def test_a_named_file_takes_the_place_of_the_quantization(hub):
+    parts = [f"big files/m-Q8_0-0000{i}-of-00002.gguf" for i in (1, 2)]
+    hub.files |= {name: name.encode() for name in ["m-Q4_0.gguf", "x/m-Q4_0.gguf", *parts]}
+    for name in ("x/m-Q4_0.gguf", "m-Q4_0.gguf", parts[0]):
+        options = ModelOptions(hf_repo=f"{REPO}:Q4_0", hf_file=name)
+        assert resolve(hf_repo=options.hub_name).read_text() == name
+    assert parts[1] in dict(hub.transfers)
+    assert "it has no ../m-Q4_0.gguf" in refusal(resolve, f"{REPO}:../m-Q4_0.gguf")
+    with pytest.raises(RequestError, match="needs hf_repo"):
+        _ = ModelOptions(model="a.gguf", hf_file="b.gguf").hub_name
 
 
 def test_quants_of_different_commits_stay_cached(hub):

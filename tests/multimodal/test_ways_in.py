@@ -102,6 +102,15 @@ def paths(tmp_path):
     return paths
 
 
+def test_a_raw_prompt(server, expected, asked):
+    marker = server.http.get("/props").json()["media_marker"]
+    text = server.post("/apply-template", messages=in_dialect("chat", *map(data_url, FILES))).json()["prompt"]
+    prompt = {"prompt_string": text.replace("<image>", marker), "multimodal_data": list(map(in_base64, FILES))}
+    assert server.post("/completion", prompt=prompt, **GREEDY).json()["content"] == expected.text
+    assert asked.requests == [asked.wanted]
+    assert "multimodal" in server.http.get("/models").json()["models"][0]["capabilities"]
+
+
 @pytest.mark.parametrize("route", ROUTES)
 def test_the_real_clients(server, route, expected, asked):
     messages = in_dialect(route, *map(data_url, FILES))

@@ -53,7 +53,8 @@ def test_all_text_of_an_untidy_history_reaches_the_prompt(published, name):
     ]
     before = copy.deepcopy(messages)
     prompt = published(name).render(messages, tools=[{"type": "function", "function": {"name": "<é>"}}])
-    for text in ["Alpha\n\nBetaGamma", "Epsilon", "Hi", "cut short", "Found", "Delta", "Zeta", '"name": "<é>"']:
+    system = "Alpha\n\nBetaGamma" if name == QWEN35 else "Alpha\n\nBeta\nGamma"  # Qwen3.5's template joins parts itself
+    for text in [system, "Epsilon", "Hi", "cut short", "Found", "Delta", "Zeta", '"name": "<é>"']:
         assert text in prompt
     assert "None" not in prompt
     assert messages == before

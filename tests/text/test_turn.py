@@ -132,6 +132,7 @@ def test_a_final_assistant_message_is_continued(published, name, message, ending
         ({"tool_choice": "required"}, "there are no tools"),
         ({"parallel_tool_calls": "no"}, "true or false"),
         ({"continue_final_message": True}, "needs a final assistant message"),
+        ({"continue_final_message": True, "add_generation_prompt": True}, "cannot both be true"),
         ({"chat_template_kwargs": {"enable_thinking": "false"}}, "enable_thinking as true or false"),
         ({"reasoning_format": "xml"}, "reasoning_format must be one of"),
         ({"reasoning_budget": -2}, "reasoning_budget must be"),

@@ -30,7 +30,7 @@ def settings_of(settings: Settings, header: Header, projector: Projector | None)
     values |= {name: value for name, value in _changed(sampling).items() if name not in _WITHOUT_EFFECT}
     values |= _changed(settings.chat)
     if settings.chat.chat_template_file:
-        values["chat_template_file"] = _digest(read_template(settings.chat.chat_template_file))
+        values["chat_template_file"] = _digest(read_template(settings.chat))
     return {"version": VERSION, **values}
 
 

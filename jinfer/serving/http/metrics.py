@@ -9,13 +9,22 @@ from prometheus_client.registry import Collector
 from jinfer.engine.stats import Statistics
 
 
-def report_metrics(statistics: Statistics) -> bytes:
-    return generate_latest(_Snapshot(statistics))
+class Metrics:
+    """Answers scrapes. As in llama-server, the two gauges of speed cover the work since the last one."""
+
+    def __init__(self) -> None:
+        self._last: Statistics | None = None
+
+    def report(self, statistics: Statistics) -> bytes:
+        snapshot = _Snapshot(statistics, self._last)
+        self._last = statistics
+        return generate_latest(snapshot)
 
 
 class _Snapshot(Collector):
-    def __init__(self, statistics: Statistics) -> None:
+    def __init__(self, statistics: Statistics, last: Statistics | None) -> None:
         self._statistics = statistics
+        self._last = last
 
     def collect(self) -> Iterator[Metric]:
         s = self._statistics
@@ -37,19 +46,20 @@ class _Snapshot(Collector):
         for position, count in enumerate(s.accepted_by_position):
             by_position.add_metric([str(position)], count)
         yield by_position
+        prompt_speed = _ratio(self._growth("prompt_tokens"), self._growth("prompt_seconds"))
+        predicted_speed = _ratio(self._growth("predicted_tokens"), self._growth("predicted_seconds"))
         for name, meaning, value in (
             ("n_tokens_max", "The longest sequence so far", s.longest_sequence),
-            ("prompt_tokens_seconds", "Mean tokens a second in prompts", _ratio(s.prompt_tokens, s.prompt_seconds)),
-            (
-                "predicted_tokens_seconds",
-                "Mean tokens a second generated",
-                _ratio(s.predicted_tokens, s.predicted_seconds),
-            ),
+            ("prompt_tokens_seconds", "Tokens a second in prompts, since the last scrape", prompt_speed),
+            ("predicted_tokens_seconds", "Tokens a second generated, since the last scrape", predicted_speed),
             ("requests_processing", "Requests that have a slot", s.running),
             ("requests_deferred", "Requests that wait for a slot", s.queued),
             ("n_busy_slots_per_decode", "Mean sequences in a step", _ratio(s.busy_slots, s.steps)),
         ):
             yield GaugeMetricFamily(f"llamacpp:{name}", meaning, value)
+
+    def _growth(self, counter: str) -> float:
+        return float(getattr(self._statistics, counter) - getattr(self._last, counter, 0))
 
 
 def _ratio(amount: float, per: float) -> float:

@@ -62,6 +62,8 @@ def _allows_host(service: Service, name: str) -> bool:
         return True
     if name and "." not in name:
         return True
+    if name and name in map(_host_name, service.options.cors_origins):  # its pages may call anyway
+        return True
     listed = [*service.options.allowed_hosts, *service.options.host]
     return any(_host_name(f"//{each}") in ("*", name) for each in listed if name)
 

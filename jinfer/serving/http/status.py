@@ -1,7 +1,6 @@
 """The routes that describe the server: health, models, properties, slots and metrics."""
 
 import dataclasses
-import importlib.metadata
 import math
 import time
 
@@ -12,16 +11,18 @@ from jinfer.engine.stats import SlotStats
 from jinfer.errors import JinferError
 from jinfer.frontend.input_processor import InputProcessor
 from jinfer.serving.http.exchange import json_response
-from jinfer.serving.http.metrics import report_metrics
+from jinfer.serving.http.metrics import Metrics
+from jinfer.serving.protocols.choices import BUILD
 from jinfer.serving.protocols.errors import StatusError
 from jinfer.serving.protocols.fields import Json
-from jinfer.serving.protocols.settings import report_sampling
+from jinfer.serving.protocols.settings import MEDIA_MARKER, report_sampling
 from jinfer.serving.service import Service
 from jinfer.text.chat import Chat
 
 
 def routes(service: Service) -> APIRouter:
     router, started = APIRouter(), int(time.time())
+    scrapes = Metrics()
 
     @router.get("/health")
     @router.head("/health")
@@ -33,7 +34,7 @@ def routes(service: Service) -> APIRouter:
     @router.get("/models")
     @router.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [_model(service, started)]})
+        return json_response({"object": "list", "data": [_model(service, started)], "models": [_summary(service)]})
 
     @router.get("/v1/models/{name:path}")
     async def model() -> Response:
@@ -57,9 +58,8 @@ def routes(service: Service) -> APIRouter:
     async def metrics() -> Response:
         if not service.options.metrics:
             raise StatusError(501, "/metrics needs the flag --metrics")
-        return Response(
-            report_metrics(service.input_processor.engine.statistics()), media_type=CONTENT_TYPE_PLAIN_0_0_4
-        )
+        text = scrapes.report(service.input_processor.engine.statistics())
+        return Response(text, headers={"Process-Start-Time-Unix": str(started)}, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     return router
 
@@ -70,6 +70,7 @@ def _model(service: Service, started: int) -> Json:
     return {
         "id": service.names[0],
         "aliases": service.names,
+        "tags": service.options.tags,
         "object": "model",
         "created": started,
         "owned_by": "jinfer",
@@ -86,6 +87,12 @@ def _model(service: Service, started: int) -> Json:
     }
 
 
+def _summary(service: Service) -> Json:
+    """Describes the model in Ollama's shape, from which llama-server's clients learn whether it sees."""
+    capabilities = ["completion", "multimodal"] if "image" in service.input_processor.modalities else ["completion"]
+    return {"name": service.names[0], "model": service.names[0], "type": "model", "capabilities": capabilities}
+
+
 def _properties(service: Service) -> Json:
     input_processor = service.input_processor
     return {
@@ -99,9 +106,10 @@ def _properties(service: Service) -> Json:
         "chat_template": input_processor.template.source,
         "chat_template_caps": _capabilities(input_processor),
         "modalities": {"vision": "image" in input_processor.modalities, "audio": False},
+        "media_marker": MEDIA_MARKER,
         "endpoint_slots": service.options.slots,
         "endpoint_metrics": service.options.metrics,
-        "build_info": f"jinfer-{importlib.metadata.version('jinfer')}",
+        "build_info": BUILD,
         "is_sleeping": input_processor.engine.is_sleeping,
     }
 
@@ -132,7 +140,7 @@ def _capabilities(input_processor: InputProcessor) -> Json:
 
 def _slot(service: Service, task: SlotStats | None) -> Json:
     sampling, predicted = (task.sampling, task.predicted_tokens) if task else (service.input_processor.sampling, 0)
-    remaining = sampling.max_tokens - predicted if sampling.max_tokens >= 0 else -1
+    remaining = sampling.max_tokens - predicted if task and sampling.max_tokens >= 0 else -1
     return {
         "id_task": task.id if task else -1,
         "is_processing": task is not None,

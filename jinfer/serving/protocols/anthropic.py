@@ -79,10 +79,10 @@ def _result(result: Fields) -> str | list[Json]:
     """Each block of text that follows another begins a line."""
     if isinstance(text := result.get("content", str, list), str):
         return text
-    parts = list(map(_part, result.parts("content")))
-    for before, part in itertools.pairwise(parts):
-        if "text" in before and "text" in part:
-            part["text"] = "\n" + part["text"]
+    parts: list[Json] = []
+    for is_text, group in itertools.groupby(map(_part, result.parts("content")), lambda part: part["type"] == "text"):
+        run = list(group)
+        parts += [{"type": "text", "text": "\n".join(part["text"] for part in run)}] if is_text else run
     return parts
 
 

@@ -1,5 +1,6 @@
 """What chat, completions and llama-server's own route have in common: choices, with timings and log-probabilities."""
 
+import importlib.metadata
 from collections.abc import Iterable, Sequence
 
 from jinfer.engine.request import PrefillEvent
@@ -9,6 +10,8 @@ from jinfer.frontend.output_processor import Delta, Timings
 from jinfer.serving.protocols.answer import ProtocolHandler, new_id
 from jinfer.serving.protocols.fields import Fields, Json
 from jinfer.text.tokenizer import Tokenizer
+
+BUILD = f"jinfer-{importlib.metadata.version('jinfer')}"
 
 
 class Choices(ProtocolHandler):
@@ -25,8 +28,7 @@ class Choices(ProtocolHandler):
 
     def progress(self, index: int, event: PrefillEvent) -> Iterable[Json]:
         if self._shows_progress:
-            counts = {"total": event.total, "cache": event.cached, "processed": event.processed}
-            yield self.empty_chunk(index) | {"prompt_progress": counts | {"time_ms": round(1000 * event.seconds)}}
+            yield self.empty_chunk(index) | report_progress(event, with_timings=self._times_each_token)
 
     def delta(self, index: int, delta: Delta) -> Iterable[Json]:
         for chunk in self.chunks(index, delta) if self.streams else ():
@@ -49,7 +51,8 @@ class OpenAIChoices(Choices):
 
     def envelope(self, choices: list[Json]) -> Json:
         kind = self.chunk_object if self.streams else self.whole_object
-        return {"id": self._id, "object": kind, "created": self.created, "model": self.model, "choices": choices}
+        head = {"id": self._id, "object": kind, "created": self.created, "model": self.model}
+        return head | {"system_fingerprint": BUILD, "choices": choices}
 
     def closing(self) -> Iterable[Json]:
         if self._reports_usage:
@@ -63,6 +66,17 @@ class OpenAIChoices(Choices):
         usage = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
         details = {"prompt_tokens_details": {"cached_tokens": sum(u.cached_tokens for u in prompts)}}
         return {"usage": usage | details, "timings": report_timings(self.replies[0].timings)}
+
+
+def report_progress(event: PrefillEvent, *, with_timings: bool) -> Json:
+    """Gives the fields that tell a stream how far its prompt has come."""
+    computed = event.processed - event.cached
+    counts = {"total": event.total, "cache": event.cached, "processed": event.processed}
+    report = {"prompt_progress": counts | {"time_ms": round(1000 * event.seconds)}}
+    if with_timings:
+        milliseconds = 1000 * event.seconds if computed else 0.0
+        report["timings"] = report_timings(Timings(event.cached, computed, milliseconds, 0, 0.0))
+    return report
 
 
 def report_timings(timings: Timings) -> Json:

@@ -7,7 +7,7 @@ from jinfer.frontend.input_processor import InputProcessor
 from jinfer.frontend.output_processor import Delta, Reply
 from jinfer.serving.protocols.choices import OpenAIChoices, report_logprobs, report_timings
 from jinfer.serving.protocols.fields import Fields, Json
-from jinfer.serving.protocols.settings import read_choices, read_constraint, read_prompts, read_sampling
+from jinfer.serving.protocols.settings import read_completions, read_sampling
 
 
 class TextCompletion(OpenAIChoices):
@@ -18,10 +18,9 @@ class TextCompletion(OpenAIChoices):
         body.refuse(suffix=("",), best_of=(1, body.get("n")))
         top = body.get("logprobs", int, bool)
         sampling = read_sampling(input_processor, body, logprobs=None if top is None or top is False else int(top))
-        prompts, constraint = read_prompts(input_processor.tokenizer, body), read_constraint(body)
-        choices = read_choices(body, sampling, len(prompts))
-        self.builders = [input_processor.completion(prompt, each, constraint) for prompt in prompts for each in choices]
-        self.replies_a_prompt = len(choices)
+        groups = read_completions(input_processor, body, sampling)
+        self.builders = [builder for group in groups for builder in group]
+        self.replies_a_prompt = len(groups[0])
         self._offsets = [0] * len(self.builders)
 
     def empty_chunk(self, index: int) -> Json:

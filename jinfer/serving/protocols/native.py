@@ -6,28 +6,23 @@ from jinfer.frontend.input_processor import InputProcessor
 from jinfer.frontend.output_processor import Delta, Reply
 from jinfer.serving.protocols.choices import Choices, report_logprobs, report_timings
 from jinfer.serving.protocols.fields import Fields, Json
-from jinfer.serving.protocols.settings import (
-    mixed_tokens,
-    read_choices,
-    read_constraint,
-    read_prompts,
-    read_sampling,
-    report_sampling,
-)
+from jinfer.serving.protocols.settings import mixed_tokens, read_completions, read_sampling, report_sampling
 
 
 class NativeCompletion(Choices):
     def __init__(self, input_processor: InputProcessor, body: Fields, model: str) -> None:
         super().__init__(input_processor, body, model)
-        body.refuse(response_fields=([],), image_data=([],))
+        body.refuse(image_data=([],))
+        self._fields = body.get("response_fields", list, default=[])
+        if not all(isinstance(path, str) for path in self._fields):
+            raise body.error("response_fields", "must be a list of strings")
         self._returns_tokens = body.get("return_tokens", bool, default=False)
         sampling = read_sampling(input_processor, body, logprobs=body.get("logprobs", int) or None)
-        prompts, constraint = read_prompts(input_processor.tokenizer, body), read_constraint(body)
-        choices = read_choices(body, sampling, len(prompts))
-        self.builders = [input_processor.completion(prompt, each, constraint) for prompt in prompts for each in choices]
+        groups = read_completions(input_processor, body, sampling)
+        self.builders = [builder for group in groups for builder in group]
         self._predicted = [0] * len(self.builders)
-        texts = [input_processor.tokenizer.decode(prompt, special=True) for prompt in prompts]
-        self._prompts = [text for text in texts for _ in choices]
+        texts = [_spelled_out(input_processor, group[0].request.prompt) for group in groups]
+        self._prompts = [text for text in texts for _ in groups[0]]
 
     def empty_chunk(self, index: int) -> Json:
         counts = {
@@ -41,14 +36,25 @@ class NativeCompletion(Choices):
         if delta.token_ids or delta.text:
             yield self.empty_chunk(index) | self._text(delta) | {"tokens": delta.token_ids}
         if delta.reply:
-            yield self._end(index, delta.reply)
+            yield self._selected(self._end(index, delta.reply))
 
     def whole(self) -> Json | list[Json]:
         results = [
             self._end(index, reply) | self._text(reply) | {"tokens": reply.token_ids if self._returns_tokens else []}
             for index, reply in enumerate(self.replies)
         ]
+        results = list(map(self._selected, results))
         return results if len(results) > 1 else results[0]
+
+    def _selected(self, result: Json) -> Json:
+        """Keeps what `response_fields` names, if it names anything. A slash in a name leads into an object."""
+        if not self._fields:
+            return result
+        paths = dict(result)
+        for name, value in result.items():
+            if isinstance(value, dict):
+                paths |= {f"{name}/{inner}": each for inner, each in value.items()}
+        return {path: paths[path] for path in self._fields if path in paths}
 
     def _text(self, part: Delta | Reply) -> Json:
         entries = report_logprobs(self.input_processor.tokenizer, part.logprobs)
@@ -56,11 +62,12 @@ class NativeCompletion(Choices):
 
     def _end(self, index: int, reply: Reply) -> Json:
         cut = reply.finish_reason == "length"
+        sampling = self.builders[index].request.sampling
         return self.empty_chunk(index) | {
             "stop": True,
             "model": self.model,
             "prompt": self._prompts[index],
-            "generation_settings": report_sampling(self.builders[index].request.sampling),
+            "generation_settings": report_sampling(sampling, self.input_processor.tokenizer.end_ids),
             "stop_type": "limit" if cut else "word" if reply.stop_string else "eos",
             "has_new_line": "\n" in reply.text,
             "stopping_word": reply.stop_string or "",
@@ -86,7 +93,12 @@ def tokenize(input_processor: InputProcessor, body: Fields) -> Json:
 
 
 def detokenize(input_processor: InputProcessor, body: Fields) -> Json:
-    return {"content": input_processor.tokenizer.decode(body.get("tokens", list, default=[]), special=True)}
+    return {"content": _spelled_out(input_processor, body.get("tokens", list, default=[]))}
+
+
+def _spelled_out(input_processor: InputProcessor, tokens: Iterable[int]) -> str:
+    """Joins the tokens' pieces. As in llama-server, the space that SentencePiece puts before a text stays."""
+    return input_processor.tokenizer.decode(tokens, special=True, continuation=True)
 
 
 def _spell(piece: bytes) -> str | list[int]:

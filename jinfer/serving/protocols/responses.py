@@ -4,11 +4,12 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from jinfer.engine.request import PrefillEvent
 from jinfer.frontend.input_processor import InputProcessor
 from jinfer.frontend.output_processor import Delta
 from jinfer.serving.protocols.answer import new_id
 from jinfer.serving.protocols.blocks import Block, Blocks
-from jinfer.serving.protocols.choices import report_logprobs
+from jinfer.serving.protocols.choices import report_logprobs, report_progress, report_timings
 from jinfer.serving.protocols.fields import Fields, Json
 from jinfer.serving.protocols.response_input import read_input
 from jinfer.serving.protocols.response_tools import Declared
@@ -29,6 +30,8 @@ class Response(Blocks):
         top = body.get("top_logprobs", int) or (0 if included else None)
         chat, tools = read_input(body)
         self._tools = tools.by_name
+        self._shows_progress = body.get("return_progress", bool, default=False)
+        self._times_each_token = body.get("timings_per_token", bool, default=False)
         self.ask(chat, read_sampling(input_processor, body, logprobs=top))
         self._echoed = {
             "instructions": body.get("instructions"),
@@ -44,6 +47,11 @@ class Response(Blocks):
 
     def opening(self) -> Iterable[Json]:
         return (self._event(name, response=self._response("in_progress")) for name in ("created", "in_progress"))
+
+    def progress(self, index: int, event: PrefillEvent) -> Iterable[Json]:
+        if self._shows_progress:
+            progress = report_progress(event, with_timings=self._times_each_token)
+            yield self._event("in_progress", response=self._response("in_progress"), **progress)
 
     def delta(self, index: int, delta: Delta) -> Iterator[Json]:
         self._tokens += len(delta.token_ids)
@@ -62,8 +70,9 @@ class Response(Blocks):
         logprobs, self._unsent_logprobs = self._unsent_logprobs, []
         self._block_logprobs += logprobs
         more = {"logprobs": logprobs} if block.kind == "text" else {}
+        timings = {"timings": report_timings(self.builders[0].timings)} if self._times_each_token else {}
         if block.kind != "call" or self._tool(block).kind == "function":  # the input of others is sent whole
-            yield self._within(block, f"{_NAMES[block.kind][1]}.delta", delta=piece, **more)
+            yield self._within(block, f"{_NAMES[block.kind][1]}.delta", delta=piece, **more, **timings)
 
     def closed(self, block: Block) -> Iterable[Json]:
         done = f"{_NAMES[block.kind][1]}.done"
@@ -81,7 +90,7 @@ class Response(Blocks):
         self._items.append(item)
 
     def closing(self) -> Iterable[Json]:
-        yield self._event("completed", response=self.whole())
+        yield self._event("completed", response=self.whole(), timings=report_timings(self.replies[0].timings))
 
     def whole(self) -> Json:
         status, usage = self._status(), self.replies[0].usage

@@ -4,11 +4,13 @@ import dataclasses
 import logging
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from jinfer.errors import RequestError
 from jinfer.frontend.input_processor import InputProcessor
+from jinfer.frontend.output_processor import OutputProcessor
+from jinfer.multimodal.tiles import PlacedTile
 from jinfer.options.declare import MAX_CONTEXT
 from jinfer.options.sampling import Sampling
 from jinfer.serving.protocols.fields import Fields, Json
@@ -19,6 +21,7 @@ from jinfer.text.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 MAX_CHOICES = 128  # replies to one request
+MEDIA_MARKER = "<__media__>"  # the place of an image in a raw prompt
 
 _SAMPLING_FIELDS = [option.name for option in Sampling.options() if option.name != "logprobs"]
 _BUDGET_FIELDS = (
@@ -54,8 +57,6 @@ def read_sampling(input_processor: InputProcessor, body: Fields, **own: Any) -> 
     given["logprobs"] = body.get("n_probs", int) or None
     given["logit_bias"] = _biases(input_processor.tokenizer, body)
     given |= {name: value for name, value in own.items() if value is not None}
-    if isinstance(stop := given["stop"], str | list):
-        given["stop"] = [each for each in ([stop] if isinstance(stop, str) else stop) if each != ""]
     # JSON has one kind of number, and some clients write 40 as 40.0.
     return input_processor.sampling.take(
         {k: int(v) if type(v) is float and v.is_integer() else v for k, v in given.items()}
@@ -112,14 +113,22 @@ def skip_tool(kind: object) -> None:
     log.warning("a tool of type %.80r is skipped, since only its provider can describe or run it", kind)
 
 
-def read_prompts(tokenizer: Tokenizer, body: Fields) -> list[Sequence[int]]:
-    """A list with a token id in it is one prompt, and any other list is several."""
+def read_completions(input_processor: InputProcessor, body: Fields, sampling: Sampling) -> list[list[OutputProcessor]]:
+    """Gives the replies to each prompt. A list with a token id in it is one prompt, and any other list is several."""
     body.refuse(add_special_tokens=(True,))
-    prompt = body.need("prompt", str, list)
-    several = isinstance(prompt, list) and prompt and not any(type(part) is int for part in prompt)
-    if several and len(prompt) > MAX_CHOICES:
-        raise body.error("prompt", f"has {len(prompt):,} prompts, and the limit is {MAX_CHOICES}")
-    return [mixed_tokens(tokenizer, each, add_special=True) for each in (prompt if several else [prompt])]
+    given = body.need("prompt", str, list, dict)
+    several = isinstance(given, list) and given and not any(type(part) is int for part in given)
+    prompts = given if several else [given]
+    if len(prompts) > MAX_CHOICES:
+        raise body.error("prompt", f"has {len(prompts):,} prompts, and the limit is {MAX_CHOICES}")
+    if len(prompts) > 1 and any(isinstance(each, dict) and each.get("multimodal_data") for each in prompts):
+        raise body.error("prompt", "can have images only if it is the request's one prompt")
+    constraint = read_constraint(body)
+    choices = read_choices(body, sampling, len(prompts))
+    return [
+        [input_processor.completion(tokens, each, constraint, images) for each in choices]
+        for tokens, images in (_prompt(input_processor, prompt, sampling) for prompt in prompts)
+    ]
 
 
 def mixed_tokens(tokenizer: Tokenizer, parts: Any, *, add_special: bool, parse_special: bool = True) -> Sequence[int]:
@@ -138,11 +147,31 @@ def mixed_tokens(tokenizer: Tokenizer, parts: Any, *, add_special: bool, parse_s
     return tokens
 
 
-def report_sampling(sampling: Sampling) -> Json:
-    """The settings under the names of their request fields."""
-    biases = [[token, bias if bias > -math.inf else False] for token, bias in sampling.logit_bias]
+def report_sampling(sampling: Sampling, end_ids: Collection[int] = ()) -> Json:
+    """Gives the settings under the names of their request fields. `ignore_eos` shows as a ban of `end_ids` too."""
+    pairs = [*sampling.logit_bias, *((token, -math.inf) for token in sorted(end_ids) if sampling.ignore_eos)]
+    biases = [{"token": token, "bias": bias if bias > -math.inf else None} for token, bias in pairs]
     spelled = {"n_predict": sampling.max_tokens, "n_probs": sampling.logprobs or 0, "logit_bias": biases}
     return {name: getattr(sampling, name) for name in _SAMPLING_FIELDS} | spelled
+
+
+def _prompt(
+    input_processor: InputProcessor, given: Any, sampling: Sampling
+) -> tuple[Sequence[int], tuple[PlacedTile, ...]]:
+    """Gives one prompt's tokens and images. Only a prompt that is an object can have images."""
+    if not isinstance(given, dict):
+        return mixed_tokens(input_processor.tokenizer, given, add_special=True), ()
+    fields = Fields(given, "prompt")
+    sources = fields.get("multimodal_data", list)
+    if not sources:
+        return _prompt(input_processor, fields.need("prompt_string", str, list), sampling)
+    if not all(isinstance(source, str) for source in sources):
+        raise fields.error("multimodal_data", "must be a list of images in base64")
+    texts = fields.need("prompt_string", str).split(MEDIA_MARKER)
+    if len(texts) != len(sources) + 1:
+        problem = f"needs one {MEDIA_MARKER} for each image, but has {len(texts) - 1} for {len(sources)}"
+        raise fields.error("prompt_string", problem)
+    return input_processor.with_images(texts, sources, sampling)
 
 
 def _clamped(name: str, value: Any) -> Any:

@@ -38,7 +38,7 @@ def engine(tiny_file):
 
 @pytest.fixture(scope="session")
 def _server(engine):
-    with running(engine, metrics=True, sse_ping_interval=1, alias="first,second") as server:
+    with running(engine, metrics=True, sse_ping_interval=1, alias="first,second", tags="small") as server:
         yield server
 
 

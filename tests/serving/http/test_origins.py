@@ -66,7 +66,7 @@ def test_a_list_of_origins_is_enforced(key):
         server.http.headers["x-api-key"] = "k"
         assert statuses(server, "origin", ["https://page.example", server.url]) == {LOADING}
         assert statuses(server, "origin", [*FOREIGN_PAGES, *LOCAL_PAGES, "http://page.example"]) == {403}
-        assert statuses(server, "host", ["llm.example:443"]) == {LOADING}
+        assert statuses(server, "host", ["llm.example:443", "page.example"]) == {LOADING}
 
 
 def test_a_unix_socket_answers_to_any_name(tmp_path):

@@ -1,5 +1,7 @@
 """The shape of what each route answers, on the real engine."""
 
+import types
+
 import anthropic
 import numpy as np
 import pytest
@@ -8,9 +10,13 @@ from openai.types.responses import Response, ResponseStreamEvent
 from prometheus_client.parser import text_string_to_metric_families
 from pydantic import TypeAdapter
 
+from jinfer.options.sampling import Sampling
+from jinfer.serving.protocols.fields import Fields
+from jinfer.serving.protocols.native import detokenize
 from tests import tiny
 from tests.serving.http.support import HI, events, tool
 from tests.serving.http.test_tools import PLAIN
+from tests.text.vocabularies import sentencepiece, tokenizer_of
 
 SHORT = {"temperature": 0, "max_tokens": 4, "ignore_eos": True}
 
@@ -116,11 +122,21 @@ def test_tokenizing(server):
     assert tiny.IM_END not in server.post("/tokenize", content="<|im_end|>", parse_special=False).json()["tokens"]
 
 
+def test_detokenizing_keeps_the_space_before_a_word():
+    input_processor = types.SimpleNamespace(tokenizer=tokenizer_of(sentencepiece()))
+    assert detokenize(input_processor, Fields({"tokens": input_processor.tokenizer.encode("the")})) == {
+        "content": " the"
+    }
+
+
 def test_models_and_properties(server, thinking):
     (model,) = server.openai.models.list()
     assert (model.id, model.aliases) == ("first", ["first", "second"]) and server.openai.models.retrieve("a/b") == model
     assert (model.meta["n_ctx_train"], model.meta["n_vocab"]) == (8192, 288)
+    (summary,) = server.http.get("/models").json()["models"]
+    assert (model.tags, summary["name"], summary["capabilities"]) == (["small"], "first", ["completion"])
     props = server.http.get("/props").json()
+    assert server.complete(prompt="a", max_tokens=1).system_fingerprint == props["build_info"]
     assert (props["default_generation_settings"]["n_ctx"], props["total_slots"]) == (8192, 4)
     assert (
         props["chat_template"] == tiny.CHAT_TEMPLATE and not props["chat_template_caps"]["supports_preserve_reasoning"]
@@ -139,3 +155,47 @@ def test_metrics_count_the_work(server):
     after = read()
     assert [after[name] - before[name] for name in ("prompt_tokens_total", "tokens_predicted_total")] == [10, 4]
     assert after["n_tokens_max"] >= 13 and after["predicted_tokens_seconds"] > 0 and after["requests_deferred"] == 0
+    assert read()["predicted_tokens_seconds"] == 0  # nothing was generated since the last scrape
+    assert server.http.get("/metrics").headers["process-start-time-unix"].isdecimal()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_response_fields_choose_what_a_completion_reports(server, stream):
+    wanted = ["prompt", "generation_settings/logit_bias", "timings/nothing", "prompt/a"]
+    response = server.post(
+        "/completion", prompt="a", response_fields=wanted, logit_bias=[[5, 2]], stream=stream, **SHORT
+    )
+    bans = [{"token": token, "bias": None} for token in sorted(server.engine.model.tokenizer.end_ids)]
+    last = events(response)[-1] if stream else response.json()
+    assert last == {"prompt": "a", "generation_settings/logit_bias": [{"token": 5, "bias": 2}, *bans]}
+    assert server.post("/completion", prompt="a", response_fields=[[]]).status_code == 400
+
+
+def test_an_idle_slot_has_no_tokens_to_go(server):
+    server.load(sampling=Sampling(max_tokens=9))
+    assert {slot["next_token"][0]["n_remain"] for slot in server.http.get("/slots").json()} == {-1}
+
+
+def test_a_prompt_can_be_an_object(server):
+    results = server.post("/completion", prompt=["ab", {"prompt_string": "ab"}], **SHORT).json()
+    assert [result["prompt"] for result in results] == ["ab", "ab"]
+    seeing = {"prompt_string": "<__media__>", "multimodal_data": ["AAAA"]}
+    for prompt, cause in [
+        ({}, "prompt.prompt_string is missing"),
+        (seeing, "no projector is loaded"),
+        (seeing | {"prompt_string": "a"}, "has 0 for 1"),
+        (seeing | {"multimodal_data": [1]}, "in base64"),
+        ([seeing, "a"], "one prompt"),
+    ]:
+        assert cause in server.post("/completion", prompt=prompt).json()["error"]["message"]
+
+
+@pytest.mark.parametrize(("path", "name"), [("/completion", "prompt"), ("/v1/responses", "input")])
+def test_progress_comes_with_timings(server, path, name):
+    asked = {"stream": True, "return_progress": True, "timings_per_token": True, "cache_prompt": False}
+    chunks = events(server.post(path, **{name: "abc"}, grammar="root ::= [a-z]+", **asked, **SHORT))
+    first, *_, last = (chunk for chunk in chunks if "prompt_progress" in chunk)
+    assert (first["timings"]["prompt_n"], first["timings"]["prompt_ms"]) == (0, 0)
+    assert last["timings"]["prompt_n"] == last["prompt_progress"]["total"]
+    counts = [chunk["timings"]["predicted_n"] for chunk in chunks if "timings" in chunk]
+    assert counts == [0, 0, 1, 2, 3, 4, 4]

@@ -27,6 +27,22 @@ def test_awkward_histories_reach_the_prompt(server, shared_data, name):
     assert all(word in prompt for word in ("ONE", "TWO", "THREE", "FOUR", "FIVE", "SIX"))
 
 
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("{{ turn.content }}", "a\nb|cd|e|"),
+        ("{{ turn.content if turn.content is string else turn.content | join(attribute='text') }}", "ab|cd|e|"),
+    ],
+)
+def test_text_parts_are_lines_unless_the_template_joins_them(server, content, expected):
+    engine = server.script("", chat_template="{% for turn in messages %}" + content + "|{% endfor %}")
+    turns = [("user", "ab"), ("assistant", "cd"), ("user", "e")]
+    messages = [{"role": role, "content": [{"type": "text", "text": c} for c in text]} for role, text in turns]
+    assert prompt_of(server, engine, "/v1/chat/completions", messages=messages) == expected
+    assert prompt_of(server, engine, "/v1/messages", messages=messages) == expected
+    assert prompt_of(server, engine, "/v1/responses", input=messages) == expected
+
+
 def test_an_effort_is_mapped_or_refused(server, tmp_path):
     (path := tmp_path / "effort.jinja").write_text(
         "{{ reasoning_effort if reasoning_effort in ('low', 'xhigh') else raise_exception('unknown effort') }}"
