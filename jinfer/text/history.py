@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 Message = Mapping[str, Any]
@@ -57,17 +57,21 @@ def with_one_opening(messages: Sequence[Message]) -> list[Message]:
     return [_joined(opening), *rest] if opening else rest
 
 
-def without_late_system(messages: Sequence[Message], *, joins_results: bool) -> list[Message]:
-    """Turns later system messages into user text. With `joins_results`, one after a tool's result is added to it."""
-    groups = [[message] for message in messages[:1]]
-    for message in messages[1:]:
-        if message["role"] != "system":
-            groups.append([message])
-        elif joins_results and groups[-1][0]["role"] == "tool":
+def without_late_system(messages: Sequence[Message]) -> list[Message]:
+    """Turns later system messages into user text."""
+    later = [{**message, "role": "user"} if message["role"] == "system" else message for message in messages[1:]]
+    return [*messages[:1], *later]
+
+
+def joined_to_results(messages: Sequence[Message], belongs: Callable[[Message], bool]) -> list[Message]:
+    """Adds to each tool result the messages straight after it for which `belongs` is true."""
+    groups: list[list[Message]] = []
+    for message in messages:
+        if groups and groups[-1][0]["role"] == "tool" and belongs(message):
             groups[-1].append(message)
         else:
-            groups.append([{**message, "role": "user"}])
-    return [_joined(group) for group in groups]
+            groups.append([message])
+    return [_joined(group) if len(group) > 1 else group[0] for group in groups]
 
 
 def simplifications(messages: Sequence[Message]) -> Iterator[list[Message]]:

@@ -16,6 +16,7 @@ IMAGE = f"[image{secrets.token_hex(16)}]"  # an image's place in text; random, s
 _SYSTEM_ROLES = ("system", "developer")
 _THINKING_TYPES = ("thinking", "reasoning", "redacted_thinking")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "reasoning_text", "thinking")
+_MEDIA_CAPTIONS = ("", "Attached media from tool result:")  # Cline's and opencode's
 
 
 def normalize(
@@ -88,6 +89,18 @@ def reasoning_of(message: Mapping[str, Any]) -> str | None:
 def _thought(part: Mapping[str, Any]) -> str:
     texts = (part.get(key) for key in ("thinking", "text", "summary"))
     return next((text for text in texts if isinstance(text, str)), "")
+
+
+def is_from_agent(message: Mapping[str, Any]) -> bool:
+    """Tells whether a normalized user message after a tool's result holds nothing that the user wrote.
+
+    A result in chat completions cannot hold an image, so agents send it in such a message. Claude Code sends reminders.
+    """
+    if message["role"] != "user":
+        return False
+    *reminders, rest = message["content"].replace(IMAGE, "").split("</system-reminder>")
+    only_reminders = all(reminder.lstrip().startswith("<system-reminder>") for reminder in reminders)
+    return only_reminders and rest.strip() in _MEDIA_CAPTIONS
 
 
 def as_parts(content: str) -> list[dict[str, str]]:

@@ -14,8 +14,8 @@ from jinfer.errors import ModelError, RequestError
 from jinfer.options.chat import ChatOptions
 from jinfer.text.escaping import Escaper, Join, Signer, without_marks
 from jinfer.text.files import read_text
-from jinfer.text.history import Message, simplifications, without_late_system
-from jinfer.text.messages import IMAGE, as_parts, normalize
+from jinfer.text.history import Message, joined_to_results, simplifications, without_late_system
+from jinfer.text.messages import IMAGE, as_parts, is_from_agent, normalize
 from jinfer.text.sandbox import Refusal, compile_template, run_template
 from jinfer.text.strings import map_strings
 from jinfer.text.tokenizer import Tokenizer
@@ -126,14 +126,26 @@ class ChatTemplate:
 
     def _with_system_in_place(self, conversation: Sequence[Message], context: dict[str, Any]) -> Sequence[Message]:
         """Keeps a late system message where it is, so that the prompt before it stays cached."""
-        if self._takes_late_system or all(message["role"] != "system" for message in conversation[1:]):
+        conversation = self._with_whole_tool_loops(conversation, context)
+        return conversation if self._takes_late_system else without_late_system(conversation)
+
+    def _with_whole_tool_loops(self, conversation: Sequence[Message], context: dict[str, Any]) -> Sequence[Message]:
+        """Adds what an agent inserts after a tool's result to that result, if a user message would rewrite the loop.
+
+        Some templates drop all thinking before the last user message.
+        """
+
+        def is_inserted(message: Message) -> bool:
+            return not self._takes_late_system if message["role"] == "system" else is_from_agent(message)
+
+        joined = joined_to_results(conversation, is_inserted)
+        if len(joined) == len(conversation):
             return conversation
-        # Some templates drop all thinking before the last user message, so a new one would rewrite a tool loop.
         context = context | {"add_generation_prompt": False}
         before = self._probe(_TOOL_LOOP, context)
         after = self._probe([*_TOOL_LOOP, _QUESTION], context)
         only_appends = before is not None and after is not None and after.startswith(before)
-        return without_late_system(conversation, joins_results=not only_appends)
+        return conversation if only_appends else joined
 
     @cached_property
     def _takes_late_system(self) -> bool:

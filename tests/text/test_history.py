@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from jinfer.text.history import NO_RESULT
-from jinfer.text.messages import image_parts, normalize
+from jinfer.text.messages import IMAGE, image_parts, normalize
 from jinfer.text.template import CHATML
 from tests.text.replies import HI, TOOLS, turn_of
 
@@ -86,6 +86,35 @@ def test_a_late_system_message_only_adds_to_a_tool_loop(published, name, role):
     shared = before.rpartition("Done")[0] + "Done"
     assert after.startswith(shared)
     assert "Plan mode" in after.removeprefix(shared)
+
+
+IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
+REMINDER = "<system-reminder>\nKeep a list.\n</system-reminder>\n"
+
+
+@pytest.mark.parametrize("name", [QWEN35, QWEN38])
+@pytest.mark.parametrize(
+    ("inserted", "expected"),
+    [
+        ([said("user", [IMAGE])], IMAGE),
+        ([said("user", [{"type": "text", "text": "Attached media from tool result:"}, IMAGE])], IMAGE),
+        ([said("user", REMINDER * 2)], "Keep a list."),
+        ([said("system", "Plan mode"), said("user", [IMAGE])], IMAGE),
+    ],
+)
+def test_what_an_agent_inserts_after_a_result_only_adds_to_a_tool_loop(published, name, inserted, expected):
+    history = [*HI, calling("a"), result("a", "Done")]
+    shared = turn_of(published(name), history, tools=TOOLS).prompt.rpartition("Done")[0]
+    after = turn_of(published(name), [*history, *inserted], tools=TOOLS).prompt
+    assert after.startswith(shared)
+    assert expected in after.removeprefix(shared)
+
+
+@pytest.mark.parametrize("content", ["Stop", [IMAGE, {"text": "Stop"}], f"{REMINDER}Stop", f"{REMINDER}Stop{REMINDER}"])
+def test_the_users_own_words_never_become_a_tools_result(published, content):
+    prompt = turn_of(published(QWEN35), [*HI, calling("a"), result("a", "Done"), said("user", content)]).prompt
+    assert "Stop" in prompt.rpartition("</tool_response><|im_end|>\n<|im_start|>user\n")[2]
+    assert "Done\n</tool_response>" in prompt
 
 
 @pytest.mark.parametrize(("name", "role"), [(None, "system"), ("Qwen-Qwen3-0.6B", "system"), (QWEN38, "user")])

@@ -36,11 +36,13 @@ def conversation(body: Fields) -> Chat:
     system = [{"role": "system", "content": _STAMP.sub(r"\1fffff", text)} for text in _texts(body, "system")]
     output = body.part("output_config")
     choice = body.part("tool_choice")
+    tools = list(_tools(body))
+    schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in tools}
     return read_chat(
         body,
-        system + [message for turn in body.parts("messages") for message in _messages(turn)],
+        system + [message for turn in body.parts("messages") for message in _messages(turn, schemas)],
         read_constraint(body, output.part("format") if output.get("format") else body.part("output_format")),
-        tools=list(_tools(body)) or None,
+        tools=tools or None,
         tool_choice=_tool_choice(choice),
         parallel_tool_calls=False if choice.get("disable_parallel_tool_use", bool) else None,
         reasoning_effort=output.get("effort", str),
@@ -53,7 +55,7 @@ def _texts(holder: Fields, name: str) -> list[str]:
     return [text_of(block.values, block.path) for block in holder.parts(name)]
 
 
-def _messages(turn: Fields) -> Iterator[Json]:
+def _messages(turn: Fields, schemas: dict[str, Json]) -> Iterator[Json]:
     """A turn's tool results are messages of their own, before the rest of it."""
     role, content = turn.need("role", str), turn.need("content", str, list)
     if isinstance(content, str):
@@ -68,7 +70,7 @@ def _messages(turn: Fields) -> Iterator[Json]:
             has_results = True
             yield {"role": "tool", "tool_call_id": block.need("tool_use_id", str), "content": _result(block)}
         elif kind == "tool_use" and role == "assistant":
-            calls.append(_call(block))
+            calls.append(_call(block, schemas))
         else:
             parts.append(_part(block))
     if parts or calls or not has_results:
@@ -96,9 +98,29 @@ def _part(block: Fields) -> Json:
     return {"type": "image", "image": source.get(key, str)}
 
 
-def _call(block: Fields) -> Json:
-    function = {"name": block.need("name", str), "arguments": block.get("input", dict, default={})}
-    return {"id": block.need("id", str), "type": "function", "function": function}
+def _call(block: Fields, schemas: dict[str, Json]) -> Json:
+    name = block.need("name", str)
+    arguments = _as_written(block.get("input", dict, default={}), schemas.get(name, {}))
+    return {"id": block.need("id", str), "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _as_written(arguments: Json, schema: Json) -> Json:
+    """Restores a call's arguments to what the model most likely wrote, so that its reply stays cached.
+
+    Claude Code sends each edit back with `replace_all` first, whether the model wrote it last or not at all.
+    """
+    properties = schema.get("properties")
+    required = schema.get("required")
+    if len(arguments) < 2 or not isinstance(properties, dict) or not isinstance(required, list):
+        return arguments
+    first, *others = arguments
+    declared = properties.get(first)
+    if not isinstance(declared, dict) or "default" not in declared:
+        return arguments
+    if first in required or first != list(properties)[-1]:
+        return arguments
+    order = others if arguments[first] == declared["default"] else [*others, first]
+    return {name: arguments[name] for name in order}
 
 
 def _tools(body: Fields) -> Iterator[Json]:

@@ -160,3 +160,25 @@ def test_a_message_cannot_forge_a_turn_and_a_raw_prompt_keeps_its_tokens(server,
     assert server.post("/apply-template", messages=messages).json()["prompt"] == prompt
     server.post("/completion", prompt=prompt)
     assert engine.requests[-1].prompt.count(tiny.IM_START) == 3
+
+
+@pytest.mark.parametrize(
+    ("sent", "written"),
+    [
+        ({"everywhere": False, "path": "a"}, {"path": "a"}),
+        ({"everywhere": True, "path": "a"}, {"path": "a", "everywhere": True}),
+        ({"path": "a", "everywhere": False}, {"path": "a", "everywhere": False}),
+        ({"lines": 1, "path": "a"}, {"lines": 1, "path": "a"}),
+    ],
+)
+def test_a_default_that_claude_code_puts_first_leaves_the_call_as_it_was_written(server, thinking, sent, written):
+    properties = {"lines": {"default": 1}, "path": {"type": "string"}, "everywhere": {"default": False}}
+    tools = [{"name": "edit", "input_schema": {"type": "object", "properties": properties, "required": ["path"]}}]
+    messages = [
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "edit", "input": sent}]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "Done"}]},
+    ]
+    prompt = prompt_of(server, server.script("Hello", **thinking), "/v1/messages", messages=messages, tools=tools)
+    parameters = "".join(f"<parameter={name}>\n{value}\n</parameter>\n" for name, value in written.items())
+    assert f"<function=edit>\n{parameters}</function>" in prompt
