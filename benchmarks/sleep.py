@@ -40,7 +40,7 @@ def held(llm: jinfer.LLM) -> float:
         states = 1 + plan.snapshots - len(snapshots.free) if snapshots else 0
         return (plan.pages - len(pages.free)) * plan.page_bytes + states * plan.state_bytes
 
-    projector = sum(tensor.nbytes for tensor in plan.projector.tensors) if plan.projector else 0
+    projector = sum(tensor.nbytes for tensor in plan.projector.header.tensors.values()) if plan.projector else 0
     return (plan.weight_bytes + projector + llm._engine.call(pools)) / MIB
 
 

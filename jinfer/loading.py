@@ -1,4 +1,4 @@
-"""From a name and keywords to a model, or to an engine."""
+"""Finds a model's files, and loads them as a pure function or into an engine."""
 
 import logging
 import os
@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from jinfer.backends.selection import choose_kernels, describe
 from jinfer.devices.cuda import allocate_on_demand
 from jinfer.devices.devices import DeviceGroup, Machine, find_machine, jax_device
 from jinfer.devices.link import check_links
@@ -20,8 +21,10 @@ from jinfer.executor.encoder import VisionEncoder
 from jinfer.executor.mesh import DeviceMesh
 from jinfer.executor.weights import load_planned
 from jinfer.hub.resolve import resolve, resolve_projector, resolve_sidecar
+from jinfer.models.arch.registry import model_spec
 from jinfer.models.draft.drafters import choose_drafters, sidecar_kinds
-from jinfer.models.model import Model, load_model
+from jinfer.models.loader import DefaultPlacement, WeightLoader
+from jinfer.models.model import APPLY_KV_TYPES, Model
 from jinfer.models.vision import Projector, read_projector
 from jinfer.ops.backend import choose_backend
 from jinfer.options.declare import refuse_unknown
@@ -31,6 +34,7 @@ from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
 from jinfer.planner.fitting import make_plan
 from jinfer.planner.plan import NO_DRAFTS, Plan
+from jinfer.text.tokenizer import Tokenizer
 from jinfer.weights.header import Header, read_header
 from jinfer.weights.stamps import Stamps
 
@@ -47,14 +51,27 @@ def load(model: str | os.PathLike[str] | None = None, **options: Any) -> Model:
     return load_model(find_header(settings), settings)
 
 
+def load_model(header: Header, options: ModelOptions) -> Model:
+    """Loads a model to JAX's default device."""
+    spec = model_spec(header)
+    backend = choose_backend(options.threads)
+    log.info("%s", describe(header, spec.config, backend))
+    backend, fallbacks = choose_kernels(spec.ops(APPLY_KV_TYPES), backend)
+    loader = WeightLoader(options.loading)
+    params = loader.finish(loader.load(spec.prepare(loader, options), DefaultPlacement(backend)))
+    return Model(spec.config, spec, params, Tokenizer(header), backend, fallbacks)
+
+
 def find_header(options: ModelOptions) -> Header:
+    """Finds the model's file, which it may download, and reads its header with any --override-kv."""
     header = read_header(resolve(options.model, options.hf_repo, offline=options.offline))
     return header.with_overrides(dict(options.override_kv))
 
 
 def find_draft_header(model: ModelOptions, drafts: DraftOptions, header: Header) -> Header | None:
     """Finds what -md or -hfd names, or else the drafter in the model's own repository that --spec-type needs."""
-    if name := drafts.spec_draft_model:
+    name = drafts.spec_draft_model
+    if name:
         kinds = sidecar_kinds(drafts.spec_type) if name == drafts.spec_draft_hf else []
         return read_header(resolve(name, offline=model.offline, sidecars=kinds))
     kinds = sidecar_kinds(drafts.spec_type or (), header)
@@ -63,7 +80,7 @@ def find_draft_header(model: ModelOptions, drafts: DraftOptions, header: Header)
 
 
 def find_projector(model: ModelOptions, options: EngineOptions, header: Header) -> Projector | None:
-    """One that merely comes with the model, and cannot run, leaves the model without images."""
+    """Finds the vision projector. If one merely comes with the model, and cannot run, the model has no images."""
 
     def read(path: Path) -> Projector:
         return read_projector(read_header(path), header, options.image_min_tokens, options.image_max_tokens)
@@ -72,7 +89,8 @@ def find_projector(model: ModelOptions, options: EngineOptions, header: Header) 
         return None
     if options.mmproj:
         return read(Path(options.mmproj).expanduser())
-    if path := resolve_projector(model.model, model.hf_repo, offline=model.offline):
+    path = resolve_projector(model.model, model.hf_repo, offline=model.offline)
+    if path:
         try:
             return read(path)
         except ModelError as error:
@@ -87,6 +105,7 @@ def plan_for(
     devices: DeviceOptions = NO_CHOICE,
     machine: Machine | None = None,
 ) -> Plan:
+    """Makes the memory plan for a model with its drafters and projector. It reads only their headers."""
     machine = machine or find_machine(devices)
     header = find_header(model_options)
     drafters = choose_drafters(header, find_draft_header(model_options, drafts, header), drafts.spec_type)
@@ -102,6 +121,7 @@ def start_engine(
     machine: Machine | None = None,
     load: Load = load_planned,
 ) -> Engine:
+    """Plans, loads and warms up an engine, and logs what the plan has decided."""
     plan = plan_for(model_options, options, drafts, devices, machine)
     if model_options.loading != "mmap" and not plan.weights_fit:
         raise RequestError(
@@ -113,7 +133,10 @@ def start_engine(
         )
     for warning in plan.warnings:
         log.warning(warning)
-    log.info("drafters: %s", ", ".join(["n-grams"] * drafts.looks_up + [file.kind for file in plan.drafters]) or "none")
+    drafters = [file.kind for file in plan.drafters]
+    if drafts.looks_up:
+        drafters.insert(0, "n-grams")
+    log.info("drafters: %s", ", ".join(drafters) or "none")
     for device in dict.fromkeys(device for group in plan.groups for device in group if device != plan.machine.host):
         log.info("using %s, with %d MiB free", device, device.free_bytes >> 20)
     check_links(plan.groups)
@@ -128,12 +151,12 @@ def start_engine(
 def build_engine(
     plan: Plan, model_options: ModelOptions, options: EngineOptions = USUAL_OPTIONS, load: Load = load_planned
 ) -> Engine:
+    """Loads what a plan names, and builds an engine on it."""
     files = filter(None, [plan, *plan.drafters, plan.projector])
     stamps = Stamps(file.header for file in files)
     origin = Origin(model_options, stamps, can_reload=jax.process_count() == 1)
-    conversations = ConversationStore(
-        plan, model_options, options, stamps
-    )  # it refuses a bad folder before the loading
+    # This comes first, so that a bad folder is refused before the weights are loaded.
+    conversations = ConversationStore(plan, model_options, options, stamps)
     with cached_compilation():  # a GPU rearranges the matrices
         model, meshes = load(plan, model_options)
         encoder = _load_encoder(plan, model_options)
@@ -142,7 +165,7 @@ def build_engine(
 
 
 def _load_encoder(plan: Plan, options: ModelOptions) -> VisionEncoder | None:
-    """Of several hosts, only the first sees images."""
+    """Loads the vision encoder, if there is one. Of several hosts, only the first encodes images."""
     if not plan.projector or jax.process_index():
         return None
     log.info("%s: the projector, on %s", plan.projector.header.path.name, plan.projector_device.name)

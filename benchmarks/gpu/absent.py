@@ -10,6 +10,7 @@ import jax
 from jinfer.engine.core import EngineCore
 from jinfer.engine.stats import Counters
 from jinfer.executor.mesh import DeviceMesh, Program
+from jinfer.executor.placement import MeshPlacement
 from jinfer.executor.weights import Opened, load_planned
 from jinfer.models.model import Model
 from jinfer.ops.backend import Backend
@@ -72,7 +73,7 @@ def build_engine(plan: Plan, mesh: AbsentSite) -> Model:
         return Shape(shape, dtype, sharding=sharding)
 
     with (
-        mock.patch("jinfer.executor.placement._local", return_value={}),
+        mock.patch.object(MeshPlacement, "local_devices", {}),
         mock.patch("jax.make_array_from_single_device_arrays", array),
     ):
         model, meshes = load_planned(plan, ModelOptions(), lambda *_: Opened(mesh, []))

@@ -11,7 +11,7 @@ from benchmarks.gpu.absent import AbsentSite, Wanted, build_engine
 from benchmarks.gpu.inspection import collectives, copied_shapes, largest_made, require
 from jinfer.backends.isolation import Result
 from jinfer.devices.devices import Device, Machine
-from jinfer.models.config import trunk_tensors
+from jinfer.models.decoder import Params
 from jinfer.models.draft.drafters import choose_drafters
 from jinfer.options.devices import DeviceOptions
 from jinfer.options.drafts import DraftOptions
@@ -73,10 +73,11 @@ class Check:
     def _check_weights(self, weights: list[Any]) -> None:
         plan = self._plan
         held = _bytes(list({id(leaf): leaf for leaf in jax.tree.leaves(weights)}.values()))  # drafters share some
-        tensors = [*trunk_tensors(plan.header, plan.config), *(x for file in plan.drafters for x in file.tensors)]
+        tensors = [*plan.sizes.tensors, *(x for file in plan.drafters for x in file.tensors)]
         self._results["weights to file"] = share = held * len(self._mesh.devices) / sum(x.nbytes for x in tensors)
         require(share <= 1.05, f"the weights take {share:.3f} times the file's bytes")
-        require(held <= self._planned["weights"] + _bytes([x.rope for x in weights]), "the weights are over the plan")
+        ropes = [x.ropes if isinstance(x, Params) else x.rope for x in weights]
+        require(held <= self._planned["weights"] + _bytes(ropes), "the weights are over the plan")
 
     def _check_memory(self, program: Wanted, hlo: str, memory: Any) -> None:
         """What is donated must change in place, and all else that the program makes must fit the working memory."""

@@ -8,8 +8,8 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from jinfer.models.arch.registry import config_of
-from jinfer.models.config import trunk_tensors
+from jinfer.models.arch.registry import model_spec
+from jinfer.models.tensors import tensors_in
 from jinfer.weights.header import read_header
 
 
@@ -27,18 +27,18 @@ def of_machine(threads: int) -> Work:
 
 def of_token(path: Path) -> Work:
     """Decoding reads the head too, which a prefill multiplies only once. Experts count as far as they are chosen."""
-    header = read_header(path)
-    config = config_of(header)
-    head = header.tensors.get("output.weight") or header.tensors["token_embd.weight"]
+    spec = model_spec(read_header(path))
+    config = spec.config
+    head = spec.tensors().head.output.weight
     chosen = config.experts.used / config.experts.count if config.experts else 1
     shares = [
         (tensor, chosen if "_exps." in tensor.name else 1)
-        for tensor in trunk_tensors(header, config)
+        for tensor in tensors_in(spec.tensors().layers)
         if tensor.name.startswith("blk.")
     ]
     return Work(
         head.nbytes + sum(tensor.nbytes * share for tensor, share in shares),
-        sum(math.prod(tensor.shape) * share for tensor, share in shares),
+        sum(math.prod(tensor.shard(1).shape) * share for tensor, share in shares),
     )
 
 

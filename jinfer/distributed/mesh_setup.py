@@ -9,7 +9,6 @@ import jax
 import numpy as np
 
 from jinfer.backends.pallas.catalogue import Kernel
-from jinfer.backends.selection import Part
 from jinfer.devices.devices import Device, DeviceGroup
 from jinfer.devices.link import why_no_all_reduce
 from jinfer.distributed.mesh import MultiHostMesh
@@ -19,6 +18,7 @@ from jinfer.errors import JinferError
 from jinfer.executor.weights import Opened, open_mesh
 from jinfer.ops.backend import Backend
 from jinfer.ops.collectives import AXIS
+from jinfer.ops.op_spec import OpSpec
 from jinfer.options.model import ModelOptions
 from jinfer.planner.plan import Plan
 from pallas_kernels.target import Target
@@ -30,7 +30,7 @@ def open_multi_host_mesh(
     replicator: CallReplicator,
     devices: Mapping[Device, Any],
     group: DeviceGroup,
-    parts: Sequence[Part],
+    ops: Sequence[OpSpec],
     plan: Plan,
     options: ModelOptions,
 ) -> Opened:
@@ -38,7 +38,7 @@ def open_multi_host_mesh(
     local = tuple(device for device in group if device.process == replicator.transport.index)
     if len(group) > 1 and (reason := why_no_all_reduce(local)):
         raise JinferError(f"tensor parallelism cannot run on {' and '.join(map(str, local))}: {reason}")
-    local_choice = _describe(open_mesh(local, parts, plan, options)) if local else None
+    local_choice = _describe(open_mesh(local, ops, plan, options)) if local else None
     choices = {host: choice for host, choice in enumerate(replicator.transport.all_gather(local_choice)) if choice}
     _require_same_kernels(choices)
 

@@ -57,7 +57,7 @@ class Engine:
         self.context = min(plan.request_context, self._longest)
         self.max_queue: int | None = None  # a server sets it: with so many waiting, `submit` raises BusyError
         self._input_queue, self._counters, self._spellings = InputQueue(), Counters(), TokenBytes(model.tokenizer)
-        self._is_spatial = bool(np.any(model.params.rope.axes))  # it has M-RoPE
+        self._is_spatial = any(np.any(rope.axes) for rope in model.params.ropes)  # it has M-RoPE
         self.conversations = keeper = conversations or ConversationStore(
             plan, ModelOptions(), USUAL_OPTIONS, Stamps([])
         )

@@ -17,7 +17,7 @@ from jinfer.executor.stage import PipelineStage, StageCache, runs_of
 from jinfer.executor.storage import DeviceStorage
 from jinfer.models.decoder import ModelCache, Params, commit, rules_of
 from jinfer.models.draft.head import EXCLUDED
-from jinfer.models.layers.dense import LMHead
+from jinfer.models.layers.lm_head import LMHead
 from jinfer.ops.batch import Array, Batch, BatchRows, Chunk, count_decoding, overlay_of
 from jinfer.ops.token_buffer import DeviceTokenBuffer, kept
 from jinfer.planner.device_map import DeviceMap

@@ -62,7 +62,7 @@ class PipelineStage:
     ) -> None:
         self.mesh, self._memory, first = mesh, memory, max(0, blocks.start) // 2
         self._weights, params_tree = jax.tree.flatten(
-            select_sublayers(params, blocks).replace(rope=mesh.put(params.rope))
+            select_sublayers(params, blocks).replace(ropes=mesh.put(params.ropes))
         )
         self._taps = sorted(tap for tap in taps if 2 * tap - 1 in blocks)
         mixers = [block // 2 for block in blocks if block % 2 == 0]

@@ -1,4 +1,4 @@
-"""Carries out a plan: each weight goes to the mesh of its block."""
+"""Carries out a plan: opens a mesh for each group of devices, and loads each sublayer's weights to its mesh."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -6,20 +6,18 @@ from typing import NamedTuple
 
 import jax
 
-from jinfer.backends.selection import Part, choose_kernels, describe
+from jinfer.backends.selection import choose_kernels, describe
 from jinfer.devices.devices import DeviceGroup, jax_device
 from jinfer.executor.mesh import DeviceMesh
 from jinfer.executor.placement import MeshPlacement
-from jinfer.models.arch.registry import ARCHITECTURES
-from jinfer.models.config import head_name, trunk_tensors
 from jinfer.models.decoder import Params
-from jinfer.models.draft.drafters import DraftFile
 from jinfer.models.draft.head import DraftHead
+from jinfer.models.loader import WeightLoader
 from jinfer.models.model import Model
 from jinfer.ops.backend import choose_backend
+from jinfer.ops.op_spec import OpSpec
 from jinfer.options.model import ModelOptions
 from jinfer.planner.plan import Plan
-from jinfer.planner.sharding import local_config, parts_of
 from jinfer.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -27,16 +25,16 @@ log = logging.getLogger(__name__)
 
 class Opened(NamedTuple):
     mesh: DeviceMesh
-    fallbacks: list[str]  # the operations that run through the reference there
+    fallbacks: list[str]  # the ops that run through the reference there
 
 
-def open_mesh(group: DeviceGroup, parts: Sequence[Part], plan: Plan, options: ModelOptions) -> Opened:
-    """With the kernels for what each of its devices holds. They run one program, so the first stands for all."""
-    devices, names = list(map(jax_device, group)), "+".join(device.name for device in group)
+def open_mesh(group: DeviceGroup, ops: Sequence[OpSpec], plan: Plan, options: ModelOptions) -> Opened:
+    """Opens a group's mesh, with kernels for these ops. Its devices run one program, so the first stands for all."""
+    devices = [jax_device(device) for device in group]
     first = next((device for device in devices if device.process_index == jax.process_index()), devices[0])
     backend = choose_backend(options.threads, first)
-    log.info("%s, on %s", describe(plan.header, plan.config, backend), names)
-    backend, fallbacks = choose_kernels(parts, plan.kv_types, backend, first)
+    log.info("%s, on %s", describe(plan.header, plan.config, backend), "+".join(device.name for device in group))
+    backend, fallbacks = choose_kernels(ops, backend, first)
     mesh = DeviceMesh(devices, backend, backend.with_threads(options.threads_batch), skips_padding=not fallbacks)
     return Opened(mesh, fallbacks)
 
@@ -44,18 +42,23 @@ def open_mesh(group: DeviceGroup, parts: Sequence[Part], plan: Plan, options: Mo
 def load_planned(
     plan: Plan,
     options: ModelOptions,
-    open_mesh: Callable[[DeviceGroup, Sequence[Part], Plan, ModelOptions], Opened] = open_mesh,
+    open_mesh: Callable[[DeviceGroup, Sequence[OpSpec], Plan, ModelOptions], Opened] = open_mesh,
 ) -> tuple[Model, dict[DeviceGroup, DeviceMesh]]:
-    opened = {group: open_mesh(group, _held_by(group, plan), plan, options) for group in plan.groups}
-    meshes = {group: each.mesh for group, each in opened.items()}
+    """Opens the plan's meshes, and loads the model and its drafters to them."""
+    meshes = {}
+    fallbacks = []
+    for group in plan.groups:
+        opened = open_mesh(group, _ops_on(group, plan), plan, options)
+        meshes[group] = opened.mesh
+        fallbacks += opened.fallbacks
     params, drafters = load_weights(plan, options, meshes)
     model = Model(
         config=plan.config,
+        spec=plan.spec,
         params=params,
         tokenizer=Tokenizer(plan.header),
-        header=plan.header,
         backend=meshes[plan.device_map.head].backend,
-        fallbacks=list(dict.fromkeys(name for each in opened.values() for name in each.fallbacks)),
+        fallbacks=list(dict.fromkeys(fallbacks)),
         drafters=drafters,
     )
     return model, meshes
@@ -64,39 +67,32 @@ def load_planned(
 def load_weights(
     plan: Plan, options: ModelOptions, meshes: Mapping[DeviceGroup, DeviceMesh]
 ) -> tuple[Params, tuple[Params | DraftHead, ...]]:
-    """The model's and its drafters'. Every leaf lies on its mesh, but for RoPE's tables, which stay on the host."""
-    params, source = _load_trunk(plan, options, meshes)
+    """Loads the weights of the model and of its drafters. The model's RoPE tables stay on the host, for any stage."""
+    loader = WeightLoader(options.loading)
+    placements = {group: MeshPlacement(mesh) for group, mesh in meshes.items()}
+    device_map = plan.device_map
+    params = plan.spec.prepare(loader, options)
+    embedding = loader.load(params.embedding, placements[device_map.embedding])
+    layers = []
+    for index, layer in enumerate(params.layers):
+        mixer = loader.load(layer.mixer, placements[device_map.group_of(2 * index)])
+        feed_forward = loader.load(layer.feed_forward, placements[device_map.group_of(2 * index + 1)])
+        layers.append(layer.replace(mixer=mixer, feed_forward=feed_forward))
+    head = loader.load(params.head, placements[device_map.head])
+    params = params.replace(embedding=embedding, layers=tuple(layers), head=head)
 
-    def load_drafter(file: DraftFile, mesh: DeviceMesh) -> Params | DraftHead:
-        cuts = parts_of(file.config, file.tensors, len(mesh.devices)) > 1
-        own = MeshPlacement(file.header, file.config, options.loading, dict.fromkeys(file.tensors, mesh), cuts)
-        own.finish(weights := source.bring(file.load(own, params, options), mesh))
-        return weights
-
-    return params, tuple(map(load_drafter, plan.drafters, map(meshes.__getitem__, plan.drafter_groups)))
-
-
-def _load_trunk(
-    plan: Plan, options: ModelOptions, meshes: Mapping[DeviceGroup, DeviceMesh]
-) -> tuple[Params, MeshPlacement]:
-    homes = {
-        tensor: meshes[plan.device_map.group_of(tensor.name)] for tensor in trunk_tensors(plan.header, plan.config)
-    }
-    source = MeshPlacement(plan.header, plan.config, options.loading, homes)
-    params = ARCHITECTURES[plan.config.architecture].load_params(source, options)
-    source.finish(params := params.replace(head=source.bring(params.head, meshes[plan.device_map.head])))
-    return params, source
+    drafters = []
+    for file, sizes, group in zip(plan.drafters, plan.drafter_sizes, plan.drafter_groups, strict=True):
+        replicated = set(file.tensors) if sizes.shards(len(group)) == 1 else set()
+        drafters.append(loader.load(file.spec.prepare(loader, options), placements[group], replicated))
+    return loader.finish((params, tuple(drafters)))
 
 
-def _held_by(group: DeviceGroup, plan: Plan) -> list[Part]:
-    """The tensors on a group, with the sizes of one of its devices."""
-    header, layout, count, parts = plan.header, plan.device_map, len(group), list[Part]()
-    tensors = [
-        tensor
-        for tensor in trunk_tensors(header, plan.config)
-        if group == layout.group_of(tensor.name) or (group, tensor.name) == (layout.head, head_name(header))
-    ]
-    for file in (file for file, home in zip(plan.drafters, plan.drafter_groups, strict=True) if home == group):
-        config = local_config(file.config, parts_of(file.config, file.tensors, count))
-        parts.append((config, [*file.tensors, *file.borrowed(header)]))
-    return [(local_config(plan.config, count), tensors), *parts] if tensors else parts
+def _ops_on(group: DeviceGroup, plan: Plan) -> list[OpSpec]:
+    """Lists the ops that each device of a group runs."""
+    sublayers = plan.device_map.sublayers_by_group.get(group, [])
+    ops = plan.spec.sublayer_ops(sublayers, plan.kv_types, len(group))
+    for file, sizes, home in zip(plan.drafters, plan.drafter_sizes, plan.drafter_groups, strict=True):
+        if home == group:
+            ops += file.spec.ops(plan.kv_types, sizes.shards(len(group)))
+    return list(dict.fromkeys(ops))

@@ -39,11 +39,15 @@ def refuse_unsupported_keys(header: Header, head_size: int, has_experts: bool) -
         supported["attention.causal"] = [True]
     for name, choices in supported.items():
         key = f"{architecture}.{name}"
-        given = header.metadata.get(key, [])
-        values = given.tolist() if isinstance(given, np.ndarray) else given if isinstance(given, list) else [given]
-        for value in values:
+        for value in _as_list(header.metadata.get(key, [])):
             if not any(_is_same(value, choice) for choice in choices):
                 raise header.error(f"{key} is {value!r:.60}, and jinfer runs this model only with {choices[-1]!r}")
+
+
+def _as_list(value: Any) -> list[Any]:
+    if isinstance(value, np.ndarray):
+        return value.tolist()
+    return value if isinstance(value, list) else [value]
 
 
 def _is_same(value: Any, choice: Any) -> bool:

@@ -1,197 +1,179 @@
-"""Hands a file's tensors to the layers that ask for them, checked against the shapes that they expect."""
+"""Reads the tensors that specs describe, and puts each device's part of them on that device."""
 
-import itertools
+import functools
 import math
 from collections.abc import Container, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
 
 import jax
 import numpy as np
 
-from jinfer.models.config import TABLE, TABLE_SCALE, Config, trunk_tensors
+from jinfer.errors import ModelError
+from jinfer.models.sharding import COLUMNS
+from jinfer.models.tensors import Kind, Shard, TensorSpec
 from jinfer.ops.backend import Backend
-from jinfer.ops.matrix import Linear, RMSNorm, WeightMatrix, place_matrix
-from jinfer.ops.ngrams import FP8, HostTable
-from jinfer.weights.decode import DECODERS, dequantize
-from jinfer.weights.formats import Format
-from jinfer.weights.header import Header, Tensor
+from jinfer.ops.matrix import WeightMatrix, place_matrix, stored_shape
+from jinfer.ops.ngrams import HostTable
+from jinfer.weights.decode import dequantize
+from jinfer.weights.header import Tensor
 from jinfer.weights.mapping import MappedFiles, MappedRows
 
-SCALED_TYPE = "NVFP4"  # only the reference applies a matrix's scales, and this type has no kernels
+Tree = TypeVar("Tree")
+
 _ALIGNMENT = 64  # JAX copies a host array that starts anywhere else
-_INTEGERS = {"I32": np.int32, "I64": np.int64}
+_PLAIN_TYPES = {"F32": np.float32, "I32": np.int32, "I64": np.int64}  # reading these needs no compilation
+
+
+class Placement(Protocol):
+    """The devices that some weights go to. Equal placements share the tensors that they have in common."""
+
+    @property
+    def backend(self) -> Backend: ...
+
+    @property
+    def device_count(self) -> int: ...
+
+    @property
+    def local_devices(self) -> Mapping[int, Any]:
+        """This process's devices, by their index among all. None stands for JAX's default device."""
+
+    def assemble(self, parts: list[jax.Array], shape: tuple[int, ...], dtype: Any, replicated: bool) -> jax.Array:
+        """Makes one array of the local devices' parts, each of which has this `shape`."""
+
+
+@dataclass(frozen=True)
+class DefaultPlacement:
+    """Puts whole tensors on JAX's default device."""
+
+    backend: Backend
+    device_count = 1
+
+    @property
+    def local_devices(self) -> Mapping[int, Any]:
+        return {0: None}
+
+    def assemble(self, parts: list[jax.Array], shape: tuple[int, ...], dtype: Any, replicated: bool) -> jax.Array:
+        return parts[0]
 
 
 class WeightLoader:
-    def __init__(
-        self,
-        header: Header,
-        config: Config,
-        backend: Backend,
-        load_mode: str = "mmap",
-        tensors: Sequence[Tensor] | None = None,
-    ) -> None:
-        """It hands out only `tensors`, which by default are those of the trunk."""
-        self.header, self.config, self._backend = header, config, backend
-        # For what is used where it lies, and for what is copied.
-        self._kept, self._passing = MappedFiles(load_mode), MappedFiles(load_mode.removesuffix("+mlock"))
-        self._tensors = {tensor.name: tensor for tensor in tensors or trunk_tensors(header, config)}
-        self._unused = dict(self._tensors)
+    """Loads each tensor once for each placement, and reads only the parts of this process's devices."""
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._tensors
+    def __init__(self, load_mode: str = "mmap") -> None:
+        self._in_place = MappedFiles(load_mode)  # for the bytes that kernels read where they lie
+        self._copied = MappedFiles(load_mode.removesuffix("+mlock"))
+        self._loaded: dict[tuple[TensorSpec, Placement], Any] = {}
 
-    def matrix(self, name: str, *shape: int, rows: range | None = None) -> WeightMatrix:
-        """The tensor as a matrix, whose rows are all its leading axes; or only some of those rows.
+    def load(self, tree: Tree, placement: Placement, replicated: Container[TensorSpec] = ()) -> Tree:
+        """Replaces each `TensorSpec` and each NumPy array in a pytree with an array on the placement's devices.
 
-        What comes back may be one device's part, of a smaller shape.
+        Every device holds all of the `replicated` tensors, whatever their shard axes are.
         """
-        return self._matrix(self._tensor(name, shape), rows or range(math.prod(shape[:-1])))
 
-    def place(
-        self,
-        data: np.ndarray,
-        format: Format,
-        shape: tuple[int, int],
-        offset: int,
-        backend: Backend,
-        device: Any = None,
-    ) -> WeightMatrix:
-        matrix = place_matrix(data, format, shape, backend, offset, device)
-        if not backend.native:  # it has been copied
-            jax.block_until_ready(matrix)
-            self._passing.release()
-        return matrix
+        def load_leaf(leaf: Any) -> Any:
+            if isinstance(leaf, np.ndarray):
+                return _put([leaf], placement)
+            if not isinstance(leaf, TensorSpec):
+                return leaf
+            if (leaf, placement) not in self._loaded:
+                shard = leaf.shard(1 if leaf in replicated else placement.device_count)
+                self._loaded[leaf, placement] = self._load_tensor(leaf, shard, placement)
+            return self._loaded[leaf, placement]
 
-    def floats(self, name: str, *shape: int) -> jax.Array:
-        """A small tensor in F32, with its axes reversed."""
-        return self._floats(self._tensor(name, shape), shape)
+        return jax.tree.map(load_leaf, tree)
 
-    def few_rows(self, name: str, count: int, columns: int, rows: range | None = None) -> jax.Array:
-        """A matrix of too few rows for a matmul's tiles, or only some rows of one, in F32."""
-        return self._few_rows(self._tensor(name, (count, columns)), rows or range(count))
+    def read(self, spec: TensorSpec) -> np.ndarray:
+        """Reads a small tensor into host memory: integers as they are, and any other type in F32."""
+        return self._decode(spec.tensor).reshape(spec.shape)
 
-    def table(self, rows: int, columns: int, beside: str) -> WeightMatrix | HostTable:
-        """The table of n-grams, of so many rows or more, for the block that has the tensor `beside`. It is not read."""
-        if (tensor := self.header.tensors.get(TABLE)) is None:
-            raise self.header.error(f"tensor {TABLE!r} is missing")
-        if tensor.shape[1:] != (columns,) or not rows <= tensor.shape[0] < 2**31:
-            wanted = f"{rows:,} or more rows of {columns}, and fewer than 2^31"
-            raise self.header.error(f"tensor {TABLE!r} has the shape {list(tensor.shape)}, not {wanted}")
-        if tensor.format.name not in {*DECODERS, FP8}:
-            raise self.header.error(f"tensor {TABLE!r} has the type {tensor.format.name}, which jinfer cannot run")
-        mapped, scale = MappedRows(tensor), self.header.tensors.get(TABLE_SCALE)
-        if scale and (scale.shape, scale.format.name) != ((1,), "F32"):
-            raise self.header.error(f"tensor {TABLE_SCALE!r} should be one number in F32")
-        if scale or not self._backend_of(beside).has_kernels(tensor.format):
-            return HostTable(mapped, self._values(scale, ()).item() if scale else 1.0)
-        return WeightMatrix(self._in_place(mapped.data, beside), tensor.format, (tensor.shape[0], columns), mapped.lead)
+    def finish(self, weights: Tree) -> Tree:
+        """Waits for the weights, and then frees the pages of the files that they were copied from."""
+        jax.block_until_ready(weights)
+        self._copied.release()
+        return weights
 
-    def pass_over(self, prefix: str) -> None:
-        """The tensors whose names start so may be left unused."""
-        self._unused = {name: tensor for name, tensor in self._unused.items() if not name.startswith(prefix)}
+    def _load_tensor(self, spec: TensorSpec, shard: Shard, placement: Placement) -> Any:
+        if spec.kind == Kind.MATRIX:
+            return self._load_matrix(spec, shard, placement)
+        if spec.kind == Kind.TABLE:
+            return self._load_table(spec, placement)
+        device = next(iter(placement.local_devices.values()), None)
+        values = self._decode(spec.tensor, device).reshape(spec.shape)
+        parts = [values]
+        if shard.shape != spec.shape or not shard.is_replicated:
+            parts = [values.take(np.concatenate(runs), shard.dimension) for runs in shard.runs]
+        if spec.kind == Kind.TRANSPOSED:
+            parts = [np.ascontiguousarray(part.T) for part in parts]
+        return _put(parts, placement)
 
-    def values(self, name: str, *shape: int) -> np.ndarray:
-        """A small tensor in F32 on the host, from which to make an `array`."""
-        return self._values(self._tensor(name, shape), shape)
+    def _load_matrix(self, spec: TensorSpec, shard: Shard, placement: Placement) -> WeightMatrix:
+        backend = placement.backend
+        shape = math.prod(shard.shape[:-1]), shard.shape[-1]
+        size = shape[0] * spec.format.size(shape[1])
+        files = self._in_place if backend.native else self._copied
+        # A part is one run of the file's bytes if it is all of them, or one run of the outermost dimension.
+        is_whole = shard.is_replicated and shard.shape == spec.shape
+        is_outermost = math.prod(spec.shape[: shard.dimension]) == 1
+        is_contiguous = is_whole or (is_outermost and max(map(len, shard.runs)) == 1)
 
-    def array(self, values: np.ndarray) -> jax.Array:
-        array: jax.Array = jax.device_put(values)
-        return array
+        def bytes_before(index: int) -> int:
+            return spec.format.size(index if shard.dimension == COLUMNS else index * spec.shape[-1])
 
-    def token_ids(self, name: str, count: int) -> jax.Array:
-        tensor = self._tensor(name, (count,), _INTEGERS)
-        ids = self._passing.view(tensor, 0, tensor.nbytes).copy().view(_INTEGERS[tensor.format.name])
-        if ((ids < 0) | (ids >= self.config.vocab_size)).any():
-            raise self.header.error(f"tensor {name!r} names tokens outside the vocabulary")
-        return self.array(ids.astype(np.int32))
+        lead = 0  # how many bytes early a view must begin to be used in place
+        if is_contiguous and backend.has_kernels(spec.format):
+            lead = (spec.tensor.offset + bytes_before(shard.runs[0][0].start)) % _ALIGNMENT
 
-    def dense(self, name: str, outputs: int, inputs: int) -> Linear:
-        bias = self.floats(f"{name}.bias", outputs) if f"{name}.bias" in self else None
-        return Linear(self.matrix(f"{name}.weight", outputs, inputs), bias)
+        @functools.lru_cache(maxsize=1)  # devices share what is replicated
+        def read_part(runs: tuple[range, ...]) -> np.ndarray:
+            if is_contiguous:
+                return files.view(spec.tensor, bytes_before(runs[0].start) - lead, lead + size)
+            whole = self._copied.view(spec.tensor, 0, spec.tensor.nbytes)
+            whole = whole.reshape(math.prod(spec.shape[: shard.dimension]), -1)
+            pieces = [whole[:, bytes_before(run.start) : bytes_before(run.stop)] for run in runs]
+            part = np.concatenate(pieces, axis=1, out=files.allocate(size).reshape(len(whole), -1))
+            self._copied.release()
+            return part.ravel()
 
-    def denses(self, prefix: str, outputs: Mapping[str, int], inputs: int, fused: str) -> list[Linear]:
-        """The layers named in `outputs`, which a file may also store as the rows of one tensor, named `fused`."""
-        if f"{prefix}.{fused}.weight" not in self:
-            return [self.dense(f"{prefix}.{name}", size, inputs) for name, size in outputs.items()]
-        ends = [0, *itertools.accumulate(outputs.values())]
-        parts = itertools.starmap(range, itertools.pairwise(ends))
-        return [Linear(self.matrix(f"{prefix}.{fused}.weight", ends[-1], inputs, rows=rows)) for rows in parts]
+        parts = []
+        for index, device in placement.local_devices.items():
+            runs = shard.runs[0 if shard.is_replicated else index]
+            parts.append(place_matrix(read_part(tuple(runs)), spec.format, shape, backend, lead, device).data)
+            if not backend.native:  # the part has been copied
+                self.finish(parts[-1])
+        data = placement.assemble(parts, stored_shape(spec.format, shape, backend, lead), np.uint8, shard.is_replicated)
+        return WeightMatrix(data, spec.format, shape, lead, shard.collective, self._read_scales(spec))
 
-    def norm(self, name: str, size: int) -> RMSNorm:
-        return RMSNorm(self.floats(f"{name}.weight", size), self.config.norm_epsilon)
+    def _load_table(self, spec: TensorSpec, placement: Placement) -> WeightMatrix | HostTable:
+        """Maps a table without reading it."""
+        rows = MappedRows(spec.tensor)
+        if spec.scale:
+            return HostTable(rows, self._decode(spec.scale).item())
+        if not placement.backend.has_kernels(spec.format):
+            return HostTable(rows)
+        # On the CPU, an array that starts at a page is not copied.
+        return WeightMatrix(_put([rows.data], placement), spec.format, (spec.shape[0], spec.shape[1]), rows.lead)
 
-    def finish(self, params: object) -> None:
-        """Refuses a file with tensors left over, since a model that ignored them would be quietly wrong."""
-        for name in self._unused:
-            raise self.header.error(f"tensor {name!r} has no place in the {self.config.architecture} architecture")
-        jax.block_until_ready(params)
-        self._passing.release()
-
-    def _matrix(self, tensor: Tensor, rows: range) -> WeightMatrix:
-        columns, backend = tensor.shape[-1], self._backend
-        start, size = (tensor.format.size(count * columns) for count in (rows.start, len(rows)))
-        offset = self._lead(tensor, start, backend)
-        data = self._files_for(backend).view(tensor, start - offset, offset + size)
-        return self.place(data, tensor.format, (len(rows), columns), offset, backend).replace(
-            scales=self._scales(tensor)
-        )
-
-    def _scales(self, tensor: Tensor) -> tuple[float, ...]:
-        """Reads the factors that go with an NVFP4 matrix: one for all of it, or one for each expert.
-
-        Its `input_scale` serves only kernels that round the input to four bits, and so is passed over.
-        """
-        if tensor.format.name != SCALED_TYPE:
+    def _read_scales(self, spec: TensorSpec) -> tuple[float, ...]:
+        if spec.scale is None:
             return ()
-        stem = tensor.name.removesuffix(".weight")
-        self._unused.pop(f"{stem}.input_scale", None)
-        self._unused.pop(f"{stem}.scale", None)
-        scale = self.header.tensors.get(f"{stem}.scale")
-        if scale is None:
-            return ()
-        count = math.prod(tensor.shape[:-2])
-        if scale.format.name != "F32" or math.prod(scale.shape) not in (1, count):
-            raise self.header.error(f"tensor {scale.name!r} should be one number in F32, or one for each expert")
-        values = self._values(scale, scale.shape).ravel()
+        values = self._decode(spec.scale)
         if not np.isfinite(values).all():
-            raise self.header.error(f"tensor {scale.name!r} holds values that are not finite")
+            raise ModelError(f"{spec.scale.path}: tensor {spec.scale.name!r} holds values that are not finite")
         return tuple(values.tolist())
 
-    def _lead(self, tensor: Tensor, start: int, backend: Backend) -> int:
-        """How many bytes early a view must begin to be used in place."""
-        return (tensor.offset + start) % _ALIGNMENT if backend.has_kernels(tensor.format) else 0
+    def _decode(self, tensor: Tensor, device: Any = None) -> np.ndarray:
+        """Gives all of a tensor's values in one row."""
+        data = self._copied.view(tensor, 0, tensor.nbytes).copy()
+        if tensor.format.name in _PLAIN_TYPES:
+            return data.view(_PLAIN_TYPES[tensor.format.name])
+        return np.ravel(np.asarray(dequantize(tensor.format, jax.device_put(data, device))))
 
-    def _files_for(self, backend: Backend) -> MappedFiles:
-        return self._kept if backend.native else self._passing
 
-    def _floats(self, tensor: Tensor, shape: tuple[int, ...]) -> jax.Array:
-        return self.array(np.ascontiguousarray(self._values(tensor, shape).T))
-
-    def _few_rows(self, tensor: Tensor, rows: range) -> jax.Array:
-        return self.array(self._values(tensor, (len(rows), tensor.shape[-1]), first_row=rows.start))
-
-    def _backend_of(self, name: str) -> Backend:
-        return self._backend
-
-    def _in_place(self, data: np.ndarray, beside: str) -> jax.Array:
-        """On the CPU, an array that starts at a page is not copied."""
-        return self.array(data)
-
-    def _values(self, tensor: Tensor, shape: tuple[int, ...], device: Any = None, first_row: int = 0) -> np.ndarray:
-        start, size = tensor.format.size(first_row * tensor.shape[-1]), tensor.format.size(math.prod(shape))
-        data = self._passing.view(tensor, start, size).copy()
-        if tensor.format.name == "F32":  # which is the rule, and taking it as it is spares a compilation
-            return data.view(np.float32).reshape(shape)
-        return np.reshape(np.asarray(dequantize(tensor.format, jax.device_put(data, device))), shape)
-
-    def _tensor(self, name: str, shape: tuple[int, ...], types: Container[str] = DECODERS) -> Tensor:
-        if name not in self:
-            raise self.header.error(f"tensor {name!r} is missing")
-        tensor = self._tensors[name]
-        if tensor.shape not in (shape, (1, *shape)):
-            raise self.header.error(f"tensor {name!r} has the shape {list(tensor.shape)}, not {list(shape)}")
-        if tensor.format.name not in types:
-            raise self.header.error(f"tensor {name!r} has the type {tensor.format.name}, which jinfer cannot run")
-        self._unused.pop(name, None)
-        return tensor
+def _put(parts: Sequence[np.ndarray], placement: Placement) -> jax.Array:
+    """Makes an array from a part for each device, or from one part for all."""
+    replicated = len(parts) == 1
+    placed = []
+    for index, device in placement.local_devices.items():
+        placed.append(jax.device_put(parts[0 if replicated else index], device))
+    return placement.assemble(placed, parts[0].shape, parts[0].dtype, replicated)

@@ -1,30 +1,25 @@
 """A loaded model."""
 
-import logging
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jinfer.backends.selection import choose_kernels, describe
 from jinfer.errors import RequestError
-from jinfer.models.arch.registry import ARCHITECTURES, config_of
-from jinfer.models.config import Config, trunk_tensors
-from jinfer.models.decoder import Params, cache_shapes, forward
+from jinfer.models.config import Config
+from jinfer.models.decoder import Params, forward
 from jinfer.models.draft.head import DraftHead
-from jinfer.models.loader import WeightLoader
-from jinfer.ops.backend import Backend, choose_backend
+from jinfer.models.layers.base import CacheSize
+from jinfer.models.specs import ModelSpec
+from jinfer.ops.backend import Backend
 from jinfer.ops.batch import Chunk, pack
 from jinfer.ops.buffers import reserve
 from jinfer.ops.kv_cache import pages_for
-from jinfer.options.model import ModelOptions
 from jinfer.text.tokenizer import Tokenizer
 from jinfer.weights.header import Header
 
-log = logging.getLogger(__name__)
-
-_KV_TYPES = "f32", "f32"
+APPLY_KV_TYPES = "f32", "f32"
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,30 +27,25 @@ class Model:
     """A model as a pure function: `apply(params, token_ids)`."""
 
     config: Config
+    spec: ModelSpec = field(repr=False)
     params: Params = field(repr=False)
     tokenizer: Tokenizer = field(repr=False)
-    header: Header = field(repr=False)
     backend: Backend
-    fallbacks: list[str]  # the operations that run through the reference
+    fallbacks: list[str]  # the ops that run through the reference
     drafters: tuple[Params | DraftHead, ...] = field(default=(), repr=False)  # the weights of each `DraftFile`
 
+    @property
+    def header(self) -> Header:
+        return self.spec.header
+
     def apply(self, params: Params, token_ids: Any) -> jax.Array:
-        """token_ids [T] -> logits [T, V], with keys and values in F32. It works under `jax.jit` and `jax.vmap`."""
+        """Computes the logits [T, V] of token_ids [T], with a KV cache in F32. It works under `jit` and `vmap`."""
         tokens = jnp.asarray(token_ids)
         if tokens.ndim != 1 or not tokens.size or not jnp.issubdtype(tokens.dtype, jnp.integer):
             raise RequestError(f"token ids must be one row of whole numbers, not {tokens.dtype}{list(tokens.shape)}")
-        count, pages = len(tokens), pages_for(len(tokens))
+        count = len(tokens)
+        pages = pages_for(count)
         batch = pack([Chunk([0] * count, 0, range(pages))], count, 1, pages, self.backend)
-        cache = reserve(cache_shapes(self.config, pages, 1, _KV_TYPES), self.backend)
-        trace, _ = forward(params, cache, batch.replace(tokens=tokens.astype(jnp.int32)))
-        return params.head(trace.hidden, batch.rows)
-
-
-def load_model(header: Header, options: ModelOptions) -> Model:
-    """To JAX's default device."""
-    config, backend = config_of(header), choose_backend(options.threads)
-    log.info("%s", describe(header, config, backend))
-    backend, fallbacks = choose_kernels([(config, trunk_tensors(header, config))], _KV_TYPES, backend)
-    source = WeightLoader(header, config, backend, options.loading)
-    source.finish(params := ARCHITECTURES[config.architecture].load_params(source, options))
-    return Model(config, params, Tokenizer(header), header, backend, fallbacks)
+        cache = reserve(self.spec.cache_shapes(CacheSize(pages, slots=1, kv_types=APPLY_KV_TYPES)), self.backend)
+        activations, _ = forward(params, cache, batch.replace(tokens=tokens.astype(jnp.int32)))
+        return params.head(activations.hidden, batch.rows)

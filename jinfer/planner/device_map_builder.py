@@ -1,16 +1,16 @@
 """From the options to a layout. Fitting decides what they leave open: the cut, and what else moves to the host."""
 
 import itertools
-import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from jinfer.devices.devices import DeviceGroup
 from jinfer.errors import RequestError
 from jinfer.models.config import TABLE
 from jinfer.models.draft.drafters import DraftFile
+from jinfer.models.tensors import TensorSpec
 from jinfer.options.devices import overrides
-from jinfer.planner.device_map import EMBEDDING, DeviceMap, block_of
+from jinfer.planner.device_map import EMBEDDING, DeviceMap
 from jinfer.planner.inputs import PlanInputs
 from jinfer.planner.sharding import refusal
 
@@ -36,7 +36,7 @@ class Arrangement:
             0 if on_gpus is None else max(0, self._layers - on_gpus),
             frozenset(range(self._layers)[: None if self._options.cpu_moe else experts] if config.experts else ()),
         )
-        self._overridden = self._override(self._options.override_tensor, inputs.sizes.tensors, "-ot", self._layers)
+        self._overridden = self._override(self._options.override_tensor, inputs.sizes.tensors, "-ot")
         self._drafters = [self._place_drafter(file) for file in inputs.drafters]
 
     def layout(self, chain: Sequence[DeviceGroup], ends: Sequence[int], offload: Offload) -> DeviceMap:
@@ -72,19 +72,20 @@ class Arrangement:
         used = tuple(itertools.compress(devices, shares)) if shares else devices
         if options.split_mode != "tensor" or not used:
             return [(device,) for device in used], [share for share in shares if share]
-        if reason := refusal(inputs.sizes.config, inputs.sizes.tensors.values(), len(used)):
+        if reason := refusal(inputs.sizes.tensors, len(used)):
             raise RequestError(reason)
         if len(set(shares) - {0}) > 1:
             self.notes.append("a tensor split is always even, whatever -ts says; for unequal shares, use -sm layer")
         return [used], [1]
 
     def _override(
-        self, rules: tuple[str, ...], names: Collection[str], flag: str, layers: int
+        self, rules: tuple[str, ...], sublayers: Mapping[TensorSpec, int], flag: str
     ) -> dict[int, DeviceGroup]:
         """A block goes by the first rule that matches any of its tensors."""
         found: dict[int, DeviceGroup] = {}
         for pattern, name in overrides(rules):
-            blocks, group = _matching_blocks(pattern, names, layers), (self._machine.named(name),)
+            blocks = [sublayer for tensor, sublayer in sublayers.items() if pattern.search(tensor.name)]
+            group = (self._machine.named(name),)
             if not blocks and not (group == self._host and self._has_table and pattern.search(TABLE)):
                 self.notes.append(f"{flag} {pattern.pattern}={name} matches no tensor")
             found = dict.fromkeys(blocks, group) | found
@@ -92,8 +93,8 @@ class Arrangement:
 
     def _place_drafter(self, file: DraftFile) -> DeviceGroup | None:
         """None is the usual place. A drafter is never cut, so what would move a part of it moves it all."""
-        options, names = self._options, [tensor.name for tensor in file.tensors]
-        moved = self._override(options.spec_draft_override_tensor, names, "-otd", file.config.layers)
+        options = self._options
+        moved = self._override(options.spec_draft_override_tensor, dict.fromkeys(file.tensors, EMBEDDING), "-otd")
         if file.config.experts and (options.spec_draft_cpu_moe or options.spec_draft_n_cpu_moe):
             moved = {EMBEDDING: self._host} | moved
         if moved:
@@ -102,7 +103,7 @@ class Arrangement:
             return group
         if options.spec_draft_ngl == 0:
             return self._host
-        layers = len({name.split(".")[1] for name in names if name.startswith("blk.")})
+        layers = len(file.spec.layers)
         if self.chain and (options.spec_draft_ngl or layers) < layers:
             self.notes.append(f"a drafter is never cut, so -ngld {options.spec_draft_ngl} takes all {layers} layers")
         return self._named_for_drafter()
@@ -114,7 +115,3 @@ class Arrangement:
         if len(named) > 1:
             self.notes.append(f"a drafter is never cut, so all of it lies on {named[0].name}")
         return named[:1] or None
-
-
-def _matching_blocks(pattern: re.Pattern[str], names: Iterable[str], layers: int) -> list[int]:
-    return [block_of(name, layers) for name in names if pattern.search(name)]

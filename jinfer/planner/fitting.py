@@ -10,9 +10,7 @@ from dataclasses import replace
 
 from jinfer.devices.devices import Machine
 from jinfer.errors import RequestError
-from jinfer.models.arch.registry import config_of
-from jinfer.models.config import Config, trunk_tensors
-from jinfer.models.decoder import ModelCache, cache_shapes
+from jinfer.models.arch.registry import model_spec
 from jinfer.models.draft.drafters import DraftFile
 from jinfer.models.vision import Projector
 from jinfer.options.devices import NO_CHOICE, DeviceOptions
@@ -25,7 +23,7 @@ from jinfer.planner.device_map_builder import Arrangement
 from jinfer.planner.footprint import WEIGHTS
 from jinfer.planner.inputs import PlanInputs
 from jinfer.planner.plan import MIB, NO_DRAFTS, Plan
-from jinfer.planner.sizes import Sizes, Types
+from jinfer.planner.sizes import Sizes
 from jinfer.weights.header import Header
 
 
@@ -38,9 +36,8 @@ def make_plan(
     devices: DeviceOptions = NO_CHOICE,
     projector: Projector | None = None,
 ) -> Plan:
-    config = config_of(header)
-    sizes = Sizes(config, trunk_tensors(header, config), cache_shapes)
-    files = {file: _sizes_of(file) for file in drafters if drafts.spec_draft_n_max != 0}
+    sizes = Sizes.of_model(model_spec(header))
+    files = {file: Sizes.of_drafter(file) for file in drafters if drafts.spec_draft_n_max != 0}
     inputs = PlanInputs(header, sizes, machine, options, drafts, files, devices, projector)
     candidates = _candidates(inputs, offloads=True)
     if not (fitting := [candidate for candidate in candidates if not candidate.shortfalls]):
@@ -49,13 +46,6 @@ def make_plan(
     if best.offload != best.arrangement.offload or best.grown.context < inputs.contexts[-1]:
         best = max(fitting, key=lambda candidate: (-_on_host(candidate), candidate.grown.context))
     return replace(best.grown, notes=(*best.arrangement.notes, *_notes(inputs, best)))
-
-
-def _sizes_of(file: DraftFile) -> Sizes:
-    def shapes(config: Config, pages: int, slots: int, types: Types) -> ModelCache:
-        return replace(file, config=config).cache_shapes(pages, slots, types)
-
-    return Sizes(file.config, file.tensors, shapes)
 
 
 def _candidates(inputs: PlanInputs, offloads: bool) -> list[Candidate]:

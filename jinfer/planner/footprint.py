@@ -1,12 +1,14 @@
 """The bytes that a plan takes on each device. Each is the most that its part will take."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jinfer.devices.devices import Device, DeviceGroup
-from jinfer.models.config import head_name
+from jinfer.models.tensors import TensorSpec, matrices_in, tensors_in
+from jinfer.planner.sizes import matrix_bytes
 from jinfer.planner.working_memory import saved_bytes, working_bytes
 
 if TYPE_CHECKING:
@@ -42,9 +44,9 @@ def footprints(plan: "Plan") -> dict[Device, DeviceUsage]:
     for sizes, group in zip(plan.drafter_sizes, plan.drafter_groups, strict=True):
         for device in group:
             held[device].add(len(group), *sizes.table(device.target, len(group), plan.kv_types).sum(axis=0).tolist())
-    for group, name in _copies(plan):
+    for group, matrix in _copies(plan):
         for device in group:
-            held[device].add(len(group), plan.sizes.held(name, device.target, len(group)))
+            held[device].add(len(group), plan.sizes.tensor_bytes(matrix, device.target, len(group)))
     return held
 
 
@@ -63,7 +65,7 @@ def usage(plan: "Plan") -> dict[Device, dict[str, int]]:
     host = found.setdefault(plan.machine.host, {})
     if plan.projector:
         device = plan.projector_device
-        found[device]["projector"] = plan.projector.bytes_on(device.target, device.is_host)
+        found[device]["projector"] = plan.projector.bytes_on(partial(matrix_bytes, device.target), device.is_host)
         host["encoded pictures"] = 4 * plan.encoded_rows * plan.config.width
         for device in plan.device_map.embedding:  # the blank overlays, and that of each step under way
             found[device]["working memory"] += (3 + plan.pipeline_depth) * 4 * plan.step_tokens * plan.config.width
@@ -82,9 +84,11 @@ def _states(plan: "Plan") -> int:
     return plan.state_slots + bool(plan.snapshots)  # and a snapshot on the move
 
 
-def _copies(plan: "Plan") -> set[tuple[DeviceGroup, str]]:
-    """The model's matrices that a tied head or a drafter needs where they do not lie."""
-    needed, tensors = {(plan.device_map.head, head_name(plan.header))}, plan.sizes.tensors
+def _copies(plan: "Plan") -> set[tuple[DeviceGroup, TensorSpec]]:
+    """Gives the model's matrices that a tied head or a drafter needs where they do not lie."""
+    needed = {(plan.device_map.head, matrix) for matrix in matrices_in(tensors_in(plan.spec.tensors().head))}
     for file, group in zip(plan.drafters, plan.drafter_groups, strict=True):
-        needed |= {(group, tensor.name) for tensor in file.borrowed(plan.header)}
-    return {(group, name) for group, name in needed if name in tensors and group != plan.device_map.group_of(name)}
+        needed |= {(group, matrix) for matrix in matrices_in(file.borrowed)}
+    return {
+        (group, matrix) for group, matrix in needed if group != plan.device_map.group_of(plan.sizes.tensors[matrix])
+    }

@@ -3,11 +3,13 @@
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import cast
 
 from jinfer.devices.devices import Device, DeviceGroup, Machine
 from jinfer.models.config import TABLE, Config
 from jinfer.models.decoder import ModelCache
 from jinfer.models.draft.drafters import DraftFile
+from jinfer.models.specs import ModelSpec
 from jinfer.models.vision import Projector
 from jinfer.ops.kv_cache import pages_for
 from jinfer.options.drafts import DraftOptions
@@ -50,6 +52,10 @@ class Plan:
     drafter_sizes: tuple[Sizes, ...] = field(default=(), repr=False, compare=False)
     drafter_groups: tuple[DeviceGroup, ...] = field(default=(), repr=False)
     notes: tuple[str, ...] = field(default=(), repr=False)  # where it departs from what was asked
+
+    @property
+    def spec(self) -> ModelSpec:
+        return cast(ModelSpec, self.sizes.spec)
 
     @property
     def config(self) -> Config:

@@ -57,7 +57,7 @@ def test_overrides_are_spelled_as_in_llama_server(tiny_file):
 def test_a_raised_length_leaves_yarn_as_it_was_and_other_overrides_act(tiny_file):
     def frequencies(**overrides):
         model = jinfer.load(tiny_file("qwen3"), rope_scaling="yarn", rope_scale=4, override_kv=overrides)
-        return np.asarray(model.params.rope.frequencies).tolist()
+        return np.asarray(model.params.ropes[0].frequencies).tolist()
 
     assert (
         frequencies(**{"qwen3.context_length": 1 << 20}) == frequencies() != frequencies(**{"qwen3.rope.freq_base": 50})

@@ -5,8 +5,9 @@ import numpy as np
 
 from jinfer.devices.devices import find_machine
 from jinfer.executor.weights import load_planned
-from jinfer.models.decoder import cache_shapes, forward
+from jinfer.models.decoder import forward
 from jinfer.models.draft.drafters import choose_drafters
+from jinfer.models.layers.base import CacheSize
 from jinfer.ops.batch import Chunk, pack
 from jinfer.ops.buffers import reserve
 from jinfer.options.engine import EngineOptions
@@ -14,7 +15,8 @@ from jinfer.options.model import ModelOptions
 from jinfer.planner.fitting import make_plan
 from jinfer.weights.header import read_header
 
-F32, PAGES = ("f32", "f32"), 4  # of one sequence
+PAGES = 4  # of one sequence
+SIZE = CacheSize(2 * PAGES, slots=3, kv_types=("f32", "f32"))
 
 
 def load(target, draft=None, types=None, **options):
@@ -37,7 +39,7 @@ class Drafting:
     def __init__(self, target, draft=None, backend=None):
         self.model, (self.file,) = load(target, draft)
         (self.reader,), self.backend = self.model.drafters, backend or self.model.backend
-        shapes = self.file.cache_shapes(2 * PAGES, 3, F32)
+        shapes = self.file.spec.cache_shapes(SIZE)
         self.cache = jax.tree.map(lambda shape: np.full(shape.shape, 7, shape.dtype), shapes)
 
     def batch(self, spans, size, backend=None):
@@ -47,7 +49,7 @@ class Drafting:
 
     def taps(self, tokens):
         """[taps, T, D]"""
-        cache = reserve(cache_shapes(self.model.config, 2 * PAGES, 3, F32), self.model.backend)
+        cache = reserve(self.model.spec.cache_shapes(SIZE), self.model.backend)
         batch = self.batch([(0, tokens, 0)], 128, self.model.backend)
         trace, _ = _forward(self.model.params, cache, batch, self.file.taps)
         return np.stack([trace.taps[tap][: len(tokens)] for tap in self.file.taps])

@@ -9,6 +9,7 @@ import pytest
 
 from jinfer.hub.convert import convert
 from jinfer.models.draft.head import EXCLUDED
+from jinfer.models.layers.base import CacheSize
 from jinfer.ops.backend import Backend
 from jinfer.ops.batch import ImageEmbeddings
 from jinfer.weights.mapping import MappedFiles
@@ -133,14 +134,16 @@ def test_exactly_the_listed_tensors_are_read(drafter_file, monkeypatch, draft, t
     read, view = [], MappedFiles.view
     monkeypatch.setattr(MappedFiles, "view", lambda files, *where: read.append(where[0]) or view(files, *where))
     model, drafts = load(drafter_file("hybrid-mtp"), draft and drafter_file(draft), types)
-    trunk = [tensor for name, tensor in model.header.tensors.items() if not name.startswith("blk.5.")]
-    assert len(trunk) < len(model.header.tensors)
-    assert sorted(read, key=repr) == sorted([*trunk, *(tensor for file in drafts for tensor in file.tensors)], key=repr)
+    layers = [tensor for name, tensor in model.header.tensors.items() if not name.startswith("blk.5.")]
+    assert len(layers) < len(model.header.tensors)
+    assert sorted(read, key=repr) == sorted(
+        [*layers, *(spec.tensor for file in drafts for spec in file.tensors)], key=repr
+    )
 
 
 def test_a_draft_model_is_the_plain_model(drafter_file):
     model, (file,) = load(drafter_file("moe"), drafter_file("small-hybrid"))
     alone, _ = load(drafter_file("small-hybrid"))
     jax.tree.map(np.testing.assert_array_equal, model.drafters[0], alone.params)
-    cache = file.cache_shapes(4, 2, ("f16", "f16"))
+    cache = file.spec.cache_shapes(CacheSize(4, 2, ("f16", "f16")))
     assert (list(cache.states), list(cache.kv), file.taps) == ([0], [1], ())

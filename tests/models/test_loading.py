@@ -8,8 +8,8 @@ import pytest
 
 import jinfer
 from jinfer.backends import selection
-from jinfer.models.arch.registry import config_of
-from jinfer.models.config import read_config, trunk_tensors
+from jinfer.models.arch.registry import model_spec
+from jinfer.models.config import read_config
 from jinfer.ops.backend import PALLAS, Backend
 from jinfer.weights.header import read_header
 from pallas_kernels.target import Target
@@ -68,7 +68,7 @@ def test_a_key_is_refused_only_if_it_changes_the_mathematics(drafter_file, name,
 
     def read(value):
         changed = dataclasses.replace(header, metadata={**header.metadata, key: value})
-        return read_config(changed) if name == "dflash" else config_of(changed)
+        return read_config(changed) if name == "dflash" else model_spec(changed).config
 
     assert read(harmless).layers
     with pytest.raises(jinfer.ModelError, match=f"{key} is "):
@@ -102,6 +102,5 @@ def test_unknown_kernels_are_refused(tiny_file, monkeypatch):
 )
 def test_the_kernel_that_decodes_stands_in_for_a_failed_tensor_core_kernel(tiny_file, monkeypatch, failed, fallbacks):
     monkeypatch.setattr(selection, "prove", lambda forms, *_: {f for f in forms if not str(f).startswith(f"{failed} ")})
-    config = config_of(header := read_header(tiny_file("wide", "q8_0")))
-    parts, backend = [(config, trunk_tensors(header, config))], Backend(PALLAS, 1, Target())
-    assert selection.choose_kernels(parts, ("f16", "f16"), backend)[1] == fallbacks
+    ops = model_spec(read_header(tiny_file("wide", "q8_0"))).ops(("f16", "f16"))
+    assert selection.choose_kernels(ops, Backend(PALLAS, 1, Target()))[1] == fallbacks

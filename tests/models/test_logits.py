@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import jinfer
-from jinfer.models.decoder import cache_shapes, forward
+from jinfer.models.decoder import forward
+from jinfer.models.layers.base import CacheSize
 from jinfer.ops.batch import Chunk, pack
 from jinfer.ops.buffers import reserve
 from jinfer.ops.kv_cache import pages_for
@@ -67,7 +68,7 @@ def test_images_turn_rope_by_row_and_column(tiny_file, monkeypatch, name, kernel
     model, pages = jinfer.load(tiny_file(name)), pages_for(len(TOKENS))
     batch = pack([Chunk(TOKENS, 0, range(pages))], len(TOKENS), 1, pages, model.backend)
     batch = batch.replace(coordinates=EXPECTED["coordinates"].T.astype(np.int32))
-    cache = reserve(cache_shapes(model.config, pages, 1, ("f32", "f32")), model.backend)
+    cache = reserve(model.spec.cache_shapes(CacheSize(pages, 1, ("f32", "f32"))), model.backend)
     trace, _ = jax.jit(forward)(model.params, cache, batch)
     assert_matches(model.params.head(trace.hidden, batch.rows), f"{name}-mrope")
 

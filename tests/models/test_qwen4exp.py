@@ -11,10 +11,10 @@ from safetensors.numpy import load_file, save_file
 
 import jinfer
 from jinfer.hub import convert as converter
-from jinfer.models.arch.registry import config_of
+from jinfer.models.arch.registry import model_spec
 from jinfer.models.config import TABLE, TABLE_SCALE
-from jinfer.models.layers.dense import Attention
-from jinfer.models.loader import WeightLoader
+from jinfer.models.layers.attention import Attention
+from jinfer.models.layers.base import CacheSize
 from jinfer.weights.header import read_header
 from jinfer.weights.mapping import MappedFiles
 from tests import tiny
@@ -23,7 +23,7 @@ from tests.fuse import fused
 from tests.hub.support import refusal
 from tests.models.drafting import load
 from tests.models.test_logits import assert_matches, logits_of
-from tests.planner.plans import GIB, gpus, hollow, layout_of, plan_on
+from tests.planner.plans import GIB, describe_map, gpus, hollow, plan_on
 
 SHARD = "model.layers.1.ple.ple_embedding.ngram_embedding.shard_{}.weight"
 
@@ -65,7 +65,7 @@ def test_a_lost_compress_ratio_is_recovered(tiny_file, tmp_path, caplog, ratios)
     right = tiny_file("qwen4exp")
     lost = edited(right, tmp_path / "lost.gguf", {"qwen4exp.attention.compress_ratios": ratios})
     model = jinfer.load(lost)
-    assert model.config == config_of(read_header(right)) and model.config.indexer.groups == (0, 0, 4, 0)
+    assert model.config == model_spec(read_header(right)).config and model.config.indexer.groups == (0, 0, 4, 0)
     assert caplog.text.count("compress_ratios is 0 for all; using 4") == 1
 
 
@@ -73,7 +73,7 @@ def test_a_model_with_no_indexers_and_no_ratios_is_dense(tiny_file, tmp_path):
     right = tiny_file("qwen4exp")
     indexers = {name: None for name in read_header(right).tensors if ".indexer." in name}
     dense = edited(right, tmp_path / "dense.gguf", {"qwen4exp.attention.compress_ratios": [0, 0, 0, 0]}, indexers)
-    assert config_of(read_header(dense)).indexer is None
+    assert model_spec(read_header(dense)).config.indexer is None
 
 
 def test_a_sidecar_with_a_ratio_of_0_has_dense_attention(drafter_file, tmp_path):
@@ -81,8 +81,8 @@ def test_a_sidecar_with_a_ratio_of_0_has_dense_attention(drafter_file, tmp_path)
     ratios = {"qwen4exp.attention.compress_ratios": [0, 0, 4, 0, 0]}
     sidecar = edited(drafter_file("streams-borrower"), tmp_path / "sidecar.gguf", ple | ratios)
     model, (file,) = load(drafter_file("streams"), sidecar)
-    assert type(model.drafters[0].attention.block) is Attention
-    assert file.cache_shapes(1, 1, ("f16", "f16")).kv[0].index is None
+    assert type(model.drafters[0].attention.mixer) is Attention
+    assert file.spec.cache_shapes(CacheSize(1, 1, ("f16", "f16"))).kv[0].index is None
     assert "an MTP sidecar, which cannot run alone" in refusal(jinfer.load, sidecar)
 
 
@@ -102,8 +102,7 @@ def test_a_sidecar_with_a_ratio_of_0_has_dense_attention(drafter_file, tmp_path)
         ({}, {TABLE: np.zeros((256, 32), np.int16)}, "has the type I16"),
     ],
 )
-def test_what_cannot_run_is_refused(tiny_file, tmp_path, monkeypatch, metadata, tensors, cause):
-    monkeypatch.setattr(WeightLoader, "array", lambda _, values: values)  # to save time
+def test_what_cannot_run_is_refused(tiny_file, tmp_path, metadata, tensors, cause):
     metadata = {f"qwen4exp.{key}": value for key, value in metadata.items()}
     assert cause in refusal(jinfer.load, edited(tiny_file("qwen4exp"), tmp_path / "bad.gguf", metadata, tensors))
 
@@ -145,7 +144,7 @@ def test_the_plan_of_the_real_shape_leaves_the_table_out(tmp_path_factory):
     header = hollow(tmp_path_factory.getbasetemp(), "Flash-Next", "Q4")
     options = {"cpu_moe": True, "ctx_size": 65_536, "spec_type": (), "override_tensor": ["per_layer_token_embd=CPU"]}
     plan = plan_on(gpus(12, ram=96), header, **options)
-    assert layout_of(plan) == " ".join(["0", *["0h"] * 48, "0"]) and plan.weights_fit and not plan.notes
+    assert describe_map(plan) == " ".join(["0", *["0h"] * 48, "0"]) and plan.weights_fit and not plan.notes
     assert plan.weight_bytes == pytest.approx(111.3e9 - 28.8e9, rel=0.015)
     assert plan.table_bytes == pytest.approx(28.8e9, rel=0.001)
     # 12 layers' keys, values and index; 36 delta nets, and the n-grams' window and last tokens.

@@ -7,8 +7,7 @@ import pytest
 import jinfer
 from jinfer.backends import cpu
 from jinfer.backends.pallas.catalogue import exists, matmul
-from jinfer.models.config import is_matrix
-from jinfer.models.loader import SCALED_TYPE
+from jinfer.models.tensors import SCALED_TYPE
 from jinfer.weights.formats import BY_NAME
 from tests.blocks import random_blocks
 from tests.edit import decoded, edited
@@ -26,7 +25,7 @@ def files(tiny_file, tmp_path_factory):
     scaled = {}
     plain = {}
     for name, values in decoded(source).items():
-        if name.startswith(("blk.3.", "output.")) and is_matrix(name) and "gate_inp" not in name:
+        if name.startswith(("blk.3.", "output.")) and values.ndim > 1 and "gate_inp" not in name:
             rows = values.size // values.shape[-1]
             blocks = random_blocks("NVFP4", rows, values.shape[-1]).reshape(*values.shape[:-1], -1)
             unscaled = gguf.dequantize(blocks, NVFP4)

@@ -2,6 +2,7 @@
 
 import queue
 import statistics
+from functools import partial
 
 import gguf
 import jax
@@ -21,6 +22,7 @@ from jinfer.hub.writer import write_header
 from jinfer.models.vision import read_projector
 from jinfer.ops.backend import Backend, choose_backend
 from jinfer.options.sampling import Sampling
+from jinfer.planner.sizes import matrix_bytes
 from jinfer.text.chat import Chat
 from jinfer.weights.header import read_header
 from tests.drawings import discs
@@ -128,7 +130,11 @@ def test_the_estimate_of_memory_is_a_near_upper_bound(hollow, native, monkeypatc
     most = max(map(beside, [entrance, blocks[0], merger], [weights.embedding, weights.blocks[0], weights.merger]))
     assert projector.most_tokens == 4096 and len({id(block) for block in blocks}) <= 2
     assert most <= projector.working_bytes(native) <= (1.25 if native else 1.75) * most  # a GPU holds more forms
-    assert held(weights) <= projector.bytes_on(None, native) - projector.working_bytes(native) <= 1.01 * held(weights)
+    assert (
+        held(weights)
+        <= projector.bytes_on(partial(matrix_bytes, None), native) - projector.working_bytes(native)
+        <= 1.01 * held(weights)
+    )
 
 
 _ONES = np.ones((4, 4), np.float32)

@@ -49,7 +49,7 @@ def test_the_options_give_the_device_map(mixture, options, device_map):
     assert describe_map(plan) == device_map and not plan.notes
     shapes = [plan.cache_shapes(group) for group in plan.groups]
     assert sorted(layer for cache in shapes for layer in cache.states) == [0, 1, 2]
-    assert list(plan.cache_shapes(plan.device_map.group_of("blk.3.attn_k.weight")).kv) == [3]
+    assert list(plan.cache_shapes(plan.device_map.group_of(2 * 3)).kv) == [3]
 
 
 @pytest.mark.parametrize(

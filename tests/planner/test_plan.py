@@ -8,35 +8,32 @@ import pytest
 import jinfer
 from jinfer.cli import plan as plan_command
 from jinfer.devices.devices import Device, Machine, free_bytes_in_cgroups
+from jinfer.options.devices import DeviceOptions
 from jinfer.options.engine import EngineOptions
 from jinfer.planner.fitting import make_plan
 from jinfer.planner.plan import MIB
-from jinfer.weights.header import Header, Tensor, read_header
+from tests.planner.plans import hollow
 from tests.tiny_vision import QWEN
 
 GIB = 1024 * MIB
 
 
 @pytest.fixture(scope="module")
-def header(tiny_file):
-    """The 27B's sizes, with 16 GiB of weights."""
-    tiny = read_header(tiny_file("qwen35"))
-    sizes = {"block_count": 64, "embedding_length": 5120, "feed_forward_length": 17408, "context_length": 262144}
-    sizes |= {"attention.head_count": 24, "attention.head_count_kv": 4, "attention.key_length": 256}
-    sizes |= {"attention.value_length": 256}
-    sizes |= {"ssm.group_count": 16, "ssm.time_step_rank": 48, "ssm.state_size": 128}
-    metadata = {**tiny.metadata, **{f"qwen35.{key}": value for key, value in sizes.items()}}
-    return Header(tiny.path, metadata, {"output.weight": Tensor("output.weight", (4 * GIB,), 0, tiny.path, 0)})
+def header(tmp_path_factory):
+    return hollow(tmp_path_factory.getbasetemp(), "27B", "Q4")
 
 
 def plan_for(header, free, host=True, **options):
-    device = Device("X", host, int(free * GIB), 64 * GIB)
+    """The weights count as 16 GiB of what is `free`."""
+    weights = sum(tensor.nbytes for name, tensor in header.tensors.items() if not name.startswith("blk.64."))
+    device = Device("X", host, int((free - 16) * GIB) + weights, 64 * GIB)
     machine = Machine((), device) if host else Machine((device,), Device("CPU", True, 64 * GIB, 64 * GIB))
-    return make_plan(header, machine, EngineOptions().take(options))
+    devices = DeviceOptions(n_gpu_layers=None if host else 99)
+    return make_plan(header, machine, EngineOptions().take(options), devices=devices)
 
 
 def total(plan):
-    return plan.weight_bytes + sum(plan.parts.values())
+    return 16 * GIB + sum(plan.parts.values())
 
 
 @pytest.mark.parametrize(("type", "bytes_a_token"), [("f32", 131072), ("f16", 65536), ("q8_0", 34816), ("q4_0", 18432)])
@@ -82,7 +79,7 @@ def test_set_budgets_are_kept_or_refused(header):
 
 def test_too_few_snapshots_are_not_kept_quiet(header):
     assert plan_for(header, 24).warnings == []
-    assert "room for only 3 snapshots" in plan_for(header, 22.3, ctx_size=65536).warnings[0]
+    assert "room for only 3 snapshots" in plan_for(header, 22.42, ctx_size=65536).warnings[0]
 
 
 def test_a_quantized_cache_needs_whole_blocks(tiny_file):

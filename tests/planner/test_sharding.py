@@ -12,10 +12,11 @@ import pytest
 
 import jinfer
 from benchmarks import synthetic, synthetic_dflash, synthetic_mixes, synthetic_vocabulary
-from jinfer.models.arch.registry import config_of
-from jinfer.models.config import read_config
+from jinfer.models.arch.registry import model_spec
+from jinfer.models.draft.drafters import choose_drafters
+from jinfer.models.tensors import tensors_in
 from jinfer.ops.matrix import WeightMatrix
-from jinfer.planner.sharding import part_shapes, refusal
+from jinfer.planner.sharding import refusal
 from jinfer.weights.header import Header, Tensor
 from tests.planner.splits import loaded, over
 
@@ -30,10 +31,9 @@ def header_of(writer, weights):
     return Header(Path(), metadata | {"tokenizer.ggml.tokens": [""] * synthetic_vocabulary.SIZE}, tensors)
 
 
-def assert_halves(header, config):
-    tensors = header.tensors.values()
-    assert refusal(config, tensors, 2) is None
-    held = sum(tensor.format.size(np.prod(shape)) for tensor in tensors for shape in part_shapes(tensor, config, 2))
+def share_of_one_in_two(tensors):
+    assert refusal(tensors, 2) is None
+    held = sum(tensor.format.size(np.prod(tensor.shard(2).shape)) for tensor in tensors)
     return held / sum(tensor.nbytes for tensor in tensors)
 
 
@@ -43,12 +43,14 @@ def assert_halves(header, config):
 def test_real_models_divide_by_two(monkeypatch, shape, mix):
     monkeypatch.setitem(synthetic.SHAPES, "9B", NINE)
     header = header_of(*synthetic.describe(shape, mix, mtp=True))
-    assert 0.5 <= assert_halves(header, config_of(header)) < 0.51
+    (mtp,) = choose_drafters(header, None, None)
+    assert 0.5 <= share_of_one_in_two([*tensors_in(model_spec(header).tensors()), *mtp.tensors]) < 0.51
 
 
 def test_the_real_dflash2_divides_by_two():
-    header = header_of(*synthetic_dflash.describe("Q4_K"))
-    assert 0.5 <= assert_halves(header, read_config(header)) < 0.65
+    target = header_of(*synthetic.describe("27B", "Q4", mtp=False))
+    (dflash,) = choose_drafters(target, header_of(*synthetic_dflash.describe("Q4_K")), None)
+    assert 0.5 <= share_of_one_in_two(dflash.tensors) < 0.65
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,15 @@
 """Qwen3: each query and key head is normalised before RoPE, which pairs the halves of a head."""
 
-from jinfer.models.decoder import Layer, Params, load_decoder
-from jinfer.models.layers.dense import load_attention, load_feed_forward
-from jinfer.models.layers.rope import load_rope
-from jinfer.models.loader import WeightLoader
-from jinfer.options.model import ModelOptions
+from jinfer.models.config import read_config
+from jinfer.models.layers.attention import AttentionSpec
+from jinfer.models.layers.mlp import MLPSpec
+from jinfer.models.layers.rope import read_rope
+from jinfer.models.specs import LayerSpec, ModelSpec
+from jinfer.weights.header import Header
 
 
-def load_params(source: WeightLoader, options: ModelOptions) -> Params:
-    def layer(prefix: str, _: bool) -> Layer:
-        return Layer(load_attention(source, prefix, head_norms=True), load_feed_forward(source, prefix))
-
-    return load_decoder(source, layer, load_rope(source, options, interleaved=False))
+def read_spec(header: Header) -> ModelSpec:
+    config = read_config(header)
+    attention = AttentionSpec.of(config, read_rope(header, config), qk_norm=True)
+    layer = LayerSpec(attention, MLPSpec(config.ffn_width))
+    return ModelSpec(header, config, (layer,) * config.layers)

@@ -1,19 +1,26 @@
 """DFlash: a few Qwen3 layers that fill in a block of masked tokens at once, over keys made from the target's taps."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 
-from jinfer.models.decoder import ModelCache, Params
-from jinfer.models.draft.dflash2 import Convolutions, Selector, convolved_layer, load_convolutions, load_selector
+from jinfer.models.config import read_config
+from jinfer.models.decoder import ModelCache
+from jinfer.models.draft.dflash2 import Convolutions, Selector, convolution_tensors, convolved_layer, selector_tensors
 from jinfer.models.draft.dflash_sizes import DFlashSizes, read_sizes
 from jinfer.models.draft.head import EXCLUDED
-from jinfer.models.layers.dense import MLP, Attention, LMHead, load_attention, load_feed_forward
-from jinfer.models.layers.rope import load_rope
+from jinfer.models.layers.attention import Attention, AttentionSpec
+from jinfer.models.layers.lm_head import LMHead
+from jinfer.models.layers.mlp import MLP, MLPSpec
+from jinfer.models.layers.rope import RopeSpec, read_rope
 from jinfer.models.loader import WeightLoader
+from jinfer.models.sharding import by_vocabulary
+from jinfer.models.specs import LayerSpec, ModelSpec, NetworkSpec
 from jinfer.ops.attention import AttentionMask
 from jinfer.ops.batch import Batch, ImageEmbeddings
 from jinfer.ops.embed import embed
@@ -22,104 +29,157 @@ from jinfer.ops.linear import project
 from jinfer.ops.matrix import NO_NORM, Linear, RMSNorm, WeightMatrix
 from jinfer.ops.rope import Rope, Rotation, rotation_of
 from jinfer.options.model import ModelOptions
+from jinfer.weights.header import Header
 
 
-class BlockLayer(struct.PyTreeNode):
+class DFlashLayer(struct.PyTreeNode):
     attention: Attention
     feed_forward: MLP
-    convolutions: tuple[Convolutions, Convolutions] | None
+    convolutions: tuple[Convolutions, Convolutions] | None  # DFlash2's, around each sublayer
 
 
 class DraftState(NamedTuple):
-    """A thought. The head runs once for all depths, since reading it costs about as much as reading the layers."""
+    """A draft's logits at every depth. The head runs only once, since it costs about as much as the layers."""
 
-    firsts: jax.Array  # int32 [S]: the row of each sequence's first draft
+    first_rows: jax.Array  # int32 [S]: the row of each sequence's first draft
     logits: jax.Array  # [T, outputs]
     selections: jax.Array | None  # [T, rank], for the selector
 
 
 class DFlash(struct.PyTreeNode):
-    """A `DraftHead` with a pool for each layer, and no states."""
+    """A `DraftHead` with a KV cache for each layer, and no states."""
 
     embedding: WeightMatrix
     rope: Rope
-    join: Linear
+    context_projection: Linear  # of the target's taps, side by side
     context_norm: RMSNorm
-    layers: tuple[BlockLayer, ...]
+    layers: tuple[DFlashLayer, ...]
     head: LMHead
-    ids: jax.Array | None  # int32 [outputs]: the target's token for each row of a reduced head
+    token_ids: jax.Array | None  # int32 [outputs]: the target's token for each row of a reduced head
     selector: Selector | None
     sizes: DFlashSizes = struct.field(pytree_node=False)
 
     def extend(
-        self, cache: ModelCache, taps: Sequence[jax.Array], batch: Batch, overlay: ImageEmbeddings | None = None
+        self, cache: ModelCache, taps: Sequence[jax.Array], batch: Batch, images: ImageEmbeddings | None = None
     ) -> ModelCache:
-        # Of a residual of several streams, it reads their mean.
+        # Where the target's residual has several streams, the drafter reads their mean.
         means = [tap.reshape(len(tap), -1, self.embedding.shape[1]).mean(axis=1) for tap in taps]
-        (context,) = project(jnp.hstack(means), NO_NORM, [self.join], batch.rows)
+        (context,) = project(jnp.hstack(means), NO_NORM, [self.context_projection], batch.rows)
         rotation = rotation_of(self.rope, batch)
-        readers = [layer.attention.replace(norm=self.context_norm) for layer in self.layers]
-        return ModelCache({i: readers[i].remember(context, pool, batch, rotation) for i, pool in cache.kv.items()}, {})
+        kv = {}
+        for index, layer in enumerate(self.layers):
+            attention = layer.attention.replace(norm=self.context_norm)
+            kv[index] = attention.store(context, cache.kv[index], batch, rotation)
+        return ModelCache(kv, {})
 
     def start_draft(self, cache: ModelCache, batch: Batch) -> tuple[DraftState, ModelCache]:
-        (span, positions), (first, _, start, _) = batch.places().T, jnp.asarray(batch.spans).T
-        ages, rotation, pools = positions - start[span], rotation_of(self.rope, batch), {}
-        x = embed(self.embedding, jnp.where(ages == 0, batch.tokens, self.sizes.mask_token), batch.rows)
+        spans, positions = batch.places().T
+        first_rows, _, start_positions, _ = jnp.asarray(batch.spans).T
+        offsets = positions - start_positions[spans]  # of each row within its span
+        rotation = rotation_of(self.rope, batch)
+        x = embed(self.embedding, jnp.where(offsets == 0, batch.tokens, self.sizes.mask_token), batch.rows)
         x *= self.sizes.embedding_scale
+        kv = {}
         for index, layer in enumerate(self.layers):
-            x, pools[index] = _layer(layer, x, cache.kv[index], batch, rotation, ages)
-        selections = project(x, self.head.norm, [self.selector.hidden], batch.rows)[0] if self.selector else None
-        return DraftState(first + 1, self.head(x, batch.rows), selections), ModelCache(pools, {})
+            with jax.named_scope(f"layer_{index}"):
+                x, kv[index] = _layer(layer, x, cache.kv[index], batch, rotation, offsets)
+        selections = None
+        if self.selector:
+            (selections,) = project(x, self.head.norm, [self.selector.hidden], batch.rows)
+        return DraftState(first_rows + 1, self.head(x, batch.rows), selections), ModelCache(kv, {})
 
     def draft_step(
-        self, cache: ModelCache, thought: DraftState, batch: Batch, depth: jax.Array
+        self, cache: ModelCache, state: DraftState, batch: Batch, depth: jax.Array
     ) -> tuple[jax.Array, DraftState, ModelCache]:
-        rows, cap = thought.firsts + depth, self.sizes.logit_cap
-        logits, tokens = thought.logits[rows] * self.sizes.logit_scale, self.ids
-        if cap:
-            logits = cap * jnp.tanh(logits / cap)
-        if self.selector and thought.selections is not None:
-            logits, tokens = self.selector(logits, self.ids, thought.selections[rows], batch)
+        rows = state.first_rows + depth
+        logits = state.logits[rows] * self.sizes.logit_scale
+        if self.sizes.logit_cap:
+            logits = self.sizes.logit_cap * jnp.tanh(logits / self.sizes.logit_cap)
+        tokens = self.token_ids
+        if self.selector and state.selections is not None:
+            logits, tokens = self.selector(logits, self.token_ids, state.selections[rows], batch)
         if tokens is not None:
             excluded = jnp.full((len(rows), self.sizes.vocabulary), EXCLUDED, logits.dtype)
             logits = excluded.at[jnp.arange(len(rows))[:, None], tokens].set(logits, mode="drop")
-        return logits, thought, cache
+        return logits, state, cache
 
 
 @jax.jit  # so that layers of one shape are traced once
 def _layer(
-    layer: BlockLayer, x: jax.Array, pool: KVCache, batch: Batch, rotation: Rotation, ages: jax.Array
+    layer: DFlashLayer, x: jax.Array, cache: KVCache, batch: Batch, rotation: Rotation, offsets: jax.Array
 ) -> tuple[jax.Array, KVCache]:
     if layer.convolutions:
-        blocks = layer.attention, layer.feed_forward
-        return convolved_layer(blocks, layer.convolutions, x, pool, batch, rotation, ages)
-    x, pool = layer.attention(x, pool, batch, rotation)
-    return layer.feed_forward(x, batch.rows), pool
+        sublayers = layer.attention, layer.feed_forward
+        return convolved_layer(sublayers, layer.convolutions, x, cache, batch, rotation, offsets)
+    with jax.named_scope("Attention"):
+        x, cache = layer.attention(x, cache, batch, rotation)
+    with jax.named_scope("MLP"):
+        return layer.feed_forward(x, batch.rows), cache
 
 
-def load(source: WeightLoader, target: Params, options: ModelOptions) -> DFlash:
-    c, sizes = source.config, read_sizes(source.header, source.config)
+@dataclass(frozen=True, eq=False)
+class DFlashSpec(NetworkSpec):
+    """Describes a DFlash or DFlash2 drafter for a `target` model."""
 
-    def layer(prefix: str, window: int) -> BlockLayer:
-        attention = load_attention(source, prefix, head_norms=True).replace(mask=AttentionMask(sizes.causal, window))
+    sizes: DFlashSizes
+    rope: RopeSpec
+    target: ModelSpec
+
+    def tensors(self) -> DFlash:
+        """Gives the drafter's weights. It borrows the target's embedding and head unless its file has others."""
+        scope = self.scope
+        sizes = self.sizes
+        width = self.config.width
+        embedding = self.target.embedding_tensor()
+        if "token_embd.weight" in scope:
+            sharding = by_vocabulary(sizes.vocabulary)
+            embedding = scope.matrix("token_embd.weight", sizes.vocabulary, width, sharding=sharding)
+        output = self.target.head_tensors().output
+        if "output.weight" in scope:
+            output = scope.linear("output", sizes.outputs, width, by_vocabulary(sizes.outputs))
+        weights = DFlash(
+            embedding=embedding,
+            rope=self.rope.tensors(scope),
+            context_projection=scope.linear("fc", width, len(sizes.taps) * width),
+            context_norm=scope.norm("enc.output_norm", width),
+            layers=tuple(self._layer_tensors(index) for index in range(len(self.layers))),
+            head=LMHead(scope.norm("output_norm", width), output),
+            token_ids=scope.integers("d2t", sizes.outputs) if "d2t" in scope else None,
+            selector=selector_tensors(scope, sizes.dflash2) if sizes.dflash2 else None,
+            sizes=sizes,
+        )
+        scope.refuse_unused(weights)
+        return weights
+
+    def prepare(self, loader: WeightLoader, options: ModelOptions) -> DFlash:
+        weights: Any = self.tensors()
+        if weights.token_ids:
+            token_ids = loader.read(weights.token_ids)
+            if ((token_ids < 0) | (token_ids >= self.sizes.vocabulary)).any():
+                raise self.header.error("tensor 'd2t' names tokens outside the vocabulary")
+            weights = weights.replace(token_ids=token_ids.astype(np.int32))
+        return weights.replace(rope=self.rope.load(self.scope, loader, options))
+
+    def _layer_tensors(self, index: int) -> DFlashLayer:
+        scope = self.scope.within(f"blk.{index}.")
+        layer = self.layers[index]
         convolutions = None
-        if sizes.second:
-            first, second = (load_convolutions(source, f"{prefix}.{x}_conv", sizes.second) for x in ("attn", "ffn"))
-            convolutions = first, second
-        return BlockLayer(attention, load_feed_forward(source, prefix), convolutions)
+        if self.sizes.dflash2:
+            around_attention = convolution_tensors(scope.within("attn_conv_"), self.sizes.dflash2)
+            convolutions = around_attention, convolution_tensors(scope.within("ffn_conv_"), self.sizes.dflash2)
+        return DFlashLayer(layer.mixer.tensors(scope), layer.feed_forward.tensors(scope), convolutions)
 
-    own_embedding, own_head = "token_embd.weight" in source, "output.weight" in source
-    return DFlash(
-        embedding=source.matrix("token_embd.weight", c.vocab_size, c.width) if own_embedding else target.embedding,
-        rope=load_rope(source, options, interleaved=False),
-        join=source.dense("fc", c.width, len(sizes.taps) * c.width),
-        context_norm=source.norm("enc.output_norm", c.width),
-        layers=tuple(layer(f"blk.{index}", window) for index, window in enumerate(sizes.windows)),
-        head=LMHead(
-            source.norm("output_norm", c.width),
-            source.dense("output", sizes.outputs, c.width) if own_head else target.head.output,
-        ),
-        ids=source.token_ids("d2t", sizes.outputs) if "d2t" in source else None,
-        selector=load_selector(source, sizes.second) if sizes.second else None,
-        sizes=sizes,
-    )
+
+def is_dflash(header: Header) -> bool:
+    return header.get("general.architecture", str) == "dflash"
+
+
+def read_spec(header: Header, target: ModelSpec) -> DFlashSpec:
+    config = read_config(header)
+    sizes = read_sizes(header, config)
+    rope = read_rope(header, config)
+    layers = []
+    for window in sizes.windows:
+        attention = AttentionSpec.of(config, rope, qk_norm=True, mask=AttentionMask(sizes.causal, window))
+        layers.append(LayerSpec(attention, MLPSpec(config.ffn_width)))
+    return DFlashSpec(header, config, tuple(layers), sizes, rope, target)

@@ -2,123 +2,149 @@
 
 import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
 
 from jinfer.errors import RequestError
-from jinfer.models.arch.registry import ARCHITECTURES, config_of, is_dflash, is_sidecar, sizes_of
-from jinfer.models.config import Config, head_name, read_config, trunk_tensors
-from jinfer.models.decoder import ModelCache, Params, cache_shapes
+from jinfer.models.arch.registry import model_spec, read_spec
+from jinfer.models.config import Config
 from jinfer.models.draft import dflash, mtp
-from jinfer.models.draft.dflash_sizes import read_sizes
-from jinfer.models.draft.head import DraftHead
-from jinfer.models.loader import WeightLoader
-from jinfer.options.model import ModelOptions
-from jinfer.weights.header import Header, Tensor
+from jinfer.models.specs import ModelSpec, NetworkSpec
+from jinfer.models.tensors import TensorSpec, tensors_in
+from jinfer.weights.header import Header
 
-SIMPLE, MTP, DFLASH, DFLASH2 = "draft-simple", "draft-mtp", "draft-dflash", "draft-dflash2"
+SIMPLE = "draft-simple"
+MTP = "draft-mtp"
+DFLASH = "draft-dflash"
+DFLASH2 = "draft-dflash2"
 MAX_PADDING = 128  # entries by which a draft model's vocabulary may differ from the target's
 
-_KINDS = {SIMPLE: SIMPLE, MTP: MTP, DFLASH: DFLASH, DFLASH2: DFLASH}  # by type, in the order of their priority
+_KINDS = {SIMPLE: SIMPLE, MTP: MTP, DFLASH: DFLASH, DFLASH2: DFLASH}  # by --spec-type, in the order of their priority
 _NOUNS = {SIMPLE: "a whole model", MTP: "an MTP sidecar", DFLASH: "a DFlash drafter"}
 
 
 @dataclass(frozen=True, eq=False)
 class DraftFile:
+    """A drafter with weights, before they are loaded."""
+
     kind: str
-    header: Header = field(repr=False)
-    config: Config = field(repr=False)
-    tensors: tuple[Tensor, ...] = field(repr=False)  # those that it loads
+    spec: NetworkSpec = field(repr=False)
+    target: ModelSpec = field(repr=False)
     taps: tuple[int, ...] = ()  # the target's residuals that it reads: i is the one after i layers
     longest: int | None = None  # of its drafts
 
-    def cache_shapes(self, pages: int, slots: int, kv_types: tuple[str, str]) -> ModelCache:
-        return (mtp.cache_shapes if self.kind == MTP else cache_shapes)(self.config, pages, slots, kv_types)
+    @property
+    def header(self) -> Header:
+        return self.spec.header
 
-    def borrowed(self, target: Header) -> list[Tensor]:
-        """The target's embedding and head, where it has none of its own."""
-        roles = {tensor.name.removesuffix(".weight").rpartition(".")[2] for tensor in self.tensors}
-        ends = [
-            ("token_embd.weight", {"token_embd", "embed_tokens"}),
-            (head_name(target), {"output", "shared_head_head"}),
-        ]
-        names = dict.fromkeys(name for name, own in ends if self.kind != SIMPLE and not own & roles)
-        return [target.tensors[name] for name in names if name in target.tensors]
+    @property
+    def config(self) -> Config:
+        return self.spec.config
 
-    def load(self, source: WeightLoader, target: Params, options: ModelOptions) -> Params | DraftHead:
+    @cached_property
+    def borrowed(self) -> list[TensorSpec]:
+        """The tensors of the target's embedding and LM head that a draft head uses."""
         if self.kind == SIMPLE:
-            return ARCHITECTURES[self.config.architecture].load_params(source, options)
-        return mtp.load(source, target) if self.kind == MTP else dflash.load(source, target, options)
+            return []
+        offered = tensors_in([self.target.embedding_tensor(), self.target.head_tensors()])
+        return [tensor for tensor in tensors_in(self.spec.tensors()) if tensor in offered]
+
+    @cached_property
+    def tensors(self) -> list[TensorSpec]:
+        """The tensors that are loaded only for this drafter."""
+        return [tensor for tensor in tensors_in(self.spec.tensors()) if tensor not in self.borrowed]
 
 
-def choose_drafters(target: Header, draft: Header | None, types: tuple[str, ...] | None) -> tuple[DraftFile, ...]:
-    """The drafters for -m, -md and --spec-type, by priority. The default is that of -md, or else embedded MTP."""
-    config = config_of(target)
-    file = None if draft is None else _read(draft, target, config)
-    embedded = _mtp(target, config, sidecar=False) if mtp.has_block(target, config) else None
+def choose_drafters(header: Header, draft: Header | None, types: tuple[str, ...] | None) -> tuple[DraftFile, ...]:
+    """Gives the drafters for -m, -md and --spec-type, by priority. The default is that of -md, or else embedded MTP."""
+    target = model_spec(header)
+    available = {}
+    if mtp.has_block(target):
+        available[MTP] = _mtp_file(target, target)
+    file = None if draft is None else _read_drafter(draft, target)
     if types is None:
-        return tuple(filter(None, [file or embedded]))
+        return (file,) if file else tuple(available.values())
 
-    if file and file.kind not in map(_KINDS.get, types):
-        raise file.header.error(
-            f"{_NOUNS[file.kind]}, which --spec-type {','.join(types) or 'none'} does not use; add {file.kind}"
-        )
-    available, chosen = {each.kind: each for each in (embedded, file) if each}, {}
-    for name in (name for name in _KINDS if name in types):
+    if file:
+        if file.kind not in map(_KINDS.get, types):
+            given = ",".join(types) or "none"
+            raise file.header.error(f"{_NOUNS[file.kind]}, which --spec-type {given} does not use; add {file.kind}")
+        available[file.kind] = file
+    chosen = {}
+    for name, kind in _KINDS.items():
+        if name not in types:
+            continue
         if name == MTP and MTP not in available:
-            raise target.error(f"it has no MTP block for {MTP}; use a file that has one, or give a sidecar with -md")
-        if (kind := _KINDS[name]) not in available:
+            raise header.error(f"it has no MTP block for {MTP}; use a file that has one, or give a sidecar with -md")
+        if kind not in available:
             given = f", but {file.header.path} is {_NOUNS[file.kind]}" if file else ""
             raise RequestError(f"--spec-type {name} needs {_NOUNS[kind]} as -md{given}")
-        chosen[kind] = drafter = available[kind]
-        if name == DFLASH2 and not read_sizes(drafter.header, drafter.config).second:
-            raise drafter.header.error(f"a first-generation DFlash drafter, so use {DFLASH} in place of {DFLASH2}")
+        spec = available[kind].spec
+        if name == DFLASH2 and isinstance(spec, dflash.DFlashSpec) and not spec.sizes.dflash2:
+            raise spec.header.error(f"a first-generation DFlash drafter, so use {DFLASH} in place of {DFLASH2}")
+        chosen[kind] = available[kind]
     return tuple(chosen.values())
 
 
 def sidecar_kinds(types: tuple[str, ...] | None, target: Header | None = None) -> list[str]:
     """Gives the kinds of drafter to look for in a repository. A `target` with its own MTP block needs no other."""
     wanted = {MTP, DFLASH} if types is None else {_KINDS.get(name) for name in types}
-    if MTP in wanted and target and mtp.has_block(target, config_of(target)):
+    if MTP in wanted and target and mtp.has_block(model_spec(target)):
         wanted.remove(MTP)
     return [kind.removeprefix("draft-") for kind in (MTP, DFLASH) if kind in wanted]
 
 
-def _read(header: Header, target: Header, wanted: Config) -> DraftFile:
-    if is_dflash(header):
-        config = read_config(header)
-        sizes = read_sizes(header, config)
-        taps = {} if all(0 <= tap <= wanted.layers for tap in sizes.taps) else {"tapped layers": list(sizes.taps)}
-        theirs = _sizes(wanted) | {"tapped layers": f"{wanted.layers} layers"}
-        _require_same(header, target, _sizes(config, "width", "vocabulary") | taps, theirs)
-        return DraftFile(DFLASH, header, config, tuple(header.tensors.values()), sizes.taps, sizes.block - 1)
-    config = sizes_of(header)
-    if is_sidecar(header, config):
-        _require_same(header, target, _sizes(config), _sizes(wanted))
-        return _mtp(header, config, sidecar=True)
-    _require_same_tokens(header, target)
-    return DraftFile(SIMPLE, header, config, tuple(trunk_tensors(header, config)))
+def _read_drafter(header: Header, target: ModelSpec) -> DraftFile:
+    if dflash.is_dflash(header):
+        head = dflash.read_spec(header, target)
+        differences = _differences(head.config, target.config, ["width", "vocabulary"])
+        if not all(0 <= tap <= target.config.layers for tap in head.sizes.taps):
+            differences.append(f"tapped layers {list(head.sizes.taps)} against {target.config.layers} layers")
+        _refuse_differences(header, target.header, differences)
+        return DraftFile(DFLASH, head, target, taps=head.sizes.taps, longest=head.sizes.block - 1)
+    spec = read_spec(header)
+    if mtp.is_sidecar(spec):
+        _refuse_differences(header, target.header, _differences(spec.config, target.config, _sizes(spec.config)))
+        return _mtp_file(spec, target)
+    _require_same_tokens(header, target.header)
+    return DraftFile(SIMPLE, spec, target)
 
 
-def _mtp(header: Header, config: Config, sidecar: bool) -> DraftFile:
-    return DraftFile(MTP, header, config, tuple(mtp.tensors(header, config, sidecar)), (config.layers,))
+def _mtp_file(source: ModelSpec, target: ModelSpec) -> DraftFile:
+    return DraftFile(MTP, mtp.MtpSpec.of(source, target), target, taps=(source.config.layers,))
 
 
-def _sizes(c: Config, *only: str) -> dict[str, Any]:
-    sizes = {"architecture": c.architecture, "width": c.width, "vocabulary": c.vocab_size}
-    sizes |= {"layers": c.layers, "head size": c.head_size, "streams": c.residual_width // c.width}
-    return {name: sizes[name] for name in only or sizes}
+def _sizes(config: Config) -> dict[str, object]:
+    """Gives what an MTP sidecar must have in common with its target."""
+    return {
+        "architecture": config.architecture,
+        "width": config.width,
+        "vocabulary": config.vocab_size,
+        "layers": config.layers,
+        "head size": config.head_size,
+        "streams": config.residual_width // config.width,
+    }
 
 
-def _require_same(header: Header, target: Header, own: Mapping[str, Any], theirs: Mapping[str, Any]) -> None:
-    if differences := [f"{name} {size} against {theirs[name]}" for name, size in own.items() if size != theirs[name]]:
+def _differences(draft: Config, target: Config, names: Iterable[str]) -> list[str]:
+    own = _sizes(draft)
+    wanted = _sizes(target)
+    return [f"{name} {own[name]} against {wanted[name]}" for name in names if own[name] != wanted[name]]
+
+
+def _refuse_differences(header: Header, target: Header, differences: list[str]) -> None:
+    if differences:
         raise header.error(f"made for another model than {target.path.name}: {'; '.join(differences)}")
 
 
 def _require_same_tokens(header: Header, target: Header) -> None:
-    """Converters fill a vocabulary up with tokens like [PAD151936], some of which later models put to use."""
-    own, theirs = (each.get("tokenizer.ggml.tokens", list) for each in (header, target))
+    """Refuses a draft model whose vocabulary differs in more than its padding.
+
+    Converters fill a vocabulary up with tokens like [PAD151936], some of which later models put to use.
+    """
+    own = header.get("tokenizer.ggml.tokens", list)
+    theirs = target.get("tokenizer.ggml.tokens", list)
     other = f"its vocabulary is not that of {target.path.name}"
     if abs(len(own) - len(theirs)) > MAX_PADDING:
         raise header.error(f"{other}: {len(own):,} tokens against {len(theirs):,}")

@@ -1,4 +1,4 @@
-"""What the engine asks of a drafter that reads the target's hidden states."""
+"""What the executor asks of a draft head, which is a drafter that reads the target model's hidden states."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -12,29 +12,29 @@ EXCLUDED = -1e30  # the logit of a token that a drafter cannot propose; the samp
 
 
 class DraftHead(Protocol):
-    """A pytree of weights with pure methods. Its pools use the target's page tables, and its states the target's slots.
+    """A pytree of weights with pure methods. Its KV caches use the target's page tables, and its states its slots.
 
-    `begin` and `guess` may write pages at their spans' positions, and never write states.
+    `start_draft` and `draft_step` may write pages at their spans' positions, and never write states.
     """
 
     def extend(
-        self, cache: ModelCache, taps: Sequence[jax.Array], batch: Batch, overlay: ImageEmbeddings | None = None
+        self, cache: ModelCache, taps: Sequence[jax.Array], batch: Batch, images: ImageEmbeddings | None = None
     ) -> ModelCache:
-        """Takes in rows that the target has computed and kept. `taps` are its residuals [T, D] at `DraftFile.taps`.
+        """Adds to the cache the rows that the target has accepted. `taps` are its residuals [T, D] at `DraftFile.taps`.
 
-        Spans may be empty, and unused rows may lie between them. One that embeds the tokens takes the `overlay` too.
+        Spans may be empty, and unused rows may lie between them. A head that embeds the tokens takes the `images` too.
         """
 
     def start_draft(self, cache: ModelCache, batch: Batch) -> tuple[Any, ModelCache]:
-        """Starts a draft. Each span is the anchor, then a row for each draft, whose token means nothing.
+        """Starts a draft. Each span is the last sampled token, then a row for each draft, whose token means nothing.
 
-        The result, a thought, is a pytree that only `guess` reads.
+        It gives the draft's state, a pytree that only `draft_step` reads.
         """
 
     def draft_step(
-        self, cache: ModelCache, thought: Any, batch: Batch, depth: jax.Array
+        self, cache: ModelCache, state: Any, batch: Batch, depth: jax.Array
     ) -> tuple[jax.Array, Any, ModelCache]:
-        """The logits [S, V] of draft number `depth`, from 0 on, and the next thought.
+        """Gives the logits [S, V] of draft token number `depth`, from 0 on, and the draft's next state.
 
-        Row and span i hold the newest token of `begin`'s sequence i: its anchor, or the draft before.
+        Row and span i hold the newest token of `start_draft`'s sequence i: the sampled one, or the draft before.
         """

@@ -1,123 +1,169 @@
-"""The multi-token prediction block: one more layer, on a token and the hidden state of the token before.
+"""The multi-token prediction (MTP) block: one more layer, on a token and the hidden state of the token before.
 
 Where the residual is M streams, so is that hidden state, and D stands for M * D.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jinfer.models.arch import qwen4exp, qwen35
-from jinfer.models.config import Config
-from jinfer.models.decoder import ModelCache, Params, pool_of
-from jinfer.models.layers.dense import MLP, Attention, LMHead
-from jinfer.models.layers.hyper_connections import HyperMixer, HyperMoE, load_stream_head
+from jinfer.models.decoder import ModelCache, run_sublayer
+from jinfer.models.layers.attention import Attention
+from jinfer.models.layers.base import CacheSize
+from jinfer.models.layers.hyper_connections import HyperHeadSpec, HyperMixer, HyperMoE
+from jinfer.models.layers.lm_head import LMHead
+from jinfer.models.layers.mlp import MLP
 from jinfer.models.layers.moe import MoE
+from jinfer.models.layers.rope import read_rope
 from jinfer.models.loader import WeightLoader
+from jinfer.models.sharding import by_vocabulary
+from jinfer.models.specs import ModelSpec, NetworkSpec
 from jinfer.ops.batch import Batch, ImageEmbeddings
 from jinfer.ops.embed import embed
 from jinfer.ops.hyper_connections import normalise_streams
 from jinfer.ops.linear import project
 from jinfer.ops.matrix import NO_NORM, Linear, RMSNorm, WeightMatrix, normalise
 from jinfer.ops.rope import Rope, rotation_of
-from jinfer.weights.header import Header, Tensor
+from jinfer.options.model import ModelOptions
 
 
 class Mtp(struct.PyTreeNode):
-    """A `DraftHead`. Its state is the target's residual at a sequence's last token, and its thought is h [S, D]."""
+    """A `DraftHead`. Its cache has the target's residual at each sequence's last token. A draft's state is h [S, D]."""
 
     embedding: WeightMatrix
     rope: Rope
     target_norm: RMSNorm  # h is the target's last residual after this
-    input_norms: tuple[RMSNorm, RMSNorm]  # of the embedding and of h
-    join: Linear
+    embedding_norm: RMSNorm
+    hidden_norm: RMSNorm
+    input_projection: Linear
     attention: Attention | HyperMixer
     feed_forward: MLP | MoE | HyperMoE
     head: LMHead
 
     def extend(
-        self, cache: ModelCache, taps: Sequence[jax.Array], batch: Batch, overlay: ImageEmbeddings | None = None
+        self, cache: ModelCache, taps: Sequence[jax.Array], batch: Batch, images: ImageEmbeddings | None = None
     ) -> ModelCache:
-        (x,), last = taps, jnp.asarray(cache.states[0])
-        first, count, _, slot = jnp.asarray(batch.spans).T
-        starts = jnp.where(count > 0, first, len(x))
-        before = jnp.roll(x, 1, axis=0).at[starts].set(_carried(last, batch), mode="drop")
-        joined = self._join(normalise(before, self.target_norm), batch, overlay)
-        pool = self.attention.remember(joined, cache.kv[0], batch, rotation_of(self.rope, batch))
-        last = last.at[jnp.where(count > 0, slot, len(last))].set(x[first + count - 1], mode="drop")
-        return ModelCache({0: pool}, {0: last})
+        (x,) = taps
+        last = jnp.asarray(cache.states[0])
+        first_rows, counts, _, slots = jnp.asarray(batch.spans).T
+        # An empty span gets an index out of bounds, so that its update is dropped.
+        starts = jnp.where(counts > 0, first_rows, len(x))
+        previous = jnp.roll(x, 1, axis=0).at[starts].set(_previous_residuals(last, batch), mode="drop")
+        inputs = self._project_inputs(normalise(previous, self.target_norm), batch, images)
+        kv = self.attention.store(inputs, cache.kv[0], batch, rotation_of(self.rope, batch))
+        last = last.at[jnp.where(counts > 0, slots, len(last))].set(x[first_rows + counts - 1], mode="drop")
+        return ModelCache({0: kv}, {0: last})
 
     def start_draft(self, cache: ModelCache, batch: Batch) -> tuple[jax.Array, ModelCache]:
-        return normalise(_carried(jnp.asarray(cache.states[0]), batch), self.target_norm), cache
+        previous = _previous_residuals(jnp.asarray(cache.states[0]), batch)
+        return normalise(previous, self.target_norm), cache
 
     def draft_step(
-        self, cache: ModelCache, thought: jax.Array, batch: Batch, depth: jax.Array
+        self, cache: ModelCache, state: jax.Array, batch: Batch, depth: jax.Array
     ) -> tuple[jax.Array, jax.Array, ModelCache]:
-        x, pool = self.attention(self._join(thought, batch), cache.kv[0], batch, rotation_of(self.rope, batch))
-        x = self.feed_forward(x, batch.rows)
-        return self.head(x, batch.rows), normalise(x, self.head.norm), ModelCache({0: pool}, cache.states)
+        x = self._project_inputs(state, batch)
+        x, kv = run_sublayer(self.attention, x, cache.kv[0], batch, rotation_of(self.rope, batch))
+        x = run_sublayer(self.feed_forward, x, batch.rows)
+        return self.head(x, batch.rows), normalise(x, self.head.norm), ModelCache({0: kv}, cache.states)
 
-    def _join(self, h: jax.Array, batch: Batch, overlay: ImageEmbeddings | None = None) -> jax.Array:
-        """h [T, D] -> join([norm(embedding); norm(h)]), for each stream of h"""
-        e, (e_norm, h_norm) = embed(self.embedding, batch.tokens, batch.rows), self.input_norms
-        e, streams = normalise(e if overlay is None else overlay.over(e), e_norm), h.shape[1] // e.shape[1]
-        h = normalise_streams(h, h_norm, streams, batch.rows.backend)
-        parts = jnp.repeat(e, streams, axis=0), h.reshape(-1, e.shape[1])
-        return project(jnp.hstack(parts), NO_NORM, [self.join], batch.rows.repeated(streams))[0].reshape(h.shape)
+    def _project_inputs(self, h: jax.Array, batch: Batch, images: ImageEmbeddings | None = None) -> jax.Array:
+        """Computes input_projection([norm(embedding); norm(h)]) for each stream of h [T, D]."""
+        embeddings = embed(self.embedding, batch.tokens, batch.rows)
+        if images is not None:
+            embeddings = images.over(embeddings)
+        embeddings = normalise(embeddings, self.embedding_norm)
+        width = embeddings.shape[1]
+        streams = h.shape[1] // width
+        h = normalise_streams(h, self.hidden_norm, streams, batch.rows.backend)
+        inputs = jnp.hstack([jnp.repeat(embeddings, streams, axis=0), h.reshape(-1, width)])
+        (projected,) = project(inputs, NO_NORM, [self.input_projection], batch.rows.repeated(streams))
+        return projected.reshape(h.shape)
 
 
-def _carried(last: jax.Array, batch: Batch) -> jax.Array:
-    """[S, D]: the residual of the token before each span, which is 0 at the start of a sequence."""
+def _previous_residuals(last: jax.Array, batch: Batch) -> jax.Array:
+    """Gives the residual [S, D] of the token before each span, which is 0 at the start of a sequence."""
     _, _, position, slot = jnp.asarray(batch.spans).T
     return jnp.where(position[:, None] > 0, last[jnp.maximum(slot, ~slot)], 0)
 
 
-def cache_shapes(config: Config, pages: int, slots: int, types: tuple[str, str]) -> ModelCache:
-    last = jax.ShapeDtypeStruct((slots, config.residual_width), jnp.float32)
-    return ModelCache({0: pool_of(config, config.layers, pages, types)}, {0: last})
+@dataclass(frozen=True, eq=False)
+class MtpSpec(NetworkSpec):
+    """Describes the MTP block of a `source` file, which is the `target` model's own or a sidecar."""
+
+    source: ModelSpec
+    target: ModelSpec
+
+    @classmethod
+    def of(cls, source: ModelSpec, target: ModelSpec) -> "MtpSpec":
+        assert source.mtp_layer
+        return cls(source.header, source.config, (source.mtp_layer,), source, target)
+
+    def tensors(self) -> Mtp:
+        """Gives the block's weights. It borrows the target's embedding and head unless its file has others."""
+        config = self.config
+        (layer,) = self.layers
+        block = self.scope.within(f"blk.{config.layers}.")
+        attention = layer.mixer.tensors(block)
+        feed_forward = layer.feed_forward.tensors(block)
+        embedding = self.target.embedding_tensor()
+        name = self._find("embed_tokens", in_sidecar="token_embd")
+        if name:
+            sharding = by_vocabulary(config.vocab_size)
+            embedding = self.scope.matrix(f"{name}.weight", config.vocab_size, config.width, sharding=sharding)
+        no_rope: Any = None
+        weights = Mtp(
+            embedding=embedding,
+            rope=no_rope,
+            target_norm=self.target.head_tensors().norm,
+            embedding_norm=block.norm("nextn.enorm", config.width),
+            hidden_norm=block.norm("nextn.hnorm", config.residual_width),
+            input_projection=block.linear("nextn.eh_proj", config.width, 2 * config.width),
+            attention=attention,
+            feed_forward=feed_forward,
+            head=self._head_tensors(),
+        )
+        block.refuse_unused(weights, self.source.ignored)
+        return weights
+
+    def prepare(self, loader: WeightLoader, options: ModelOptions) -> Mtp:
+        rope = read_rope(self.target.header, self.target.config)  # the target's, with any --override-kv
+        return self.tensors().replace(rope=rope.load(self.target.scope, loader, options))
+
+    def cache_shapes(self, size: CacheSize) -> ModelCache:
+        last = jax.ShapeDtypeStruct((size.slots, self.config.residual_width), jnp.float32)
+        return ModelCache(super().cache_shapes(size).kv, {0: last})
+
+    def _head_tensors(self) -> LMHead:
+        config = self.config
+        borrowed = self.target.head_tensors()
+        output = borrowed.output
+        name = self._find("shared_head_head", in_sidecar="output")
+        if name:
+            output = self.scope.linear(name, config.vocab_size, config.width, by_vocabulary(config.vocab_size))
+        if config.streams:
+            return HyperHeadSpec(config.streams, f"blk.{config.layers}.nextn.hc_head_").tensors(self.scope, output)
+        name = self._find("shared_head_norm", in_sidecar="output_norm")
+        return LMHead(self.scope.norm(name, config.width) if name else borrowed.norm, output)
+
+    def _find(self, in_block: str, in_sidecar: str) -> str | None:
+        """Gives the name of the block's own copy of a weight, or else of a sidecar's, or None if there is neither."""
+        in_block = f"blk.{self.config.layers}.nextn.{in_block}"
+        if f"{in_block}.weight" in self.scope:
+            return in_block
+        if self.source is not self.target and f"{in_sidecar}.weight" in self.scope:
+            return in_sidecar
+        return None
 
 
-def has_block(header: Header, config: Config) -> bool:
-    """A file may declare the block and lack it."""
-    declared = config.draft_blocks > 0 and config.delta is not None
-    return declared and f"blk.{config.layers}.nextn.eh_proj.weight" in header.tensors
+def has_block(spec: ModelSpec) -> bool:
+    """Says whether a file has an MTP block. It may declare one and lack it."""
+    return spec.mtp_layer is not None and f"blk.{spec.config.layers}.nextn.eh_proj.weight" in spec.header.tensors
 
 
-def tensors(header: Header, config: Config, sidecar: bool) -> list[Tensor]:
-    """The block, and what a sidecar has in place of the target's embedding and head."""
-    names = [name for name in header.tensors if name.startswith(f"blk.{config.layers}.")]
-    if sidecar:
-        names += [f"{usual}.weight" for own, usual in _ends(config) if f"{own}.weight" not in names]
-    return [header.tensors[name] for name in names if name in header.tensors]
-
-
-def load(source: WeightLoader, target: Params) -> Mtp:
-    c, prefix = source.config, f"blk.{source.config.layers}"
-    table, norm, output = (next((name for name in names if f"{name}.weight" in source), "") for names in _ends(c))
-    attention, feed_forward = (qwen4exp if c.streams else qwen35).load_blocks(source, prefix)
-    logits = source.dense(output, c.vocab_size, c.width) if output else target.head.output
-    if c.streams:
-        head: LMHead = load_stream_head(source, f"{prefix}.nextn.hc_head", c.streams, logits)
-    else:
-        head = LMHead(source.norm(norm, c.width) if norm else target.head.norm, logits)
-    return Mtp(
-        embedding=source.matrix(f"{table}.weight", c.vocab_size, c.width) if table else target.embedding,
-        rope=target.rope,
-        target_norm=target.head.norm,
-        input_norms=(
-            source.norm(f"{prefix}.nextn.enorm", c.width),
-            source.norm(f"{prefix}.nextn.hnorm", c.residual_width),
-        ),
-        join=source.dense(f"{prefix}.nextn.eh_proj", c.width, 2 * c.width),
-        attention=attention,
-        feed_forward=feed_forward,
-        head=head,
-    )
-
-
-def _ends(config: Config) -> list[tuple[str, str]]:
-    """The embedding, the last norm and the head: their names in the block, and the names that stand in for them."""
-    names = {"embed_tokens": "token_embd", "shared_head_norm": "output_norm", "shared_head_head": "output"}
-    return [(f"blk.{config.layers}.nextn.{own}", usual) for own, usual in names.items()]
+def is_sidecar(spec: ModelSpec) -> bool:
+    """Says whether a file has an MTP block without the model's layers."""
+    return has_block(spec) and not any(name.startswith("blk.0.") for name in spec.header.tensors)

@@ -1,22 +1,27 @@
-"""A residual of M parallel streams, X [T, M * D]. Each block reads a gated blend of them, and adds its result to each.
+"""Hyper-connections: the residual is M parallel streams, X [T, M * D].
 
-There are no other norms before the blocks, or before the head.
+Each sublayer reads a gated blend of the streams, and adds its result to each. There is no other norm before a sublayer,
+or before the LM head.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 from flax import struct
 
 from jinfer.models.config import HyperSizes
-from jinfer.models.layers.dense import LMHead
-from jinfer.models.layers.moe import MoE
-from jinfer.models.loader import WeightLoader
+from jinfer.models.layers.base import CacheSize, KVTypes, MixerSpec, SublayerSpec
+from jinfer.models.layers.lm_head import LMHead, LMHeadSpec
+from jinfer.models.layers.moe import MoE, MoESpec
+from jinfer.models.layers.rope import RopeSpec
+from jinfer.models.tensors import TensorScope
 from jinfer.ops.batch import Batch, BatchRows
 from jinfer.ops.hyper_connections import add_to_streams, blend_streams, open_streams, scaled_silu
 from jinfer.ops.kv_cache import KVCache
 from jinfer.ops.linear import project
 from jinfer.ops.matrix import NO_NORM, Linear, RMSNorm
+from jinfer.ops.op_spec import STREAMS, OpSpec
 from jinfer.ops.rope import Rotation
 
 
@@ -24,13 +29,14 @@ class HyperGates(struct.PyTreeNode):
     norm: RMSNorm
     down: Linear
     up: Linear
-    inject: jax.Array | None  # [M, M * D]; the head, which only reads, has none
+    inject: jax.Array | None  # [M, M * D]; the LM head only reads, and has none
     streams: int = struct.field(pytree_node=False)
 
     def read(self, x: jax.Array, rows: BatchRows) -> tuple[jax.Array, Any]:
-        """X -> u = mean(sigmoid(up(silu(down(Y) / M))) * Y) [T, D], and the shares 2 sigmoid(inject(Y) / M) [T, M].
+        """Gives a sublayer's input u [T, D], and the share [T, M] of its result that each stream takes.
 
-        Y is X with each stream normalised.
+        With Y for X with each stream normalised, u = mean(sigmoid(up(silu(down(Y) / M))) * Y), and the shares are
+        2 sigmoid(inject(Y) / M).
         """
         y, shares = open_streams(x, self.norm, self.inject, self.streams, rows)
         (low,) = project(y, NO_NORM, [self.down], rows)
@@ -40,52 +46,100 @@ class HyperGates(struct.PyTreeNode):
 
 class HyperMixer(struct.PyTreeNode):
     gates: HyperGates
-    block: Any  # attention or a delta net, with no norm of its own
+    mixer: Any  # attention or a delta net, with no norm of its own
 
-    def __call__(self, x: jax.Array, memory: Any, batch: Batch, rotation: Rotation) -> tuple[Any, ...]:
-        """X -> X + shares * block(u)"""
+    def __call__(self, x: jax.Array, cache: Any, batch: Batch, rotation: Rotation | None) -> tuple[Any, ...]:
+        """Computes X + shares * mixer(u)."""
         u, shares = self.gates.read(x, batch.rows)
-        mixed, *left = self.block.mix(u, memory, batch, rotation)
-        (result,) = project(mixed, NO_NORM, [self.block.output], batch.rows)
-        return add_to_streams(x, shares, result, batch.rows), *left
+        mixed, *cache_and_inputs = self.mixer.mix(u, cache, batch, rotation)
+        (result,) = project(mixed, NO_NORM, [self.mixer.output], batch.rows)
+        return add_to_streams(x, shares, result, batch.rows), *cache_and_inputs
 
-    def remember(self, x: jax.Array, pool: KVCache, batch: Batch, rotation: Rotation) -> Any:
-        return self.block.remember(self.gates.read(x, batch.rows)[0], pool, batch, rotation)
+    def store(self, x: jax.Array, cache: KVCache, batch: Batch, rotation: Rotation) -> KVCache:
+        u, _ = self.gates.read(x, batch.rows)
+        return self.mixer.store(u, cache, batch, rotation)
 
     @property
     def rule(self) -> Any:
-        return self.block.rule
+        return self.mixer.rule
 
 
 class HyperMoE(struct.PyTreeNode):
     gates: HyperGates
-    block: MoE
+    moe: MoE
 
     def __call__(self, x: jax.Array, rows: BatchRows) -> jax.Array:
-        """X -> X + shares * block(u)"""
+        """Computes X + shares * moe(u)."""
         u, shares = self.gates.read(x, rows)
-        return add_to_streams(x, shares, self.block.mix(u, rows), rows)
+        return add_to_streams(x, shares, self.moe.mix(u, rows), rows)
 
 
 class HyperHead(LMHead):
     gates: HyperGates
 
     def __call__(self, x: jax.Array, rows: BatchRows) -> jax.Array:
-        """X -> logits [T, V]"""
-        return super().__call__(self.gates.read(x, rows)[0], rows)
+        """Computes the logits [T, V] of X."""
+        u, _ = self.gates.read(x, rows)
+        return super().__call__(u, rows)
 
 
-def load_gates(source: WeightLoader, name: str, sizes: HyperSizes, writes: bool = True) -> HyperGates:
-    count, rank, width = sizes.count, sizes.rank, source.config.residual_width
-    if f"{name}_down_inject.weight" in source:
-        fused = f"{name}_down_inject.weight", rank + count, width
-        down = Linear(source.matrix(*fused, rows=range(rank)))
-        inject: jax.Array | None = source.few_rows(*fused, rows=range(rank, rank + count))
+@dataclass(frozen=True)
+class HyperMixerSpec(MixerSpec):
+    """Describes a mixer inside hyper-connections."""
+
+    sizes: HyperSizes
+    mixer: MixerSpec
+
+    def tensors(self, scope: TensorScope) -> HyperMixer:
+        mixer = self.mixer.tensors(scope)
+        return HyperMixer(_gate_tensors(scope.within("hc_attn_"), self.sizes), mixer)
+
+    def cache_shapes(self, size: CacheSize) -> Any:
+        return self.mixer.cache_shapes(size)
+
+    def ops(self, kv_types: KVTypes, devices: int) -> list[OpSpec]:
+        return [*self.mixer.ops(kv_types, devices), STREAMS]
+
+    def rope_spec(self) -> RopeSpec | None:
+        return self.mixer.rope_spec()
+
+
+@dataclass(frozen=True)
+class HyperMoESpec(SublayerSpec):
+    """Describes a mixture of experts inside hyper-connections."""
+
+    sizes: HyperSizes
+    moe: MoESpec
+
+    def tensors(self, scope: TensorScope) -> HyperMoE:
+        return HyperMoE(_gate_tensors(scope.within("hc_ffn_"), self.sizes), self.moe.tensors(scope))
+
+    def ops(self, kv_types: KVTypes, devices: int) -> list[OpSpec]:
+        return [*self.moe.ops(kv_types, devices), STREAMS]
+
+
+@dataclass(frozen=True)
+class HyperHeadSpec(LMHeadSpec):
+    """Describes an LM head that reads a blend of the streams."""
+
+    sizes: HyperSizes
+    prefix: str = "output_hc_"  # of its gates' tensors
+
+    def tensors(self, scope: TensorScope, output: Linear) -> HyperHead:
+        return HyperHead(NO_NORM, output, _gate_tensors(scope.within(self.prefix), self.sizes, writes=False))
+
+    def ops(self) -> list[OpSpec]:
+        return [STREAMS]
+
+
+def _gate_tensors(scope: TensorScope, sizes: HyperSizes, writes: bool = True) -> HyperGates:
+    """Describes the gates. `inject` has too few rows for a matmul's tiles, so it is loaded in F32."""
+    width = sizes.count * scope.config.width
+    if "down_inject.weight" in scope:
+        rows = sizes.rank + sizes.count
+        down = Linear(scope.matrix("down_inject.weight", rows, width, rows=range(sizes.rank)))
+        inject = scope.floats("down_inject.weight", rows, width, rows=range(sizes.rank, rows))
     else:
-        down = source.dense(f"{name}_down", rank, width)
-        inject = source.few_rows(f"{name}_inject.weight", count, width) if writes else None
-    return HyperGates(source.norm(f"{name}_norm", width), down, source.dense(f"{name}_up", width, rank), inject, count)
-
-
-def load_stream_head(source: WeightLoader, name: str, sizes: HyperSizes, output: Linear) -> HyperHead:
-    return HyperHead(NO_NORM, output, load_gates(source, name, sizes, writes=False))
+        down = scope.linear("down", sizes.rank, width)
+        inject = scope.floats("inject.weight", sizes.count, width) if writes else None
+    return HyperGates(scope.norm("norm", width), down, scope.linear("up", width, sizes.rank), inject, sizes.count)

@@ -1,54 +1,82 @@
-"""A feed-forward block of routed experts beside one shared expert."""
+"""A mixture of experts: a feed-forward sublayer of routed experts beside one shared expert."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 from flax import struct
 
 from jinfer.models.config import ExpertSizes
-from jinfer.models.layers.dense import MLP, load_feed_forward
-from jinfer.models.loader import WeightLoader
+from jinfer.models.layers.base import KVTypes, SublayerSpec
+from jinfer.models.layers.mlp import MLP, MLPSpec
+from jinfer.models.sharding import ShardAxis, by_inputs, by_outputs
+from jinfer.models.tensors import TensorScope
 from jinfer.ops.batch import BatchRows
 from jinfer.ops.linear import project, project_gated
-from jinfer.ops.matrix import NO_NORM, ExpertWeights, Linear
+from jinfer.ops.matrix import NO_NORM, ExpertWeights, Linear, RMSNorm, WeightMatrix
 from jinfer.ops.moe import Experts, add_mixture, mixture
+from jinfer.ops.op_spec import EXPERTS, OpSpec
 
 
 class MoE(struct.PyTreeNode):
-    routers: list[Linear]  # for the experts, and for the shared one
-    experts: Experts
-    shared: MLP
+    norm: RMSNorm
+    routers: list[Linear]  # for the routed experts, and for the shared one
+    gate_up: list[WeightMatrix]  # the experts' gate and up matrices, or one that has both for each expert
+    down: WeightMatrix
+    shared: MLP  # it has no norm of its own
+    top_k: int = struct.field(pytree_node=False)
 
     def __call__(self, x: jax.Array, rows: BatchRows) -> jax.Array:
-        """x [T, D] -> x + sum over the chosen e of p_e expert_e(x) + sigmoid(s) shared(x)"""
-        return add_mixture(*self._inputs(x, rows))
+        """Computes x + sum over the chosen e of p_e expert_e(x) + sigmoid(s) shared(x) for x [T, D]."""
+        return add_mixture(*self._op_inputs(x, rows))
 
     def mix(self, x: jax.Array, rows: BatchRows) -> jax.Array:
-        """The same without the first term."""
-        return mixture(*self._inputs(x, rows))
+        """Computes the same sum without x."""
+        return mixture(*self._op_inputs(x, rows))
 
-    def _inputs(self, x: jax.Array, rows: BatchRows) -> tuple[Any, ...]:
-        w = self.shared
-        logits, shared_logit = project(x, w.norm, self.routers, rows)
-        (shared,) = project(project_gated(x, w.norm, w.gate, w.up, rows), NO_NORM, [w.down], rows)
-        return x, w.norm, logits, self.experts, shared, shared_logit, rows
+    @property
+    def experts(self) -> Experts:
+        """The routed experts, with the width that this device holds of each."""
+        width = self.routers[0].weight.shape[1]
+        hidden_width = self.down.shape[1]
+        is_fused = len(self.gate_up) == 1
+        gate = ExpertWeights(self.gate_up[0], hidden_width)
+        up = ExpertWeights(self.gate_up[-1], hidden_width, first_row=hidden_width if is_fused else 0)
+        return Experts(gate, up, ExpertWeights(self.down, width), self.top_k)
+
+    def _op_inputs(self, x: jax.Array, rows: BatchRows) -> tuple[Any, ...]:
+        logits, shared_logit = project(x, self.norm, self.routers, rows)
+        hidden = project_gated(x, self.norm, self.shared.gate, self.shared.up, rows)
+        (shared,) = project(hidden, NO_NORM, [self.shared.down], rows)
+        return x, self.norm, logits, self.experts, shared, shared_logit, rows
 
 
-def load_mixture(source: WeightLoader, prefix: str, norm: str | None, sizes: ExpertSizes) -> MoE:
-    width, count, inner = source.config.width, sizes.count, sizes.width
-    if f"{prefix}.ffn_gate_up_exps.weight" in source:
-        both = source.matrix(f"{prefix}.ffn_gate_up_exps.weight", count, 2 * inner, width)
-        rows = both.shape[0] // (2 * count)
-        gate, up = ExpertWeights(both, rows), ExpertWeights(both, rows, first_row=rows)
-    else:
-        matrices = (source.matrix(f"{prefix}.ffn_{x}_exps.weight", count, inner, width) for x in ("gate", "up"))
-        gate, up = (ExpertWeights(matrix, matrix.shape[0] // count) for matrix in matrices)
-    down = ExpertWeights(source.matrix(f"{prefix}.ffn_down_exps.weight", count, width, inner), width)
-    return MoE(
-        routers=[
-            source.dense(f"{prefix}.ffn_gate_inp", count, width),
-            Linear(source.matrix(f"{prefix}.ffn_gate_inp_shexp.weight", width)),
-        ],
-        experts=Experts(gate, up, down, sizes.used),
-        shared=load_feed_forward(source, prefix, norm, suffix="_shexp"),
-    )
+@dataclass(frozen=True)
+class MoESpec(SublayerSpec):
+    """Describes a mixture in which each token weights the experts that it uses by the softmax of their logits."""
+
+    sizes: ExpertSizes
+    shared_width: int  # of the shared expert
+    norm: str | None = "ffn_norm"  # the name of the input's norm
+
+    def tensors(self, scope: TensorScope) -> MoE:
+        width = scope.config.width
+        hidden = ShardAxis("columns of an expert", self.sizes.width)
+        if "ffn_gate_up_exps.weight" in scope:
+            shape = self.sizes.count, 2 * self.sizes.width, width
+            gate_up = [scope.matrix("ffn_gate_up_exps.weight", *shape, sharding=by_outputs(hidden, hidden))]
+        else:
+            shape = self.sizes.count, self.sizes.width, width
+            names = "ffn_gate_exps.weight", "ffn_up_exps.weight"
+            gate_up = [scope.matrix(name, *shape, sharding=by_outputs(hidden)) for name in names]
+        down = scope.matrix(
+            "ffn_down_exps.weight", self.sizes.count, width, self.sizes.width, sharding=by_inputs(hidden)
+        )
+        routers = [scope.linear("ffn_gate_inp", self.sizes.count, width)]
+        routers.append(Linear(scope.matrix("ffn_gate_inp_shexp.weight", width)))
+        # Devices sum the shared expert's results together with those of the routed experts.
+        shared = MLPSpec(self.shared_width, norm=None).tensors(scope, suffix="_shexp", collective=None)
+        return MoE(scope.norm(self.norm, width), routers, gate_up, down, shared, self.sizes.used)
+
+    def ops(self, kv_types: KVTypes, devices: int) -> list[OpSpec]:
+        return [EXPERTS]

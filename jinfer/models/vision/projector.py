@@ -1,11 +1,11 @@
 """What a projector file's header says, checked against the language model's."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from jinfer.backends.pallas.catalogue import exists, matmul
 from jinfer.errors import RequestError
 from jinfer.models.config import MAX_BLOCKS, Config, read_epsilon, read_size
 from jinfer.multimodal.processors import QwenProcessor, SmolVLMProcessor
@@ -13,17 +13,21 @@ from jinfer.multimodal.tiles import Grid
 from jinfer.ops.patches import BAND_ROWS, BLOCK_ROWS, padded_size
 from jinfer.weights.formats import BY_NAME, Format
 from jinfer.weights.header import Header, Tensor
-from pallas_kernels.target import Target
 
-QWEN, IDEFICS = "qwen3vl_merger", "idefics3"
+QWEN = "qwen3vl_merger"
+IDEFICS = "idefics3"
 MAX_TOKENS = 1 << 16  # of one image
 PATCH_FORMAT = BY_NAME["F32"]  # of the patches' matrix, which is rearranged as it is loaded
 _MERGERS = {QWEN: ("mm.0", "mm.2"), IDEFICS: ("mm.model.fc",)}
 _QWEN_TOKENS = 8, 4096
 
+MatrixBytes = Callable[[Format, tuple[int, int]], int]  # the bytes that a matrix of a shape takes on some device
+
 
 @dataclass(frozen=True)
 class Projector:
+    """A projector file, before its weights are loaded."""
+
     header: Header
     config: Config  # the tower's sizes; its architecture is the type of the projector
     processor: QwenProcessor | SmolVLMProcessor
@@ -40,51 +44,56 @@ class Projector:
 
     @property
     def merger(self) -> tuple[str, ...]:
-        """The names of its layers."""
+        """The names of the merger's layers."""
         return _MERGERS[self.config.architecture]
 
     @property
     def most_tokens(self) -> int:
-        """Of one view."""
+        """The most tokens of one tile."""
         return self.processor.max_tokens if isinstance(self.processor, QwenProcessor) else self.processor.grid.tokens
 
     @property
     def buckets(self) -> list[int]:
-        """The counts of tokens that views are padded to, smallest first."""
+        """The counts of tokens that tiles are padded to, smallest first."""
         most = self.most_tokens
-        return [
-            most >> shift for shift in (4, 2) if isinstance(self.processor, QwenProcessor) and most >> shift >= 64
-        ] + [most]
-
-    @property
-    def tensors(self) -> list[Tensor]:
-        return list(self.header.tensors.values())
+        if not isinstance(self.processor, QwenProcessor):  # all its tiles have one size
+            return [most]
+        smaller = [tokens for tokens in (most // 16, most // 4) if tokens >= 64]
+        return [*smaller, most]
 
     @property
     def formats(self) -> list[Format]:
-        """Of the matrices."""
-        found = {PATCH_FORMAT} | {tensor.format for tensor in self.tensors if _is_matrix(tensor)}
+        """The formats of the matrices."""
+        found = {PATCH_FORMAT} | {tensor.format for tensor in self.header.tensors.values() if _is_matrix(tensor)}
         return sorted(found, key=lambda format: format.name)
 
-    def bytes_on(self, target: Target | None, is_host: bool) -> int:
-        """The weights, and the most that encoding a view takes beside them."""
-        return sum(_held_bytes(tensor, target) for tensor in self.tensors) + self.working_bytes(is_host)
+    def bytes_on(self, matrix_bytes: MatrixBytes, is_host: bool) -> int:
+        """Gives the bytes of the weights on a device, and the most that encoding a tile takes beside them."""
+        weights = sum(_loaded_bytes(tensor, matrix_bytes) for tensor in self.header.tensors.values())
+        return weights + self.working_bytes(is_host)
 
     def working_bytes(self, is_host: bool) -> int:
-        """Of the largest view: a program's inputs, results and temporaries, and the kernels' scratch memory."""
-        c, tokens, area = self.config, self.most_tokens, self.cell**2
-        patches, joined = tokens * area, c.width * area
-        width, pixels, out = c.width, 3 * self.patch**2, -(-self.output_width // area)
-        # For the entrance, attention, the feed-forward layers and the merger: floats for each patch, and others.
+        """Gives the bytes that the largest tile takes: inputs, results, temporaries and the kernels' scratch memory."""
+        config = self.config
+        width = config.width
+        hidden = config.ffn_width
+        cell_area = self.cell**2
+        patches = self.most_tokens * cell_area
+        merged_width = width * cell_area
+        pixels = 3 * self.patch**2
+        outputs = -(-self.output_width // cell_area)
+        # These count floats, for the patch embedding, attention, the MLP and the merger in turn.
         if is_host:
-            rows = 3 * width + 2 * pixels, 8 * width, 4 * width + c.ffn_width, 3 * width + out
-            bands = BAND_ROWS * max(c.ffn_width, width, pixels), min(BAND_ROWS, tokens) * joined
-            others = (4 * max(bands),) * 4
+            per_patch = 3 * width + 2 * pixels, 8 * width, 4 * width + hidden, 3 * width + outputs
+            band = max(BAND_ROWS * max(hidden, width, pixels), min(BAND_ROWS, self.most_tokens) * merged_width)
+            fixed = (4 * band,) * 4
         else:  # XLA fuses less, holds a block of scores for each head, and may unpack a matrix
-            padded, scores = c.heads * padded_size(c.head_size), 3 * c.heads * min(patches, BLOCK_ROWS) ** 2
-            rows = 7 * width + 3 * pixels, 4 * width + 5 * padded, 4 * width + 3 * c.ffn_width, 6 * width + 2 * out
-            others = width * pixels, scores, width * c.ffn_width, joined * max(joined * self.is_qwen, self.output_width)
-        return 4 * max(patches * (own + c.head_size) + rest for own, rest in zip(rows, others, strict=True))
+            padded = config.heads * padded_size(config.head_size)
+            scores = 3 * config.heads * min(patches, BLOCK_ROWS) ** 2
+            merger_rows = max(merged_width, self.output_width) if self.is_qwen else self.output_width
+            per_patch = 7 * width + 3 * pixels, 4 * width + 5 * padded, 4 * width + 3 * hidden, 6 * width + 2 * outputs
+            fixed = width * pixels, scores, width * hidden, merged_width * merger_rows
+        return 4 * max(patches * (own + config.head_size) + rest for own, rest in zip(per_patch, fixed, strict=True))
 
 
 def read_projector(
@@ -191,10 +200,8 @@ def _is_matrix(tensor: Tensor) -> bool:
     return len(tensor.shape) == 2 and tensor.name != "v.position_embd.weight"
 
 
-def _held_bytes(tensor: Tensor, target: Target | None) -> int:
+def _loaded_bytes(tensor: Tensor, matrix_bytes: MatrixBytes) -> int:
     format = tensor.format if _is_matrix(tensor) else PATCH_FORMAT
-    if target and len(tensor.shape) > 1 and exists(matmul(format)):
-        from pallas_kernels.tiling import tiled_shape
-
-        return math.prod(tiled_shape(format.name, tensor.shape[0], math.prod(tensor.shape[1:])))
-    return format.size(math.prod(tensor.shape))
+    if len(tensor.shape) > 1:
+        return matrix_bytes(format, (tensor.shape[0], math.prod(tensor.shape[1:])))
+    return format.size(tensor.shape[0])
