@@ -20,13 +20,13 @@ from PIL import Image
 from benchmarks import synthetic
 from benchmarks.machine import processor
 from benchmarks.turns import spread
+from jinfer.backends.registry import choose_backend
 from jinfer.hub.checkpoint import HFConfig
 from jinfer.hub.convert import stored_type
 from jinfer.hub.resolve import resolve, resolve_projector
 from jinfer.hub.towers import tower
 from jinfer.hub.weights import Weight
 from jinfer.hub.writer import write_gguf
-from jinfer.ops.backend import choose_backend
 from jinfer.options.model import cache_folder
 from jinfer.weights.header import read_header
 from tests.drawings import discs

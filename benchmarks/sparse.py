@@ -17,10 +17,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from jinfer.backends.registry import choose_backend
 from jinfer.ops.attention import attend, store_kv
-from jinfer.ops.backend import Backend, choose_backend
+from jinfer.ops.backend import Backend
 from jinfer.ops.batch import Batch, Chunk, pack
-from jinfer.ops.buffers import reserve
 from jinfer.ops.indexer import choose_groups, store_index_keys
 from jinfer.ops.kv_cache import KVCache, kv_cache_shapes, pages_for
 from jinfer.ops.matrix import RMSNorm
@@ -66,7 +66,7 @@ class Layer:
         index = (INDEX_SIZE, GROUP) if sparse else None
         shapes = kv_cache_shapes(pages_for(context), KV_HEADS, HEAD_SIZE, (type, type), index)
         self._backend, self._context, self._pages = backend, context, RNG.permutation(pages_for(context)).tolist()
-        self._pool = jax.jit(lambda: reserve(shapes, backend))()
+        self._pool = jax.jit(lambda: backend.reserve(shapes))()
         kv = [normal(CHUNK, KV_HEADS * HEAD_SIZE) for _ in range(2)]
         for start in range(0, context, CHUNK):
             batch = self._batch(start, min(CHUNK, context - start), CHUNK)
@@ -104,7 +104,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5, help="of a prefill; decoding has eight times as many")
     options = parser.parse_args()
     backend = choose_backend(options.threads)
-    print(f"{backend.kernels} kernels, {backend.threads} threads; medians, in microseconds a token and layer\n")
+    print(f"{backend.name} kernels, {backend.threads} threads; medians, in microseconds a token and layer\n")
     print("| KV type | Rows | Context | Sparse attention | Indexer | Dense attention |\n|---|---|---|---|---|---|")
     for type in options.types:
         layers = {(n, True): Layer(backend, type, n, True) for n in options.contexts}

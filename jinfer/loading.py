@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from jinfer.backends.registry import choose_backend
 from jinfer.backends.selection import choose_kernels, describe
 from jinfer.devices.cuda import allocate_on_demand
 from jinfer.devices.devices import DeviceGroup, Machine, find_machine, jax_device
@@ -26,7 +27,6 @@ from jinfer.models.draft.drafters import choose_drafters, sidecar_kinds
 from jinfer.models.loader import DefaultPlacement, WeightLoader
 from jinfer.models.model import APPLY_KV_TYPES, Model
 from jinfer.models.vision import Projector, read_projector
-from jinfer.ops.backend import choose_backend
 from jinfer.options.declare import refuse_unknown
 from jinfer.options.devices import NO_CHOICE, DeviceOptions
 from jinfer.options.drafts import DraftOptions

@@ -5,11 +5,11 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from jinfer.backends.registry import choose_backend
 from jinfer.executor.encoder import VisionEncoder
 from jinfer.executor.mesh import DeviceMesh
 from jinfer.models.vision import read_projector
 from jinfer.multimodal.tiles import Grid, ImageTile
-from jinfer.ops.backend import choose_backend
 from jinfer.weights.header import read_header
 from tests.drawings import discs
 

@@ -9,14 +9,18 @@ import jax
 import pytest
 
 from jinfer.backends import cpu
-from jinfer.ops.backend import INTERPRET, Backend
-from jinfer.ops.matrix import WeightMatrix, place_matrix
+from jinfer.backends.pallas.backend import INTERPRET, PallasBackend
+from jinfer.backends.registry import backend_from_json
+from jinfer.ops.matrix import WeightMatrix
 from pallas_kernels.target import Target
 
 INTERPRETED = os.environ.get("JINFER_KERNELS") == INTERPRET
 TARGETS = {"ampere": Target(interpret=True), "turing": Target(capability=75, interpret=True)}
 if INTERPRETED:
-    FASTEST, NATIVE, EXACT, ALL = INTERPRET, [], ["ampere"], list(TARGETS)
+    FASTEST = INTERPRET
+    NATIVE = []
+    EXACT = ["ampere"]
+    ALL = list(TARGETS)
 else:
     FASTEST, *_others = cpu.levels()
     EXACT = NATIVE = [FASTEST, *(pytest.param(level, marks=pytest.mark.slow) for level in _others)]
@@ -24,15 +28,22 @@ else:
 
 
 def backend_named(name):
-    return Backend(INTERPRET, 2, TARGETS[name]) if name in TARGETS else Backend(name, threads=2)
+    if name in TARGETS:
+        return PallasBackend(target=TARGETS[name], threads=2)
+    return backend_from_json({"name": name}, threads=2)
+
+
+def is_pallas(backend):
+    return isinstance(backend, PallasBackend)
 
 
 def placed(tree, backend):
-    """With its matrices as the backend loads them."""
+    """Returns the tree with its matrices as the back end loads them."""
+
+    def is_matrix(x):
+        return isinstance(x, WeightMatrix)
 
     def place(x):
-        return (
-            place_matrix(jax.device_get(x.data), x.format, x.shape, backend, x.offset) if type(x) is WeightMatrix else x
-        )
+        return backend.place(jax.device_get(x.data), x.format, x.shape, x.offset) if is_matrix(x) else x
 
-    return jax.tree.map(place, tree, is_leaf=lambda x: type(x) is WeightMatrix) if backend.target else tree
+    return jax.tree.map(place, tree, is_leaf=is_matrix) if is_pallas(backend) else tree

@@ -14,6 +14,7 @@ from benchmarks.gpu import lists
 from benchmarks.gpu.gpus import GPUS
 from benchmarks.gpu.report import Report
 from benchmarks.gpu.schedule import Job, run_jobs
+from jinfer.backends.base import usable_processors
 from jinfer.backends.isolation import Result, run_apart
 
 SECONDS = 440  # for all that runs on a GPU
@@ -33,7 +34,7 @@ def on_gpu(report: Report, only: re.Pattern[str], gpus: str) -> None:
     gpu = run(Job("GPU", "benchmarks.gpu.timing", ["gpu"], 0))["gpu"]
     if "error" in gpu:
         return
-    workers = max(1, len(os.sched_getaffinity(0)) - 1)
+    workers = max(1, usable_processors() - 1)
     run_chosen(lists.jobs_for_one_gpu(gpu["free GiB"], workers), workers)
     gpus = gpus or ",".join(gpu["gpus"][:2])
     if "," in gpus:

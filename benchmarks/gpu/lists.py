@@ -1,7 +1,8 @@
 """The names of the tasks."""
 
 from benchmarks.gpu.schedule import Job
-from jinfer.backends.pallas.catalogue import EXPERTS, STREAMS, Kernel, attention, delta, exists, indexer, matmul
+from jinfer.backends.pallas.catalogue import Kernel, kernels_for
+from jinfer.ops.op_spec import EXPERTS, STREAMS, attention, delta, indexer, matmul
 from jinfer.options.engine import KV_TYPES
 from jinfer.weights.formats import BY_NAME
 from pallas_kernels.attention import HEAD_SIZES
@@ -66,4 +67,4 @@ def kernels() -> list[Kernel]:
         indexer(128, 4, "f32"),
         indexer(32, 32, "f16"),
     ]
-    return [kernel.for_prefill if exists(kernel.for_prefill) else kernel for kernel in found]
+    return [kernels_for(op)[-1] for op in found]

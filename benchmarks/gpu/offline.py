@@ -15,13 +15,15 @@ from benchmarks.gpu.gpus import absent_devices
 from benchmarks.gpu.inspection import captured_output, inspect_kernels
 from benchmarks.gpu.steps import Check
 from jinfer.backends.isolation import Result, serve
+from jinfer.backends.pallas.backend import PallasBackend
 from jinfer.backends.pallas.catalogue import Kernel
+from jinfer.backends.pallas.requirements import target_of
 from jinfer.backends.trials import trial
-from jinfer.ops.backend import PALLAS, Backend, target_of
+from jinfer.ops.backend import Backend
 from jinfer.ops.batch import Batch, pack
 from jinfer.ops.embed import embed
 from jinfer.ops.linear import add_projection
-from jinfer.ops.matrix import Linear, WeightMatrix, stored_shape
+from jinfer.ops.matrix import Linear, WeightMatrix
 from jinfer.weights.formats import BY_NAME
 
 devices_for = functools.cache(absent_devices)
@@ -30,7 +32,7 @@ devices_for = functools.cache(absent_devices)
 def task(name: str) -> Result:
     architecture, rest = name.split(maxsplit=1)
     devices = devices_for(architecture, 2 if " split " in rest else 1)
-    site = AbsentSite(devices, Backend(PALLAS, 1, target_of(devices[0])))
+    site = AbsentSite(devices, PallasBackend(target=target_of(devices[0])))
 
     def compile(function: Callable[..., Any], *arguments: Any) -> None:
         site.compile(function, *arguments)
@@ -45,17 +47,17 @@ def task(name: str) -> Result:
 
 
 def compile_kernel(compile: Callable[..., Any], backend: Backend, kernel: Kernel) -> Result:
-    if kernel.operation != "matmul":
+    if kernel.op.operation != "matmul":
         function, arguments = trial(kernel, backend)
-        every = kernel.operation != "attention" or kernel.details[0] == "64"  # its variants differ little
+        every = kernel.op.operation != "attention" or kernel.op.details[0] == "64"  # its variants differ little
         compile(lambda *arguments: function(*arguments)[: None if every else 1], *arguments)
         return {}
 
     def down(x: jax.Array, layer: Linear, batch: Batch) -> jax.Array:
         return add_projection(embed(layer.weight, batch.tokens, batch.rows)[:, :5120], x, layer, batch.rows)
 
-    format, shape = BY_NAME[kernel.details[0]], (5120, 17408)
-    layer = Linear(WeightMatrix(Shape(stored_shape(format, shape, backend), np.uint8), format, shape))
+    format, shape = BY_NAME[kernel.op.details[0]], (5120, 17408)
+    layer = Linear(WeightMatrix(Shape(backend.stored_shape(format, shape), np.uint8), format, shape))
     for rows in (4, 16, 512):  # a step, one with drafts, and a prefill
         compile(down, Shape((rows, 17408), np.float32), layer, pack([], rows, 4, 1, backend, prefill=rows == 512))
     return {}

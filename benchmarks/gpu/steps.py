@@ -42,7 +42,7 @@ class Check:
         if kind.endswith("DFlash2"):
             synthetic.write_hollow_dflash(folder / "dflash.gguf")
             draft = read_header(folder / "dflash.gguf")
-        gpus = [Device(f"CUDA{i}", False, _FREE, _FREE, mesh.backend.target) for i in range(len(mesh.devices))]
+        gpus = [Device(f"CUDA{i}", False, _FREE, _FREE, mesh.backend) for i in range(len(mesh.devices))]
         machine, files = Machine(tuple(gpus), Device("CPU", True, _FREE, _FREE)), choose_drafters(header, draft, None)
         options, drafts = EngineOptions(ctx_size=CONTEXT), DraftOptions() if files else NO_DRAFTS
         self._plan = make_plan(header, machine, options, drafts, files, DeviceOptions(split_mode="tensor"))

@@ -13,23 +13,25 @@ import numpy as np
 
 from benchmarks.gpu import sharing
 from jinfer.backends.isolation import Result, serve
+from jinfer.backends.pallas.backend import PallasBackend
+from jinfer.backends.registry import choose_backend
 from jinfer.devices import cuda, runtime
 from jinfer.devices.devices import free_host_bytes
 from jinfer.ops.attention import attend
-from jinfer.ops.backend import Backend, choose_backend
+from jinfer.ops.backend import Backend
 from jinfer.ops.batch import Batch, Chunk, pack
 from jinfer.ops.delta import DeltaNetState, DeltaRule, delta_net
 from jinfer.ops.indexer import choose_groups
 from jinfer.ops.kv_cache import kv_cache_shapes, pages_for
 from jinfer.ops.linear import project
-from jinfer.ops.matrix import NO_NORM, ExpertWeights, Linear, RMSNorm, WeightMatrix, place_matrix
+from jinfer.ops.matrix import NO_NORM, ExpertWeights, Linear, RMSNorm, WeightMatrix
 from jinfer.ops.moe import Experts, add_mixture
 from jinfer.ops.rope import Rotation
 from jinfer.weights.formats import BY_NAME
 from tests.blocks import random_blocks
 
 # Interpreted kernels take a small share of each size, which is enough to test this program.
-SHRINK = 128 if (BACKEND := choose_backend()).kernels == "interpret" else 1
+SHRINK = 128 if (BACKEND := choose_backend()).name == "interpret" else 1
 ROTATION = (1 << 30) // SHRINK**3  # bytes that a timed program reads, so that no cache holds them
 SHAPES = [(17408, 5120), (5120, 17408), (10240, 5120), (5120, 6144)]
 
@@ -185,7 +187,7 @@ def _matrices(name: str, backend: Backend) -> list[WeightMatrix]:
 
 def _matrix(name: str, rows: int, columns: int, backend: Backend) -> WeightMatrix:
     blocks = np.tile(random_blocks(name, 256, columns), (-(-rows // 256), 1))[:rows]
-    return place_matrix(blocks.ravel(), BY_NAME[name], (rows, columns), backend)
+    return backend.place(blocks.ravel(), BY_NAME[name], (rows, columns))
 
 
 def _normal(*shape: int) -> jax.Array:
@@ -193,7 +195,7 @@ def _normal(*shape: int) -> jax.Array:
 
 
 def task(name: str) -> Result:
-    if not BACKEND.target:
+    if not isinstance(BACKEND, PallasBackend):
         raise RuntimeError(f"the Pallas kernels do not run on {jax.local_devices()[0].device_kind}; try --compile-only")
     function, *words = name.split()
     sizes = {key: int(value) for key, value in (word.split("=") for word in words if "=" in word)}

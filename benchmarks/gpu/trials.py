@@ -6,8 +6,8 @@ from benchmarks.gpu import sharing
 from benchmarks.gpu.lists import AS_TURING
 from jinfer.backends.isolation import Result, serve
 from jinfer.backends.pallas.catalogue import Kernel
+from jinfer.backends.registry import choose_backend
 from jinfer.backends.trials import compare
-from jinfer.ops.backend import choose_backend
 
 
 def task(name: str) -> Result:

@@ -7,8 +7,8 @@ from importlib.metadata import version
 from statistics import median
 
 from benchmarks.machine import processor
+from jinfer.backends.registry import choose_backend
 from jinfer.hub.files import replacing
-from jinfer.ops.backend import choose_backend
 from jinfer.options.model import cache_folder
 
 
@@ -47,7 +47,7 @@ class Board:
 
     def __init__(self, threads: int, rounds: int) -> None:
         self.conditions = (
-            f"{processor()} with the `{choose_backend(threads).kernels}` kernels, {threads} threads, "
+            f"{processor()} with the `{choose_backend(threads).name}` kernels, {threads} threads, "
             f"JAX {version('jax')}, `llama-cpp-python` {version('llama-cpp-python')}, "
             f"and the median of {rounds} rounds."
         )

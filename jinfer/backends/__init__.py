@@ -1,1 +1,1 @@
-"""The implementations of the ops: native CPU kernels and Pallas GPU kernels."""
+"""The back ends, which implement the ops. `registry.py` chooses one, and no other package asks which it has."""

@@ -1,4 +1,4 @@
-"""Runs named tasks in another process. A bad kernel may abort it, hang, or spoil its CUDA context."""
+"""Runs named tasks in another process, because a bad kernel may abort it, hang, or spoil its CUDA context."""
 
 import contextlib
 import json
@@ -20,11 +20,13 @@ _MARK = "result of a task: "
 def run_apart(
     module: str, names: Sequence[str], seconds: float, environment: Mapping[str, str], deadline: float = math.inf
 ) -> Generator[tuple[str, Result], None, None]:
-    """`module` calls `serve`. A task may take so many `seconds`, and after a failure a new process does the rest.
+    """Runs tasks in a `module` that calls `serve`, and yields their results.
 
+    A task may take so many `seconds`, and after a failure a new process does the rest.
     The tasks that have not ended when `time.monotonic()` reaches the `deadline` are "skipped".
     """
-    left, environment = list(names), {**environment, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    left = list(names)
+    environment = {**environment, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     while left and time.monotonic() < deadline:
         with _started([sys.executable, "-P", "-m", module, *left], environment) as (child, errors):
             result: Result = {}
@@ -36,19 +38,22 @@ def run_apart(
 
 
 def environment_for(devices: Sequence[Any]) -> dict[str, str]:
-    """For a process that has just these of JAX's devices, and takes no more of their memory than it needs."""
+    """Returns the environment for a process that has just these of JAX's devices, and does not preallocate on them."""
     environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     if devices[0].platform == "cpu":
         return environment | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(len(devices))}
     variable = "HIP_VISIBLE_DEVICES" if "rocm" in devices[0].client.platform_version.lower() else "CUDA_VISIBLE_DEVICES"
-    visible = os.environ[variable].split(",") if os.environ.get(variable) else None
-    numbers = [device.local_hardware_id for device in devices]
-    for restriction in ("JAX_CUDA_VISIBLE_DEVICES", "JAX_ROCM_VISIBLE_DEVICES"):  # which count the GPUs of before
+    names = [str(device.local_hardware_id) for device in devices]
+    if os.environ.get(variable):
+        visible = os.environ[variable].split(",")
+        names = [visible[device.local_hardware_id] for device in devices]
+    for restriction in ("JAX_CUDA_VISIBLE_DEVICES", "JAX_ROCM_VISIBLE_DEVICES"):  # their numbers no longer apply
         environment.pop(restriction, None)
-    return environment | {variable: ",".join(visible[number] if visible else str(number) for number in numbers)}
+    return environment | {variable: ",".join(names)}
 
 
 def serve(task: Callable[[str], Result]) -> None:
+    """Runs the tasks on the command line for `run_apart`, until one fails."""
     for name in sys.argv[1:]:
         try:
             result = task(name)
@@ -72,7 +77,8 @@ def _started(command: list[str], environment: Mapping[str, str]) -> Iterator[tup
 
 
 def _next_result(child: Any, errors: IO[bytes], seconds: float) -> Result:
-    end, timer = time.monotonic() + seconds, threading.Timer(seconds, child.kill)
+    end = time.monotonic() + seconds
+    timer = threading.Timer(seconds, child.kill)
     timer.start()
     try:
         line = next((line for line in child.stdout if line.startswith(_MARK.encode())), None)
@@ -82,6 +88,7 @@ def _next_result(child: Any, errors: IO[bytes], seconds: float) -> Result:
         return json.loads(line[len(_MARK) :])
     if time.monotonic() >= end:
         return {"error": f"it took over {seconds:.0f} s"}
-    status, _ = child.wait(), errors.seek(0)
+    status = child.wait()
+    errors.seek(0)
     last = errors.read().decode(errors="replace").strip().splitlines()[-1:]
     return {"error": ": ".join([f"its process ended with status {status}", *last])}

@@ -9,40 +9,48 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jinfer.backends.base import ReferenceBackend
 from jinfer.backends.isolation import Result, serve
-from jinfer.backends.pallas.catalogue import Kernel, matmul
+from jinfer.backends.pallas.backend import PallasBackend
+from jinfer.backends.pallas.catalogue import Kernel, is_quantized
+from jinfer.backends.registry import choose_backend
 from jinfer.ops.attention import AttentionMask, attend, store_kv
-from jinfer.ops.backend import Backend, choose_backend
+from jinfer.ops.backend import Backend
 from jinfer.ops.batch import Batch, BatchRows, Chunk, pack
-from jinfer.ops.delta import DeltaNetState, DeltaRule, advance, delta_net
+from jinfer.ops.delta import DeltaNetState, DeltaRule, delta_net
 from jinfer.ops.embed import embed
 from jinfer.ops.hyper_connections import open_streams
 from jinfer.ops.indexer import choose_groups
 from jinfer.ops.kv_cache import kv_cache_shapes
 from jinfer.ops.linear import add_projection, project_gated
-from jinfer.ops.matrix import NO_NORM, ExpertWeights, Linear, RMSNorm, WeightMatrix, place_matrix
+from jinfer.ops.matrix import NO_NORM, ExpertWeights, Linear, RMSNorm, WeightMatrix
 from jinfer.ops.moe import Experts, add_mixture
+from jinfer.ops.op_spec import EXPERTS, matmul
 from jinfer.ops.rope import Rotation
 from jinfer.weights.decode import dequantize
 from jinfer.weights.formats import BY_NAME
 
-# A function and its arguments, for a backend. All results have one row for each token.
+# A function and its arguments. All results have one row for each token.
 Trial = tuple[Callable[..., list[jax.Array]], tuple[Any, ...]]
 # Five sequences decode, and two have a prefill that no tile divides. The first has several pages behind it.
-_COUNTS, _POSITIONS, _PAGES, _ROWS = (1, 1, 1, 1, 1, 70, 3), (150, 31, 32, 0, 7, 21, 0), 5, 80
+_COUNTS = 1, 1, 1, 1, 1, 70, 3
+_POSITIONS = 150, 31, 32, 0, 7, 21, 0
+_PAGES = 5  # of each sequence
+_ROWS = 80
 _KEPT = 1, 0, 0, 1, 1, 2, 2  # of their rows, where the delta net advances
 # The root mean square of a row's error, against that of the reference. Rounding to 8 bits costs about 1%.
 _TOLERANCES = {"matmul": 0.04, "experts": 0.04, "attention": 0.02, "indexer": 1e-3, "delta-net": 1e-3, "streams": 1e-3}
 
 
 def trial(kernel: Kernel, backend: Backend) -> Trial:
-    """Apart from the kernel in question, only those that it needs are allowed."""
-    needed = {matmul(BY_NAME["Q8_0"])} if kernel.operation == "experts" else {kernel._replace(tensor_cores=False)}
-    backend = dataclasses.replace(backend, proven=frozenset({kernel, *needed}))
+    """Builds a kernel's trial. The back end may use only that kernel, and the one that it needs beside it."""
+    if isinstance(backend, PallasBackend):
+        needed = matmul(BY_NAME["Q8_0"]) if kernel.op == EXPERTS else kernel.op
+        backend = dataclasses.replace(backend, proven=frozenset({kernel, Kernel(needed)}))
     pages = np.random.default_rng(0).permutation(len(_COUNTS) * _PAGES).reshape(-1, _PAGES).tolist()
     chunks = [Chunk([0] * _COUNTS[i], _POSITIONS[i], own, len(pages) - 1 - i) for i, own in enumerate(pages)]
     batch = pack(chunks, _ROWS, len(chunks), _PAGES, backend)
-    return _TRIALS[kernel.operation](_Random(backend), batch, *kernel.details)
+    return _TRIALS[kernel.op.operation](_Random(backend), batch, *kernel.op.details)
 
 
 def compare(kernel: Kernel, backend: Backend) -> Result:
@@ -50,25 +58,28 @@ def compare(kernel: Kernel, backend: Backend) -> Result:
     function, arguments = trial(kernel, backend)
     found = jax.jit(function)(*arguments)
     with _on_cpu():
-        function, arguments = trial(kernel, Backend())
+        function, arguments = trial(kernel, ReferenceBackend())
         wanted = jax.jit(function)(*arguments)
     errors = []
-    for ours, theirs in zip(found, wanted, strict=True):
-        ours, theirs = (np.asarray(x)[: sum(_COUNTS)].reshape(min(len(x), sum(_COUNTS)), -1) for x in (ours, theirs))
+    for ours, theirs in zip(map(_real_rows, found), map(_real_rows, wanted), strict=True):
         errors.append(np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1))
     distance = float(np.concatenate(errors).max())
-    if not distance <= _TOLERANCES[kernel.operation]:
+    if not distance <= _TOLERANCES[kernel.op.operation]:
         return {"error": f"a row is {distance:.2g} of its length away from the reference"}
-    if kernel.operation == "matmul" and not _have_same_bits(kernel, found):
+    if kernel.op.operation == "matmul" and not _have_same_bits(kernel, found):
         return {"error": "a row's bits depend on the rows beside it"}
     return {"distance": distance}
 
 
+def _real_rows(result: jax.Array) -> np.ndarray:
+    rows = np.asarray(result)[: sum(_COUNTS)]
+    return rows.reshape(len(rows), -1)
+
+
 def _have_same_bits(kernel: Kernel, results: list[jax.Array]) -> bool:
-    """Whether a matmul gives a row one result among few rows, among more, and if it is quantized, in a prefill."""
+    """Tells whether a matmul gives a row one result among few rows, among more, and if quantized, in a prefill."""
     _, prefill, _, few, more = map(np.asarray, results)
-    is_quantized = BY_NAME[kernel.details[0]].block_size > 1
-    pairs = [(few, more), (more, prefill) if is_quantized else (few, prefill)]
+    pairs = [(few, more), (more, prefill) if is_quantized(kernel.op.details[0]) else (few, prefill)]
     return all(np.array_equal(shorter, longer[: len(shorter)]) for shorter, longer in pairs)
 
 
@@ -78,7 +89,8 @@ def _on_cpu() -> AbstractContextManager[None]:
 
 class _Random:
     def __init__(self, backend: Backend) -> None:
-        self._rng, self._backend = np.random.default_rng(1), backend
+        self._rng = np.random.default_rng(1)
+        self._backend = backend
 
     def __call__(self, *shape: int) -> Any:
         return self._rng.standard_normal(shape, np.float32)
@@ -91,13 +103,13 @@ class _Random:
         return Rotation(jax.device_put(np.stack([np.cos(angles), np.sin(angles)], axis=1)), False)
 
     def matrix(self, name: str, rows: int, columns: int) -> WeightMatrix:
-        """Random bytes, of which the blocks with weights of a likely size are kept."""
+        """Makes a matrix from those blocks of random bytes whose weights have a likely size."""
         format = BY_NAME[name]
         blocks = self._rng.integers(256, size=(1 << 15, format.block_bytes), dtype=np.uint8)
         with _on_cpu():
             peaks = np.abs(jax.jit(dequantize, static_argnums=0)(format, blocks)).max(axis=1)
         kept = self._rng.choice(blocks[(peaks > 0.05) & (peaks < 0.5)], rows * columns // format.block_size)
-        return place_matrix(kept.ravel(), format, (rows, columns), self._backend)
+        return self._backend.place(kept.ravel(), format, (rows, columns))
 
     def filled(self, shape: Any) -> np.ndarray:
         if shape.dtype.kind in "iu":
@@ -105,16 +117,12 @@ class _Random:
         return self(*shape.shape).astype(shape.dtype)
 
 
-def _respanned(batch: Batch, column: int, values: Any) -> Batch:
-    return batch.replace(spans=jnp.asarray(batch.spans).at[:, column].set(values))
-
-
 def _matmul(random: _Random, batch: Batch, name: str) -> Trial:
     def products(x: jax.Array, norm: RMSNorm, layer: Linear, residual: jax.Array, batch: Batch) -> list[jax.Array]:
         rows = embed(layer.weight, np.arange(_ROWS, dtype=np.int32)[::-1], batch.rows)
         # Few rows that decode, and more of them, have kernels of their own.
         decoding = [
-            add_projection(residual[:count], x[:count], layer, BatchRows(np.array(count, np.int32), batch.rows.backend))
+            add_projection(residual[:count], x[:count], layer, BatchRows(np.array(count, np.int32), batch.backend))
             for count in (3, 11)
         ]
         return [
@@ -129,55 +137,62 @@ def _matmul(random: _Random, batch: Batch, name: str) -> Trial:
 
 
 def _attention(random: _Random, batch: Batch, size: str, group: str, *details: Any) -> Trial:
-    def variants(q: Any, k: Any, v: Any, norms: Any, rotation: Rotation, pool: Any, batch: Batch) -> list[jax.Array]:
-        gated, _ = attend(q, k, v, norms, rotation, pool, batch, gated=True)
+    def variants(q: Any, k: Any, v: Any, norms: Any, rotation: Rotation, cache: Any, batch: Batch) -> list[jax.Array]:
+        gated, _ = attend(q, k, v, norms, rotation, cache, batch, gated=True)
         plain = q[:, : gated.shape[1]], k, v, (NO_NORM, NO_NORM), rotation.replace(interleaved=True)
         # A drafter's block: rows that all decode, and see the stored rows of another batch through a window.
-        earlier = _respanned(batch, 2, np.maximum(np.array(_POSITIONS) - 9, 0))
-        block = batch.replace(rows=BatchRows(batch.rows.count, batch.rows.backend))
-        drafted, _ = attend(
-            *plain, store_kv(v, k, norms[1], rotation, pool, earlier), block, mask=AttentionMask(False, 40)
-        )
-        return [gated, attend(*plain, pool, batch)[0], drafted]
+        earlier = batch.with_spans(start_positions=jnp.maximum(batch.start_positions - 9, 0))
+        block = batch.replace(rows=BatchRows(batch.rows.count, batch.backend))
+        stored = store_kv(v, k, norms[1], rotation, cache, earlier)
+        drafted, _ = attend(*plain, stored, block, mask=AttentionMask(causal=False, window=40))
+        return [gated, attend(*plain, cache, batch)[0], drafted]
 
-    def sparsely(q: Any, k: Any, v: Any, norms: Any, rotation: Rotation, pool: Any, batch: Batch) -> list[jax.Array]:
-        complete, most = (batch.places()[:, 1:] + 1) // pool.index.group, 64 // pool.index.group
+    def sparsely(q: Any, k: Any, v: Any, norms: Any, rotation: Rotation, cache: Any, batch: Batch) -> list[jax.Array]:
+        _, positions = batch.locate_rows()
+        complete = (positions[:, None] + 1) // cache.index.group
+        most = 64 // cache.index.group
         chosen = jnp.arange(most) * jnp.maximum(complete, most) // most  # spread evenly
-        return [attend(q, k, v, norms, rotation, pool, batch, gated=True, chosen=chosen)[0]]
+        return [attend(q, k, v, norms, rotation, cache, batch, gated=True, chosen=chosen)[0]]
 
-    head, types, index = int(size), details[:2], (32, int(details[3])) if "sparse" in details else None
-    pool = jax.tree.map(random.filled, kv_cache_shapes(len(_COUNTS) * _PAGES, 2, head, types, index))
-    for side in (pool.keys, pool.values):
+    head = int(size)
+    types = details[:2]
+    index = (32, int(details[3])) if "sparse" in details else None
+    cache = jax.tree.map(random.filled, kv_cache_shapes(len(_COUNTS) * _PAGES, 2, head, types, index))
+    for side in (cache.keys, cache.values):
         if side.scales is not None:
             side.scales[:] /= 64 if side.type == "q8_0" else 4
-    qkv, rotation = [random(_ROWS, heads * head) for heads in (4 * int(group), 2, 2)], random.rotation(head // 4)
-    return sparsely if index else variants, (*qkv, (random.norm(head), random.norm(head)), rotation, pool, batch)
+    qkv = [random(_ROWS, heads * head) for heads in (4 * int(group), 2, 2)]
+    rotation = random.rotation(head // 4)
+    return sparsely if index else variants, (*qkv, (random.norm(head), random.norm(head)), rotation, cache, batch)
 
 
 def _indexer(random: _Random, batch: Batch, size: str, group: str, type: str) -> Trial:
     def choices(q: Any, k: Any, norms: Any, rotation: Rotation, index: Any, batch: Batch) -> list[jax.Array]:
         chosen, index = choose_groups(q, k, norms, rotation, index, batch, 64)
-        is_chosen = jnp.arange(chosen.shape[1]) < (batch.places()[:, 1:] + 1) // index.group
+        _, positions = batch.locate_rows()
+        is_chosen = jnp.arange(chosen.shape[1]) < (positions[:, None] + 1) // index.group
         return [jnp.where(is_chosen, chosen, 0) + 1.0, index.keys.astype(jnp.float32), index.parts.astype(jnp.float32)]
 
     head = int(size)
     index = jax.tree.map(
         random.filled, kv_cache_shapes(len(_COUNTS) * _PAGES, 1, 32, (type, type), (head, int(group))).index
     )
-    qk, norms = (random(_ROWS, 4 * head), random(_ROWS, head)), (random.norm(head), random.norm(head))
+    qk = random(_ROWS, 4 * head), random(_ROWS, head)
+    norms = random.norm(head), random.norm(head)
     return choices, (*qk, norms, random.rotation(head // 4), index, batch)
 
 
 def _delta_net(random: _Random, batch: Batch, size: str, taps: str) -> Trial:
     def with_state(inputs: Any, rule: DeltaRule, states: DeltaNetState, batch: Batch) -> list[jax.Array]:
         mixed, gate, beta, alpha = inputs
-        tentative = _respanned(batch, 3, batch.spans[:, 3] ^ np.resize([-1, 0], len(_COUNTS)))
+        tentative = batch.with_spans(is_tentative=np.resize([True, False], len(_COUNTS)))
         other, _ = delta_net(mixed, gate, beta, alpha, rule.replace(sigmoid_gate=True), states, tentative)
         out, states = delta_net(mixed, gate, beta, alpha, rule, states, tentative)
-        states = advance(mixed, beta, alpha, rule, states, _respanned(batch, 1, np.array(_KEPT)))
+        states = rule.advance([mixed, beta, alpha], states, batch.with_spans(row_counts=np.array(_KEPT, np.int32)))
         return [out, other, states.windows, states.matrices]
 
-    head, slots = int(size), len(_COUNTS)
+    head = int(size)
+    slots = len(_COUNTS)
     rule = DeltaRule(random(int(taps), 10 * head), -0.2 * np.abs(random(6)), random(6), random.norm(head), 2)
     states = DeltaNetState(random(slots, int(taps) - 1, 10 * head), random(slots, 6, head, head))
     return with_state, ([random(_ROWS, width) for width in (10 * head, 6 * head, 6, 6)], rule, states, batch)

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
+from jinfer.backends.registry import assumed_backend
 from jinfer.devices.devices import Device, Machine, free_host_bytes
 from jinfer.devices.gpus import GPU
 from jinfer.devices.names import HOST
 from jinfer.devices.selection import choose_gpus
 from jinfer.options.devices import NO_CHOICE, DeviceOptions
-from pallas_kernels.target import Target
 
 CONTEXT_BYTES = 768 << 20  # The allowance for what the driver and the CUDA context keep of a GPU's memory.
 
@@ -20,7 +20,7 @@ def assumed_machine(sizes: Sequence[int], options: DeviceOptions = NO_CHOICE, ho
     for number, size in enumerate(sizes):
         gpu = GPU("CUDA", number)
         free = max(0, size - CONTEXT_BYTES)
-        devices[gpu] = Device(gpu.name, False, free, host_bytes, target=Target(), description="assumed")
+        devices[gpu] = Device(gpu.name, False, free, host_bytes, backend=assumed_backend(), description="assumed")
     model_gpus, _ = choose_gpus(options, present=list(devices))
     chosen = tuple(devices[gpu] for gpu in model_gpus)
     spare = tuple(device for gpu, device in devices.items() if gpu not in model_gpus)

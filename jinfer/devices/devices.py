@@ -1,22 +1,23 @@
 """Finds the devices that the options select, and measures their free memory."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import jax
 import psutil
 
+from jinfer.backends.base import ReferenceBackend
+from jinfer.backends.registry import available_backends
 from jinfer.devices import runtime
 from jinfer.devices.cuda import free_bytes
 from jinfer.devices.gpus import GPU
 from jinfer.devices.names import HOST, is_host, look_up
 from jinfer.devices.selection import choose_gpus
 from jinfer.errors import JinferError
-from jinfer.ops.backend import target_of
+from jinfer.ops.backend import Backend
 from jinfer.options.devices import NO_CHOICE, DeviceOptions
-from pallas_kernels.target import Target
 
 # For cgroups v2 and v1, by controller: the folder of its hierarchy, the limit's file, and the count of private memory.
 _CGROUPS = {"": ("", "memory.max", "anon"), "memory": ("memory", "memory.limit_in_bytes", "total_rss")}
@@ -30,7 +31,7 @@ class Device:
     is_host: bool  # Whether it uses host memory and the CPU kernels, as virtual devices do too.
     free_bytes: int
     free_host_bytes: int
-    target: Target | None = None  # What the Pallas kernels are compiled for, if they run on it.
+    backend: Backend = field(default_factory=ReferenceBackend)  # It tells the plan what the kernels need in memory.
     description: str = ""
     address: str = ""  # Its PCI address.
     process: int = 0  # The index of its host.
@@ -90,15 +91,15 @@ def jax_device(device: Device) -> Any:
 def _measure(gpu: GPU, host_bytes: int, in_use: bool) -> Device:
     is_virtual = gpu.family == "CPU"
     free = 0
-    target = None
+    backend: Backend = ReferenceBackend()
     if in_use:
         device = runtime.device_named(gpu.name, jax.process_index())
         if is_virtual:
             free = host_bytes
         else:
             free = free_bytes(device)
-            target = target_of(device)
-    return Device(gpu.name, is_virtual, free, host_bytes, target, gpu.model, gpu.address, jax.process_index())
+            backend = available_backends(device)[0]
+    return Device(gpu.name, is_virtual, free, host_bytes, backend, gpu.model, gpu.address, jax.process_index())
 
 
 def free_host_bytes() -> int:

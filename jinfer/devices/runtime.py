@@ -9,12 +9,12 @@ from typing import Any
 import jax
 from jax._src import xla_bridge
 
+from jinfer.backends.pallas.requirements import LEAST_CAPABILITY, cuda_advice
 from jinfer.devices.clients import with_own_compiler
 from jinfer.devices.cuda import allocate_on_demand
 from jinfer.devices.gpus import DRIVERS, GPU
 from jinfer.devices.names import HOST
 from jinfer.errors import JinferError, RequestError
-from jinfer.ops.backend import LEAST_CAPABILITY, cuda_advice
 
 log = logging.getLogger(__name__)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from jinfer.backends.registry import backend_from_json
 from jinfer.devices.devices import Device, Machine, find_machine, jax_device
 from jinfer.devices.gpus import GPU, find_gpus
 from jinfer.devices.names import HOST, is_host
@@ -15,7 +16,6 @@ from jinfer.distributed.consistency import require_same
 from jinfer.distributed.transport import Transport
 from jinfer.errors import RequestError
 from jinfer.options.devices import DeviceOptions, overrides
-from pallas_kernels.target import Target
 
 _FOLLOWER_DEVICE = re.compile(r"([1-9][0-9]{0,3}):([A-Za-z]{3,}[0-9]+)")  # No PCI address matches this.
 
@@ -75,14 +75,12 @@ def _is_cpu(name: str) -> bool:
 
 def _serialize(device: Device) -> tuple[dict[str, Any], str, int]:
     listed = listed_device(device.name, device.process)
-    return dataclasses.asdict(device), listed.platform, listed.id
+    return dataclasses.asdict(device) | {"backend": device.backend.to_json()}, listed.platform, listed.id
 
 
 def _deserialize(fields: dict[str, Any], platform: str, jax_id: int) -> tuple[Device, Any]:
     """Returns a device under the name that it has on every host, and JAX's device for it."""
-    device = Device(**fields)
-    if fields["target"]:
-        device = dataclasses.replace(device, target=Target(**fields["target"]))
+    device = dataclasses.replace(Device(**fields), backend=backend_from_json(fields["backend"]))
     if device.process:
         # A PCI address always means a GPU of host 0, so a follower's address is only shown.
         name = f"{device.process}:{device.name}"

@@ -1,6 +1,5 @@
 """Opens each of the plan's meshes on every host, with the kernels that the hosts of its devices have chosen."""
 
-import dataclasses
 import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jinfer.backends.pallas.catalogue import Kernel
+from jinfer.backends.registry import backend_from_json
 from jinfer.devices.devices import Device, DeviceGroup
 from jinfer.devices.link import why_no_all_reduce
 from jinfer.distributed.mesh import MultiHostMesh
@@ -16,12 +15,10 @@ from jinfer.distributed.replicator import CallReplicator
 from jinfer.distributed.transport import Transport
 from jinfer.errors import JinferError
 from jinfer.executor.weights import Opened, open_mesh
-from jinfer.ops.backend import Backend
 from jinfer.ops.collectives import AXIS
 from jinfer.ops.op_spec import OpSpec
 from jinfer.options.model import ModelOptions
 from jinfer.planner.plan import Plan
-from pallas_kernels.target import Target
 
 ALL_REDUCE_SECONDS = 120
 
@@ -45,7 +42,7 @@ def open_multi_host_mesh(
     choice = choices[min(choices)]
     # The thread count is a part of the program, which must be the same on all hosts.
     thread_counts = zip(*(each["threads"] for each in choices.values()), strict=True)
-    backend, prefill_backend = (_backend(choice["backend"], min(counts)) for counts in thread_counts)
+    backend, prefill_backend = (backend_from_json(choice["backend"], min(counts)) for counts in thread_counts)
     mesh = MultiHostMesh(replicator, [devices[device] for device in group], backend, prefill_backend, choice["skips"])
     if len(choices) > 1:
         _check_all_reduce(mesh, replicator.transport, takes_part=bool(local))
@@ -56,7 +53,7 @@ def _require_same_kernels(choices: Mapping[int, Any]) -> None:
     first = min(choices)
     for host, choice in choices.items():
         if choice["backend"] != choices[first]["backend"]:
-            names = " and ".join(f"{choices[each]['backend']['kernels']} on host {each}" for each in (first, host))
+            names = " and ".join(f"{choices[each]['backend']['name']} on host {each}" for each in (first, host))
             raise JinferError(
                 f"tensor parallelism needs the same kernels on every host, but the {names} differ; "
                 "set JINFER_KERNELS, or use -sm layer"
@@ -65,19 +62,12 @@ def _require_same_kernels(choices: Mapping[int, Any]) -> None:
 
 def _describe(opened: Opened) -> dict[str, Any]:
     mesh, backend = opened.mesh, opened.mesh.backend
-    target = backend.target and dataclasses.asdict(backend.target)
-    proven = None if backend.proven is None else sorted(map(str, backend.proven))
     return {
-        "backend": {"kernels": backend.kernels, "target": target, "proven": proven},
+        "backend": backend.to_json(),
         "threads": [backend.threads, mesh.prefill_backend.threads],
         "skips": mesh.skips_padding,
         "fallbacks": opened.fallbacks,
     }
-
-
-def _backend(fields: Mapping[str, Any], threads: int) -> Backend:
-    proven = None if fields["proven"] is None else frozenset(map(Kernel.named, fields["proven"]))
-    return Backend(fields["kernels"], threads, fields["target"] and Target(**fields["target"]), proven)
 
 
 def _check_all_reduce(mesh: MultiHostMesh, transport: Transport, takes_part: bool) -> None:

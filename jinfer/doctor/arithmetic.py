@@ -16,7 +16,7 @@ from jinfer.doctor.verdicts import WrongDataError
 from jinfer.ops.backend import Backend
 from jinfer.ops.batch import BatchRows
 from jinfer.ops.linear import project
-from jinfer.ops.matrix import NO_NORM, Linear, place_matrix
+from jinfer.ops.matrix import NO_NORM, Linear
 from jinfer.weights.formats import BY_NAME
 
 _ACCUMULATORS = {"float32": "float32", "float16": "float32", "bfloat16": "float32", "int8": "int32"}
@@ -52,7 +52,7 @@ def check_kernels(device: Any, backend: Backend, size: int, seconds: float) -> s
     type = gguf.GGMLQuantizationType.Q8_0
     blocks = gguf.quantize(rng.standard_normal((size, size), np.float32), type)
     x = rng.standard_normal((_TOKENS, size), np.float32)
-    layer = Linear(place_matrix(blocks.ravel(), BY_NAME[type.name], (size, size), backend, device=device))
+    layer = Linear(backend.place(blocks.ravel(), BY_NAME[type.name], (size, size), device=device))
     rows = BatchRows(np.array(_TOKENS, np.int32), backend, np.array(_DECODING, np.int32), _DECODING)
     product = functools.partial(multiply_quantized, *jax.device_put((x, layer, rows), device))
 
@@ -60,9 +60,9 @@ def check_kernels(device: Any, backend: Backend, size: int, seconds: float) -> s
     expected = x @ gguf.dequantize(blocks, type).T
     distance = (np.linalg.norm(np.asarray(first) - expected, axis=1) / np.linalg.norm(expected, axis=1)).max()
     if not distance <= _TOLERANCE:
-        raise WrongDataError(f"with the {backend.kernels} kernels, a row is {distance:.2g} of its length from NumPy's")
-    count = _in_bursts({backend.kernels: Workload(product, first)}, seconds)
-    return f"{count:,} equal products by the {backend.kernels} kernels, within {distance:.1%} of NumPy's"
+        raise WrongDataError(f"with the {backend.name} kernels, a row is {distance:.2g} of its length from NumPy's")
+    count = _in_bursts({backend.name: Workload(product, first)}, seconds)
+    return f"{count:,} equal products by the {backend.name} kernels, within {distance:.1%} of NumPy's"
 
 
 @jax.jit

@@ -8,6 +8,7 @@ import jax
 import psutil
 
 from jinfer.backends.isolation import Result, serve
+from jinfer.backends.registry import choose_backend
 from jinfer.devices import all_reduce_check, link, runtime
 from jinfer.devices.devices import Device, find_machine, jax_device
 from jinfer.devices.gpus import find_gpus
@@ -16,7 +17,6 @@ from jinfer.doctor import arithmetic, bandwidth, memory
 from jinfer.doctor.tasks import Task
 from jinfer.doctor.verdicts import WrongDataError
 from jinfer.errors import JinferError, RequestError
-from jinfer.ops.backend import choose_backend
 from jinfer.options.devices import DeviceOptions
 
 _KEPT_FREE = 192 << 20  # On a GPU, for the test's programs and a screen.
@@ -61,7 +61,7 @@ def _start(task: Task, device: Device) -> Result:
     facts = [
         " ".join(local.client.platform_version.split()),
         f"compute capability {capability}" if capability else "",
-        f"{choose_backend(device=local).kernels} kernels",
+        f"{choose_backend(device=local).name} kernels",
         f"{device.free_bytes >> 20:,} MiB free",
     ]
     return {"summary": ", ".join(filter(None, facts)), "architecture": f"{local.platform} {capability}"}

@@ -1,6 +1,5 @@
 """Turns views of images into rows for the language model."""
 
-import dataclasses
 import logging
 from collections.abc import Generator
 from typing import Any, NamedTuple
@@ -8,15 +7,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jinfer.backends.pallas.catalogue import matmul
-from jinfer.backends.self_check import prove
+from jinfer.backends.selection import choose_kernels
 from jinfer.executor.mesh import DeviceMesh, Program
 from jinfer.models.vision import Projector
 from jinfer.models.vision.tower import Merger, PatchEmbedding, VisionBlock, extract_patches, load_tower, patch_shapes
 from jinfer.multimodal.tiles import ImageTile
 from jinfer.ops.backend import Backend
 from jinfer.ops.batch import BatchRows
-from jinfer.ops.patches import attention_kernel
+from jinfer.ops.op_spec import matmul, vision_attention
 
 log = logging.getLogger(__name__)
 
@@ -67,11 +65,6 @@ class VisionEncoder:
 
 
 def _with_kernels(projector: Projector, backend: Backend, device: Any) -> Backend:
-    """With those Pallas kernels that the tower needs and that pass their check."""
-    kernels = [form for format in projector.formats for form in (matmul(format), matmul(format).for_prefill)]
-    kernels.append(attention_kernel(projector.config.head_size).for_prefill)
-    if forms := list(filter(dataclasses.replace(backend, proven=None).runs, kernels)):
-        backend = dataclasses.replace(backend, proven=prove(forms, backend, device))
-    if slow := [f.name for f in projector.formats if not backend.has_kernels(f) and not backend.runs(matmul(f))]:
-        log.warning("the projector's %s matrices run through the plain-JAX reference, which is slow", ", ".join(slow))
-    return backend
+    """Returns the back end with those kernels that the tower needs and that work on the device."""
+    ops = [*map(matmul, projector.formats), vision_attention(projector.config.head_size)]
+    return choose_kernels(ops, backend, device)[0]

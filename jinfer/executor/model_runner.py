@@ -158,7 +158,7 @@ def _buckets(plan: Plan, meshes: Sequence[DeviceMesh]) -> list[Bucket]:
     """Kernels skip the padding. It still costs a GPU its empty blocks, devices the traffic between them, and
     verifying the room for what it saves."""
     skips = len(meshes) == len(meshes[0].devices) == 1 and meshes[0].skips_padding
-    is_free = skips and meshes[0].backend.native and not (plan.state_bytes or plan.drafters)
+    is_free = skips and meshes[0].backend.has_free_padding and not (plan.state_bytes or plan.drafters)
     rows = plan.decoding_rows[-1:] if is_free else plan.decoding_rows
     sizes = [(size, True) for size in rows] + [(64, False)] * (not skips) + [(plan.step_tokens, False)]
     return sorted({Bucket(min(size, plan.step_tokens), decoding) for size, decoding in sizes})

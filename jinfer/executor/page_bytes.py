@@ -60,7 +60,7 @@ def fingerprint_of(
         "drafters": [[file.kind, fingerprint(file.header)] for file in plan.drafters],
         "rope": [options.rope_scaling, options.rope_scale, options.yarn_orig_ctx],
         "cache types": plan.kv_types,
-        "kernels": sorted({mesh.backend.kernels for mesh in meshes}),
+        "kernels": sorted({mesh.backend.name for mesh in meshes}),
         "layouts": {kind: packing.layout for kind, packing in packings.items()},
     }
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]

@@ -15,7 +15,8 @@ from jinfer.executor.verifier import SampleRow, guess, verify
 from jinfer.models.model import Model
 from jinfer.ops.backend import Backend
 from jinfer.ops.batch import Array
-from jinfer.ops.sample import SamplerState, is_short, logprobs, sample, settings_of
+from jinfer.ops.op_spec import SAMPLE
+from jinfer.ops.sample import SamplerState, is_short, settings_of
 from jinfer.ops.token_buffer import DeviceTokenBuffer
 from jinfer.options.sampling import Sampling
 from jinfer.planner.plan import Plan
@@ -57,7 +58,7 @@ class Sampler:
         self._vocab_size, self._context, count = model.config.vocab_size, plan.context, plan.parallel
         rows = self._slot_for(Sampling(seed=0), [], np.zeros(0, int))
         shapes = [jax.ShapeDtypeStruct((count, *row.shape), row.dtype) for row in rows]
-        self._slots, self._has_short = DeviceStorage(shapes, mesh, sharded=False), not backend.native
+        self._slots, self._has_short = DeviceStorage(shapes, mesh, sharded=False), not backend.supports(SAMPLE)
         self._wants: list[tuple[bool, int | None]] = [(False, None)] * count
         self._no_masks = {width: mesh.put(np.full((width, len(rows[2])), -1, np.int32)) for width in plan.decoding_rows}
 
@@ -70,7 +71,7 @@ class Sampler:
         logits_of = {width: jax.ShapeDtypeStruct((width, self._vocab_size), np.float32) for width in self._no_masks}
         verifier, alternatives = (
             functools.partial(verify, end_ids=frozenset(self._end_ids)),
-            functools.partial(logprobs, backend=backend),
+            backend.logprobs,
         )
         self._programs = {
             (width, short): compile(verifier, width, short) for width in logits_of for short in {False, self._has_short}
@@ -151,7 +152,7 @@ def _draw(
     (settings, biases, breakers), tape = slots
 
     def sampling(draws: jax.Array, history: jax.Array) -> jax.Array:
-        return sample(logits, draws, masks, SamplerState(settings, biases, breakers, history), backend, short)
+        return backend.sample(logits, draws, masks, SamplerState(settings, biases, breakers, history), short)
 
     return logic(sampling, draws, tape)
 

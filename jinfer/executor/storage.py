@@ -8,7 +8,6 @@ import jax
 import numpy as np
 
 from jinfer.executor.mesh import DeviceMesh
-from jinfer.ops.buffers import put_row, reserve, take_row
 
 
 class DeviceStorage:
@@ -20,11 +19,9 @@ class DeviceStorage:
         self.arrays: list[jax.Array] = []
         self.row_shapes: list[jax.ShapeDtypeStruct] = []
         if leaves:
-            self.arrays = list(mesh.compile(partial(reserve, tuple(leaves), mesh.backend), sharded=sharded).run())
-            take = mesh.compile(partial(take_row, backend=mesh.backend), self.arrays, index, sharded=sharded)
-            put = mesh.compile(
-                partial(put_row, backend=mesh.backend), self.arrays, index, take.results, donate=(0,), sharded=sharded
-            )
+            self.arrays = list(mesh.compile(partial(mesh.backend.reserve, tuple(leaves)), sharded=sharded).run())
+            take = mesh.compile(mesh.backend.take_row, self.arrays, index, sharded=sharded)
+            put = mesh.compile(mesh.backend.put_row, self.arrays, index, take.results, donate=(0,), sharded=sharded)
             self._take, self._put, self.row_shapes = take.run, put.run, take.results
         self.row_bytes = sum(array.nbytes // leaf.shape[0] for array, leaf in zip(self.arrays, leaves, strict=True))
 

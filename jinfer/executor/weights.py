@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 
+from jinfer.backends.registry import choose_backend
 from jinfer.backends.selection import choose_kernels, describe
 from jinfer.devices.devices import DeviceGroup, jax_device
 from jinfer.executor.mesh import DeviceMesh
@@ -14,7 +15,6 @@ from jinfer.models.decoder import Params
 from jinfer.models.draft.head import DraftHead
 from jinfer.models.loader import WeightLoader
 from jinfer.models.model import Model
-from jinfer.ops.backend import choose_backend
 from jinfer.ops.op_spec import OpSpec
 from jinfer.options.model import ModelOptions
 from jinfer.planner.plan import Plan

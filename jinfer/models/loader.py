@@ -13,9 +13,11 @@ from jinfer.errors import ModelError
 from jinfer.models.sharding import COLUMNS
 from jinfer.models.tensors import Kind, Shard, TensorSpec
 from jinfer.ops.backend import Backend
-from jinfer.ops.matrix import WeightMatrix, place_matrix, stored_shape
+from jinfer.ops.matrix import WeightMatrix
 from jinfer.ops.ngrams import HostTable
+from jinfer.ops.op_spec import matmul
 from jinfer.weights.decode import dequantize
+from jinfer.weights.formats import Format
 from jinfer.weights.header import Tensor
 from jinfer.weights.mapping import MappedFiles, MappedRows
 
@@ -111,7 +113,7 @@ class WeightLoader:
         backend = placement.backend
         shape = math.prod(shard.shape[:-1]), shard.shape[-1]
         size = shape[0] * spec.format.size(shape[1])
-        files = self._in_place if backend.native else self._copied
+        files = self._in_place if backend.maps_weights else self._copied
         # A part is one run of the file's bytes if it is all of them, or one run of the outermost dimension.
         is_whole = shard.is_replicated and shard.shape == spec.shape
         is_outermost = math.prod(spec.shape[: shard.dimension]) == 1
@@ -121,7 +123,7 @@ class WeightLoader:
             return spec.format.size(index if shard.dimension == COLUMNS else index * spec.shape[-1])
 
         lead = 0  # how many bytes early a view must begin to be used in place
-        if is_contiguous and backend.has_kernels(spec.format):
+        if is_contiguous and _reads_in_place(backend, spec.format):
             lead = (spec.tensor.offset + bytes_before(shard.runs[0][0].start)) % _ALIGNMENT
 
         @functools.lru_cache(maxsize=1)  # devices share what is replicated
@@ -138,10 +140,10 @@ class WeightLoader:
         parts = []
         for index, device in placement.local_devices.items():
             runs = shard.runs[0 if shard.is_replicated else index]
-            parts.append(place_matrix(read_part(tuple(runs)), spec.format, shape, backend, lead, device).data)
-            if not backend.native:  # the part has been copied
+            parts.append(backend.place(read_part(tuple(runs)), spec.format, shape, lead, device).data)
+            if not backend.maps_weights:  # the part has been copied
                 self.finish(parts[-1])
-        data = placement.assemble(parts, stored_shape(spec.format, shape, backend, lead), np.uint8, shard.is_replicated)
+        data = placement.assemble(parts, backend.stored_shape(spec.format, shape, lead), np.uint8, shard.is_replicated)
         return WeightMatrix(data, spec.format, shape, lead, shard.collective, self._read_scales(spec))
 
     def _load_table(self, spec: TensorSpec, placement: Placement) -> WeightMatrix | HostTable:
@@ -149,7 +151,7 @@ class WeightLoader:
         rows = MappedRows(spec.tensor)
         if spec.scale:
             return HostTable(rows, self._decode(spec.scale).item())
-        if not placement.backend.has_kernels(spec.format):
+        if not _reads_in_place(placement.backend, spec.format):
             return HostTable(rows)
         # On the CPU, an array that starts at a page is not copied.
         return WeightMatrix(_put([rows.data], placement), spec.format, (spec.shape[0], spec.shape[1]), rows.lead)
@@ -177,3 +179,7 @@ def _put(parts: Sequence[np.ndarray], placement: Placement) -> jax.Array:
     for index, device in placement.local_devices.items():
         placed.append(jax.device_put(parts[0 if replicated else index], device))
     return placement.assemble(placed, parts[0].shape, parts[0].dtype, replicated)
+
+
+def _reads_in_place(backend: Backend, format: Format) -> bool:
+    return backend.maps_weights and backend.supports(matmul(format))

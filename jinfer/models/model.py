@@ -14,7 +14,6 @@ from jinfer.models.layers.base import CacheSize
 from jinfer.models.specs import ModelSpec
 from jinfer.ops.backend import Backend
 from jinfer.ops.batch import Chunk, pack
-from jinfer.ops.buffers import reserve
 from jinfer.ops.kv_cache import pages_for
 from jinfer.text.tokenizer import Tokenizer
 from jinfer.weights.header import Header
@@ -46,6 +45,6 @@ class Model:
         count = len(tokens)
         pages = pages_for(count)
         batch = pack([Chunk([0] * count, 0, range(pages))], count, 1, pages, self.backend)
-        cache = reserve(self.spec.cache_shapes(CacheSize(pages, slots=1, kv_types=APPLY_KV_TYPES)), self.backend)
+        cache = self.backend.reserve(self.spec.cache_shapes(CacheSize(pages, slots=1, kv_types=APPLY_KV_TYPES)))
         activations, _ = forward(params, cache, batch.replace(tokens=tokens.astype(jnp.int32)))
         return params.head(activations.hidden, batch.rows)

@@ -1,1 +1,4 @@
-"""Operations: each has a plain-JAX reference and picks its kernel."""
+"""The ops that layers call: their types, their signatures and their plain-JAX references.
+
+A function marked `@op` runs on its batch's back end. `backend.py` lists all that a back end provides.
+"""

@@ -1,104 +1,188 @@
-"""Which kernels run the operations."""
+"""The interface of a back end. The implementations are in `jinfer.backends`."""
 
-import functools
-import logging
-import os
-import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, Protocol, Self
 
 import jax
-import psutil
+import numpy as np
 
-from jinfer.backends import cpu
-from jinfer.backends.pallas.catalogue import Kernel, exists
-from jinfer.errors import JinferError, RequestError
+from jinfer.ops.attention import AttentionMask
+from jinfer.ops.batch import Array, Batch, BatchRows
+from jinfer.ops.delta import DeltaNetState, DeltaRule
+from jinfer.ops.kv_cache import IndexerCache, KVCache
+from jinfer.ops.matrix import Linear, QKNorms, RMSNorm, WeightMatrix
+from jinfer.ops.moe import Experts
+from jinfer.ops.ngrams import Convolution, Hashes, HostTable
+from jinfer.ops.op_spec import OpSpec
+from jinfer.ops.patches import Prologue
+from jinfer.ops.rope import Rope, Rotation
+from jinfer.ops.sample import SamplerState
 from jinfer.weights.formats import Format
-from pallas_kernels.target import Target
-
-log = logging.getLogger(__name__)
-
-REFERENCE, PALLAS, INTERPRET = "reference", "pallas", "interpret"
-LEAST_CAPABILITY = 75  # of the RTX 20 series
-_HAS_PALLAS = jax.__version_info__ >= (0, 11, 2)
 
 
-@dataclass(frozen=True)
-class Backend:
-    """`kernels` is a level of the native CPU kernels, or one of the names above. The Pallas kernels have a `target`."""
+class Backend(Hashable, Protocol):
+    """A set of kernels. It is frozen and hashable, because it is a static part of every batch.
 
-    kernels: str = REFERENCE
-    threads: int = 1
-    target: Target | None = None
-    proven: frozenset[Kernel] | None = None  # the Pallas kernels that may run; None allows all
+    A new back end subclasses `ReferenceBackend`, and overrides the ops that it has kernels for.
+    """
 
     @property
-    def native(self) -> bool:
-        return self.kernels not in (REFERENCE, PALLAS, INTERPRET)
+    def name(self) -> str:
+        """The name that JINFER_KERNELS takes. Saved conversations depend on it."""
 
-    def has_kernels(self, *formats: Format) -> bool:
-        return self.native and all(cpu.has_format(format.id) for format in formats)
+    @property
+    def threads(self) -> int: ...
 
-    def with_threads(self, threads: int) -> "Backend":
-        return replace(self, threads=min(threads, _usable_processors())) if threads > 0 else self
+    @property
+    def maps_weights(self) -> bool:
+        """Whether its kernels read weights where they lie in the mapped file, so that none is copied."""
 
-    def kernel(self, name: str) -> Callable[..., Sequence[Any]]:
-        """`cpu.call`, given all before its inputs."""
-        return functools.partial(cpu.call, name, self.kernels, self.threads)
+    @property
+    def has_free_padding(self) -> bool:
+        """Whether its kernels spend nothing on padding. A GPU's still launch empty blocks."""
 
-    def runs(self, kernel: Kernel) -> bool:
-        """Whether this Pallas kernel is in use."""
-        return self.target is not None and exists(kernel) and (self.proven is None or kernel in self.proven)
+    @property
+    def has_prefill_kernels(self) -> bool:
+        """Whether the rows of a prefill take other kernels than those that decode."""
 
+    def supports(self, op: OpSpec) -> bool:
+        """Tells whether a kernel runs this op. If none does, the reference runs it."""
 
-def _usable_processors() -> int:
-    """Threads beyond these could only take turns."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    def checked(self, ops: Sequence[OpSpec], device: Any = None) -> Self:
+        """Returns the back end with only those kernels for `ops` that work on the device."""
 
+    def with_threads(self, threads: int) -> Self:
+        """Returns the back end with so many threads, if that number is positive."""
 
-def choose_backend(threads: int = -1, device: Any = None) -> Backend:
-    """The fastest kernels for one of JAX's devices, by default its first, unless JINFER_KERNELS names others."""
-    device, wanted = device or jax.local_devices()[0], os.environ.get("JINFER_KERNELS")
-    usable = _usable_processors()
-    threads = min(usable, threads if threads > 0 else psutil.cpu_count(logical=False) or usable)
-    if wanted == REFERENCE:
-        return Backend(REFERENCE, threads)
-    if wanted == INTERPRET and _HAS_PALLAS:
-        return Backend(INTERPRET, threads, Target(interpret=True))
-    target = None if device.platform == "cpu" else target_of(device)
-    available = (*(cpu.levels() if device.platform == "cpu" else [PALLAS] if target else []), REFERENCE)
-    if wanted and wanted not in available:
-        raise RequestError(f"JINFER_KERNELS is {wanted!r}, but this machine runs only {', '.join(available)}")
-    return Backend(wanted or available[0], threads, target)
+    def to_json(self) -> dict[str, Any]:
+        """Describes all but the threads, for `backend_from_json` on another host."""
 
+    # Memory. The first three need no device.
 
-@functools.cache
-def target_of(device: Any) -> Target | None:
-    """Gives what the Pallas kernels are built for on an accelerator, or None and a warning if it has no kernels.
+    def weight_bytes(self, format: Format, shape: tuple[int, int]) -> int:
+        """Returns the size of a matrix after `place`."""
 
-    A GPU that lacks only a recent JAX is refused, unless JINFER_KERNELS asks for the reference.
-    """
-    version = str(getattr(device, "compute_capability", ""))  # such as 8.6, or gfx1100 on AMD's GPUs
-    capability = round(10 * float(version)) if version[:1].isdigit() else 0
-    if capability < LEAST_CAPABILITY:
-        log.warning(
-            "%s will be slow: jinfer's GPU kernels are for NVIDIA's GPUs from the RTX 20 series on", device.device_kind
-        )
-        return None
-    if _HAS_PALLAS:
-        return Target(capability=capability)
-    if os.environ.get("JINFER_KERNELS") == REFERENCE:
-        return None
-    raise JinferError(
-        f"{device.device_kind} cannot be used: its kernels need JAX 0.11.2 or later, but this is {jax.__version__}; "
-        f"{cuda_advice()}"
-    )
+    def stored_shape(self, format: Format, shape: tuple[int, int], offset: int = 0) -> tuple[int, ...]:
+        """Returns the shape of a matrix's `data` after `place`."""
 
+    def attention_bytes(self, rows: int, head_size: int) -> int:
+        """Returns the size of attention's partial results for so many decoding rows."""
 
-def cuda_advice() -> str:
-    """Says what to install for an NVIDIA GPU, and how to do without it."""
-    install = "install jinfer[cuda]"
-    if sys.version_info < (3, 12):
-        install += " on Python 3.12 or later"
-    return f"{install}, or run on the CPU with --device CPU or JAX_PLATFORMS=cpu"
+    def place(
+        self, data: np.ndarray, format: Format, shape: tuple[int, int], offset: int = 0, device: Any = None
+    ) -> WeightMatrix:
+        """Puts a file's bytes on the device, in the layout that the kernels read."""
+
+    def reserve(self, shapes: Any) -> Any:
+        """Allocates a tree of arrays, which hold anything until they are written."""
+
+    def take_row(self, arrays: Sequence[jax.Array], index: Array) -> list[jax.Array]:
+        """Copies one row out of each array."""
+
+    def put_row(self, arrays: Sequence[jax.Array], index: Array, rows: Sequence[Array]) -> list[jax.Array]:
+        """Replaces one row of each array."""
+
+    # The ops. The function of the same name in this package defines each.
+
+    def embed_rows(self, table: WeightMatrix, ids: Array, rows: BatchRows) -> jax.Array: ...
+
+    def linear(
+        self,
+        x: jax.Array,
+        norm: RMSNorm,
+        layers: Sequence[Linear],
+        rows: BatchRows,
+        gated: bool,
+        residual: jax.Array | None,
+    ) -> Sequence[jax.Array]: ...
+
+    def rotation_of(self, rope: Rope, batch: Batch) -> Rotation: ...
+
+    def attention(
+        self,
+        q: jax.Array | None,
+        k: jax.Array,
+        v: jax.Array,
+        norms: QKNorms,
+        rotation: Rotation,
+        cache: KVCache,
+        batch: Batch,
+        gated: bool,
+        mask: AttentionMask,
+        chosen: jax.Array | None,
+    ) -> tuple[Any, KVCache]: ...
+
+    def indexer(
+        self,
+        q: jax.Array | None,
+        k: jax.Array,
+        norms: QKNorms,
+        rotation: Rotation,
+        index: IndexerCache,
+        batch: Batch,
+        most: int,
+    ) -> tuple[Any, IndexerCache]: ...
+
+    def delta_net(
+        self,
+        mixed: jax.Array,
+        gate: jax.Array | None,
+        beta: jax.Array,
+        alpha: jax.Array,
+        rule: DeltaRule,
+        states: DeltaNetState,
+        batch: Batch,
+    ) -> tuple[Any, DeltaNetState]: ...
+
+    def moe(
+        self,
+        x: jax.Array,
+        norm: RMSNorm,
+        router: jax.Array,
+        experts: Experts,
+        shared: jax.Array,
+        shared_logit: jax.Array,
+        rows: BatchRows,
+        adds_input: bool,
+    ) -> jax.Array: ...
+
+    def dot_streams(self, a: jax.Array, b: jax.Array, streams: int, rows: BatchRows) -> jax.Array: ...
+
+    def open_streams(
+        self, x: jax.Array, norm: RMSNorm, inject: jax.Array | None, streams: int, rows: BatchRows
+    ) -> tuple[jax.Array, jax.Array | None]: ...
+
+    def scaled_silu(self, x: jax.Array, scale: float, rows: BatchRows) -> jax.Array: ...
+
+    def blend_streams(self, y: jax.Array, gates: jax.Array, streams: int, rows: BatchRows) -> jax.Array: ...
+
+    def add_to_streams(self, x: jax.Array, shares: jax.Array, result: jax.Array, rows: BatchRows) -> jax.Array: ...
+
+    def slide(self, window: jax.Array, x: Array, batch: Batch) -> jax.Array: ...
+
+    def embed_ngrams(
+        self, table: WeightMatrix | HostTable, hashes: Hashes, last: jax.Array, batch: Batch
+    ) -> tuple[jax.Array, jax.Array]: ...
+
+    def add_ngrams(
+        self, x: jax.Array, keys: jax.Array, value: jax.Array, convolution: Convolution, window: jax.Array, batch: Batch
+    ) -> tuple[jax.Array, jax.Array, jax.Array]: ...
+
+    def vision_linear(
+        self,
+        x: jax.Array,
+        prologue: Prologue,
+        layers: Sequence[Linear],
+        rows: BatchRows,
+        residual: jax.Array | None = None,
+    ) -> Sequence[jax.Array]: ...
+
+    def vision_attention(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, heads: int, angles: jax.Array | None, rows: BatchRows
+    ) -> jax.Array: ...
+
+    def sample(
+        self, logits: jax.Array, rows: Array, masks: Array, state: SamplerState, short: bool = False
+    ) -> jax.Array: ...
+
+    def logprobs(self, logits: jax.Array, tokens: Array) -> tuple[jax.Array, jax.Array]: ...

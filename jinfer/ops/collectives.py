@@ -1,4 +1,4 @@
-"""What the devices of a tensor split exchange. XLA does the work."""
+"""The collectives of tensor parallelism. XLA carries them out."""
 
 import enum
 
@@ -8,23 +8,23 @@ AXIS = "devices"
 
 
 class Collective(enum.Enum):
-    """How the devices that each hold a part of a matrix arrive at its whole product."""
+    """Says how devices that each hold a shard of a matrix arrive at its whole product."""
 
     SUM = enum.auto()  # each has some columns
-    GATHER = enum.auto()  # each has a run of rows
+    GATHER = enum.auto()  # each has a range of rows
 
 
-def total(part: jax.Array) -> jax.Array:
+def all_reduce(part: jax.Array) -> jax.Array:
     summed: jax.Array = jax.lax.psum(part, AXIS)
     return summed
 
 
-def gather(part: jax.Array) -> jax.Array:
-    """[T, N] -> [T, devices * N]"""
+def all_gather(part: jax.Array) -> jax.Array:
+    """Joins the devices' parts [T, N] into [T, devices * N]."""
     gathered: jax.Array = jax.lax.all_gather(part, AXIS, axis=1, tiled=True)
     return gathered
 
 
-def share_of(rows: int) -> tuple[jax.Array, int]:
-    """Where each device has so many rows of a table: this one's first, and how many there are in all."""
+def locate_shard(rows: int) -> tuple[jax.Array, int]:
+    """Returns this device's first row of a table, and the table's length, where each device has so many rows."""
     return jax.lax.axis_index(AXIS) * rows, jax.lax.axis_size(AXIS) * rows

@@ -1,80 +1,59 @@
-"""What lies between the matmuls where the residual is M parallel streams. A row holds them one after another."""
+"""The ops of hyper-connections, whose residual is M parallel streams. A row holds its streams one after another."""
 
 import functools
 
 import jax
 import jax.numpy as jnp
 
-from jinfer.backends.pallas.catalogue import STREAMS
-from jinfer.ops.backend import Backend
 from jinfer.ops.batch import BatchRows
+from jinfer.ops.dispatch import op
 from jinfer.ops.matrix import RMSNorm
 
 
-def dot_streams(a: jax.Array, b: jax.Array, streams: int, backend: Backend) -> jax.Array:
-    """a [T, M * D], b [T or 1, K, M * D] -> their dot products within each stream, [T, K, M]"""
-    if backend.runs(STREAMS):
-        from pallas_kernels.streams import dot_in_streams
-
-        return dot_in_streams(a, b, streams, backend.target)
+@op
+def dot_streams(a: jax.Array, b: jax.Array, streams: int, rows: BatchRows) -> jax.Array:
+    """Returns the dot products of a [T, M * D] and b [T or 1, K, M * D] within each stream, as [T, K, M]."""
     return (a[:, None] * b).reshape(len(a), b.shape[1], streams, -1).sum(axis=-1)
 
 
-def normalise_streams(x: jax.Array, norm: RMSNorm, streams: int, backend: Backend) -> jax.Array:
-    """x [T, M * D]: each stream by itself, with its share of the weight."""
+def normalise_streams(x: jax.Array, norm: RMSNorm, streams: int, rows: BatchRows) -> jax.Array:
+    """Normalises each stream of x [T, M * D] by itself, with its part of the weight."""
     if norm.weight is None:
         return x
-    factors = jax.lax.rsqrt(dot_streams(x, x[:, None], streams, backend).mT * (streams / x.shape[1]) + norm.epsilon)
+    mean_squares = dot_streams(x, x[:, None], streams, rows).mT * (streams / x.shape[1])
+    factors = jax.lax.rsqrt(mean_squares + norm.epsilon)
     return (x.reshape(len(x), streams, -1) * factors).reshape(x.shape) * norm.weight
 
 
+@op
 def open_streams(
     x: jax.Array, norm: RMSNorm, inject: jax.Array | None, streams: int, rows: BatchRows
 ) -> tuple[jax.Array, jax.Array | None]:
-    """x [T, M * D] -> y = normalise_streams(x), and with `inject` [M, M * D] the shares 2 sigmoid(inject y / M)."""
-    if rows.backend.native:
-        y, *shares = rows.backend.kernel("open_streams")(
-            [rows.count, x, norm.weight, inject],
-            [_floats(*x.shape), *[_floats(len(x), streams)] * (inject is not None)],
-            integers=[streams, x.shape[1] // streams],
-            reals=[norm.epsilon],
-        )
-        return y, next(iter(shares), None)
-    y = normalise_streams(x, norm, streams, rows.backend)
+    """Returns y = normalise_streams(x), and with `inject` [M, M * D] also the shares 2 sigmoid(inject y / M)."""
+    y = normalise_streams(x, norm, streams, rows)
     if inject is None:
         return y, None
-    return y, 2 * jax.nn.sigmoid(_mean(dot_streams(y, inject[None], streams, rows.backend), 2))
+    return y, 2 * jax.nn.sigmoid(_mean(dot_streams(y, inject[None], streams, rows), axis=2))
 
 
+@op
 def scaled_silu(x: jax.Array, scale: float, rows: BatchRows) -> jax.Array:
-    """x [T, R] -> silu(scale * x)"""
-    if rows.backend.native:
-        kernel = rows.backend.kernel("scaled_silu")
-        return kernel([rows.count, x], [_floats(*x.shape)], integers=[x.shape[1]], reals=[scale])[0]
+    """Computes silu(scale * x), where x is [T, R]."""
     return jax.nn.silu(scale * x)
 
 
+@op
 def blend_streams(y: jax.Array, gates: jax.Array, streams: int, rows: BatchRows) -> jax.Array:
-    """y and gates [T, M * D] -> the mean over the streams of sigmoid(gates) * y, [T, D]"""
-    width = y.shape[1] // streams
-    if rows.backend.native:
-        kernel = rows.backend.kernel("blend_streams")
-        return kernel([rows.count, y, gates], [_floats(len(y), width)], integers=[streams, width])[0]
-    return _mean((jax.nn.sigmoid(gates) * y).reshape(len(y), streams, width), 1)
+    """Averages sigmoid(gates) * y over the streams, from [T, M * D] to [T, D]."""
+    return _mean((jax.nn.sigmoid(gates) * y).reshape(len(y), streams, -1), axis=1)
 
 
+@op
 def add_to_streams(x: jax.Array, shares: jax.Array, result: jax.Array, rows: BatchRows) -> jax.Array:
-    """x [T, M * D], shares [T, M], result [T, D] -> stream m gains shares[m] * result."""
-    if rows.backend.native:
-        sizes = [shares.shape[1], result.shape[1]]
-        return rows.backend.kernel("add_to_streams")([x, rows.count, shares, result], [], integers=sizes, updated=1)[0]
+    """Adds shares[m] * result to stream m of x [T, M * D], where shares is [T, M] and result is [T, D]."""
     return x + (shares[:, :, None] * result[:, None]).reshape(x.shape)
 
 
 def _mean(x: jax.Array, axis: int) -> jax.Array:
-    """Over the streams, in their order, which XLA's own sum need not keep."""
+    """Averages the streams in their order, which XLA's own sum need not keep."""
     return functools.reduce(jnp.add, jnp.unstack(x, axis=axis)) / x.shape[axis]
-
-
-def _floats(*shape: int) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(shape, jnp.float32)

@@ -1,4 +1,4 @@
-"""The paged pool of keys and values."""
+"""The paged KV cache."""
 
 from typing import Any
 
@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from flax import struct
 
 from jinfer.errors import RequestError
-from jinfer.options.engine import KV_TYPES
 
-PAGE_TOKENS = 32  # kPageTokens in the native kernels
-_BLOCK, _MAX_QUANTIZED_HEAD = 32, 1024
+PAGE_TOKENS = 32  # kPageTokens in the CPU kernels
+_BLOCK = 32
+_MAX_QUANTIZED_HEAD = 1024
 _FLOATS = {"f32": jnp.float32, "f16": jnp.float16, "bf16": jnp.bfloat16}
 
 
@@ -20,11 +20,6 @@ class KVPages(struct.PyTreeNode):
     data: jax.Array
     scales: jax.Array | None
     type: str = struct.field(pytree_node=False)
-
-    @property
-    def type_index(self) -> int:
-        """KvType in the native kernels."""
-        return KV_TYPES.index(self.type)
 
 
 class IndexerCache(struct.PyTreeNode):
@@ -47,15 +42,19 @@ class IndexerCache(struct.PyTreeNode):
 
 
 class KVCache(struct.PyTreeNode):
-    """One layer's pages. Keys lie transposed, so that one vector holds one dimension of many tokens.
+    """One layer's pages. Keys are transposed, so that one vector holds one dimension of many tokens.
 
-    With an `index`, only a few tokens of a page are read, so the keys lie as the values do.
+    With an `index`, only a few tokens of a page are read, so the keys have the layout of the values.
     """
 
     keys: KVPages  # [pages, KV heads, a token's elements, PAGE_TOKENS]
     values: KVPages  # [pages, KV heads, PAGE_TOKENS, a token's elements]
     head_size: int = struct.field(pytree_node=False)
     index: IndexerCache | None = None
+
+    @property
+    def kv_heads(self) -> int:
+        return self.keys.data.shape[1]
 
 
 def pages_for(tokens: int) -> int:
@@ -65,7 +64,10 @@ def pages_for(tokens: int) -> int:
 def kv_cache_shapes(
     pages: int, kv_heads: int, head_size: int, types: tuple[str, str], index: tuple[int, int] | None = None
 ) -> KVCache:
-    """A pool with shapes in place of its arrays. An `index` has keys of a size, for groups that divide a page."""
+    """Returns a KV cache with shapes in place of its arrays.
+
+    An `index` is the size of the indexer's keys, and the tokens of a group, which must divide a page.
+    """
     for type in types:
         if type not in _FLOATS and (head_size % _BLOCK or head_size > _MAX_QUANTIZED_HEAD):
             raise RequestError(
@@ -73,18 +75,22 @@ def kv_cache_shapes(
             )
     like: Any = jax.ShapeDtypeStruct
     head = like((head_size,), jnp.float32)
-    key, value = (jax.eval_shape(lambda x, type=type: encode(x, type), head) for type in types)
-    keys, values = jax.tree.map(lambda x: like((pages, kv_heads, PAGE_TOKENS, *x.shape), x.dtype), (key, value))
+    key = jax.eval_shape(lambda x: encode(x, types[0]), head)
+    value = jax.eval_shape(lambda x: encode(x, types[1]), head)
+    values = jax.tree.map(lambda x: like((pages, kv_heads, PAGE_TOKENS, *x.shape), x.dtype), value)
     if index is None:
         keys = jax.tree.map(lambda x: like((pages, kv_heads, *x.shape, PAGE_TOKENS), x.dtype), key)
         return KVCache(keys, values, head_size)
-    (size, group), dtype = index, jnp.float32 if types[0] == "f32" else jnp.float16
-    shapes = (pages, size, PAGE_TOKENS // group), (pages, PAGE_TOKENS // group, group, size)
-    return KVCache(keys, values, head_size, IndexerCache(*(like(shape, dtype) for shape in shapes)))
+    keys = jax.tree.map(lambda x: like((pages, kv_heads, PAGE_TOKENS, *x.shape), x.dtype), key)
+    size, group = index
+    groups = PAGE_TOKENS // group
+    dtype = jnp.float32 if types[0] == "f32" else jnp.float16
+    indexer = IndexerCache(like((pages, size, groups), dtype), like((pages, groups, group, size), dtype))
+    return KVCache(keys, values, head_size, indexer)
 
 
 def encode(x: jax.Array, type: str) -> KVPages:
-    """x [..., head size]"""
+    """Converts x [..., head size] to a type of the KV cache."""
     if type in _FLOATS:
         return KVPages(x.astype(_FLOATS[type]), None, type)
     blocks = x.reshape(*x.shape[:-1], -1, _BLOCK)
@@ -98,6 +104,7 @@ def encode(x: jax.Array, type: str) -> KVPages:
 
 
 def decode(stored: KVPages) -> jax.Array:
+    """Converts stored keys or values to F32."""
     if stored.scales is None:
         return stored.data.astype(jnp.float32)
     codes = stored.data.reshape(*stored.scales.shape, -1)

@@ -1,25 +1,20 @@
-"""Weights as the operations take them."""
-
-from typing import Any
+"""Weights as the ops take them."""
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import struct
 
-from jinfer.backends.pallas.catalogue import matmul
-from jinfer.ops.backend import Backend
 from jinfer.ops.collectives import Collective
 from jinfer.weights.formats import Format
 
 
 class WeightMatrix(struct.PyTreeNode):
-    """A matrix of shape [outputs, inputs] in the blocks of its file format.
+    """A matrix of shape [outputs, inputs], still quantized. `Backend.place` makes one.
 
+    Its `data` holds the file's blocks, unless the back end has a layout of its own, such as the GPU's tiles.
     JAX uses mapped memory in place only from a 64-byte boundary, so `data` may start `offset` bytes early.
-    For the Pallas kernels it is `tiled` instead.
-    In a tensor split it is one device's part, and may have to `join` the others.
-    Its `scales` multiply the decoded weights: there is one for all, or one for each expert. Only NVFP4 has any.
+    With tensor parallelism it is one device's shard, and a `collective` may have to complete its products.
+    Its `scales` multiply the dequantized weights: there is one for all, or one for each expert. Only NVFP4 has any.
     """
 
     data: jax.Array  # uint8 [offset + bytes], or [tiles, bytes]
@@ -29,43 +24,16 @@ class WeightMatrix(struct.PyTreeNode):
     collective: Collective | None = struct.field(pytree_node=False, default=None)
     scales: tuple[float, ...] = struct.field(pytree_node=False, default=())
 
-    @property
-    def tiled(self) -> bool:
-        return self.data.ndim == 2
-
     def blocks(self) -> jax.Array:
-        """uint8 [outputs, bytes of a row]"""
+        """Returns the file's blocks as uint8 [outputs, bytes of a row]."""
         return self.data[self.offset :].reshape(self.shape[0], -1)
 
     def scaled(self, values: jax.Array, rows: jax.Array) -> jax.Array:
-        """Applies the `scales` to the decoded values [R, inputs] of these rows [R]."""
+        """Applies the `scales` to the dequantized values [R, inputs] of these rows [R]."""
         if not self.scales:
             return values
-        return values * jnp.asarray(self.scales, jnp.float32)[rows // (self.shape[0] // len(self.scales)), None]
-
-    def layout(self) -> tuple[int, ...]:
-        """What a native kernel needs to read `data`."""
-        return self.offset, self.format.id, *self.shape
-
-
-def place_matrix(
-    data: np.ndarray, format: Format, shape: tuple[int, int], backend: Backend, offset: int = 0, device: Any = None
-) -> WeightMatrix:
-    """Puts a file's bytes where, and how, the backend reads them."""
-    if backend.runs(matmul(format)):
-        from jinfer.backends.pallas.upload import upload
-
-        return WeightMatrix(upload(data[offset:].reshape(shape[0], -1), format.name, shape[1], device), format, shape)
-    return WeightMatrix(jax.device_put(data, device), format, shape, offset)
-
-
-def stored_shape(format: Format, shape: tuple[int, int], backend: Backend, offset: int = 0) -> tuple[int, ...]:
-    """Of the `data` that `place_matrix` gives."""
-    if backend.runs(matmul(format)):
-        from pallas_kernels.tiling import tiled_shape
-
-        return tiled_shape(format.name, *shape)
-    return (offset + shape[0] * format.size(shape[1]),)
+        rows_per_scale = self.shape[0] // len(self.scales)
+        return values * jnp.asarray(self.scales, jnp.float32)[rows // rows_per_scale, None]
 
 
 class Linear(struct.PyTreeNode):
@@ -74,7 +42,7 @@ class Linear(struct.PyTreeNode):
 
 
 class ExpertWeights(struct.PyTreeNode):
-    """One matrix for each expert: `weights` is cut evenly among them, and each has `rows` rows from `first_row` on."""
+    """One matrix for each expert. Each has an equal part of `weights`, and `rows` rows of that from `first_row` on."""
 
     weights: WeightMatrix
     rows: int = struct.field(pytree_node=False)
@@ -89,6 +57,7 @@ class RMSNorm(struct.PyTreeNode):
 
 
 NO_NORM = RMSNorm()
+QKNorms = tuple[RMSNorm, RMSNorm]  # for each head of the queries, and of the keys
 
 
 def normalise(x: jax.Array, norm: RMSNorm) -> jax.Array:

@@ -17,6 +17,7 @@ class OpSpec(NamedTuple):
 
 EXPERTS = OpSpec("experts")
 STREAMS = OpSpec("streams")  # the ops of hyper-connections
+SAMPLE = OpSpec("sample")
 
 
 def matmul(format: Format) -> OpSpec:

@@ -1,5 +1,7 @@
-"""The running sequences' tokens on the device. With them a batch is completed, and later cut back to the rows that
-stand, without waiting for the host."""
+"""The running sequences' tokens on the device.
+
+With them a batch is completed, and later trimmed to its accepted rows, without waiting for the host.
+"""
 
 from typing import Any, NamedTuple
 
@@ -8,12 +10,12 @@ import jax.numpy as jnp
 
 from jinfer.ops.batch import Batch
 
-UNREAD = -1  # stands for a token that only the tape has
+UNREAD = -1  # the placeholder for a token that the host has not yet read from the device
 
 
 class DeviceTokenBuffer(NamedTuple):
-    history: jax.Array  # int32 [slots, context]: the tokens that stand, then drafts
-    cursors: jax.Array  # int32 [slots]: the position of the last token that stands, which is the next step's anchor
+    history: jax.Array  # int32 [slots, context]: the accepted tokens, then drafts
+    cursors: jax.Array  # int32 [slots]: the position of the last accepted token, with which the next step starts
     ended: jax.Array  # bool [slots]: that token ends the reply, or is no token at all
 
     @classmethod
@@ -22,24 +24,29 @@ class DeviceTokenBuffer(NamedTuple):
         return cls(like((slots, context), jnp.int32), like((slots,), jnp.int32), like((slots,), bool))
 
 
-def feed(batch: Batch, tape: DeviceTokenBuffer) -> Batch:
+def feed(batch: Batch, buffer: DeviceTokenBuffer) -> Batch:
     """Fills in the chunks of UNREAD tokens, whose positions count from the cursor.
 
-    One whose reply has ended becomes tentative, so that it leaves no trace.
+    A chunk whose reply has ended becomes tentative, so that it leaves the recurrent state as it is.
     """
-    tokens, (first, count, start, stored) = jnp.asarray(batch.tokens), jnp.asarray(batch.spans).T
-    slot, is_unread = jnp.maximum(stored, ~stored), (count > 0) & (tokens[first] == UNREAD)
-    shift, (span, position) = jnp.where(is_unread, tape.cursors[slot], 0), batch.places().T
-    return batch.replace(
-        tokens=jnp.where(tokens == UNREAD, tape.history[slot[span], position + shift[span]], tokens),
+    tokens = jnp.asarray(batch.tokens)
+    slots = batch.state_slots
+    is_unread = (batch.row_counts > 0) & (tokens[batch.first_rows] == UNREAD)
+    shift = jnp.where(is_unread, buffer.cursors[slots], 0)
+    span, position = batch.locate_rows()
+    batch = batch.replace(
+        tokens=jnp.where(tokens == UNREAD, buffer.history[slots[span], position + shift[span]], tokens),
         coordinates=batch.coordinates + shift[span, None],
-        spans=jnp.stack([first, count, start + shift, jnp.where(is_unread & tape.ended[slot], ~slot, stored)], axis=1),
     )
+    has_ended = is_unread & buffer.ended[slots]
+    return batch.with_spans(start_positions=batch.start_positions + shift, is_tentative=batch.is_tentative | has_ended)
 
 
 def kept(batch: Batch, cursors: jax.Array, only_tentative: bool = False) -> Batch:
-    """After the verifier: the batch with its tentative spans cut to the rows before the cursor, and made final."""
-    first, count, start, stored = jnp.asarray(batch.spans).T
-    slot, others = jnp.maximum(stored, ~stored), 0 if only_tentative else count
-    count = jnp.where(stored < 0, jnp.clip(cursors[slot] - start, 0, count), others)
-    return batch.replace(spans=jnp.stack([first, count, start, slot], axis=1))
+    """Trims the tentative spans to the rows before the cursor, which the verifier has accepted, and makes them final.
+
+    With `only_tentative`, the other spans become empty.
+    """
+    accepted = jnp.clip(cursors[batch.state_slots] - batch.start_positions, 0, batch.row_counts)
+    others = 0 if only_tentative else batch.row_counts
+    return batch.with_spans(row_counts=jnp.where(batch.is_tentative, accepted, others), is_tentative=False)

@@ -1,33 +1,38 @@
 """A window [slots, K, ...] is recurrent state that holds each sequence's last K rows of some input, oldest first.
 
-What it holds for the positions before 0 is never read. Spans are as for the delta net: any may be empty or tentative.
+What it holds for the positions before 0 is never read. Any span may be empty or tentative.
 """
-
-import math
 
 import jax
 import jax.numpy as jnp
 
 from jinfer.ops.batch import Array, Batch
+from jinfer.ops.dispatch import op
 
 
 def earlier(window: jax.Array, x: Array, back: int, fill: float, batch: Batch) -> jax.Array:
-    """x [T, ...] -> what lies so many positions `back` from each row, or `fill` before the start."""
-    (span, position), row, kept = batch.places().T, jnp.arange(len(x)), window.shape[1]
-    (first, _, _, slot), x = jnp.asarray(batch.spans)[span].T, jnp.asarray(x)
-    index, each = row - first - back, (slice(None), *[None] * (x.ndim - 1))
-    old = jnp.asarray(window)[jnp.maximum(slot, ~slot), jnp.clip(kept + index, 0, kept - 1)]
-    return jnp.where((position >= back)[each], jnp.where((index >= 0)[each], x[row - back], old), fill)
+    """Returns the input so many positions `back` from each row of x [T, ...], or `fill` before the start."""
+    x = jnp.asarray(x)
+    span, position = batch.locate_rows()
+    row = jnp.arange(len(x))
+    kept = window.shape[1]
+    index = row - batch.first_rows[span] - back  # among the span's rows
+    old = jnp.asarray(window)[batch.state_slots[span], jnp.clip(kept + index, 0, kept - 1)]
+    return _select(position >= back, _select(index >= 0, x[row - back], old), fill)
 
 
+@op
 def slide(window: jax.Array, x: Array, batch: Batch) -> jax.Array:
-    """The window after the rows x [T, ...], whose elements have four bytes."""
-    slots, kept, *shape = window.shape
-    if batch.rows.backend.native:
-        kernel = batch.rows.backend.kernel("slide")
-        return kernel([window, batch.spans, x], [], integers=[kept, math.prod(shape)], updated=1)[0]
-    (first, count, _, slot), window = jnp.asarray(batch.spans).T[..., None], jnp.asarray(window)
-    index = count - kept + jnp.arange(kept)  # [S, K], among the span's rows
-    old = window[jnp.maximum(slot, 0), jnp.minimum(kept + index, kept - 1)]
-    new = jnp.where((index >= 0)[(..., *[None] * len(shape))], jnp.asarray(x)[first + index], old)
-    return window.at[jnp.where((count > 0) & (slot >= 0), slot, slots)[:, 0]].set(new, mode="drop")
+    """Returns the window after the rows x [T, ...], whose elements have four bytes."""
+    window = jnp.asarray(window)
+    slots, kept = window.shape[:2]
+    index = batch.row_counts[:, None] - kept + jnp.arange(kept)  # [S, K], among the span's rows
+    old = window[batch.state_slots[:, None], jnp.minimum(kept + index, kept - 1)]
+    new = _select(index >= 0, jnp.asarray(x)[batch.first_rows[:, None] + index], old)
+    is_written = (batch.row_counts > 0) & ~batch.is_tentative
+    return window.at[jnp.where(is_written, batch.state_slots, slots)].set(new, mode="drop")
+
+
+def _select(condition: jax.Array, chosen: jax.Array, other: jax.Array | float) -> jax.Array:
+    """Works as `jnp.where` does, for a condition on the leading axes."""
+    return jnp.where(jnp.expand_dims(condition, range(condition.ndim, chosen.ndim)), chosen, other)

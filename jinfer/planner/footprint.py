@@ -1,14 +1,12 @@
 """The bytes that a plan takes on each device. Each is the most that its part will take."""
 
 from dataclasses import dataclass, field
-from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jinfer.devices.devices import Device, DeviceGroup
 from jinfer.models.tensors import TensorSpec, matrices_in, tensors_in
-from jinfer.planner.sizes import matrix_bytes
 from jinfer.planner.working_memory import saved_bytes, working_bytes
 
 if TYPE_CHECKING:
@@ -38,15 +36,15 @@ def footprints(plan: "Plan") -> dict[Device, DeviceUsage]:
     held = {device: DeviceUsage() for group in plan.groups for device in group}
     for group, blocks in plan.device_map.sublayers_by_group.items():
         for device in group:
-            table = plan.sizes.table(device.target, len(group), plan.kv_types)
+            table = plan.sizes.table(device.backend, len(group), plan.kv_types)
             held[device].add(len(group), *table[blocks].sum(axis=0).tolist())
             held[device].blocks[len(group)] = blocks
     for sizes, group in zip(plan.drafter_sizes, plan.drafter_groups, strict=True):
         for device in group:
-            held[device].add(len(group), *sizes.table(device.target, len(group), plan.kv_types).sum(axis=0).tolist())
+            held[device].add(len(group), *sizes.table(device.backend, len(group), plan.kv_types).sum(axis=0).tolist())
     for group, matrix in _copies(plan):
         for device in group:
-            held[device].add(len(group), plan.sizes.tensor_bytes(matrix, device.target, len(group)))
+            held[device].add(len(group), plan.sizes.tensor_bytes(matrix, device.backend, len(group)))
     return held
 
 
@@ -65,7 +63,7 @@ def usage(plan: "Plan") -> dict[Device, dict[str, int]]:
     host = found.setdefault(plan.machine.host, {})
     if plan.projector:
         device = plan.projector_device
-        found[device]["projector"] = plan.projector.bytes_on(partial(matrix_bytes, device.target), device.is_host)
+        found[device]["projector"] = plan.projector.bytes_on(device.backend.weight_bytes, device.is_host)
         host["encoded pictures"] = 4 * plan.encoded_rows * plan.config.width
         for device in plan.device_map.embedding:  # the blank overlays, and that of each step under way
             found[device]["working memory"] += (3 + plan.pipeline_depth) * 4 * plan.step_tokens * plan.config.width
@@ -75,7 +73,7 @@ def usage(plan: "Plan") -> dict[Device, dict[str, int]]:
 
 def block_bytes(plan: "Plan", device: Device) -> np.ndarray:
     """What each block of the layers would add to a device that held it alone."""
-    table = plan.sizes.table(device.target, 1, plan.kv_types)[:-2]
+    table = plan.sizes.table(device.backend, 1, plan.kv_types)[:-2]
     saved = saved_bytes(plan, plan.config) * (table[:, 2] > 0)
     return np.asarray(table @ (1, plan.pages, _states(plan)) + saved)
 

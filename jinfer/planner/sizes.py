@@ -7,16 +7,14 @@ from collections.abc import Mapping
 import jax
 import numpy as np
 
-from jinfer.backends.pallas.catalogue import exists, matmul
 from jinfer.models.config import Config
 from jinfer.models.decoder import EMBEDDING, ModelCache
 from jinfer.models.draft.drafters import DraftFile
 from jinfer.models.layers.base import CacheSize, KVTypes
 from jinfer.models.specs import ModelSpec, NetworkSpec
 from jinfer.models.tensors import Kind, TensorSpec
+from jinfer.ops.backend import Backend
 from jinfer.planner.sharding import local_config, refusal
-from jinfer.weights.formats import Format
-from pallas_kernels.target import Target
 
 
 class Sizes:
@@ -49,11 +47,11 @@ class Sizes:
     def cache_shapes(self, count: int, pages: int, slots: int, kv_types: KVTypes) -> ModelCache:
         return self.spec.cache_shapes(CacheSize(pages, slots, kv_types, self.shards(count)))
 
-    def tensor_bytes(self, tensor: TensorSpec, target: Target | None, count: int) -> int:
+    def tensor_bytes(self, tensor: TensorSpec, backend: Backend, count: int) -> int:
         shape = tensor.shard(self.shards(count)).shape
         rows = math.prod(shape[:-1])
         if tensor.kind == Kind.MATRIX:
-            return matrix_bytes(target, tensor.format, (rows, shape[-1]))
+            return backend.weight_bytes(tensor.format, (rows, shape[-1]))
         return rows * tensor.format.size(shape[-1])
 
     def _shards(self, count: int) -> int:
@@ -63,12 +61,12 @@ class Sizes:
     def _local(self, count: int) -> Config:
         return local_config(self.config, count) if self.shards(count) > 1 else self.config
 
-    def _table(self, target: Target | None, count: int, kv_types: KVTypes) -> np.ndarray:
+    def _table(self, backend: Backend, count: int, kv_types: KVTypes) -> np.ndarray:
         """Gives [sublayers, 3]: the bytes of each one's weights, of its share of a page, and of its share of a state.
 
         The head's row is the last but one, and the embedding's is the last.
         """
-        weights = self._weights(target, count)
+        weights = self._weights(backend, count)
         cache = self.cache_shapes(count, pages=1, slots=1, kv_types=kv_types)
         table = np.zeros((len(weights), 3), np.int64)
         table[:, 0] = weights
@@ -77,17 +75,8 @@ class Sizes:
                 table[2 * layer, column] = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))
         return table
 
-    def _weights_by_sublayer(self, target: Target | None, count: int) -> np.ndarray:
+    def _weights_by_sublayer(self, backend: Backend, count: int) -> np.ndarray:
         weights = np.zeros(2 * len(self.spec.layers) + 2, np.int64)
         for tensor, sublayer in self.tensors.items():
-            weights[sublayer] += self.tensor_bytes(tensor, target, count)
+            weights[sublayer] += self.tensor_bytes(tensor, backend, count)
         return weights
-
-
-def matrix_bytes(target: Target | None, format: Format, shape: tuple[int, int]) -> int:
-    """Gives the bytes of a matrix on a device, whose Pallas kernels, if it has a `target`, may pad it to tiles."""
-    if target and exists(matmul(format)):
-        from pallas_kernels.tiling import tiled_shape
-
-        return math.prod(tiled_shape(format.name, *shape))
-    return shape[0] * format.size(shape[1])

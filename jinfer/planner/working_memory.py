@@ -57,9 +57,10 @@ def _program_bytes(plan: "Plan", device: Device, c: Config, kinds: Collection[in
     floats = plan.step_tokens * (4 * c.width + 2 * max(widths)) // (1 + device.is_host)
     if c.streams:  # in, out, normalised and their gates; n-grams have two others in place of the last two
         floats += plan.step_tokens * 4 * c.residual_width
-    if target := device.target:  # attention's parts
-        floats += plan.decoding_rows[-1] * target.attention_warps * 8 * (c.head_size + 2) * (_MIXER in kinds)
-    return 4 * floats + _indexing_bytes(plan, device, c) * (_MIXER in kinds)
+    total = 4 * floats
+    if _MIXER in kinds:
+        total += device.backend.attention_bytes(plan.decoding_rows[-1], c.head_size) + _indexing_bytes(plan, device, c)
+    return total
 
 
 def _indexing_bytes(plan: "Plan", device: Device, c: Config) -> int:

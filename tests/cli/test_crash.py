@@ -10,17 +10,18 @@ import pytest
 PROGRAM = """
 import ctypes, os, resource, jax, numpy as np
 import jinfer.cli.main as cli
-from jinfer.ops.backend import choose_backend
-from jinfer.ops.batch import Rows
+from jinfer.backends.registry import choose_backend
+from jinfer.ops.batch import BatchRows
 from jinfer.ops.linear import project
-from jinfer.ops.matrix import NO_NORM, Dense, Matrix
+from jinfer.ops.matrix import NO_NORM, Linear, WeightMatrix
 from jinfer.weights.formats import BY_NAME
 
 def multiply(backend, cut):
-    weights = Matrix(jax.device_put(np.memmap("weights", np.uint8, "w+", shape=1 << 22)), BY_NAME["F32"], (1024, 1024))
+    data = jax.device_put(np.memmap("weights", np.uint8, "w+", shape=1 << 22))
+    weights = WeightMatrix(data, BY_NAME["F32"], (1024, 1024))
     if cut:
         os.truncate("weights", 0)
-    np.asarray(project(np.ones((1, 1024), np.float32), NO_NORM, [Dense(weights)], Rows(np.int32(1), backend))[0])
+    np.asarray(project(np.ones((1, 1024), np.float32), NO_NORM, [Linear(weights)], BatchRows(np.int32(1), backend))[0])
 
 def command(_):
     multiply(choose_backend(), CUT)

@@ -9,9 +9,10 @@ from unittest import mock
 
 import pytest
 
+from jinfer.backends.pallas import requirements
+from jinfer.backends.registry import choose_backend
 from jinfer.devices import cuda
 from jinfer.errors import JinferError
-from jinfer.ops import backend
 
 GIB = 1 << 30
 # With the signatures of cuda.h. GPU 1 has 20 GiB free. Its pool has 1 GiB of arrays, and 2 GiB that are unused.
@@ -135,21 +136,21 @@ path = sys.argv[1]
     ],
 )
 def test_what_a_gpu_gets(capability, recent, outcome, monkeypatch, caplog):
-    monkeypatch.setattr(backend, "_HAS_PALLAS", recent)
+    monkeypatch.setattr(requirements, "HAS_PALLAS", recent)
     monkeypatch.setattr("jax.local_devices", lambda: [mock.Mock(platform="gpu", compute_capability=capability)])
-    chosen = backend.choose_backend()
+    chosen = choose_backend()
     if isinstance(outcome, str):
-        assert chosen.kernels == "reference" and "will be slow" in caplog.text and outcome in caplog.text
+        assert chosen.name == "reference" and "will be slow" in caplog.text and outcome in caplog.text
     else:
-        assert (chosen.kernels, chosen.target.capability, caplog.text) == ("pallas", outcome, "")
+        assert (chosen.name, chosen.target.capability, caplog.text) == ("pallas", outcome, "")
 
 
 @pytest.mark.parametrize(("python", "install"), [((3, 11, 9), r"\] on Python 3.12 or later"), ((3, 12, 0), r"\]")])
 def test_a_gpu_with_an_old_jax_is_refused_unless_the_reference_is_asked_for(python, install, monkeypatch):
-    monkeypatch.setattr(backend, "_HAS_PALLAS", False)
-    monkeypatch.setattr(backend, "sys", SimpleNamespace(version_info=python))
+    monkeypatch.setattr(requirements, "HAS_PALLAS", False)
+    monkeypatch.setattr(requirements, "sys", SimpleNamespace(version_info=python))
     gpu = mock.Mock(platform="gpu", compute_capability="8.6")
     with pytest.raises(JinferError, match=rf"need JAX 0.11.2 .* install jinfer\[cuda{install}, or .* --device CPU"):
-        backend.choose_backend(device=gpu)
+        choose_backend(device=gpu)
     os.environ["JINFER_KERNELS"] = "reference"
-    assert backend.target_of(gpu) is None
+    assert requirements.target_of(gpu) is None

@@ -10,15 +10,15 @@ from unittest import mock
 import jax
 import pytest
 
-from jinfer.backends import self_check
-from jinfer.backends.pallas.catalogue import EXPERTS
+from jinfer.backends.pallas import self_check
+from jinfer.backends.pallas.catalogue import Kernel
 from jinfer.cli import bench, chat, perplexity, serve
 from jinfer.cli.flags import Parser
 from jinfer.devices import cuda, gpus, runtime
 from jinfer.devices.devices import find_machine, jax_device
 from jinfer.errors import JinferError
-from jinfer.ops.backend import Backend
 from jinfer.options.devices import DeviceOptions
+from pallas_kernels.target import Target
 
 # With the signatures of cuda.h and nvml.h. CUDA counts the fastest GPU first, and NVML goes by the bus.
 LIBRARIES = r"""
@@ -97,7 +97,7 @@ def world(libraries, monkeypatch):
     fake.asked.value = fake.contexts.value = 0
     fake.major = ctypes.c_int.in_dll(driver, "major")
     fake.major.value = 8
-    monkeypatch.setattr("jinfer.ops.backend._HAS_PALLAS", True)
+    monkeypatch.setattr("jinfer.backends.pallas.requirements.HAS_PALLAS", True)
     monkeypatch.setattr(runtime, "_NEEDS_NUMBERS_FROM_ZERO", False)
     fake.plugins = [SimpleNamespace(value="jax_plugins.xla_cuda13")]
     for module in (gpus, cuda):
@@ -252,7 +252,7 @@ def test_the_list_starts_no_gpu(world, capsys, command):
 def test_kernels_are_checked_on_the_gpu_in_question(world, monkeypatch, tmp_path, visible, seen):
     os.environ.update({"JINFER_CACHE": str(tmp_path)} | ({"CUDA_VISIBLE_DEVICES": visible} if visible else {}))
     monkeypatch.setattr(self_check, "run_apart", run := mock.Mock(return_value=[]))
-    self_check.prove([EXPERTS], Backend(), gpu(1))
+    self_check.prove([Kernel.named("experts")], "pallas", Target(), gpu(1))
     assert run.call_args.args[3]["CUDA_VISIBLE_DEVICES"] == seen
 
 

@@ -12,16 +12,20 @@ import pytest
 import jinfer
 from benchmarks.gpu import whole
 from jinfer import loading
-from jinfer.backends import self_check, trials
+from jinfer.backends import trials
+from jinfer.backends.base import ReferenceBackend
 from jinfer.backends.isolation import run_apart
+from jinfer.backends.pallas import self_check
+from jinfer.backends.pallas.backend import PallasBackend
 from jinfer.backends.pallas.catalogue import Kernel
+from jinfer.backends.registry import choose_backend
 from jinfer.devices.devices import Device, Machine
-from jinfer.ops.backend import PALLAS, Backend, choose_backend
 from pallas_kernels.target import Target
 from pallas_kernels.threads import arithmetic
 from tests import levels, tiny
 
 AMPERE = levels.backend_named("ampere")
+CHECKED = AMPERE.name, AMPERE.target
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -39,24 +43,29 @@ def quick_compiling():
     jax.config.update("jax_disable_most_optimizations", False)
 
 
-def take_the_cpu_for_a_gpu(monkeypatch, target=None):
-    machine = Machine((Device("CPU0", False, 1 << 32, 1 << 32, target),), Device("CPU", True, 1 << 32, 1 << 32))
+def take_the_cpu_for_a_gpu(monkeypatch, backend=None):
+    machine = Machine(
+        (Device("CPU0", False, 1 << 32, 1 << 32, backend or ReferenceBackend()),), Device("CPU", True, 1 << 32, 1 << 32)
+    )
     monkeypatch.setattr(loading, "find_machine", lambda _: machine)
 
 
 def pretend(backend, monkeypatch):
     """The engine takes the CPU for a GPU, so each step is dispatched before the last is read."""
-    take_the_cpu_for_a_gpu(monkeypatch, backend.target)
-    monkeypatch.setattr(
-        "jinfer.executor.weights.choose_backend", lambda *a: backend if (found := choose_backend(*a)).target else found
-    )
+    take_the_cpu_for_a_gpu(monkeypatch, backend)
+
+    def choose(*arguments):
+        found = choose_backend(*arguments)
+        return backend if levels.is_pallas(found) else found
+
+    monkeypatch.setattr("jinfer.executor.weights.choose_backend", choose)
 
 
 @pytest.mark.parametrize("gpu", levels.TARGETS)
 def test_a_hybrid_moe_matches_the_reference(gpu, tmp_path, monkeypatch, caplog):
     pretend(levels.backend_named(gpu), monkeypatch)
     if gpu == "turing":  # whose kernels differ only in `mma`
-        monkeypatch.setattr("jinfer.backends.selection.prove", lambda kernels, *_: frozenset(kernels))
+        monkeypatch.setattr(self_check, "prove", lambda kernels, *_: frozenset(kernels))
     with caplog.at_level(logging.INFO, "jinfer"):
         assert "error" not in whole.check_tiny(tmp_path, "qwen35moe")
     assert "matmul Q8_0: Pallas, with tensor cores" in caplog.messages
@@ -69,7 +78,7 @@ def test_a_hybrid_with_mtp_gives_the_same_tokens_with_drafts_and_without(tmp_pat
     monkeypatch.setitem(
         tiny.MODELS, "qwen35", tiny.MODELS["qwen35"] | {"num_hidden_layers": 2, "full_attention_interval": 2}
     )
-    monkeypatch.setattr("jinfer.backends.selection.prove", lambda kernels, *_: frozenset(kernels))
+    monkeypatch.setattr(self_check, "prove", lambda kernels, *_: frozenset(kernels))
     assert "error" not in whole.check_drafts(tmp_path, "hybrid-mtp", tokens=7, ubatch_size=4, warmup=False)
 
 
@@ -94,7 +103,7 @@ attention.attend_tensor = lambda *_: os.abort()
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("JINFER_CACHE", str(tmp_path / "cache"))
     # In this process the broken kernels would fail the test, if they were used.
-    monkeypatch.setattr("jinfer.backends.pallas.products.matmul_few", None)
+    monkeypatch.setattr("jinfer.backends.pallas.matmul.matmul_few", None)
     monkeypatch.setattr("jinfer.backends.pallas.attention.attend_tensor", None)
     path, prompt = whole.tiny_model(tmp_path, "qwen3"), list(range(40))
     loaded = jinfer.load(path)
@@ -118,10 +127,10 @@ def test_a_pass_is_remembered_for_one_gpu_and_version(monkeypatch):
 
     monkeypatch.setattr(self_check, "run_apart", run)
     good, bad = kernels = [Kernel.named("tensor-core matmul Q4_1"), Kernel.named("matmul Q5_0")]
-    assert self_check.prove(kernels, AMPERE) == self_check.prove(kernels, AMPERE) == {good}
+    assert self_check.prove(kernels, *CHECKED) == self_check.prove(kernels, *CHECKED) == {good}
     assert sorted(asked) == [str(bad), str(bad), str(good)]
     monkeypatch.setattr("jax.__version__", "99")
-    self_check.prove([good], AMPERE)
+    self_check.prove([good], *CHECKED)
     assert asked[3:] == [str(good)]
 
 
@@ -178,5 +187,5 @@ serve(lambda name: tasks.get(name, lambda: time.sleep(600))())
 )
 def test_mosaic_lowers_what_is_interpreted(name):
     """Machine code is for `scripts/gpu-check --compile-only`, which needs NVIDIA's compiler."""
-    function, arguments = trials.trial(Kernel.named(name), Backend(PALLAS, target=Target()))
+    function, arguments = trials.trial(Kernel.named(name), PallasBackend(target=Target()))
     assert "mosaic_gpu" in jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()

@@ -9,7 +9,6 @@ from jinfer.models.decoder import forward
 from jinfer.models.draft.drafters import choose_drafters
 from jinfer.models.layers.base import CacheSize
 from jinfer.ops.batch import Chunk, pack
-from jinfer.ops.buffers import reserve
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
 from jinfer.planner.fitting import make_plan
@@ -49,7 +48,7 @@ class Drafting:
 
     def taps(self, tokens):
         """[taps, T, D]"""
-        cache = reserve(self.model.spec.cache_shapes(SIZE), self.model.backend)
+        cache = self.model.backend.reserve(self.model.spec.cache_shapes(SIZE))
         batch = self.batch([(0, tokens, 0)], 128, self.model.backend)
         trace, _ = _forward(self.model.params, cache, batch, self.file.taps)
         return np.stack([trace.taps[tap][: len(tokens)] for tap in self.file.taps])

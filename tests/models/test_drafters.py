@@ -7,10 +7,10 @@ import jax
 import numpy as np
 import pytest
 
+from jinfer.backends.base import ReferenceBackend
 from jinfer.hub.convert import convert
 from jinfer.models.draft.head import EXCLUDED
 from jinfer.models.layers.base import CacheSize
-from jinfer.ops.backend import Backend
 from jinfer.ops.batch import ImageEmbeddings
 from jinfer.weights.mapping import MappedFiles
 from tests import tiny, tiny_dflash
@@ -76,7 +76,7 @@ def test_a_drafter_gives_the_logits_of_its_reference(random_file, name):
 @pytest.mark.parametrize("name", ["qwen35-mtp", "dflash2-windowed"])
 @pytest.mark.slow
 def test_so_does_it_without_kernels(random_file, name):
-    assert_matches(name, *random_file(name), backend=Backend())
+    assert_matches(name, *random_file(name), backend=ReferenceBackend())
 
 
 @pytest.mark.parametrize(("name", "borrows"), [("qwen35", False), ("qwen35moe", True)])

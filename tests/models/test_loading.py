@@ -8,9 +8,10 @@ import pytest
 
 import jinfer
 from jinfer.backends import selection
+from jinfer.backends.pallas import self_check
+from jinfer.backends.pallas.backend import PallasBackend
 from jinfer.models.arch.registry import model_spec
 from jinfer.models.config import read_config
-from jinfer.ops.backend import PALLAS, Backend
 from jinfer.weights.header import read_header
 from pallas_kernels.target import Target
 from tests.edit import edited
@@ -101,6 +102,8 @@ def test_unknown_kernels_are_refused(tiny_file, monkeypatch):
     [("", []), ("tensor-core attention", []), ("tensor-core matmul", []), ("matmul", ["matmul Q8_0"])],
 )
 def test_the_kernel_that_decodes_stands_in_for_a_failed_tensor_core_kernel(tiny_file, monkeypatch, failed, fallbacks):
-    monkeypatch.setattr(selection, "prove", lambda forms, *_: {f for f in forms if not str(f).startswith(f"{failed} ")})
+    monkeypatch.setattr(
+        self_check, "prove", lambda forms, *_: {f for f in forms if not str(f).startswith(f"{failed} ")}
+    )
     ops = model_spec(read_header(tiny_file("wide", "q8_0"))).ops(("f16", "f16"))
-    assert selection.choose_kernels(ops, Backend(PALLAS, 1, Target()))[1] == fallbacks
+    assert selection.choose_kernels(ops, PallasBackend(target=Target()))[1] == fallbacks

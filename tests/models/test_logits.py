@@ -11,7 +11,6 @@ import jinfer
 from jinfer.models.decoder import forward
 from jinfer.models.layers.base import CacheSize
 from jinfer.ops.batch import Chunk, pack
-from jinfer.ops.buffers import reserve
 from jinfer.ops.kv_cache import pages_for
 from jinfer.weights.decode import DECODERS
 from tests import levels, tiny
@@ -41,7 +40,7 @@ def test_the_pure_function_gives_the_logits_of_transformers(tiny_file, name):
 @pytest.mark.parametrize("name", ["llama-llama3", "qwen35moe"])
 def test_so_does_the_engine_with_all_kernels(tiny_file, monkeypatch, name, kernels):
     monkeypatch.setenv("JINFER_KERNELS", kernels)
-    assert jinfer.load(tiny_file(name)).backend.kernels == kernels
+    assert jinfer.load(tiny_file(name)).backend.name == kernels
     with jinfer.LLM(tiny_file(name), cache_type_k="f32", cache_type_v="f32", ubatch_size=20, parallel=20) as llm:
         assert_matches(llm.logits(TOKENS), name)
 
@@ -68,7 +67,7 @@ def test_images_turn_rope_by_row_and_column(tiny_file, monkeypatch, name, kernel
     model, pages = jinfer.load(tiny_file(name)), pages_for(len(TOKENS))
     batch = pack([Chunk(TOKENS, 0, range(pages))], len(TOKENS), 1, pages, model.backend)
     batch = batch.replace(coordinates=EXPECTED["coordinates"].T.astype(np.int32))
-    cache = reserve(model.spec.cache_shapes(CacheSize(pages, 1, ("f32", "f32"))), model.backend)
+    cache = model.backend.reserve(model.spec.cache_shapes(CacheSize(pages, 1, ("f32", "f32"))))
     trace, _ = jax.jit(forward)(model.params, cache, batch)
     assert_matches(model.params.head(trace.hidden, batch.rows), f"{name}-mrope")
 

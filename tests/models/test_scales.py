@@ -6,8 +6,9 @@ import pytest
 
 import jinfer
 from jinfer.backends import cpu
-from jinfer.backends.pallas.catalogue import exists, matmul
+from jinfer.backends.pallas.catalogue import kernels_for
 from jinfer.models.tensors import SCALED_TYPE
+from jinfer.ops.op_spec import matmul
 from jinfer.weights.formats import BY_NAME
 from tests.blocks import random_blocks
 from tests.edit import decoded, edited
@@ -61,4 +62,4 @@ def test_a_scale_that_cannot_be_applied_is_refused(files, tmp_path, name, values
 
 def test_the_scaled_type_has_no_kernel_that_would_leave_the_scales_out():
     format = BY_NAME[SCALED_TYPE]
-    assert not cpu.has_format(format.id) and not exists(matmul(format))
+    assert not cpu.has_format(format.id) and not kernels_for(matmul(format))

@@ -13,6 +13,8 @@ from PIL import Image
 import jinfer
 from benchmarks.images import describe_tower
 from benchmarks.synthetic import write_hollow
+from jinfer.backends.base import ReferenceBackend
+from jinfer.backends.registry import choose_backend
 from jinfer.engine.request import Logits, Request, TokenEvent
 from jinfer.errors import ModelError, RequestError
 from jinfer.executor.encoder import VisionEncoder
@@ -20,7 +22,6 @@ from jinfer.executor.mesh import DeviceMesh
 from jinfer.hub.convert import stored_type
 from jinfer.hub.writer import write_header
 from jinfer.models.vision import read_projector
-from jinfer.ops.backend import Backend, choose_backend
 from jinfer.options.sampling import Sampling
 from jinfer.planner.sizes import matrix_bytes
 from jinfer.text.chat import Chat
@@ -43,7 +44,7 @@ def test_rows_are_those_of_transformers(vision_files, kind):
 
 @slow
 def test_the_reference_gives_them_too(vision_files):
-    found = rows_of(encoder_for(*vision_files(QWEN), Backend()))
+    found = rows_of(encoder_for(*vision_files(QWEN), ReferenceBackend()))
     np.testing.assert_allclose(found, EXPECTED[f"{QWEN}-rows"], atol=2e-5, rtol=0)
 
 
@@ -115,7 +116,7 @@ def hollow(tmp_path_factory):
 @slow
 @pytest.mark.parametrize("native", [True, False])
 def test_the_estimate_of_memory_is_a_near_upper_bound(hollow, native, monkeypatch):
-    projector, backend = read_projector(*hollow), choose_backend(1) if native else Backend()
+    projector, backend = read_projector(*hollow), choose_backend(1) if native else ReferenceBackend()
     monkeypatch.setattr(type(projector), "buckets", [projector.most_tokens])
     encoder = VisionEncoder(projector, DeviceMesh(jax.devices()[:1], backend, backend, True))
     ((entrance, blocks, merger),), weights = encoder.programs.values(), encoder.weights

@@ -13,15 +13,12 @@ from jinfer.ops.batch import Chunk, pack
 from jinfer.ops.kv_cache import kv_cache_shapes, pages_for
 from jinfer.ops.matrix import RMSNorm
 from jinfer.ops.rope import Rope, rotation_of
+from tests.levels import is_pallas
 
 
 @functools.partial(jax.jit, static_argnums=(7, 8))
 def step(q, k, v, norms, rope, pool, batch, gated, mask):
     return attend(q, k, v, norms, rotation_of(rope, batch), pool, batch, gated, mask)
-
-
-def on_tensor_cores(backend):
-    return backend.target is not None
 
 
 def stored(x, type):
@@ -137,8 +134,8 @@ def test_prefill_and_decode_side_by_side(backend, shape):
     outs = case.run(backend, [(31, 0, 0), (1, 32, 0), (37, 1, 0), (1, 1, 1)])
     for sequence, out in enumerate(outs):
         expected = case.expected(sequence)
-        np.testing.assert_allclose(out, expected, atol=in_prefill if on_tensor_cores(backend) else tolerance)
-        decodes_in_16_bits = on_tensor_cores(backend) and "f32" not in case.types
+        np.testing.assert_allclose(out, expected, atol=in_prefill if is_pallas(backend) else tolerance)
+        decodes_in_16_bits = is_pallas(backend) and "f32" not in case.types
         np.testing.assert_allclose(
             out[-1], expected[-1], atol=max(tolerance, 2e-3) if decodes_in_16_bits else tolerance
         )
@@ -149,7 +146,7 @@ def test_a_context_of_several_segments(backend):
     np.testing.assert_allclose(
         case.run(backend, [(500,), (520,), (9,), (70,), (1,)])[0],
         case.expected(0),
-        atol=1e-2 if on_tensor_cores(backend) else 2e-5,
+        atol=1e-2 if is_pallas(backend) else 2e-5,
     )
 
 
@@ -165,7 +162,7 @@ def test_the_bits_depend_on_neither_chunks_nor_neighbours_nor_threads(native, he
 
 @pytest.mark.parametrize("types", [("f16", "f16"), ("q8_0", "q4_0")])
 def test_a_decoding_token_has_the_same_bits_in_any_company(exact, types):
-    if exact.target:  # so few warps that each has several pages
+    if is_pallas(exact):  # so few warps that each has several pages
         exact = dataclasses.replace(exact, target=dataclasses.replace(exact.target, attention_warps=6))
     case = Case((260, 40), types=types)
     alone = case.run(exact, [(257, 0), (1, 0), (1, 0), (1, 0), (0, 40)])[0]
@@ -202,7 +199,7 @@ def test_storing_leaves_the_pool_that_attending_leaves_and_skips_gaps(decoder):
 
 
 def test_a_row_that_verifies_has_the_bits_that_it_has_alone(exact):
-    if exact.target:
+    if is_pallas(exact):
         exact = dataclasses.replace(exact, target=dataclasses.replace(exact.target, attention_warps=6))
     case = Case((530, 40), heads=4, types=("f16", "f16"), gated=True)
     pool = case.filled(exact)

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from jinfer.ops.batch import Chunk, pack
-from jinfer.ops.delta import DeltaNetState, DeltaRule, advance, delta_net
+from jinfer.ops.delta import DeltaNetState, DeltaRule, delta_net
 from jinfer.ops.matrix import RMSNorm
+from tests.levels import is_pallas
 
 KEY_HEADS, HEADS, TAPS, LENGTHS, SLOTS = 2, 6, 4, (23, 9), (2, 0)
 
@@ -82,7 +83,7 @@ def test_two_sequences_in_chunks(backend, size):
 
 
 def test_steps_and_chunks_have_the_same_bits(exact):
-    rule, inputs = make(64 if exact.target else 48)
+    rule, inputs = make(64 if is_pallas(exact) else 48)
     whole = run(dataclasses.replace(exact, threads=1), rule, inputs, [(23, 0), (0, 9)])
     for steps in ([(1, 1)] * 9 + [(1, 0)] * 14, [(2, 3), (3, 2), (18, 4)]):
         assert_same(run(exact, rule, inputs, steps), whole)
@@ -90,7 +91,7 @@ def test_steps_and_chunks_have_the_same_bits(exact):
 
 @pytest.mark.parametrize(("done", "kept"), [((0, 0), (2, 5)), ((4, 1), (0, 1)), ((0, 3), (0, 4)), ((2, 0), (6, 0))])
 def test_a_tentative_run_and_an_advance_over_some_of_it_equal_single_steps(decoder, done, kept):
-    rule, inputs = make(64 if decoder.target else 48)
+    rule, inputs = make(64 if is_pallas(decoder) else 48)
     before, taken = run(decoder, rule, inputs, filter(any, [done]))[1], [(0, done[0], 6), (1, done[1], 5)]
     mixed, gate, beta, alpha = rows_of(inputs, taken)
     batch = pack([Chunk([0] * n, at, [], ~SLOTS[s]) for s, at, n in taken], 40, 3, 1, decoder)
@@ -107,6 +108,6 @@ def test_a_tentative_run_and_an_advance_over_some_of_it_equal_single_steps(decod
     spans = np.int32([(0, kept[0], done[0], SLOTS[0]), (0, 0, 0, SLOTS[1]), (6, kept[1], done[1], SLOTS[1])])
     after, batch = singly(kept)[1], batch.replace(spans=spans)
     mixed[kept[0] : 6] = np.nan
-    assert_same(jax.jit(advance)(mixed, beta, alpha, rule, before, batch), after)
+    assert_same(jax.jit(DeltaRule.advance)(rule, [mixed, beta, alpha], before, batch), after)
     with_gaps, states = jax.jit(delta_net)(mixed, gate, beta, alpha, rule, before, batch)
     assert_same((with_gaps[6 : 6 + kept[1]], states), (out[6 : 6 + kept[1]], after))

@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 import pytest
 
-from jinfer.ops.backend import Backend
+from jinfer.backends.base import ReferenceBackend
 from jinfer.ops.batch import Chunk, pack
 from jinfer.ops.hyper_connections import add_to_streams, blend_streams, open_streams, scaled_silu
 from jinfer.ops.matrix import RMSNorm, WeightMatrix
@@ -73,14 +73,14 @@ def mixed(x, rows):
 
 def test_mixing_matches_the_reference_and_is_the_same_in_any_batch(native):
     whole = np.asarray(mixed(X, batch_of(native, 0, LENGTH - 2).rows))
-    np.testing.assert_allclose(whole, mixed(X, batch_of(Backend(), 0, LENGTH).rows), rtol=0, atol=1e-5)
+    np.testing.assert_allclose(whole, mixed(X, batch_of(ReferenceBackend(), 0, LENGTH).rows), rtol=0, atol=1e-5)
     np.testing.assert_array_equal(mixed(X[5:7], batch_of(native.with_threads(1), 0, 0).rows), whole[5:7])
 
 
 def test_the_window_carries_ngrams_across_chunks_and_rejected_drafts(native):
     whole = with_ngrams(native, ((0, LENGTH, None),))
     np.testing.assert_array_equal(with_ngrams(native, tuple(STEPS)), whole)
-    np.testing.assert_allclose(with_ngrams(Backend(), tuple(STEPS)), whole, rtol=0, atol=2e-5)
+    np.testing.assert_allclose(with_ngrams(ReferenceBackend(), tuple(STEPS)), whole, rtol=0, atol=2e-5)
 
 
 @pytest.mark.parametrize("kernels", [*levels.NATIVE[:1], "reference"])
@@ -105,7 +105,7 @@ def test_a_table_of_the_real_size_is_read_by_rows(tmp_path, kernels):
 
     before, mapped, backend = psutil.Process().memory_info().rss, MappedRows(tensor), levels.backend_named(kernels)
     table = HostTable(mapped)
-    if backend.native:
+    if backend.maps_weights:
         table = WeightMatrix(jax.device_put(mapped.data), tensor.format, tensor.shape, mapped.lead)
     hashes = Hashes(multipliers, tuple(moduli), tuple(offsets[:-1]), END)
     found = in_steps(

@@ -7,15 +7,16 @@ import jax
 import numpy as np
 import pytest
 
-from jinfer.ops.backend import Backend
+from jinfer.backends.base import ReferenceBackend
 from jinfer.ops.batch import BatchRows
 from jinfer.ops.embed import embed
 from jinfer.ops.linear import add_projection, project, project_gated
 from jinfer.ops.matrix import NO_NORM, Linear, RMSNorm, WeightMatrix
+from jinfer.ops.op_spec import matmul
 from jinfer.weights.decode import dequantize
 from jinfer.weights.formats import BY_NAME
 from tests.blocks import F16_SCALES, random_blocks, set_scales
-from tests.levels import placed
+from tests.levels import is_pallas, placed
 
 QUANTIZED = [
     *("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_0", "Q1_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"),
@@ -56,7 +57,7 @@ def whole_bytes(tokens, columns):
 
 def rows_of(count, backend, decoding=None):
     """On a GPU all rows decode, or only so many, of up to four."""
-    kinds = (np.int32(decoding), 4) if backend.target and decoding is not None else ()
+    kinds = (np.int32(decoding), 4) if is_pallas(backend) and decoding is not None else ()
     return BatchRows(np.int32(count), backend, *kinds)
 
 
@@ -70,7 +71,7 @@ def assert_close(actual, expected, share):
 
 
 def test_the_named_formats_have_kernels(native):
-    assert native.has_kernels(*(BY_NAME[name] for name in FORMATS))
+    assert all(native.supports(matmul(BY_NAME[name])) for name in FORMATS)
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -79,7 +80,7 @@ def test_product(backend, name):
     x = whole_bytes(TOKENS, COLUMNS)
     for count in (1, 19):
         assert_close(product(x, weight, backend, count), x[:count] @ values.T, 5e-6)
-    if backend.target:
+    if is_pallas(backend):
         beside = product(x, weight, backend, decoding=3)
         assert_close(beside, x @ values.T, 1e-3)  # a prefill multiplies floats in F16
         np.testing.assert_array_equal(beside[:3], product(x[:3], weight, backend))
@@ -91,7 +92,7 @@ def test_product(backend, name):
 def test_a_row_has_the_same_bits_in_every_tile_and_on_every_thread(exact, name):
     weight, _ = matrix(name, ROWS, COLUMNS, offset=OFFSET)
     # On the CPU, 100 are enough for wide bands to be unpacked; fewer take narrow ones, and the fewest neither.
-    x, counts = (normal(TOKENS, COLUMNS), (1, 6)) if exact.target else (normal(100, COLUMNS), range(1, 20))
+    x, counts = (normal(TOKENS, COLUMNS), (1, 6)) if is_pallas(exact) else (normal(100, COLUMNS), range(1, 20))
     together = product(x, weight, exact)
     for count in counts:
         np.testing.assert_array_equal(product(np.roll(x, -7, 0), weight, exact, count), together[7 : 7 + count])
@@ -146,7 +147,7 @@ def test_norms_biases_gates_and_residuals_with_mixed_formats(backend, names, tok
     pairs = [matrix(name, size, 256, seed) for seed, (name, size) in enumerate(zip(names, (70, 70, 33), strict=True))]
     layers = [Linear(weight, normal(weight.shape[0], seed=seed)) for seed, (weight, _) in enumerate(pairs)]
     a, b, c = (normed @ values.T + layer.bias for (_, values), layer in zip(pairs, layers, strict=True))
-    share, layers = 0.03 if names[0] != "F32" else 1e-3 if backend.target else 1e-5, placed(layers, backend)
+    share, layers = 0.03 if names[0] != "F32" else 1e-3 if is_pallas(backend) else 1e-5, placed(layers, backend)
 
     for actual, expected in zip(jax.jit(project)(x, norm, layers, rows), (a, b, c), strict=True):
         assert_close(actual, expected, share)
@@ -181,4 +182,4 @@ def test_embed(backend, name):
 def test_the_reference_decodes_a_large_matrix_in_bands():
     weight, values = matrix("Q8_0", 4500, 512)
     x = normal(3, 512)
-    assert_close(product(x, weight, Backend()), x @ values.T, 5e-6)
+    assert_close(product(x, weight, ReferenceBackend()), x @ values.T, 5e-6)

@@ -6,7 +6,7 @@ import pytest
 
 from jinfer.ops.matrix import ExpertWeights, RMSNorm
 from jinfer.ops.moe import Experts, add_mixture
-from tests.levels import placed
+from tests.levels import is_pallas, placed
 from tests.ops.test_linear import assert_close, matrix, normal, rows_of
 
 COUNT, USED, TOKENS = 7, 3, 45
@@ -65,7 +65,7 @@ def test_mixture(backend, names, width, inner):
                 * downs[e]
                 @ (a / (1 + np.exp(-a)) * (ups[e] @ u))
             )
-    assert_close(out, expected, 0.03 if width == 256 else 2e-3 if backend.target else 1e-5)
+    assert_close(out, expected, 0.03 if width == 256 else 2e-3 if is_pallas(backend) else 1e-5)
 
 
 def test_a_token_has_the_same_bits_in_any_company(exact):

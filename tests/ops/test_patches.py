@@ -10,9 +10,10 @@ import pytest
 
 from jinfer.ops import patches
 from jinfer.ops.batch import BatchRows
-from jinfer.ops.matrix import Linear, place_matrix
+from jinfer.ops.matrix import Linear
 from jinfer.ops.patches import Gelu, LayerNorm, vision_attention, vision_linear
 from jinfer.weights.formats import BY_NAME
+from tests.levels import is_pallas
 
 LENGTH, COUNT = 150, 133  # no tile or block divides either
 
@@ -38,7 +39,7 @@ def rows_on(backend, count=COUNT):
 def layer(type, outputs, inputs, backend):
     kind, bias = gguf.GGMLQuantizationType[type], normal(outputs, seed=1)
     blocks = gguf.quantize(normal(outputs, inputs, seed=outputs) / np.float32(math.sqrt(inputs)), kind)
-    matrix = place_matrix(blocks.view(np.uint8).ravel(), BY_NAME[type], (outputs, inputs), backend)
+    matrix = backend.place(blocks.view(np.uint8).ravel(), BY_NAME[type], (outputs, inputs))
     return Linear(matrix, bias), lambda x: x @ gguf.dequantize(blocks, kind).astype(np.float64).T + bias
 
 
@@ -73,7 +74,7 @@ def test_sixteen_bit_matrices_lose_little_and_never_overflow(backend, type):
     x[40], x[41], x[42], x[43, 300] = 0, 1e12 * x[41], np.eye(599)[598], 1000
     x[-1, 7] = np.nan
     (found,) = jax.jit(vision_linear)(padded(x), None, [dense], rows_on(backend), padded(residual))
-    assert distance(found, (residual + product(x))[:-1]) < (1e-3 if backend.target else 3e-4)
+    assert distance(found, (residual + product(x))[:-1]) < (1e-3 if is_pallas(backend) else 3e-4)
     assert not np.isfinite(found[COUNT - 1]).any()
 
 
@@ -92,7 +93,7 @@ def attended(backend, size, turns, length=LENGTH, count=COUNT):
 @pytest.mark.parametrize(("size", "turns"), [(72, True), (22, False)])
 def test_every_patch_sees_all_and_no_padding(backend, size, turns):
     for count in (COUNT, 1, LENGTH):
-        tolerance = 3e-3 if backend.target else 3e-6
+        tolerance = 3e-3 if is_pallas(backend) else 3e-6
         assert distance(*attended(backend, size, turns, count=count)) < tolerance
 
 

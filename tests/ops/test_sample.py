@@ -1,6 +1,7 @@
 """The sampler. It is the same C++ at every level, so one level stands for all."""
 
 import dataclasses
+import functools
 import os
 from pathlib import Path
 
@@ -9,21 +10,26 @@ import numpy as np
 import pytest
 
 from jinfer.backends import cpu
-from jinfer.ops.backend import REFERENCE, Backend
+from jinfer.backends.base import REFERENCE, ReferenceBackend
 from jinfer.ops.logits_processors import SamplingContext
-from jinfer.ops.sample import NONE_ALLOWED, NOT_FINITE, SamplerState, is_short, logprobs, sample, settings_of
+from jinfer.ops.sample import NONE_ALLOWED, NOT_FINITE, SamplerState, is_short, settings_of
 from jinfer.options.sampling import SAMPLERS, Sampling
+from tests.levels import backend_named
 from tests.ops.chain import distribution, shares_of
 from tests.ops.llama_samplers import Chain
 
 OFF = Sampling(top_k=0, top_p=1.0, min_p=0.0, temperature=1.0, seed=0)
 SHARES = np.array([0.05, 0.4, 0.02, 0.25, 0.15, 0.1, 0.03])
-jitted = jax.jit(sample, static_argnums=(4, 5))
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5))
+def jitted(logits, rows, masks, state, backend, short):
+    return backend.sample(logits, rows, masks, state, short)
 
 
 @pytest.fixture(params=[cpu.levels()[-1], pytest.param(REFERENCE, marks=pytest.mark.slow)])
 def backend(request):
-    return Backend(request.param, threads=2)
+    return backend_named(request.param)
 
 
 def bits(tokens, size):
@@ -144,7 +150,7 @@ def test_penalties_and_biases(backend, logits, settings, token):
 def test_logprobs_are_those_of_the_raw_logits(backend):
     logits, draws, masks, slots = inputs(np.log(SHARES) + 5, [settings_of(OFF)], biases=[0, 0, 50, 0, 0, 0, 0])
     drawn = jitted(logits, draws, masks, slots, backend, False)
-    tokens, values = jax.jit(logprobs, static_argnums=2)(logits.repeat(2, axis=0), np.int32([-1, drawn[0]]), backend)
+    tokens, values = jax.jit(backend.logprobs)(logits.repeat(2, axis=0), np.int32([-1, drawn[0]]))
     assert tokens[1, :4].tolist() == [2, 1, 3, 4]
     np.testing.assert_allclose(np.exp(values[1, :4]), [0.02, 0.4, 0.25, 0.15], rtol=1e-5)
 
@@ -191,7 +197,10 @@ def test_the_short_program_draws_what_the_kernel_draws():
     logits, history = case(rng, 9001)
     samplings = list(filter(is_short, (random_sampling(rng, usual=True) for _ in range(400))))
     arguments = inputs(logits.round(1), list(map(settings_of, samplings)), history)  # with ties
-    short, native = jitted(*arguments, Backend(), True), jitted(*arguments, Backend(cpu.levels()[-1]), False)
+    short, native = (
+        jitted(*arguments, ReferenceBackend(), True),
+        jitted(*arguments, backend_named(cpu.levels()[-1]), False),
+    )
     assert len(samplings) > 150 and len(set(short.tolist())) > 20
     np.testing.assert_array_equal(short, native)
 
@@ -207,7 +216,7 @@ def test_usual_settings_neither_sort_the_vocabulary_nor_read_the_history_nor_bra
             yield from (each for some in filter(None, inner) for each in equations(some)) if any(inner) else [equation]
             assert equation.primitive.name not in ("while", "cond", "scan")
 
-    found = list(equations(jitted.trace(logits, draws, masks, slots, Backend(), True).jaxpr.jaxpr))
+    found = list(equations(jitted.trace(logits, draws, masks, slots, ReferenceBackend(), True).jaxpr.jaxpr))
     ordered = [each.invars[0].aval.shape[-1] for each in found if each.primitive.name in ("sort", "top_k")]
     assert max(ordered) < 8000
     assert not [each for each in found if 262_144 in each.outvars[0].aval.shape]

@@ -5,8 +5,8 @@ import random
 import jax
 import numpy as np
 
-from jinfer.ops.backend import choose_backend
-from jinfer.ops.sample import SamplerState, sample, settings_of
+from jinfer.backends.registry import choose_backend
+from jinfer.ops.sample import SamplerState, settings_of
 from jinfer.options.sampling import SAMPLERS, Sampling
 
 ROWS, VOCABULARY, TINY = 3000, 70, 1e-30
@@ -44,5 +44,5 @@ def test_any_options_draw_a_token_from_finite_logits():
         np.stack(settings), biases, np.zeros((ROWS, 3), np.int32), noise.integers(0, 3, (ROWS, 64), np.int32)
     )
     draws, masks = np.array([(row, 60, 60) for row in range(ROWS)], np.int32), np.full((ROWS, 3), -1, np.int32)
-    tokens = np.asarray(jax.jit(sample, static_argnums=4)(logits, draws, masks, slots, choose_backend(1)))
+    tokens = np.asarray(jax.jit(choose_backend(1).sample)(logits, draws, masks, slots))
     assert set(tokens.tolist()) <= set(range(VOCABULARY))

@@ -13,7 +13,8 @@ from jinfer.ops.indexer import choose_groups, store_index_keys
 from jinfer.ops.kv_cache import PAGE_TOKENS, kv_cache_shapes, pages_for
 from jinfer.ops.matrix import RMSNorm
 from jinfer.ops.rope import Rope, rotation_of
-from tests.ops.test_attention import on_tensor_cores, stored
+from tests.levels import is_pallas
+from tests.ops.test_attention import stored
 
 
 @functools.partial(jax.jit, static_argnums=5)
@@ -147,7 +148,7 @@ def check_side_by_side(backend, **shape):
     case = Case((102, 34, 1), **shape)
     # A key that lies between two 16-bit numbers may round either way, and tensor cores round queries and weights too.
     tolerance = 1e-2 if "bf16" in case.types else 2e-3 if "f16" in case.types else 2e-5
-    if on_tensor_cores(backend):
+    if is_pallas(backend):
         tolerance = 6e-2 if "bf16" in case.types else 1e-2
     for sequence, results in enumerate(case.run(backend, [(31, 0, 0), (1, 30, 0), (69, 3, 0), (1, 1, 1)])):
         case.check(sequence, results, tolerance)

@@ -3,6 +3,7 @@
 import functools
 
 from benchmarks import synthetic
+from jinfer.backends.registry import assumed_backend
 from jinfer.devices.devices import Device, Machine
 from jinfer.models.draft.drafters import choose_drafters
 from jinfer.options.devices import DeviceOptions
@@ -10,7 +11,6 @@ from jinfer.options.drafts import DraftOptions
 from jinfer.options.engine import EngineOptions
 from jinfer.planner.fitting import make_plan
 from jinfer.weights.header import read_header
-from pallas_kernels.target import Target
 
 GIB = 1 << 30
 
@@ -18,7 +18,9 @@ GIB = 1 << 30
 def gpus(*sizes, ram=64):
     """With so many GiB free."""
     host = Device("CPU", True, int(ram * GIB), int(ram * GIB))
-    found = [Device(f"CUDA{i}", False, int(size * GIB), host.free_bytes, Target()) for i, size in enumerate(sizes)]
+    found = [
+        Device(f"CUDA{i}", False, int(size * GIB), host.free_bytes, assumed_backend()) for i, size in enumerate(sizes)
+    ]
     return Machine(tuple(found), host)
 
 

@@ -6,7 +6,6 @@ from jinfer.executor.weights import load_planned
 from jinfer.loading import plan_for
 from jinfer.models.decoder import forward
 from jinfer.ops.batch import Chunk, pack
-from jinfer.ops.buffers import reserve
 from jinfer.options.devices import DeviceOptions
 from jinfer.options.drafts import DraftOptions
 from jinfer.options.engine import EngineOptions
@@ -29,7 +28,7 @@ def logits_of(path, tokens, types=("f32", "f32"), **options):
     ((group, mesh),) = meshes.items()
 
     def logits(params, batch):
-        trace, _ = forward(params, reserve(plan.cache_shapes(group), mesh.backend), batch)
+        trace, _ = forward(params, mesh.backend.reserve(plan.cache_shapes(group)), batch)
         return params.head(trace.hidden, batch.rows)
 
     arguments = model.params, pack([Chunk(tokens, 0, range(plan.pages))], len(tokens), 1, plan.pages, mesh.backend)

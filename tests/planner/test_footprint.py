@@ -11,7 +11,6 @@ import pytest
 from jinfer.devices.devices import Machine, find_machine, jax_device
 from jinfer.engine.engine import Engine
 from jinfer.executor import weights
-from jinfer.ops.buffers import reserve
 from jinfer.options.devices import DeviceOptions
 from jinfer.options.model import ModelOptions
 from jinfer.text.tokenizer import Tokenizer
@@ -35,7 +34,9 @@ def results_of(compiled):
 
 
 def most_made(mesh):
-    programs = [each.run for key, each in mesh.programs.items() if getattr(key[0], "func", None) is not reserve]
+    programs = [
+        each.run for key, each in mesh.programs.items() if getattr(key[0], "func", None) != mesh.backend.reserve
+    ]
     return max(results_of(each) + each.memory_analysis().temp_size_in_bytes for each in programs)
 
 

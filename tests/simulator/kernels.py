@@ -4,8 +4,9 @@ import re
 from unittest import mock
 
 from jinfer.backends import trials
+from jinfer.backends.pallas.backend import PALLAS
 from jinfer.backends.pallas.catalogue import Kernel
-from jinfer.ops.backend import PALLAS, choose_backend
+from jinfer.backends.registry import choose_backend
 from simulator.counts import own_counts
 from tests import encoding
 
@@ -13,7 +14,7 @@ from tests import encoding
 def compare(names):
     """Returns each kernel's result, and the names of the Pallas kernels that were launched."""
     backend = choose_backend()
-    assert backend.kernels == PALLAS
+    assert backend.name == PALLAS
     results = {name: trials.compare(Kernel.named(name), backend) for name in names}
     return results, launched()
 

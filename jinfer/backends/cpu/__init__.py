@@ -1,12 +1,12 @@
-"""The native CPU kernels: loading them, and calling one through `jax.ffi`."""
+"""Loads the library of CPU kernels, and calls its handlers through `jax.ffi`. `backend.py` maps the ops to them."""
 
 import ctypes
 import faulthandler
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from importlib import resources
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -15,6 +15,21 @@ from jinfer.errors import JinferError
 
 LIBRARY = str(resources.files(__name__) / "libkernels.so")
 
+# The C++ types of binding.h. A buffer of `void` may have any type, and an absent one gets this.
+_ELEMENTS = {"float": "f4", "Half": "f2", "int32_t": "i4", "uint32_t": "u4", "uint8_t": "u1", "void": "u1"}
+_ATTRIBUTES: dict[str, Callable[[Any], Any]] = {
+    "bool": bool,
+    "int32_t": np.int32,
+    "float": np.float32,
+    "Ints": lambda values: np.array(values, np.int32),
+}
+
+
+class _Parameter(NamedTuple):
+    name: str
+    kind: str  # In, Out or InOut; one of those and List; or an attribute's type
+    element: str  # of a single buffer
+
 
 @functools.cache
 def _library() -> ctypes.CDLL:
@@ -22,7 +37,9 @@ def _library() -> ctypes.CDLL:
         library = ctypes.CDLL(LIBRARY)
     except OSError as error:
         raise JinferError(f"the CPU kernels do not load; install jinfer with pip, which builds them: {error}") from None
-    library.jinfer_level_name.restype = library.jinfer_kernel_name.restype = ctypes.c_char_p
+    library.jinfer_level_name.restype = ctypes.c_char_p
+    library.jinfer_kernel_name.restype = ctypes.c_char_p
+    library.jinfer_kernel_signature.restype = ctypes.c_char_p
     library.jinfer_handler.restype = ctypes.c_void_p
     library.jinfer_finished_calls.restype = ctypes.c_uint64
     if faulthandler.is_enabled():  # as in every command; otherwise the signals are left to the program that uses us
@@ -34,7 +51,7 @@ def _library() -> ctypes.CDLL:
 
 @functools.cache
 def levels() -> tuple[str, ...]:
-    """The instruction sets that this processor has kernels for, fastest first."""
+    """Lists the instruction sets that this processor has kernels for, fastest first."""
     return _names(_library().jinfer_level_name)
 
 
@@ -47,36 +64,67 @@ def has_format(type_id: int) -> bool:
 
 
 def free_scratch() -> None:
-    """The memory that the kernels keep from one call to the next."""
-    if library := _if_loaded():
-        library.jinfer_free_scratch()
+    """Frees the memory that the kernels keep from one call to the next."""
+    if _is_loaded():
+        _library().jinfer_free_scratch()
 
 
 def finished_calls() -> int:
-    """Of kernels, in this process. It tells a slow step from one that hangs."""
-    return int(library.jinfer_finished_calls()) if (library := _if_loaded()) else 0
+    """Counts this process's kernel calls, which tells a slow step from one that hangs."""
+    return int(_library().jinfer_finished_calls()) if _is_loaded() else 0
 
 
-def _if_loaded() -> ctypes.CDLL | None:
-    return _library() if _library.cache_info().currsize else None
+def _is_loaded() -> bool:
+    return _library.cache_info().currsize > 0
 
 
-def call(
-    kernel: str,
-    level: str,
-    threads: int,
-    inputs: Sequence[jax.Array | None],
-    outputs: Sequence[jax.ShapeDtypeStruct],
-    *,
-    integers: Sequence[int] = (),
-    reals: Sequence[float] = (),
-    updated: int = 0,
-) -> Sequence[Any]:
-    """Calls a handler of ffi.cc. The first `updated` inputs change in place, and come back before the outputs."""
-    buffers = [np.zeros(0, np.float32) if buffer is None else buffer for buffer in inputs]
-    results = [*(jax.ShapeDtypeStruct(buffer.shape, buffer.dtype) for buffer in buffers[:updated]), *outputs]
-    aliases = {index: index for index in range(updated) if inputs[index] is not None}
-    function = jax.ffi.ffi_call(f"jinfer_{kernel}", results, vmap_method="sequential", input_output_aliases=aliases)
-    numbers = np.array([levels().index(level), threads, *integers], np.int64)
-    arrays = function(*buffers, integers=numbers, reals=np.array(reals, np.float32))
-    return [None if index < updated and inputs[index] is None else array for index, array in enumerate(arrays)]
+def call(kernel: str, level: str, threads: int, /, **arguments: Any) -> dict[str, Any]:
+    """Calls a handler with the arguments that its C++ signature names, and returns its outputs by name.
+
+    An `In` or an `InOut` takes an array, and an `Out` takes a `jax.ShapeDtypeStruct`. Any of them may be None.
+    """
+    parameters = _signature(kernel)
+    if odd := arguments.keys() ^ {parameter.name for parameter in parameters}:
+        raise TypeError(f"the CPU kernel {kernel} lacks or does not take {', '.join(sorted(odd))}")
+    attributes = {"level": np.int32(levels().index(level)), "threads": np.int32(threads)}
+    inputs: list[Any] = []
+    outputs: list[Any] = []
+    updated: dict[int, Any] = {}  # the arrays that change in place, by their place among the outputs
+    for name, kind, element in parameters:
+        value = arguments[name]
+        if kind in _ATTRIBUTES:
+            attributes[name] = _ATTRIBUTES[kind](value)
+            continue
+        buffers = value if kind.endswith("List") else [value]
+        for buffer in buffers:
+            if kind.startswith("InOut") and buffer is not None:
+                updated[len(outputs)] = buffer
+            if buffer is None:
+                buffer = np.zeros(0, _ELEMENTS[element])
+            if "Out" in kind:
+                outputs.append(jax.ShapeDtypeStruct(buffer.shape, buffer.dtype))
+            else:
+                inputs.append(buffer)
+    aliases = dict(enumerate(updated, start=len(inputs)))
+    function = jax.ffi.ffi_call(f"jinfer_{kernel}", outputs, vmap_method="sequential", input_output_aliases=aliases)
+    results = iter(function(*inputs, *updated.values(), **attributes))
+
+    named: dict[str, Any] = {}
+    for name, kind, _ in parameters:
+        if kind.endswith("OutList"):
+            named[name] = list(results)
+        elif kind.endswith("Out"):
+            result = next(results)
+            named[name] = None if arguments[name] is None else result
+    return named
+
+
+@functools.cache
+def _signature(kernel: str) -> list[_Parameter]:
+    index = _names(_library().jinfer_kernel_name).index(kernel)
+    parameters = []
+    for declaration in _library().jinfer_kernel_signature(index).decode().split(","):
+        type, name = declaration.split()
+        kind, _, element = type.removesuffix(">").partition("<")
+        parameters.append(_Parameter(name, kind, element or "float"))
+    return parameters

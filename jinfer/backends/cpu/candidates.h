@@ -1,4 +1,4 @@
-// The tokens that a draw may still take, and the stages that narrow them down.
+// The tokens that may still be sampled, and the samplers that narrow them down.
 #pragma once
 
 #include <algorithm>
@@ -42,8 +42,8 @@ inline double mass(const float* logits, int size, float top) {
   return sum;
 }
 
-// They start as the whole vocabulary's logits, of which one at least is finite. The first stage that drops some makes
-// a list of the rest, so the usual draw reads the vocabulary once and never sorts it.
+// They start as the whole vocabulary's logits, of which one at least is finite. The first sampler that drops some makes
+// a list of the rest, so the usual sampling reads the vocabulary once and never sorts it.
 class Candidates {
  public:
   Candidates(float* logits, int size, int min_keep, Candidate* list)
@@ -122,7 +122,7 @@ class Candidates {
       const float doubt = std::min(1.0, entropy() / std::log(count_));  // past 1 by rounding, its power overflows
       value = low + (value + range - low) * std::pow(doubt, exponent);
     }
-    if (value < 1e-6f) return top_k(1);  // GREEDY in stages.py
+    if (value < 1e-6f) return top_k(1);  // GREEDY in logits_processors.py
     for (Candidate& each : *this) each.logit = std::clamp(each.logit / value, -FLT_MAX, FLT_MAX);
     sorted_ = false;
   }

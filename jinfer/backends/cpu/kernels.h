@@ -44,7 +44,7 @@ struct LinearJob {
 };
 
 // The matrices of all experts: that of expert e is `first`, moved on by first_row + e * row_step rows.
-struct Stack {
+struct ExpertWeights {
   Matrix first;
   int first_row, row_step;
 };
@@ -55,7 +55,7 @@ struct ExpertsJob {
   const float* x;
   Norm norm;
   const float *router, *shared, *shared_logit;
-  Stack gate, up, down;
+  ExpertWeights gate, up, down;
   float* out;
   bool adds_input;  // if not, x is left out of the sum
 };
@@ -116,9 +116,9 @@ struct Level {
   void (*attention)(const AttentionJob&);
   void (*delta_net)(const DeltaJob&);
   void (*experts)(const ExpertsJob&);
-  const struct PictureKernels& pictures;
+  const struct VisionKernels& vision;
   const struct SparseKernels& sparse;
-  const struct StreamKernels& streams;
+  const struct HyperKernels& hyper;
 };
 
 // The levels that this processor can run, fastest first; null past the last.

@@ -1,5 +1,5 @@
 // The matmul kernels of one level, for every format. See level.cc on linkage.
-#include "crossed.h"
+#include "matmul/crossed.h"
 
 namespace jinfer {
 namespace {

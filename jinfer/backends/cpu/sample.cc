@@ -26,8 +26,8 @@ float uniform(const Settings& settings, uint32_t position, uint32_t token) {
 int words_for(int tokens) { return (tokens + 31) / 32; }
 bool has(const uint32_t* bits, int token) { return bits[token / 32] >> token % 32 & 1; }
 
-// One draw's view of its sequence. `spare` has room for three numbers for each token of the history.
-struct Past {
+// What sampling one token needs of its sequence. `spare` has room for three numbers for each token of the history.
+struct Context {
   const Settings& settings;
   const int32_t* history;
   int length, reach;
@@ -38,11 +38,11 @@ struct Past {
   int32_t back(int age) const { return history[length - 1 - age]; }
 };
 
-void penalise(const Past& past, float* logits) {
-  const Settings& settings = past.settings;
-  const int size = past.window(settings.repeat_last_n);
-  int32_t* window = past.spare;
-  std::sort(window, std::copy_n(past.history + past.length - size, size, window));
+void penalise(const Context& context, float* logits) {
+  const Settings& settings = context.settings;
+  const int size = context.window(settings.repeat_last_n);
+  int32_t* window = context.spare;
+  std::sort(window, std::copy_n(context.history + context.length - size, size, window));
   for (int32_t *run = window, *end; run < window + size; run = end) {
     end = std::upper_bound(run, window + size, *run);
     float& logit = logits[*run];
@@ -54,19 +54,19 @@ void penalise(const Past& past, float* logits) {
 }
 
 // The Z algorithm, over the history read backwards: `runs[age]` tokens before that age equal the newest ones.
-void dry(const Past& past, float* logits) {
-  const Settings& settings = past.settings;
-  const int size = past.window(settings.dry_penalty_last_n);
-  int32_t* runs = past.spare;
+void dry(const Context& context, float* logits) {
+  const Settings& settings = context.settings;
+  const int size = context.window(settings.dry_penalty_last_n);
+  int32_t* runs = context.spare;
   Candidate *repeats = reinterpret_cast<Candidate*>(runs + size), *end = repeats;  // the "logit" is a run's length
   for (int age = 1, start = 0, stop = 0; age < size; ++age) {
     int run = age < stop ? std::min(stop - age, runs[age - start]) : 0;
-    while (age + run < size && past.back(run) == past.back(age + run)) ++run;
+    while (age + run < size && context.back(run) == context.back(age + run)) ++run;
     if (age + run > stop) start = age, stop = age + run;
     runs[age] = run;
-    run = std::min(run, past.reach);
-    const int32_t next = past.back(age - 1);
-    if (run >= settings.dry_allowed_length && !has(past.breakers, next)) *end++ = {float(run), next};
+    run = std::min(run, context.reach);
+    const int32_t next = context.back(age - 1);
+    if (run >= settings.dry_allowed_length && !has(context.breakers, next)) *end++ = {float(run), next};
   }
   std::sort(repeats, end, [](const Candidate& a, const Candidate& b) {
     return a.token != b.token ? a.token < b.token : a < b;
@@ -78,29 +78,29 @@ void dry(const Past& past, float* logits) {
   }
 }
 
-void apply(Stage stage, const Past& past, Candidates& candidates) {
-  const Settings& s = past.settings;
-  switch (stage) {
-    case kPenalties: return candidates.adjust([&](float* logits) { penalise(past, logits); });
-    case kDry: return candidates.adjust([&](float* logits) { dry(past, logits); });
+void apply(Sampler sampler, const Context& context, Candidates& candidates) {
+  const Settings& s = context.settings;
+  switch (sampler) {
+    case kPenalties: return candidates.adjust([&](float* logits) { penalise(context, logits); });
+    case kDry: return candidates.adjust([&](float* logits) { dry(context, logits); });
     case kTopNSigma: return candidates.top_n_sigma(s.top_n_sigma);
     case kTopK: return candidates.top_k(s.top_k);
     case kTypical: return candidates.typical(s.typical_p);
     case kTopP: return candidates.top_p(s.top_p);
     case kMinP: return candidates.min_p(s.min_p);
     case kXtc:
-      if (uniform(s, past.length, -1) < s.xtc_probability) candidates.exclude_top(s.xtc_threshold);
+      if (uniform(s, context.length, -1) < s.xtc_probability) candidates.exclude_top(s.xtc_threshold);
       return;
     default: return candidates.temperature(s.temperature, s.dynatemp_range, s.dynatemp_exponent);
   }
 }
 
-int32_t draw(const Past& past, Candidates candidates) {
-  for (int i = 0; i < past.settings.stage_count; ++i) apply(past.settings.stages[i], past, candidates);
+int32_t draw(const Context& context, Candidates candidates) {
+  for (int i = 0; i < context.settings.chain_length; ++i) apply(context.settings.chain[i], context, candidates);
   const float top = candidates.top();
   Candidate winner{-INFINITY, INT32_MAX};
   for (const auto [logit, token] : candidates) {
-    winner = std::min(winner, {logit - top - std::log(-std::log(uniform(past.settings, past.length, token))), token});
+    winner = std::min(winner, {logit - top - std::log(-std::log(uniform(context.settings, context.length, token))), token});
   }
   return winner.token;
 }
@@ -114,7 +114,7 @@ void ban_masked(const uint32_t* mask, int size, float* logits) {
 
 int32_t sample_row(const SampleJob& job, int row, uint8_t* memory) {
   const int size = job.vocabulary, words = words_for(size);
-  const auto [slot, position, reach] = job.draws[row];
+  const auto [slot, position, reach] = job.requests[row];
   const float *raw = job.logits + size_t(row) * size, *biases = job.biases + size_t(slot) * size;
   auto* list = reinterpret_cast<Candidate*>(memory);
   auto* logits = reinterpret_cast<float*>(list + size);
@@ -127,9 +127,9 @@ int32_t sample_row(const SampleJob& job, int row, uint8_t* memory) {
   if (broken) return kNotFinite;
   ban_masked(job.masks + size_t(row) * words, size, logits);
   if (std::all_of(logits, logits + size, [](float logit) { return logit == -INFINITY; })) return kNoneAllowed;
-  const Past past{job.settings[slot], job.history + size_t(slot) * job.context, position,
+  const Context context{job.settings[slot], job.history + size_t(slot) * job.context, position,
                   reach, job.breakers + size_t(slot) * words, reinterpret_cast<int32_t*>(logits + size)};
-  return draw(past, Candidates(logits, size, past.settings.min_keep, list));
+  return draw(context, Candidates(logits, size, context.settings.min_keep, list));
 }
 
 }  // namespace
@@ -137,7 +137,7 @@ int32_t sample_row(const SampleJob& job, int row, uint8_t* memory) {
 void sample_rows(const SampleJob& job) {
   std::vector<int> rows;
   for (int row = 0; row < job.rows; ++row) {
-    if (job.draws[row].slot >= 0) rows.push_back(row);
+    if (job.requests[row].slot >= 0) rows.push_back(row);
     else job.tokens[row] = -1;
   }
   const int threads = std::min<int>(job.threads, rows.size());
@@ -152,7 +152,7 @@ void logprob_rows(const LogprobJob& job) {
   const int size = job.vocabulary, columns = 1 + job.alternatives;
   auto* memory = reinterpret_cast<Candidate*>(scratch(sizeof(Candidate) * job.rows * columns));
   parallel(job.threads, job.rows, [&](int row, int) {
-    const int32_t token = job.drawn[row];
+    const int32_t token = job.sampled[row];
     if (token < 0) return;
     const float* raw = job.logits + size_t(row) * size;
     Candidate* list = memory + row * columns;

@@ -1,5 +1,5 @@
-"""The operations on the Pallas kernels, which the files in `ops` call when `Backend.runs` says so.
+"""The back end for NVIDIA's GPUs, on the kernels in `pallas_kernels`.
 
-Mosaic GPU is slow to import and needs a recent JAX, so they import these modules only then. `catalogue` loads without
-it, and may be imported anywhere.
+Mosaic GPU is slow to import and needs a recent JAX. So `backend`, `catalogue`, `requirements` and `self_check` load
+without it, and the modules that call kernels are imported only when an op runs.
 """

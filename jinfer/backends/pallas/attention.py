@@ -1,93 +1,95 @@
-"""Chooses the attention kernel for each row, as `products` does the matmul."""
+"""Paged attention on the Pallas kernels: the store, and the choice of a kernel for each row."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jinfer.backends.pallas.catalogue import Kernel
 from jinfer.ops.attention import CAUSAL, AttentionMask
 from jinfer.ops.batch import Batch
 from jinfer.ops.kv_cache import KVCache, KVPages, pages_for
-from jinfer.ops.matrix import NO_NORM, RMSNorm
+from jinfer.ops.matrix import QKNorms
 from jinfer.ops.rope import Rotation
-from jinfer.ops.sparse_attention import lists_of
+from jinfer.ops.sparse_attention import groups_to_read
 from pallas_kernels.attention import Pages, Tables, attend_few, attend_split, attend_tensor, store_rows
 
 
-def attend_paged(
-    qkv: list[jax.Array],
-    norms: tuple[RMSNorm, RMSNorm],
-    rotation: Rotation,
-    pool: KVCache,
+def store(
+    qkv: list[jax.Array | None], norms: QKNorms, rotation: Rotation, cache: KVCache, batch: Batch, heads: int
+) -> tuple[Any, KVCache]:
+    """Stores the keys and values, and returns the queries after their norm and RoPE."""
+    weights = [norm.weight for norm in norms]
+    epsilons = tuple(norm.epsilon for norm in norms)
+    tables = Tables(batch.pages)
+    target = batch.backend.target
+    queries, pages = store_rows(
+        qkv,
+        weights,
+        rotation.table,
+        batch.places(),
+        tables,
+        as_pages(cache),
+        heads,
+        epsilons,
+        rotation.interleaved,
+        target,
+    )
+    keys, values = (KVPages(each.data, each.scales, each.type) for each in pages)
+    return queries, cache.replace(keys=keys, values=values)
+
+
+def attend(
+    queries: jax.Array,
+    gates: jax.Array | None,
+    cache: KVCache,
     batch: Batch,
-    heads: int,
-    gated: bool,
     mask: AttentionMask,
     chosen: jax.Array | None,
-    kernel: Kernel,
-) -> tuple[jax.Array, KVCache]:
-    rows, tables, target, gates = batch.rows, Tables(batch.pages), batch.rows.backend.target, qkv[0] if gated else None
-    assert target
-    queries, pools = _store_rows([*qkv], norms, rotation, pool, batch, heads)
-    (firsts, lasts), (count, most) = mask.bounds(batch), rows.decoders(len(queries))
-    reach = mask.window
-    if pool.index and chosen is not None:
-        lists, counts = lists_of(chosen, lasts, pool.index.group)
-        tables, lasts, reach = (
-            Tables(batch.pages, lists, pool.index.group),
-            counts - 1,
-            chosen.shape[1] * pool.index.group,
-        )
-    places, decodes = batch.places().at[:, 1].set(lasts), jnp.arange(len(queries))[:, None] < count
+    tensor_cores: bool,
+) -> jax.Array:
+    """Attends with the queries from `store`: first for the rows of a prefill, and then for those that decode."""
+    target = batch.backend.target
+    pages = as_pages(cache)
+    firsts, lasts = mask.bounds(batch)
+    tables = Tables(batch.pages)
+    reach = mask.window  # the most tokens that a row reads, or 0 for no limit
+    if cache.index and chosen is not None:
+        groups, counts = groups_to_read(chosen, lasts, cache.index.group)
+        tables = Tables(batch.pages, groups, cache.index.group)
+        lasts = counts - 1
+        reach = chosen.shape[1] * cache.index.group
+    places = batch.places().at[:, 1].set(lasts)
+    count, most = batch.rows.decoding_rows(len(queries))
+    decodes = jnp.arange(len(queries))[:, None] < count
+    tensor_cores = tensor_cores and mask == CAUSAL
+    starts = batch.first_rows
+    ends = starts + batch.row_counts
 
-    def few(places: jax.Array, into: jax.Array | None, warps: int) -> jax.Array:
-        return attend_few(queries, gates, places, firsts if mask.window else None, tables, pools, into, warps, target)
+    def attend_by_row(places: jax.Array, into: jax.Array | None, warps: int) -> jax.Array:
+        return attend_few(queries, gates, places, firsts if mask.window else None, tables, pages, into, warps, target)
 
-    has_tensor_cores = mask == CAUSAL and rows.backend.runs(kernel.for_prefill)
-    starts = batch.spans[:, 0]
-    ends = starts + batch.spans[:, 1]
-    if rows.decoding is None:
+    if batch.rows.decoding is None:
         out = None
-    elif has_tensor_cores:
-        out = attend_tensor(queries, gates, places, jnp.maximum(starts, count), ends, tables, pools, target)
+    elif tensor_cores:
+        out = attend_tensor(queries, gates, places, jnp.maximum(starts, count), ends, tables, pages, target)
     else:  # there are rows enough to fill the GPU, so no context is split
-        out = few(jnp.where(decodes, -1, places), None, 1)
-    sheets = pools[0].heads * (pages_for(reach) + 1) if reach else target.attention_warps
-    warps = min(sheets, target.attention_warps)
+        out = attend_by_row(jnp.where(decodes, -1, places), None, warps=1)
+
+    warps = target.attention_warps
+    if reach:
+        warps = min(warps, cache.kv_heads * (pages_for(reach) + 1))
     decoding = jnp.where(decodes, places, -1)[:most]
     # An F32 KV cache is asked for its precision, which the tensor cores would round away.
-    if has_tensor_cores and "f32" not in (side.type for side in pools):
-        ends = jnp.minimum(ends, count)
-        out = attend_split(queries, gates, decoding, starts, ends, tables, pools, out, warps, target)
-    else:
-        out = few(decoding, out, warps)
-    return out, _updated(pool, pools)
+    if tensor_cores and "f32" not in (cache.keys.type, cache.values.type):
+        return attend_split(
+            queries, gates, decoding, starts, jnp.minimum(ends, count), tables, pages, out, warps, target
+        )
+    return attend_by_row(decoding, out, warps)
 
 
-def store_paged(
-    k: jax.Array, v: jax.Array, key_norm: RMSNorm, rotation: Rotation, pool: KVCache, batch: Batch
-) -> KVCache:
-    return _updated(pool, _store_rows([None, k, v], (NO_NORM, key_norm), rotation, pool, batch, 0)[1])
-
-
-def _store_rows(
-    qkv: list[jax.Array | None],
-    norms: tuple[RMSNorm, RMSNorm],
-    rotation: Rotation,
-    pool: KVCache,
-    batch: Batch,
-    heads: int,
-) -> list[Any]:
-    sides = (pool.keys, pool.index is None), (pool.values, False)
-    pools = [Pages(side.data, side.scales, side.type, pool.head_size, transposed) for side, transposed in sides]
-    weights, epsilons = [norm.weight for norm in norms], tuple(norm.epsilon for norm in norms)
-    places, tables, target = batch.places(), Tables(batch.pages), batch.rows.backend.target
-    return store_rows(
-        qkv, weights, rotation.table, places, tables, pools, heads, epsilons, rotation.interleaved, target
-    )
-
-
-def _updated(pool: KVCache, pools: list[Pages]) -> KVCache:
-    keys, values = (KVPages(side.data, side.scales, side.type) for side in pools)
-    return pool.replace(keys=keys, values=values)
+def as_pages(cache: KVCache) -> list[Pages]:
+    """Returns the keys and the values as the kernels take them."""
+    return [
+        Pages(cache.keys.data, cache.keys.scales, cache.keys.type, cache.head_size, cache.index is None),
+        Pages(cache.values.data, cache.values.scales, cache.values.type, cache.head_size, False),
+    ]

@@ -2,58 +2,55 @@
 
 from typing import NamedTuple
 
-from jinfer.weights.formats import Format
+from jinfer.ops.op_spec import EXPERTS, STREAMS, OpSpec, attention
+from jinfer.ops.patches import padded_size
+
+_TENSOR_CORE = "tensor-core "
 
 
 class Kernel(NamedTuple):
-    operation: str
-    details: tuple[str, ...] = ()
-    tensor_cores: bool = False  # the form for a prefill and for batches, which needs the other form too
+    """An op's kernel for decoding, or the faster one for prefill and batches that uses `tensor_cores` beside it."""
+
+    op: OpSpec
+    tensor_cores: bool = False
 
     def __str__(self) -> str:
-        return " ".join(["tensor-core"] * self.tensor_cores + [self.operation, *self.details])
+        return f"{_TENSOR_CORE}{self.op}" if self.tensor_cores else str(self.op)
 
     @classmethod
     def named(cls, name: str) -> "Kernel":
-        operation, *details = name.removeprefix("tensor-core ").split()
-        return cls(operation, tuple(details), name.startswith("tensor-core "))
-
-    @property
-    def for_prefill(self) -> "Kernel":
-        return self._replace(tensor_cores=True)
+        operation, *details = name.removeprefix(_TENSOR_CORE).split()
+        return cls(OpSpec(operation, tuple(details)), name.startswith(_TENSOR_CORE))
 
 
-EXPERTS, STREAMS = Kernel("experts"), Kernel("streams")
-
-
-def matmul(format: Format) -> Kernel:
-    """With the look-up of rows."""
-    return Kernel("matmul", (format.name,))
-
-
-def attention(head_size: int, group: int, types: tuple[str, str], chosen_tokens: int = 0) -> Kernel:
-    """Sparse attention reads `chosen_tokens` neighbours for each choice of its indexer."""
-    sparse = ("sparse", str(chosen_tokens)) if chosen_tokens else ()
-    return Kernel("attention", (str(head_size), str(group), *types, *sparse))
-
-
-def indexer(size: int, group: int, key_type: str) -> Kernel:
-    """For a pool whose keys have this type."""
-    return Kernel("indexer", (str(size), str(group), "f32" if key_type == "f32" else "f16"))
-
-
-def delta(head_size: int, taps: int) -> Kernel:
-    return Kernel("delta-net", (str(head_size), str(taps)))
+def kernels_for(op: OpSpec) -> list[Kernel]:
+    """Lists the kernels that exist for an op. It needs the first, and any other only makes it faster."""
+    if op.operation == "vision-attention":
+        padded = attention(padded_size(int(op.details[0])), 1, ("f16", "f16"))
+        candidates = [Kernel(padded, tensor_cores=True)]
+    else:
+        candidates = [Kernel(op), Kernel(op, tensor_cores=True)]
+    return list(filter(exists, candidates))
 
 
 def exists(kernel: Kernel) -> bool:
     from pallas_kernels import attention, delta, formats
 
-    operation, details, tensor_cores = kernel
+    operation, details = kernel.op
     if operation == "matmul":  # the tensor cores would round F32 weights
-        return details[0] in formats.FORMATS and not (tensor_cores and details[0] == "F32")
+        return details[0] in formats.FORMATS and not (kernel.tensor_cores and details[0] == "F32")
     if operation == "attention":
         return int(details[0]) in attention.HEAD_SIZES
+    if kernel.tensor_cores:
+        return False
     if operation == "indexer":
-        return not tensor_cores and int(details[0]) % 32 == 0
-    return not tensor_cores and (kernel in (EXPERTS, STREAMS) or int(details[0]) in delta.HEAD_SIZES)
+        return int(details[0]) % 32 == 0
+    if operation == "delta-net":
+        return int(details[0]) in delta.HEAD_SIZES
+    return kernel.op in (EXPERTS, STREAMS)
+
+
+def is_quantized(format: str) -> bool:
+    from pallas_kernels.formats import FORMATS
+
+    return FORMATS[format].quantized

@@ -1,46 +1,53 @@
 """The experts as three grouped matmuls, on one row for each pair of a token and an expert."""
 
 import dataclasses
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 
-from jinfer.backends.pallas.products import Decoding, Prefill, Products, tiled
+from jinfer.backends.pallas.matmul import DecodeRows, Matmuls, PrefillRows, as_tiled
 from jinfer.ops.batch import BatchRows
 from jinfer.ops.matrix import NO_NORM, ExpertWeights, RMSNorm
+from jinfer.ops.moe import Experts
 from pallas_kernels.epilogue import Epilogue
 from pallas_kernels.experts import combine, group
 from pallas_kernels.jobs import jobs_of
+from pallas_kernels.tiling import Tiled
 
 
-def add_experts(
-    start: jax.Array,
+def run_experts(
     x: jax.Array,
     norm: RMSNorm,
-    logits: jax.Array,
-    chosen: jax.Array,
-    stacks: Sequence[ExpertWeights],
-    experts: int,
+    router: jax.Array,
+    experts: Experts,
     shared: jax.Array,
     shared_logit: jax.Array,
     rows: BatchRows,
+    adds_input: bool,
 ) -> jax.Array:
-    """start + the mixture on x. `logits` and `chosen` are [T, used]. `stacks` are the gate, up and down matrices."""
-    backend, groups = rows.backend, group(chosen, experts, rows.decoding, rows.count)
-    assert backend.target
-    gate, up, down = (
-        dataclasses.replace(tiled(s.weights), rows=s.rows, first=s.first_row, stride=s.weights.shape[0] // experts)
-        for s in stacks
-    )
-    (count, most), used = rows.decoders(len(x)), chosen.shape[1]
-    count, most = count * used, most * used
-    pair = jnp.arange(most)
-    decoding = Decoding(count, most, jobs_of(chosen.ravel()[:most], pair, pair + (pair < count)), 1)
-    prefill = None if rows.decoding is None else Prefill(groups.firsts, groups.ends, backend.target.expert_tokens)
+    """Computes the op `moe`."""
+    backend = rows.backend
+    expert_count = router.shape[1]
+    logits, chosen = jax.lax.top_k(router, experts.used)
+    groups = group(chosen, expert_count, rows.decoding, rows.count)
+    gate, up, down = (_stacked(each, expert_count) for each in experts.projections)
 
-    inputs = Products(x, norm, groups.tokens, decoding, prefill, backend)
-    hidden = inputs.times(up, Epilogue(gate=inputs.times(gate, Epilogue())))
+    count, most = rows.repeated(experts.used).decoding_rows(chosen.size)
+    pair = jnp.arange(most)
+    ends = jnp.where(pair < count, pair + 1, pair)  # a job for each pair, which is empty for padding
+    decode = DecodeRows(count, most, jobs_of(chosen.ravel()[:most], pair, ends), tokens=1)
+    prefill = None if rows.decoding is None else PrefillRows(groups.firsts, groups.ends, backend.target.expert_tokens)
+
+    inputs = Matmuls(x, norm, groups.tokens, decode, prefill, backend)
+    hidden = inputs.multiply(up, Epilogue(gate=inputs.multiply(gate, Epilogue())))
     in_place = jnp.where(groups.tokens < 0, -1, jnp.arange(chosen.size))
-    outputs = Products(hidden, NO_NORM, in_place, decoding, prefill, backend).times(down, Epilogue())
+    outputs = Matmuls(hidden, NO_NORM, in_place, decode, prefill, backend).multiply(down, Epilogue())
+    start = x if adds_input else jnp.zeros_like(x)
     return combine(start, shared, shared_logit, outputs, groups.rows, logits, rows.count, backend.target)
+
+
+def _stacked(projection: ExpertWeights, expert_count: int) -> Tiled:
+    stride = projection.weights.shape[0] // expert_count
+    return dataclasses.replace(
+        as_tiled(projection.weights), rows=projection.rows, first=projection.first_row, stride=stride
+    )

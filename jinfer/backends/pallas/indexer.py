@@ -1,34 +1,34 @@
 """The indexer on the Pallas kernels. They are the same for every row, so a choice does not depend on the batch."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
 from jinfer.ops.batch import Batch
 from jinfer.ops.kv_cache import IndexerCache
-from jinfer.ops.matrix import RMSNorm
+from jinfer.ops.matrix import QKNorms
 from jinfer.ops.rope import Rotation
 from pallas_kernels.attention import Tables, choose_best, index_rows, score_groups
 
 
 def index_and_choose(
-    q: jax.Array | None,
-    k: jax.Array,
-    norms: tuple[RMSNorm, RMSNorm],
-    rotation: Rotation,
-    index: IndexerCache,
-    batch: Batch,
-    most: int,
-) -> tuple[IndexerCache, list[jax.Array]]:
-    """Without queries there is no choice."""
-    places, tables, target = batch.places(), Tables(batch.pages), batch.rows.backend.target
-    weights, epsilons = [norm.weight for norm in norms], tuple(norm.epsilon for norm in norms)
+    q: jax.Array | None, k: jax.Array, norms: QKNorms, rotation: Rotation, index: IndexerCache, batch: Batch, most: int
+) -> tuple[Any, IndexerCache]:
+    """Computes the op `indexer`."""
+    target = batch.backend.target
+    tables = Tables(batch.pages)
+    weights = [norm.weight for norm in norms]
+    epsilons = tuple(norm.epsilon for norm in norms)
     arrays = [index.keys, index.parts]
     queries, arrays = index_rows(
-        [q, k], weights, rotation.table, places, tables, arrays, epsilons, rotation.interleaved, target
+        [q, k], weights, rotation.table, batch.places(), tables, arrays, epsilons, rotation.interleaved, target
     )
+    index = IndexerCache(*arrays)
     if q is None:
-        return IndexerCache(*arrays), []
-    complete = (places[:, 1] + 1) // index.group
+        return None, index
+    spans, positions = batch.locate_rows()
+    complete = (positions + 1) // index.group
     counts = jnp.where(complete > most, complete, 0)  # where all groups fit, none needs a score
-    scores = score_groups(queries, places[:, 0], counts, tables, arrays[0], target)
-    return IndexerCache(*arrays), [choose_best(scores, counts, most, target)]
+    scores = score_groups(queries, spans, counts, tables, index.keys, target)
+    return choose_best(scores, counts, most, target), index

@@ -1,26 +1,37 @@
-"""Attention among an image's patches, by the tensor-core kernel of a prefill: each row is told that it is the last."""
+"""Attention among an image's patches, on the prefill kernel. Each row is told that it is the last, so it sees all."""
 
 import jax
 import jax.numpy as jnp
 
+from jinfer.backends.pallas.attention import as_pages
 from jinfer.ops.batch import BatchRows
 from jinfer.ops.kv_cache import kv_cache_shapes, pages_for
-from pallas_kernels.attention import Pages, Tables, attend_tensor, store_rows
+from jinfer.ops.patches import padded_size
+from pallas_kernels.attention import Tables, attend_tensor, store_rows
 
 
-def attend_padded(qkv: list[jax.Array], padded: int, angles: jax.Array | None, rows: BatchRows) -> jax.Array:
-    """q, k and v [N, heads, d] -> [N, heads * d]. Zeros bring the heads to the size `padded`, which a kernel has."""
-    (length, heads, size), target, index = qkv[0].shape, rows.backend.target, jnp.arange(len(qkv[0]))
-    qkv = [qkv[0] * (padded / size) ** 0.5, *qkv[1:]]  # the kernel divides by the root of its own size
-    qkv = [jnp.pad(x, [(0, 0), (0, 0), (0, padded - size)]).reshape(length, -1) for x in qkv]
+def attend_padded(
+    q: jax.Array, k: jax.Array, v: jax.Array, heads: int, angles: jax.Array | None, rows: BatchRows
+) -> jax.Array:
+    """Computes `vision_attention`, with the heads padded with zeros to a size that the kernel has."""
+    target = rows.backend.target
+    length = len(q)
+    size = q.shape[1] // heads
+    padded = padded_size(size)
+
+    def pad(x: jax.Array) -> jax.Array:
+        return jnp.pad(x.reshape(length, heads, size), [(0, 0), (0, 0), (0, padded - size)]).reshape(length, -1)
+
+    qkv = [pad(q * (padded / size) ** 0.5), pad(k), pad(v)]  # the kernel divides by the root of its own size
     if angles is None:
         angles = jnp.broadcast_to(jnp.array([[1.0], [0.0]]), (length, 2, 1))
-    pages = pages_for(length)
-    pool, table = kv_cache_shapes(pages, heads, padded, ("f16", "f16")), Tables(jnp.arange(pages)[None])
-    sides = (pool.keys, True), (pool.values, False)
-    pools = [Pages(jnp.zeros(x.data.shape, x.data.dtype), None, x.type, padded, transposed) for x, transposed in sides]
-    places = jnp.stack([0 * index, jnp.where(index < rows.count, index, -1)], axis=1)
-    queries, pools = store_rows(qkv, [None, None], angles, places, table, pools, heads, (0, 0), False, target)
-    lasts, ends = places.at[:, 1].set(rows.count - 1), jnp.reshape(rows.count, 1)
-    out = attend_tensor(queries, None, lasts, 0 * ends, ends, table, pools, target)
+    page_count = pages_for(length)
+    cache = rows.backend.reserve(kv_cache_shapes(page_count, heads, padded, ("f16", "f16")))
+    table = Tables(jnp.arange(page_count)[None])
+    index = jnp.arange(length)
+    places = jnp.stack([jnp.zeros_like(index), jnp.where(index < rows.count, index, -1)], axis=1)
+    queries, pages = store_rows(qkv, [None, None], angles, places, table, as_pages(cache), heads, (0, 0), False, target)
+    lasts = places.at[:, 1].set(rows.count - 1)
+    ends = jnp.reshape(rows.count, 1)
+    out = attend_tensor(queries, None, lasts, jnp.zeros_like(ends), ends, table, pages, target)
     return out.reshape(length, heads, padded)[..., :size].reshape(length, -1)

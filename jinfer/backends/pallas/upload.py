@@ -13,11 +13,13 @@ _BAND = 1 << 24  # weights
 
 
 def upload(blocks: np.ndarray, format: str, columns: int, device: Any = None) -> jax.Array:
-    """uint8 [rows, bytes of a row] -> uint8 [tiles, bytes]"""
-    tiles, height = tiled_shape(format, len(blocks), columns), max(1, _BAND // (columns * TILE))
-    data, height = _zeros(jax.device_put(np.uint8(0), device), tiles), min(height, tiles[0])
-    # Bands overlap at the end, so that one program serves them all.
-    for start in (min(start, tiles[0] - height) for start in range(0, tiles[0], height)):
+    """Turns blocks, uint8 [rows, bytes of a row], into tiles on the device, uint8 [tiles, bytes]."""
+    shape = tiled_shape(format, len(blocks), columns)
+    tiles = shape[0]
+    height = min(tiles, max(1, _BAND // (columns * TILE)))
+    data = _zeros(jax.device_put(np.uint8(0), device), shape)
+    for first in range(0, tiles, height):
+        start = min(first, tiles - height)  # bands overlap at the end, so that one program serves them all
         band = jax.device_put(blocks[start * TILE : (start + height) * TILE], device)
         tiled = _tile(band, format, columns)  # the device tiles this band while the last is put in its place
         data = _put(data.block_until_ready(), tiled, np.int32(start))

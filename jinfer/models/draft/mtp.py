@@ -78,7 +78,7 @@ class Mtp(struct.PyTreeNode):
         embeddings = normalise(embeddings, self.embedding_norm)
         width = embeddings.shape[1]
         streams = h.shape[1] // width
-        h = normalise_streams(h, self.hidden_norm, streams, batch.rows.backend)
+        h = normalise_streams(h, self.hidden_norm, streams, batch.rows)
         inputs = jnp.hstack([jnp.repeat(embeddings, streams, axis=0), h.reshape(-1, width)])
         (projected,) = project(inputs, NO_NORM, [self.input_projection], batch.rows.repeated(streams))
         return projected.reshape(h.shape)

@@ -18,7 +18,7 @@ from jinfer.models.vision.projector import PATCH_FORMAT, Projector
 from jinfer.multimodal.tiles import ImageTile
 from jinfer.ops.backend import Backend
 from jinfer.ops.batch import Array, BatchRows
-from jinfer.ops.matrix import Linear, place_matrix
+from jinfer.ops.matrix import Linear
 from jinfer.ops.patches import Gelu, LayerNorm, vision_attention, vision_linear
 
 _ROPE_BASE = 1e4
@@ -136,7 +136,7 @@ def load_tower(projector: Projector, backend: Backend, load_mode: str) -> Tower:
 
     kernel = np.sum([loader.read(frame) for frame in frames], axis=0)
     kernel = np.ascontiguousarray(kernel.transpose(0, 2, 3, 1)).reshape(config.width, -1)
-    matrix = place_matrix(kernel.view(np.uint8).ravel(), PATCH_FORMAT, (config.width, kernel.shape[1]), backend)
+    matrix = backend.place(kernel.view(np.uint8).ravel(), PATCH_FORMAT, (config.width, kernel.shape[1]))
     embedding = _patch_embedding(projector, Linear(matrix, bias), loader.read(positions))
     return loader.finish(loader.load(Tower(embedding, blocks, merger), DefaultPlacement(backend)))
 

@@ -1,7 +1,7 @@
 // Reads the bytes and bit fields of a panel's blocks.
 #pragma once
 
-#include "../product.h"
+#include "../matmul/product.h"
 
 namespace jinfer {
 namespace {

@@ -4,7 +4,7 @@
 // fixed length, each with a softmax of its own, and they are merged in order, whichever threads took them.
 #pragma once
 
-#include "../attention.h"
+#include "../attention/dense.h"
 #include "jobs.h"
 #include "tokens.h"
 

@@ -4,7 +4,7 @@
 // depend on the tokens that share its tile.
 #pragma once
 
-#include "../heads.h"
+#include "../attention/heads.h"
 #include "../threads.h"
 #include "best.h"
 #include "jobs.h"

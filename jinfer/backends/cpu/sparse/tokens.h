@@ -1,7 +1,7 @@
-// Products of a few heads with a list of tokens that lie anywhere in the pool.
+// Products of a few heads with a list of tokens that lie anywhere in the KV cache.
 #pragma once
 
-#include "../pages.h"
+#include "../attention/pages.h"
 
 namespace jinfer {
 namespace {

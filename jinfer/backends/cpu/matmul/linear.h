@@ -2,7 +2,7 @@
 #pragma once
 
 #include "product.h"
-#include "threads.h"
+#include "../threads.h"
 
 namespace jinfer {
 namespace {

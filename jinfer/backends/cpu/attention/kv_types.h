@@ -1,8 +1,8 @@
-// The types of the KV pool. One head of one page is a matrix: [head size, tokens] for keys, and the transpose for
+// The types of the KV cache. One head of one page is a matrix: [head size, tokens] for keys, and the transpose for
 // values. A type reads a vector from a row of that matrix, and writes one token.
 #pragma once
 
-#include "vectors.h"
+#include "../vectors.h"
 
 namespace jinfer {
 namespace {

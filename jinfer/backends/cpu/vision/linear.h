@@ -1,7 +1,7 @@
 // LayerNorm or GELU, then products with up to four matrices, for thousands of rows.
 #pragma once
 
-#include "../linear.h"
+#include "../matmul/linear.h"
 #include "jobs.h"
 #include "words.h"
 
@@ -24,11 +24,11 @@ inline void layer_norm(const float* x, const LayerNorm& norm, float* __restrict 
 // (1 + tanh u) / 2 is the sigmoid of 2u.
 INLINE F32 gelu(F32 x) { return x / (1.0f + exp(x * fma(x * x, splat(-0.0713548163f), splat(-1.5957691216f)))); }
 
-inline const float* play_prelude(const TransformJob& job, const float* x, int columns, float* out) {
-  if (job.prelude == Prelude::kNone) return x;
-  if (job.prelude == Prelude::kLayerNorm) {
+inline const float* play_prologue(const VisionLinearJob& job, const float* x, int columns, float* out) {
+  if (job.prologue == Prologue::kNone) return x;
+  if (job.prologue == Prologue::kLayerNorm) {
     for (int i = 0; i < columns; i += job.norm.size) layer_norm(x + i, job.norm, out + i);
-  } else if (job.prelude == Prelude::kGelu) {
+  } else if (job.prologue == Prologue::kGelu) {
     for (int i = 0; i < columns; i += kLanes) {
       store_some(out + i, gelu(load_some<F32>(x + i, columns - i)), columns - i);
     }
@@ -38,7 +38,7 @@ inline const float* play_prelude(const TransformJob& job, const float* x, int co
   return out;
 }
 
-void transform_patches(const TransformJob& job) {
+void vision_linear(const VisionLinearJob& job) {
   const LinearJob& all = job.linear;
   const size_t columns = all.projections[0].matrix.columns;
   const bool in_words = suits_words(all);
@@ -49,12 +49,12 @@ void transform_patches(const TransformJob& job) {
     band.x += first * columns;
     if (band.residual) band.residual += first * band.projections[0].matrix.rows;
     for (int i = 0; i < band.count; ++i) band.projections[i].out += first * band.projections[i].matrix.rows;
-    const auto input = [&](int row, float* room) { return play_prelude(job, band.x + row * columns, columns, room); };
+    const auto input = [&](int row, float* room) { return play_prologue(job, band.x + row * columns, columns, room); };
     if (in_words) {
       linear_in_words(band, input);
       continue;
     }
-    if (job.prelude != Prelude::kNone) {
+    if (job.prologue != Prologue::kNone) {
       parallel(band.threads, band.tokens, [&](int row, int) { input(row, job.band + row * columns); });
       band.x = job.band;
     }

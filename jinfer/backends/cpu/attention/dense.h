@@ -1,4 +1,4 @@
-// Attention over the paged KV pool, with the heads' norms, RoPE and the store of new keys and values.
+// Attention over the paged KV cache, with the heads' norms, RoPE and the store of new keys and values.
 //
 // A query is a row: one head of one token. It meets the context in segments that start at fixed positions, each with
 // a softmax of its own, and the segments are merged in order. So its result does not depend on how the prompt was
@@ -6,7 +6,7 @@
 #pragma once
 
 #include "heads.h"
-#include "threads.h"
+#include "../threads.h"
 
 namespace jinfer {
 namespace {

@@ -102,8 +102,8 @@ class Mixture {
     for (int i = 1; i < job_.used; ++i) memcpy(inputs + m.input_bytes(choices[i].place), first, m.input_bytes(1));
   }
 
-  void multiply(const Multiplier& m, const Stack& stack, int task, const uint8_t* inputs, float* out, bool gates,
-                int thread) const {
+  void multiply(const Multiplier& m, const ExpertWeights& stack, int task, const uint8_t* inputs, float* out,
+                bool gates, int thread) const {
     const size_t expert = active_[task / m.tasks], start = starts_[expert];
     Matrix matrix = stack.first;
     matrix.data += (stack.first_row + expert * stack.row_step) * m.format->row_bytes(matrix.columns);

@@ -1,7 +1,7 @@
 // One product of a matrix with some tokens, and the kernels that compute it for each format.
 #pragma once
 
-#include "vectors.h"
+#include "../vectors.h"
 
 #define JOIN_(a, b) a##b
 #define JOIN(a, b) JOIN_(a, b)

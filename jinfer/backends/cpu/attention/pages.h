@@ -1,4 +1,4 @@
-// The pages of the KV pool: writing a token into one, and multiplying rows of floats with one.
+// The pages of the KV cache: writing a token into one, and multiplying rows of floats with one.
 #pragma once
 
 #include "kv_types.h"

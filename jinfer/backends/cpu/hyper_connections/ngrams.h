@@ -4,7 +4,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "../product.h"
+#include "../matmul/product.h"
 #include "mixing.h"
 #include "windows.h"
 
@@ -18,7 +18,7 @@ inline void ask_for(const uint8_t* data, size_t size) {
   madvise(const_cast<uint8_t*>(data - lead), lead + size, MADV_WILLNEED);
 }
 
-void look_up_ngrams(const LookUpJob& job) {
+void embed_ngrams(const EmbedNgramsJob& job) {
   const FormatKernels& format = *kernels_for(job.table.format);
   const size_t columns = job.table.columns, row_bytes = format.row_bytes(columns);
   const int heads_of_order = job.heads / job.tokens.kept;

@@ -1,7 +1,7 @@
 // Activations in the form that a weight format multiplies with, and that multiplication for one group of columns.
 #pragma once
 
-#include "formats.h"
+#include "../formats.h"
 
 namespace jinfer {
 namespace {

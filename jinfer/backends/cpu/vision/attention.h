@@ -4,7 +4,7 @@
 // have any size, and a query's result does not depend on those beside it.
 #pragma once
 
-#include "../heads.h"
+#include "../attention/heads.h"
 #include "../threads.h"
 #include "jobs.h"
 
@@ -26,9 +26,9 @@ INLINE F32 power_of_two(F32 x) {
   return series * F32(U32(shifted) << 23);
 }
 
-class PatchAttention {
+class VisionAttention {
  public:
-  explicit PatchAttention(const PatchAttentionJob& job)
+  explicit VisionAttention(const VisionAttentionJob& job)
       : job_(job),
         size_(job.head_size),
         padded_(ceil_div(size_, kStrip) * kStrip),
@@ -156,12 +156,12 @@ class PatchAttention {
 #undef EACH
 #undef EACH_VECTOR
 
-  const PatchAttentionJob& job_;
+  const VisionAttentionJob& job_;
   const int size_, padded_, blocks_;
   const size_t head_floats_;
 };
 
-void attend_patches(const PatchAttentionJob& job) { PatchAttention(job).run(); }
+void vision_attention(const VisionAttentionJob& job) { VisionAttention(job).run(); }
 
 }  // namespace
 }  // namespace jinfer

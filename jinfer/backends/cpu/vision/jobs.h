@@ -1,11 +1,11 @@
-// The jobs of a picture's encoder.
+// The jobs of the vision encoder.
 #pragma once
 
 #include "../kernels.h"
 
 namespace jinfer {
 
-enum class Prelude { kNone, kLayerNorm, kGelu, kExactGelu };
+enum class Prologue { kNone, kLayerNorm, kGelu, kExactGelu };
 
 // Normalises each run of `size` numbers in a row.
 struct LayerNorm {
@@ -14,17 +14,17 @@ struct LayerNorm {
   float epsilon;
 };
 
-// The products of prelude(x), a band of rows at a time.
-struct TransformJob {
-  Prelude prelude;
+// The products of prologue(x), a band of rows at a time.
+struct VisionLinearJob {
+  Prologue prologue;
   LayerNorm norm;
-  float* band;  // [band_rows, columns]: room for the prelude's results
+  float* band;  // [band_rows, columns]: room for the prologue's results
   int band_rows;
   LinearJob linear;
 };
 
 // Attention in which every patch sees all.
-struct PatchAttentionJob {
+struct VisionAttentionJob {
   int threads, patches, heads, head_size;
   const float *q, *k, *v;  // [patches, heads, head_size]
   const float* angles;     // [patches, 2, head_size / 2]: cosines, then sines; or null
@@ -32,9 +32,9 @@ struct PatchAttentionJob {
   float* out;
 };
 
-struct PictureKernels {
-  void (*transform)(const TransformJob&);
-  void (*attend)(const PatchAttentionJob&);
+struct VisionKernels {
+  void (*linear)(const VisionLinearJob&);
+  void (*attention)(const VisionAttentionJob&);
 };
 
 }  // namespace jinfer

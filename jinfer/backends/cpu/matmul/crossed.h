@@ -5,7 +5,7 @@
 #pragma once
 
 #include "activations.h"
-#include "simd/word_dot.h"
+#include "../simd/word_dot.h"
 
 namespace jinfer {
 namespace {

@@ -1,4 +1,4 @@
-// The jobs of parallel residual streams. A row of the residual is `streams` runs of `width` numbers.
+// The jobs of hyper-connections. A row of the residual is `streams` runs of `width` numbers.
 #pragma once
 
 #include "../kernels.h"
@@ -49,7 +49,7 @@ struct Window {
   int kept, width;
 };
 
-struct LookUpJob {
+struct EmbedNgramsJob {
   int threads;
   Window<int32_t> tokens;  // which keeps one less than the highest order
   Matrix table;            // in a memory map
@@ -69,13 +69,13 @@ struct NgramsJob {
   float *x, *normalised;
 };
 
-struct StreamKernels {
+struct HyperKernels {
   void (*open)(const OpenJob&);
   void (*silu)(const SiluJob&);
   void (*blend)(const BlendJob&);
   void (*add)(const AddJob&);
   void (*slide)(const Window<int32_t>&);
-  void (*look_up)(const LookUpJob&);
+  void (*embed_ngrams)(const EmbedNgramsJob&);
   void (*add_ngrams)(const NgramsJob&);
 };
 

@@ -1,0 +1,132 @@
+"""Chooses the matmul kernel for each row.
+
+The kernels for a quantized matrix all give the same bits, so the choice is one of speed. Those for a matrix of floats
+do not, so its rows that decode always take the few-row kernel, also beside a prefill.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jinfer.backends.pallas.catalogue import Kernel, is_quantized
+from jinfer.ops.batch import BatchRows
+from jinfer.ops.matrix import Linear, RMSNorm, WeightMatrix
+from jinfer.ops.op_spec import matmul
+from jinfer.weights.formats import BY_NAME
+from pallas_kernels.activations import Form, prepare
+from pallas_kernels.epilogue import Epilogue
+from pallas_kernels.gemm_batch import matmul_batch
+from pallas_kernels.gemm_floats import matmul_floats
+from pallas_kernels.gemm_prefill import matmul_prefill
+from pallas_kernels.gemv import matmul_few
+from pallas_kernels.jobs import cut
+from pallas_kernels.target import Target
+from pallas_kernels.tiling import Tiled
+
+
+class DecodeRows(NamedTuple):
+    """The leading rows of a batch, which decode."""
+
+    rows: Any
+    most: int  # the static limit of `rows`
+    jobs: jax.Array
+    tokens: int  # the most rows of a job
+
+
+class PrefillRows(NamedTuple):
+    """The other rows. Each matrix of a stack has those from its first up to its end."""
+
+    firsts: Any
+    ends: Any
+    tokens: int  # the most rows of a job on the tensor cores
+
+
+class Matmuls:
+    """Multiplies norm(x)[sources] by one matrix after another. A source of -1 is padding.
+
+    The input is converted once for each layout that the kernels read.
+    """
+
+    def __init__(
+        self,
+        x: jax.Array,
+        norm: RMSNorm,
+        sources: jax.Array,
+        decode: DecodeRows,
+        prefill: PrefillRows | None,
+        backend: Any,
+    ) -> None:
+        self._x = x
+        self._norm = norm
+        self._sources = sources
+        self._decode = decode
+        self._prefill = prefill
+        self._backend = backend
+        self._target: Target = backend.target
+        self._inputs: dict[Form, Any] = {}
+
+    def multiply(self, matrix: Tiled, epilogue: Epilogue) -> jax.Array:
+        """Takes the few-row kernel for the rows that decode, and a prefill's for the others."""
+        others = self._multiply_prefill(matrix, epilogue, self._prefill) if self._prefill else None
+        return self._multiply_few(matrix, epilogue, self._decode.jobs, self._decode.tokens, into=others)
+
+    def _multiply_prefill(self, matrix: Tiled, epilogue: Epilogue, rows: PrefillRows) -> jax.Array:
+        target = self._target
+        if not self._has_tensor_cores(matrix):
+            jobs = self._jobs(rows.firsts, rows.ends, target.few_tokens)
+            return self._multiply_few(matrix, epilogue, jobs, target.few_tokens, into=None)
+        jobs = self._jobs(rows.firsts, rows.ends, rows.tokens)
+        if is_quantized(matrix.format):
+            return matmul_prefill(matrix, self._input("bytes"), jobs, epilogue, rows.tokens, target)
+        return matmul_floats(matrix, self._input("fragments"), jobs, epilogue, rows.tokens, target)
+
+    def _multiply_few(self, matrix: Tiled, epilogue: Epilogue, jobs: jax.Array, tokens: int, into: Any) -> jax.Array:
+        x = self._input("bytes" if is_quantized(matrix.format) else "floats")
+        return matmul_few(matrix, x, jobs, epilogue, into, tokens, len(self._sources), self._target)
+
+    def _jobs(self, firsts: Any, ends: Any, tokens: int) -> jax.Array:
+        length = len(self._sources)
+        most_jobs = -(-length // tokens) + min(length, jnp.size(ends)) - 1
+        return cut(firsts, ends, tokens, most_jobs)
+
+    def _input(self, form: Form) -> Any:
+        if form not in self._inputs:
+            norm = self._norm
+            self._inputs[form] = prepare(self._x, norm.weight, norm.epsilon, self._sources, form, self._target)
+        return self._inputs[form]
+
+    def _has_tensor_cores(self, matrix: Tiled) -> bool:
+        return self._backend.runs(Kernel(matmul(BY_NAME[matrix.format]), tensor_cores=True))
+
+
+class DenseMatmuls(Matmuls):
+    """Multiplies all rows by the same matrix, so that rows that decode can share the tensor cores with others."""
+
+    def __init__(self, x: jax.Array, norm: RMSNorm, rows: BatchRows) -> None:
+        target = rows.backend.target
+        count, most = rows.decoding_rows(len(x))
+        tokens = min(target.few_tokens, most)
+        decode = DecodeRows(count, most, cut(0, count, tokens, -(-most // tokens)), tokens)
+        # With more tokens, Turing's shared memory would hold only one block.
+        prefill_tokens = min(target.prefill_tokens, 32) if target.is_turing else target.prefill_tokens
+        prefill = None if rows.decoding is None else PrefillRows(count, rows.count, prefill_tokens)
+        index = jnp.arange(len(x))
+        super().__init__(x, norm, jnp.where(index < rows.count, index, -1), decode, prefill, rows.backend)
+
+    def linear(self, layer: Linear, gate: jax.Array | None, residual: jax.Array | None) -> jax.Array:
+        """Computes residual + silu(gate) * layer(norm(x))."""
+        matrix = as_tiled(layer.weight)
+        epilogue = Epilogue(layer.bias, gate, residual)
+        target = self._target
+        if is_quantized(matrix.format) and self._has_tensor_cores(matrix):
+            if self._prefill:
+                return self._multiply_prefill(matrix, epilogue, self._prefill._replace(firsts=0))
+            if self._decode.most > target.few_tokens:
+                jobs = self._jobs(0, self._decode.rows, target.batch_tokens)
+                return matmul_batch(matrix, self._input("bytes"), jobs, epilogue, target)
+        return self.multiply(matrix, epilogue)
+
+
+def as_tiled(matrix: WeightMatrix) -> Tiled:
+    return Tiled(matrix.data, matrix.format.name, *matrix.shape)
