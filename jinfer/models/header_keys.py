@@ -57,11 +57,15 @@ def _require(header: Header, prefix: str, supported: dict[str, list[Any]]) -> No
             raise header.error(f"its weights are rotated by a Hadamard transform ({key}), which jinfer cannot run")
     for name, choices in supported.items():
         key = f"{prefix}.{name}"
-        given = header.metadata.get(key, [])
-        values = given.tolist() if isinstance(given, np.ndarray) else given if isinstance(given, list) else [given]
-        for value in values:
+        for value in _as_list(header.metadata.get(key, [])):
             if not any(_is_same(value, choice) for choice in choices):
                 raise header.error(f"{key} is {value!r:.60}, and jinfer runs this model only with {choices[-1]!r}")
+
+
+def _as_list(value: Any) -> list[Any]:
+    if isinstance(value, np.ndarray):
+        return value.tolist()
+    return value if isinstance(value, list) else [value]
 
 
 def _is_same(value: Any, choice: Any) -> bool:

@@ -10,10 +10,10 @@ import pytest
 PROGRAM = """
 import ctypes, os, resource, signal, sys, threading, jax, numpy as np
 import jinfer.cli.main as cli
-from jinfer.ops.backend import choose_backend
-from jinfer.ops.batch import Rows
+from jinfer.backends.registry import choose_backend
+from jinfer.ops.batch import BatchRows
 from jinfer.ops.linear import project
-from jinfer.ops.matrix import NO_NORM, Dense, Matrix
+from jinfer.ops.matrix import NO_NORM, Linear, WeightMatrix
 from jinfer.weights.formats import BY_NAME
 
 def read_late(mapped):
@@ -29,13 +29,13 @@ def nest(depth):
 
 def multiply(backend, cut):
     mapped = np.memmap("weights", np.uint8, "w+", shape=1 << 22)
-    weights = Matrix(jax.device_put(mapped).block_until_ready(), BY_NAME["F32"], (1024, 1024))
+    weights = WeightMatrix(jax.device_put(mapped).block_until_ready(), BY_NAME["F32"], (1024, 1024))
     if cut:
         os.truncate("weights", 0)
         for _ in range(30):  # their stacks take a while to print
             threading.Thread(target=nest, args=[90], daemon=True).start()
         threading.Thread(target=read_late, args=[mapped], daemon=True).start()
-    np.asarray(project(np.ones((1, 1024), np.float32), NO_NORM, [Dense(weights)], Rows(np.int32(1), backend))[0])
+    np.asarray(project(np.ones((1, 1024), np.float32), NO_NORM, [Linear(weights)], BatchRows(np.int32(1), backend))[0])
 
 def command(_):
     multiply(choose_backend(), CUT)

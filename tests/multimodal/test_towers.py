@@ -2,6 +2,7 @@
 
 import queue
 import statistics
+from functools import partial
 
 import gguf
 import jax
@@ -12,6 +13,8 @@ from PIL import Image
 import jinfer
 from benchmarks.images import describe_tower
 from benchmarks.synthetic import write_hollow
+from jinfer.backends.base import ReferenceBackend
+from jinfer.backends.registry import choose_backend
 from jinfer.engine.request import Logits, Request, TokenEvent
 from jinfer.errors import ModelError, RequestError
 from jinfer.executor.encoder import VisionEncoder
@@ -19,8 +22,8 @@ from jinfer.executor.mesh import DeviceMesh
 from jinfer.hub.convert import stored_type
 from jinfer.hub.writer import write_header
 from jinfer.models.vision import read_projector
-from jinfer.ops.backend import Backend, choose_backend
 from jinfer.options.sampling import Sampling
+from jinfer.planner.sizes import matrix_bytes
 from jinfer.text.chat import Chat
 from jinfer.weights.header import read_header
 from tests.drawings import discs
@@ -41,7 +44,7 @@ def test_rows_are_those_of_transformers(vision_files, kind):
 
 @slow
 def test_the_reference_gives_them_too(vision_files):
-    found = rows_of(encoder_for(*vision_files(QWEN), Backend()))
+    found = rows_of(encoder_for(*vision_files(QWEN), ReferenceBackend()))
     np.testing.assert_allclose(found, EXPECTED[f"{QWEN}-rows"], atol=2e-5, rtol=0)
 
 
@@ -113,7 +116,7 @@ def hollow(tmp_path_factory):
 @slow
 @pytest.mark.parametrize("native", [True, False])
 def test_the_estimate_of_memory_is_a_near_upper_bound(hollow, native, monkeypatch):
-    projector, backend = read_projector(*hollow), choose_backend(1) if native else Backend()
+    projector, backend = read_projector(*hollow), choose_backend(1) if native else ReferenceBackend()
     monkeypatch.setattr(type(projector), "buckets", [projector.most_tokens])
     encoder = VisionEncoder(projector, DeviceMesh(jax.devices()[:1], backend, backend, True))
     ((entrance, blocks, merger),), weights = encoder.programs.values(), encoder.weights
@@ -128,7 +131,11 @@ def test_the_estimate_of_memory_is_a_near_upper_bound(hollow, native, monkeypatc
     most = max(map(beside, [entrance, blocks[0], merger], [weights.embedding, weights.blocks[0], weights.merger]))
     assert projector.most_tokens == 4096 and len({id(block) for block in blocks}) <= 2
     assert most <= projector.working_bytes(native) <= (1.25 if native else 1.75) * most  # a GPU holds more forms
-    assert held(weights) <= projector.bytes_on(None, native) - projector.working_bytes(native) <= 1.01 * held(weights)
+    assert (
+        held(weights)
+        <= projector.bytes_on(partial(matrix_bytes, None), native) - projector.working_bytes(native)
+        <= 1.01 * held(weights)
+    )
 
 
 _ONES = np.ones((4, 4), np.float32)

@@ -88,7 +88,7 @@ def test_a_late_system_message_only_adds_to_a_tool_loop(published, name, role):
     assert "Plan mode" in after.removeprefix(shared)
 
 
-IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
+IMAGE_PART = {"type": "image_url", "image_url": {"url": "data:,"}}
 REMINDER = "<system-reminder>\nKeep a list.\n</system-reminder>\n"
 
 
@@ -96,10 +96,10 @@ REMINDER = "<system-reminder>\nKeep a list.\n</system-reminder>\n"
 @pytest.mark.parametrize(
     ("inserted", "expected"),
     [
-        ([said("user", [IMAGE])], IMAGE),
-        ([said("user", [{"type": "text", "text": "Attached media from tool result:"}, IMAGE])], IMAGE),
+        ([said("user", [IMAGE_PART])], IMAGE),
+        ([said("user", [{"type": "text", "text": "Attached media from tool result:"}, IMAGE_PART])], IMAGE),
         ([said("user", REMINDER * 2)], "Keep a list."),
-        ([said("system", "Plan mode"), said("user", [IMAGE])], IMAGE),
+        ([said("system", "Plan mode"), said("user", [IMAGE_PART])], IMAGE),
     ],
 )
 def test_what_an_agent_inserts_after_a_result_only_adds_to_a_tool_loop(published, name, inserted, expected):
@@ -110,7 +110,9 @@ def test_what_an_agent_inserts_after_a_result_only_adds_to_a_tool_loop(published
     assert expected in after.removeprefix(shared)
 
 
-@pytest.mark.parametrize("content", ["Stop", [IMAGE, {"text": "Stop"}], f"{REMINDER}Stop", f"{REMINDER}Stop{REMINDER}"])
+@pytest.mark.parametrize(
+    "content", ["Stop", [IMAGE_PART, {"text": "Stop"}], f"{REMINDER}Stop", f"{REMINDER}Stop{REMINDER}"]
+)
 def test_the_users_own_words_never_become_a_tools_result(published, content):
     prompt = turn_of(published(QWEN35), [*HI, calling("a"), result("a", "Done"), said("user", content)]).prompt
     assert "Stop" in prompt.rpartition("</tool_response><|im_end|>\n<|im_start|>user\n")[2]
