@@ -50,15 +50,15 @@ class Peak:
             self.most = max(self.most, self.now())
 
 
-def fill(steps: EngineCore, tokens: list[int]) -> None:
-    cache, rng = steps.scheduler.cache, np.random.default_rng(0)
+def fill(core: EngineCore, tokens: list[int]) -> None:
+    cache, rng = core.scheduler.cache, np.random.default_rng(0)
 
     def noise(parts: list) -> list:
         return jax.tree.map(lambda x: (rng.random(x.shape) / 9).astype(x.dtype), [part.row_shapes for part in parts])
 
-    assert cache.add_pages(tokens, [noise(steps.pools)] * (len(tokens) // PAGE_TOKENS))
-    assert not cache.snapshots or cache.add_snapshot(tokens, noise(steps.states))
-    steps.wait()
+    assert cache.add_pages(tokens, [noise(core.executor.page_storage.parts)] * (len(tokens) // PAGE_TOKENS))
+    assert not cache.snapshots or cache.add_snapshot(tokens, noise(core.executor.state_storage.parts))
+    core.executor.wait()
 
 
 def forget_cached_files(folder: Path) -> None:
@@ -73,7 +73,7 @@ def measure(model: str, folder: Path, count: int) -> None:
     sizes = {"ctx_size": count + 4096, "override_kv": length_override(read_header(resolve(model)), count + 4096)}
     with jinfer.LLM(model, **sizes, cache_ram=0, spec_type="none", slot_save_path=str(folder)) as llm:
         engine, size = llm._engine, len(tokens) // PAGE_TOKENS * llm.plan.page_bytes + llm.plan.state_bytes
-        engine.call(lambda steps: fill(steps, tokens))
+        engine.call(lambda core: fill(core, tokens))
         print(f"{len(tokens):,} tokens, {size / GB:.1f} GB")
         with Peak() as saving:
             engine.sleep()

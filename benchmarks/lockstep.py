@@ -43,16 +43,17 @@ def in_lockstep(first: jinfer.LLM, second: jinfer.LLM, jobs: Iterable[Sequence[A
     runs, drawn = [Run(), Run()], [0, 0]
 
     def take_turns(side: int) -> None:
-        steps, counters = llms[side]._engine._core, llms[side]._engine._counters
-        advance = steps.advance
+        core = llms[side]._engine._core
+        counters = llms[side]._engine._counters
+        step = core.step
 
         def timed() -> None:
             with turn:
                 turn.wait_for(lambda: drawn[side] <= drawn[1 - side] or runs[1 - side].replies)
                 run, predicted, prompt = runs[side], counters.predicted_tokens, counters.prompt_tokens
                 began = time.perf_counter()
-                advance()
-                steps.wait()
+                step()
+                core.executor.wait()
                 seconds, tokens = time.perf_counter() - began, counters.predicted_tokens - predicted
                 if counters.prompt_tokens > prompt:
                     run.prefill_seconds += seconds
@@ -63,7 +64,7 @@ def in_lockstep(first: jinfer.LLM, second: jinfer.LLM, jobs: Iterable[Sequence[A
                 drawn[side] += tokens
                 turn.notify_all()
 
-        steps.advance = timed
+        core.step = timed
 
     def generate(side: int, prompts: Sequence[Any]) -> None:
         replies = llms[side].generate(prompts)

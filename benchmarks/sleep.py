@@ -35,8 +35,8 @@ def held(llm: jinfer.LLM) -> float:
     """MiB of the weights, and of as much of the pools as is in use."""
     plan = llm.plan
 
-    def pools(steps: EngineCore) -> int:
-        pages, snapshots = steps.scheduler.cache.pages, steps.scheduler.cache.snapshots
+    def pools(core: EngineCore) -> int:
+        pages, snapshots = core.scheduler.cache.pages, core.scheduler.cache.snapshots
         states = 1 + plan.snapshots - len(snapshots.free) if snapshots else 0
         return (plan.pages - len(pages.free)) * plan.page_bytes + states * plan.state_bytes
 

@@ -14,7 +14,7 @@ from jinfer.devices.cuda import allocate_on_demand
 from jinfer.devices.devices import DeviceGroup, Machine, find_machine, jax_device
 from jinfer.devices.link import check_links
 from jinfer.engine.conversations import ConversationStore
-from jinfer.engine.engine import USUAL_OPTIONS, Engine
+from jinfer.engine.engine import DEFAULT_OPTIONS, Engine
 from jinfer.engine.resources import Origin
 from jinfer.errors import ModelError, RequestError
 from jinfer.executor.compilation import cached_compilation
@@ -149,7 +149,7 @@ def start_engine(
 
 
 def build_engine(
-    plan: Plan, model_options: ModelOptions, options: EngineOptions = USUAL_OPTIONS, load: Load = load_planned
+    plan: Plan, model_options: ModelOptions, options: EngineOptions = DEFAULT_OPTIONS, load: Load = load_planned
 ) -> Engine:
     """Loads what a plan names, and builds an engine on it."""
     files = filter(None, [plan, *plan.drafters, plan.projector])

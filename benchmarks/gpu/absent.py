@@ -7,10 +7,10 @@ from unittest import mock
 
 import jax
 
-from jinfer.engine.core import EngineCore
-from jinfer.engine.stats import Counters
+from jinfer.executor.executor import Executor
 from jinfer.executor.mesh import DeviceMesh, Program
 from jinfer.executor.placement import MeshPlacement
+from jinfer.executor.speculative.costs import StepCostModel
 from jinfer.executor.weights import Opened, load_planned
 from jinfer.models.model import Model
 from jinfer.ops.backend import Backend
@@ -77,5 +77,5 @@ def build_engine(plan: Plan, mesh: AbsentSite) -> Model:
         mock.patch("jax.make_array_from_single_device_arrays", array),
     ):
         model, meshes = load_planned(plan, ModelOptions(), lambda *_: Opened(mesh, []))
-    EngineCore(model, plan, meshes, None, Counters(), lambda _: None)
+    Executor(model, plan, meshes, StepCostModel([]))
     return model

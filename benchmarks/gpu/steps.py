@@ -21,7 +21,7 @@ from jinfer.planner.plan import MIB, NO_DRAFTS
 from jinfer.weights.header import read_header
 
 CONTEXT, _FREE = 196_608, 1 << 37
-_DRAFTER, _SAMPLER = {"follow", "begin", "guess"}, {"commit", "feed", "draw", "logprobs"}
+_DRAFTER, _SAMPLER = {"extend", "start_draft", "draft_step"}, {"commit", "feed", "sample", "logprobs"}
 # For each kind of task: the plan's name for the rows of its step, and the programs that it compiles.
 KINDS = {
     "decode": ("parallel", {"stage", "logits"}),
@@ -30,7 +30,7 @@ KINDS = {
     "drafts MTP": (None, _DRAFTER),
     "drafts DFlash2": (None, _DRAFTER),
     "split decode": ("verifying_rows", {"stage", "logits", *_SAMPLER, *_DRAFTER}),
-    "split prefill": ("step_tokens", {"stage", "follow"}),
+    "split prefill": ("step_tokens", {"stage", "extend"}),
 }
 
 
@@ -66,8 +66,8 @@ class Check:
         """Of a program that each bucket has, only the one for this step."""
         (field, names), plan = KINDS[self._kind], self._plan
         programs = [program for program in self._mesh.wanted if program.name in names]
-        drafting = [program for program in programs if program.name in ("begin", "guess")]
-        drafting += [program for program in programs if program.name == "draw"][-1:]  # which draws a draft
+        drafting = [program for program in programs if program.name in ("start_draft", "draft_step")]
+        drafting += [program for program in programs if program.name == "sample"][-1:]  # which samples a draft
         return [p for p in programs if not field or p in drafting or p.rows == getattr(plan, field)]
 
     def _check_weights(self, weights: list[Any]) -> None:

@@ -1,1 +1,1 @@
-"""The scheduler, the jitted steps and the sampler."""
+"""Continuous batching: the engine's thread, the scheduler, and the step that joins the scheduler to the executor."""

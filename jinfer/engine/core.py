@@ -1,237 +1,214 @@
-"""A step has two halves: it is dispatched to the device, and it is settled when the host reads its tokens.
+"""One step of the engine: schedule a batch, dispatch it to the executor, and give its results to the scheduler.
 
-With a lag of 0, each step is settled before the next is dispatched. With a lag of 1, the next is dispatched first, and
-takes its tokens and positions from the tape, so the device never waits for the host. Until then the host counts every
-draft as accepted. Chunks of a prefill need no tokens, so enough of them are under way to keep every stage busy.
+A batch is in flight from its dispatch until the host reads its tokens. With a `Plan.lag` of 0, each batch is read
+before the next is dispatched. With a lag of 1 (overlap scheduling), the next is dispatched first, and takes its tokens
+and positions from the device's token buffer, so the device never waits for the host. Chunks of a prefill need no
+sampled tokens, so enough of them are in flight to keep every pipeline stage busy.
 """
 
-import itertools
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from typing import NamedTuple
 
-import jax
-import numpy as np
-
-from jinfer.devices.devices import DeviceGroup
-from jinfer.engine.faults import NotFiniteError
-from jinfer.engine.results import Results
-from jinfer.engine.scheduler import STALL_SECONDS, ScheduledTokens, Scheduler
-from jinfer.engine.sequence import Sequence
+from jinfer.engine.request import Logits
+from jinfer.engine.scheduler import STALL_SECONDS, Events, ScheduledTokens, Scheduler
+from jinfer.engine.sequence import Sequence, Status
 from jinfer.engine.stats import Counters
 from jinfer.errors import JinferError
-from jinfer.executor.encoder_cache import EncoderCache
-from jinfer.executor.mesh import DeviceMesh
-from jinfer.executor.model_runner import ModelRunner, StepTrace
-from jinfer.executor.sampler import Mask, Sampler, SamplerOutput
-from jinfer.executor.speculative.costs import StepCostModel, shares_of
-from jinfer.executor.speculative.drafter import known, unread
-from jinfer.executor.speculative.manager import Draft, DraftManager
-from jinfer.executor.storage import JoinedStorage
-from jinfer.executor.verifier import REJECTED, SampleRow
+from jinfer.executor.executor import BatchOutput, Drafts, Executor, ForwardOutput
+from jinfer.executor.inputs import Mask, SequenceView
+from jinfer.executor.model_runner import StepTrace
 from jinfer.kv_cache.allocator import CacheAllocator, HostSwap
 from jinfer.kv_cache.prefix import PrefixCache
-from jinfer.models.model import Model
-from jinfer.ops.batch import Chunk
 from jinfer.ops.kv_cache import PAGE_TOKENS
-from jinfer.ops.token_buffer import UNREAD
 from jinfer.planner.plan import Plan
 
 
-@dataclass
-class InflightBatch:
-    """A step that has been dispatched."""
+class InflightBatch(NamedTuple):
+    """A batch that has been dispatched, and whose results the host has not read."""
 
-    step: list[ScheduledTokens]
+    work: list[ScheduledTokens]
+    output: BatchOutput
     began: float
     is_decoding: bool  # it has no prefill, and so may have drafts
-    drafts: dict[Sequence, Draft]
-    hidden: jax.Array
-    drawing: dict[Sequence, range]  # each one's rows of `hidden`
-    trail: StepTrace
-    drawn: SamplerOutput | None = None
-    unsampled: list[ScheduledTokens] = field(
-        default_factory=list
-    )  # the chunks of a prefill from which nothing is drawn
-    faults: jax.Array | None = None  # which of their last rows are not finite
 
 
 class EngineCore:
-    """Only the engine's thread may call it."""
+    """Joins a scheduler to an executor. Only the engine's thread may call it.
 
-    def __init__(
-        self,
-        model: Model,
-        plan: Plan,
-        meshes: Mapping[DeviceGroup, DeviceMesh],
-        viewing: EncoderCache | None,
-        counters: Counters,
-        on_exit: Callable[[Sequence], None],
-        costs: StepCostModel | None = None,
-    ) -> None:
-        self._lag, self._depth, self._viewing, self._counters = plan.lag, plan.pipeline_depth, viewing, counters
-        shapes = {group: plan.cache_shapes(group) for group in plan.device_map.groups}
-        self.runner = ModelRunner(model.params, plan.device_map, shapes, meshes, plan, verifies=True)
-        self._sampler = Sampler(model, plan, meshes[plan.device_map.head])
-        self.costs = costs or StepCostModel([shares_of(file, model) for file in plan.drafters])
-        self._drafting = DraftManager(model, plan, meshes, self.runner, self._sampler, self.costs)
-        pools = self.runner.pools + [part for drafter in self._drafting.models for part in drafter.pools]
-        states = self.runner.states + [part for drafter in self._drafting.models for part in drafter.states]
-        self.pools, self.states, spill, slots = pools, states, HostSwap(plan.cache_ram_bytes), plan.parallel
-        snapshots = (
-            CacheAllocator(range(slots, plan.state_slots), JoinedStorage(states), spill) if plan.state_bytes else None
-        )
-        cache = PrefixCache(PAGE_TOKENS, CacheAllocator(range(plan.pages), JoinedStorage(pools), spill), snapshots)
-        self.scheduler = Scheduler(slots, plan.step_tokens, cache, self._start, on_exit, self._drafting.catch_up)
-        self._results = Results(model, self.runner, self.scheduler, counters)
-        self._flights: deque[InflightBatch] = deque()
-        self._settled = 0.0  # when the last step was
+    `on_exit` hears of each sequence that has left the scheduler, before that gets its last event.
+    """
+
+    def __init__(self, executor: Executor, plan: Plan, counters: Counters, on_exit: Callable[[Sequence], None]) -> None:
+        self.executor = executor
+        cache = _make_prefix_cache(executor, plan)
+        self.scheduler = Scheduler(plan.parallel, plan.step_tokens, cache, executor.end_ids, counters)
         self.check_files: Callable[[], None] = lambda: None  # raises if the weights have changed under a step
+        self._lag = plan.lag
+        self._pipeline_depth = plan.pipeline_depth
+        self._counters = counters
+        self._on_exit = on_exit
+        self._inflight: deque[InflightBatch] = deque()
+        self._last_read = 0.0  # when the last batch was read
 
     @property
-    def idle(self) -> bool:
-        return not (self._flights or self.scheduler.running or self.scheduler.waiting)
+    def is_idle(self) -> bool:
+        return not (self._inflight or self.scheduler.running or self.scheduler.waiting)
 
-    def advance(self) -> None:
-        if self._viewing and self._viewing.lacking(self.scheduler.running):
-            self._settle_until(0)
-            began = time.perf_counter()
-            self._viewing.work(self.scheduler.running, STALL_SECONDS)
-            self._counters.prompt_seconds += time.perf_counter() - began
-        if self._flights and self._drafting.needs_tokens(self.scheduler.running):
-            self._settle_until(0)
-        if step := self.scheduler.next_step(unsettled=bool(self._flights)):
-            self._flights.append(self._dispatch(step))
-        is_prefilling = not any(flight.drawn for flight in self._flights)
-        self._settle_until((self._depth if is_prefilling else self._lag) if step else 0)
+    def add(self, *sequences: Sequence) -> None:
+        self.scheduler.add(*sequences)
+        self._report_exits()
 
-    def settle(self) -> None:
-        self._settle_until(0)
+    def step(self) -> None:
+        """Dispatches one batch, and reads the results of those that need not stay in flight."""
+        self._encode_images()
+        if self._inflight and self.executor.drafter_needs_tokens(self.scheduler.running):
+            self.read_batches()
+        self._release_sequences()
+        self._admit_sequences()
+        work = self.scheduler.schedule(blocked=self.executor.awaiting_images(self.scheduler.running))
+        if not work:
+            self.read_batches()
+            return
+        self._inflight.append(self._dispatch(work))
+        is_sampling = any(batch.output.sampled for batch in self._inflight)
+        self.read_batches(leave=self._lag if is_sampling else self._pipeline_depth)
+
+    def read_batches(self, leave: int = 0) -> None:
+        """Waits for the oldest batches in flight and records their results, until `leave` are left."""
+        while len(self._inflight) > leave:
+            self._read(self._inflight[0])
+            self._inflight.popleft()  # only now, since a failure is traced through the batches in flight
 
     def drain(self) -> None:
-        """Ends every sequence without a word to it, and caches what it has computed."""
-        self.settle()
+        """Ends every sequence without an event, and caches what it has computed."""
+        self.read_batches()
         for sequence in [*self.scheduler.running, *self.scheduler.waiting]:
             sequence.cancelled = True
-        self.scheduler.add()
-        self.scheduler.next_step()
-        self.wait()
+        self.add()
+        self._release_sequences()
+        self.executor.wait()
 
-    def trails(self) -> list[StepTrace]:
-        """Of the steps under way, the oldest first. Any thread may ask."""
-        return [*(flight.trail for flight in self._flights.copy()), self.runner.trail]
+    def traces(self) -> list[StepTrace]:
+        """Returns the traces of the batches in flight, the oldest first. Any thread may call it."""
+        return [*(batch.output.trace for batch in self._inflight.copy()), self.executor.runner.trace]
 
-    def wait(self) -> None:
-        """For the programs that nobody reads, such as the last commit."""
-        jax.block_until_ready([x for part in self.pools + self.states for x in part.arrays if isinstance(x, jax.Array)])
+    def _encode_images(self) -> None:
+        if self.executor.awaiting_images(self.scheduler.running):
+            self.read_batches()
+            began = time.perf_counter()
+            self.executor.encode_images(self.scheduler.running, STALL_SECONDS)
+            self._counters.prompt_seconds += time.perf_counter() - began
 
-    def _start(self, sequence: Sequence) -> None:
-        spared = sequence.breakers.spared if sequence.breakers else np.zeros(0, int)
-        self._sampler.start(sequence.slot, sequence.request.sampling, sequence.tokens, spared)
-        self._drafting.start(sequence)
-        if self._viewing:
-            self._viewing.lacking([sequence])
-        if sequence.started is None:
-            sequence.started = time.perf_counter()
-            self._counters.cached_tokens += sequence.computed
-            self._results.report_prefill(sequence, sequence.computed)
+    def _release_sequences(self) -> None:
+        """Frees the slots and pages of the cancelled and the preempted, once no batch is in flight."""
+        while sequence := self.scheduler.next_to_release():
+            if self._inflight:
+                self.read_batches()
+            else:
+                self._release(sequence)
 
-    def _dispatch(self, step: list[ScheduledTokens]) -> InflightBatch:
-        began, sequences = time.perf_counter(), [work.sequence for work in step]
-        is_decoding = all(sequence.is_replying for sequence in sequences)
-        drafts = self._drafting.propose(sequences, self.scheduler.make_room) if is_decoding else {}
-        chunks = [self._chunk(work, drafts.get(work.sequence)) for work in step]
-        step = [work._replace(end=work.start + len(chunk.tokens)) for work, chunk in zip(step, chunks, strict=True)]
-        tape = self._sampler.tape if any(chunk.tokens[0] == UNREAD for chunk in chunks) else None
-        run = self.runner.forward(chunks, tape, is_decoding)
-        ends = list(itertools.accumulate(len(chunk.tokens) for chunk in chunks))
-        drawing = {
-            sequence: range(row - (end + 1 - sequence.length), row)
-            for (sequence, _, end), row in zip(step, ends, strict=True)
-            if sequence.length <= end < sequence.limit
-        }
-        waits = any(sequence.is_steered and sequence.unread for sequence in drawing)
-        self.scheduler.complete(step)
+    def _admit_sequences(self) -> None:
+        for sequence in self.scheduler.admit():
+            self.executor.start(sequence)
+            if not sequence.preemptions:
+                sequence.deliver(sequence.prefill_event(sequence.computed))
+        self._report_exits()
 
-        flight = InflightBatch(step, began, is_decoding, drafts, run.hidden, drawing, self.runner.trail)
-        last_rows = {work: end - 1 for work, end in zip(step, ends, strict=True) if work.sequence not in drawing}
-        if last_rows and not is_decoding:
-            flight.unsampled = list(last_rows)
-            flight.faults = self.runner.find_faults(run.hidden, list(last_rows.values()))
-        if drawing:
-            logits = self.runner.logits(run.hidden, [row for rows in drawing.values() for row in rows])
-            if waits:
-                self._settle_until(0)
-            draws, masks = zip(*(row for each in drawing for row in self._draws(each, drafts.get(each))), strict=True)
-            flight.drawn = self._sampler.draw(logits, draws, masks)
+    def _dispatch(self, work: list[ScheduledTokens]) -> InflightBatch:
+        """Starts the drafters, the forward pass and the sampler on the devices."""
+        began = time.perf_counter()
+        is_decoding = all(chunk.sequence.is_decoding for chunk in work)
+        drafts = self._draft(work) if is_decoding else {}
         if drafts:
-            self.runner.commit(run, self._sampler.tape)
-        for drafter in self._drafting.models:
-            drafter.follow(run, self._sampler.tape)
-        self.scheduler.publish(step)
-        return flight
+            work = [_with_drafts(chunk, drafts) for chunk in work]
+        forward = self.executor.forward(work, drafts, is_decoding)
+        needs_readback = any(sequence.needs_readback and sequence.unread for sequence in forward.sample_rows)
+        self.scheduler.advance(work)
+        if needs_readback:
+            self.read_batches()
+        output = self.executor.sample(forward, self._grammar_masks(work, forward))
+        for chunk in work:
+            if self.scheduler.should_publish(chunk):
+                self.executor.sync_drafters(chunk.sequence)
+                self.scheduler.publish(chunk)
+        return InflightBatch(work, output, began, is_decoding)
 
-    def _chunk(self, work: ScheduledTokens, draft: Draft | None) -> Chunk:
-        sequence, start, end = work
-        tokens = (sequence.tokens[start:end] or [UNREAD]) + (draft.tokens if draft else [])
-        if UNREAD in (tokens[0], tokens[-1]):
-            return unread(sequence, len(tokens), 0, tentative=draft is not None)
-        chunk = known(sequence, tokens, start, tentative=draft is not None)
-        return chunk._replace(images=self._viewing.rows(sequence, start, end)) if self._viewing else chunk
+    def _draft(self, work: list[ScheduledTokens]) -> Drafts:
+        """Makes those of the proposed drafts for which the KV cache has room."""
+        sequences = [chunk.sequence for chunk in work]
+        proposed = self.executor.propose(sequences)
+        if not proposed:
+            return {}
+        fitting: Drafts = {}
+        for sequence in sequences:
+            if sequence in proposed and self.scheduler.reserve(sequence, len(proposed[sequence].tokens)):
+                fitting[sequence] = proposed[sequence]
+        return self.executor.draft(fitting)
 
-    def _draws(self, sequence: Sequence, draft: Draft | None) -> list[tuple[SampleRow, Mask]]:
-        """A guide looks ahead along the drafts. The rows past the point where it stops are skipped."""
-        tokens = (draft.read() if sequence.is_steered else draft.tokens) if draft else []
-        masks: list[Mask] = [None] * (1 + len(tokens))
-        try:
-            if sequence.request.grammar and sequence.slot >= 0:
-                masks = sequence.request.grammar.allowed(tokens)
-        except JinferError as error:
-            self._results.fail(sequence, error)
-        reaches = sequence.breakers.reaches(tokens) if sequence.breakers else itertools.repeat(0)
-        rows = enumerate(zip(masks, reaches, [UNREAD, *tokens], strict=False))
-        draws = [(SampleRow(sequence.slot, depth, reach, token), mask) for depth, (mask, reach, token) in rows]
-        return draws + [(SampleRow(-1), None)] * (1 + len(tokens) - len(draws))
+    def _grammar_masks(self, work: list[ScheduledTokens], forward: ForwardOutput) -> dict[SequenceView, list[Mask]]:
+        masks: dict[SequenceView, list[Mask]] = {}
+        for sequence, _, _ in work:
+            if sequence.request.grammar and sequence.is_running and sequence in forward.sample_rows:
+                draft = forward.drafts.get(sequence)
+                try:
+                    masks[sequence] = sequence.request.grammar.allowed(draft.read() if draft else [])
+                except JinferError as error:
+                    self._deliver(self.scheduler.abort(sequence, error))
+        return masks
 
-    def _settle_until(self, left: int) -> None:
-        while len(self._flights) > left:
-            self._settle(self._flights[0])
-            self._flights.popleft()
-
-    def _settle(self, flight: InflightBatch) -> None:
-        """A sequence with no slot ended after the step was dispatched, and its results are dropped."""
-        if flight.drawn is None:
-            flight.hidden.block_until_ready()  # or steps would pile up on the device, where they cannot be cancelled
-        if flight.faults is not None:
-            _check_prefill(flight.unsampled, flight.faults)
-        drawn = iter(flight.drawn.read() if flight.drawn else [])
+    def _read(self, batch: InflightBatch) -> None:
+        """Waits for a batch, gives its results to the scheduler, and delivers the events."""
+        sampled = self.executor.read(batch.output)
         self.check_files()
-        began, self._settled = max(flight.began, self._settled), time.perf_counter()
-        if flight.is_decoding:
-            self._drafting.timed(len(flight.step), flight.drafts, self._settled - began)
+        began = max(batch.began, self._last_read)
+        self._last_read = time.perf_counter()
+        seconds = self._last_read - began
+        self.scheduler.record_time(batch.work, seconds, batch.is_decoding)
+        if batch.is_decoding:
+            self.executor.record_time(len(batch.work), batch.output.drafts, seconds)
         else:
-            self.scheduler.timed(flight.step, self._settled - began)
-        self._results.count(flight.step, self._settled - began)
-        row = 0
-        for work in flight.step:
-            sequence, start, end = work
-            results = list(itertools.islice(drawn, len(flight.drawing.get(sequence, ()))))
-            if sequence.slot >= 0:
-                if start < len(sequence.request.prompt) == len(sequence.tokens):
-                    self._results.report_logits(work, flight.hidden, row)
-                    self._results.report_prefill(sequence, end)
-                if results:
-                    if draft := flight.drafts.get(sequence):
-                        self._drafting.review(sequence, draft, sum(token != REJECTED for token, _ in results) - 1)
-                    self._results.take(sequence, results)
-                elif end == sequence.limit:
-                    self._results.cut_off(sequence)
-            row += end - start
+            self._deliver_prompt_logits(batch)
+        self._deliver(self.scheduler.update(batch.work, sampled))
+
+    def _deliver_prompt_logits(self, batch: InflightBatch) -> None:
+        first_row = 0
+        for chunk in batch.work:
+            sequence, start, end = chunk
+            if sequence.is_running and chunk.is_prompt:
+                positions = range(max(start, sequence.logits_sent), end)
+                for logits in self.executor.prompt_logits(batch.output, positions, row_offset=first_row - start):
+                    sequence.deliver(Logits(logits))
+            first_row += end - start
+
+    def _deliver(self, events: Events) -> None:
+        """Sends events. A finished sequence is released first, so whoever gets its last event finds it cached."""
+        for sequence, event in events:
+            if sequence.status is Status.FINISHED and sequence.slot >= 0:
+                self._release(sequence)
+            sequence.deliver(event)
+
+    def _release(self, sequence: Sequence) -> None:
+        if sequence.uses_cache:
+            self.executor.sync_drafters(sequence)
+        self.scheduler.release(sequence)
+        self._report_exits()
+
+    def _report_exits(self) -> None:
+        for sequence in self.scheduler.take_finished():
+            self._on_exit(sequence)
 
 
-def _check_prefill(chunks: list[ScheduledTokens], faults: jax.Array) -> None:
-    """Chunks are cached before any logits are drawn from them. A bad value in one reaches its last row."""
-    for work, is_faulty in zip(chunks, np.asarray(faults), strict=False):
-        if work.sequence.slot >= 0 and is_faulty:
-            raise NotFiniteError(f"the hidden state at position {work.end - 1} is not finite")
+def _with_drafts(chunk: ScheduledTokens, drafts: Drafts) -> ScheduledTokens:
+    draft = drafts.get(chunk.sequence)
+    return chunk._replace(end=chunk.end + len(draft.tokens)) if draft else chunk
+
+
+def _make_prefix_cache(executor: Executor, plan: Plan) -> PrefixCache:
+    swap = HostSwap(plan.cache_ram_bytes)
+    pages = CacheAllocator(range(plan.pages), executor.page_storage, swap)
+    snapshots = None
+    if plan.state_bytes:
+        snapshots = CacheAllocator(range(plan.parallel, plan.state_slots), executor.state_storage, swap)
+    return PrefixCache(PAGE_TOKENS, pages, snapshots)

@@ -1,4 +1,4 @@
-"""The engine, as its callers see it. One thread of its own has the pools and runs the steps."""
+"""The engine as its callers see it. A thread of its own, `EngineLoop`, owns the KV cache and runs the steps."""
 
 import dataclasses
 import itertools
@@ -12,15 +12,14 @@ import numpy as np
 from jinfer.devices.devices import DeviceGroup
 from jinfer.engine.conversations import ConversationStore
 from jinfer.engine.core import EngineCore
-from jinfer.engine.dry import DryBreakers, TokenBytes
-from jinfer.engine.input_queue import InputQueue
-from jinfer.engine.loop import EngineLoop
+from jinfer.engine.loop import EngineLoop, InputQueue
 from jinfer.engine.request import Event, Request, is_last
 from jinfer.engine.resources import EngineResources, Origin
 from jinfer.engine.sequence import Sequence
 from jinfer.engine.stats import Counters, Statistics, take_statistics
 from jinfer.errors import ContextError, JinferError, RequestError
 from jinfer.executor.compilation import cached_compilation
+from jinfer.executor.dry import DryBreakers, TokenBytes
 from jinfer.executor.encoder import VisionEncoder
 from jinfer.executor.mesh import DeviceMesh
 from jinfer.kv_cache.turn_boundaries import turn_boundaries
@@ -35,11 +34,11 @@ from jinfer.weights.stamps import Stamps
 
 T = TypeVar("T")
 
-USUAL_OPTIONS = EngineOptions()
+DEFAULT_OPTIONS = EngineOptions()
 
 
 class Engine:
-    """Any thread may call it."""
+    """Takes requests, and sends each its events. Any thread may call it."""
 
     def __init__(
         self,
@@ -47,53 +46,60 @@ class Engine:
         plan: Plan,
         meshes: Mapping[DeviceGroup, DeviceMesh],
         encoder: VisionEncoder | None = None,
-        options: EngineOptions = USUAL_OPTIONS,
+        options: EngineOptions = DEFAULT_OPTIONS,
         origin: Origin | None = None,
         conversations: ConversationStore | None = None,
     ) -> None:
-        self.plan, self.meshes, self.encoder = plan, meshes, encoder
-        self._origin = origin
-        self._longest = longest_context(plan.header, origin.options if origin else ModelOptions())
-        self.context = min(plan.request_context, self._longest)
+        self.plan = plan
+        self.meshes = meshes
+        self.encoder = encoder
         self.max_queue: int | None = None  # a server sets it: with so many waiting, `submit` raises BusyError
-        self._input_queue, self._counters, self._spellings = InputQueue(), Counters(), TokenBytes(model.tokenizer)
-        self._is_spatial = any(np.any(rope.axes) for rope in model.params.ropes)  # it has M-RoPE
-        self.conversations = keeper = conversations or ConversationStore(
-            plan, ModelOptions(), USUAL_OPTIONS, Stamps([])
-        )
-        keeper.call = self.call
+        self._origin = origin
+        self._model_context = longest_context(plan.header, origin.options if origin else ModelOptions())
+        self.context = min(plan.request_context, self._model_context)
+        self._input_queue = InputQueue()
+        self._counters = Counters()
+        self._token_bytes = TokenBytes(model.tokenizer)
+        self._has_mrope = any(np.any(rope.axes) for rope in model.params.ropes)
+        self.conversations = conversations or ConversationStore(plan, ModelOptions(), DEFAULT_OPTIONS, Stamps([]))
+        self.conversations.call = self.call
         with cached_compilation():
             self._resources = EngineResources(
-                model, plan, meshes, encoder, keeper, self._counters, self._input_queue.remove, origin
+                model, plan, meshes, encoder, self.conversations, self._counters, self._input_queue.remove, origin
             )
         self.image_cache = self._resources.image_cache
         self._loop = EngineLoop(self._resources, self._input_queue, plan, options, origin)
 
     @property
     def model(self) -> Model:
-        """While it sleeps, the weights are only shapes."""
+        """The model. While the engine sleeps, its weights are only shapes."""
         return self._resources.model
 
     def check(self, request: Request) -> None:
-        """Raises if the request cannot run."""
-        count, vocab_size = len(request.prompt), self.model.config.vocab_size
+        """Raises an error if the request cannot run."""
+        count = len(request.prompt)
+        vocab_size = self.model.config.vocab_size
+        sampling = request.sampling
         if not count:
             raise RequestError("the prompt is empty")
-        if count + (request.logits_from is None) > self.context:
-            if self.context < self._longest:
+        needed = count + 1 if request.logits_from is None else count
+        if needed > self.context:
+            if self.context < self._model_context:
                 raise ContextError(count, self.context)
             override = f"--override-kv {self.model.config.architecture}.context_length=int:N"
             advice = f"that is the model's trained length, so extend it with RoPE scaling or {override},"
             raise ContextError(count, self.context, advice)
-        for token in itertools.chain(request.prompt, (token for token, _ in request.sampling.logit_bias)):
+        for token in itertools.chain(request.prompt, (token for token, _ in sampling.logit_bias)):
             if not 0 <= token < vocab_size:
                 raise RequestError(f"token id {token} is outside the vocabulary of {vocab_size} tokens")
         if request.images and not self.image_cache:
             raise RequestError("images need a projector, and none is loaded; name one with --mmproj")
-        if request.sampling.mirostat:
+        if sampling.mirostat:
             raise RequestError("the model's file suggests Mirostat, which jinfer does not have; set mirostat to 0")
-        banned = {token for token, bias in request.sampling.logit_bias if bias < -1e30}
-        if len(banned | (self.model.tokenizer.end_ids if request.sampling.ignore_eos else set())) == vocab_size:
+        banned = {token for token, bias in sampling.logit_bias if bias < -1e30}
+        if sampling.ignore_eos:
+            banned |= self.model.tokenizer.end_ids
+        if len(banned) == vocab_size:
             raise RequestError("logit_bias bans every token")
 
     def submit(self, request: Request, deliver: Callable[[Event], object]) -> Sequence:
@@ -102,22 +108,15 @@ class Engine:
         if request.sampling.seed < 0:
             sampling = dataclasses.replace(request.sampling, seed=secrets.randbits(64))
             request = dataclasses.replace(request, sampling=sampling)
-        count, step, sampling = len(request.prompt), self.plan.snapshot_step, request.sampling
-        limit = self.context if sampling.max_tokens < 0 else min(self.context, count + sampling.max_tokens)
-        sequence = Sequence(request, deliver, list(request.prompt), limit)
-        sequence.geometry = MropePositions(request.images if self._is_spatial else ())
-        sequence.reported = count if request.logits_from is None else request.logits_from
-        if self.plan.snapshots and sequence.shares:
-            sequence.turn_boundaries = sorted(turn_boundaries(request.prompt, self.model.tokenizer))
-            sequence.marks = {*sequence.turn_boundaries, *range(step, count, step)}
-        if "dry" in sampling.chain:
-            sequence.breakers = DryBreakers(self._spellings, sampling.breakers, request.prompt)
-        most = None if self.max_queue is None or request.is_further_choice else self.plan.parallel + self.max_queue
-        self._input_queue.put(sequence, most)
+        sequence = self._make_sequence(request, deliver)
+        limit = None
+        if self.max_queue is not None and not request.is_further_choice:
+            limit = self.plan.parallel + self.max_queue
+        self._input_queue.put(sequence, limit)
         return sequence
 
     def run(self, request: Request) -> Iterator[Event]:
-        """Submits it, and gives its events up to the last, which may be an error. Dropping them stops the work."""
+        """Submits a request and yields its events, of which the last may be an error. Dropping them cancels it."""
         events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         sequence = self.submit(request, events.put)
         try:
@@ -128,8 +127,8 @@ class Engine:
             sequence.cancelled = True
 
     def warm_up(self) -> None:
-        """A dry run of a prefill, of decoding and of a draft, before any request. A device that fails does so here."""
-        sampling = Sampling(max_tokens=2 + bool(self.plan.drafters), cache_prompt=False, ignore_eos=True)
+        """Runs a prefill, a decoding step and a draft before any request, so that a faulty device fails here."""
+        sampling = Sampling(max_tokens=3 if self.plan.drafters else 2, cache_prompt=False, ignore_eos=True)
         if self.context > 2:
             try:
                 list(self.run(Request((0, 0), sampling)))
@@ -138,7 +137,7 @@ class Engine:
                 raise
         if self.stopped:
             raise JinferError(self.stopped)
-        vars(self._counters).update(vars(Counters()))
+        self._counters.reset()
 
     @property
     def stopped(self) -> str | None:
@@ -151,45 +150,72 @@ class Engine:
             self._origin.stamps.check_mapped()
 
     def statistics(self) -> Statistics:
-        """It never waits for a step."""
-        return take_statistics(self._counters, self._input_queue.open(), self.plan.parallel)
+        """Returns the counters and the state of the slots, without waiting for a step."""
+        return take_statistics(self._counters, self._input_queue.open_sequences(), self.plan.parallel)
 
     @property
     def failure(self) -> str | None:
-        """The reason of a failure or a hang, even of one while it was closing."""
+        """The reason for a failure or a hang, even for one while the engine was closing."""
         return self._loop.failure
 
     @property
     def is_sleeping(self) -> bool:
-        return self._resources.core is None and not self.stopped
+        return self._core is None and not self.stopped
 
     @property
     def stalled_seconds(self) -> float:
-        """For how long its work has shown no progress. It is 0 while there is none to do."""
+        """For how long the engine's work has shown no progress. It is 0 while there is none to do."""
         return self._loop.watchdog.stalled_seconds
 
     def sleep(self) -> None:
-        """Gives the weights' and the pools' memory back to the system. With requests open, it raises BusyError."""
+        """Gives the memory of the weights and the KV cache back. With requests open, it raises BusyError."""
         self._loop.call(self._loop.sleep)
 
     def wake(self) -> None:
-        """As a request would. If the memory or the files are not there, it raises UnavailableError and sleeps on."""
+        """Wakes the engine. If its memory or its files are not there, it raises UnavailableError and sleeps on."""
         self.call(lambda _: None)
 
     def call(self, function: Callable[[EngineCore | None], T], wake: bool = True) -> T:
-        """Runs it on the engine's thread, with every step settled. Without `wake` it gets None from a sleeping engine,
-        and does not count as use. A JinferError or an OSError comes back to the caller; any other stops the engine."""
-        return self._loop.call(lambda: function(self._loop.awake() if wake else self._resources.core))
+        """Runs a function of the core on the engine's thread, with no batch in flight.
+
+        Without `wake`, the function gets None from a sleeping engine, and the call does not count as use.
+        A JinferError or an OSError comes back to the caller, and any other error stops the engine.
+        """
+        return self._loop.call(lambda: function(self._loop.wake() if wake else self._core))
 
     def close(self) -> None:
-        """Ends after the step that is running, unless that hangs. Open requests get an error. The cache is saved."""
+        """Ends the engine after the current step, unless that hangs. Open requests fail, and the cache is saved."""
         with self.conversations.closing():
             self._loop.close()
 
     def abandon(self, reason: str) -> None:
-        """Open requests get an error now, since the step that is running may never end."""
+        """Fails the open requests now, since the step that is running may never end."""
         self._loop.abandon(reason)
 
     @property
     def _core(self) -> EngineCore | None:
         return self._resources.core
+
+    def _make_sequence(self, request: Request, deliver: Callable[[Event], object]) -> Sequence:
+        prompt = request.prompt
+        sampling = request.sampling
+        max_length = self.context
+        if sampling.max_tokens >= 0:
+            max_length = min(max_length, len(prompt) + sampling.max_tokens)
+        boundaries: list[int] = []
+        snapshot_positions: set[int] = set()
+        if self.plan.snapshots and sampling.cache_prompt:
+            interval = self.plan.snapshot_step
+            boundaries = sorted(turn_boundaries(prompt, self.model.tokenizer))
+            snapshot_positions = {*boundaries, *range(interval, len(prompt), interval)}
+        return Sequence(
+            request,
+            deliver,
+            list(prompt),
+            max_length,
+            snapshot_positions,
+            boundaries,
+            breakers=DryBreakers(self._token_bytes, sampling.breakers, prompt) if "dry" in sampling.chain else None,
+            mrope=MropePositions(request.images) if request.images and self._has_mrope else None,
+            logits_sent=len(prompt) if request.logits_from is None else request.logits_from,
+        )

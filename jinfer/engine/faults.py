@@ -1,4 +1,4 @@
-"""Why the engine has failed, and on which devices. `trails` are those of the steps under way, the oldest first."""
+"""Explains why the engine has failed, and on which devices. `traces` are those of the batches in flight, in order."""
 
 import errno
 import itertools
@@ -12,75 +12,79 @@ from jinfer.devices.devices import DeviceGroup
 from jinfer.errors import DeviceError
 from jinfer.executor.mesh import DeviceMesh
 from jinfer.executor.model_runner import StepTrace
+from jinfer.executor.outputs import NotFiniteError
 from jinfer.planner.plan import Plan
 
 _DOCTOR = "`jinfer doctor` tests the hardware"
 
-
-class NotFiniteError(Exception):
-    """A step has given values that are not finite. They come before any sampler, so no option can be their cause."""
+Meshes = Mapping[DeviceGroup, DeviceMesh]
 
 
-def of_error(
-    error: Exception, plan: Plan, meshes: Mapping[DeviceGroup, DeviceMesh], trails: Sequence[StepTrace]
-) -> str:
+def describe_error(error: Exception, plan: Plan, meshes: Meshes, traces: Sequence[StepTrace]) -> str:
     if isinstance(error, NotFiniteError):
-        blamed = suspects(trails[:1], _is_finite)
-        if not blamed and all(isinstance(result, jax.Array) for result in trails[0].results.values()):
+        blamed = suspects(traces[:1], _is_finite)
+        if not blamed and all(isinstance(result, jax.Array) for result in traces[0].results.values()):
             blamed = [meshes[plan.device_map.head]]
         cause = f"{error}; the device or the model's file is faulty, and {_DOCTOR}"
     else:
-        blamed, is_devices = (
-            suspects(trails, _has_no_error),
-            isinstance(error, jax.errors.JaxRuntimeError | DeviceError),
-        )
-        cause = cause_of(error) + f"; {_DOCTOR}" * is_devices
-    return f"the engine failed on {_named(blamed, plan, meshes)}: {cause}"
+        blamed = suspects(traces, _has_no_error)
+        cause = cause_of(error)
+        if isinstance(error, jax.errors.JaxRuntimeError | DeviceError):
+            cause += f"; {_DOCTOR}"
+    return f"the engine failed on {_device_names(blamed, plan, meshes)}: {cause}"
 
 
-def of_hang(cause: str, plan: Plan, meshes: Mapping[DeviceGroup, DeviceMesh], trails: Sequence[StepTrace]) -> str:
-    return f"the engine hangs on {_named(suspects(trails, _has_arrived), plan, meshes)}: {cause}; {_DOCTOR}"
+def describe_hang(cause: str, plan: Plan, meshes: Meshes, traces: Sequence[StepTrace]) -> str:
+    blamed = suspects(traces, _is_ready)
+    return f"the engine hangs on {_device_names(blamed, plan, meshes)}: {cause}; {_DOCTOR}"
 
 
 def cause_of(error: BaseException) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())}".removesuffix(": ")
+    """Returns an error's type and message on one line."""
+    message = " ".join(str(error).split())
+    return f"{type(error).__name__}: {message}".removesuffix(": ")
 
 
-def is_shortage(error: BaseException) -> bool:
-    if isinstance(error, jax.errors.JaxRuntimeError | ValueError):  # which JAX raises depends on the call
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, jax.errors.JaxRuntimeError | ValueError):  # which one JAX raises depends on the call
         return "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower()
     return isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
 
 
-def suspects(trails: Iterable[StepTrace], is_sound: Callable[[jax.Array, int], bool]) -> list[DeviceMesh]:
-    """Where the oldest step that went wrong may have begun to. A fault spreads to the stages after it, so a mesh whose
-    last result is sound is cleared, and one that comes only after the first bad result is a victim."""
-    for trail in trails:
-        ends = {mesh: index for index, mesh in enumerate(trail.meshes)}
-        for mesh in sorted(ends, key=ends.__getitem__):
-            result = trail.results.get(mesh)
-            if result is None or (isinstance(result, jax.Array) and not is_sound(result, trail.rows)):
-                return [each for each in dict.fromkeys(trail.meshes[: ends[mesh] + 1]) if ends[each] >= ends[mesh]]
+def suspects(traces: Iterable[StepTrace], is_sound: Callable[[jax.Array, int], bool]) -> list[DeviceMesh]:
+    """Returns the meshes on which the oldest bad step may have gone wrong.
+
+    A fault spreads to the later pipeline stages. So a mesh whose last result is sound is cleared, and so is one that
+    runs only after the first bad result.
+    """
+    for trace in traces:
+        last_stage = {mesh: index for index, mesh in enumerate(trace.meshes)}
+        for mesh in sorted(last_stage, key=last_stage.__getitem__):
+            result = trace.results.get(mesh)
+            if result is None or (isinstance(result, jax.Array) and not is_sound(result, trace.rows)):
+                visited = dict.fromkeys(trace.meshes[: last_stage[mesh] + 1])
+                return [other for other in visited if last_stage[other] >= last_stage[mesh]]
     return []
 
 
-def _named(blamed: Sequence[DeviceMesh], plan: Plan, meshes: Mapping[DeviceGroup, DeviceMesh]) -> str:
-    """With nobody to blame, all that are in use. The projector counts with the first stage, which takes its rows."""
+def _device_names(blamed: Sequence[DeviceMesh], plan: Plan, meshes: Meshes) -> str:
+    """Names the blamed devices, or else all in use. The projector counts with the first stage, which reads its rows."""
     groups = [group for group in plan.groups if meshes[group] in blamed] or plan.groups
-    projector = [plan.projector_device] if plan.projector and plan.device_map.embedding in groups else []
-    return " or ".join(map(str, dict.fromkeys(itertools.chain(*groups, projector))))
+    devices = list(itertools.chain(*groups))
+    if plan.projector and plan.device_map.embedding in groups:
+        devices.append(plan.projector_device)
+    return " or ".join(map(str, dict.fromkeys(devices)))
 
 
-def _has_arrived(result: Any, _: int) -> bool:
-    """It does not wait."""
+def _is_ready(result: Any, _rows: int) -> bool:
     try:
         return bool(result.is_ready())
     except jax.errors.JaxRuntimeError:
         return False
 
 
-def _has_no_error(result: Any, _: int) -> bool:
-    """It does not wait either, since a device may hang on one that has failed."""
+def _has_no_error(result: Any, _rows: int) -> bool:
+    """Checks a result without waiting for it, since a device may hang on one that has failed."""
     try:
         if result.is_ready():
             result.block_until_ready()

@@ -18,14 +18,14 @@ FinishReason = Literal["stop", "length"]
 
 @dataclass(frozen=True)
 class Request:
-    """Generates up to `sampling.max_tokens` tokens. Logits are reported for the prompt from `logits_from` on."""
+    """Asks for up to `sampling.max_tokens` tokens, and for the logits of the prompt from `logits_from` on."""
 
     prompt: tuple[int, ...]
     sampling: Sampling
     logits_from: int | None = None
-    is_further_choice: bool = field(default=False, kw_only=True)  # the queue took the first, so it takes this too
+    is_further_choice: bool = field(default=False, kw_only=True)  # the queue took the first choice, so it takes this
     grammar: GrammarState | None = None
-    # It gets the reply so far and the guide when an end token is drawn. If it returns a guide, the reply goes on.
+    # Called with the reply and the grammar when an end token is sampled. If it returns a grammar, the reply goes on.
     on_end_token: Callable[[Sequence[int], GrammarState | None], GrammarState | None] | None = None
     images: tuple[PlacedTile, ...] = ()  # in order; the prompt has the placeholder on each of their rows
     slot: int = -1  # the slot that the slot actions know it by, if not the one that it happens to run in
@@ -34,14 +34,14 @@ class Request:
 
 @dataclass(frozen=True)
 class Logits:
-    """Of the next few tokens of the prompt."""
+    """The logits of the next few tokens of the prompt."""
 
     rows: np.ndarray
 
 
 @dataclass(frozen=True)
 class PrefillEvent:
-    """How far the prompt has come. It is sent when the request gets a slot, and after each step of its prefill."""
+    """The progress of the prefill. It is sent when the request gets a slot, and after each chunk."""
 
     total: int
     cached: int
@@ -51,7 +51,7 @@ class PrefillEvent:
 
 @dataclass(frozen=True)
 class TokenEvent:
-    """A drawn token, the end of the request, or both."""
+    """A sampled token, the end of the request, or both."""
 
     token_id: int | None
     logprob: Logprob | None

@@ -1,201 +1,363 @@
-"""Decides which tokens of which sequences the next step computes."""
+"""The scheduler: it gives sequences their slots and KV cache pages, and chooses the tokens of each step.
 
+It is the only code that changes a `Sequence`. It imports no JAX and runs nothing: `EngineCore.step` calls it.
+"""
+
+import dataclasses
+import time
 from collections import deque
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Collection, Container, Mapping
+from typing import NamedTuple, Protocol
 
-from jinfer.engine.sequence import Sequence
+from jinfer.engine.request import Event, FinishReason
+from jinfer.engine.sequence import Sequence, Status
+from jinfer.engine.stats import Counters
+from jinfer.errors import JinferError, RequestError
+from jinfer.executor.inputs import SequenceView
+from jinfer.executor.outputs import Logprob, NotFiniteError, SampledTokens, SampleFailure
 from jinfer.kv_cache.disk.tasks import DiskTask
 from jinfer.kv_cache.prefix import PageTable, PrefixCache, PrefixMatch
 
-STALL_SECONDS = 0.25  # the aim for a step in which some decode and others prefill
-LEAST_SHARE = 32  # the tokens of prefill that such a step may always take
+STALL_SECONDS = 0.25  # the target time of a step in which some sequences decode and others prefill
+MIN_PREFILL_TOKENS = 32  # such a step may always prefill so many
+
+Events = list[tuple[Sequence, Event]]
 
 
 class ScheduledTokens(NamedTuple):
-    """The tokens of `sequence` from `start` up to `end`."""
+    """The tokens of `sequence` from `start` up to `end`, which one step computes."""
 
     sequence: Sequence
     start: int
     end: int
 
+    @property
+    def is_prompt(self) -> bool:
+        """Whether these are prompt tokens of a sequence that has no reply yet."""
+        return self.start < len(self.sequence.request.prompt) == len(self.sequence.tokens)
+
+
+class DiskStore(Protocol):
+    """The part of the prefix cache that is on disk."""
+
+    def prefetch(self, keys: list[int], match: PrefixMatch) -> DiskTask[None] | None:
+        """Returns a task that loads more of `keys` into the prefix cache, if the disk has more than `match`."""
+
+    def remember(self, sequence: Sequence) -> None:
+        """Notes which conversation ran in a slot that is being released."""
+
 
 class Scheduler:
-    """Slots go first come, first served. A step takes a token from each sequence that decodes, and the prefills share
-    the rest equally.
+    """Continuous batching with chunked prefill. Sequences are admitted first come, first served.
 
-    When the pool runs out, the newest sequence gives its pages back, and later resumes from what the cache has kept.
-    The oldest always goes on, so a sequence that fits the pool alone always finishes.
+    When the KV cache is full, the newest sequence is preempted, and later resumes from what the prefix cache has kept.
+    The oldest always goes on, so a sequence that fits the cache alone always finishes.
 
-    A sequence waits in the queue while `recall`'s task brings more of it into the cache. Others may pass it meanwhile,
-    if they leave it a slot and its pages.
+    A sequence stays in the queue while its prefix is loaded from disk. Others may pass it meanwhile, if they leave it a
+    slot and its pages.
     """
 
     def __init__(
-        self,
-        slots: int,
-        step_tokens: int,
-        cache: PrefixCache,
-        on_admission: Callable[[Sequence], None],
-        on_exit: Callable[[Sequence], None],
-        before_caching: Callable[[Sequence, int], None],
+        self, slots: int, token_budget: int, cache: PrefixCache, end_ids: Collection[int], counters: Counters
     ) -> None:
         self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []
-        self.cache, self.free_slots = cache, list(range(slots))[::-1]
-        self._slots, self._step_tokens, self._share = slots, step_tokens, LEAST_SHARE
-        self._on_admission, self._on_exit, self._before_caching = on_admission, on_exit, before_caching
-        self._starved: Sequence | None = None  # it found too few pages, and none have come back since
-        self._redrawing: list[Sequence] = []  # steps that are under way still have rows of theirs
-        self._recalls: dict[Sequence, DiskTask[None]] = {}  # until each is admitted; they work one after the other
-        self.recall: Callable[[list[int], PrefixMatch], DiskTask[None] | None] = lambda tokens, hit: None
-        self.on_release: Callable[[Sequence], None] = lambda sequence: None
+        self.running: list[Sequence] = []  # all that have a slot, the oldest first
+        self.free_slots = list(reversed(range(slots)))
+        self.cache = cache
+        self.disk: DiskStore | None = None
+        self._slots = slots
+        self._token_budget = token_budget
+        self._prefill_budget = MIN_PREFILL_TOKENS  # of a step in which some decode
+        self._end_ids = end_ids
+        self._counters = counters
+        self._finished: list[Sequence] = []
+        self._starved: Sequence | None = None  # it found too few pages, and none have been freed since
+        self._prefetches: dict[Sequence, DiskTask[None]] = {}  # kept until admission; they run one after the other
 
     def add(self, *sequences: Sequence) -> None:
-        """Also drops the cancelled from the queue, which could otherwise grow without end while no slot comes free."""
+        """Queues sequences. It drops the cancelled ones, or a queue that does not move could grow without end."""
         for sequence in [sequence for sequence in self.waiting if sequence.cancelled]:
             self._drop(sequence)
         self.waiting += sequences
 
-    def next_step(self, unsettled: bool = False) -> list[ScheduledTokens]:
-        """There is no work only if all that are left are blocked, or if the tokens of an `unsettled` step are needed.
+    def take_finished(self) -> list[Sequence]:
+        """Returns the sequences that have left the scheduler since the last call."""
+        finished = self._finished
+        self._finished = []
+        return finished
 
-        Nobody loses a slot while a step is unsettled, since the tokens must be known to which the state belongs.
+    def next_to_release(self) -> Sequence | None:
+        """Returns a sequence that must give up its slot, since it has stopped or since the KV cache is full.
+
+        When it returns None, each running sequence has the pages for its next token.
         """
-        if self._redrawing and unsettled:
-            return []
-        while self._redrawing:
-            self._redrawing.pop().unread = 0
-        for sequence in [sequence for sequence in self.running if sequence.cancelled]:
-            if unsettled:
-                return []
-            self.finish(sequence)
-        while not all(self.cache.grow(sequence.page_table, sequence.length) for sequence in self.running):
-            if unsettled:
-                return []
-            self.waiting.appendleft(self.running[-1])
-            self.release(self.running[-1])
-        self._go_on_recalling()
-        self._fill_slots()
-        return self._share_out()
-
-    def make_room(self, sequence: Sequence, drafts: int) -> bool:
-        """Finds pages for drafts, but takes none from another sequence."""
-        return self.cache.grow(sequence.page_table, sequence.length + drafts)
-
-    def complete(self, step: list[ScheduledTokens]) -> None:
-        """Records that the step has been given to the device. What lies past a sequence's length is drafts."""
-        for sequence, _, end in step:
-            sequence.computed, sequence.unread = end, sequence.unread + max(0, end + 1 - sequence.length)
-
-    def publish(self, step: list[ScheduledTokens]) -> None:
-        """Caches what the step has prefilled. A reply is cached when it gives up its slot."""
-        for sequence, _, end in step:
-            is_prefill = end <= len(sequence.request.prompt) or end < len(sequence.tokens)
-            if is_prefill and sequence.shares and sequence.slot >= 0:
-                self._cache(sequence, snapshot=end in sequence.marks)
-
-    def timed(self, step: list[ScheduledTokens], seconds: float) -> None:
-        """Learns how much prefill the device does in STALL_SECONDS."""
-        if (tokens := sum(end - start for _, start, end in step if end - start > 1)) >= LEAST_SHARE:
-            self._share = max(LEAST_SHARE, int(tokens * STALL_SECONDS / seconds))
-
-    def finish(self, sequence: Sequence) -> None:
-        self.release(sequence)
-        self._on_exit(sequence)
-
-    def redraw(self, sequence: Sequence) -> None:
-        """Drops the end token that was drawn for it. It resumes first, from the cache, as after a preemption."""
-        self.release(sequence)
-        self.waiting.appendleft(sequence)
-        self._redrawing.append(sequence)
+        for sequence in self.running:
+            if sequence.cancelled or not sequence.is_running:
+                return sequence
+        for sequence in self.running:
+            if not self.cache.grow(sequence.page_table, sequence.length):
+                return self.running[-1]
+        return None
 
     def release(self, sequence: Sequence) -> None:
-        if sequence.shares and sequence.computed:
-            self._cache(sequence, snapshot=True)
-        self.on_release(sequence)
+        """Frees a sequence's pages and slot, after caching what it has computed. An unfinished one is queued again.
+
+        Only a finished sequence may be released while a batch is in flight. For the others, the tokens to which the
+        recurrent state belongs are not yet known.
+        """
+        if sequence.uses_cache and sequence.computed:
+            self._cache_prefix(sequence, snapshot=True)
+        if self.disk:
+            self.disk.remember(sequence)
         self.cache.close(sequence.page_table)
         self.running.remove(sequence)
         self.free_slots.append(sequence.slot)
-        sequence.page_table, sequence.slot, sequence.computed, self._starved = PageTable(), -1, 0, None
+        self._starved = None
+        sequence.page_table = PageTable()
+        sequence.slot = -1
+        sequence.computed = 0
+        sequence.unread = 0
+        if sequence.cancelled or sequence.status is Status.FINISHED:
+            sequence.status = Status.FINISHED
+            self._finished.append(sequence)
+        else:
+            sequence.status = Status.WAITING
+            sequence.preemptions += 1
+            self.waiting.appendleft(sequence)
 
-    def _share_out(self) -> list[ScheduledTokens]:
-        ready = sorted((s for s in self.running if s.pending > 0 and not s.is_blocked), key=lambda s: s.pending)
-        decoding = sum(sequence.pending == 1 for sequence in ready)
-        step, budget = [], min(self._step_tokens, decoding + self._share) if decoding else self._step_tokens
-        for index, sequence in enumerate(ready):
-            start, share = sequence.computed, -(-budget // (len(ready) - index))
-            end = min(sequence.length, start + share, *(mark for mark in sequence.marks if mark > start))
-            if end > start:
-                step.append(ScheduledTokens(sequence, start, end))
-                budget -= end - start
-        return step
+    def admit(self) -> list[Sequence]:
+        """Gives waiting sequences a slot and pages, starting from their longest cached prefix, and returns them.
 
-    def _cache(self, sequence: Sequence, snapshot: bool) -> None:
-        """The sequence's own turn boundaries are the last that a snapshot may displace."""
-        self._before_caching(sequence, sequence.computed)
-        self.cache.publish(sequence.page_table, sequence.keys, sequence.computed)
-        if snapshot:
-            passed = [mark for mark in sequence.turn_boundaries if mark < sequence.computed]
-            self.cache.refresh(sequence.page_table, sequence.keys, passed)
-            self.cache.snapshot(sequence.page_table, sequence.keys, sequence.computed, sequence.slot)
-
-    def _drop(self, sequence: Sequence) -> None:
-        self.waiting.remove(sequence)
-        self._recalls.pop(sequence, None)
-        self._on_exit(sequence)
-
-    def _go_on_recalling(self) -> None:
-        """Beside decoding, it never waits for the disk."""
-        if task := next((task for task in self._recalls.values() if not task.is_done), None):
-            task.work(0 if any(sequence.is_replying for sequence in self.running) else STALL_SECONDS)
-
-    def _fill_slots(self) -> None:
-        """A few sequences that wait for another's prefill may be passed, but not one that waits for pages."""
-        passed, promised = 0, list[int]()  # the lengths of those that wait for the disk
-        while len(self.free_slots) > len(promised) and passed < min(len(self.waiting), 2 * self._slots):
+        A few that wait for the disk or for another's prefill may be passed, but not one that waits for pages.
+        """
+        if not self.waiting:
+            return []
+        self._continue_prefetching()
+        already_running = len(self.running)
+        passed = 0
+        prefetching: list[int] = []  # the lengths of those that were passed and wait for the disk
+        while len(self.free_slots) > len(prefetching) and passed < min(len(self.waiting), 2 * self._slots):
             sequence = self.waiting[passed]
             if sequence.cancelled:
                 self._drop(sequence)
             elif sequence is self._starved:
-                return
-            elif sequence in self._recalls and not self._recalls[sequence].is_done:
-                passed, promised = passed + 1, [*promised, len(sequence.tokens)]
-            elif any(self._will_compute(other, sequence) for other in self.running):
+                break
+            elif sequence in self._prefetches and not self._prefetches[sequence].is_done:
                 passed += 1
-            elif not self._admit(sequence, sum(promised)):
-                self._starved = None if promised else sequence
-                return
+                prefetching.append(len(sequence.tokens))
+            elif any(_will_compute_prefix(other, sequence) for other in self.running):
+                passed += 1
+            elif not self._admit_or_prefetch(sequence, reserved=sum(prefetching)):
+                self._starved = None if prefetching else sequence
+                break
+        return self.running[already_running:]
 
-    def _admit(self, sequence: Sequence, promised: int) -> bool:
-        """Or starts to recall it. False if it does not fit beside so many `promised` tokens."""
-        hit = self.cache.find(reusable := sequence.keys[: _reusable(sequence)])
-        is_recalled = self._recalls.pop(sequence, None)
-        if not self.cache.fits(hit, len(sequence.tokens) + promised):
+    def schedule(self, blocked: Container[SequenceView] = ()) -> list[ScheduledTokens]:
+        """Chooses the tokens of the next step, among the running sequences that are not `blocked`.
+
+        Each sequence that decodes gets one token, and the prefills share the rest of the budget equally. A chunk ends
+        where a snapshot of recurrent state is due.
+        """
+        ready = [sequence for sequence in self.running if sequence.uncomputed > 0 and sequence not in blocked]
+        ready.sort(key=lambda sequence: sequence.uncomputed)
+        decoding = sum(sequence.uncomputed == 1 for sequence in ready)
+        budget = self._token_budget
+        if decoding:
+            budget = min(budget, decoding + self._prefill_budget)
+        work = []
+        for index, sequence in enumerate(ready):
+            start = sequence.computed
+            share = -(-budget // (len(ready) - index))
+            snapshots = [position for position in sequence.snapshot_positions if position > start]
+            end = min(sequence.length, start + share, *snapshots)
+            if end > start:
+                work.append(ScheduledTokens(sequence, start, end))
+                budget -= end - start
+        return work
+
+    def reserve(self, sequence: Sequence, drafts: int) -> bool:
+        """Allocates pages for draft tokens, if that needs no preemption."""
+        return self.cache.grow(sequence.page_table, sequence.length + drafts)
+
+    def advance(self, work: list[ScheduledTokens]) -> None:
+        """Records that `work` has been dispatched. Tokens past a sequence's length are drafts, taken to be accepted."""
+        for sequence, _, end in work:
+            sampled_rows = max(0, end + 1 - sequence.length)
+            sequence.computed = end
+            sequence.unread += sampled_rows
+
+    def should_publish(self, chunk: ScheduledTokens) -> bool:
+        """Whether a dispatched chunk is a prefill that goes into the prefix cache. A reply is cached at its release."""
+        sequence, _, end = chunk
+        is_prefill = end <= len(sequence.request.prompt) or end < len(sequence.tokens)
+        return is_prefill and sequence.uses_cache and sequence.is_running
+
+    def publish(self, chunk: ScheduledTokens) -> None:
+        """Puts a dispatched prefill in the prefix cache, where other sequences can find it."""
+        self._cache_prefix(chunk.sequence, snapshot=chunk.end in chunk.sequence.snapshot_positions)
+
+    def update(self, work: list[ScheduledTokens], sampled: Mapping[SequenceView, SampledTokens]) -> Events:
+        """Records the results of a step, and returns the events that they cause.
+
+        The results of a sequence that stopped after the step was dispatched are dropped.
+        """
+        events: Events = []
+        for chunk in work:
+            sequence = chunk.sequence
+            if not sequence.is_running:
+                continue
+            if chunk.is_prompt:
+                sequence.logits_sent = max(sequence.logits_sent, chunk.end)
+                events.append((sequence, sequence.prefill_event(chunk.end)))
+            if sequence in sampled:
+                events += self._append_tokens(sequence, sampled[sequence])
+            elif chunk.end == sequence.max_length:
+                sequence.status = Status.FINISHED
+                events.append((sequence, sequence.token_event(None, None, "length")))
+        return events
+
+    def abort(self, sequence: Sequence, error: JinferError) -> Events:
+        """Finishes a running sequence with an error, and returns that event."""
+        sequence.computed = 0  # its state may lie anywhere in a run of drafts, so the reply is not cached
+        sequence.status = Status.FINISHED
+        return [(sequence, error)]
+
+    def record_time(self, work: list[ScheduledTokens], seconds: float, is_decoding: bool) -> None:
+        """Counts a step in the statistics, and learns from a prefill how many tokens fit in STALL_SECONDS."""
+        total = 0
+        prompt = 0
+        prefilled = 0
+        for sequence, start, end in work:
+            total += end - start
+            prompt += max(0, min(end, len(sequence.request.prompt)) - start)
+            if end - start > 1 and not is_decoding:
+                prefilled += end - start
+        if prefilled >= MIN_PREFILL_TOKENS:
+            self._prefill_budget = max(MIN_PREFILL_TOKENS, int(prefilled * STALL_SECONDS / seconds))
+        prompt_share = prompt / total
+        self._counters.prompt_tokens += prompt
+        self._counters.prompt_seconds += prompt_share * seconds
+        self._counters.predicted_seconds += (1 - prompt_share) * seconds
+        self._counters.steps += 1
+        self._counters.busy_slots += len(work)
+
+    def _admit_or_prefetch(self, sequence: Sequence, reserved: int) -> bool:
+        """Admits a sequence, or starts to load its prefix. Returns False if it does not fit beside `reserved`."""
+        keys = sequence.keys[: _reusable_tokens(sequence)]
+        match = self.cache.find(keys)
+        was_prefetched = self._prefetches.pop(sequence, None) is not None
+        if not self.cache.fits(match, len(sequence.tokens) + reserved):
             return False
-        if not is_recalled and (task := self.recall(reusable, hit)):
-            self._recalls[sequence] = task
-            return True
-        page_table = self.cache.open(hit, len(sequence.tokens), self.free_slots[-1])
-        if hit.shared >= hit.length + self.cache.page_tokens:  # two prompts part here, so a third may
-            sequence.marks.add(hit.shared)
-        sequence.page_table, sequence.slot, sequence.computed = page_table, self.free_slots.pop(), hit.length
-        sequence.cached = hit.length if sequence.cached is None else sequence.cached
+        if self.disk and not was_prefetched:
+            task = self.disk.prefetch(keys, match)
+            if task:
+                self._prefetches[sequence] = task
+                return True
+        sequence.page_table = self.cache.open(match, len(sequence.tokens), self.free_slots[-1])
+        sequence.slot = self.free_slots.pop()
+        sequence.computed = match.length
+        sequence.status = Status.RUNNING
+        if match.shared >= match.length + self.cache.page_tokens:  # two prompts diverge here, so a third may
+            sequence.snapshot_positions.add(match.shared)
+        if not sequence.preemptions:
+            sequence.started = time.perf_counter()
+            sequence.cached = match.length
+            self._counters.cached_tokens += match.length
         self.running.append(sequence)
         self.waiting.remove(sequence)
-        self._on_admission(sequence)
         return True
 
-    @staticmethod
-    def _will_compute(other: Sequence, sequence: Sequence) -> bool:
-        """Whether a running prefill is about to put more of the sequence in the cache, which is worth waiting for."""
-        end = other.computed + 1
-        is_useful = other.shares and other.pending > 1 and end <= _reusable(sequence)
-        return is_useful and other.keys[:end] == sequence.keys[:end]
+    def _continue_prefetching(self) -> None:
+        """Works on the oldest prefetch. While any sequence decodes, it does not wait for the disk."""
+        task = next((task for task in self._prefetches.values() if not task.is_done), None)
+        if task:
+            task.work(0 if any(sequence.is_decoding for sequence in self.running) else STALL_SECONDS)
+
+    def _drop(self, sequence: Sequence) -> None:
+        self.waiting.remove(sequence)
+        self._prefetches.pop(sequence, None)
+        sequence.status = Status.FINISHED
+        self._finished.append(sequence)
+
+    def _cache_prefix(self, sequence: Sequence, snapshot: bool) -> None:
+        """Caches the computed tokens. The snapshots at the sequence's turn boundaries become the last to be evicted."""
+        self.cache.publish(sequence.page_table, sequence.keys, sequence.computed)
+        if snapshot:
+            passed = [position for position in sequence.turn_boundaries if position < sequence.computed]
+            self.cache.refresh(sequence.page_table, sequence.keys, passed)
+            self.cache.snapshot(sequence.page_table, sequence.keys, sequence.computed, sequence.slot)
+
+    def _append_tokens(self, sequence: Sequence, sampled: SampledTokens) -> Events:
+        """Takes back the rejected drafts, and appends the accepted tokens for as long as the sequence runs."""
+        sequence.unread -= 1 + sampled.drafted
+        sequence.computed -= sampled.drafted - sampled.accepted
+        if sampled.drafted:
+            sequence.drafted += sampled.drafted
+            sequence.accepted += sampled.accepted
+            self._counters.count_draft(sampled.drafted, sampled.accepted)
+        events: Events = []
+        for token, logprob in sampled.tokens:
+            events += self._append_token(sequence, token, logprob)
+            if not sequence.is_running:
+                return events
+        if sampled.failure is SampleFailure.NOT_FINITE:
+            raise NotFiniteError(f"the logits at position {len(sequence.tokens)} are not finite")
+        if sampled.failure is SampleFailure.NONE_ALLOWED:
+            sequence.computed = len(sequence.tokens)  # as after an end token
+            sequence.status = Status.FINISHED
+            events.append((sequence, RequestError("logit_bias or ignore_eos bans every token that may come next")))
+        return events
+
+    def _append_token(self, sequence: Sequence, token: int, logprob: Logprob | None) -> Events:
+        reason: FinishReason | None = None
+        if token in self._end_ids:
+            sequence.computed = len(sequence.tokens)  # a step in flight after an end token leaves no trace
+            if _resample_end_token(sequence):
+                return []
+            reason = "stop"
+        elif len(sequence.tokens) + 1 == sequence.max_length:
+            reason = "length"
+        sequence.tokens.append(token)
+        self._counters.predicted_tokens += 1
+        self._counters.longest_sequence = max(self._counters.longest_sequence, len(sequence.tokens))
+        events: Events = [(sequence, sequence.token_event(token, logprob, reason))]
+        if reason:
+            sequence.status = Status.FINISHED
+            return events
+        if sequence.breakers:
+            sequence.breakers.accept(token)
+        if sequence.request.grammar:
+            try:
+                sequence.request.grammar.accept(token)
+            except JinferError as error:
+                events += self.abort(sequence, error)
+        return events
 
 
-def _reusable(sequence: Sequence) -> int:
-    """The tokens that may come from the cache: none whose logits are wanted."""
-    if not sequence.shares:
+def _resample_end_token(sequence: Sequence) -> bool:
+    """Preempts a sequence whose request refuses to end here. It resumes under the grammar that the request names."""
+    request = sequence.request
+    if request.on_end_token is None:
+        return False
+    grammar = request.on_end_token(sequence.tokens[len(request.prompt) :], request.grammar)
+    if grammar is None:
+        return False
+    sequence.request = dataclasses.replace(request, grammar=grammar)
+    sequence.status = Status.PREEMPTED
+    return True
+
+
+def _will_compute_prefix(other: Sequence, sequence: Sequence) -> bool:
+    """Whether a running prefill is about to cache more of the sequence's prompt, which is worth waiting for."""
+    end = other.computed + 1
+    is_useful = other.uses_cache and other.uncomputed > 1 and end <= _reusable_tokens(sequence)
+    return is_useful and other.keys[:end] == sequence.keys[:end]
+
+
+def _reusable_tokens(sequence: Sequence) -> int:
+    """Counts the tokens that may come from the prefix cache, which are those before the first with wanted logits."""
+    if not sequence.uses_cache:
         return 0
-    return sequence.reported if sequence.reported < len(sequence.request.prompt) else len(sequence.tokens) - 1
+    if sequence.logits_sent < len(sequence.request.prompt):
+        return sequence.logits_sent
+    return len(sequence.tokens) - 1

@@ -20,7 +20,7 @@ class SlotStats:
 
 @dataclass
 class Counters:
-    """They run from the engine's start. A step's time is shared out among its tokens."""
+    """Totals since the engine's start. A step's time is divided among its tokens."""
 
     prompt_tokens: int = 0  # only those that were computed
     cached_tokens: int = 0
@@ -35,6 +35,9 @@ class Counters:
     accepted_tokens: int = 0
     accepted_by_position: tuple[int, ...] = ()  # entry i counts the drafts whose token i was accepted
 
+    def reset(self) -> None:
+        vars(self).update(vars(Counters()))
+
     def count_draft(self, length: int, accepted: int) -> None:
         self.drafts += 1
         self.draft_tokens += length
@@ -45,7 +48,7 @@ class Counters:
 
 @dataclass
 class Statistics(Counters):
-    """A copy, which the engine does not change."""
+    """A copy of the counters and of the slots' state, which the engine does not change."""
 
     slots: tuple[SlotStats | None, ...] = ()
     queued: int = 0
@@ -53,18 +56,20 @@ class Statistics(Counters):
 
     @property
     def running(self) -> int:
-        return sum(task is not None for task in self.slots)
+        return sum(slot is not None for slot in self.slots)
 
 
 def take_statistics(counters: Counters, sequences: Iterable[Sequence], slot_count: int) -> Statistics:
-    """The engine's thread may be changing the open `sequences`, so each field of theirs is read once."""
+    """Copies the statistics. The engine's thread may be changing the `sequences`, so each field is read once."""
     slots: list[SlotStats | None] = [None] * slot_count
-    queued, pages = 0, set[int]()
+    queued = 0
+    pages: set[int] = set()
     for sequence in sequences:
-        if (slot := sequence.slot) < 0:
+        slot = sequence.slot
+        if slot < 0:
             queued += 1
             continue
-        prompt, sampling = len(sequence.request.prompt), sequence.request.sampling
-        slots[slot] = SlotStats(sequence.id, sampling, prompt, len(sequence.tokens) - prompt)
+        prompt = len(sequence.request.prompt)
+        slots[slot] = SlotStats(sequence.id, sequence.sampling, prompt, len(sequence.tokens) - prompt)
         pages.update(sequence.page_table.places)
     return Statistics(**vars(counters), slots=tuple(slots), queued=queued, pages_in_use=len(pages))

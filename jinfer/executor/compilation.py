@@ -1,4 +1,4 @@
-"""Compiling programs ahead of their use, through JAX's cache on disk."""
+"""Turns on JAX's persistent compilation cache while the engine compiles its programs."""
 
 import contextlib
 import threading
@@ -16,7 +16,7 @@ _lock = threading.Lock()
 
 @contextlib.contextmanager
 def cached_compilation() -> Iterator[None]:
-    """Turns the cache on for a while. JAX's settings are the user's, so they are put back, or kept if they name one."""
+    """Uses jinfer's cache folder, unless the user has set one. The user's JAX settings are restored afterwards."""
     with _lock, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
         ours = _settings()

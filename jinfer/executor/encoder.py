@@ -1,4 +1,4 @@
-"""Turns views of images into rows for the language model."""
+"""The vision encoder: it turns image tiles into embeddings for the language model."""
 
 import logging
 from collections.abc import Generator
@@ -19,20 +19,22 @@ from jinfer.ops.op_spec import matmul, vision_attention
 log = logging.getLogger(__name__)
 
 
-class Programs(NamedTuple):
-    """Of one bucket. Blocks whose weights are alike have the same program."""
+class EncoderPrograms(NamedTuple):
+    """The programs of one bucket. Blocks whose weights have the same shapes share a program."""
 
-    entrance: Program
+    embedding: Program
     blocks: list[Program]
     merger: Program
 
 
 class VisionEncoder:
-    """A projector's weights on a mesh of one device, with the programs for every size of view."""
+    """A projector's weights on a mesh of one device, with the programs for every size of tile."""
 
     def __init__(self, projector: Projector, mesh: DeviceMesh, load_mode: str = "mmap") -> None:
-        self.projector, self._backend = projector, _with_kernels(projector, mesh.prefill_backend, mesh.devices[0])
-        self._mesh, self._load_mode = mesh, load_mode
+        self.projector = projector
+        self._backend = _with_kernels(projector, mesh.prefill_backend, mesh.devices[0])
+        self._mesh = mesh
+        self._load_mode = load_mode
         self.load()
         self.programs = {tokens: self._compile(tokens, mesh) for tokens in projector.buckets}
 
@@ -40,27 +42,33 @@ class VisionEncoder:
         with jax.default_device(self._mesh.devices[0]):
             self.weights = self._mesh.put(load_tower(self.projector, self._backend, self._load_mode))
 
-    def encode(self, view: ImageTile) -> Generator[None, None, np.ndarray]:
-        """Gives float32 [tokens, D]. It yields after each block, with the device idle, so that others get a turn."""
-        tokens, area, weights = view.grid.tokens, self.projector.cell**2, self.weights
+    def encode(self, tile: ImageTile) -> Generator[None, None, np.ndarray]:
+        """Returns float32 [tokens, D]. It yields after each block, with the device idle, so that others get a turn."""
+        weights = self.weights
+        tokens = tile.grid.tokens
+        patches_per_token = self.projector.cell**2
         bucket = min(bucket for bucket in self.programs if bucket >= tokens)
-        programs, rows = self.programs[bucket], self._rows(tokens * area)
-        x, angles = programs.entrance.run(weights.embedding, extract_patches(view, self.projector, bucket * area), rows)
+        programs = self.programs[bucket]
+        rows = self._rows(tokens * patches_per_token)
+        patches = extract_patches(tile, self.projector, bucket * patches_per_token)
+        x, angles = programs.embedding.run(weights.embedding, patches, rows)
         for program, block in zip(programs.blocks, weights.blocks, strict=True):
             x = program.run(block, x, angles, rows)
             x.block_until_ready()
             yield
         return np.asarray(programs.merger.run(weights.merger, x, self._rows(tokens)))[:tokens].copy()
 
-    def _compile(self, tokens: int, mesh: DeviceMesh) -> Programs:
-        weights, rows = self.weights, self._rows(0)
+    def _compile(self, tokens: int, mesh: DeviceMesh) -> EncoderPrograms:
+        weights = self.weights
+        rows = self._rows(0)
         patches = patch_shapes(self.projector, tokens * self.projector.cell**2)
-        entrance = mesh.compile(PatchEmbedding.__call__, weights.embedding, patches, rows)
-        blocks = [mesh.compile(VisionBlock.__call__, block, *entrance.results, rows) for block in weights.blocks]
-        return Programs(entrance, blocks, mesh.compile(Merger.__call__, weights.merger, entrance.results[0], rows))
+        embedding = mesh.compile(PatchEmbedding.__call__, weights.embedding, patches, rows)
+        blocks = [mesh.compile(VisionBlock.__call__, block, *embedding.results, rows) for block in weights.blocks]
+        merger = mesh.compile(Merger.__call__, weights.merger, embedding.results[0], rows)
+        return EncoderPrograms(embedding, blocks, merger)
 
     def _rows(self, count: int) -> BatchRows:
-        """On a GPU all are a prefill's."""
+        """Describes so many rows, all of which use a GPU's kernels for prefill."""
         return BatchRows(np.array(count, np.int32), self._backend, np.array(0, np.int32), most_decoding=1)
 
 

@@ -1,11 +1,10 @@
-"""Holding a plan's memory, giving it back to the system, and seeing whether it is still there to be taken again."""
+"""Reserves a plan's memory, gives it back to the system for a sleep, and checks that it is free before a wake."""
 
 import contextlib
 import ctypes
 import gc
 import mmap
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import jax
 
@@ -16,65 +15,73 @@ from jinfer.errors import JinferError, UnavailableError
 from jinfer.planner.plan import MIB, Plan
 from jinfer.weights.mapping import MappedRows
 
-_UNSTEADY = 0.01  # of free memory, even while nobody takes any
+_FLUCTUATION = 0.01  # free memory varies by this share, even while nobody takes any
 
 
-def hold(plan: Plan) -> None:
+def reserve(plan: Plan) -> None:
     """Takes the plan's working memory on each GPU now, so that no other program can."""
-    for memory in _own_gpus(plan):
-        cuda.reserve(jax_device(memory), id(plan), plan.usage[memory]["working memory"])
+    for gpu in local_gpus(plan):
+        cuda.reserve(jax_device(gpu), id(plan), plan.usage[gpu]["working memory"])
 
 
-def give_back(plan: Plan) -> None:
-    """The memory of the arrays that are gone, which the allocators would keep."""
+def release(plan: Plan) -> None:
+    """Gives the memory of deleted arrays back to the system. The allocators would otherwise keep it."""
     gc.collect()  # the prefix tree and the loaders have cycles, and they hold arrays
     cpu.free_scratch()
     MappedRows.release_all()
-    for gpu in own_gpus(plan):
+    for gpu in local_gpus(plan):
         with contextlib.suppress(JinferError):  # a device that has failed has nothing to give
-            cuda.release(gpu, id(plan))
+            cuda.release(jax_device(gpu), id(plan))
     trim_heap()
 
 
-def own_gpus(plan: Plan) -> list[Any]:
-    """JAX's devices for the GPUs of this process."""
-    return list(map(jax_device, _own_gpus(plan)))
-
-
-def _own_gpus(plan: Plan) -> list[Device]:
-    return [each for each in plan.memories if not each.is_host and each.process == jax.process_index()]
+def local_gpus(plan: Plan) -> list[Device]:
+    """Returns the plan's GPUs that belong to this process."""
+    return [device for device in plan.memories if not device.is_host and device.process == jax.process_index()]
 
 
 def trim_heap() -> None:
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # only glibc has it
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # only glibc has it
+    if trim:
         trim(ctypes.c_size_t(0))
 
 
 def discard(arrays: Iterable[jax.Array]) -> None:
-    """Gives back the pages of idle arrays on the host that are about to go. Of what is freed by a thread other than the
-    main one, glibc keeps up to 64 MiB, trimmed or not."""
-    for shard in (shard for array in arrays for shard in array.addressable_shards if shard.device.platform == "cpu"):
-        start, page = shard.data.unsafe_buffer_pointer(), mmap.PAGESIZE
-        if (size := (shard.data.nbytes - -start % page) // page * page) > 0:
-            ctypes.CDLL(None).madvise(ctypes.c_void_p(start + -start % page), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+    """Gives back the memory pages of idle host arrays that are about to be deleted.
+
+    Of what a thread other than the main one frees, glibc keeps up to 64 MiB, even after a trim.
+    """
+    for array in arrays:
+        for shard in array.addressable_shards:
+            if shard.device.platform == "cpu":
+                _discard_pages(shard.data.unsafe_buffer_pointer(), shard.data.nbytes)
 
 
-def needs(plan: Plan) -> dict[Device, int]:
-    """The free bytes with which a plan that has just given back its memory runs as it did.
+def _discard_pages(address: int, size: int) -> None:
+    start = address + -address % mmap.PAGESIZE
+    end = (address + size) // mmap.PAGESIZE * mmap.PAGESIZE
+    if end > start:
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
+
+
+def bytes_to_wake(plan: Plan) -> dict[Device, int]:
+    """Returns the free bytes with which a plan that has just released its memory runs as it did.
 
     That is never more than is free now: the programs stay, and the plan may have left them no margin.
     """
+    host = plan.machine.host
     wanted = {memory: plan.total(memory) for memory in plan.memories}
-    wanted[plan.machine.host] -= plan.cache_ram_bytes  # which fills slowly, if ever
+    wanted[host] -= plan.cache_ram_bytes  # which fills slowly, if ever
     if not plan.weights_fit:
-        held = (plan.footprints.get(device) for device in plan.memories[plan.machine.host])
-        wanted[plan.machine.host] -= sum(each.weights - each.copied_weights for each in held if each)
-    return {memory: min(size, int((1 - _UNSTEADY) * free_bytes(memory))) for memory, size in wanted.items()}
+        footprints = [plan.footprints[device] for device in plan.memories[host] if device in plan.footprints]
+        wanted[host] -= sum(footprint.weights - footprint.copied_weights for footprint in footprints)
+    return {memory: min(size, int((1 - _FLUCTUATION) * free_bytes(memory))) for memory, size in wanted.items()}
 
 
-def require(needed: Mapping[Device, int]) -> None:
+def require_free(needed: Mapping[Device, int]) -> None:
     for memory, size in needed.items():
-        if (free := free_bytes(memory)) < size:
+        free = free_bytes(memory)
+        if free < size:
             raise UnavailableError(
                 f"it needs {-(-size // MIB):,} MiB on {memory}, where another program has left only {free // MIB:,}"
             )

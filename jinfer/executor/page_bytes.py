@@ -1,7 +1,6 @@
 """The bytes of a saved page or snapshot, and the fingerprint of all that they depend on."""
 
 import hashlib
-import itertools
 import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,32 +9,37 @@ from typing import Any
 import jax
 import numpy as np
 
-from jinfer.executor.mesh import DeviceMesh
-from jinfer.executor.storage import DeviceStorage
+from jinfer.executor.mesh import DeviceMesh, DeviceStorage
 from jinfer.options.model import ModelOptions
 from jinfer.planner.plan import Plan
 from jinfer.weights.fingerprint import fingerprint
 
 
 class RowCodec:
-    """A row's arrays, end to end: the model's by layer, wherever the plan has put each, and then each drafter's.
+    """Turns a page or a snapshot into bytes and back. It keeps only the shapes of the storages that it is given.
 
-    The first `model_parts` of the `parts` are the model's. It keeps only their shapes.
+    The arrays lie end to end: the model's by layer, wherever the plan has put each, and then each drafter's. The first
+    `model_parts` of the `parts` are the model's.
     """
 
     def __init__(self, parts: Sequence[DeviceStorage], model_parts: int) -> None:
-        likes, self._structure = jax.tree.flatten([part.row_shapes for part in parts])
-        owners = [
-            (max(0, 1 + index - model_parts), path[0].key, len(part.mesh.devices))
-            for index, part in enumerate(parts)
-            for path, _ in jax.tree.leaves_with_path(part.tree)
-        ]
-        order = sorted(range(len(likes)), key=owners.__getitem__)
-        ends = [0, *itertools.accumulate(math.prod(likes[i].shape) * likes[i].dtype.itemsize for i in order)]
-        places = dict(zip(order, itertools.starmap(slice, itertools.pairwise(ends)), strict=True))
-        self._leaves = [(places[index], like.dtype, like.shape) for index, like in enumerate(likes)]
+        shapes, self._structure = jax.tree.flatten([part.row_shapes for part in parts])
+        owners = []  # of each array: 0 for the model or a drafter's number, the layer, and the number of shards
+        for index, part in enumerate(parts):
+            model = max(0, 1 + index - model_parts)
+            for path, _ in jax.tree.leaves_with_path(part.tree):
+                owners.append((model, path[0].key, len(part.mesh.devices)))
+        self.size = 0
+        self.layout = []
+        places = {}
+        for index in sorted(range(len(shapes)), key=owners.__getitem__):
+            shape = shapes[index]
+            size = math.prod(shape.shape) * shape.dtype.itemsize
+            places[index] = slice(self.size, self.size + size)
+            self.size += size
+            self.layout.append([*owners[index], shape.dtype.name, shape.shape])
+        self._leaves = [(places[index], shape.dtype, shape.shape) for index, shape in enumerate(shapes)]
         self._has_gpu = any(part.mesh.devices[0].platform != "cpu" for part in parts)
-        self.size, self.layout = ends[-1], [[*owners[i], likes[i].dtype.name, likes[i].shape] for i in order]
 
     def pack(self, row: Any, into: np.ndarray) -> None:
         # A GPU's copies overlap if they are begun together. On the CPU that takes longer than the copying.
@@ -51,9 +55,12 @@ class RowCodec:
 
 
 def fingerprint_of(
-    plan: Plan, options: ModelOptions, meshes: Iterable[DeviceMesh], packings: Mapping[str, RowCodec]
+    plan: Plan, options: ModelOptions, meshes: Iterable[DeviceMesh], codecs: Mapping[str, RowCodec]
 ) -> str:
-    """Any change here makes all that users have saved stale. Arrays that change their meaning must do just that."""
+    """Hashes all that the saved bytes depend on.
+
+    Any change here makes all that users have saved stale. A change in the meaning of the arrays must do just that.
+    """
     facts = {
         "model": fingerprint(plan.header),
         "projector": plan.projector and fingerprint(plan.projector.header),
@@ -61,6 +68,6 @@ def fingerprint_of(
         "rope": [options.rope_scaling, options.rope_scale, options.yarn_orig_ctx],
         "cache types": plan.kv_types,
         "kernels": sorted({mesh.backend.name for mesh in meshes}),
-        "layouts": {kind: packing.layout for kind, packing in packings.items()},
+        "layouts": {kind: codec.layout for kind, codec in codecs.items()},
     }
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]

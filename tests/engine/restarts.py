@@ -46,12 +46,12 @@ class Keeper:
 
     def __init__(self, engine):
         self.calls, self._core = [], engine._core
-        engine._resources._keeper = self
+        engine._resources._conversations = self
 
     def attach(self, core):
         self.calls.append("attach")
         self._core = core
 
     def detach(self):
-        self.calls.append("detach" if self._core.idle else "detach while running")
+        self.calls.append("detach" if self._core.is_idle else "detach while running")
         self._core = None

@@ -68,8 +68,8 @@ def test_an_idle_engine_stops_and_saves_nothing(restarts, live, job, tmp_path, c
 @pytest.mark.parametrize("lag", [0, 1])
 def test_the_tokens_of_a_step_that_the_change_may_have_reached_are_dropped(restarts, live, job, monkeypatch, lag):
     engine = restarts.start(lag)
-    forward = engine._core.runner.forward
-    monkeypatch.setattr(engine._core.runner, "forward", lambda *given: overwrite(live) or forward(*given))
+    forward = engine._core.executor.runner.forward
+    monkeypatch.setattr(engine._core.executor.runner, "forward", lambda *given: overwrite(live) or forward(*given))
     asked = job(engine, PROMPT[:8], **GREEDY).wait()
     assert asked.tokens == [] and str(asked.last).startswith(f"{live}: the file has changed")
 

@@ -49,7 +49,7 @@ def released():
 def spoil(engine, gpu, change):
     """From now on the last stage on that GPU passes its results through `change`."""
     mesh = engine.meshes[engine.plan.machine.devices[gpu],]
-    stage = [stage for stage in engine._core.runner.stages if stage.mesh is mesh][-1]
+    stage = [stage for stage in engine._core.executor.runner.stages if stage.mesh is mesh][-1]
     run = stage.run
     stage.run = lambda *arguments: dataclasses.replace(trace := run(*arguments), hidden=change(trace.hidden))
 
@@ -108,7 +108,7 @@ def test_a_step_that_hangs(start, job, released, gpu, lag):
     assert engine._loop.thread.is_alive() and engine.stalled_seconds >= 0.5
     released.set()
     engine._loop.thread.join(60)
-    assert not engine._loop.thread.is_alive() and engine._resources._keeper.calls == []
+    assert not engine._loop.thread.is_alive() and engine._resources._conversations.calls == []
 
 
 @slow
@@ -140,7 +140,7 @@ def test_values_that_are_not_finite(start, job, gpu, lag):
 @slow
 def test_bad_logits_from_sound_stages_are_the_heads(start, job):
     engine = start(lag=1)
-    runner, logits = engine._core.runner, engine._core.runner.logits
+    runner, logits = engine._core.executor.runner, engine._core.executor.runner.logits
     runner.logits = lambda *arguments: logits(*arguments) * np.float32(np.inf)
     assert_stops(engine, job, f"the engine failed on {GPUS[1]}", "are not finite")
 
@@ -188,12 +188,12 @@ def test_a_fault_is_traced_along_the_stages(way, sound, blamed):
 @slow
 def test_a_long_step_whose_kernels_go_on_is_no_hang(start, job):
     engine = start(step_timeout=0.5)
-    runner, forward = engine._core.runner, engine._core.runner.forward
+    runner, forward = engine._core.executor.runner, engine._core.executor.runner.forward
 
     def dawdle(*arguments):
         for _ in range(40):
             time.sleep(0.025)
-            runner.pools[-1].read(0)
+            runner.kv_caches[-1].read(0)
         return forward(*arguments)
 
     runner.forward = dawdle
@@ -201,17 +201,16 @@ def test_a_long_step_whose_kernels_go_on_is_no_hang(start, job):
 
 
 def test_neither_rest_nor_waiting_for_a_disk_is_a_hang(monkeypatch):
-    readings, hung = [], threading.Event()
+    readings = []
+    hung = threading.Event()
 
     def traffic():
         readings.append(hung.is_set())
-        if len(readings) == 30:
-            dog.beat()
         return min(max(len(readings), 29), 60) << 20
 
     monkeypatch.setattr(watchdog, "disk_traffic", traffic)
     monkeypatch.setattr(watchdog.cpu, "finished_calls", lambda: 0)  # an earlier test's last step may still run
-    dog = watchdog.Watchdog(0.02, hung.set)
+    dog = watchdog.Watchdog(0.02, lambda: 1 if len(readings) >= 30 else None, hung.set)
     assert hung.wait(60) and 70 <= len(readings) <= 71
     dog.close()
 
@@ -220,9 +219,8 @@ def test_neither_rest_nor_waiting_for_a_disk_is_a_hang(monkeypatch):
 def test_a_suspended_process_is_no_hang():
     script = f"""
 import os, runpy, sys, types
-sys.modules["jinfer.ops"] = types.SimpleNamespace(cpu=types.SimpleNamespace(finished_calls=int))
-dog = runpy.run_path({watchdog.__file__!r})["Watchdog"](1, lambda: os._exit(3))
-dog.beat()
+sys.modules["jinfer.backends"] = types.SimpleNamespace(cpu=types.SimpleNamespace(finished_calls=int))
+dog = runpy.run_path({watchdog.__file__!r})["Watchdog"](1, int, lambda: os._exit(3))
 os.kill(os.getpid(), {signal.SIGSTOP})
 dog.thread.join(0.25)
 """

@@ -59,7 +59,9 @@ def ask(job):
 def test_the_cache_knows_images_by_content(seeing, ask, monkeypatch):
     engine, one, twin, encoded = seeing(), view(1, 3, 5), view(2, 3, 5), []
     encode = engine.encoder.encode
-    monkeypatch.setattr(engine._core._viewing, "_encode", lambda view: encoded.append(view) or encode(view))
+    monkeypatch.setattr(
+        engine._core.executor.encoder_cache, "_encode", lambda view: encoded.append(view) or encode(view)
+    )
     prompts = [[*text(0, 40), each, *text(1, 9)] for each in (one, twin, one)]
     first, other, again = (ask(engine, prompt).wait() for prompt in prompts)
     assert outcome(again) == outcome(first) != outcome(other)

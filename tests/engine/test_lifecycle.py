@@ -43,11 +43,12 @@ def test_programs_are_cached_without_changing_the_users_settings(tiny_file, tmp_
 def test_the_pool_is_never_copied_and_is_resident_only_where_used(tiny_file):
     resident = psutil.Process().memory_info().rss
     with jinfer.LLM(tiny_file("wide"), ctx_size=1 << 21, parallel=1) as llm:
-        pools = llm._engine._core.runner.pools[0].arrays
-        assert sum(pool.nbytes for pool in pools) > 1e9
-        addresses = [pool.unsafe_buffer_pointer() for pool in pools]
+        (kv_cache,) = llm._engine._core.executor.runner.kv_caches
+        arrays = kv_cache.arrays
+        assert sum(array.nbytes for array in arrays) > 1e9
+        addresses = [array.unsafe_buffer_pointer() for array in arrays]
         llm.generate([1] * 100, max_tokens=5)
-        assert [pool.unsafe_buffer_pointer() for pool in llm._engine._core.runner.pools[0].arrays] == addresses
+        assert [array.unsafe_buffer_pointer() for array in kv_cache.arrays] == addresses
         assert psutil.Process().memory_info().rss - resident < 3e8
 
 

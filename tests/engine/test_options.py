@@ -11,10 +11,9 @@ import pytest
 
 import jinfer
 from jinfer.cli.flags import Parser
-from jinfer.engine.dry import DryBreakers, TokenBytes
 from jinfer.errors import ContextError
-from jinfer.executor.batches import BatchBuilder
-from jinfer.executor.model_runner import ModelRunner
+from jinfer.executor.dry import DryBreakers, TokenBytes
+from jinfer.executor.model_runner import BatchBuilder, ModelRunner
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
 from jinfer.options.sampling import Sampling

@@ -49,7 +49,7 @@ def assert_all_came_back(engine, job):
     scheduler, plan = engine._core.scheduler, engine.plan
     assert (scheduler.cache.pages.available, len(scheduler.free_slots)) == (plan.pages, plan.parallel)
     assert not plan.snapshots or scheduler.cache.snapshots.available == plan.snapshots
-    assert engine._input_queue.open() == []
+    assert engine._input_queue.open_sequences() == []
 
 
 def test_only_an_accelerator_has_a_lag(engines):
@@ -141,7 +141,7 @@ def test_the_order_of_dispatching_and_reading(engines, job, monkeypatch, lag, gu
         inner = getattr(owner, method)
         monkeypatch.setattr(owner, method, lambda *arguments: (calls.append(name), inner(*arguments))[1])
 
-    for each in [(ModelRunner, "forward", "trunk"), (Sampler, "draw", "draw"), (SamplerOutput, "read", "read")]:
+    for each in [(ModelRunner, "forward", "trunk"), (Sampler, "sample", "draw"), (SamplerOutput, "read", "read")]:
         note(*each)
     note(Script, "allowed", "mask")
     job(engines[lag], [1], Script(*[None] * 5) if guided else None, max_tokens=5, ignore_eos=True).wait()

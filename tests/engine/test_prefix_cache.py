@@ -62,16 +62,16 @@ def test_a_shared_start_is_computed_at_most_twice(start):
 def test_a_cancelled_prefill_is_resumed(start, monkeypatch):
     with start(ubatch_size=100) as llm:
         scheduler = llm._engine._core.scheduler
-        complete = scheduler.complete
+        advance = scheduler.advance
 
-        def complete_and_cancel(step):
-            complete(step)
+        def advance_and_cancel(step):
+            advance(step)
             if step[0].end == 300:
                 step[0].sequence.cancelled = True
                 step[0].sequence.deliver(jinfer.JinferError("hung up"))
 
         with monkeypatch.context() as patch, pytest.raises(jinfer.JinferError, match="hung up"):
-            patch.setattr(scheduler, "complete", complete_and_cancel)
+            patch.setattr(scheduler, "advance", advance_and_cancel)
             llm.generate(TOKENS[:700])
         assert cached_tokens(llm, TOKENS[:700]) == 300
 

@@ -1,13 +1,15 @@
-"""The scheduler and the prefix cache on a make-believe device, whose keys and state spell out their prefix."""
+"""The scheduler and the prefix cache on a simulated device, whose KV cache and state spell out their prefix."""
 
 import copy
 import random
 
 import pytest
 
-from jinfer.engine.request import Request
-from jinfer.engine.scheduler import LEAST_SHARE, STALL_SECONDS, ScheduledTokens, Scheduler
+from jinfer.engine.request import Request, is_last
+from jinfer.engine.scheduler import MIN_PREFILL_TOKENS, STALL_SECONDS, ScheduledTokens, Scheduler
 from jinfer.engine.sequence import Sequence
+from jinfer.engine.stats import Counters
+from jinfer.executor.outputs import SampledTokens
 from jinfer.kv_cache.allocator import CacheAllocator, HostSwap
 from jinfer.kv_cache.prefix import PrefixCache
 from jinfer.options.sampling import Sampling
@@ -30,49 +32,81 @@ class Memory(dict):
 
 
 class Machine:
-    def __init__(self, slots=2, pages=100, budget=8, snapshots=None, spill=0, lag=0):
-        self.keys, self.states, self.spill = Memory(2), Memory(3), HostSwap(spill)
-        allocator = (
-            None if snapshots is None else CacheAllocator(range(slots, slots + snapshots), self.states, self.spill)
-        )
-        self.cache = PrefixCache(PAGE, CacheAllocator(range(pages), self.keys, self.spill), allocator)
-        self.scheduler = Scheduler(
-            slots, budget, self.cache, self.admit, lambda sequence: self.open.remove(sequence), lambda *_: None
-        )
-        self.lag, self.drafts, self.flights, self.open, self.tapes = lag, lambda: (0, 0), [], set(), {}
-        self.slots, self.pages, self.budget, self.snapshots, self.computed = slots, pages, budget, snapshots, 0
+    """Drives a scheduler as `EngineCore.step` does, with a simulated executor."""
 
-    def add(self, prompt, reply=1, marks=(), owner="", **sampling):
-        request = Request(tuple(prompt), Sampling(max_tokens=reply, **sampling), owner=owner)
-        sequence = Sequence(request, print, list(prompt), len(prompt) + reply, set(marks), reported=len(prompt))
+    def __init__(self, slots=2, pages=100, budget=8, snapshots=None, spill=0, lag=0):
+        self.slots = slots
+        self.pages = pages
+        self.budget = budget
+        self.snapshots = snapshots
+        self.lag = lag
+        self.keys = Memory(2)
+        self.states = Memory(3)
+        self.spill = HostSwap(spill)
+        allocator = None
+        if snapshots is not None:
+            allocator = CacheAllocator(range(slots, slots + snapshots), self.states, self.spill)
+        self.cache = PrefixCache(PAGE, CacheAllocator(range(pages), self.keys, self.spill), allocator)
+        self.scheduler = Scheduler(slots, budget, self.cache, end_ids=(), counters=Counters())
+        self.drafts = lambda: (0, 0)  # how many, and how many of them are right
+        self.inflight = []
+        self.open = set()
+        self.token_buffers = {}
+        self.computed = 0
+
+    def add(self, prompt, reply=1, snapshot_positions=(), owner="", images=(), **sampling):
+        request = Request(tuple(prompt), Sampling(max_tokens=reply, **sampling), owner=owner, images=tuple(images))
+        length = len(prompt)
+        sequence = Sequence(request, print, list(prompt), length + reply, set(snapshot_positions), logits_sent=length)
         self.open.add(sequence)
         self.scheduler.add(sequence)
         return sequence
 
-    def admit(self, sequence):
-        self.tapes[sequence] = list(sequence.tokens)
+    def blocked(self):
+        return ()
 
     def step(self):
-        step, results = self.scheduler.next_step(unsettled=bool(self.flights)), []
-        assert sum(end - start for _, start, end in step) <= self.budget
-        for index, (sequence, start, end) in enumerate(step):
-            tape, (drafts, right) = self.tapes[sequence], self.drafts()
-            drafts = min(drafts, sequence.limit - 1 - end) if all(w.sequence.is_replying for w in step) else 0
-            drafts = drafts if drafts > 0 and self.scheduler.make_room(sequence, drafts) else 0
-            step[index], draws = ScheduledTokens(sequence, start, end + drafts), end == sequence.length
+        while sequence := self.scheduler.next_to_release():
+            if self.inflight:
+                self.read_batch()
+            else:
+                self.scheduler.release(sequence)
+        for sequence in self.scheduler.admit():
+            self.token_buffers[sequence] = list(sequence.tokens)
+        work = self.scheduler.schedule(self.blocked())
+        assert sum(end - start for _, start, end in work) <= self.budget
+        if work:
+            self.dispatch(work)
+        while len(self.inflight) > (self.lag if work else 0):
+            self.read_batch()
+        for sequence in self.scheduler.take_finished():
+            self.open.remove(sequence)
+        return work
+
+    def dispatch(self, work):
+        is_decoding = all(chunk.sequence.is_decoding for chunk in work)
+        sampled = {}
+        for index, (sequence, start, end) in enumerate(work):
+            drafted, right = self.drafts()
+            drafted = min(drafted, sequence.max_length - 1 - end)
+            if not (is_decoding and drafted > 0 and self.scheduler.reserve(sequence, drafted)):
+                drafted = 0
+            accepted = min(right, drafted)
+            work[index] = ScheduledTokens(sequence, start, end + drafted)
+            samples = end == sequence.length
+            tokens = self.token_buffers[sequence]
             if sequence.unread:
-                start, end = len(tape) - 1, len(tape)
-            for _ in range(min(right, drafts) + 1 if draws else 0):
-                tape.append(sum(tape) % 2)
-            results.append((tape[end:], 1 + drafts) if draws else ([], 0))
-            kept = end + min(right, drafts)
-            self.run(sequence, tape[:kept] + ["wrong"] * (end + drafts - kept), start, kept)
-        self.scheduler.complete(step)
-        self.scheduler.publish(step)
-        self.flights += [zip(step, results, strict=True)] if step else []
-        while len(self.flights) > (self.lag if step else 0):
-            self.settle(self.flights.pop(0))
-        return step
+                end = len(tokens)
+                start = end - 1
+            if samples:
+                for _ in range(accepted + 1):
+                    tokens.append(sum(tokens) % 2)
+                sampled[sequence] = SampledTokens([(token, None) for token in tokens[end:]], drafted, accepted)
+            self.run(sequence, tokens[: end + accepted] + ["wrong"] * (drafted - accepted), start, end + accepted)
+        self.scheduler.advance(work)
+        for chunk in filter(self.scheduler.should_publish, work):
+            self.scheduler.publish(chunk)
+        self.inflight.append((work, sampled))
 
     def run(self, sequence, tokens, start, kept):
         places = sequence.page_table.places
@@ -84,13 +118,10 @@ class Machine:
         assert all(self.keys[places[at // PAGE]][at % PAGE] == tokens[: at + 1] for at in range(len(tokens)))
         self.computed += kept - start
 
-    def settle(self, flight):
-        for (sequence, _, _), (tokens, rows) in flight:
-            sequence.tokens += tokens
-            sequence.unread -= rows
-            sequence.computed -= rows - len(tokens)
-            if tokens and len(sequence.tokens) == sequence.limit:
-                self.scheduler.finish(sequence)
+    def read_batch(self):
+        for sequence, event in self.scheduler.update(*self.inflight.pop(0)):
+            if is_last(event):
+                self.scheduler.release(sequence)
 
     def finish(self):
         for _ in range(20_000):
@@ -107,10 +138,10 @@ class Machine:
             branches += branch.children
         snapshots = [snapshot for branch in branches for snapshot in branch.snapshots.values()]
         assert not any(page.users for page in pages) and sorted(self.scheduler.free_slots) == list(range(self.slots))
-        shelves = [(self.cache.pages, pages, range(self.pages))]
+        allocators = [(self.cache.pages, pages, range(self.pages))]
         if self.snapshots is not None:
-            shelves.append((self.cache.snapshots, snapshots, range(self.slots, self.slots + self.snapshots)))
-        for allocator, items, places in shelves:
+            allocators.append((self.cache.snapshots, snapshots, range(self.slots, self.slots + self.snapshots)))
+        for allocator, items, places in allocators:
             assert set(allocator.idle) == {item for item in items if item.place is not None}
             assert sorted(allocator.free + [item.place for item in allocator.idle]) == list(places)
         assert set(self.spill.idle) == {item for item in pages + snapshots if item.place is None}
@@ -123,7 +154,7 @@ def test_random_arrivals_prefixes_cancellations_preemptions_and_evictions(seed):
     pages = rng.randint(2, 14)
     snapshots, spill = rng.choice([None, 0, 1, 5]), rng.choice([0, 2, 9, 60])
     machine = Machine(rng.randint(1, 4), pages, rng.choice([1, 3, 16]), snapshots, spill, lag=seed % 2)
-    machine.drafts = lambda: (rng.randint(0, 6) if seed % 3 else 0, rng.randint(0, 6))  # how many, and how many right
+    machine.drafts = lambda: (rng.randint(0, 6) if seed % 3 else 0, rng.randint(0, 6))
     everyone = []
     while len(everyone) < 30:
         if rng.random() < 0.2:
@@ -132,9 +163,9 @@ def test_random_arrivals_prefixes_cancellations_preemptions_and_evictions(seed):
                 [0, 1], k=rng.randint(1, 9)
             )
             prompt = prompt[: pages * PAGE - 1]
-            marks = [rng.randint(1, len(prompt)) for _ in range(2)]
+            snapshot_positions = [rng.randint(1, len(prompt)) for _ in range(2)]
             reply = rng.randint(1, min(12, pages * PAGE - len(prompt)))
-            everyone.append(machine.add(prompt, reply, marks, cache_prompt=rng.random() < 0.9))
+            everyone.append(machine.add(prompt, reply, snapshot_positions, cache_prompt=rng.random() < 0.9))
         if everyone and rng.random() < 0.05:
             rng.choice(everyone[-4:]).cancelled = True
         machine.step()
@@ -157,8 +188,8 @@ def test_prefill_takes_a_bounded_time_beside_decoding_and_the_whole_step_alone()
     step = machine.step()
     assert step == [(long, 0, 300)]
     machine.add([1], 99)
-    for seconds, share in [(3 * STALL_SECONDS, 100), (100 * STALL_SECONDS, LEAST_SHARE), (STALL_SECONDS / 9, 299)]:
-        machine.scheduler.timed(step, seconds)
+    for stalls, share in [(3, 100), (100, MIN_PREFILL_TOKENS), (1 / 9, 299)]:
+        machine.scheduler.record_time(step, stalls * STALL_SECONDS, is_decoding=False)
         assert [end - start for _, start, end in machine.step()] == [1, share]
 
 

@@ -19,9 +19,9 @@ import pytest
 import jinfer
 from jinfer.backends import cpu
 from jinfer.distributed.startup import lead
-from jinfer.engine import core, resources
+from jinfer.engine import resources
 from jinfer.errors import BusyError, JinferError, RequestError, UnavailableError
-from jinfer.executor import memory
+from jinfer.executor import executor, memory
 from jinfer.options.engine import EngineOptions
 from tests import drawings, tiny_vision
 from tests.engine.restarts import Keeper, Restarts
@@ -104,9 +104,9 @@ def test_used_pools_and_scratch_leave_memory(start, monkeypatch):
     engine.sleep()
 
     def fill(awake):
-        for array in awake.runner.pools[0].arrays:
+        for array in awake.executor.runner.kv_caches[0].arrays:
             ctypes.memset(array.unsafe_buffer_pointer(), 1, array.nbytes)
-        return sum(array.nbytes for array in awake.runner.pools[0].arrays)
+        return sum(array.nbytes for array in awake.executor.runner.kv_caches[0].arrays)
 
     for _ in range(3):  # malloc moves large blocks into its arenas once it has seen them freed
         size, awake = engine.call(fill), process.memory_info().rss
@@ -215,7 +215,7 @@ def test_an_allocation_that_fails_halfway(start, job):
     def too_much(*_):
         jax.numpy.zeros(1 << 50, "uint8").block_until_ready()
 
-    assert_it_wakes_only_later(start(), job, mock.patch.object(core, "Sampler", too_much), "memory has run out")
+    assert_it_wakes_only_later(start(), job, mock.patch.object(executor, "Sampler", too_much), "memory has run out")
 
 
 @pytest.mark.parametrize("when", ["removed", "replaced", "replaced while it loads"])

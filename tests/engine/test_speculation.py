@@ -154,10 +154,10 @@ def test_preempted_replies_go_on_with_drafts(plain, drafting, job, setup, monkey
 @pytest.mark.parametrize("length", range(1, 9))
 def test_every_length_with_a_rejection_at_every_depth(plain, drafting, job, setup, length, monkeypatch):
     engine = drafting(*setup)
-    (drafter,) = engine._core._drafting.models
-    monkeypatch.setattr(drafter, "_lengths", drafter._lengths._replace(most=length))
-    runs, review = set(), drafter.review
-    monkeypatch.setattr(drafter, "review", lambda *each: (runs.add(each[1:]), review(*each)))
+    (drafter,) = engine._core.executor.draft_manager.model_drafters
+    monkeypatch.setattr(drafter, "_lengths", drafter._lengths._replace(max=length))
+    runs, review = set(), drafter.record_acceptance
+    monkeypatch.setattr(drafter, "record_acceptance", lambda *each: (runs.add(each[1:]), review(*each)))
     for seed in range(20):
         options = (GREEDY, SAMPLED)[seed % 2] | {"max_tokens": 200, "repeat_penalty": 1.1}
         got, wanted = (job(each, text(seed, 20), **options).wait() for each in (engine, plain(setup[0])))
@@ -174,11 +174,11 @@ def test_every_length_with_a_rejection_at_every_depth(plain, drafting, job, setu
 def test_a_cache_hit_brings_the_drafters_memory(drafting, job, setup, monkeypatch):
     """Equal replies would not show a drafter that has lost its place, so this compares the drafters' logits."""
     engine = drafting(*setup)
-    prompt, seen, guess = text("hit", 50), [], Sampler.guess
+    prompt, seen, guess = text("hit", 50), [], Sampler.sample_drafts
     later = [*prompt, *job(engine, prompt, max_tokens=45, **SAMPLED).wait().tokens]
     for seed in range(3):  # these displace it to the host
         job(engine, text(seed, 200), max_tokens=1).wait()
-    monkeypatch.setattr(Sampler, "guess", lambda *each: (seen.append(np.array(each[1])[0]), guess(*each))[1])
+    monkeypatch.setattr(Sampler, "sample_drafts", lambda *each: (seen.append(np.array(each[1])[0]), guess(*each))[1])
     assert job(engine, later, max_tokens=20, **SAMPLED).wait().last.cached == 94
     warm, seen[:] = seen[:], []
     job(engine, later, max_tokens=20, cache_prompt=False, **SAMPLED).wait()
@@ -191,22 +191,26 @@ def test_an_accelerator_drafts_and_verifies_before_it_reads(drafting, job, monke
     calls = []
     for owner, name in [
         (ModelRunner, "forward"),
-        (Sampler, "guess"),
-        (Sampler, "draw"),
+        (Sampler, "sample_drafts"),
+        (Sampler, "sample"),
         (ModelRunner, "commit"),
         (SamplerOutput, "read"),
     ]:
         inner = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *each, name=name, inner=inner: (calls.append(name), inner(*each))[1])
     job(drafting(*OVERLAPPED_MTP), text(0, 5), max_tokens=100, cache_prompt=False, **GREEDY).wait()
-    assert calls[:50] == ["forward", "draw", *(["guess"] * 8 + ["forward", "draw", "commit", "read"]) * 4]
+    assert calls[:50] == ["forward", "sample", *(["sample_drafts"] * 8 + ["forward", "sample", "commit", "read"]) * 4]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("lag", [0, 1])
 def test_a_floor_on_confidence_and_on_length(plain, drafting, job, lag, monkeypatch):
     engine, lengths = drafting(*MTP[:3], lag, spec_draft_p_min=0.3, spec_draft_n_min=2), set()
-    monkeypatch.setattr(engine._core._drafting.models[0], "review", lambda _, length, __: lengths.add(length))
+    monkeypatch.setattr(
+        engine._core.executor.draft_manager.model_drafters[0],
+        "record_acceptance",
+        lambda _, length, __: lengths.add(length),
+    )
     got, wanted = ([job(e, text(i, 9), max_tokens=60, **SAMPLED) for i in range(3)] for e in (engine, plain("hybrid")))
     assert [outcome(each.wait()) for each in got] == [outcome(each.wait()) for each in wanted]
     assert min(lengths) == 2 and len(lengths) > 3

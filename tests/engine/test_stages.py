@@ -71,7 +71,7 @@ def test_logits_replies_and_cache_hits_are_those_of_one_device(engines, job, nam
         return firsts, [job(engine, prompt, max_tokens=20, **GREEDY).wait() for prompt in prompts]
 
     (alone, placed), compiled = engines(name), []
-    assert len(placed._core.runner.stages) >= PLACEMENTS[name][-1]
+    assert len(placed._core.executor.runner.stages) >= PLACEMENTS[name][-1]
     np.testing.assert_array_equal(logits_of(placed, text(9, 100)), logits_of(alone, text(9, 100)))
     jax.monitoring.register_event_duration_secs_listener(listen := lambda event, *_, **__: compiled.append(event))
     firsts, seconds = turns(placed)
@@ -93,7 +93,7 @@ def test_logits_replies_and_cache_hits_are_those_of_one_device(engines, job, nam
 )
 def test_the_other_architectures(engine_for, name, options):
     alone, placed = (engine_for(name, **SIZES | each) for each in ({}, options))
-    assert len(placed._core.runner.stages) > 1
+    assert len(placed._core.executor.runner.stages) > 1
     np.testing.assert_array_equal(logits_of(placed, text(9, 100)), logits_of(alone, text(9, 100)))
 
 
@@ -102,7 +102,7 @@ def test_a_tensor_split_with_experts_on_the_host(engine_for, drafter_file, job):
     sizes = SIZES | {"cache_type_k": "f32", "cache_type_v": "f32"}
     options = MTP | {"device": TWO, "split_mode": "tensor", "n_cpu_moe": 2}
     alone, placed = (engine_for(drafter_file("moe-mtp"), **sizes | each) for each in ({}, options))
-    assert [len(stage.mesh.devices) for stage in placed._core.runner.stages] == [2, 1, 2, 1, 2]
+    assert [len(stage.mesh.devices) for stage in placed._core.executor.runner.stages] == [2, 1, 2, 1, 2]
     np.testing.assert_allclose(logits_of(placed, text(9, 100)), logits_of(alone, text(9, 100)), atol=1e-4)
     got, wanted = (job(engine, text(1, 30), max_tokens=40, **GREEDY).wait() for engine in (placed, alone))
     assert got.tokens == wanted.tokens and got.last.accepted > 10
@@ -119,15 +119,17 @@ def test_transfers_grow_with_batches_and_equal_stages_share_a_program(engines, j
         return len(moves)
 
     assert count(5) == count(24) == count(72) / 3 > 0
-    experts = [stage for stage in engine._core.runner.stages if stage.mesh is engine.meshes[engine.plan.machine.host,]]
+    experts = [
+        stage for stage in engine._core.executor.runner.stages if stage.mesh is engine.meshes[engine.plan.machine.host,]
+    ]
     assert len(experts) == 4 > len({id(stage._programs[24, False]) for stage in experts})
 
 
 @pytest.mark.slow
 def test_a_prefill_keeps_every_stage_busy(engines, job, monkeypatch):
     engine, calls = engines("layers on four")[1], []
-    for owner, name in [(ModelRunner, "forward"), (EngineCore, "_settle")]:
+    for owner, name in [(ModelRunner, "forward"), (EngineCore, "_read")]:
         inner = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *each, name=name, inner=inner: (calls.append(name), inner(*each))[1])
     job(engine, text(0, 240), max_tokens=1, cache_prompt=False).wait()
-    assert calls.index("_settle") >= 4 and calls.count("forward") == 10
+    assert calls.index("_read") >= 4 and calls.count("forward") == 10

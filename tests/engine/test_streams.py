@@ -60,7 +60,7 @@ def test_chunks_cache_hits_drafts_and_stages_change_no_bit(
     engine_for, drafter_file, job, alone, draft, options, stages
 ):
     engine = engine_for(drafter_file("streams"), ubatch_size=19, model_draft=drafter_file(draft), **SIZES | options)
-    assert len(engine._core.runner.stages) == stages
+    assert len(engine._core.executor.runner.stages) == stages
     np.testing.assert_array_equal(logits_of(engine, PROMPTS[0]), alone[0])
     assert list(map(outcome, two_turns(engine, job))) == list(map(outcome, alone[1]))
 
@@ -70,6 +70,6 @@ def test_a_tensor_split_of_a_fused_file_with_its_own_mtp_block(engine_for, draft
     scaled = edited(drafter_file("streams-mtp"), tmp_path / "scaled.gguf", tensors={TABLE_SCALE: np.float32([1])})
     path = fused(scaled, tmp_path / "fused.gguf")
     engine = engine_for(path, ubatch_size=19, spec_type="draft-mtp", device=TWO, split_mode="tensor", **SIZES)
-    assert len(engine._core.runner.stages) == 2
+    assert len(engine._core.executor.runner.stages) == 2
     np.testing.assert_allclose(logits_of(engine, PROMPTS[0]), alone[0], rtol=0, atol=1e-4)
     assert [each.tokens for each in two_turns(engine, job)] == [each.tokens for each in alone[1]]

@@ -1,4 +1,4 @@
-"""The choice of lengths on make-believe machines, with noise, against the best fixed length."""
+"""The choice of lengths on simulated machines, with noise, against the best fixed length."""
 
 import random
 from types import SimpleNamespace
@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from jinfer.executor.speculative.costs import StepCostModel
-from jinfer.executor.speculative.drafter import DraftProposal, Lengths, ModelDrafter
+from jinfer.executor.speculative.drafter import DraftLengths, DraftProposal, ModelDrafter
 from jinfer.executor.speculative.lengths import choose_lengths
 
 # The time of a step with so many rows, and that of a token of the drafter.
@@ -17,40 +17,44 @@ MACHINES = {
 }
 
 
-class Guesser(ModelDrafter):
-    begin = logits = None
+class FakeDrafter(ModelDrafter):
+    start_draft = logits = None
 
 
-def speed(machine, chance_at, streams=1, steps=1500, fixed=None, seed=0):
-    (step, token), rng, drafter = MACHINES[machine], random.Random(seed), Guesser(streams, Lengths(1, 8, False))
-    texts = [SimpleNamespace(tokens=[], slot=slot) for slot in range(streams)]
+def speed(machine, rate_at, streams=1, steps=1500, fixed=None, seed=0):
+    (step, token), rng, drafter = (
+        MACHINES[machine],
+        random.Random(seed),
+        FakeDrafter(streams, DraftLengths(1, 8, False)),
+    )
+    sequences = [SimpleNamespace(tokens=[], slot=slot) for slot in range(streams)]
     costs, total = StepCostModel([(0.02, 0.1)]), 0.0
     for index in range(steps):
-        offers = [drafter.offer(text) for text in texts]
-        lengths = choose_lengths(offers, streams, 64, [drafter], costs) if fixed is None else [fixed] * streams
+        proposals = [drafter.propose(sequence) for sequence in sequences]
+        lengths = choose_lengths(proposals, streams, 64, [drafter], costs) if fixed is None else [fixed] * streams
         total += (seconds := step(streams + sum(lengths)) + token * max(lengths))
         noise = rng.lognormvariate(0, 0.1) * (30 if index == 0 or rng.random() < 0.01 else 1) * (1 + index // 200 % 2)
         costs.observe(streams, sum(lengths), [max(lengths)], 0.01 * seconds * noise)
-        for text, length in zip(texts, lengths, strict=True):
-            accepted = next((i for i in range(length) if rng.random() > chance_at(index / steps)), length)
-            drafter.review(text, length, accepted)
-            text.tokens += [0] * (1 + accepted)
-    return sum(len(text.tokens) for text in texts) / total
+        for sequence, length in zip(sequences, lengths, strict=True):
+            accepted = next((i for i in range(length) if rng.random() > rate_at(index / steps)), length)
+            drafter.record_acceptance(sequence, length, accepted)
+            sequence.tokens += [0] * (1 + accepted)
+    return sum(len(sequence.tokens) for sequence in sequences) / total
 
 
 @pytest.mark.parametrize("streams", [1, 4])
-@pytest.mark.parametrize("chance", [0, 0.3, 0.8])
+@pytest.mark.parametrize("rate", [0, 0.3, 0.8])
 @pytest.mark.parametrize("machine", MACHINES)
-def test_it_comes_close_to_the_best_fixed_length_and_never_loses_to_none(machine, chance, streams):
+def test_it_comes_close_to_the_best_fixed_length_and_never_loses_to_none(machine, rate, streams):
     step, token = MACHINES[machine]
-    fixed = [streams * sum(chance**i for i in range(k + 1)) / (step(streams * (k + 1)) + token * k) for k in range(9)]
-    found = speed(machine, lambda _: chance, streams, steps=600)
+    fixed = [streams * sum(rate**i for i in range(k + 1)) / (step(streams * (k + 1)) + token * k) for k in range(9)]
+    found = speed(machine, lambda _: rate, streams, steps=600)
     assert found > max(0.88 * max(fixed), 0.97 * fixed[0])
 
 
-@pytest.mark.parametrize("chance_at", [lambda done: 0.9 * (done < 0.1), lambda done: 0.9 * (done > 0.8)])
-def test_it_follows_a_drafter_that_gets_worse_or_better(chance_at):
-    assert speed("bound by memory", chance_at) > 1.1 * speed("bound by memory", chance_at, fixed=0)
+@pytest.mark.parametrize("rate_at", [lambda done: 0.9 * (done < 0.1), lambda done: 0.9 * (done > 0.8)])
+def test_it_follows_a_drafter_that_gets_worse_or_better(rate_at):
+    assert speed("bound by memory", rate_at) > 1.1 * speed("bound by memory", rate_at, fixed=0)
 
 
 def test_one_sequence_does_not_race_ahead_at_the_cost_of_the_others():
@@ -65,5 +69,5 @@ def test_fixed_lengths_share_the_rows_and_short_drafts_are_all_or_nothing():
     model, costs = object(), StepCostModel([(0.02, 0.1)])
     assert choose_lengths([DraftProposal(model, [0.01] * 8, is_fixed=True)] * 2, 2, 64, [model], costs) == [8, 8]
     assert choose_lengths([DraftProposal(model, [0.01] * 8, is_fixed=True)] * 2, 3, 9, [model], costs) == [3, 3]
-    for chance, length in [(0.9, 40), (0.3, 0)]:
-        assert choose_lengths([DraftProposal(None, [chance] * 50, least=40)], 1, 64, [model], costs) == [length]
+    for rate, length in [(0.9, 40), (0.3, 0)]:
+        assert choose_lengths([DraftProposal(None, [rate] * 50, min_length=40)], 1, 64, [model], costs) == [length]

@@ -8,8 +8,8 @@ from jinfer.executor.speculative.ngram_drafter import NgramDrafter
 from jinfer.options.drafts import DraftOptions
 
 
-def offer_for(tokens, **options):
-    return NgramDrafter(DraftOptions().take(options), 64).offer(SimpleNamespace(tokens=list(tokens), slot=0))
+def proposal_for(tokens, **options):
+    return NgramDrafter(DraftOptions().take(options), 64).propose(SimpleNamespace(tokens=list(tokens), slot=0))
 
 
 def fresh(count, start=100):
@@ -17,56 +17,56 @@ def fresh(count, start=100):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_an_offer_continues_a_true_copy_and_few_copies_are_missed(seed):
+def test_a_proposal_continues_a_true_copy_and_few_copies_are_missed(seed):
     rng, size = random.Random(seed), random.Random(seed).choice([None, 1, 3, 20])
-    lookup, text = NgramDrafter(DraftOptions(spec_ngram_size_n=size), 64), SimpleNamespace(tokens=[1], slot=0)
-    tokens, found, missed, size = text.tokens, 0, 0, size or 2
+    drafter, sequence = NgramDrafter(DraftOptions(spec_ngram_size_n=size), 64), SimpleNamespace(tokens=[1], slot=0)
+    tokens, found, missed, size = sequence.tokens, 0, 0, size or 2
     while len(tokens) < 1500:
         start = rng.randrange(len(tokens))
         run = tokens[start : start + rng.randint(1, 60)] if rng.random() < 0.5 else rng.choices(range(300), k=5)
         while run:
             tokens += run[: (count := rng.randint(1, 9))]
-            run, offer = run[count:], lookup.offer(text)
+            run, proposal = run[count:], drafter.propose(sequence)
             followers = {tokens[i] for i in range(size, len(tokens)) if tokens[i - size : i] == tokens[-size:]}
-            assert offer is None or offer.tokens[0] in followers
-            found, missed = found + bool(offer), missed + bool(followers and not offer)
+            assert proposal is None or proposal.tokens[0] in followers
+            found, missed = found + bool(proposal), missed + bool(followers and not proposal)
     assert missed < found / 3
 
 
 def test_an_edited_file_is_followed_again_after_the_edit():
     file = fresh(200)
-    lookup, text = NgramDrafter(DraftOptions(), 64), SimpleNamespace(tokens=[*file, 1, 2, *file[:2]], slot=0)
+    drafter, sequence = NgramDrafter(DraftOptions(), 64), SimpleNamespace(tokens=[*file, 1, 2, *file[:2]], slot=0)
     reply, steps = [*file[2:60], 3, *file[61:120], 4, 5, 6, *file[120:]], 0
     while reply:
-        drafts = offer.tokens if (offer := lookup.offer(text)) else []
+        drafts = proposal.tokens if (proposal := drafter.propose(sequence)) else []
         right = next((i for i, (a, b) in enumerate(zip(drafts, reply, strict=False)) if a != b), len(drafts))
-        text.tokens += reply[: right + 1]
+        sequence.tokens += reply[: right + 1]
         reply, steps = reply[right + 1 :], steps + 1
     assert steps < 20
 
 
 def test_the_longest_match_wins_and_a_loop_goes_on():
-    assert offer_for([1, 2, 3, 4, 50, 9, 3, 4, 60, 1, 2, 3, 4]).tokens[0] == 50
-    assert offer_for([1, 2, 3] * 20, spec_ngram_size_m=8).tokens == [1, 2, 3, 1, 2, 3, 1, 2]
+    assert proposal_for([1, 2, 3, 4, 50, 9, 3, 4, 60, 1, 2, 3, 4]).tokens[0] == 50
+    assert proposal_for([1, 2, 3] * 20, spec_ngram_size_m=8).tokens == [1, 2, 3, 1, 2, 3, 1, 2]
 
 
-def test_matches_that_keep_failing_are_no_longer_offered():
-    lookup, text = NgramDrafter(DraftOptions(), 64), SimpleNamespace(tokens=[1, 2, 0], slot=0)
-    offers = []
+def test_matches_that_keep_failing_are_no_longer_proposed():
+    drafter, sequence = NgramDrafter(DraftOptions(), 64), SimpleNamespace(tokens=[1, 2, 0], slot=0)
+    proposals = []
     for token in fresh(60):
-        text.tokens += [1, 2]
-        offers.append(lookup.offer(text))
-        text.tokens.append(token)
-    assert offers[0] and not offers[-1]
+        sequence.tokens += [1, 2]
+        proposals.append(drafter.propose(sequence))
+        sequence.tokens.append(token)
+    assert proposals[0] and not proposals[-1]
 
 
 def test_llama_servers_flags():
     once = [*fresh(40), 7, *fresh(12)]
-    assert offer_for(once, spec_ngram_map_k4v_size_n=12) and not offer_for(once, spec_ngram_mod_n_match=13)
-    assert offer_for(once, spec_ngram_simple_size_m=3).tokens == fresh(3, 112)
-    assert not offer_for(once, spec_ngram_size_m=0)
-    assert offer_for(once, spec_ngram_mod_n_min=48).least == 48
-    assert not offer_for(once, spec_ngram_map_k_min_hits=2) and offer_for(once * 2, spec_ngram_map_k_min_hits=2)
+    assert proposal_for(once, spec_ngram_map_k4v_size_n=12) and not proposal_for(once, spec_ngram_mod_n_match=13)
+    assert proposal_for(once, spec_ngram_simple_size_m=3).tokens == fresh(3, 112)
+    assert not proposal_for(once, spec_ngram_size_m=0)
+    assert proposal_for(once, spec_ngram_mod_n_min=48).min_length == 48
+    assert not proposal_for(once, spec_ngram_map_k_min_hits=2) and proposal_for(once * 2, spec_ngram_map_k_min_hits=2)
 
 
 def test_the_work_for_a_token_does_not_grow_with_the_history():

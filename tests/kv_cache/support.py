@@ -40,9 +40,13 @@ class Server(Machine):
             self.content_hash.set_result(weights)
         folder = Folder(path, fingerprint, self.content_hash, size)
         self.archive = DiskCache(folder, PAGE, dict.fromkeys(kinds, AsJson()))
-        self.archive.entry_bytes, self.scheduler.recall = rows * ROW_BYTES, self.recall
+        self.archive.entry_bytes = rows * ROW_BYTES
+        self.scheduler.disk = self
 
-    def recall(self, tokens, hit):
+    def remember(self, sequence):
+        pass
+
+    def prefetch(self, tokens, hit):
         has_more = self.archive.has_more(self.cache, tokens, hit)
         return DiskTask(self.archive.restore(self.cache, tokens)) if has_more else None
 

@@ -44,14 +44,14 @@ def test_random_traffic_saves_and_restarts(tmp_path, seed):
                 rng.choice(everyone[-3:]).cancelled = True
             server.step()
         server.finish()
-        assert not server.scheduler._recalls
+        assert not server.scheduler._prefetches
         server.save()
         assert bytes_in(tmp_path) <= size
         for sequence in [] if is_limited else everyone[-8:]:
             kept, later = server.cache.find(sequence.tokens).length, start(16)
             assert later.snapshots == 0 or later.ask([*sequence.tokens, 0]) >= kept * (kept >= PAGE)
         assert is_limited or server.save() == 0
-    assert all(sequence.cancelled or len(sequence.tokens) == sequence.limit for sequence in everyone)
+    assert all(sequence.cancelled or len(sequence.tokens) == sequence.max_length for sequence in everyone)
 
 
 @both_kinds
@@ -94,7 +94,7 @@ def test_the_budget_evicts_the_least_recently_used_from_its_end(tmp_path):
 def test_a_save_that_is_cut_off_has_done_the_most_recent_as_far_as_a_snapshot(tmp_path):
     server = Server(tmp_path, snapshots=8)
     server.ask(talk(2, 40))
-    server.ask(talk(3, 40), marks=[14])
+    server.ask(talk(3, 40), snapshot_positions=[14])
     task = DiskTask(server.archive.save_all(server.cache))
     while len(entries_in(tmp_path)) < 2:
         task.work(0)
@@ -210,7 +210,7 @@ def test_a_restore_waits_for_the_content_hash_while_others_go_on(tmp_path, weigh
     other = server.add(talk(3, 5))
     for _ in range(10):
         server.step()
-    assert (waiting.cached, len(other.tokens)) == (None, 6)
+    assert waiting in server.scheduler.waiting and len(other.tokens) == 6
     server.content_hash.set_result(weights)
     server.finish()
     assert waiting.cached == cached
@@ -222,7 +222,7 @@ def test_a_restore_waits_for_the_content_hash_while_others_go_on(tmp_path, weigh
 def test_a_save_does_not_lean_on_entries_of_other_weights(tmp_path):
     for weights in ("same", "edited"):
         server = Server(tmp_path, weights=None)
-        server.scheduler.recall = lambda tokens, hit: None
+        server.scheduler.disk = None
         server.ask(talk(2, 20))
         server.content_hash.set_result(weights)
         assert server.save() == 5 * ROW_BYTES

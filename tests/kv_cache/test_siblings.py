@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from jinfer.kv_cache.siblings import Siblings
+from jinfer.kv_cache.prefix import Siblings
 from tests.kv_cache.support import Server
 
 

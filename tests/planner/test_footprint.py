@@ -55,7 +55,7 @@ def measure(plan):
         for (device, _), size in live_buffers().items() - before.items():
             found[device] += size
         for mesh in meshes.values():
-            found.update(dict.fromkeys(mesh.devices, most_made(mesh) + most_left(mesh, engine._core.runner)))
+            found.update(dict.fromkeys(mesh.devices, most_made(mesh) + most_left(mesh, engine._core.executor.runner)))
     return found
 
 

@@ -91,8 +91,8 @@ def test_the_engine_allocates_what_the_command_prints(tiny_file, capsys):
     plan_command.run(["-m", str(tiny_file("qwen35moe")), "-c", "999", "-ctk", "q8_0", "--json"])
     printed = json.loads(capsys.readouterr().out)["bytes"]
     with jinfer.LLM(tiny_file("qwen35moe"), ctx_size=999, cache_type_k="q8_0") as llm:
-        runner = llm._engine._core.runner
-        assert sum(array.nbytes for array in runner.pools[0].arrays) == printed["keys and values"]
+        runner = llm._engine._core.executor.runner
+        assert sum(array.nbytes for array in runner.kv_caches[0].arrays) == printed["keys and values"]
         states = sum(array.nbytes for array in runner.states[0].arrays)
         assert states + llm.plan.state_bytes == printed["recurrent state"] + printed["snapshots"]
         assert runner.stages[0]._programs[512, False].memory_analysis().temp_size_in_bytes < printed["working memory"]

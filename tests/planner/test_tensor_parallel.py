@@ -100,17 +100,20 @@ def assert_only_activations_travel(llm):
             assert found == [(hidden, "all-reduce")] * (2 * config.layers + cuts_vocabulary)
         elif name == "logits":
             assert [kind for _, kind in found] == ["all-gather"] * cuts_vocabulary
-        elif name not in ("follow", "guess"):  # the sampler, the tape, and rows on their way to and from the cache
+        elif name not in (
+            "_extend",
+            "_draft_step",
+        ):  # the sampler, the token buffer, and the cache's copies
             assert not found
         assert all(shape.startswith("f32[") for shape, _ in found)  # weights are bytes
-        assert sum(kind == "all-gather" for _, kind in found) <= (name in ("logits", "guess"))
+        assert sum(kind == "all-gather" for _, kind in found) <= (name in ("logits", "_draft_step"))
         seen.add(name)
     assert {"stage", "logits"} <= seen
 
 
 def addresses(llm):
-    runner = llm._engine._core.runner
-    arrays = [array for storage in (*runner.pools, *runner.states) for array in storage.arrays]
+    runner = llm._engine._core.executor.runner
+    arrays = [array for storage in (*runner.kv_caches, *runner.states) for array in storage.arrays]
     return [shard.data.unsafe_buffer_pointer() for array in arrays for shard in array.addressable_shards]
 
 

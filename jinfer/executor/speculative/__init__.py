@@ -1,1 +1,1 @@
-"""Drafters, the choice of how much to draft, and the one verifier."""
+"""Speculative decoding: the drafters, and the choice of how much to draft."""

@@ -1,27 +1,27 @@
-"""How often a guess has been right of late."""
+"""A running estimate of how often draft tokens are accepted."""
 
 from dataclasses import dataclass
 
 
 @dataclass
 class AcceptanceRate:
-    """The `prior` counts as `weight` trials, and the record holds about the last `memory` of them."""
+    """An exponential moving average over about `window` trials. The `prior` counts as `weight` more of them."""
 
     prior: float
     weight: float
-    memory: float
+    window: float
     hits: float = 0.0
     trials: float = 0.0
 
     @property
-    def chance(self) -> float:
+    def probability(self) -> float:
         return (self.hits + self.weight * self.prior) / (self.trials + self.weight)
 
     def observe(self, hits: int, misses: int) -> None:
-        self.fade((1 - 1 / self.memory) ** (hits + misses))
+        self.decay((1 - 1 / self.window) ** (hits + misses))
         self.hits += hits
         self.trials += hits + misses
 
-    def fade(self, factor: float) -> None:
+    def decay(self, factor: float) -> None:
         self.hits *= factor
         self.trials *= factor

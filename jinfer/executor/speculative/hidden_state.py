@@ -1,4 +1,4 @@
-"""Drafts with weights that read the target's hidden states: MTP and DFlash. Nothing here waits for the device."""
+"""Drafts with a head that reads the target's hidden states: MTP and DFlash. Nothing here waits for the device."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,10 +6,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jinfer.executor.batches import BatchBuilder, Bucket, MeshBatches
-from jinfer.executor.mesh import DeviceMesh
-from jinfer.executor.speculative.drafter import ForwardOutput, Lengths, ModelDrafter, SequenceView, unread
-from jinfer.executor.storage import DeviceStorage
+from jinfer.executor.inputs import SequenceView
+from jinfer.executor.mesh import DeviceMesh, DeviceStorage
+from jinfer.executor.model_runner import MeshBatches, ModelOutput, ModelRunner, unread_chunk
+from jinfer.executor.speculative.drafter import DraftLengths, ModelDrafter
+from jinfer.executor.stage import Bucket
 from jinfer.models.decoder import ModelCache
 from jinfer.models.draft.drafters import MTP
 from jinfer.models.draft.head import DraftHead
@@ -18,87 +19,98 @@ from jinfer.ops.token_buffer import DeviceTokenBuffer, kept
 from jinfer.planner.plan import Plan
 
 
-def follow(
-    reader: DraftHead,
+class HiddenStateDrafter(ModelDrafter):
+    """Runs the `DraftHead` that is the plan's drafter number `index`, beside every forward pass of the `target`."""
+
+    needs_tokens = False
+
+    def __init__(
+        self, head: DraftHead, index: int, mesh: DeviceMesh, target: ModelRunner, plan: Plan, lengths: DraftLengths
+    ) -> None:
+        super().__init__(plan.parallel, lengths)
+        self._head = head
+        self._mesh = mesh
+        self._builder = target.batch_builder
+        self._taps = plan.drafters[index].taps
+        self._draft_state = None
+        shapes = plan.drafter_shapes(index)
+        self.kv_caches = [DeviceStorage(shapes.kv, mesh)]
+        self.states = [DeviceStorage(shapes.states, mesh)]
+        self._no_images = {  # the image embeddings of a prefill without images
+            bucket: mesh.put(overlay_of([], bucket.size, plan.config.width))
+            for bucket in target.buckets
+            if plan.projector and plan.drafters[index].kind == MTP and not bucket.decoding
+        }
+        self._extend_programs = {bucket: self._compile_extend(bucket, plan) for bucket in target.buckets}
+
+        self._start_bucket = Bucket(min(plan.verifying_rows, plan.parallel * (1 + lengths.max)), decoding=True)
+        batch = self._builder.pack([], self._start_bucket, mesh)
+        self._start = mesh.compile(_start_draft, head, self._cache, batch, donate=(1,), sharded=True)
+        self._builder.compile_feed(self._start_bucket)
+
+        self._step_bucket = Bucket(plan.parallel, decoding=True)
+        batch = self._builder.pack([], self._step_bucket, mesh)
+        draft_state, _ = self._start.results
+        inputs = head, self._cache, draft_state, batch, np.int32(0)
+        self._step = mesh.compile(_draft_step, *inputs, donate=(1, 2), sharded=(False, True, True))
+        self._builder.compile_feed(self._step_bucket)
+
+    def start_draft(
+        self, sequences: Sequence[SequenceView], lengths: Sequence[int], token_buffer: DeviceTokenBuffer
+    ) -> None:
+        chunks = [unread_chunk(sequence, 1 + length) for sequence, length in zip(sequences, lengths, strict=True)]
+        batch = MeshBatches(self._builder, chunks, self._start_bucket, token_buffer).on(self._mesh)
+        self._draft_state, self._cache = self._start.run(self._head, self._cache, batch)
+
+    def logits(self, sequences: Sequence[SequenceView], depth: int, token_buffer: DeviceTokenBuffer) -> jax.Array:
+        chunks = [unread_chunk(sequence, 1, depth) for sequence in sequences]
+        batch = MeshBatches(self._builder, chunks, self._step_bucket, token_buffer).on(self._mesh)
+        inputs = self._head, self._cache, self._draft_state, batch, np.int32(depth)
+        logits: jax.Array
+        logits, self._draft_state, self._cache = self._step.run(*inputs)
+        return self._builder.sampler_mesh.take(logits, self._mesh)
+
+    def extend(self, output: ModelOutput, token_buffer: DeviceTokenBuffer) -> None:
+        bucket = output.batches.bucket
+        taps = [self._mesh.take(*output.taps[tap]) for tap in self._taps]
+        batch = output.batches.on(self._mesh)
+        cursors = self._mesh.take(token_buffer.cursors, self._builder.sampler_mesh)
+        images = None
+        if bucket in self._no_images:
+            images = output.image_embeddings or self._no_images[bucket]
+        self._cache = self._extend_programs[bucket](self._head, self._cache, taps, batch, cursors, images)
+
+    def _compile_extend(self, bucket: Bucket, plan: Plan) -> Any:
+        taps = [jax.ShapeDtypeStruct((bucket.size, plan.config.residual_width), np.float32)] * len(self._taps)
+        batch = self._builder.pack([], bucket, self._mesh)
+        cursors = DeviceTokenBuffer.shapes(plan.parallel, plan.context).cursors
+        inputs = self._head, self._cache, taps, batch, cursors, self._no_images.get(bucket)
+        return self._mesh.compile(_extend, *inputs, donate=(1,), sharded=True).run
+
+    @property
+    def _cache(self) -> ModelCache:
+        return ModelCache(self.kv_caches[0].tree, self.states[0].tree)
+
+    @_cache.setter
+    def _cache(self, cache: ModelCache) -> None:
+        self.kv_caches[0].tree = cache.kv
+        self.states[0].tree = cache.states
+
+
+def _extend(
+    head: DraftHead,
     cache: ModelCache,
     taps: Sequence[jax.Array],
     batch: Batch,
     cursors: jax.Array,
-    overlay: ImageEmbeddings | None,
+    images: ImageEmbeddings | None,
 ) -> ModelCache:
-    return reader.extend(cache, taps, kept(batch, cursors), overlay)
+    return head.extend(cache, taps, kept(batch, cursors), images)
 
 
-def begin(reader: DraftHead, cache: ModelCache, batch: Batch) -> tuple[Any, ModelCache]:
-    return reader.start_draft(cache, batch)
+def _start_draft(head: DraftHead, cache: ModelCache, batch: Batch) -> tuple[Any, ModelCache]:
+    return head.start_draft(cache, batch)
 
 
-def guess(reader: DraftHead, cache: ModelCache, thought: Any, batch: Batch, depth: jax.Array) -> tuple[Any, ...]:
-    return reader.draft_step(cache, thought, batch, depth)
-
-
-class HiddenStateDrafter(ModelDrafter):
-    needs_tokens = False
-
-    def __init__(
-        self,
-        reader: DraftHead,
-        index: int,
-        mesh: DeviceMesh,
-        packer: BatchBuilder,
-        plan: Plan,
-        lengths: Lengths,
-        buckets: list[Bucket],
-    ) -> None:
-        """It is the plan's drafter number `index`, and follows a target that runs these `buckets`."""
-        super().__init__(plan.parallel, lengths)
-        self._reader, self._mesh, self._packer, self._taps = reader, mesh, packer, plan.drafters[index].taps
-        shapes, self._thought = plan.drafter_shapes(index), None
-        self.pools, self.states = [DeviceStorage(shapes.kv, mesh)], [DeviceStorage(shapes.states, mesh)]
-        cursors, self._follows = DeviceTokenBuffer.shapes(plan.parallel, plan.context).cursors, {}
-        self._blanks = {  # the overlays of a prefill without images
-            bucket: mesh.put(overlay_of([], bucket.size, plan.config.width))
-            for bucket in buckets
-            if plan.projector and plan.drafters[index].kind == MTP and not bucket.decoding
-        }
-        for bucket in buckets:
-            taps = [jax.ShapeDtypeStruct((bucket.size, plan.config.residual_width), np.float32)] * len(self._taps)
-            followed = taps, packer.pack([], bucket, mesh), cursors, self._blanks.get(bucket)
-            self._follows[bucket] = mesh.compile(follow, reader, self._cache, *followed, donate=(1,), sharded=True).run
-
-        self._block = Bucket(min(plan.verifying_rows, plan.parallel * (1 + lengths.most)), True)
-        self._rows = Bucket(plan.parallel, True)
-        block, rows = (packer.pack([], bucket, mesh) for bucket in (self._block, self._rows))
-        self._begin = mesh.compile(begin, reader, self._cache, block, donate=(1,), sharded=True)
-        inputs = reader, self._cache, self._begin.results[0], rows, np.int32(0)
-        self._guess = mesh.compile(guess, *inputs, donate=(1, 2), sharded=(False, True, True))
-        for bucket in (self._block, self._rows):
-            packer.allow_unread(bucket)
-
-    def begin(self, texts: Sequence[SequenceView], lengths: Sequence[int], tape: DeviceTokenBuffer) -> None:
-        chunks = [unread(text, 1 + n, 0) for text, n in zip(texts, lengths, strict=True)]
-        batch = MeshBatches(self._packer, chunks, self._block, tape).on(self._mesh)
-        self._thought, self._cache = self._begin.run(self._reader, self._cache, batch)
-
-    def logits(self, texts: Sequence[SequenceView], depth: int, tape: DeviceTokenBuffer) -> jax.Array:
-        chunks = [unread(text, 1, depth) for text in texts]
-        batch = MeshBatches(self._packer, chunks, self._rows, tape).on(self._mesh)
-        logits: jax.Array
-        logits, self._thought, self._cache = self._guess.run(
-            self._reader, self._cache, self._thought, batch, np.int32(depth)
-        )
-        return self._packer.home.take(logits, self._mesh)
-
-    def follow(self, run: ForwardOutput, tape: DeviceTokenBuffer) -> None:
-        taps, batch = [self._mesh.take(*run.taps[tap]) for tap in self._taps], run.batches.on(self._mesh)
-        cursors = self._mesh.take(tape.cursors, self._packer.home)
-        overlay = (blank := self._blanks.get(run.batches.bucket)) and (run.overlay or blank)
-        self._cache = self._follows[run.batches.bucket](self._reader, self._cache, taps, batch, cursors, overlay)
-
-    @property
-    def _cache(self) -> ModelCache:
-        return ModelCache(self.pools[0].tree, self.states[0].tree)
-
-    @_cache.setter
-    def _cache(self, cache: ModelCache) -> None:
-        self.pools[0].tree, self.states[0].tree = cache.kv, cache.states
+def _draft_step(head: DraftHead, cache: ModelCache, state: Any, batch: Batch, depth: jax.Array) -> tuple[Any, ...]:
+    return head.draft_step(cache, state, batch, depth)

@@ -1,151 +1,188 @@
-"""Gives the sequences of a step their drafts: it gathers the drafters' offers, chooses lengths, and has them drawn."""
+"""Gives the sequences of a step their drafts: it gathers proposals, chooses their lengths, and runs the drafters."""
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import jax
 import numpy as np
 
 from jinfer.devices.devices import DeviceGroup
-from jinfer.engine.sequence import Sequence
+from jinfer.executor.inputs import SequenceView
 from jinfer.executor.mesh import DeviceMesh
 from jinfer.executor.model_runner import ModelRunner
 from jinfer.executor.sampler import Sampler
 from jinfer.executor.speculative.costs import StepCostModel
 from jinfer.executor.speculative.draft_model import DraftModelDrafter
-from jinfer.executor.speculative.drafter import Drafter, DraftProposal, Lengths, ModelDrafter
+from jinfer.executor.speculative.drafter import Drafter, DraftLengths, DraftProposal, ModelDrafter
 from jinfer.executor.speculative.hidden_state import HiddenStateDrafter
 from jinfer.executor.speculative.lengths import choose_lengths
 from jinfer.executor.speculative.ngram_drafter import NgramDrafter
 from jinfer.executor.verifier import SampleRow
 from jinfer.models.decoder import Params
+from jinfer.models.draft.drafters import DraftFile
 from jinfer.models.model import Model
 from jinfer.ops.token_buffer import UNREAD
 from jinfer.planner.device_map import DeviceMap
 from jinfer.planner.plan import Plan
 
-_LONGEST = 8  # of the drafts that a model makes a token at a time, unless the user sets it
+_MAX_LENGTH = 8  # of the drafts that a model makes a token at a time, unless the user sets it
 # A small model's step is so short that choosing and timing would cost it several percent. So while nothing is drafted,
-# they are done once in so many steps, or when an offer comes that is better than the last.
-_REST = 8
-_WORTH_WAITING = 0.5  # the chance for which the device is left idle until the host has read its tokens
+# they are done once in so many steps, or when a proposal is better than the last.
+_RECHECK_STEPS = 8
+_WORTH_WAITING = 0.5  # the acceptance probability for which the device is left idle until the host has read its tokens
 
 
 @dataclass
 class Draft:
-    """A model's `tokens` are UNREAD. The device draws each into row `row` of one of the `arrays`."""
+    """The draft tokens of one sequence. A model's are UNREAD: the device samples each into a row of one of `arrays`."""
 
     drafter: Drafter
     tokens: list[int]
+    min_length: int
     row: int = 0
     arrays: list[jax.Array] = field(default_factory=list)
 
     def read(self) -> list[int]:
-        return [int(np.asarray(array)[self.row]) for array in self.arrays[: len(self.tokens)]] or self.tokens
+        """Returns the tokens, after waiting for the device if it has them."""
+        if not self.arrays:
+            return self.tokens
+        return [int(np.asarray(array)[self.row]) for array in self.arrays[: len(self.tokens)]]
 
 
 class DraftManager:
+    """Owns the drafters, and decides for each decoding step which of them draft how many tokens."""
+
     def __init__(
         self,
         model: Model,
         plan: Plan,
         meshes: Mapping[DeviceGroup, DeviceMesh],
-        runner: ModelRunner,
+        target: ModelRunner,
         sampler: Sampler,
         costs: StepCostModel,
     ) -> None:
-        self._sampler, self._options, self._rows = sampler, plan.drafts, plan.verifying_rows
-        self.models: list[ModelDrafter] = []
+        self._sampler = sampler
+        self._costs = costs
+        self._min_confidence = plan.drafts.spec_draft_p_min
+        self._max_rows = plan.verifying_rows
+        self.model_drafters: list[ModelDrafter] = []
         for index, (file, weights) in enumerate(zip(plan.drafters, model.drafters, strict=True)):
-            fixed = plan.drafts.spec_draft_n_max
-            most = min(fixed or file.longest or max(_LONGEST, plan.drafts.spec_draft_n_min), file.longest or self._rows)
-            lengths = Lengths(min(max(1, plan.drafts.spec_draft_n_min), most), most, fixed is not None)
+            lengths = _draft_lengths(file, plan)
             group = plan.drafter_groups[index]
             if isinstance(weights, Params):
-                layout, shapes = DeviceMap.on(group, file.config.layers), {group: plan.drafter_shapes(index)}
-                self.models.append(
-                    DraftModelDrafter(ModelRunner(weights, layout, shapes, meshes, plan, False), file, plan, lengths)
-                )
+                device_map = DeviceMap.on(group, file.config.layers)
+                shapes = {group: plan.drafter_shapes(index)}
+                runner = ModelRunner(weights, device_map, shapes, meshes, plan, is_target=False)
+                self.model_drafters.append(DraftModelDrafter(runner, file, plan, lengths))
             else:
-                self.models.append(
-                    HiddenStateDrafter(weights, index, meshes[group], runner.packer, plan, lengths, runner.buckets)
-                )
-        self._drafters: list[Drafter] = [*[NgramDrafter(plan.drafts, self._rows)] * plan.drafts.looks_up, *self.models]
-        self._costs = costs
-        self._plain_steps, self._declined = 0, 0.0  # in a row; and the best chance that was not taken in them
+                self.model_drafters.append(HiddenStateDrafter(weights, index, meshes[group], target, plan, lengths))
+        self._drafters: list[Drafter] = list(self.model_drafters)
+        if plan.drafts.looks_up:
+            self._drafters.insert(0, NgramDrafter(plan.drafts, self._max_rows))
+        self._plain_steps = 0  # consecutive steps without a draft
+        self._declined = 0.0  # the best priority that was declined in them
 
-    def start(self, sequence: Sequence) -> None:
+    def start(self, sequence: SequenceView) -> None:
         for drafter in self._drafters:
             drafter.start(sequence)
 
-    def catch_up(self, sequence: Sequence, length: int) -> None:
-        for drafter in self.models:
-            drafter.catch_up(sequence, length)
-
-    def needs_tokens(self, running: list[Sequence]) -> bool:
-        """Whether an unsettled step stands in the way of a good draft."""
-        if len(running) >= self._rows or not all(sequence.is_replying for sequence in running):
+    def needs_tokens(self, sequences: Sequence[SequenceView]) -> bool:
+        """Whether a good draft is to be had only after the batches in flight have been read."""
+        if len(sequences) >= self._max_rows or not all(sequence.is_decoding for sequence in sequences):
             return False
-        offers = filter(None, (self._offer(sequence, unsettled=False) for sequence in running))
-        chance = max((offer.promise for offer in offers if offer.drafter.needs_tokens), default=0)
-        return chance >= _WORTH_WAITING and self._is_news(chance)
+        best = 0.0
+        for sequence in sequences:
+            proposal = self._best_proposal(sequence, has_unread=False)
+            if proposal and proposal.drafter.needs_tokens:
+                best = max(best, proposal.priority)
+        return best >= _WORTH_WAITING and self._is_worth_checking(best)
 
-    def propose(self, sequences: list[Sequence], make_room: Callable[[Sequence, int], bool]) -> dict[Sequence, Draft]:
-        """For a step in which all decode. `make_room` finds a sequence the pages for so many drafts."""
-        offers = {sequence: offer for sequence in sequences if (offer := self._offer(sequence, sequence.unread > 0))}
-        if not self._is_news(best := max((offer.promise for offer in offers.values()), default=0)):
+    def propose(self, sequences: Sequence[SequenceView]) -> dict[SequenceView, Draft]:
+        """Chooses the drafts of a step in which all sequences decode. No model has run for them yet."""
+        proposals = {}
+        for sequence in sequences:
+            proposal = self._best_proposal(sequence, has_unread=sequence.unread > 0)
+            if proposal:
+                proposals[sequence] = proposal
+        best = max((proposal.priority for proposal in proposals.values()), default=0)
+        if not self._is_worth_checking(best):
             return {}
-        lengths = choose_lengths(list(offers.values()), len(sequences), self._rows, self.models, self._costs)
+        candidates = list(proposals.values())
+        lengths = choose_lengths(candidates, len(sequences), self._max_rows, self.model_drafters, self._costs)
         self._declined = 0 if any(lengths) else min(1.1 * best, 0.99)
-        drafts = {
-            sequence: Draft(offer.drafter, list(offer.tokens[:length]) or [UNREAD] * length)
-            for (sequence, offer), length in zip(offers.items(), lengths, strict=True)
-            if length and make_room(sequence, length)
-        }
-        for drafter in self.models:
-            if own := {sequence: draft for sequence, draft in drafts.items() if draft.drafter is drafter}:
-                self._draw(drafter, own)
-        return {sequence: draft for sequence, draft in drafts.items() if len(draft.tokens) >= offers[sequence].least}
+        drafts = {}
+        for (sequence, proposal), length in zip(proposals.items(), lengths, strict=True):
+            if length:
+                tokens = list(proposal.tokens[:length]) if proposal.tokens else [UNREAD] * length
+                drafts[sequence] = Draft(proposal.drafter, tokens, proposal.min_length)
+        return drafts
 
-    def review(self, sequence: Sequence, draft: Draft, accepted: int) -> None:
-        if isinstance(draft.drafter, ModelDrafter):
-            draft.drafter.review(sequence, len(draft.tokens), accepted)
+    def draft(self, drafts: dict[SequenceView, Draft]) -> dict[SequenceView, Draft]:
+        """Runs the model drafters for their drafts, and returns those that are long enough to verify."""
+        for drafter in self.model_drafters:
+            own = {sequence: draft for sequence, draft in drafts.items() if draft.drafter is drafter}
+            if own:
+                self._run_drafter(drafter, own)
+        return {sequence: draft for sequence, draft in drafts.items() if len(draft.tokens) >= draft.min_length}
 
-    def timed(self, sequences: int, drafts: Mapping[Sequence, Draft], seconds: float) -> None:
-        """A step without a prefill has taken so long."""
+    def record_time(self, sequences: int, drafts: Collection[Draft], seconds: float) -> None:
+        """Gives the time of a decoding step to the cost model."""
         self._plain_steps = 0 if drafts else self._plain_steps + 1
-        if self._drafters and (drafts or self._plain_steps % _REST == 1):
-            depths = [max((len(d.arrays) for d in drafts.values() if d.drafter is m), default=0) for m in self.models]
-            self._costs.observe(sequences, sum(len(draft.tokens) for draft in drafts.values()), depths, seconds)
+        if drafts or self._plain_steps % _RECHECK_STEPS == 1:
+            depths = []
+            for drafter in self.model_drafters:
+                depths.append(max((len(draft.arrays) for draft in drafts if draft.drafter is drafter), default=0))
+            self._costs.observe(sequences, sum(len(draft.tokens) for draft in drafts), depths, seconds)
 
-    def _is_news(self, chance: float) -> bool:
-        """Whether it beats what has been declined, or the rest is over."""
-        return chance > self._declined * (self._plain_steps % _REST > 0)
+    def _is_worth_checking(self, priority: float) -> bool:
+        """Whether a proposal beats what has been declined, or it is time to check again."""
+        if self._plain_steps % _RECHECK_STEPS == 0:
+            return priority > 0
+        return priority > self._declined
 
-    def _offer(self, sequence: Sequence, unsettled: bool) -> DraftProposal | None:
-        """The offer whose first token is the likeliest, cut to what the sequence may still have."""
-        room = sequence.limit - 1 - sequence.length
-        offers = (drafter.offer(sequence) for drafter in self._drafters if not (unsettled and drafter.needs_tokens))
-        fitting = [offer for offer in offers if offer and min(room, len(offer.chances)) >= offer.least]
-        best = max(fitting, key=lambda offer: offer.chances[0], default=None)
-        return best and best._replace(chances=best.chances[:room])
+    def _best_proposal(self, sequence: SequenceView, has_unread: bool) -> DraftProposal | None:
+        """Returns the proposal whose first token is the likeliest, cut to what the sequence may still have."""
+        room = sequence.max_length - 1 - sequence.length
+        best = None
+        for drafter in self._drafters:
+            if has_unread and drafter.needs_tokens:
+                continue
+            proposal = drafter.propose(sequence)
+            if proposal is None or min(room, len(proposal.probabilities)) < proposal.min_length:
+                continue
+            if best is None or proposal.probabilities[0] > best.probabilities[0]:
+                best = proposal
+        return best._replace(probabilities=best.probabilities[:room]) if best else None
 
-    def _draw(self, drafter: ModelDrafter, drafts: dict[Sequence, Draft]) -> None:
+    def _run_drafter(self, drafter: ModelDrafter, drafts: dict[SequenceView, Draft]) -> None:
+        """Samples a drafter's tokens, one depth at a time. A draft ends early where its confidence is too low."""
         sequences = sorted(drafts, key=lambda sequence: -len(drafts[sequence].tokens))
+        lengths = [len(drafts[sequence].tokens) for sequence in sequences]
+        drafter.start_draft(sequences, lengths, self._sampler.token_buffer)
         arrays: list[jax.Array] = []
-        drafter.begin(sequences, [len(drafts[sequence].tokens) for sequence in sequences], self._sampler.tape)
         for row, sequence in enumerate(sequences):
-            drafts[sequence].row, drafts[sequence].arrays = row, arrays
+            drafts[sequence].row = row
+            drafts[sequence].arrays = arrays
         for depth in itertools.count():
             # A draft that has been cut short keeps its row for as long as a later one goes on.
             while sequences and len(drafts[sequences[-1]].tokens) <= depth:
                 sequences.pop()
             if not sequences:
                 return
-            logits = drafter.logits(sequences, depth, self._sampler.tape)
-            arrays.append(self._sampler.guess(logits, [SampleRow(sequence.slot, depth) for sequence in sequences]))
-            if floor := self._options.spec_draft_p_min:
-                for sequence, chance in zip(sequences, self._sampler.confidence(logits, arrays[-1]), strict=False):
-                    if chance < floor:
+            logits = drafter.logits(sequences, depth, self._sampler.token_buffer)
+            tokens = self._sampler.sample_drafts(logits, [SampleRow(sequence.slot, depth) for sequence in sequences])
+            arrays.append(tokens)
+            if self._min_confidence:
+                for sequence, confidence in zip(sequences, self._sampler.confidence(logits, tokens), strict=False):
+                    if confidence < self._min_confidence:
                         del drafts[sequence].tokens[depth:]
+
+
+def _draft_lengths(file: DraftFile, plan: Plan) -> DraftLengths:
+    """Returns the bounds that the user's options and the drafter's own limit set on its drafts."""
+    options = plan.drafts
+    wanted = options.spec_draft_n_max or file.longest or max(_MAX_LENGTH, options.spec_draft_n_min)
+    longest = min(wanted, file.longest or plan.verifying_rows)
+    shortest = min(max(1, options.spec_draft_n_min), longest)
+    return DraftLengths(shortest, longest, is_fixed=options.spec_draft_n_max is not None)

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from jinfer.kv_cache.disk.entries import PAGES, SNAPSHOTS, Entry, Key
 from jinfer.kv_cache.disk.inheritance import inherited
+from jinfer.kv_cache.prefix import Siblings, Tokens
 from jinfer.kv_cache.scopes import NO_OWNER
-from jinfer.kv_cache.siblings import Siblings, Tokens
 
 
 class Row(NamedTuple):

@@ -14,7 +14,7 @@ import numpy as np
 
 from jinfer.kv_cache.disk.checkpoints import read_rows, write_rows
 from jinfer.kv_cache.disk.records import DamageError, list_of, open_plain, sync, write_record
-from jinfer.kv_cache.siblings import Tokens
+from jinfer.kv_cache.prefix import Tokens
 
 PAGES, SNAPSHOTS = "pages", "snapshots"
 INDEX, _CHECKPOINT = "index", "checkpoint"

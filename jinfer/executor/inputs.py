@@ -1,0 +1,46 @@
+"""What the executor reads of the engine's state. This module imports no JAX."""
+
+from typing import Protocol
+
+import numpy as np
+
+from jinfer.executor.dry import DryBreakers
+from jinfer.kv_cache.prefix import PageTable
+from jinfer.multimodal.mrope import MropePositions
+from jinfer.multimodal.tiles import PlacedTile
+from jinfer.options.sampling import Sampling
+
+Mask = np.ndarray | None  # a grammar's bitmask of the allowed tokens; None allows all
+
+
+class SequenceView(Protocol):
+    """A read-only view of a sequence that has a slot. The engine's `Sequence` explains each field."""
+
+    @property
+    def tokens(self) -> list[int]: ...
+    @property
+    def length(self) -> int: ...
+    @property
+    def max_length(self) -> int: ...
+    @property
+    def computed(self) -> int: ...
+    @property
+    def unread(self) -> int: ...
+    @property
+    def slot(self) -> int: ...
+    @property
+    def page_table(self) -> PageTable: ...
+    @property
+    def sampling(self) -> Sampling: ...
+    @property
+    def breakers(self) -> DryBreakers | None: ...
+    @property
+    def images(self) -> tuple[PlacedTile, ...]: ...
+    @property
+    def mrope(self) -> MropePositions | None: ...
+    @property
+    def is_running(self) -> bool: ...
+    @property
+    def is_decoding(self) -> bool: ...
+    @property
+    def needs_readback(self) -> bool: ...
