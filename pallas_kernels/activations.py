@@ -78,7 +78,7 @@ def prepare_input(
                 when(thread == 0)(functools.partial(store, scales, row, [scale * factor]))
                 factor = 1 / scale
 
-            def write(start: jax.Array, _: None) -> None:
+            def write(start: jax.Array, _carry: None) -> None:
                 # Threads past the end read the last numbers again, so that all make the same shuffles.
                 _, weighted = read(jnp.minimum(start + thread, quads - 1))
                 _WRITERS[layout](out, row, start + thread, quads, [value * factor for value in weighted])

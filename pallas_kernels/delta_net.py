@@ -136,7 +136,7 @@ def delta_net(
         channel = strip * WARP + lane
         span = _Span(*load(spans, sequence, 16))
         column_pair = 4 * octet + pair_in_octet
-        _, key_head = div_mod(head, key_heads)
+        key_head = div_mod(head, key_heads)[1]
         key_quad = key_head * (size // 4) + slice
         corner = ((span.read_slot * heads + head) * size + 4 * slice) * (size // 2) + column_pair
         skips = [(start + i) * (size // 2) for start in range(0, size, 32) for i in range(4)]

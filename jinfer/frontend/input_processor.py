@@ -118,7 +118,7 @@ class InputProcessor:
 
     def with_images(
         self, texts: Sequence[str], sources: Sequence[object], sampling: Sampling
-    ) -> tuple[list[int], tuple[PlacedTile, ...]]:
+    ) -> tuple[Sequence[int], tuple[PlacedTile, ...]]:
         """Gives the tokens and the images of a raw prompt, which has an image between each text and the next."""
         image_cache = self._image_cache
         if len(sources) > MAX_IMAGES:

@@ -70,20 +70,21 @@ def store_index(
         def write(page: jax.Array, group: jax.Array, token: jax.Array) -> None:
             group_start = (page * PAGE + group * group_size) * size
             query_start = (row * heads + head) * size
-            if heads:
 
-                @when(head < heads)
-                def _() -> None:
-                    query = rotated(normalised(floats_from(q, query_start), size, norm, query_epsilon, lane), rope)
-                    _copy(query, size, out, query_start, lane)
+            def write_query() -> None:
+                query = rotated(normalised(floats_from(q, query_start), size, norm, query_epsilon, lane), rope)
+                _copy(query, size, out, query_start, lane)
 
-            @when((head == heads) & (token < group_size - 1))
-            def _() -> None:
+            def write_key() -> None:
                 _copy(floats_from(k, row * size), size, parts, group_start + token * size, lane)
 
-            @when((head == heads) & (token == 0))
-            def _() -> None:
+            def write_angles() -> None:
                 _copy(rope.angles, 2 * pairs, parts, group_start + (group_size - 1) * size, lane)
+
+            if heads:
+                when(head < heads)(write_query)
+            when((head == heads) & (token < group_size - 1))(write_key)
+            when((head == heads) & (token == 0))(write_angles)
 
         for_row_in_use(locations, tables, row, write)
 

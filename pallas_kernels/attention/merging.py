@@ -52,8 +52,8 @@ def merge(
         head, sixteen = div_mod(warp, size // 16)
         slice, quad_in_16 = div_mod(lane, 4)
         quad = 4 * sixteen + quad_in_16
-        row, _ = div_mod(head, heads)
-        _, position = load(locations, row, 8)
+        row = div_mod(head, heads)[0]
+        _sequence, position = load(locations, row, 8)
         start = head * parts
         end = start + jnp.minimum(div_mod(position, PAGE)[0] + 1 - first_page(firsts, row), parts)
 

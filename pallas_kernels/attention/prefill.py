@@ -43,7 +43,7 @@ def attend_prefill(
         queries: Ref, gates: Ref, locations: Ref, jobs: Ref, tables: PageTables, kv_cache: Any, out: Ref, staged: Ref
     ) -> None:
         kv_head, sequence, block_first, end = block_job(jobs)
-        warp, _ = warp_in_block()
+        warp, _lane = warp_in_block()
         first = block_first + QUERIES * warp
 
         def write(query: Attended) -> None:
@@ -115,8 +115,8 @@ def attend_split_kv(
             sequence, first, end = load_job(jobs, jax.lax.rem(item, job_count))
             job = kv_head, sequence, first, end
             first_position = part * PAGE
-            last_row, _ = div_mod(end - 1, stride)
-            _, last_position = load(locations, last_row, 8)
+            last_row, _head = div_mod(end - 1, stride)
+            _sequence, last_position = load(locations, last_row, 8)
 
             @when(first_position <= last_position)
             def _() -> None:

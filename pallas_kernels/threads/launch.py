@@ -40,13 +40,13 @@ def launch(
         output_refs = jax.tree.unflatten(output_tree, refs[first_output:first_shared])
         body(*input_refs, *output_refs, *refs[first_shared:])
 
-    # A kernel addresses whole buffers, so under `vmap` it runs once for each slice.
-    @jax.custom_batching.sequential_vmap
     def run(flat_inputs: list[Any], initial: list[Any]) -> list[Any]:
         runner = interpret if target.interpret else _run_on_gpu
         return runner(flat_body, body.__name__, blocks, flat_inputs, shapes, initial, shared)
 
-    return jax.tree.unflatten(output_tree, run(flat_inputs, initial))
+    # A kernel addresses whole buffers, so under `vmap` it runs once for each slice.
+    results = jax.custom_batching.sequential_vmap(run)(flat_inputs, initial)
+    return jax.tree.unflatten(output_tree, results)
 
 
 def _run_on_gpu(

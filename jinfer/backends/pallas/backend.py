@@ -175,15 +175,15 @@ class PallasBackend(ReferenceBackend):
     ) -> tuple[Any, DeltaNetState]:
         if not self.supports(op_spec.delta(states.matrices.shape[-1], len(rule.convolution))):
             return super().delta_net(mixed, gate, beta, alpha, rule, states, batch)
-        from pallas_kernels import delta
+        from pallas_kernels import delta_net
 
         norm = rule.norm
-        weights = delta.Rule(
+        weights = delta_net.DeltaWeights(
             rule.convolution, rule.decay, rule.alpha_bias, norm.weight, norm.epsilon, rule.key_heads, rule.sigmoid_gate
         )
         inputs = [mixed, gate, beta, alpha]
         stored = [states.windows, states.matrices]
-        out, stored = delta.delta_net(inputs, weights, stored, batch.spans, batch.places(), self.target)
+        out, stored = delta_net.delta_net(inputs, weights, stored, batch.spans, batch.places(), self.target)
         return out, DeltaNetState(*stored)
 
     def moe(

@@ -29,8 +29,9 @@ def settings_of(settings: Settings, header: Header, projector: Projector | None)
     values |= {name: value for name, value in _changed(options.engine).items() if name in _OF_THE_ENGINE}
     values |= {name: value for name, value in _changed(sampling).items() if name not in _WITHOUT_EFFECT}
     values |= _changed(settings.chat)
-    if settings.chat.chat_template_file:
-        values["chat_template_file"] = _digest(read_template(settings.chat))
+    template = read_template(settings.chat)
+    if template and settings.chat.chat_template_file:
+        values["chat_template_file"] = _digest(template)
     return {"version": VERSION, **values}
 
 
