@@ -58,6 +58,14 @@ MODELS = _FAMILIES | {
 MODELS["qwen3-yarn"]["rope_scaling"] |= {"beta_fast": 2.0, "beta_slow": 0.25, "attention_factor": 1.1}
 MODELS["llama-bias"] = MODELS["llama"] | {"attention_bias": True, "mlp_bias": True}
 MODELS["wide"] = MODELS["qwen3"] | {"hidden_size": 256, "intermediate_size": 512, "head_dim": 128}
+MODELS["qwen3moe"] = MODELS["qwen3"] | {
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "model_type": "qwen3_moe",
+    "num_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 64,
+    "norm_topk_prob": True,
+}
 
 
 def _hybrid(family, architecture, rotated, **settings):
@@ -123,7 +131,8 @@ def write_checkpoint(folder, name, **changes):
 
 def _weights(config):
     rng, weights = np.random.RandomState(0), {}
-    family, width, inner = config["model_type"], config["hidden_size"], config["intermediate_size"]
+    family = config["model_type"]
+    width = config["hidden_size"]
     head = config.get("head_dim", width // config["num_attention_heads"])
     queries, keys = head * config["num_attention_heads"], head * config["num_key_value_heads"]
     attention_bias, mlp_bias = config.get("attention_bias", False), config.get("mlp_bias", False)
@@ -136,6 +145,11 @@ def _weights(config):
     def norm(name, size, gain=1.0):
         weights[f"{name}.weight"] = gain * rng.uniform(0.5, 1.5, size)
 
+    def mlp(name, inner):
+        linear(f"{name}.gate_proj", inner, width, mlp_bias)
+        linear(f"{name}.up_proj", inner, width, mlp_bias)
+        linear(f"{name}.down_proj", width, inner, mlp_bias, 0.5)
+
     linear("model.embed_tokens", config["vocab_size"], width)
     for index in range(config["num_hidden_layers"]):
         layer = f"model.layers.{index}"
@@ -143,13 +157,16 @@ def _weights(config):
         # A gain of 2 on the queries makes attention pick a few positions, so that errors in RoPE show.
         for letter, rows, gain in [("q", queries, 2.0), ("k", keys, 1.0), ("v", keys, 1.0)]:
             linear(f"{layer}.self_attn.{letter}_proj", rows, width, attention_bias or family == "qwen2", gain)
-            if family == "qwen3" and letter != "v":
+            if family in ("qwen3", "qwen3_moe") and letter != "v":
                 norm(f"{layer}.self_attn.{letter}_norm", head, gain)
         linear(f"{layer}.self_attn.o_proj", width, queries, attention_bias, 0.5)
         norm(f"{layer}.post_attention_layernorm", width)
-        linear(f"{layer}.mlp.gate_proj", inner, width, mlp_bias)
-        linear(f"{layer}.mlp.up_proj", inner, width, mlp_bias)
-        linear(f"{layer}.mlp.down_proj", width, inner, mlp_bias, 0.5)
+        if "num_experts" in config:
+            linear(f"{layer}.mlp.gate", config["num_experts"], width)
+            for expert in range(config["num_experts"]):
+                mlp(f"{layer}.mlp.experts.{expert}", config["moe_intermediate_size"])
+        else:
+            mlp(f"{layer}.mlp", config["intermediate_size"])
     norm("model.norm", width)
     if not config["tie_word_embeddings"]:
         linear("lm_head", config["vocab_size"], width)

@@ -9,7 +9,7 @@ from pallas_kernels.attention import HEAD_SIZES
 from pallas_kernels.delta_net import HEAD_SIZES as DELTA_SIZES
 from pallas_kernels.formats import FORMATS
 
-TINY_MODELS = ["tiny llama", "tiny qwen2", "tiny qwen3", "tiny qwen35", "tiny qwen35moe", "tiny qwen4exp"]
+TINY_MODELS = [f"tiny {name}" for name in ("llama", "qwen2", "qwen3", "qwen3moe", "qwen35", "qwen35moe", "qwen4exp")]
 TINY_MODELS += [f"tiny drafts {name}" for name in ("hybrid-mtp", "moe-mtp", "streams-mtp", "hybrid dflash2")]
 STEPS = ["27B decode Q4", "27B decode Q6", "27B decode IQ3", "27B prefill Q6"]
 STEPS += ["27B drafts verifier Q6", "27B drafts MTP Q6", "27B drafts DFlash2 Q6"]

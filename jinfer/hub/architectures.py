@@ -6,6 +6,7 @@ from functools import partial
 from gguf import GGUFWriter
 
 from jinfer.hub.checkpoint import HFConfig
+from jinfer.hub.qwen3moe import qwen3moe
 from jinfer.hub.qwen4exp import qwen4exp
 from jinfer.hub.qwen35 import qwen35
 from jinfer.hub.transformer import transformer
@@ -16,6 +17,7 @@ ARCHITECTURES: dict[str, tuple[str, Callable[[GGUFWriter, HFConfig], Iterator[We
     "llama": ("llama", partial(transformer, interleaved=True)),
     "qwen2": ("qwen2", partial(transformer, qkv_bias=True)),
     "qwen3": ("qwen3", partial(transformer, qk_norm=True, head_size=128)),
+    "qwen3_moe": ("qwen3moe", qwen3moe),
     "qwen3_5": ("qwen35", qwen35),
     "qwen3_5_moe": ("qwen35moe", partial(qwen35, moe=True)),
     "qwen4_exp": ("qwen4exp", qwen4exp),

@@ -125,18 +125,27 @@ def _dense(writer: GGUFWriter, config: HFConfig, width: int) -> list[Weight]:
     return [matrix(f"ffn_{role}", f"mlp.{role}_proj", *shape) for role, shape in _gated(width, hidden)]
 
 
-def _mixture(writer: GGUFWriter, config: HFConfig, width: int) -> list[Weight]:
+def routed_experts(writer: GGUFWriter, config: HFConfig, width: int) -> list[Weight]:
+    """Writes the keys of a mixture's routed experts, and lists their weights with the router's."""
     count, used = config.count("num_experts", MAX_EXPERTS), config.get("num_experts_per_tok", int)
     if used > count:
         raise config.error(f"num_experts_per_tok is {used}, but there are only {count} experts")
     writer.add_expert_count(count)
     writer.add_expert_used_count(used)
     writer.add_expert_feed_forward_length(hidden := config.get("moe_intermediate_size", int))
-    writer.add_expert_shared_feed_forward_length(shared := config.get("shared_expert_intermediate_size", int))
     experts = partial(ExpertTensors, "mlp.experts")
     return [
         Weight("ffn_gate_inp.weight", "mlp.gate.weight", (count, width), always_f32=True),
         *[Weight(f"ffn_{x}_exps.weight", experts(x), (count, *shape)) for x, shape in _gated(width, hidden)],
+    ]
+
+
+def _mixture(writer: GGUFWriter, config: HFConfig, width: int) -> list[Weight]:
+    routed = routed_experts(writer, config, width)
+    shared = config.get("shared_expert_intermediate_size", int)
+    writer.add_expert_shared_feed_forward_length(shared)
+    return [
+        *routed,
         Weight("ffn_gate_inp_shexp.weight", "mlp.shared_expert_gate.weight", (width,), np.ravel, (1, width)),
         *[matrix(f"ffn_{x}_shexp", f"mlp.shared_expert.{x}_proj", *shape) for x, shape in _gated(width, shared)],
     ]

@@ -1,6 +1,6 @@
 """What a plain transformer's checkpoint holds, and what GGUF calls it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from gguf import GGUFWriter
@@ -39,8 +39,9 @@ def transformer(
     qkv_bias: bool = False,
     qk_norm: bool = False,
     head_size: int | None = None,
+    feed_forward: Callable[[int], Iterator[Weight]] | None = None,
 ) -> Iterator[Weight]:
-    """Attention and a gated feed-forward network in every block."""
+    """Lists attention and a gated MLP for every block. `feed_forward` may list other weights in place of the MLP."""
     blocks, hidden = config.count("num_hidden_layers", MAX_BLOCKS), config.get("intermediate_size", int)
     width, heads, kv_heads, head_size = add_attention(writer, config, head_size)
     _refuse_windows(config, blocks)
@@ -64,10 +65,14 @@ def transformer(
         *[(f"attn_{x}_norm", f"self_attn.{x}_norm", (head_size,), False, None) for x in "qk" if qk_norm],
         ("attn_output", "self_attn.o_proj", (width, queries), bias and not qkv_bias, None),
         ("ffn_norm", "post_attention_layernorm", (width,), False, None),
+    ]
+    mlp = [
         ("ffn_gate", "mlp.gate_proj", (hidden, width), mlp_bias, None),
         ("ffn_up", "mlp.up_proj", (hidden, width), mlp_bias, None),
         ("ffn_down", "mlp.down_proj", (width, hidden), mlp_bias, None),
     ]
+    if feed_forward is None:
+        block += mlp
     vocabulary = config.count("vocab_size", MAX_STRINGS)
     yield Weight(EMBEDDING, "model.embed_tokens.weight", (vocabulary, width))
     for i in range(blocks):
@@ -75,6 +80,8 @@ def transformer(
             yield Weight(f"blk.{i}.{name}.weight", f"model.layers.{i}.{source}.weight", shape, rearrange)
             if biased:
                 yield Weight(f"blk.{i}.{name}.bias", f"model.layers.{i}.{source}.bias", shape[:1], rearrange)
+        if feed_forward:
+            yield from feed_forward(i)
     yield Weight("output_norm.weight", "model.norm.weight", (width,))
     yield Weight(HEAD, "lm_head.weight", (vocabulary, width))
 

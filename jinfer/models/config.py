@@ -125,10 +125,10 @@ def read_epsilon(header: Header, key: str) -> float:
     return value
 
 
-def read_experts(header: Header, default_width: int | None = None) -> ExpertSizes:
+def read_experts(header: Header) -> ExpertSizes:
     count = read_size(header, "expert_count")
     used = read_size(header, "expert_used_count", most=count)
-    return ExpertSizes(count, used, read_size(header, "expert_feed_forward_length", default_width))
+    return ExpertSizes(count, used, read_size(header, "expert_feed_forward_length"))
 
 
 def read_config(header: Header, experts: ExpertSizes | None = None, shared_width: int = 0) -> Config:

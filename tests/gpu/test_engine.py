@@ -73,6 +73,13 @@ def test_a_hybrid_moe_matches_the_reference(gpu, tmp_path, monkeypatch, caplog):
         assert any(line.startswith(f"{operation}: ") and "Pallas" in line for line in caplog.messages)
 
 
+def test_a_mixture_without_a_shared_expert_matches_the_reference(tmp_path, monkeypatch):
+    pretend(AMPERE, monkeypatch)
+    monkeypatch.setattr("jinfer.backends.selection.prove", lambda kernels, *_: frozenset(kernels))
+    monkeypatch.setitem(tiny.MODELS, "qwen3moe", tiny.MODELS["qwen3moe"] | {"num_hidden_layers": 1})
+    assert "error" not in whole.check_tiny(tmp_path, "qwen3moe")
+
+
 def test_a_hybrid_with_mtp_gives_the_same_tokens_with_drafts_and_without(tmp_path, monkeypatch):
     pretend(dataclasses.replace(AMPERE, target=dataclasses.replace(AMPERE.target, attention_warps=4)), monkeypatch)
     monkeypatch.setitem(

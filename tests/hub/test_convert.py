@@ -223,7 +223,7 @@ def test_an_interrupt(llama, out, monkeypatch):
     [
         # qwen3-yarn is left out, since llama.cpp ignores a file's yarn_beta_fast and yarn_beta_slow.
         *zip(["llama-bias", "llama-llama3", "qwen2-linear", "qwen2-yarn", "wide"], TYPES, strict=True),
-        *((name, "f32") for name in ("wide", "qwen3", "qwen35", "qwen35moe")),
+        *((name, "f32") for name in ("wide", "qwen3", "qwen3moe", "qwen35", "qwen35moe")),
         ("qwen35-mtp", "f16"),
         ("qwen35moe", "q8_0"),
     ],

@@ -45,6 +45,23 @@ def test_so_does_the_engine_with_all_kernels(tiny_file, monkeypatch, name, kerne
         assert_matches(llm.logits(TOKENS), name)
 
 
+@pytest.mark.parametrize(
+    ("kernels", "placement", "groups"),
+    [
+        ("reference", {}, 1),
+        (levels.FASTEST, {"device": "CPU0,CPU1", "tensor_split": "1,1", "cpu_moe": True}, 3),
+        (levels.FASTEST, {"device": "CPU0,CPU1", "split_mode": "tensor"}, 1),
+    ],
+    ids=["reference", "layer split with --cpu-moe", "tensor parallel"],
+)
+def test_a_mixture_without_a_shared_expert_runs_in_the_engine(tiny_file, monkeypatch, kernels, placement, groups):
+    monkeypatch.setenv("JINFER_KERNELS", kernels)
+    options = {"cache_type_k": "f32", "cache_type_v": "f32", "spec_type": "none", "warmup": False}
+    with jinfer.LLM(tiny_file("qwen3moe"), **options, **placement) as llm:
+        assert len(llm.plan.groups) == groups
+        assert_matches(llm.logits(TOKENS), "qwen3moe")
+
+
 @pytest.mark.parametrize("scaling", ["linear", "yarn"])
 def test_options_scale_rope_as_a_file_does(tiny_file, scaling):
     config = tiny.MODELS[f"qwen2-{scaling}"]["rope_scaling"]

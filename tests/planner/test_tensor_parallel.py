@@ -36,6 +36,7 @@ SHAPES = {
     "qwen3": _HEADS | {"num_key_value_heads": 1},
     "qwen35": _HEADS | _HYBRID | _DELTA | {"num_key_value_heads": 4, "linear_num_value_heads": 36, "head_dim": 64},
     "qwen35moe": _HEADS | _HYBRID | _DELTA | {"linear_num_value_heads": 24, "moe_intermediate_size": 48},
+    "qwen3moe": _HEADS | {"num_key_value_heads": 2, "moe_intermediate_size": 48},
 }
 # A Latin square: each architecture meets each count and each KV type, and each count each KV type.
 CASES = [

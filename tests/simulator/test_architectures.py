@@ -6,8 +6,8 @@ import pytest
 import jinfer
 from tests.simulator import model_files, models
 
-ARCHITECTURES = "llama", "qwen2", "qwen3", "qwen35", "qwen35moe", "qwen4exp"
-WITH_EXPERTS = "qwen35moe", "qwen4exp"
+ARCHITECTURES = "llama", "qwen2", "qwen3", "qwen3moe", "qwen35", "qwen35moe", "qwen4exp"
+WITH_EXPERTS = "qwen3moe", "qwen35moe", "qwen4exp"
 # The GPUs, the options, and the devices that must hold a part of the model.
 PLACEMENTS = {
     "75": ("75", {}, {"CUDA0"}),

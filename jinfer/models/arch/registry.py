@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from jinfer.models.arch import llama, qwen2, qwen3, qwen4exp, qwen35
+from jinfer.models.arch import llama, qwen2, qwen3, qwen3moe, qwen4exp, qwen35
 from jinfer.models.draft import dflash, mtp
 from jinfer.models.specs import ModelSpec
 from jinfer.weights.header import Header
@@ -13,6 +13,7 @@ ARCHITECTURES: dict[str, Callable[[Header], ModelSpec]] = {
     "llama": llama.read_spec,
     "qwen2": qwen2.read_spec,
     "qwen3": qwen3.read_spec,
+    "qwen3moe": qwen3moe.read_spec,
     "qwen35": qwen35.read_spec,
     "qwen35moe": partial(qwen35.read_spec, has_experts=True),
     "qwen4exp": qwen4exp.read_spec,

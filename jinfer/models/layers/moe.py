@@ -1,9 +1,10 @@
-"""A mixture of experts: a feed-forward sublayer of routed experts beside one shared expert."""
+"""A mixture of experts: a feed-forward sublayer of routed experts, with or without a shared expert."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import struct
 
 from jinfer.models.config import ExpertSizes
@@ -20,10 +21,10 @@ from jinfer.ops.op_spec import EXPERTS, OpSpec
 
 class MoE(struct.PyTreeNode):
     norm: RMSNorm
-    routers: list[Linear]  # for the routed experts, and for the shared one
+    routers: list[Linear]  # for the routed experts, and for any shared one
     gate_up: list[WeightMatrix]  # the experts' gate and up matrices, or one that has both for each expert
     down: WeightMatrix
-    shared: MLP  # it has no norm of its own
+    shared: MLP | None  # it has no norm of its own
     top_k: int = struct.field(pytree_node=False)
 
     def __call__(self, x: jax.Array, rows: BatchRows) -> jax.Array:
@@ -45,6 +46,9 @@ class MoE(struct.PyTreeNode):
         return Experts(gate, up, ExpertWeights(self.down, width), self.top_k)
 
     def _op_inputs(self, x: jax.Array, rows: BatchRows) -> tuple[Any, ...]:
+        if self.shared is None:  # the op then adds zeros in its place
+            (logits,) = project(x, self.norm, self.routers, rows)
+            return x, self.norm, logits, self.experts, jnp.zeros_like(x), jnp.zeros((len(x), 1), x.dtype), rows
         logits, shared_logit = project(x, self.norm, self.routers, rows)
         hidden = project_gated(x, self.norm, self.shared.gate, self.shared.up, rows)
         (shared,) = project(hidden, NO_NORM, [self.shared.down], rows)
@@ -56,7 +60,7 @@ class MoESpec(SublayerSpec):
     """Describes a mixture in which each token weights the experts that it uses by the softmax of their logits."""
 
     sizes: ExpertSizes
-    shared_width: int  # of the shared expert
+    shared_width: int = 0  # of the shared expert, or 0 without one
     norm: str | None = "ffn_norm"  # the name of the input's norm
 
     def tensors(self, scope: TensorScope) -> MoE:
@@ -73,9 +77,11 @@ class MoESpec(SublayerSpec):
             "ffn_down_exps.weight", self.sizes.count, width, self.sizes.width, sharding=by_inputs(hidden)
         )
         routers = [scope.linear("ffn_gate_inp", self.sizes.count, width)]
-        routers.append(Linear(scope.matrix("ffn_gate_inp_shexp.weight", width)))
-        # Devices sum the shared expert's results together with those of the routed experts.
-        shared = MLPSpec(self.shared_width, norm=None).tensors(scope, suffix="_shexp", collective=None)
+        shared = None
+        if self.shared_width:
+            routers.append(Linear(scope.matrix("ffn_gate_inp_shexp.weight", width)))
+            # Devices sum the shared expert's results together with those of the routed experts.
+            shared = MLPSpec(self.shared_width, norm=None).tensors(scope, suffix="_shexp", collective=None)
         return MoE(scope.norm(self.norm, width), routers, gate_up, down, shared, self.sizes.used)
 
     def ops(self, kv_types: KVTypes, devices: int) -> list[OpSpec]:
