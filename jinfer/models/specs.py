@@ -65,6 +65,7 @@ class NetworkSpec(abc.ABC):
 
     @property
     def scope(self) -> TensorScope:
+        """All the tensors of the file."""
         return TensorScope(self.header, self.config)
 
 

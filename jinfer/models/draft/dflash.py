@@ -73,9 +73,8 @@ class DFlash(struct.PyTreeNode):
         return ModelCache(kv, {})
 
     def start_draft(self, cache: ModelCache, batch: Batch) -> tuple[DraftState, ModelCache]:
-        spans, positions = batch.places().T
-        first_rows, _, start_positions, _ = jnp.asarray(batch.spans).T
-        offsets = positions - start_positions[spans]  # of each row within its span
+        spans, positions = batch.locate_rows()
+        offsets = positions - batch.start_positions[spans]  # of each row within its span
         rotation = rotation_of(self.rope, batch)
         x = embed(self.embedding, jnp.where(offsets == 0, batch.tokens, self.sizes.mask_token), batch.rows)
         x *= self.sizes.embedding_scale
@@ -86,7 +85,7 @@ class DFlash(struct.PyTreeNode):
         selections = None
         if self.selector:
             (selections,) = project(x, self.head.norm, [self.selector.hidden], batch.rows)
-        return DraftState(first_rows + 1, self.head(x, batch.rows), selections), ModelCache(kv, {})
+        return DraftState(batch.first_rows + 1, self.head(x, batch.rows), selections), ModelCache(kv, {})
 
     def draft_step(
         self, cache: ModelCache, state: DraftState, batch: Batch, depth: jax.Array

@@ -49,13 +49,14 @@ class Mtp(struct.PyTreeNode):
     ) -> ModelCache:
         (x,) = taps
         last = jnp.asarray(cache.states[0])
-        first_rows, counts, _, slots = jnp.asarray(batch.spans).T
+        has_rows = batch.row_counts > 0
         # An empty span gets an index out of bounds, so that its update is dropped.
-        starts = jnp.where(counts > 0, first_rows, len(x))
+        starts = jnp.where(has_rows, batch.first_rows, len(x))
         previous = jnp.roll(x, 1, axis=0).at[starts].set(_previous_residuals(last, batch), mode="drop")
         inputs = self._project_inputs(normalise(previous, self.target_norm), batch, images)
         kv = self.attention.store(inputs, cache.kv[0], batch, rotation_of(self.rope, batch))
-        last = last.at[jnp.where(counts > 0, slots, len(last))].set(x[first_rows + counts - 1], mode="drop")
+        slots = jnp.where(has_rows, batch.state_slots, len(last))
+        last = last.at[slots].set(x[batch.first_rows + batch.row_counts - 1], mode="drop")
         return ModelCache({0: kv}, {0: last})
 
     def start_draft(self, cache: ModelCache, batch: Batch) -> tuple[jax.Array, ModelCache]:
@@ -86,8 +87,8 @@ class Mtp(struct.PyTreeNode):
 
 def _previous_residuals(last: jax.Array, batch: Batch) -> jax.Array:
     """Gives the residual [S, D] of the token before each span, which is 0 at the start of a sequence."""
-    _, _, position, slot = jnp.asarray(batch.spans).T
-    return jnp.where(position[:, None] > 0, last[jnp.maximum(slot, ~slot)], 0)
+    has_previous = batch.start_positions > 0
+    return jnp.where(has_previous[:, None], last[batch.state_slots], 0)
 
 
 @dataclass(frozen=True, eq=False)
