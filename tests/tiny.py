@@ -85,7 +85,8 @@ def _experts(count, used, width, shared_width):
     return {"num_experts": count, "num_experts_per_tok": used} | widths
 
 
-_DENSE, _MOE = ("qwen3_5_text", "Qwen3_5ForCausalLM"), ("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM")
+_DENSE = ("qwen3_5_text", "Qwen3_5ForCausalLM")
+_MOE = ("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM")
 # With five layers a delta net follows the attention, and the MTP block lies where the interval would put another.
 MODELS["qwen35"] = _hybrid(*_DENSE, 0.25, num_hidden_layers=5) | _delta_net(2, 6, 16)
 MODELS["qwen35-mtp"] = MODELS["qwen35"] | {"mtp_num_hidden_layers": 1}
@@ -130,12 +131,15 @@ def write_checkpoint(folder, name, **changes):
 
 
 def _weights(config):
-    rng, weights = np.random.RandomState(0), {}
+    rng = np.random.RandomState(0)
+    weights = {}
     family = config["model_type"]
     width = config["hidden_size"]
     head = config.get("head_dim", width // config["num_attention_heads"])
-    queries, keys = head * config["num_attention_heads"], head * config["num_key_value_heads"]
-    attention_bias, mlp_bias = config.get("attention_bias", False), config.get("mlp_bias", False)
+    queries = head * config["num_attention_heads"]
+    keys = head * config["num_key_value_heads"]
+    attention_bias = config.get("attention_bias", False)
+    mlp_bias = config.get("mlp_bias", False)
 
     def linear(name, rows, columns, bias=False, gain=1.0):
         weights[f"{name}.weight"] = rng.normal(0, gain / np.sqrt(columns), (rows, columns))
@@ -174,10 +178,15 @@ def _weights(config):
 
 
 def _hybrid_weights(config):
-    rng, weights = np.random.RandomState(0), {}
-    width, head, size = config["hidden_size"], config["head_dim"], config["linear_key_head_dim"]
-    queries, keys = head * config["num_attention_heads"], head * config["num_key_value_heads"]
-    heads, streams = config["linear_num_value_heads"], config.get("hc_count")
+    rng = np.random.RandomState(0)
+    weights = {}
+    width = config["hidden_size"]
+    head = config["head_dim"]
+    size = config["linear_key_head_dim"]
+    queries = head * config["num_attention_heads"]
+    keys = head * config["num_key_value_heads"]
+    heads = config["linear_num_value_heads"]
+    streams = config.get("hc_count")
     channels = (2 * config["linear_num_key_heads"] + heads) * size
 
     def linear(name, *shape, gain=1.0, suffix=".weight"):
@@ -205,8 +214,9 @@ def _hybrid_weights(config):
             linear(f"{name}.block_inject_weight", streams, streams * width)
 
     def ngrams(name):
-        """Its heads have the first primes from 50 on, and its products need all of 63 bits."""
-        moduli, found = np.array([53, 59, 61, 67]), config["ple_embed_dim"]
+        """Adds n-grams. Their heads have the first primes from 50 on, and their products need all of 63 bits."""
+        moduli = np.array([53, 59, 61, 67])
+        found = config["ple_embed_dim"]
         weights[f"{name}.ple_embedding.layer_multipliers"] = rng.randint(2**62 // 288, size=3, dtype=np.int64) * 2 + 1
         weights[f"{name}.ple_embedding.ngram_heads_vocab_sizes"] = moduli
         weights[f"{name}.ple_embedding.ngram_heads_offsets"] = np.cumsum(moduli) - moduli
@@ -218,8 +228,11 @@ def _hybrid_weights(config):
         for role in ("key", "query", "conv"):
             norm(f"{name}.norm_{role}", streams * width)
 
-    def before(name, plain, mixed, writes=True):
-        return gates(f"{name}.{mixed}", writes) if streams else norm(f"{name}.{plain}", width)
+    def input_norm(name, plain, mixed, writes=True):
+        if streams:
+            gates(f"{name}.{mixed}", writes)
+        else:
+            norm(f"{name}.{plain}", width)
 
     def delta_net(name):
         for part, rows in [("qkv", channels), ("z", heads * size), ("b", heads), ("a", heads)]:
@@ -244,12 +257,12 @@ def _hybrid_weights(config):
         gated(f"{name}.shared_expert", config["shared_expert_intermediate_size"])
 
     def layer(name, recurrent):
-        before(name, "input_layernorm", "attn_hyper_connection")
+        input_norm(name, "input_layernorm", "attn_hyper_connection")
         if recurrent:
             delta_net(f"{name}.linear_attn")
         else:
             attention(f"{name}.self_attn")
-        before(name, "post_attention_layernorm", "mlp_hyper_connection")
+        input_norm(name, "post_attention_layernorm", "mlp_hyper_connection")
         if "num_experts" in config:
             mixture(f"{name}.mlp", config["num_experts"], config["moe_intermediate_size"])
         else:
@@ -258,7 +271,7 @@ def _hybrid_weights(config):
     linear("model.embed_tokens", config["vocab_size"], width, gain=np.sqrt(width))
     for index in range(config["num_hidden_layers"]):
         layer(f"model.layers.{index}", recurrent=(index + 1) % config["full_attention_interval"])
-    before("model", "norm", "hyper_connection_mixer", writes=False)
+    input_norm("model", "norm", "hyper_connection_mixer", writes=False)
     linear("lm_head", config["vocab_size"], width)
     for number in config.get("ple_layer_ids", []):
         ngrams(f"model.layers.{number - 1}.ple")
@@ -268,7 +281,7 @@ def _hybrid_weights(config):
             linear(f"mtp.{name}", width, columns)
         norm("mtp.pre_fc_norm_embedding", width)
         norm("mtp.pre_fc_norm_hidden", (streams or 1) * width)
-        before("mtp", "norm", "hyper_connection_mixer", writes=False)
+        input_norm("mtp", "norm", "hyper_connection_mixer", writes=False)
     return weights
 
 

@@ -2,7 +2,9 @@
 
 import numpy as np
 
-VOCABULARY, WIDTH, MASK = 288, 64, 280
+VOCABULARY = 288
+WIDTH = 64
+MASK = 280
 _FIRST = {
     "vocab_size": VOCABULARY,
     "hidden_size": WIDTH,
@@ -32,8 +34,11 @@ DRAFTERS = {
 
 
 def weights_of(config):
-    rng, weights, head = np.random.RandomState(2), {}, config["head_dim"]
-    queries, keys = head * config["num_attention_heads"], head * config["num_key_value_heads"]
+    rng = np.random.RandomState(2)
+    weights = {}
+    head = config["head_dim"]
+    queries = head * config["num_attention_heads"]
+    keys = head * config["num_key_value_heads"]
 
     def linear(name, rows, columns, gain=1.0):
         weights[f"{name}.weight"] = rng.normal(0, gain / np.sqrt(columns), (rows, columns))
@@ -55,15 +60,20 @@ def weights_of(config):
         linear(f"{layer}.mlp.gate_proj", config["intermediate_size"], WIDTH)
         linear(f"{layer}.mlp.up_proj", config["intermediate_size"], WIDTH)
         linear(f"{layer}.mlp.down_proj", WIDTH, config["intermediate_size"], 0.5)
-        for block in ("attention", "mlp") if (taps := config.get("conv_kernel_size")) else ():
+        taps = config.get("conv_kernel_size")
+        for block in ("attention", "mlp") if taps else ():
             weights[f"{layer}.{block}_conv.base_kernel"] = rng.normal(0, 0.5, (2, taps, WIDTH))
             linear(f"{layer}.{block}_conv.kernel_projection", 2 * taps * WIDTH // config["conv_group_size"], WIDTH, 0.3)
-    if rank := config.get("selector_rank"):
+    rank = config.get("selector_rank")
+    if rank:
         linear("candidate_selector.hidden_projection", rank, WIDTH)
         linear("candidate_selector.predecessor_codebook", VOCABULARY, rank, np.sqrt(rank))
         linear("candidate_selector.successor_codebook", VOCABULARY, rank)
-    if outputs := config.get("outputs"):
+    outputs = config.get("outputs")
+    if outputs:
         linear("embed_tokens", VOCABULARY, WIDTH, np.sqrt(WIDTH))
         linear("lm_head", outputs, WIDTH)
     weights = {name: values.astype(np.float32) for name, values in weights.items()}
-    return weights | ({"d2t": rng.permutation(VOCABULARY)[:outputs].astype(np.int64)} if outputs else {})
+    if outputs:
+        weights["d2t"] = rng.permutation(VOCABULARY)[:outputs].astype(np.int64)
+    return weights

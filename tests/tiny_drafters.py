@@ -17,7 +17,8 @@ from tests import tiny, tiny_dflash
 from tests.edit import edited
 
 # By name: the model in `tiny.MODELS`, how strong its layers are, and changes to its config.
-_MTP, _ENDING = {"mtp_num_hidden_layers": 1}, {"eos_token_id": tiny.IM_END}
+_MTP = {"mtp_num_hidden_layers": 1}
+_ENDING = {"eos_token_id": tiny.IM_END}
 _MODELS = {
     "dense": ("qwen3", 0.75, {}),
     "hybrid": ("qwen35", 0.4, {}),
@@ -31,11 +32,15 @@ _MODELS = {
 }
 _SIDECARS = {f"{target}-{kind}" for target in ("hybrid", "moe", "streams") for kind in ("sidecar", "borrower")}
 NAMES = [*_MODELS, *sorted(_SIDECARS), "dflash", "dflash2"]
-_WIDTH, _PAIRS, _STRIDE, _ONE, _MASKED = 64, 31, 101, 62, 63  # the last two are dimensions of the residual
+_WIDTH = 64
+_PAIRS = 31
+_STRIDE = 101
+_ONE = 62  # the dimension of the residual that is constant
+_MASKED = 63  # and the one that marks the mask token
 
 
 def files_in(folder):
-    """A function from one of NAMES and a tensor type to a file, which it writes when it is first asked for it."""
+    """Gives a function from one of NAMES and a tensor type to a file, which it writes at first use."""
 
     @functools.cache
     def make(name, type="f32"):
@@ -47,13 +52,13 @@ def files_in(folder):
             return write_model(out, type, *_MODELS[name])
         config = tiny_dflash.DRAFTERS[name] | {"target_layer_ids": [0, 1]}
         config |= tiny_dflash.WINDOW | {"layer_types": ["sliding_attention"] * 2} if name == "dflash2" else {}
-        return write_dflash(make("dense"), out, config, _apt_dflash(config), type)
+        return write_dflash(make("dense"), out, config, _accurate_dflash(config), type)
 
     return make
 
 
 def write_sidecar(source, out, borrows=False):
-    """The MTP block of `source`, with its embedding and head unless it `borrows` them."""
+    """Writes the MTP block of `source`, with its embedding and head unless it `borrows` them."""
     names = [tensor.name for tensor in gguf.GGUFReader(source).tensors]
     block = next(name for name in names if ".nextn." in name).split("nextn")[0]
     kept = (block,) if borrows else (block, "token_embd", "output")
@@ -94,7 +99,7 @@ _DFLASH_NAMES = {
 
 
 def write_dflash(target, out, config, weights, type="f32"):
-    """A drafter in the terms of `tiny_dflash`, with the tokenizer of the file `target`."""
+    """Writes a drafter that is given in the terms of `tiny_dflash`, with the tokenizer of the file `target`."""
     metadata = {key: config[name] for name, key in _DFLASH_KEYS.items() if name in config}
     metadata["rope.freq_base"] = config["rope_parameters"]["rope_theta"]
     metadata["target_layers"] = [index + 1 for index in config["target_layer_ids"]]
@@ -105,7 +110,8 @@ def write_dflash(target, out, config, weights, type="f32"):
     metadata = {f"dflash.{key}": value for key, value in metadata.items()}
     metadata |= {"general.architecture": "dflash", "tokenizer.ggml.mask_token_id": config["mask_token_id"]}
 
-    reader, kind = gguf.GGUFReader(target), gguf.GGMLQuantizationType[type.upper()]
+    reader = gguf.GGUFReader(target)
+    kind = gguf.GGMLQuantizationType[type.upper()]
     foreign = [key for key in reader.fields if not key.startswith(("tokenizer.", "GGUF."))]
     tensors = dict.fromkeys(tensor.name for tensor in reader.tensors)
     for name, values in weights.items():
@@ -116,20 +122,23 @@ def write_dflash(target, out, config, weights, type="f32"):
 
 
 def _rotation(steps):
-    """[D, D]: takes a byte's embedding to that of the byte so many steps on, and drops the last two dimensions."""
+    """Gives a matrix that moves the embedding of a byte so many steps on, and drops the last two dimensions."""
     angles = 2 * np.pi * steps * np.random.RandomState(3).permutation(np.arange(1, 128))[:_PAIRS] / 256
-    cos, sin = np.diag(np.cos(angles)), np.diag(np.sin(angles))
+    cos = np.diag(np.cos(angles))
+    sin = np.diag(np.sin(angles))
     return np.pad(np.block([[cos, -sin], [sin, cos]]), (0, 2))
 
 
 @functools.cache
-def _ends():
-    """The embedding and the head."""
+def _embedding_and_head():
+    """Gives the embedding and the LM head."""
     circle = np.stack([_rotation(step) @ np.ones(_WIDTH) for step in range(256)])
-    embedding, head = np.random.RandomState(4).normal(0, 1, (288, _WIDTH)), np.zeros((288, _WIDTH))
+    embedding = np.random.RandomState(4).normal(0, 1, (288, _WIDTH))
+    head = np.zeros((288, _WIDTH))
     embedding[np.arange(256) * _STRIDE % 256] = circle
     embedding[tiny_dflash.MASK] = 0
-    embedding[:, _ONE], embedding[:, _MASKED] = 2, 0
+    embedding[:, _ONE] = 2
+    embedding[:, _MASKED] = 0
     embedding[tiny_dflash.MASK, _MASKED] = np.sqrt(_WIDTH - 4)
     for steps, weight in [(1, 1.0), (38, 0.85), (151, 0.8)]:
         head[np.arange(256) * _STRIDE % 256] += 0.22 * weight * np.roll(circle, steps, axis=0)
@@ -138,7 +147,8 @@ def _ends():
 
 def write_model(out, type, name, strength, changes):
     folder = tiny.write_checkpoint(out.with_suffix(""), name, **changes)
-    weights, unit = load_file(folder / "model.safetensors"), 1.0 if name == "qwen3" else 0.0  # Qwen3.5 adds the 1
+    weights = load_file(folder / "model.safetensors")
+    unit = 1.0 if name == "qwen3" else 0.0  # Qwen3.5 adds the 1
     for key, values in weights.items():
         if re.search(r"\.(o|out|down|value)_proj|ple\.conv1d", key):
             values *= 0.2 if key.startswith("mtp") else strength
@@ -150,15 +160,20 @@ def write_model(out, type, name, strength, changes):
             values[:] = 0.1 * values + np.eye(_WIDTH) * ("embedding" in key)
         elif "hyper_connection_mixer" in key:  # its gates are near a half
             values[:] = 1 if "hc_norm" in key else 0.1 * values
-    weights["model.embed_tokens.weight"][:], weights["lm_head.weight"][:] = _ends()
+    weights["model.embed_tokens.weight"][:], weights["lm_head.weight"][:] = _embedding_and_head()
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
     convert(folder, out, type)
     return out
 
 
-def _apt_dflash(config):
-    """In the first layer, head j looks j + 1 rows back, and turns what it finds by j steps. The rest is noise."""
-    weights, heads, size = tiny_dflash.weights_of(config), config["num_attention_heads"], config["head_dim"]
+def _accurate_dflash(config):
+    """Gives weights that often draft the right token.
+
+    In the first layer, head j looks j + 1 rows back, and turns what it finds by j steps. The rest is noise.
+    """
+    weights = tiny_dflash.weights_of(config)
+    heads = config["num_attention_heads"]
+    size = config["head_dim"]
     for key, values in weights.items():
         values *= 0.1 if re.search(r"(o|down)_proj|^fc|_conv|successor", key) else 1
         if key.endswith("base_kernel"):

@@ -16,7 +16,8 @@ MARKERS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>
 MARKERS += ["<fake_token_around_image>", "<image>", "<global-img>"]
 MARKERS += [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
 IDS = {text: id for id, text in enumerate(MARKERS, tiny.IM_END + 1)}
-MEAN, DEVIATION = [0.48, 0.46, 0.41], [0.27, 0.26, 0.28]
+MEAN = [0.48, 0.46, 0.41]
+DEVIATION = [0.27, 0.26, 0.28]
 
 # As in the real ones, Qwen's heads are no multiple of a vector, and its ffn_down has no whole blocks of Q8_0.
 # A token is 32 pixels a side. An Idefics3 tile is 64 pixels and 4 tokens, and an image has up to 2 x 2 and one more.
@@ -60,24 +61,29 @@ def with_markers(model, out, kind=QWEN):
     from tests.edit import edited
 
     metadata = read_header(model).metadata
-    tokens, types = list(metadata["tokenizer.ggml.tokens"]), metadata["tokenizer.ggml.token_type"].tolist()
+    tokens = list(metadata["tokenizer.ggml.tokens"])
+    types = metadata["tokenizer.ggml.token_type"].tolist()
     for text, id in IDS.items():
-        tokens[id], types[id] = text, types[tiny.IM_END]
+        tokens[id] = text
+        types[id] = types[tiny.IM_END]
     changes = {"ggml.tokens": tokens, "ggml.token_type": types, "chat_template": chat_template(kind)}
     return edited(model, out, {f"tokenizer.{key}": value for key, value in changes.items()})
 
 
 def write_checkpoint(folder, kind, name, **changes):
     """The language model `name` with a tower, in the layout of transformers. `changes` are to the tower's sizes."""
-    text, vision = _read(_language_model(folder, name, kind), "config"), TOWERS[kind] | changes
+    text = _read(_language_model(folder, name, kind), "config")
+    vision = TOWERS[kind] | changes
     processor = {"image_mean": MEAN, "image_std": DEVIATION}
     if kind == QWEN:
         vision |= {"out_hidden_size": text["hidden_size"]}
         config = {f"{role}_token_id": IDS[f"<|{role}_pad|>"] for role in ("image", "video")}
         config |= {f"vision_{role}_token_id": IDS[f"<|vision_{role}|>"] for role in ("start", "end")}
-        config, inner = config | {"model_type": text["model_type"].removesuffix("_text")}, "model.language_model."
+        config = config | {"model_type": text["model_type"].removesuffix("_text")}
+        inner = "model.language_model."
     else:
-        config, inner = {"model_type": kind, "scale_factor": 4, "image_token_id": IDS["<image>"]}, "model.text_model."
+        config = {"model_type": kind, "scale_factor": 4, "image_token_id": IDS["<image>"]}
+        inner = "model.text_model."
         processor |= {"size": {"longest_edge": 2 * vision["image_size"]}}
     config |= {"text_config": text, "vision_config": vision, "tie_word_embeddings": text["tie_word_embeddings"]}
     _write(folder, config=config, preprocessor_config=processor)
@@ -96,8 +102,11 @@ def _language_model(folder, name, kind):
 
 
 def _tower(kind, config, out):
-    rng, weights = np.random.RandomState(3), {}
-    width, hidden, patch = config["hidden_size"], config["intermediate_size"], config["patch_size"]
+    rng = np.random.RandomState(3)
+    weights = {}
+    width = config["hidden_size"]
+    hidden = config["intermediate_size"]
+    patch = config["patch_size"]
 
     def layer(name, *shape, gain=1.0, bias=True):
         deviation = gain / np.sqrt(np.prod(shape[1:]))
@@ -122,7 +131,8 @@ def _tower(kind, config, out):
         layer("visual.merger.linear_fc1", 4 * width, 4 * width)
         layer("visual.merger.linear_fc2", out, 4 * width)
     else:
-        positions, attention = (config["image_size"] // patch) ** 2, ("q", "k", "v", "out")
+        positions = (config["image_size"] // patch) ** 2
+        attention = ("q", "k", "v", "out")
         layer("vision_model.embeddings.patch_embedding", width, 3, patch, patch)
         layer("vision_model.embeddings.position_embedding", positions, width, gain=np.sqrt(width), bias=False)
         attention = {f"self_attn.{name}_proj": width for name in attention}

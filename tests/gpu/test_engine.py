@@ -75,7 +75,7 @@ def test_a_hybrid_moe_matches_the_reference(gpu, tmp_path, monkeypatch, caplog):
 
 def test_a_mixture_without_a_shared_expert_matches_the_reference(tmp_path, monkeypatch):
     pretend(AMPERE, monkeypatch)
-    monkeypatch.setattr("jinfer.backends.selection.prove", lambda kernels, *_: frozenset(kernels))
+    monkeypatch.setattr(self_check, "prove", lambda kernels, *_: frozenset(kernels))
     monkeypatch.setitem(tiny.MODELS, "qwen3moe", tiny.MODELS["qwen3moe"] | {"num_hidden_layers": 1})
     assert "error" not in whole.check_tiny(tmp_path, "qwen3moe")
 

@@ -58,9 +58,9 @@ def test_what_a_drafter_reads_and_how_far_it_drafts(header):
 
 
 def test_a_declared_block_that_is_absent_is_no_drafter(header):
-    trunk = header("hybrid", {"block_count": 6, "nextn_predict_layers": 1})
-    assert choose_drafters(trunk, None, None) == ()
-    assert refusal(trunk, None, ("draft-mtp",)).startswith("hybrid: it has no MTP block")
+    plain = header("hybrid", {"block_count": 6, "nextn_predict_layers": 1})
+    assert choose_drafters(plain, None, None) == ()
+    assert refusal(plain, None, ("draft-mtp",)).startswith("hybrid: it has no MTP block")
 
 
 @pytest.mark.parametrize(

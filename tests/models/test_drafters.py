@@ -15,11 +15,12 @@ from jinfer.ops.batch import ImageEmbeddings
 from jinfer.weights.mapping import MappedFiles
 from tests import tiny, tiny_dflash
 from tests.edit import decoded, edited
-from tests.models.drafting import Drafting, load
+from tests.models.drafting import DraftHarness, load
 from tests.tiny_drafters import write_dflash, write_sidecar
 
 EXPECTED = np.load(Path(__file__).parents[1] / "expected/tiny_drafts.npz")
-TEXTS, DRAFTS = EXPECTED["texts"], EXPECTED["drafts"].tolist()
+TEXTS = EXPECTED["texts"]
+DRAFTS = EXPECTED["drafts"].tolist()
 # The steps before each round, as spans of (text, first position, rows kept, rows dropped).
 STEPS = [
     [
@@ -33,19 +34,20 @@ STEPS = [
 
 
 def logits_of(name, drafting):
-    """Of all the drafts that the reference made."""
+    """Gives the logits of all the drafts that the reference made."""
     found = []
-    taps, tokens = [drafting.taps(text) for text in TEXTS], iter(EXPECTED[f"{name} tokens"])
+    taps = [drafting.taps(text) for text in TEXTS]
+    tokens = iter(EXPECTED[f"{name} tokens"])
     drafts = [(i, [TEXTS[i, at], *[next(tokens) for _ in range(length)][:-1]], at) for i, at, length in DRAFTS]
     for steps, pair in zip(STEPS, (drafts[:2], drafts[2:]), strict=True):
         for spans in steps:
-            drafting.follow(TEXTS, taps, spans)
+            drafting.extend(TEXTS, taps, spans)
         found += drafting.draft(pair)
     return np.concatenate(found)
 
 
 def assert_matches(name, *files, backend=None):
-    logits = logits_of(name, Drafting(*files, backend=backend))
+    logits = logits_of(name, DraftHarness(*files, backend=backend))
     assert np.isfinite(logits).all()
     logits = np.where(logits == np.float32(EXCLUDED), -np.inf, logits)
     logits = jax.nn.log_softmax(logits) if name.startswith("dflash2") else logits
@@ -54,12 +56,13 @@ def assert_matches(name, *files, backend=None):
 
 @pytest.fixture(scope="module")
 def random_file(tiny_file, tmp_path_factory):
-    """The files of a drafter in EXPECTED: its target, and itself unless it is embedded."""
+    """Gives the files of a drafter in EXPECTED: its target, and itself unless it is embedded."""
 
     @functools.cache
     def make(name):
         out = tmp_path_factory.mktemp(name) / "model.gguf"
-        if config := tiny_dflash.DRAFTERS.get(name):
+        config = tiny_dflash.DRAFTERS.get(name)
+        if config:
             return tiny_file("qwen35"), write_dflash(tiny_file("qwen35"), out, config, tiny_dflash.weights_of(config))
         convert(tiny.write_checkpoint(out.parent, name.removesuffix("-mtp"), mtp_num_hidden_layers=1), out, "f32")
         return (out,)
@@ -89,13 +92,17 @@ def test_a_sidecar_drafts_as_the_embedded_block(random_file, tiny_file, tmp_path
 @pytest.mark.slow
 def test_mtp_takes_an_images_rows_for_its_embeddings(random_file):
     """Here they are the embeddings of the true tokens, which the batch lacks."""
-    (path,), tokens, size = random_file("qwen4exp-mtp"), TEXTS[0, :48], 48
-    drafting, mask = Drafting(path), np.arange(size) % 3 > 0
-    overlay, taps = ImageEmbeddings(decoded(path)["token_embd.weight"][tokens], mask), list(drafting.taps(tokens))
+    (path,) = random_file("qwen4exp-mtp")
+    tokens = TEXTS[0, :48]
+    size = 48
+    drafting = DraftHarness(path)
+    mask = np.arange(size) % 3 > 0
+    images = ImageEmbeddings(decoded(path)["token_embd.weight"][tokens], mask)
+    taps = list(drafting.taps(tokens))
     true, masked = (drafting.batch([(0, each, 0)], size) for each in (tokens, np.where(mask, 7, tokens)))
-    follow = functools.partial(jax.jit(type(drafting.reader).extend), drafting.reader, drafting.cache, taps)
+    extend = functools.partial(jax.jit(type(drafting.head).extend), drafting.head, drafting.cache, taps)
     found, wanted, without = (
-        follow(batch, overlay.replace(mask=mask & used)).kv[0].values.data
+        extend(batch, images.replace(mask=mask & used)).kv[0].values.data
         for batch, used in [(masked, True), (true, False), (masked, False)]
     )
     assert (found == wanted).all() and not (without == wanted).all()
@@ -103,7 +110,8 @@ def test_mtp_takes_an_images_rows_for_its_embeddings(random_file):
 
 def test_mtp_prefers_the_blocks_own_ends_then_a_sidecars_then_the_targets(random_file, tmp_path):
     (whole,) = random_file("qwen35-mtp")
-    stored, usual = decoded(whole), ["token_embd.weight", "output_norm.weight", "output.weight"]
+    stored = decoded(whole)
+    usual = ["token_embd.weight", "output_norm.weight", "output.weight"]
     own = [f"blk.5.nextn.{name}.weight" for name in ("embed_tokens", "shared_head_norm", "shared_head_head")]
 
     def multiples(names, factor):
@@ -131,7 +139,8 @@ def test_a_drafter_shares_what_it_borrows(drafter_file, draft):
     [(None, ()), (None, None), ("hybrid-sidecar", None), ("moe-mtp", None), ("dflash2", ("draft-mtp", "draft-dflash"))],
 )
 def test_exactly_the_listed_tensors_are_read(drafter_file, monkeypatch, draft, types):
-    read, view = [], MappedFiles.view
+    read = []
+    view = MappedFiles.view
     monkeypatch.setattr(MappedFiles, "view", lambda files, *where: read.append(where[0]) or view(files, *where))
     model, drafts = load(drafter_file("hybrid-mtp"), draft and drafter_file(draft), types)
     layers = [tensor for name, tensor in model.header.tensors.items() if not name.startswith("blk.5.")]

@@ -81,12 +81,13 @@ def test_the_pure_function_maps_over_a_batch(tiny_file):
 @pytest.mark.parametrize(("name", "kernels"), [("qwen35", None), ("qwen35", "reference"), ("qwen4exp", "reference")])
 def test_images_turn_rope_by_row_and_column(tiny_file, monkeypatch, name, kernels):
     monkeypatch.setenv("JINFER_KERNELS", kernels or levels.FASTEST)
-    model, pages = jinfer.load(tiny_file(name)), pages_for(len(TOKENS))
+    model = jinfer.load(tiny_file(name))
+    pages = pages_for(len(TOKENS))
     batch = pack([Chunk(TOKENS, 0, range(pages))], len(TOKENS), 1, pages, model.backend)
     batch = batch.replace(coordinates=EXPECTED["coordinates"].T.astype(np.int32))
     cache = model.backend.reserve(model.spec.cache_shapes(CacheSize(pages, 1, ("f32", "f32"))))
-    trace, _ = jax.jit(forward)(model.params, cache, batch)
-    assert_matches(model.params.head(trace.hidden, batch.rows), f"{name}-mrope")
+    activations, _ = jax.jit(forward)(model.params, cache, batch)
+    assert_matches(model.params.head(activations.hidden, batch.rows), f"{name}-mrope")
 
 
 @pytest.mark.parametrize("name", ["qwen35", "qwen35moe"])
@@ -107,11 +108,12 @@ def test_a_list_of_layer_kinds_overrides_the_interval(tiny_file, tmp_path):
 def test_a_declared_mtp_block_may_be_absent(tiny_file, tmp_path):
     block = {name: None for name in decoded(tiny_file("qwen35-mtp")) if name.startswith("blk.5.")}
     assert block
-    assert_matches(logits_of(edited(tiny_file("qwen35-mtp"), tmp_path / "trunk.gguf", tensors=block)), "qwen35-mtp")
+    assert_matches(logits_of(edited(tiny_file("qwen35-mtp"), tmp_path / "plain.gguf", tensors=block)), "qwen35-mtp")
 
 
 def test_every_type_runs_in_a_model(tiny_file, tmp_path, caplog):
-    source, types = tiny_file("wide"), sorted(DECODERS.keys() - {"Q1_0", "Q2_0"})  # `gguf` cannot decode these two
+    source = tiny_file("wide")
+    types = sorted(DECODERS.keys() - {"Q1_0", "Q2_0"})  # `gguf` cannot decode these two
     matrices = {name: values.shape for name, values in decoded(source).items() if values.ndim == 2}
     for first in range(0, len(types), len(matrices)):
         pairs = zip(matrices.items(), types[first:], strict=False)

@@ -43,7 +43,8 @@ def logits_of(path):
 
 @pytest.mark.parametrize("type", TYPES.split())
 def test_as_close_as_llama_cpp(llama_cpp, llama_cpp_logits, tools, tmp_path, type):
-    path, recipe = tmp_path / "quantized.gguf", {"MXFP4": "MXFP4_MOE", "IQ2_S": "IQ2_M"}.get(type, type)
+    path = tmp_path / "quantized.gguf"
+    recipe = {"MXFP4": "MXFP4_MOE", "IQ2_S": "IQ2_M"}.get(type, type)
     llama_cpp("llama-quantize", "--imatrix", tools / "i.gguf", tools / "f32.gguf", path, recipe)
     tensors = gguf.GGUFReader(path).tensors
     assert type in {tensor.tensor_type.name for tensor in tensors}

@@ -51,7 +51,9 @@ def test_an_fp8_table_is_scaled(tiny_file, tmp_path):
 
 @pytest.mark.parametrize("mode", ["mmap", "none", "mmap+mlock"])
 def test_the_table_stays_in_its_file_in_every_load_mode(tiny_file, monkeypatch, mode):
-    read, view, path = [], MappedFiles.view, tiny_file("qwen4exp")
+    read = []
+    view = MappedFiles.view
+    path = tiny_file("qwen4exp")
     monkeypatch.setattr(MappedFiles, "view", lambda files, *where: read.append(where[0].name) or view(files, *where))
     table = load(path, load_mode=mode)[0].params.layers[1].mixer.table.data
     assert set(read) == read_header(path).tensors.keys() - {TABLE}
@@ -108,7 +110,9 @@ def test_what_cannot_run_is_refused(tiny_file, tmp_path, metadata, tensors, caus
 
 
 def test_the_converter_joins_the_table_a_slice_at_a_time(tmp_path, monkeypatch):
-    folder, sizes, quantize = tiny.write_checkpoint(tmp_path / "in", "qwen4exp"), [], gguf.quantize
+    folder = tiny.write_checkpoint(tmp_path / "in", "qwen4exp")
+    sizes = []
+    quantize = gguf.quantize
     monkeypatch.setattr(converter, "SLICE", 50 * 32)  # which ends within a shard
     monkeypatch.setattr(gguf, "quantize", lambda rows, type: sizes.append(rows.shape) or quantize(rows, type))
     converter.convert(folder, tmp_path / "out.gguf", "f32")

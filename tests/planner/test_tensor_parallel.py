@@ -15,7 +15,7 @@ from jinfer.hub.convert import convert
 from tests import blocks, tiny, tiny_drafters
 from tests.edit import edited
 from tests.fuse import fused
-from tests.models.drafting import Drafting
+from tests.models.drafting import DraftHarness
 from tests.planner.splits import distances, logits_of, over
 
 pytestmark = pytest.mark.slow
@@ -178,8 +178,8 @@ def with_first_draft(llm, monkeypatch, path, draft):
     seen, logits = [], HiddenStateDrafter.logits
     monkeypatch.setattr(HiddenStateDrafter, "logits", lambda *given: seen.append(logits(*given)) or seen[-1])
     reply = llm.generate(TOKENS[:20], max_tokens=60, temperature=0.7, seed=3, logprobs=2)
-    alone = Drafting(path, draft)
-    alone.follow([TOKENS], [alone.taps(TOKENS[:20])], [(0, 0, 20, 0)])
+    alone = DraftHarness(path, draft)
+    alone.extend([TOKENS], [alone.taps(TOKENS[:20])], [(0, 0, 20, 0)])
     (wanted,) = alone.draft([(0, [reply.token_ids[0], 0, 0], 20)])
     np.testing.assert_allclose(seen[0][0], wanted[0], rtol=0, atol=1e-4)
     assert 0 < reply.timings.draft_n_accepted < reply.timings.draft_n
