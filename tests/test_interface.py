@@ -41,7 +41,8 @@ def signature(name, function):
 
 def members(kind):
     is_record = dataclasses.is_dataclass(kind) or issubclass(kind, tuple)
-    for name in {*vars(kind), *inspect.get_annotations(kind)}:
+    fields = getattr(kind, "__dataclass_fields__", ())  # with those that it inherits
+    for name in {*vars(kind), *inspect.get_annotations(kind), *fields}:
         is_public = not name.startswith("_") or (name in ("__init__", "__enter__") and not is_record)
         if name in PARTLY_PUBLIC.get(kind, [name] * is_public):
             member, title = vars(kind).get(name), f"{kind.__name__}.{name}"

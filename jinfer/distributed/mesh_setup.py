@@ -43,7 +43,8 @@ def open_multi_host_mesh(
     # The thread count is a part of the program, which must be the same on all hosts.
     thread_counts = zip(*(each["threads"] for each in choices.values()), strict=True)
     backend, prefill_backend = (backend_from_json(choice["backend"], min(counts)) for counts in thread_counts)
-    mesh = MultiHostMesh(replicator, [devices[device] for device in group], backend, prefill_backend, choice["skips"])
+    jax_devices = [devices[device] for device in group]
+    mesh = MultiHostMesh(replicator, jax_devices, backend, prefill_backend, choice["skips_padding"])
     if len(choices) > 1:
         _check_all_reduce(mesh, replicator.transport, takes_part=bool(local))
     return Opened(mesh, choice["fallbacks"])
@@ -61,11 +62,12 @@ def _require_same_kernels(choices: Mapping[int, Any]) -> None:
 
 
 def _describe(opened: Opened) -> dict[str, Any]:
-    mesh, backend = opened.mesh, opened.mesh.backend
+    """Returns what this host has chosen for a mesh, as JSON."""
+    mesh = opened.mesh
     return {
-        "backend": backend.to_json(),
-        "threads": [backend.threads, mesh.prefill_backend.threads],
-        "skips": mesh.skips_padding,
+        "backend": mesh.backend.to_json(),
+        "threads": [mesh.backend.threads, mesh.prefill_backend.threads],
+        "skips_padding": mesh.skips_padding,
         "fallbacks": opened.fallbacks,
     }
 

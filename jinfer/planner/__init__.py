@@ -1,1 +1,1 @@
-"""Devices, and the plan of what they hold."""
+"""The memory planner. It decides what each device holds, and how large the caches are, before anything is allocated."""

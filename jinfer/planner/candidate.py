@@ -1,7 +1,8 @@
-"""One way to place the model, which fitting shrinks and grows."""
+"""A candidate placement of the model, with the smallest and the largest plan that it allows."""
 
 import bisect
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -9,120 +10,156 @@ import numpy as np
 
 from jinfer.devices.devices import Device, DeviceGroup
 from jinfer.planner.budget import balances, shortfalls, usable_bytes
-from jinfer.planner.device_map_builder import Arrangement, Offload
-from jinfer.planner.footprint import block_bytes
+from jinfer.planner.device_map_builder import DeviceMapBuilder, Offload
+from jinfer.planner.footprint import sublayer_bytes
 from jinfer.planner.inputs import PlanInputs
-from jinfer.planner.partition import even_fill
+from jinfer.planner.partition import partition_layers
 from jinfer.planner.plan import MIB, Plan
 from jinfer.planner.working_memory import hidden_bytes
 
-DEFAULT_CACHE_RAM, DEFAULT_CHECKPOINT_RAM = 8192 * MIB, 1024 * MIB
+DEFAULT_CACHE_RAM = 8192 * MIB
+DEFAULT_CHECKPOINT_RAM = 1024 * MIB
 
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
+    """A choice of pipeline and of what is offloaded to the host. Fitting compares several."""
+
     inputs: PlanInputs
-    arrangement: Arrangement
-    chain: Sequence[DeviceGroup]
+    builder: DeviceMapBuilder
+    pipeline: Sequence[DeviceGroup]
     offload: Offload
 
+    @property
+    def offloads_more(self) -> bool:
+        """Whether more lies on the host than the user asked for."""
+        return self.offload != self.builder.requested_offload
+
     @cached_property
-    def least(self) -> Plan:
-        """With what the user has set, and as little as may be of the rest."""
-        budget, plan = self.inputs.options.checkpoint_ram, self._plan(self.inputs.contexts[0], 0)
-        if not (budget and plan.state_bytes):
+    def smallest_plan(self) -> Plan:
+        """The plan with what the user has set, and as little as possible of the rest."""
+        options = self.inputs.options
+        plan = self._plan(self.inputs.contexts[0], snapshots=0)
+        if not (options.checkpoint_ram and plan.state_bytes):
             return plan
-        return self._plan(plan.context, min(self.inputs.options.ctx_checkpoints, budget * MIB // plan.state_bytes))
+        snapshots = min(options.ctx_checkpoints, options.checkpoint_ram * MIB // plan.state_bytes)
+        return self._plan(plan.context, snapshots)
 
     @cached_property
     def shortfalls(self) -> dict[Device, int]:
-        return shortfalls(self.inputs, self.least)
+        return shortfalls(self.inputs, self.smallest_plan)
 
     @cached_property
-    def grown(self) -> Plan:
-        """What is spare goes to snapshots, then to the context, then to displaced prompts."""
-        options, contexts, snapshots = self.inputs.options, self.inputs.contexts, self._snapshots()
-        too_long = bisect.bisect(contexts, False, 1, key=lambda n: not self._fits(self._plan(n, snapshots)))
-        plan = self._plan(contexts[too_long - 1], snapshots)
-        if options.cache_ram not in (None, -1):
+    def largest_plan(self) -> Plan:
+        """The plan that gives the spare memory to snapshots, then to the context, then to swapped-out prompts."""
+        cache_ram = self.inputs.options.cache_ram
+        contexts = self.inputs.contexts
+        snapshots = self._snapshots()
+
+        def is_too_long(context: int) -> bool:
+            return bool(shortfalls(self.inputs, self._plan(context, snapshots)))
+
+        first_too_long = bisect.bisect_left(contexts, True, lo=1, key=is_too_long)
+        plan = self._plan(contexts[first_too_long - 1], snapshots)
+        if cache_ram not in (None, -1):
             return plan
-        left = balances(self.inputs, plan)[plan.machine.host].spare
-        return replace(plan, cache_ram_bytes=left if options.cache_ram else min(left, DEFAULT_CACHE_RAM))
+        spare = balances(self.inputs, plan)[plan.machine.host].spare
+        return replace(plan, cache_ram_bytes=spare if cache_ram == -1 else min(spare, DEFAULT_CACHE_RAM))
 
     def offloaded(self) -> "Candidate":
-        """With as little more on the host as lets the GPUs hold the rest: experts first, then whole layers."""
-        config, found, gpus = self.inputs.sizes.config, self, [device for group in self.chain for device in group]
-        runs = [(gpus, range(config.layers))]
-        if shares := self.arrangement.shares:  # the cut is fixed, so each group must shed its own
-            ends = self.arrangement.ends(shares, self.offload)
-            runs = list(zip(map(list, self.chain), map(range, [0, *ends], ends), strict=True))
-        for devices, layers in runs if config.experts else ():
-            found = found._shed(devices, len(layers), lambda o, n, run=layers: Offload(0, o.experts | {*run[:n]}))
-        return found._shed(gpus, config.layers - 1, lambda offload, count: Offload(count, offload.experts))
+        """Offloads as little more to the host as lets the GPUs hold the rest: experts first, then whole layers."""
+        config = self.inputs.sizes.config
+        gpus = tuple(device for group in self.pipeline for device in group)
+        stages = [(gpus, range(config.layers))]
+        if self.builder.shares:  # The partition is fixed, so each group must offload its own experts.
+            ends = self.builder.layer_ends(self.builder.shares, self.offload)
+            layer_ranges = [range(start, end) for start, end in itertools.pairwise([0, *ends])]
+            stages = list(zip(self.pipeline, layer_ranges, strict=True))
+        found = self
+        if config.experts:
+            for devices, layers in stages:
+                experts = [found.offload.experts.union(layers[:count]) for count in range(len(layers) + 1)]
+                found = found._first_that_fits(devices, [Offload(experts=each) for each in experts])
+        return found._first_that_fits(gpus, [Offload(count, found.offload.experts) for count in range(config.layers)])
 
-    def _shed(self, gpus: Sequence[Device], most: int, more: Callable[..., Offload]) -> "Candidate":
-        """With the fewest steps of `more`, up to the `most`, that make these GPUs suffice."""
+    def _first_that_fits(self, gpus: Sequence[Device], offloads: Sequence[Offload]) -> "Candidate":
+        """Takes the first of these growing offloads with which the GPUs lack nothing, or else the last."""
 
-        def suffices(count: int) -> bool:
-            return replace(self, offload=more(self.offload, count)).shortfalls.keys().isdisjoint(gpus)
+        def fits(offload: Offload) -> bool:
+            return replace(self, offload=offload).shortfalls.keys().isdisjoint(gpus)
 
-        count = 0 if suffices(0) else bisect.bisect(range(most), False, key=suffices)
-        return replace(self, offload=more(self.offload, count))
+        index = 0 if fits(offloads[0]) else bisect.bisect_left(offloads, True, hi=len(offloads) - 1, key=fits)
+        return replace(self, offload=offloads[index])
 
     def _snapshots(self) -> int:
-        """Unless their memory is set, they get half of what is spare, up to a limit for each device."""
-        plan, options = self.least, self.inputs.options
+        """Counts the snapshots. Without --checkpoint-ram they get half of the spare memory, up to a limit."""
+        plan = self.smallest_plan
+        options = self.inputs.options
         if options.checkpoint_ram is not None or not plan.state_bytes:
             return plan.snapshots
-        counts, limit = [options.ctx_checkpoints], 0
-        for memory, (spare, _) in balances(self.inputs, plan).items():
-            if state := sum(plan.footprints[each].state for each in plan.memories[memory] if each in plan.footprints):
-                counts.append(spare // 2 // state)
-                # On the host, a context that shrinks to fit leaves no room for displaced snapshots, so more stay.
-                limit += DEFAULT_CHECKPOINT_RAM * (1 + memory.is_host)
-        return min(*counts, limit // plan.state_bytes)
-
-    def _fits(self, plan: Plan) -> bool:
-        return not shortfalls(self.inputs, plan)
+        count = options.ctx_checkpoints
+        limit = 0
+        for memory, balance in balances(self.inputs, plan).items():
+            state = sum(footprint.state for footprint in plan.footprints_in(memory))
+            if state:
+                count = min(count, balance.spare // 2 // state)
+                # On the host, a context that shrinks to fit leaves no room to swap snapshots out, so more stay.
+                limit += 2 * DEFAULT_CHECKPOINT_RAM if memory.is_host else DEFAULT_CHECKPOINT_RAM
+        return min(count, limit // plan.state_bytes)
 
     def _plan(self, context: int, snapshots: int) -> Plan:
-        """Without -ts, devices with memories of their own are filled in proportion, and others get equal shares."""
-        plan, ends = self._even
-        plan, chain = replace(plan, context=context, snapshots=snapshots), self._used
-        if self.arrangement.shares or len(chain) < 2 or not all(group[0] in plan.memories for group in chain):
+        """Makes a plan of these sizes, with the layers partitioned to suit them.
+
+        Without -ts, devices with memory of their own are filled in proportion, and virtual ones get equal shares.
+        """
+        plan = replace(self._initial_plan, context=context, snapshots=snapshots)
+        groups = self._used_groups
+        if self.builder.shares or len(groups) < 2 or not all(group[0] in plan.memories for group in groups):
             return plan
-        first, costs = self.offload.layers, [self._layer_bytes(plan, group) for group in chain]
-        runs = zip(chain, costs, [first, *ends], ends, strict=False)
-        fixed = [plan.total(group[0]) - int(cost[start:end].sum()) for group, cost, start, end in runs]
-        rooms = [usable_bytes(self.inputs, group[0]) for group in chain]
-        ends = [first + end for end in even_fill([cost[first:] for cost in costs], fixed, rooms)]
-        return replace(plan, device_map=self.arrangement.layout(chain, ends, self.offload))
+        first = self.offload.layers
+        costs = []
+        fixed = []
+        for group, (start, end) in zip(groups, itertools.pairwise([first, *self._initial_ends]), strict=True):
+            layer_bytes = self._layer_bytes(plan, group)
+            costs.append(layer_bytes[first:])
+            fixed.append(plan.total(group[0]) - int(layer_bytes[start:end].sum()))
+        capacities = [usable_bytes(self.inputs, group[0]) for group in groups]
+        ends = [first + end for end in partition_layers(costs, fixed, capacities)]
+        return replace(plan, device_map=self.builder.build(groups, ends, self.offload))
 
     def _layer_bytes(self, plan: Plan, group: DeviceGroup) -> np.ndarray:
-        """A block that is pinned elsewhere costs only the stage that follows it."""
-        blocks = block_bytes(plan, group[0])
-        for block, place in self.arrangement.pinned(self.offload).items():
-            if 0 <= block < len(blocks):
-                blocks[block] = hidden_bytes(plan) * (place != group)
-        return np.asarray(blocks[::2] + blocks[1::2])
+        """Returns what each layer would take on a group. A sublayer pinned elsewhere costs only the stage after it."""
+        costs = sublayer_bytes(plan, group[0])
+        for sublayer, place in self.builder.pinned(self.offload).items():
+            if 0 <= sublayer < len(costs):
+                costs[sublayer] = 0 if place == group else hidden_bytes(plan)
+        return np.asarray(costs[::2] + costs[1::2])
 
     @property
-    def _used(self) -> Sequence[DeviceGroup]:
-        """Unless the user has set the shares, each group has a layer."""
-        return self.chain[: None if self.arrangement.shares else self.inputs.sizes.config.layers - self.offload.layers]
+    def _used_groups(self) -> Sequence[DeviceGroup]:
+        """The pipeline, shortened so that each group has a layer, unless the user has set the shares."""
+        if self.builder.shares:
+            return self.pipeline
+        return self.pipeline[: self.inputs.sizes.config.layers - self.offload.layers]
 
     @cached_property
-    def _even(self) -> tuple[Plan, list[int]]:
-        """The plan with the layers cut by -ts, or evenly, and the ends of that cut."""
-        inputs, options, chain = self.inputs, self.inputs.options, self._used
-        ends = self.arrangement.ends(self.arrangement.shares or [1] * len(chain), self.offload)
-        layout = self.arrangement.layout(chain, ends, self.offload)
-        named = {device for group in layout.sublayers for device in group} - {inputs.machine.host}
+    def _initial_ends(self) -> list[int]:
+        """Where each group's layers end, if they are divided by -ts, or else evenly."""
+        shares = self.builder.shares or [1] * len(self._used_groups)
+        return self.builder.layer_ends(shares, self.offload)
+
+    @cached_property
+    def _initial_plan(self) -> Plan:
+        inputs = self.inputs
+        options = inputs.options
+        device_map = self.builder.build(self._used_groups, self._initial_ends, self.offload)
+        layer_devices = {device for group in device_map.sublayers for device in group} - {inputs.machine.host}
+        overlaps_steps = not device_map.head[0].is_host or len(layer_devices) > 1
         return Plan(
             header=inputs.header,
             sizes=inputs.sizes,
             machine=inputs.machine,
-            device_map=layout,
+            device_map=device_map,
             context=inputs.contexts[0],
             parallel=options.parallel,
             step_tokens=min(options.ubatch_size, options.batch_size or options.ubatch_size),
@@ -132,9 +169,9 @@ class Candidate:
             cache_ram_bytes=max(0, options.cache_ram or 0) * MIB,
             projector=inputs.projector,
             offloads_projector=options.mmproj_offload,
-            lag=int(not layout.head[0].is_host or len(named) > 1),
+            lag=1 if overlaps_steps else 0,
             drafts=inputs.drafts,
             drafters=tuple(inputs.drafters),
             drafter_sizes=tuple(inputs.drafters.values()),
-            drafter_groups=self.arrangement.drafter_groups(chain, layout),
-        ), ends
+            drafter_groups=self.builder.drafter_groups(self._used_groups, device_map),
+        )

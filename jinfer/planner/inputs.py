@@ -1,4 +1,4 @@
-"""All that a plan is a function of."""
+"""The planner's inputs, and what they leave open for fitting to decide."""
 
 from dataclasses import dataclass
 
@@ -15,6 +15,8 @@ from jinfer.weights.header import Header
 
 @dataclass(frozen=True, eq=False)
 class PlanInputs:
+    """Everything that a plan depends on."""
+
     header: Header
     sizes: Sizes
     machine: Machine
@@ -26,20 +28,23 @@ class PlanInputs:
 
     @property
     def contexts(self) -> range:
-        """Those that the plan may have."""
-        size, trained = self.options.ctx_size, min(self.sizes.config.context_length, MAX_CONTEXT)
-        most = size or trained
-        return range(min(most, self.options.fit_ctx) if size is None and self.devices.fit else most, most + 1)
+        """The context sizes that the plan may have. There is only one, unless fitting may shrink the context."""
+        largest = self.options.ctx_size or min(self.sizes.config.context_length, MAX_CONTEXT)
+        may_shrink = self.options.ctx_size is None and self.devices.fit
+        smallest = min(largest, self.options.fit_ctx) if may_shrink else largest
+        return range(smallest, largest + 1)
 
     @property
     def may_offload(self) -> bool:
-        """Whether the user has left it open what lies on the host."""
-        d = self.devices
-        by_hand = d.n_gpu_layers is not None or d.cpu_moe or d.n_cpu_moe is not None or d.override_tensor
-        return d.fit and not by_hand and not all(device.is_host for device in self.machine.devices)
+        """Whether fitting may move layers or experts to the host, since the user has placed none by hand."""
+        devices = self.devices
+        has_counts = devices.n_gpu_layers is not None or devices.n_cpu_moe is not None
+        is_manual = has_counts or devices.cpu_moe or devices.override_tensor
+        has_gpus = any(not device.is_host for device in self.machine.devices)
+        return devices.fit and has_gpus and not is_manual
 
     @property
     def may_drop_drafter(self) -> bool:
-        """Whether there is an MTP block in use that the user did not ask for."""
+        """Whether fitting may drop an MTP block that is in use, since the user did not ask for it."""
         asked = self.drafts.spec_type or self.drafts.spec_draft_model or self.devices.spec_draft_device
         return bool(self.drafters) and self.devices.fit and not asked and self.devices.spec_draft_ngl is None

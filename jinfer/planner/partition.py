@@ -1,24 +1,29 @@
-"""Cuts a run of layers among devices so that the fullest is as empty as it can be."""
+"""Partitions the layers among pipeline stages, so that the fullest device is as empty as it can be."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 
-def even_fill(costs: Sequence[np.ndarray], fixed: Sequence[int], rooms: Sequence[int]) -> list[int]:
-    """For each device: the bytes that each layer would take there, the bytes that it needs anyway, and its room.
+def partition_layers(costs: Sequence[np.ndarray], fixed: Sequence[int], capacities: Sequence[int]) -> list[int]:
+    """Returns where each device's layers end. Every device gets at least one layer.
 
-    Gives the end of each one's layers, of which it has at least one.
+    For each device, `costs` has the bytes that each layer would take there, and `fixed` the bytes that it needs anyway.
+    The method is dynamic programming over the devices.
     """
-    places = np.arange(len(costs[0]) + 1)
-    worst, starts = np.where(places == 0, 0, np.inf), []  # by the number of layers that the devices so far hold
-    for cost, own, room in zip(costs, fixed, rooms, strict=True):
+    layers = len(costs[0])
+    bounds = np.arange(layers + 1)
+    # This is the least fill of the fullest device, by the number of layers that the devices so far hold.
+    best = np.where(bounds == 0, 0, np.inf)
+    best_starts = []
+    for cost, base, capacity in zip(costs, fixed, capacities, strict=True):
         sums = np.append(0, np.cumsum(cost))
-        fill = np.where(places[:, None] < places, (own + sums - sums[:, None]) / max(room, 1), np.inf)  # [start, end]
-        fill = np.maximum(fill, worst[:, None])
-        worst = fill.min(axis=0)
-        starts.append(fill.argmin(axis=0))
-    ends = [len(costs[0])]
-    for start in starts[:0:-1]:
-        ends.insert(0, int(start[ends[0]]))
+        fill = (base + sums - sums[:, None]) / max(capacity, 1)  # [start, end]
+        fill = np.where(bounds[:, None] < bounds, fill, np.inf)
+        fill = np.maximum(fill, best[:, None])
+        best = fill.min(axis=0)
+        best_starts.append(fill.argmin(axis=0))
+    ends = [layers]
+    for start_by_end in reversed(best_starts[1:]):
+        ends.insert(0, int(start_by_end[ends[0]]))
     return ends

@@ -32,7 +32,7 @@ def plan_on(machine, header, draft=None, projector=None, **keywords):
 
 
 def symbols(groups):
-    """A character for each group: h is the host, a digit that GPU, and T a tensor split."""
+    """A character for each group: h is the host, a digit that GPU, and T a tensor-parallel group."""
     return "".join("T" if group[1:] else "h" if group[0].name == "CPU" else group[0].name[-1] for group in groups)
 
 
@@ -46,5 +46,6 @@ def describe_map(plan):
 @functools.cache
 def hollow(folder, shape, mix, layers=None):
     """The header of a real model's shapes, with an MTP block."""
-    synthetic.write_hollow(path := folder / f"{shape}-{mix}-{layers}.gguf", shape, mix, True, layers)
+    path = folder / f"{shape}-{mix}-{layers}.gguf"
+    synthetic.write_hollow(path, shape, mix, True, layers)
     return read_header(path)

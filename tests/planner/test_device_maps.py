@@ -5,7 +5,7 @@ import pytest
 
 import jinfer
 from jinfer.devices.devices import Device, Machine
-from jinfer.planner.partition import even_fill
+from jinfer.planner.partition import partition_layers
 from jinfer.weights.header import read_header
 from tests.planner.plans import GIB, describe_map, gpus, plan_on, symbols
 
@@ -13,7 +13,7 @@ TWO = gpus(8, 8)
 
 
 @pytest.fixture(scope="module")
-def mixture(tiny_file):
+def moe(tiny_file):
     return read_header(tiny_file("qwen35moe"))
 
 
@@ -44,8 +44,8 @@ def hybrid(tiny_file):
         ({"override_tensor": "token_embd=CPU,^output=CUDA0,3.attn_q=CPU", "split_mode": "tensor"}, "h TT TT TT hT 0"),
     ],
 )
-def test_the_options_give_the_device_map(mixture, options, device_map):
-    plan = plan_on(TWO, mixture, **{"tensor_split": "1,1"} | options)
+def test_the_options_give_the_device_map(moe, options, device_map):
+    plan = plan_on(TWO, moe, **{"tensor_split": "1,1"} | options)
     assert describe_map(plan) == device_map and not plan.notes
     shapes = [plan.cache_shapes(group) for group in plan.groups]
     assert sorted(layer for cache in shapes for layer in cache.states) == [0, 1, 2]
@@ -61,19 +61,19 @@ def test_the_options_give_the_device_map(mixture, options, device_map):
         ({"override_tensor": "exps=CPU,expz=CPU"}, "-ot expz=CPU matches no tensor"),
     ],
 )
-def test_what_has_no_effect_is_said(mixture, options, note):
-    (found,) = plan_on(TWO, mixture, **options).notes
+def test_what_has_no_effect_is_said(moe, options, note):
+    (found,) = plan_on(TWO, moe, **options).notes
     assert note in found
 
 
-def test_bad_placements_are_refused(mixture):
+def test_bad_placements_are_refused(moe):
     for machine, options, cause in [
         (TWO, {"override_tensor": "exps=CUDA2"}, "there is no device CUDA2"),
         (TWO, {"override_tensor": "(exps=CPU"}, "REGEX=DEVICE"),
         (gpus(8, 8, 8), {"split_mode": "tensor"}, "do not divide by 3; use -sm layer"),
     ]:
         with pytest.raises(jinfer.RequestError, match=cause):
-            plan_on(machine, mixture, **options)
+            plan_on(machine, moe, **options)
 
 
 @pytest.mark.parametrize(
@@ -99,22 +99,24 @@ def test_a_part_of_a_drafter_becomes_all_of_it(hybrid):
     assert symbols(plan.drafter_groups) == "1" and "-ngld 2 takes all 5 layers" in plan.notes[0]
 
 
-def test_virtual_devices_share_one_memory_and_take_equal_shares(mixture):
+def test_virtual_devices_share_one_memory_and_take_equal_shares(moe):
     host = gpus(ram=1).host
     machine = Machine(tuple(Device(f"CPU{i}", True, GIB, GIB) for i in range(2)), host)
-    plan = plan_on(machine, mixture, cache_ram=-1)
+    plan = plan_on(machine, moe, cache_ram=-1)
     assert describe_map(plan) == "0 00 00 11 11 1" and (plan.lag, plan.pipeline_depth) == (1, 2)
     assert sum(sum(parts.values()) for parts in plan.usage.values()) == GIB * 3 // 4
-    assert plan_on(Machine(machine.devices[:1], host), mixture, cpu_moe=True).pipeline_depth == 0
+    assert plan_on(Machine(machine.devices[:1], host), moe, cpu_moe=True).pipeline_depth == 0
 
 
-def test_the_cut_is_the_best_of_all():
+def test_the_partition_is_the_best_of_all():
     rng = np.random.default_rng(0)
     for _ in range(20):
-        costs, fixed, rooms = rng.integers(1, 99, (3, 9)), rng.integers(0, 99, 3), rng.integers(99, 999, 3)
+        costs = rng.integers(1, 99, (3, 9))
+        fixed = rng.integers(0, 99, 3)
+        capacities = rng.integers(99, 999, 3)
 
-        def fullest(ends, costs=costs, fixed=fixed, rooms=rooms):
-            return max((fixed[i] + costs[i, [0, *ends][i] : ends[i]].sum()) / rooms[i] for i in range(3))
+        def fullest(ends, costs=costs, fixed=fixed, capacities=capacities):
+            return max((fixed[i] + costs[i, [0, *ends][i] : ends[i]].sum()) / capacities[i] for i in range(3))
 
         best = min(fullest([*ends, 9]) for ends in itertools.combinations(range(1, 9), 2))
-        assert fullest(even_fill(costs, fixed, rooms)) == best
+        assert fullest(partition_layers(costs, fixed, capacities)) == best

@@ -34,19 +34,20 @@ def dense(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def projector(tmp_path_factory, dense):
-    (writer, weights), path = describe_tower("27B"), tmp_path_factory.getbasetemp() / "hollow-mmproj.gguf"
+    writer, weights = describe_tower("27B")
+    path = tmp_path_factory.getbasetemp() / "hollow-mmproj.gguf"
     write_header(writer, path, [(weight, stored_type(weight, gguf.GGMLQuantizationType.BF16)) for weight in weights])
     os.truncate(path, GIB)
     return read_projector(read_header(path), dense)
 
 
 @pytest.fixture(scope="module")
-def mixture(tmp_path_factory):
+def moe(tmp_path_factory):
     return hollow(tmp_path_factory.getbasetemp(), "35B-A3B", "Q8_0")
 
 
 def on_host(plan):
-    """How many mixers, and how many feed-forward blocks."""
+    """How many mixers, and how many feed-forward sublayers."""
     return tuple(symbols(plan.device_map.sublayers[kind::2]).count("h") for kind in range(2))
 
 
@@ -75,8 +76,9 @@ def test_a_projector_that_does_not_fit_may_stay_on_the_host(dense, projector):
     assert "projector" in plan.usage[machine.host] and "projector" not in plan.usage[machine.devices[0]]
 
 
-def test_no_other_cut_gives_a_longer_context(dense):
-    machine, options = gpus(24, 12), {"checkpoint_ram": 1024, "spec_type": "draft-mtp", "n_gpu_layers": "all"}
+def test_no_other_partition_gives_a_longer_context(dense):
+    machine = gpus(24, 12)
+    options = {"checkpoint_ram": 1024, "spec_type": "draft-mtp", "n_gpu_layers": "all"}
     plan = plan_on(machine, dense, **options)
     first = symbols(plan.device_map.sublayers[::2]).count("0")
     contexts = [
@@ -86,7 +88,8 @@ def test_no_other_cut_gives_a_longer_context(dense):
 
 
 def test_unlike_gpus_are_filled_in_proportion(dense):
-    plan = plan_on(machine := gpus(48, 24, 16), dense)
+    machine = gpus(48, 24, 16)
+    plan = plan_on(machine, dense)
     fills = [plan.total(gpu) / (gpu.free_bytes - GIB) for gpu in machine.devices]
     assert plan.context == 262_144 and max(fills) - min(fills) < 0.1
 
@@ -97,14 +100,16 @@ def test_a_gpu_too_small_to_help_is_left_out(dense):
 
 
 def test_each_gpu_has_its_own_margin(dense):
-    plan = plan_on(machine := gpus(20, 20), dense, fit_target="4096,0")
+    machine = gpus(20, 20)
+    plan = plan_on(machine, dense, fit_target="4096,0")
     first, second = (plan.total(gpu) / GIB for gpu in machine.devices)
     assert 15 < first <= 16 and 19 < second <= 20
 
 
 @pytest.mark.parametrize("mode", ["layer", "tensor"])
 def test_as_few_layers_as_need_be_move_to_the_host(dense, mode):
-    plan = plan_on(machine := gpus(10, 10), dense, split_mode=mode)
+    machine = gpus(10, 10)
+    plan = plan_on(machine, dense, split_mode=mode)
     mixers, others = on_host(plan)
     assert 0 < mixers == others and describe_map(plan).startswith("h" + " hh" * mixers)
     assert f"{mixers} whole layers" in plan.notes[-1] and "MiB" in plan.notes[-1]
@@ -112,19 +117,21 @@ def test_as_few_layers_as_need_be_move_to_the_host(dense, mode):
 
 
 @pytest.mark.parametrize("options", [{}, {"split_mode": "tensor"}])
-def test_experts_move_before_layers(mixture, options):
-    mixers, experts = on_host(plan_on(machine := gpus(12, 12), mixture, **options))
+def test_experts_move_before_layers(moe, options):
+    machine = gpus(12, 12)
+    mixers, experts = on_host(plan_on(machine, moe, **options))
     assert mixers == 0 < experts < 40
-    assert "raise --n-cpu-moe" in refusal(machine, mixture, n_cpu_moe=experts - 1, **options)
+    assert "raise --n-cpu-moe" in refusal(machine, moe, n_cpu_moe=experts - 1, **options)
 
 
-def test_under_a_set_cut_each_gpu_sheds_its_own_experts(mixture):
-    plan = plan_on(gpus(24, 12), mixture, tensor_split="1,1")
+def test_under_a_set_partition_each_gpu_offloads_its_own_experts(moe):
+    plan = plan_on(gpus(24, 12), moe, tensor_split="1,1")
     assert re.fullmatch("0{20}h+1+", symbols(plan.device_map.sublayers[1::2]))
 
 
 def test_the_default_mtp_block_gives_way_first(dense):
-    machine, kept = gpus(16, 16), {"spec_type": "draft-mtp", "checkpoint_ram": 0}
+    machine = gpus(16, 16)
+    kept = {"spec_type": "draft-mtp", "checkpoint_ram": 0}
     context = plan_on(machine, dense, **kept).context + 1000
     plan = plan_on(machine, dense, ctx_size=context)
     assert (plan.drafters, on_host(plan)) == ((), (0, 0)) and "MTP block is not used" in plan.notes[0]
@@ -149,10 +156,10 @@ def test_a_refusal_has_the_true_shortfalls_and_only_flags_that_help(dense):
     assert not re.search("-np|-ub|--cache-ram|--spec-type|moe", message)
 
 
-def test_experts_may_exceed_the_hosts_memory(mixture):
-    plan = plan_on(gpus(16, ram=8), mixture, cpu_moe=True)
+def test_experts_may_exceed_the_hosts_memory(moe):
+    plan = plan_on(gpus(16, ram=8), moe, cpu_moe=True)
     assert plan.context == 262_144 and "read from the file" in plan.warnings[0]
-    assert "does not fit on CPU" in refusal(gpus(16, ram=8), mixture, cpu_moe=True, cache_ram=8192)
+    assert "does not fit on CPU" in refusal(gpus(16, ram=8), moe, cpu_moe=True, cache_ram=8192)
 
 
 _CHOICES = {
@@ -174,13 +181,14 @@ _CHOICES = {
 }
 
 
-def test_any_plan_fits_and_keeps_what_was_set(dense, mixture):
-    rng, plans = random.Random(0), 0
+def test_any_plan_fits_and_keeps_what_was_set(dense, moe):
+    rng = random.Random(0)
+    plans = 0
     for _ in range(40):
         given = {name: rng.choice(values) for name, values in _CHOICES.items() if rng.random() < 0.25}
         machine = gpus(*rng.choices([6, 12, 24, 48], k=rng.randint(1, 4)), ram=rng.choice([16, 128]))
         try:
-            plan = plan_on(machine, rng.choice([dense, mixture]), **given)
+            plan = plan_on(machine, rng.choice([dense, moe]), **given)
         except jinfer.RequestError as error:
             assert re.search("MiB are lacking|use -sm layer", str(error)), given
             continue
@@ -199,7 +207,8 @@ def _check_memory(plan, given):
 
 
 def _check_settings(plan, given):
-    layers, (mixers, others) = plan.config.layers, (symbols(plan.device_map.sublayers[kind::2]) for kind in range(2))
+    layers = plan.config.layers
+    mixers, others = (symbols(plan.device_map.sublayers[kind::2]) for kind in range(2))
     assert plan.context >= 4096 or "ctx_size" in given
     if "ctx_size" in given or "fit" in given:
         assert plan.context == (given.get("ctx_size") or 262_144), given

@@ -1,4 +1,4 @@
-"""The plan's bytes against JAX's own account of real engines. The weights are holes, and the pools stay untouched."""
+"""The plan's bytes against JAX's own account of real engines. The weights are holes, and the cache is untouched."""
 
 import collections
 import contextlib
@@ -47,9 +47,10 @@ def most_left(mesh, runner):
 
 
 def measure(plan):
-    """By JAX's device: the engine's buffers, the results of a step under way, and the most that a program makes."""
+    """By JAX's device: the engine's buffers, the results of a step in flight, and the most that a program makes."""
     gc.collect()
-    before, found = live_buffers(), collections.Counter()
+    before = live_buffers()
+    found = collections.Counter()
     model, meshes = weights.load_planned(plan, ModelOptions(threads=1))
     with contextlib.closing(Engine(model, plan, meshes)) as engine:
         for (device, _), size in live_buffers().items() - before.items():

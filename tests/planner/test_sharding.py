@@ -85,7 +85,8 @@ def test_only_slices_that_are_not_contiguous_leave_the_memory_map(tiny_file):
     path = tiny_file("wide", "q8_0")
     assert all(is_mapped(matrix, path) for matrix in matrices(loaded(path, device="CPU1")[0].params))
     params = loaded(path, **over(2))[0].params
-    attention, w = params.layers[1].mixer, params.layers[1].feed_forward
+    attention = params.layers[1].mixer
+    w = params.layers[1].feed_forward
     assert all(is_mapped(matrix, path) for matrix in matrices([params.embedding, attention.qkv, w.up, params.head]))
     assert not any(is_mapped(matrix, path) for matrix in matrices([attention.output, w.down]))
 
@@ -94,9 +95,10 @@ def devices_of(tree):
     return {device.id for leaf in jax.tree.leaves(tree) for device in leaf.devices()}
 
 
-def test_blocks_lie_on_their_meshes_and_a_tied_head_has_a_copy(tiny_file):
+def test_sublayers_lie_on_their_meshes_and_a_tied_head_has_a_copy(tiny_file):
     model, meshes, plan = loaded(tiny_file("qwen2"), device="CPU1,CPU2")
-    params, device_map = model.params, plan.device_map
+    params = model.params
+    device_map = plan.device_map
     parts = [params.embedding, *(block for x in params.layers for block in (x.mixer, x.feed_forward)), params.head]
     for part, group in zip(parts, [device_map.embedding, *device_map.sublayers, device_map.head], strict=True):
         assert devices_of(part) == {device.id for device in meshes[group].devices}

@@ -1,4 +1,4 @@
-"""A tensor split on virtual devices gives what one device gives."""
+"""Tensor parallelism on virtual devices gives what one device gives."""
 
 import functools
 import itertools
@@ -22,7 +22,9 @@ pytestmark = pytest.mark.slow
 
 TOKENS = np.random.default_rng(0).integers(256, size=200).tolist()
 GREEDY = {"temperature": 0, "ignore_eos": True, "logprobs": 0}
-F32, HALVES, NIBBLES = ("f32", "f32"), ("f16", "q8_0"), ("q4_0", "bf16")
+F32 = ("f32", "f32")
+HALVES = ("f16", "q8_0")
+NIBBLES = ("q4_0", "bf16")
 # The last bit of a sum can move a rounded key, value or input by a whole step. This is a share of a row's length.
 ROUNDING = 0.03
 
@@ -81,30 +83,32 @@ def assert_like_one_device(llm, path, types=F32):
         assert first.timings.draft_n_accepted > 0 < second.timings.draft_n_accepted
 
     tokens = prompt + second.token_ids
-    found, wanted = np.asarray(llm.logits(tokens)), logits_of(path, tokens, types)
-    rows, drawn = np.r_[59:71, 73:85], [each.logprob for reply in (first, second) for each in reply.logprobs]
+    found = np.asarray(llm.logits(tokens))
+    wanted = logits_of(path, tokens, types)
+    rows = np.r_[59:71, 73:85]
+    sampled = [each.logprob for reply in (first, second) for each in reply.logprobs]
     logprobs = (wanted - np.logaddexp.reduce(wanted, axis=1, keepdims=True))[rows, np.array(tokens)[rows + 1]]
-    np.testing.assert_allclose(drawn, logprobs, rtol=0, atol=1e-4 if types == F32 else ROUNDING)
+    np.testing.assert_allclose(sampled, logprobs, rtol=0, atol=1e-4 if types == F32 else ROUNDING)
     if types == F32:
         np.testing.assert_allclose(found, wanted, rtol=0, atol=1e-4)
     assert distances(found, wanted).max() < ROUNDING
 
 
 def assert_only_activations_travel(llm):
-    (mesh,), config = llm._engine.meshes.values(), llm.plan.config
-    cuts_vocabulary, seen = config.vocab_size % len(mesh.devices) == 0, set()
+    (mesh,) = llm._engine.meshes.values()
+    config = llm.plan.config
+    shards_vocabulary = config.vocab_size % len(mesh.devices) == 0
+    seen = set()
     for (function, _, _), program in mesh.programs.items():
         pattern = r"= (\S+?)(?:\{[\d,]*\})? (all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)\b"
-        found, name = re.findall(pattern, program.run.as_text()), getattr(function, "__name__", "")
+        found = re.findall(pattern, program.run.as_text())
+        name = getattr(function, "__name__", "")
         if name == "stage":
             hidden = f"f32[{program.results[0].shape[0]},{config.width}]"
-            assert found == [(hidden, "all-reduce")] * (2 * config.layers + cuts_vocabulary)
+            assert found == [(hidden, "all-reduce")] * (2 * config.layers + shards_vocabulary)
         elif name == "logits":
-            assert [kind for _, kind in found] == ["all-gather"] * cuts_vocabulary
-        elif name not in (
-            "_extend",
-            "_draft_step",
-        ):  # the sampler, the token buffer, and the cache's copies
+            assert [kind for _, kind in found] == ["all-gather"] * shards_vocabulary
+        elif name not in ("_extend", "_draft_step"):  # the sampler, the token buffer, and the cache's copies
             assert not found
         assert all(shape.startswith("f32[") for shape, _ in found)  # weights are bytes
         assert sum(kind == "all-gather" for _, kind in found) <= (name in ("logits", "_draft_step"))
@@ -131,7 +135,7 @@ def test_each_architecture_and_kv_type(file_of, tmp_path, name, count, types):
         assert_only_activations_travel(llm)
         before = addresses(llm)
         assert_like_one_device(llm, file_of(name), types)
-        assert addresses(llm) == before  # pools and states change in place
+        assert addresses(llm) == before  # The KV cache and the states change in place
 
 
 def test_the_reference(file_of, monkeypatch):
@@ -146,18 +150,15 @@ def test_mixed_types(tmp_path):
     sizes |= {"linear_num_value_heads": 16, "linear_key_head_dim": 64, "linear_value_head_dim": 64, "num_experts": 2}
     sizes |= {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
     convert(tiny.write_checkpoint(tmp_path, "qwen35moe-wide", **sizes), tmp_path / "f32.gguf", "f32")
-    types, tensors, rng = (
-        itertools.cycle(sorted(blocks.F16_SCALES.keys() - {"Q1_0", "Q2_0"})),
-        {},
-        np.random.default_rng(0),
-    )
+    types = itertools.cycle(sorted(blocks.F16_SCALES.keys() - {"Q1_0", "Q2_0"}))
+    tensors = {}
+    rng = np.random.default_rng(0)
     for tensor in gguf.GGUFReader(tmp_path / "f32.gguf").tensors:
         if tensor.data.ndim > 1 and tensor.data.shape[-1] >= 256:
-            (*leading, columns), kind = tensor.data.shape, gguf.GGMLQuantizationType[next(types)]
-            data, (positions, peak) = (
-                blocks.random_blocks(kind.name, np.prod(leading), columns),
-                blocks.F16_SCALES[kind.name],
-            )
+            *leading, columns = tensor.data.shape
+            kind = gguf.GGMLQuantizationType[next(types)]
+            data = blocks.random_blocks(kind.name, np.prod(leading), columns)
+            positions, peak = blocks.F16_SCALES[kind.name]
             each = data.reshape(-1, gguf.GGML_QUANT_SIZES[kind][1])
             for position in positions:
                 blocks.set_scales(each, position, rng.uniform(-4, 4, len(each)) / peak / np.sqrt(columns))
@@ -175,7 +176,8 @@ def undrafted(drafter_file):
 
 def with_first_draft(llm, monkeypatch, path, draft):
     """A reply, whose first draft has the logits that the drafter gives on one device."""
-    seen, logits = [], HiddenStateDrafter.logits
+    seen = []
+    logits = HiddenStateDrafter.logits
     monkeypatch.setattr(HiddenStateDrafter, "logits", lambda *given: seen.append(logits(*given)) or seen[-1])
     reply = llm.generate(TOKENS[:20], max_tokens=60, temperature=0.7, seed=3, logprobs=2)
     alone = DraftHarness(path, draft)
@@ -188,7 +190,8 @@ def with_first_draft(llm, monkeypatch, path, draft):
 
 @pytest.mark.parametrize(("target", "drafter"), [("hybrid-mtp", None), ("hybrid", "dflash2")])
 def test_drafts_change_nothing(drafter_file, undrafted, monkeypatch, target, drafter):
-    path, draft = drafter_file(target), drafter and drafter_file(drafter)
+    path = drafter_file(target)
+    draft = drafter and drafter_file(drafter)
     with split(path, 2, model_draft=draft, spec_draft_n_max=3) as llm:
         reply = with_first_draft(llm, monkeypatch, path, draft)
         assert_like_one_device(llm, path)
@@ -196,6 +199,7 @@ def test_drafts_change_nothing(drafter_file, undrafted, monkeypatch, target, dra
 
 
 def test_a_drafter_that_does_not_divide_is_replicated(file_of, drafter_file, monkeypatch):
-    path, draft = file_of("qwen35"), drafter_file("dflash2")
+    path = file_of("qwen35")
+    draft = drafter_file("dflash2")
     with split(path, 3, model_draft=draft, spec_draft_n_max=3) as llm:
         with_first_draft(llm, monkeypatch, path, draft)
