@@ -22,7 +22,8 @@ from jinfer.models.config import length_override
 from jinfer.ops.kv_cache import PAGE_TOKENS
 from jinfer.weights.header import read_header
 
-GB, MIB = 1e9, 1 << 20
+GB = 1e9
+MIB = 1 << 20
 
 
 class Peak:
@@ -30,7 +31,8 @@ class Peak:
 
     def __enter__(self) -> "Peak":
         self.first = self.most = self.now()
-        self._ended, self._began = threading.Event(), (time.perf_counter(), time.process_time())
+        self._ended = threading.Event()
+        self._began = (time.perf_counter(), time.process_time())
         threading.Thread(target=self._watch).start()
         return self
 
@@ -51,7 +53,8 @@ class Peak:
 
 
 def fill(core: EngineCore, tokens: list[int]) -> None:
-    cache, rng = core.scheduler.cache, np.random.default_rng(0)
+    cache = core.scheduler.cache
+    rng = np.random.default_rng(0)
 
     def noise(parts: list) -> list:
         return jax.tree.map(lambda x: (rng.random(x.shape) / 9).astype(x.dtype), [part.row_shapes for part in parts])
@@ -72,7 +75,8 @@ def measure(model: str, folder: Path, count: int) -> None:
     tokens = np.random.default_rng(0).integers(1000, size=count - count % PAGE_TOKENS).tolist()
     sizes = {"ctx_size": count + 4096, "override_kv": length_override(read_header(resolve(model)), count + 4096)}
     with jinfer.LLM(model, **sizes, cache_ram=0, spec_type="none", slot_save_path=str(folder)) as llm:
-        engine, size = llm._engine, len(tokens) // PAGE_TOKENS * llm.plan.page_bytes + llm.plan.state_bytes
+        engine = llm._engine
+        size = len(tokens) // PAGE_TOKENS * llm.plan.page_bytes + llm.plan.state_bytes
         engine.call(lambda core: fill(core, tokens))
         print(f"{len(tokens):,} tokens, {size / GB:.1f} GB")
         with Peak() as saving:

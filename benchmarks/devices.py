@@ -13,7 +13,8 @@ from benchmarks.machine import processor
 from benchmarks.models import model_path
 from benchmarks.turns import in_turns, spread
 
-MOE, DENSE = "synthetic-35B-A3B-8L-Q4", "1.7B-Q8_0"
+MOE = "synthetic-35B-A3B-8L-Q4"
+DENSE = "1.7B-Q8_0"
 ROWS = {
     "experts": ("Experts on the host, with one other device", MOE, {"device": "CPU0", "cpu_moe": True}),
     "experts-2": ("Experts on the host, with two other devices", MOE, {"device": "CPU0,CPU1", "cpu_moe": True}),
@@ -37,7 +38,8 @@ def main() -> None:
     print("| What | Prefill | Decode |\n" + "|---" * 3 + "|", flush=True)
     common = {"threads": args.threads, "ctx_size": 4096, "spec_type": "none", "max_tokens": 33, "ignore_eos": True}
     for what, model, placement in map(ROWS.__getitem__, args.rows):
-        path, jobs = model_path(model), [[range(i, i + args.prompt)] for i in range(1 + args.rounds)]
+        path = model_path(model)
+        jobs = [[range(i, i + args.prompt)] for i in range(1 + args.rounds)]
         with (
             jinfer.LLM(path, device="CPU", seed=1, **common) as one,
             jinfer.LLM(path, seed=1, **common | placement) as many,

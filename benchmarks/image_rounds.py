@@ -50,7 +50,8 @@ def main() -> None:
     args = parser.parse_args()
     jax.config.update("jax_num_cpu_devices", 2)
     with tempfile.TemporaryDirectory() as name:
-        file, (_, projector) = tiny_drafters.files_in(folder := Path(name)), tiny_vision.files_in(folder)()
+        file = tiny_drafters.files_in(folder := Path(name))
+        _, projector = tiny_vision.files_in(folder)()
         path = tiny_vision.with_markers(file("hybrid-mtp"), folder / "model.gguf")
         alone = rounds(path, args, mmproj=projector, device="CPU", spec_type="none")
         wanted = [[reply.token_ids for reply in replies] for replies in alone]
@@ -58,7 +59,8 @@ def main() -> None:
             "Tensor split with MTP": {"split_mode": "tensor", "spec_type": "draft-mtp"},
             "Layer split with DFlash2": {"spec_type": "draft-dflash2", "spec_draft_model": file("dflash2")},
         }.items():
-            accepted, resident = 0, []
+            accepted = 0
+            resident = []
             split = rounds(path, args, mmproj=projector, device="CPU0,CPU1", spec_draft_n_max=3, **options)
             for index, replies in enumerate(split):
                 assert [reply.token_ids for reply in replies] == wanted[index], f"{what}: round {index + 1} differs"

@@ -46,18 +46,21 @@ Encode = Callable[[Image.Image], Iterator[np.ndarray]]  # gives the rows of each
 
 def describe_tower(shape: str) -> tuple[gguf.GGUFWriter, list[Weight]]:
     vision = TOWERS[shape] | {"patch_size": 16, "out_hidden_size": synthetic.SHAPES[shape]["hidden_size"]}
-    writer, config = gguf.GGUFWriter(None, "clip"), {"model_type": "qwen3_5", "vision_config": vision}
+    writer = gguf.GGUFWriter(None, "clip")
+    config = {"model_type": "qwen3_5", "vision_config": vision}
     return writer, list(tower(writer, HFConfig(Path(shape, "config.json"), config)))
 
 
 def synthetic_files(shape: str, type: str) -> tuple[Path, Path]:
     """Qwen's real shapes with random weights. Of the language model only the header is read."""
     (folder := cache_folder() / "benchmarks").mkdir(parents=True, exist_ok=True)
-    model, projector = folder / f"hollow-{shape}.gguf", folder / f"mmproj-synthetic-{shape}-{type}.gguf"
+    model = folder / f"hollow-{shape}.gguf"
+    projector = folder / f"mmproj-synthetic-{shape}-{type}.gguf"
     if not model.exists():
         synthetic.write_hollow(model, shape, "Q8_0", layers=4)
     if not projector.exists():
-        (writer, weights), rng = describe_tower(shape), np.random.default_rng(0)
+        writer, weights = describe_tower(shape)
+        rng = np.random.default_rng(0)
 
         def values(weight: Weight, type: gguf.GGMLQuantizationType) -> Iterator[np.ndarray]:
             is_norm = len(weight.shape) == 1 and weight.name.endswith(".weight")
@@ -74,16 +77,23 @@ def peer_encoder(model: Path, path: Path, threads: int, flash: bool) -> Encode:
     from llama_cpp import mtmd_cpp as mtmd
 
     mtmd.mtmd_log_set(_SILENCE, None)
-    language, settings = llama_cpp.Llama(str(model), vocab_only=True, verbose=False), mtmd.mtmd_context_params_default()
-    settings.n_threads, settings.flash_attn_type, settings.warmup, settings.use_gpu = threads, flash, False, False
+    language = llama_cpp.Llama(str(model), vocab_only=True, verbose=False)
+    settings = mtmd.mtmd_context_params_default()
+    settings.n_threads = threads
+    settings.flash_attn_type = flash
+    settings.warmup = False
+    settings.use_gpu = False
     if not (context := mtmd.mtmd_init_from_file(bytes(path), language.model, settings)):
         raise RuntimeError(f"llama.cpp cannot load {path}")
     width = read_header(path).get("clip.vision.projection_dim", int)
 
     def encode(image: Image.Image, _keeps: object = language) -> Iterator[np.ndarray]:
-        pixels, marker, chunks = np.array(image), mtmd.mtmd_default_marker(), mtmd.mtmd_input_chunks_init()
+        pixels = np.array(image)
+        marker = mtmd.mtmd_default_marker()
+        chunks = mtmd.mtmd_input_chunks_init()
         bitmap = mtmd.mtmd_bitmap_init(*image.size, pixels.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8)))
-        text, bitmaps = mtmd.mtmd_input_text(marker, len(marker), False, True), (ctypes.c_void_p * 1)(bitmap)
+        text = mtmd.mtmd_input_text(marker, len(marker), False, True)
+        bitmaps = (ctypes.c_void_p * 1)(bitmap)
         if mtmd.mtmd_tokenize(context, chunks, ctypes.byref(text), bitmaps, 1):
             raise RuntimeError("mtmd_tokenize failed")
         for chunk in (mtmd.mtmd_input_chunks_get(chunks, i) for i in range(mtmd.mtmd_input_chunks_size(chunks))):
@@ -97,7 +107,8 @@ def peer_encoder(model: Path, path: Path, threads: int, flash: bool) -> Encode:
 
 
 def timed(work: Callable[[], np.ndarray]) -> tuple[float, np.ndarray]:
-    start, rows = time.perf_counter(), work()
+    start = time.perf_counter()
+    rows = work()
     return time.perf_counter() - start, rows
 
 

@@ -37,10 +37,12 @@ Pair = tuple[Run, Run]
 
 def in_lockstep(first: jinfer.LLM, second: jinfer.LLM, jobs: Iterable[Sequence[Any]]) -> Iterator[Pair]:
     """A job is prompts that run at once. The engine that has drawn fewer tokens goes next; both must draw the same."""
-    llms, turn = (first, second), threading.Condition()
+    llms = (first, second)
+    turn = threading.Condition()
     for llm in llms:
         llm.generate("Good morning.", max_tokens=8, ignore_eos=True)
-    runs, drawn = [Run(), Run()], [0, 0]
+    runs = [Run(), Run()]
+    drawn = [0, 0]
 
     def take_turns(side: int) -> None:
         core = llms[side]._engine._core
@@ -50,11 +52,14 @@ def in_lockstep(first: jinfer.LLM, second: jinfer.LLM, jobs: Iterable[Sequence[A
         def timed() -> None:
             with turn:
                 turn.wait_for(lambda: drawn[side] <= drawn[1 - side] or runs[1 - side].replies)
-                run, predicted, prompt = runs[side], counters.predicted_tokens, counters.prompt_tokens
+                run = runs[side]
+                predicted = counters.predicted_tokens
+                prompt = counters.prompt_tokens
                 began = time.perf_counter()
                 step()
                 core.executor.wait()
-                seconds, tokens = time.perf_counter() - began, counters.predicted_tokens - predicted
+                seconds = time.perf_counter() - began
+                tokens = counters.predicted_tokens - predicted
                 if counters.prompt_tokens > prompt:
                     run.prefill_seconds += seconds
                 else:

@@ -26,7 +26,10 @@ from jinfer.options.chat import ChatOptions
 from jinfer.options.sampling import Sampling
 from jinfer.serving.grpc.client import Client
 
-PROMPT, STREAMS, CLIENTS, CONTEXT = 16, 4, 200, 4096
+PROMPT = 16
+STREAMS = 4
+CLIENTS = 200
+CONTEXT = 4096
 FLAGS = "-c", CONTEXT, "--spec-type", "none"
 Row = tuple[str, str]
 
@@ -45,7 +48,8 @@ def arrivals(stream: Iterable[object]) -> list[float]:
 
 def total_rate(*streams: list[float]) -> float:
     """Tokens a second as the clients get them, while all the streams are decoding."""
-    start, end = max(times[0] for times in streams), min(times[-1] for times in streams)
+    start = max(times[0] for times in streams)
+    end = min(times[-1] for times in streams)
     return sum(start < moment <= end for times in streams for moment in times) / (end - start)
 
 
@@ -55,7 +59,8 @@ def ratio(ours: list[float], theirs: list[float]) -> str:
 
 
 def one_stream(args: argparse.Namespace) -> Iterator[Row]:
-    path, rates = model_path(args.small), collections.defaultdict(list)
+    path = model_path(args.small)
+    rates = collections.defaultdict(list)
     with (
         serving(path, "-t", args.threads, *FLAGS) as server,
         jinfer.LLM(path, threads=args.threads, ctx_size=CONTEXT, spec_type="none") as llm,
@@ -70,7 +75,9 @@ def one_stream(args: argparse.Namespace) -> Iterator[Row]:
 
 
 def four_streams(args: argparse.Namespace) -> Iterator[Row]:
-    path, one, four = model_path(args.large), [], []
+    path = model_path(args.large)
+    one = []
+    four = []
     with serving(path, "-t", args.threads, *FLAGS) as server, ThreadPoolExecutor(STREAMS) as pool:
         for _ in range(args.rounds):
             for rates, count in ((one, 1), (four, STREAMS)):
@@ -81,7 +88,8 @@ def four_streams(args: argparse.Namespace) -> Iterator[Row]:
 
 def python_time(args: argparse.Namespace) -> Iterator[Row]:
     """The engine's thread also runs kernels, so its time inside compiled programs is taken off."""
-    inside, call = [], jax.stages.Compiled.__call__
+    inside = []
+    call = jax.stages.Compiled.__call__
 
     def timed(program: jax.stages.Compiled, *arguments: object) -> object:
         start = time.thread_time()
@@ -95,11 +103,13 @@ def python_time(args: argparse.Namespace) -> Iterator[Row]:
         await asyncio.gather(*(AsyncDeltas(engine, builder).reply() for builder in builders))
 
     with jinfer.LLM(model_path(args.large), threads=args.threads, ctx_size=CONTEXT, spec_type="none") as llm:
-        engine, each_step = llm._engine, []
+        engine = llm._engine
+        each_step = []
         clock = time.pthread_getcpuclockid(engine._loop.thread.ident)
         for _ in range(args.rounds):
             inside.clear()
-            start, steps = time.clock_gettime(clock), engine.statistics().steps
+            start = time.clock_gettime(clock)
+            steps = engine.statistics().steps
             with mock.patch.object(jax.stages.Compiled, "__call__", timed):
                 asyncio.run(run(engine))
             each_step.append((time.clock_gettime(clock) - start - sum(inside)) / (engine.statistics().steps - steps))
@@ -123,7 +133,9 @@ def visit(server: Server, index: int, expected: list[int]) -> str:
 
 def crowd(args: argparse.Namespace) -> Iterator[Row]:
     """An answer counts if it is the one that a lone client gets. A request that outlived its client would stay open."""
-    path, outcomes, levels = model_path(args.small), collections.Counter(), []
+    path = model_path(args.small)
+    outcomes = collections.Counter()
+    levels = []
     with serving(path, "-t", args.threads, *FLAGS) as server, ThreadPoolExecutor(CLIENTS) as pool:
         lone = [[t for event in server.stream(prompt(seed), **fixed(8)) for t in event["tokens"]] for seed in range(8)]
         for _ in range(args.rounds):

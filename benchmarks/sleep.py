@@ -36,7 +36,8 @@ def held(llm: jinfer.LLM) -> float:
     plan = llm.plan
 
     def pools(core: EngineCore) -> int:
-        pages, snapshots = core.scheduler.cache.pages, core.scheduler.cache.snapshots
+        pages = core.scheduler.cache.pages
+        snapshots = core.scheduler.cache.snapshots
         states = 1 + plan.snapshots - len(snapshots.free) if snapshots else 0
         return (plan.pages - len(pages.free)) * plan.page_bytes + states * plan.state_bytes
 
@@ -46,7 +47,12 @@ def held(llm: jinfer.LLM) -> float:
 
 def sleeps(llm: jinfer.LLM, count: int) -> Iterator[None]:
     """Puts it to sleep so many times, for the caller to wake, and then prints what its memory did."""
-    compiled, plan, awake, asleep, shares, seconds = [], llm.plan, [], [], [], []
+    compiled = []
+    plan = llm.plan
+    awake = []
+    asleep = []
+    shares = []
+    seconds = []
     jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: compiled.append(name))
     for _ in range(count):
         size = held(llm)
@@ -69,7 +75,8 @@ def sleeps(llm: jinfer.LLM, count: int) -> Iterator[None]:
 
 
 def cycles(args: argparse.Namespace, options: dict[str, Any]) -> None:
-    path, rng = model_path(args.model or "synthetic-0.8B-MTP-Q8_0"), random.Random(0)
+    path = model_path(args.model or "synthetic-0.8B-MTP-Q8_0")
+    rng = random.Random(0)
     options |= {"mmproj": args.mmproj or str(synthetic_files("0.8B", "F16")[1]), "image_max_tokens": 64}
     options |= {"spec_type": "draft-mtp", "spec_draft_n_max": 2, "seed": 0, "ignore_eos": True, "max_tokens": 24}
     if not args.model:  # whose template takes only text

@@ -21,7 +21,9 @@ from typing import NamedTuple
 from benchmarks.clients import Server, serving
 from benchmarks.soak_clients import WAYS, Clients, Question, Said, Turn
 
-CONTEXT, IDLE_SECONDS, MOST_TURNS = 4096, 2, 10
+CONTEXT = 4096
+IDLE_SECONDS = 2
+MOST_TURNS = 10
 PRIVATE = "marzipan"  # it is in every question, and must not reach the log
 WORDS = ["lamp", "door", "river", "seven", "quiet", "under", "grün", "東京", "yesterday", "copper", "wind", "asks"]
 MIX = {"reply": 55, "call": 15, "hang-up": 12, "bad request": 10, "poll": 4, "slot action": 2, "unload": 2}
@@ -42,10 +44,15 @@ SLACK = Level(1.03, 1.03, 1.1, 1.1)  # pools of threads and of connections vary 
 
 class Soak:
     def __init__(self, server: Server, args: argparse.Namespace, folder: Path) -> None:
-        self.counts, self.faults = collections.Counter[str](), list[str]()
-        self.answers, self.levels = list[tuple[Question, Said]](), list[Level]()
+        self.counts = collections.Counter[str]()
+        self.faults = list[str]()
+        self.answers = list[tuple[Question, Said]]()
+        self.levels = list[Level]()
         self.most_disk = 0.0
-        self._server, self._args, self._folder, self._clients = server, args, folder, Clients(server)
+        self._server = server
+        self._args = args
+        self._folder = folder
+        self._clients = Clients(server)
         self._users = [(random.Random(f"{args.seed} {index}"), list[Turn]()) for index in range(args.clients)]
         self._counting, self._start = threading.Lock(), (time.monotonic(), self._cpu_seconds())
 
@@ -143,7 +150,8 @@ def growth(levels: list[Level]) -> Iterator[tuple[str, float, float, bool]]:
     """The second quarter of the rounds against the last. In the first, caches and pools still fill."""
     quarter = max(1, len(levels) // 4)
     for name, values, slack in zip(Level._fields, zip(*levels, strict=True), SLACK, strict=True):
-        early, late = median(values[quarter : 2 * quarter] or values), median(values[-quarter:])
+        early = median(values[quarter : 2 * quarter] or values)
+        late = median(values[-quarter:])
         yield name, early, late, late > slack * early
 
 
@@ -164,11 +172,13 @@ def tiny_files(folder: Path) -> tuple[Path, Path]:
 def run(args: argparse.Namespace, flags: list[object], folder: Path) -> list[str]:
     """Gives the faults."""
     model, projector = (args.model, args.mmproj) if args.model else tiny_files(folder)
-    args.sees, budget = bool(projector), args.save_mib or SAVE_MIB["other" if args.model else "tiny"]
+    args.sees = bool(projector)
+    budget = args.save_mib or SAVE_MIB["other" if args.model else "tiny"]
     flags = ["-c", CONTEXT, "-t", args.threads, *["--mmproj", projector, "--image-max-tokens", 64] * args.sees, *flags]
     sleepy = "--sleep-idle-seconds", IDLE_SECONDS, "--slot-save-path", folder / "saved", "--slot-save-size", budget
     with serving(model, "-np", args.slots, "--cache-ram", budget, *sleepy, *flags, log=folder / "log") as server:
-        soak, began = Soak(server, args, folder / "saved"), time.monotonic()
+        soak = Soak(server, args, folder / "saved")
+        began = time.monotonic()
         while ((minutes := (time.monotonic() - began) / 60) < args.minutes or len(soak.levels) < 2) and not soak.faults:
             try:
                 soak.round()

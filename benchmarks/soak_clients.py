@@ -64,7 +64,8 @@ class Clients:
     """Threads can share it. None of the clients retries."""
 
     def __init__(self, server: Server) -> None:
-        url, self._server = f"http://{HOST}:{server.port}", server
+        url = f"http://{HOST}:{server.port}"
+        self._server = server
         self.http = httpx.Client(base_url=url, timeout=PATIENCE, trust_env=False)
         common = {"api_key": "none", "max_retries": 0, "timeout": PATIENCE}
         self.openai = openai.OpenAI(base_url=f"{url}/v1", **common)
@@ -143,12 +144,14 @@ class Clients:
     def _openai(self, question: Question) -> tuple[Said, int]:
         request = {"tools": TOOLS, "tool_choice": TOOLS[0]} if question.calls else {}
         request |= {"stream": True, "stream_options": {"include_usage": True}} if question.streams else {}
-        messages, limit = _messages(question, _image_url), question.max_tokens
+        messages = _messages(question, _image_url)
+        limit = question.max_tokens
         result = self.openai.chat.completions.create(
             model="m", messages=messages, max_tokens=limit, extra_body=question.sampling, **request
         )
         chunks = list(result) if question.streams else [result]
-        choices, usage = [choice for chunk in chunks for choice in chunk.choices], chunks[-1].usage
+        choices = [choice for chunk in chunks for choice in chunk.choices]
+        usage = chunks[-1].usage
         parts = [choice.delta if question.streams else choice.message for choice in choices]
         text = "".join(getattr(part, "reasoning_content", "") + (part.content or "") for part in parts)
         arguments = "".join(call.function.arguments for part in parts for call in part.tool_calls or [])
@@ -175,7 +178,8 @@ class Clients:
         request |= question.sampling | {"max_tokens": question.max_tokens}
         result = (self.grpc.stream if question.streams else self.grpc.chat)(_messages(question, _image_url), **request)
         parts = list(result) if question.streams else [result]
-        text, usage = "".join(part.reasoning + part.text for part in parts), parts[-1].usage
+        text = "".join(part.reasoning + part.text for part in parts)
+        usage = parts[-1].usage
         arguments = "".join(call.arguments for part in parts for call in part.tool_calls)
         return Said(text, arguments, usage.completion_tokens, str(parts[-1].finish_reason)), usage.cached_tokens
 

@@ -26,9 +26,16 @@ from jinfer.ops.kv_cache import KVCache, kv_cache_shapes, pages_for
 from jinfer.ops.matrix import RMSNorm
 from jinfer.ops.rope import Rope, Rotation, rotation_of
 
-HEADS, KV_HEADS, HEAD_SIZE, PAIRS = 24, 2, 256, 32
-INDEX_HEADS, INDEX_SIZE, BUDGET, GROUP = 4, 128, 2048, 4
-CHUNK, MOST_TOKENS = 512, 262_144
+HEADS = 24
+KV_HEADS = 2
+HEAD_SIZE = 256
+PAIRS = 32
+INDEX_HEADS = 4
+INDEX_SIZE = 128
+BUDGET = 2048
+GROUP = 4
+CHUNK = 512
+MOST_TOKENS = 262_144
 ROPE = Rope(np.geomspace(1, 1e-7, PAIRS, dtype=np.float32), np.zeros(PAIRS, np.int32), 1.0, False)
 NORMS, INDEX_NORMS = ((RMSNorm(np.ones(size, np.float32), 1e-6),) * 2 for size in (HEAD_SIZE, INDEX_SIZE))
 RNG = np.random.default_rng(0)
@@ -65,7 +72,9 @@ class Layer:
     def __init__(self, backend: Backend, type: str, context: int, sparse: bool) -> None:
         index = (INDEX_SIZE, GROUP) if sparse else None
         shapes = kv_cache_shapes(pages_for(context), KV_HEADS, HEAD_SIZE, (type, type), index)
-        self._backend, self._context, self._pages = backend, context, RNG.permutation(pages_for(context)).tolist()
+        self._backend = backend
+        self._context = context
+        self._pages = RNG.permutation(pages_for(context)).tolist()
         self._pool = jax.jit(lambda: backend.reserve(shapes))()
         kv = [normal(CHUNK, KV_HEADS * HEAD_SIZE) for _ in range(2)]
         for start in range(0, context, CHUNK):
@@ -77,7 +86,9 @@ class Layer:
         return np.subtract(self._times(rows, rows), self._times(0, rows))
 
     def _times(self, count: int, rows: int) -> tuple[float, float]:
-        batch, chosen, choosing = jax.device_put(self._batch(self._context - rows, count, rows)), None, 0.0
+        batch = jax.device_put(self._batch(self._context - rows, count, rows))
+        chosen = None
+        choosing = 0.0
         rotation = jax.jit(rotation_of)(ROPE, batch)
         if self._pool.index:
             qk = [normal(rows, heads * INDEX_SIZE) for heads in (INDEX_HEADS, 1)]

@@ -24,7 +24,8 @@ Row = Sequence[str]
 
 def measure(args: argparse.Namespace, model: str, jobs: Sequence[Job], drafts: dict, **sampling: Any) -> list[Pair]:
     """Each pass has new engines, and no job comes twice in one, so no engine has seen the text before."""
-    path, pairs = model_path(model), []
+    path = model_path(model)
+    pairs = []
     options = {"threads": args.threads, "ctx_size": 4096, "cache_prompt": False, "max_tokens": args.tokens} | sampling
     for seed in range(args.passes):
         with (
@@ -43,7 +44,8 @@ def render(llm: jinfer.LLM, prompt: str | list[int]) -> str | list[int]:
 
 def acceptance(pairs: Sequence[Pair]) -> str:
     timings = [reply.timings for _, run in pairs for reply in run.replies]
-    accepted, drafted = sum(t.draft_n_accepted for t in timings), sum(t.draft_n for t in timings)
+    accepted = sum(t.draft_n_accepted for t in timings)
+    drafted = sum(t.draft_n for t in timings)
     return f"{accepted} of {drafted} drafted, in {sum(t.predicted_n for t in timings)} tokens"
 
 
@@ -72,7 +74,8 @@ def control(args: argparse.Namespace) -> Iterator[Row]:
 
 
 def rewrite(args: argparse.Namespace) -> Iterator[Row]:
-    jobs, right = alone([edit.prompt for edit in EDITS]), 0
+    jobs = alone([edit.prompt for edit in EDITS])
+    right = 0
     pairs = measure(args, args.model, jobs, {"spec_type": "ngram-map-k4v"}, temperature=0, max_tokens=8 * args.tokens)
     for edit, [reply] in zip(EDITS * args.passes, (run.replies for run, _ in pairs), strict=True):
         right += edit.result in reply.text

@@ -66,7 +66,8 @@ def describe(
     for kind, name, known in [("shape", shape, list(SHAPES)), ("mix", mix, list(_mixes(shape)))]:
         if name not in known:
             raise ModelError(f"there is no {kind} {name!r}; known: {', '.join(known)}")
-    config, depth = SHAPES[shape], SHAPES[shape]["num_hidden_layers"]
+    config = SHAPES[shape]
+    depth = SHAPES[shape]["num_hidden_layers"]
     if not 4 <= (layers := depth if layers is None else layers) <= depth:
         raise ModelError(f"the {shape} can be cut to between 4 layers, the first with attention, and {depth}")
     architecture, list_weights = ARCHITECTURES[config["model_type"]]
@@ -77,7 +78,8 @@ def describe(
     settings = config | {"num_hidden_layers": layers, "mtp_num_hidden_layers": mtp, "hash_lists": hashes}
     listed = list_weights(writer, HFConfig(Path(shape), settings))
     weights = [weight for weight in listed if weight.name != HEAD or not config.get("tie_word_embeddings")]
-    rules, tensors = _mixes(shape)[mix], []
+    rules = _mixes(shape)[mix]
+    tensors = []
     for drafts in (False, True):
         part = [weight for weight in weights if weight.name.startswith(f"blk.{layers}.") == drafts]
         types = assign_types(part, rules)

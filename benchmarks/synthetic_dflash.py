@@ -5,8 +5,16 @@ import gguf
 from benchmarks.synthetic_vocabulary import SIZE
 from jinfer.hub.weights import Weight
 
-_LAYERS, _WIDTH, _INNER, _HEADS, _KV_HEADS, _HEAD = 5, 5120, 17408, 32, 8, 128
-_TAPS, _KERNEL, _GROUP, _RANK = [6, 20, 34, 48, 62], 2, 16, 256
+_LAYERS = 5
+_WIDTH = 5120
+_INNER = 17408
+_HEADS = 32
+_KV_HEADS = 8
+_HEAD = 128
+_TAPS = [6, 20, 34, 48, 62]
+_KERNEL = 2
+_GROUP = 16
+_RANK = 256
 
 
 def describe(type: str) -> tuple[gguf.GGUFWriter, list[tuple[Weight, str]]]:

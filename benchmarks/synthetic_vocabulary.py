@@ -5,7 +5,9 @@ from string import ascii_lowercase
 
 from gguf import GGUFWriter, TokenType
 
-SIZE, END_OF_TEXT, IM_END = 248_320, 248_044, 248_046
+SIZE = 248_320
+END_OF_TEXT = 248_044
+IM_END = 248_046
 _MARKERS = """<|endoftext|> <|im_start|> <|im_end|> <|object_ref_start|> <|object_ref_end|> <|box_start|> <|box_end|>
     <|quad_start|> <|quad_end|> <|vision_start|> <|vision_end|> <|vision_pad|> <|image_pad|> <|video_pad|>
     <tool_call> </tool_call> <|fim_prefix|> <|fim_middle|> <|fim_suffix|> <|fim_pad|> <|repo_name|> <|file_sep|>
@@ -18,7 +20,8 @@ _TEMPLATE = (
 
 def add_vocabulary(writer: GGUFWriter) -> None:
     """The bytes, then runs of letters with or without a space before them, shortest first, then the markers."""
-    stand_ins, printable = count(256), {*range(33, 127), *range(161, 173), *range(174, 256)}
+    stand_ins = count(256)
+    printable = {*range(33, 127), *range(161, 173), *range(174, 256)}
     tokens = [chr(byte if byte in printable else next(stand_ins)) for byte in range(256)]
     runs = (run for length in count(1) for run in product(tokens[32] + ascii_lowercase, *[ascii_lowercase] * length))
     words = list(map("".join, islice(runs, END_OF_TEXT - 256)))

@@ -30,7 +30,8 @@ def random_tensor(weight: Weight, type: str, seed: int, tied: bool) -> Iterator[
         yield gguf.quantize(values, gguf.GGMLQuantizationType[type])
         return
     # With a pool of at least `rows` blocks and no factor in common with a row, no two rows start at the same block.
-    rows, per_row = weight.shape[-2], weight.shape[-1] // BY_NAME[type].block_size
+    rows = weight.shape[-2]
+    per_row = weight.shape[-1] // BY_NAME[type].block_size
     size = next(size for size in count(max(min(rows, 1 << 20), POOL)) if math.gcd(size, rows * per_row) == 1)
     pool = _blocks(type, size, _deviation(weight) / _unit_deviation(type), seed)
     for left in range(math.prod(weight.shape[:-1]) * per_row, 0, -size):

@@ -58,7 +58,8 @@ def load(source: str | Path) -> Any:
 def image_coordinates() -> np.ndarray:
     """[time, row, column] of 48 tokens: 9 of text, an image of 4 by 6, and 15 of text."""
     image = 9 + np.indices((1, 4, 6)).reshape(3, -1)
-    before, after = np.arange(9), image.max() + 1 + np.arange(15)
+    before = np.arange(9)
+    after = image.max() + 1 + np.arange(15)
     return np.hstack([np.tile(before, (3, 1)), image, np.tile(after, (3, 1))]).astype(np.int32)
 
 
@@ -94,10 +95,12 @@ def greedy(model: Any, tokenizer: Any, prompt: str) -> dict[str, Any]:
     messages = [{"role": "user", "content": prompt}]
     prompt_ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"]
     token_ids: list[int] = []
-    margins, cache = [], None
+    margins = []
+    cache = None
     while len(token_ids) < MAX_TOKENS and tokenizer.eos_token_id not in token_ids:
         output = model(torch.tensor([token_ids[-1:] or prompt_ids]), cache=cache, logits_to_keep=1)
-        cache, best = output.cache, output.logits[0, -1].topk(2)
+        cache = output.cache
+        best = output.logits[0, -1].topk(2)
         token_ids.append(int(best.indices[0]))
         margins.append(round(float(best.values[0] - best.values[1]), 4))
     return {"prompt": prompt, "prompt_ids": prompt_ids, "token_ids": token_ids, "margins": margins}
@@ -108,7 +111,8 @@ def main() -> None:
     expected = TESTS / "expected"
     expected.mkdir(exist_ok=True)
     np.savez(expected / "tiny_logits.npz", **tiny_logits())
-    model, tokenizer = load(SMOLLM), AutoTokenizer.from_pretrained(SMOLLM)
+    model = load(SMOLLM)
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
     lines = [json.dumps(greedy(model, tokenizer, p), ensure_ascii=False, separators=(",", ":")) for p in PROMPTS]
     (expected / "smollm2_greedy.json").write_text("[\n" + ",\n".join(lines) + "\n]\n", encoding="utf-8")
 

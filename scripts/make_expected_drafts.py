@@ -40,9 +40,11 @@ Drafter = Callable[[torch.Tensor, int], tuple[torch.Tensor, torch.Tensor]]
 def load_mtp(folder: Path, name: str) -> Drafter:
     target, pattern = (load(TINY["write_checkpoint"](folder, name, mtp_num_hidden_layers=1)) for _ in range(2))
     kind, last = next((kind, i) for i, kind in enumerate(pattern.config.layer_types) if kind != "linear_attention")
-    pattern.config.num_mtp_layers, pattern.config.mtp_layer_types = 1, [kind]
+    pattern.config.num_mtp_layers = 1
+    pattern.config.mtp_layer_types = [kind]
     del pattern.model.layers[last + 1 :]  # the block takes its classes from the last layer, which must have attention
-    mtp, stored = MtpModel(pattern, 1).eval(), load_file(folder / "model.safetensors")
+    mtp = MtpModel(pattern, 1).eval()
+    stored = load_file(folder / "model.safetensors")
     mtp.tie_with_main_model(target)
     mtp.layers[0].load_state_dict(
         {key.replace(old, new): w for old, new in _MTP_NAMES.items() for key, w in stored.items() if old in key}
@@ -52,19 +54,22 @@ def load_mtp(folder: Path, name: str) -> Drafter:
 
 def draft_mtp(target: Any, mtp: Any, tokens: torch.Tensor, length: int) -> tuple[torch.Tensor, torch.Tensor]:
     """`MtpModel.forward` drafts once for each block that it has, and leaves position 0 out. So this loop is ours."""
-    (_, hidden), logits = with_streams(target.model, lambda: target.model(tokens[None, :-1]).last_hidden_state), []
+    _, hidden = with_streams(target.model, lambda: target.model(tokens[None, :-1]).last_hidden_state)
+    logits = []
     hidden = torch.cat([torch.zeros_like(hidden[:1]), hidden])
     for _ in range(length):
         step = partial(mtp.forward_layer, 0, hidden[None], torch.arange(len(tokens))[None], None, tokens[None])
         result, carried = with_streams(mtp.layers[0], step)
         logits.append(mtp.shared_head(result[-1:]))
-        hidden, tokens = torch.cat([hidden, carried[-1:]]), torch.cat([tokens, logits[-1].argmax(-1)])
+        hidden = torch.cat([hidden, carried[-1:]])
+        tokens = torch.cat([tokens, logits[-1].argmax(-1)])
     return tokens[-length:], torch.cat(logits)
 
 
 def with_streams(module: Any, run: Callable[[], torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
     """The hidden states for the head, and those for the MTP block: the streams before their last mixer, if any."""
-    seen, mixer = [], getattr(module, "hyper_connection_mixer", torch.nn.Identity())
+    seen = []
+    mixer = getattr(module, "hyper_connection_mixer", torch.nn.Identity())
     with mixer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
         result = run()
     return result[0], [*seen, result][0][0]
@@ -77,7 +82,8 @@ def load_dflash(folder: Path, settings: dict[str, Any]) -> Drafter:
     weights = {name: torch.tensor(values) for name, values in TINY_DFLASH["weights_of"](settings).items()}
     # The package always borrows the embedding and the head, and knows no reduced vocabulary.
     table = weights.pop("embed_tokens.weight", target.model.embed_tokens.weight)
-    head, ids = weights.pop("lm_head.weight", target.lm_head.weight), weights.pop("d2t", torch.arange(len(table)))
+    head = weights.pop("lm_head.weight", target.lm_head.weight)
+    ids = weights.pop("d2t", torch.arange(len(table)))
     model.load_state_dict(weights)
 
     def draft(tokens: torch.Tensor, length: int) -> tuple[torch.Tensor, torch.Tensor]:

@@ -60,7 +60,9 @@ def tiny_idefics(folder: Path, images: list[Any]) -> dict[str, Any]:
 
 def sizes() -> dict[str, Any]:
     """Rows of a width, a height, and the rows and columns of Qwen's tokens and of SmolVLM's tiles."""
-    rng, processor, found = np.random.RandomState(0), Idefics3ImageProcessorPil.from_pretrained(SMOLVLM), []
+    rng = np.random.RandomState(0)
+    processor = Idefics3ImageProcessorPil.from_pretrained(SMOLVLM)
+    found = []
     for width, height in [
         (48, 80),
         (112, 1040),
@@ -73,7 +75,8 @@ def sizes() -> dict[str, Any]:
 
 
 def tiny() -> None:
-    images, values = [drawings.discs(*size) for size in IMAGES], sizes() | {"images": np.array(IMAGES)}
+    images = [drawings.discs(*size) for size in IMAGES]
+    values = sizes() | {"images": np.array(IMAGES)}
     for kind, run in zip(tiny_vision.KINDS, (tiny_qwen, tiny_idefics), strict=True):
         with tempfile.TemporaryDirectory() as folder:
             values |= {f"{kind}-{name}": array.numpy() for name, array in run(Path(folder), images).items()}
@@ -81,7 +84,9 @@ def tiny() -> None:
 
 
 def smolvlm(out: Path, few_tiles: bool) -> None:
-    model, tokenizer, lines = load(SMOLVLM), AutoTokenizer.from_pretrained(SMOLVLM), []
+    model = load(SMOLVLM)
+    tokenizer = AutoTokenizer.from_pretrained(SMOLVLM)
+    lines = []
     for name, (image, question) in drawings.scenes().items():
         size = {"longest_edge": 512 * (FEW_TILES[name] if few_tiles else 4)}
         processor = Idefics3Processor(Idefics3ImageProcessorPil.from_pretrained(SMOLVLM, size=size), tokenizer, 64)
@@ -89,8 +94,10 @@ def smolvlm(out: Path, few_tiles: bool) -> None:
         text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
         inputs = processor(text=text, images=[image], return_tensors="pt")
         options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
-        output, length = model.generate(**inputs, max_new_tokens=MAX_TOKENS, **options), inputs.input_ids.shape[1]
-        ids, best = output.sequences[0, length:].tolist(), torch.cat(output.logits).topk(2).values
+        output = model.generate(**inputs, max_new_tokens=MAX_TOKENS, **options)
+        length = inputs.input_ids.shape[1]
+        ids = output.sequences[0, length:].tolist()
+        best = torch.cat(output.logits).topk(2).values
         margins = [round(float(first - second), 4) for first, second in best]
         answer = {"name": name, "image_max_tokens": 192 if few_tiles else None, "prompt_tokens": length}
         lines.append(json.dumps(answer | {"text": tokenizer.decode(ids), "token_ids": ids, "margins": margins}))

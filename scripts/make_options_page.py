@@ -30,7 +30,8 @@ is not listed here stops a command that runs a model, unless it could only chang
 
 def row(option: Option) -> str:
     default = f"`{option.default_text}`" if option.shows_default else ""
-    flags, variable = ", ".join(f"`{flag}`" for flag in option.flags), f"`{option.variable}`" if option.variable else ""
+    flags = ", ".join(f"`{flag}`" for flag in option.flags)
+    variable = f"`{option.variable}`" if option.variable else ""
     return f"| {flags} | {option.help} | {'' if option.is_switch else option.kind.wants} | {default} | {variable} |"
 
 

@@ -49,7 +49,7 @@ def call(name: str, /, **arguments: Any) -> str:
     return "\n".join([*lines, "</function>", "</tool_call>"])
 
 
-class ScriptGuide:
+class ScriptedGrammar:
     """Allows only the script's next token, and fails where the request's own grammar forbids that."""
 
     def __init__(self, tokens: Sequence[int], vocab_size: int, grammar: GrammarState | None) -> None:
@@ -96,7 +96,7 @@ class ScriptedPrompter(InputProcessor):
         if self.tokenizer.decode(request.prompt[-16:]).rstrip().endswith("<think>"):
             text = THINKING + text
         reply = [*self.tokenizer.encode(text), tiny.IM_END]
-        builder.request = replace(request, guide=ScriptGuide(reply, self.tokenizer.vocab_size, request.guide))
+        builder.request = replace(request, grammar=ScriptedGrammar(reply, self.tokenizer.vocab_size, request.grammar))
         if chat.tools:
             self.turns.append(Turn(chat, builder, [*request.prompt, *reply]))
         return [builder]

@@ -43,7 +43,7 @@ class Wanted:
         return len(next((argument.tokens for argument in self.arguments if isinstance(argument, Batch)), first))
 
 
-class AbsentSite(DeviceMesh):
+class AbsentMesh(DeviceMesh):
     def __init__(self, devices: Sequence[Any], backend: Backend) -> None:
         super().__init__(devices, backend, backend, skips_padding=True)
         self.wanted: list[Wanted] = []
@@ -58,7 +58,8 @@ class AbsentSite(DeviceMesh):
         return jax.tree.map(lambda x: Shape(x.shape, x.dtype, sharding=self.replicated), tree)
 
     def _build(self, jitted: Any, arguments: tuple[Any, ...]) -> Program:
-        (name, donate), build = self._asked, super()._build
+        name, donate = self._asked
+        build = super()._build
         self.wanted.append(
             Wanted(name, arguments, [arguments[i] for i in donate], lambda: build(jitted, arguments).run)
         )
@@ -66,7 +67,7 @@ class AbsentSite(DeviceMesh):
         return Program(lambda *_: results, results)
 
 
-def build_engine(plan: Plan, mesh: AbsentSite) -> Model:
+def build_engine(plan: Plan, mesh: AbsentMesh) -> Model:
     """Leaves its programs in `mesh.wanted`. No matrix is read, as for the devices of another host."""
 
     def array(shape: tuple[int, ...], sharding: Any, _: Any, dtype: Any) -> Shape:

@@ -24,7 +24,8 @@ GPUS = {
 
 def absent_devices(architecture: str, count: int) -> list[Any]:
     """A process can compile for only one architecture. The figures that only steer XLA's heuristics are a 3090's."""
-    gpu, (major, minor) = GPUS[architecture], divmod(int(architecture.removeprefix("sm_")), 10)
+    gpu = GPUS[architecture]
+    major, minor = divmod(int(architecture.removeprefix("sm_")), 10)
     extension = "ACCELERATED_FEATURES" if major >= 9 else "NONE"
     description = f"""
         platform_name: "CUDA" device_description_str: "{gpu.name}"

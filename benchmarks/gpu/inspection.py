@@ -85,7 +85,8 @@ def collectives(hlo: str) -> list[tuple[str, int]]:
 
 def largest_made(hlo: str) -> int:
     """The bytes of the largest array that comes from anything but a kernel or an argument."""
-    entry, sizes = hlo[hlo.index("\nENTRY") :], [0]
+    entry = hlo[hlo.index("\nENTRY") :]
+    sizes = [0]
     for shapes, operation in re.findall(r"^ +(?:ROOT )?\S+ = (.*?) ([a-z][\w-]*)\(", entry, re.MULTILINE):
         if operation not in ("parameter", "get-tuple-element", "tuple", "bitcast", "custom-call", "opt-barrier"):
             for bits, sides in re.findall(r"[a-z](\d+)\[([\d,]+)\]", shapes):

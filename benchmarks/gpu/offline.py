@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from benchmarks.gpu.absent import AbsentSite, Shape
+from benchmarks.gpu.absent import AbsentMesh, Shape
 from benchmarks.gpu.gpus import absent_devices
 from benchmarks.gpu.inspection import captured_output, inspect_kernels
 from benchmarks.gpu.steps import Check
@@ -32,17 +32,17 @@ devices_for = functools.cache(absent_devices)
 def task(name: str) -> Result:
     architecture, rest = name.split(maxsplit=1)
     devices = devices_for(architecture, 2 if " split " in rest else 1)
-    site = AbsentSite(devices, PallasBackend(target=target_of(devices[0])))
+    mesh = AbsentMesh(devices, PallasBackend(target=target_of(devices[0])))
 
     def compile(function: Callable[..., Any], *arguments: Any) -> None:
-        site.compile(function, *arguments)
-        site.wanted[-1].compile()
+        mesh.compile(function, *arguments)
+        mesh.wanted[-1].compile()
 
     with captured_output() as output, tempfile.TemporaryDirectory() as folder:
         if rest.startswith("27B"):
-            result = Check(site, Path(folder), *rest.removeprefix("27B ").rsplit(maxsplit=1)).run()
+            result = Check(mesh, Path(folder), *rest.removeprefix("27B ").rsplit(maxsplit=1)).run()
         else:
-            result = compile_kernel(compile, site.backend, Kernel.named(rest))
+            result = compile_kernel(compile, mesh.backend, Kernel.named(rest))
         return inspect_kernels(output(), architecture) | result
 
 
@@ -56,7 +56,8 @@ def compile_kernel(compile: Callable[..., Any], backend: Backend, kernel: Kernel
     def down(x: jax.Array, layer: Linear, batch: Batch) -> jax.Array:
         return add_projection(embed(layer.weight, batch.tokens, batch.rows)[:, :5120], x, layer, batch.rows)
 
-    format, shape = BY_NAME[kernel.op.details[0]], (5120, 17408)
+    format = BY_NAME[kernel.op.details[0]]
+    shape = (5120, 17408)
     layer = Linear(WeightMatrix(Shape(backend.stored_shape(format, shape), np.uint8), format, shape))
     for rows in (4, 16, 512):  # a step, one with drafts, and a prefill
         compile(down, Shape((rows, 17408), np.float32), layer, pack([], rows, 4, 1, backend, prefill=rows == 512))

@@ -19,7 +19,8 @@ class Report:
         folder.mkdir(parents=True, exist_ok=True)
         self._paths = [folder / f"gpu-{kind}-jax-{jax.__version__}.{suffix}" for suffix in ("json", "md")]
         self._sections: dict[str, dict[str, Result]] = {}
-        self._lock, self._start = threading.Lock(), time.monotonic()
+        self._lock = threading.Lock()
+        self._start = time.monotonic()
 
     def add(self, section: str, results: Iterable[tuple[str, Result]]) -> dict[str, Result]:
         for name, result in results:
@@ -37,7 +38,8 @@ class Report:
         return int(failed > 0 or not results)
 
     def _judged(self, name: str, result: Result) -> Result:
-        gpu, target = self._sections.get("GPU", {}).get("gpu", {}), TARGETS.get(name.partition(" in ")[0])
+        gpu = self._sections.get("GPU", {}).get("gpu", {})
+        target = TARGETS.get(name.partition(" in ")[0])
         if "GB/s" in result and gpu:
             result["share"] = result["GB/s"] / gpu["GB/s"]
         if "cuBLAS TFLOPS" in result:

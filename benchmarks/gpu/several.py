@@ -62,8 +62,10 @@ def traffic(devices: tuple[Device, ...]) -> Result:
 
 def tiny(devices: tuple[Device, ...], placement: str) -> Result:
     """A layer split over like GPUs must give the first one's bits. The rest may differ as kernels do."""
-    folder, prompt = Path(tempfile.mkdtemp(dir=os.environ["JINFER_CACHE"])), list(range(3, 250, 5))
-    path, options = whole.drafting_model(folder, "moe-mtp"), _options(devices, placement)
+    folder = Path(tempfile.mkdtemp(dir=os.environ["JINFER_CACHE"]))
+    prompt = list(range(3, 250, 5))
+    path = whole.drafting_model(folder, "moe-mtp")
+    options = _options(devices, placement)
     logits = []
     for chosen in (options | whole.ONE_GPU | {"cpu_moe": False}, options):
         with jinfer.LLM(path, ctx_size=256, ubatch_size=32, spec_type="none", **chosen) as llm:
@@ -79,7 +81,8 @@ def tiny(devices: tuple[Device, ...], placement: str) -> Result:
 
 def speed(devices: tuple[Device, ...], placement: str) -> Result:
     """Of the Q6 mix, cut to the layers that fit one GPU."""
-    path, options = Path(os.environ["JINFER_CACHE"]) / "27B.gguf", _options(devices, placement)
+    path = Path(os.environ["JINFER_CACHE"]) / "27B.gguf"
+    options = _options(devices, placement)
     if not path.exists():
         whole.write_27b(path, "Q6", min(device.free_bytes for device in devices))
     result = whole.time_27b(path, **options)
@@ -93,7 +96,8 @@ def _options(devices: tuple[Device, ...], placement: str) -> dict[str, Any]:
 
 def _pcie(device: Device) -> list[str]:
     """An idle GPU lowers its speed, but keeps its width."""
-    folder, found = Path("/sys/bus/pci/devices") / device.address, []
+    folder = Path("/sys/bus/pci/devices") / device.address
+    found = []
     for name in ("max_link_speed", "current_link_speed", "current_link_width") if device.address else ():
         with contextlib.suppress(OSError):
             found.append(f"{name.replace('_', ' ')} {(folder / name).read_text().strip()}")

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from benchmarks import synthetic
-from benchmarks.gpu.absent import AbsentSite, Wanted, build_engine
+from benchmarks.gpu.absent import AbsentMesh, Wanted, build_engine
 from benchmarks.gpu.inspection import collectives, copied_shapes, largest_made, require
 from jinfer.backends.isolation import Result
 from jinfer.devices.devices import Device, Machine
@@ -20,8 +20,10 @@ from jinfer.planner.fitting import make_plan
 from jinfer.planner.plan import MIB, NO_DRAFTS
 from jinfer.weights.header import read_header
 
-CONTEXT, _FREE = 196_608, 1 << 37
-_DRAFTER, _SAMPLER = {"extend", "start_draft", "draft_step"}, {"commit", "feed", "sample", "logprobs"}
+CONTEXT = 196_608
+_FREE = 1 << 37
+_DRAFTER = {"extend", "start_draft", "draft_step"}
+_SAMPLER = {"commit", "feed", "sample", "logprobs"}
 # For each kind of task: the plan's name for the rows of its step, and the programs that it compiles.
 KINDS = {
     "decode": ("parallel", {"stage", "logits"}),
@@ -35,16 +37,21 @@ KINDS = {
 
 
 class Check:
-    def __init__(self, mesh: AbsentSite, folder: Path, kind: str, mix: str) -> None:
-        self._mesh, self._kind, self._results = mesh, kind, {}
+    def __init__(self, mesh: AbsentMesh, folder: Path, kind: str, mix: str) -> None:
+        self._mesh = mesh
+        self._kind = kind
+        self._results = {}
         synthetic.write_hollow(folder / "27B.gguf", "27B", mix, mtp=kind not in ("decode", "prefill"))
-        header, draft = read_header(folder / "27B.gguf"), None
+        header = read_header(folder / "27B.gguf")
+        draft = None
         if kind.endswith("DFlash2"):
             synthetic.write_hollow_dflash(folder / "dflash.gguf")
             draft = read_header(folder / "dflash.gguf")
         gpus = [Device(f"CUDA{i}", False, _FREE, _FREE, mesh.backend) for i in range(len(mesh.devices))]
-        machine, files = Machine(tuple(gpus), Device("CPU", True, _FREE, _FREE)), choose_drafters(header, draft, None)
-        options, drafts = EngineOptions(ctx_size=CONTEXT), DraftOptions() if files else NO_DRAFTS
+        machine = Machine(tuple(gpus), Device("CPU", True, _FREE, _FREE))
+        files = choose_drafters(header, draft, None)
+        options = EngineOptions(ctx_size=CONTEXT)
+        drafts = DraftOptions() if files else NO_DRAFTS
         self._plan = make_plan(header, machine, options, drafts, files, DeviceOptions(split_mode="tensor"))
         self._planned = self._plan.usage[gpus[0]]
 
@@ -55,7 +62,8 @@ class Check:
         require(not (lacking := KINDS[self._kind][1] - {p.name for p in programs}), f"the engine has no {lacking}")
         for program in programs:
             compiled = program.compile()
-            hlo, memory = compiled.as_text(), compiled.memory_analysis()
+            hlo = compiled.as_text()
+            memory = compiled.memory_analysis()
             self._check_memory(program, hlo, memory)
             self._check_traffic(program, collectives(hlo))
             if program.name == "stage":
@@ -64,7 +72,8 @@ class Check:
 
     def _chosen(self) -> list[Wanted]:
         """Of a program that each bucket has, only the one for this step."""
-        (field, names), plan = KINDS[self._kind], self._plan
+        field, names = KINDS[self._kind]
+        plan = self._plan
         programs = [program for program in self._mesh.wanted if program.name in names]
         drafting = [program for program in programs if program.name in ("start_draft", "draft_step")]
         drafting += [program for program in programs if program.name == "sample"][-1:]  # which samples a draft
@@ -81,7 +90,8 @@ class Check:
 
     def _check_memory(self, program: Wanted, hlo: str, memory: Any) -> None:
         """What is donated must change in place, and all else that the program makes must fit the working memory."""
-        name, large = program.name, {_shape(x) for x in jax.tree.leaves(program.donated) if _bytes(x) > MIB}
+        name = program.name
+        large = {_shape(x) for x in jax.tree.leaves(program.donated) if _bytes(x) > MIB}
         require(memory.alias_size_in_bytes >= _bytes(program.donated), f"{name}: something is not updated in place")
         require(not (copied := large & copied_shapes(hlo)), f"{name}: XLA copies arrays of {copied}")
         made = memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
@@ -90,7 +100,8 @@ class Check:
 
     def _check_traffic(self, program: Wanted, found: list[tuple[str, int]]) -> None:
         """Only activations are summed and only logits are gathered, so no weight or pool passes between GPUs."""
-        config, is_split = self._plan.config, len(self._mesh.devices) > 1
+        config = self._plan.config
+        is_split = len(self._mesh.devices) > 1
         rows = len(program.arguments[-1]) if program.name == "logits" else program.rows
         allowed = {("all-reduce", rows * config.width), ("all-gather", rows * config.vocab_size)}
         require(not (others := set(found) - allowed), f"{program.name}: the GPUs exchange {others}")
@@ -102,7 +113,9 @@ class Check:
     def _check_step(self, program: Wanted, hlo: str, memory: Any) -> None:
         """A prefill makes nothing as large as a pool. Decoding makes only activations and attention's partial sums,
         and nothing as large as the smallest matrix, which is the keys'."""
-        width, rows, largest = self._plan.config.width, program.rows, largest_made(hlo)
+        width = self._plan.config.width
+        rows = program.rows
+        largest = largest_made(hlo)
         self._results["largest XLA array MiB"] = largest / MIB
         is_prefill = rows == self._plan.step_tokens
         limit = min(map(_bytes, program.donated[0])) if is_prefill else 1024 * width // len(self._mesh.devices)

@@ -62,8 +62,10 @@ def prefill(backend: Backend, name: str) -> Result:
     def cublas(xs: list[jax.Array], weights: list[jax.Array]) -> list[jax.Array]:
         return [jnp.dot(x, w.T, preferred_element_type=jnp.float32) for x, w in zip(xs, weights, strict=True)]
 
-    matrices, rows = _matrices(name, backend), 1024 // SHRINK
-    weights, flops = [_normal(*m.shape).astype(jnp.float16) for m in matrices[: len(SHAPES)]], 2 * rows / 1e12
+    matrices = _matrices(name, backend)
+    rows = 1024 // SHRINK
+    weights = [_normal(*m.shape).astype(jnp.float16) for m in matrices[: len(SHAPES)]]
+    flops = 2 * rows / 1e12
     theirs = seconds(cublas, [_normal(rows, w.shape[1]).astype(jnp.float16) for w in weights], weights)
     ours = _time_products(matrices, _batch(backend, [rows]))
     total = sum(matrix.shape[0] * matrix.shape[1] for matrix in matrices)
@@ -74,11 +76,15 @@ def attention(backend: Backend, type: str, tokens: int = 1) -> Result:
     def layer(pool: Any, qkv: Any, rotation: Rotation, batch: Batch) -> Any:
         return attend(*qkv, (NO_NORM, NO_NORM), rotation, pool, batch, gated=True)
 
-    depth, tokens = 100_000 // SHRINK, -(-tokens // SHRINK)
-    shapes, batch = kv_cache_shapes(pages_for(depth), 4, 256, (type, type)), _batch(backend, [tokens], depth - tokens)
-    size, rows = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(shapes)), len(batch.tokens)
+    depth = 100_000 // SHRINK
+    tokens = -(-tokens // SHRINK)
+    shapes = kv_cache_shapes(pages_for(depth), 4, 256, (type, type))
+    batch = _batch(backend, [tokens], depth - tokens)
+    size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(shapes))
+    rows = len(batch.tokens)
     pools = [jax.tree.map(lambda x: _normal(*x.shape).astype(x.dtype), shapes) for _ in range(-(-ROTATION // size))]
-    qkv, rotation = [_normal(rows, heads * 256) for heads in (48, 4, 4)], Rotation(_normal(rows, 2, 32), False)
+    qkv = [_normal(rows, heads * 256) for heads in (48, 4, 4)]
+    rotation = Rotation(_normal(rows, 2, 32), False)
     taken = _time_layers(layer, pools, qkv, rotation, batch)
     return {"GB/s": size / taken / 1e9} if tokens == 1 else {"TFLOPS": 4 * tokens * depth * 24 * 256 / taken / 1e12}
 
@@ -92,7 +98,8 @@ def sparse(backend: Backend, depth: int, tokens: int = 1) -> Result:
     def reading(pool: Any, qkv: Any, rotation: Rotation, batch: Batch, chosen: jax.Array) -> Any:
         return attend(*qkv, (NO_NORM, NO_NORM), rotation, pool, batch, gated=True, chosen=chosen)
 
-    depth, tokens = depth // SHRINK, -(-tokens // SHRINK)
+    depth = depth // SHRINK
+    tokens = -(-tokens // SHRINK)
     shapes = kv_cache_shapes(pages_for(depth), 2, 256, ("f16", "f16"), (128, 4))
     pools = [jax.tree.map(lambda x: _normal(*x.shape).astype(x.dtype), shapes) for _ in range(-(-12 // SHRINK))]
     batch = _batch(backend, [tokens], depth - tokens)
@@ -115,8 +122,11 @@ def delta(backend: Backend, tokens: int) -> Result:
 
 
 def experts(backend: Backend, tokens: int) -> Result:
-    count, width, batch = max(8, 256 // SHRINK), max(256, 2048 // SHRINK), _batch(backend, [-(-tokens // SHRINK)])
-    up, down = _matrix("Q4_K", count * 512, width, backend), _matrix("Q5_K", count * width, 512, backend)
+    count = max(8, 256 // SHRINK)
+    width = max(256, 2048 // SHRINK)
+    batch = _batch(backend, [-(-tokens // SHRINK)])
+    up = _matrix("Q4_K", count * 512, width, backend)
+    down = _matrix("Q5_K", count * width, 512, backend)
     weights = Experts(
         ExpertWeights(up, 512), ExpertWeights(jax.tree.map(jnp.copy, up), 512), ExpertWeights(down, width), 8
     )
@@ -136,7 +146,8 @@ def seconds(function: Callable[..., Any], *arguments: Any) -> float:
 
 def _median(run: Callable[[], Any]) -> float:
     """Of five rounds, each of which dispatches its runs without waiting."""
-    rounds, runs = [], -(-10 // SHRINK)
+    rounds = []
+    runs = -(-10 // SHRINK)
     jax.block_until_ready(run())
     with sharing.alone():
         for _ in range(1 + -(-5 // SHRINK)):

@@ -51,11 +51,13 @@ def drafting_model(folder: Path, name: str) -> Path:
 
 
 def check_tiny(folder: Path, name: str) -> Result:
-    path, prompt = tiny_model(folder, name), np.random.default_rng(0).integers(256, size=45).tolist()
+    path = tiny_model(folder, name)
+    prompt = np.random.default_rng(0).integers(256, size=45).tolist()
     with jinfer.LLM(path, ctx_size=256, ubatch_size=32, spec_type="none", **ONE_GPU) as llm:
         if llm._engine.model.fallbacks:
             return {"error": f"these ran on the reference: {llm._engine.model.fallbacks}"}
-        prefilled, reply = llm.logits(prompt), llm.generate(prompt, max_tokens=6, logprobs=0, **GREEDY)
+        prefilled = llm.logits(prompt)
+        reply = llm.generate(prompt, max_tokens=6, logprobs=0, **GREEDY)
         same = same_beside_neighbours(llm, prompt, 6)
     with (
         mock.patch.dict(os.environ, JINFER_KERNELS="reference"),
@@ -72,24 +74,30 @@ def check_tiny(folder: Path, name: str) -> Result:
 
 def check_drafts(folder: Path, target: str, drafter: str | None = None, tokens: int = 60, **options: Any) -> Result:
     """The names are of `tiny_drafters`. Some drafts must stand and some fall, and nothing may change by a bit."""
-    path, draft = drafting_model(folder, target), drafter and str(drafting_model(folder, drafter))
-    replies, options = [], {"ctx_size": 256, "ubatch_size": 32} | ONE_GPU | options
+    path = drafting_model(folder, target)
+    draft = drafter and str(drafting_model(folder, drafter))
+    replies = []
+    options = {"ctx_size": 256, "ubatch_size": 32} | ONE_GPU | options
     for drafts in ({"spec_type": "none"}, {"spec_draft_model": draft, "spec_draft_n_max": 3}):
         with jinfer.LLM(path, **options, **drafts) as llm:
             if llm._engine.model.fallbacks:
                 return {"error": f"these ran on the reference: {llm._engine.model.fallbacks}"}
             replies.append(llm.generate([5, 106, 207], max_tokens=tokens, temperature=0.7, seed=1, logprobs=5))
     plain, drafted = replies
-    same, timings = (plain.token_ids, plain.logprobs) == (drafted.token_ids, drafted.logprobs), drafted.timings
+    same = (plain.token_ids, plain.logprobs) == (drafted.token_ids, drafted.logprobs)
+    timings = drafted.timings
     result = {"drafted": timings.draft_n, "accepted": timings.draft_n_accepted, "same with drafts": same}
     return result if same and 0 < timings.draft_n_accepted < timings.draft_n else {"error": str(result)}
 
 
 def same_beside_neighbours(llm: jinfer.LLM, prompt: list[int], count: int) -> bool:
     """They arrive with its first token, so it decodes beside their prefills and then beside their decoding."""
-    engine, events = llm._engine, queue.SimpleQueue()
+    engine = llm._engine
+    events = queue.SimpleQueue()
     alone = llm.generate(prompt, max_tokens=count, logprobs=100, **GREEDY).logprobs
-    sampling, neighbours, beside = Sampling(max_tokens=count, logprobs=100, **GREEDY), [prompt, prompt[:3], [7]], []
+    sampling = Sampling(max_tokens=count, logprobs=100, **GREEDY)
+    neighbours = [prompt, prompt[:3], [7]]
+    beside = []
 
     def deliver(event: Event) -> None:
         while isinstance(event, TokenEvent) and neighbours:

@@ -26,7 +26,8 @@ def main() -> None:
     if args.write and args.peer:
         parser.error("the page's peer is the one that the bench extra builds, so --write cannot go with --peer")
 
-    settings, board = Settings(args.threads, args.rounds, args.depth, args.peer), Board(args.threads, args.rounds)
+    settings = Settings(args.threads, args.rounds, args.depth, args.peer)
+    board = Board(args.threads, args.rounds)
     print(board.conditions, page.HEAD, sep="\n\n", flush=True)
     for name in args.rows:
         scores = list(ROWS[name](settings) if name in ROWS else one_file(name, settings))

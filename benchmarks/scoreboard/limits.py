@@ -44,7 +44,8 @@ def of_token(path: Path) -> Work:
 
 @functools.cache
 def _built() -> tempfile.TemporaryDirectory:
-    folder, source = tempfile.TemporaryDirectory(), Path(__file__).with_suffix(".cc")
+    folder = tempfile.TemporaryDirectory()
+    source = Path(__file__).with_suffix(".cc")
     flags = "-O3", "-march=native", "-pthread", "-o", Path(folder.name, "limits")
     subprocess.check_call([os.environ.get("CXX", "c++"), source, *flags])
     return folder

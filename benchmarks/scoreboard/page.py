@@ -9,11 +9,13 @@ from benchmarks.turns import spread
 
 DOCS = Path(__file__).parents[2] / "docs"
 HEAD = "| Test | Model | jinfer | llama.cpp | Ratio | Target | Met | Note |\n" + "|---" * 8 + "|"
-_BEGIN, _END = "<!-- benchmarks/compare --write begins here -->", "<!-- and ends here -->"
+_BEGIN = "<!-- benchmarks/compare --write begins here -->"
+_END = "<!-- and ends here -->"
 
 
 def line(score: Score) -> str:
-    ratio, verdict = spread(score.ratios) if score.ratios else "", {True: "yes", False: "**no**"}.get(score.is_met, "")
+    ratio = spread(score.ratios) if score.ratios else ""
+    verdict = {True: "yes", False: "**no**"}.get(score.is_met, "")
     cells = score.test, score.subject, score.ours, score.theirs, ratio, score.target, verdict, score.note
     return f"| {' | '.join(cells)} |"
 
@@ -35,7 +37,9 @@ def draw(scores: Sequence[Score], path: Path) -> None:
     figure = Figure(figsize=(9, 1 + 0.25 * len(scores)), layout="constrained")
     axes = figure.subplots()
     for y, score in enumerate(scores):
-        ratio, low, high = median(score.ratios), min(score.ratios), max(score.ratios)
+        ratio = median(score.ratios)
+        low = min(score.ratios)
+        high = max(score.ratios)
         colour = "#e69f00" if score.is_met is False else "#56b4e9"
         axes.barh(y, ratio, xerr=[[ratio - low], [high - ratio]], color=colour, ecolor="#666666")
         axes.annotate(f"{ratio:.2f}", (0, y), (4, -1), textcoords="offset points", va="center")

@@ -16,9 +16,16 @@ from benchmarks.scoreboard.ours import Jinfer, JinferChat
 from benchmarks.scoreboard.scores import Score, race
 from benchmarks.scoreboard.theirs import LlamaBench, LlamaCpp, LlamaCppChat
 
-PROMPT, REPLY, ROOM = 512, 32, 1024  # tokens: timed in a prefill, timed in decoding, and of context beyond any depth
-STREAMS, LONGEST_EDIT = 4, 320
-BANDWIDTH_SHARE, EXTRA_BYTES, START_SECONDS, STREAMS_GAIN = 0.92, 500e6, 3, 3.3
+# tokens: timed in a prefill, timed in decoding, and of context beyond any depth
+PROMPT = 512
+REPLY = 32
+ROOM = 1024
+STREAMS = 4
+LONGEST_EDIT = 320
+BANDWIDTH_SHARE = 0.92
+EXTRA_BYTES = 500e6
+START_SECONDS = 3
+STREAMS_GAIN = 3.3
 
 
 class Settings(NamedTuple):
@@ -58,7 +65,9 @@ def in_turns(engines: tuple[Remote, Remote], rounds: int, test: Callable[[Remote
 
 
 def one_file(name: str, settings: Settings) -> Iterator[Score]:
-    path, targets, threads = model_path(name), FILES.get(name, Targets()), settings.threads
+    path = model_path(name)
+    targets = FILES.get(name, Targets())
+    threads = settings.threads
     peer = (LlamaBench, settings.peer, path, threads) if settings.peer else (LlamaCpp, path, threads, ROOM)
     with apart(Jinfer, path, threads, ROOM) as ours, apart(*peer) as theirs:
         for engine in ours, theirs:
@@ -66,7 +75,9 @@ def one_file(name: str, settings: Settings) -> Iterator[Score]:
         prefills = in_turns((ours, theirs), settings.rounds, lambda engine: engine.prefill(PROMPT))
         decodings = in_turns((ours, theirs), settings.rounds, lambda engine: engine.decode(REPLY))
         peaks = ours.peak_bytes(), theirs.peak_bytes()
-    machine, token, name = limits.of_machine(threads), limits.of_token(path), Path(name).name
+    machine = limits.of_machine(threads)
+    token = limits.of_token(path)
+    name = Path(name).name
 
     share = median(decodings[0]) * token.bytes_read / machine.bytes_read
     near_limit = (f"{BANDWIDTH_SHARE:.0%}", share >= BANDWIDTH_SHARE) if targets.is_large else None
@@ -75,14 +86,16 @@ def one_file(name: str, settings: Settings) -> Iterator[Score]:
     )
     share = median(prefills[0]) * token.multiply_adds / machine.multiply_adds
     yield race("Prefill", name, *prefills, targets.prefill, f"{share:.0%} of {machine.multiply_adds / 1e9:.0f} G/s")
-    extra, sizes = peaks[0] - peaks[1], (f"{peak / 1e6:,.0f} MB" for peak in peaks)
+    extra = peaks[0] - peaks[1]
+    sizes = (f"{peak / 1e6:,.0f} MB" for peak in peaks)
     yield Score(
         "Peak memory", name, *sizes, f"+{EXTRA_BYTES / 1e6:.0f} MB", extra <= EXTRA_BYTES, f"{extra / 1e6:+,.0f} MB"
     )
 
 
 def depth(kv_type: str, settings: Settings) -> Iterator[Score]:
-    name, where = "synthetic-0.8B-8L-Q8_0", f"at {settings.depth:,}, {kv_type} KV"
+    name = "synthetic-0.8B-8L-Q8_0"
+    where = f"at {settings.depth:,}, {kv_type} KV"
     arguments = model_path(name), settings.threads, settings.depth + ROOM, settings.depth, kv_type
     with apart(Jinfer, *arguments) as ours, apart(LlamaCpp, *arguments) as theirs:
         decodings = in_turns((ours, theirs), settings.rounds, lambda engine: engine.decode(REPLY))
@@ -106,7 +119,8 @@ def conversation(settings: Settings) -> Iterator[Score]:
     with apart(JinferChat, *arguments) as ours, apart(LlamaCppChat, *arguments) as theirs:
         sides = list(zip(*zip(_converse(ours), _converse(theirs), strict=True), strict=True))
     tokens, seconds = ([sum(turn[part] for turn in side) for side in sides] for part in range(2))
-    ratio, note = seconds[1] / seconds[0], f"{tokens[0]:,} and {tokens[1]:,} tokens"
+    ratio = seconds[1] / seconds[0]
+    note = f"{tokens[0]:,} and {tokens[1]:,} tokens"
     yield Score("Ten edits of a file", name, *(f"{side:.0f} s" for side in seconds), "2", ratio >= 2, note, [ratio], 2)
 
 
@@ -120,10 +134,12 @@ def _converse(engine: Remote) -> Iterator[tuple[int, float]]:
 
 
 def start(settings: Settings) -> Iterator[Score]:
-    path, prompt = model_path(name := "135M-Q8_0"), "What is the capital of France?"
+    path = model_path(name := "135M-Q8_0")
+    prompt = "What is the capital of France?"
     command = [JINFER, "chat", "-m", path, "-t", str(settings.threads), "-n", "1", "-p", prompt]
     _, *seconds = (_seconds_to_output(command) for _ in range(1 + settings.rounds))
-    took, note = median(seconds), f"{min(seconds):.1f} to {max(seconds):.1f} s"
+    took = median(seconds)
+    note = f"{min(seconds):.1f} to {max(seconds):.1f} s"
     yield Score("Second start", name, f"{took:.1f} s", "", f"{START_SECONDS} s", took < START_SECONDS, note)
 
 

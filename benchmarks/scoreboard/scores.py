@@ -38,7 +38,8 @@ def race(
     ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
     target, is_met = ("", None) if least is None else (f"{least:g}", median(ratios) >= least)
     if otherwise:
-        target, is_met = f"{target}, or {otherwise[0]}", is_met or otherwise[1]
+        target = f"{target}, or {otherwise[0]}"
+        is_met = is_met or otherwise[1]
     return Score(test, subject, f"{median(ours):.1f}", f"{median(theirs):.1f}", target, is_met, note, ratios, least)
 
 

@@ -25,7 +25,8 @@ class BetterAttention:
     """A test runs with flash attention on and off the first time, and after that with the faster."""
 
     def __init__(self, choices: Sequence[bool] = (True, False)) -> None:
-        self._choices, self._winners = choices, dict[object, list[bool]]()
+        self._choices = choices
+        self._winners = dict[object, list[bool]]()
 
     def rate(self, test: object, run: Callable[[bool], float]) -> float:
         rates = {flash: run(flash) for flash in self._winners.get(test, self._choices)}
@@ -45,7 +46,11 @@ class LlamaCpp:
         if not self._model:
             raise RuntimeError(f"llama.cpp cannot load {path}")
         self._vocabulary = range(llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self._model)))
-        self._path, self._threads, self._size, self._depth, self._kv_type = path, threads, context, depth, kv_type
+        self._path = path
+        self._threads = threads
+        self._size = context
+        self._depth = depth
+        self._kv_type = kv_type
         self._better = BetterAttention((True, False) if kv_type == "f16" else (True,))  # quantized values need it
 
     def prefill(self, tokens: int) -> float:
@@ -67,7 +72,9 @@ class LlamaCpp:
     @contextlib.contextmanager
     def _context(self, flash: bool, streams: int, unified: bool = False) -> Iterator[object]:
         settings = llama_cpp.llama_context_default_params()
-        settings.n_ctx, settings.n_seq_max, settings.flash_attn_type = self._size, streams, int(flash)
+        settings.n_ctx = self._size
+        settings.n_seq_max = streams
+        settings.flash_attn_type = int(flash)
         settings.kv_unified = unified
         settings.n_threads = settings.n_threads_batch = self._threads
         settings.type_k = settings.type_v = _KV_TYPES[self._kv_type]
@@ -103,8 +110,11 @@ class LlamaCpp:
             batch.n_tokens = streams * count
             for row, token in enumerate(random.choices(self._vocabulary, k=batch.n_tokens)):
                 stream, offset = divmod(row, count)
-                batch.token[row], batch.pos[row], batch.logits[row] = token, position + offset, offset == count - 1
-                batch.n_seq_id[row], batch.seq_id[row][0] = 1, stream
+                batch.token[row] = token
+                batch.pos[row] = position + offset
+                batch.logits[row] = offset == count - 1
+                batch.n_seq_id[row] = 1
+                batch.seq_id[row][0] = stream
             if llama_cpp.llama_decode(context, batch):
                 raise RuntimeError("llama_decode failed")
             position += count
@@ -154,5 +164,6 @@ class LlamaCppChat:
     def reply(self, messages: list[dict], most_tokens: int) -> tuple[str, int, float]:
         start = time.perf_counter()
         reply = self._llm.create_chat_completion(messages, temperature=0, max_tokens=most_tokens)
-        text, seconds = reply["choices"][0]["message"]["content"], time.perf_counter() - start
+        text = reply["choices"][0]["message"]["content"]
+        seconds = time.perf_counter() - start
         return text, reply["usage"]["completion_tokens"], seconds
