@@ -9,7 +9,7 @@ from jinfer.options.drafts import DraftOptions
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
 from jinfer.options.sampling import FILE_KEYS, Sampling
-from jinfer.text.template import read_template
+from jinfer.text.templates.template import read_template
 
 if TYPE_CHECKING:
     from jinfer.engine.engine import Engine

@@ -23,10 +23,10 @@ def encoder_for(model, projector, backend=None, max_tokens=40):
 
 
 def encoded(encoder, image):
-    """Yields the rows of each view."""
-    cutter = encoder.projector.processor
-    grids = [part for part in cutter.outline(*image.size) if isinstance(part, Grid)]
-    for grid, pixels in zip(grids, cutter.cut(image), strict=True):
+    """Yields the rows of each tile."""
+    processor = encoder.projector.processor
+    grids = [part for part in processor.prompt_replacement(*image.size) if isinstance(part, Grid)]
+    for grid, pixels in zip(grids, processor.preprocess(image), strict=True):
         steps = encoder.encode(ImageTile(b"", grid, pixels))
         try:
             while True:

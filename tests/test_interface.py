@@ -19,7 +19,7 @@ from jinfer.options.server import ServerOptions
 from jinfer.planner.plan import Plan
 from jinfer.serving.grpc.inference_pb2 import DESCRIPTOR
 from jinfer.serving.http.app import make_app
-from jinfer.text.calls import CallDelta, ToolCall
+from jinfer.text.parsing.calls import CallDelta, ToolCall
 from jinfer.text.tokenizer import Tokenizer
 
 PINNED = Path(__file__).parent / "expected" / "interface.txt"

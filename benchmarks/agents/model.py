@@ -21,7 +21,7 @@ from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
 from jinfer.options.sampling import Sampling
 from jinfer.text.chat import Chat
-from jinfer.text.grammar.grammars import bitmask
+from jinfer.text.grammar.compiler import bitmask
 from jinfer.text.grammar.state import GrammarState
 from tests import tiny, tiny_vision
 from tests.lengths import longer

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from benchmarks.agents.model import THINKING, ScriptedPrompter, Turn
-from jinfer.text.messages import reasoning_of
+from jinfer.text.messages.normalize import reasoning_of
 
 MAX_RECOMPUTED = 64
 

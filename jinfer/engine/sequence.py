@@ -54,7 +54,7 @@ class Sequence:
     def __post_init__(self) -> None:
         self._keys = list(self.tokens)
         for placed in self.images:
-            self._keys[placed.start : placed.end] = [~int.from_bytes(placed.view.digest)] * placed.view.grid.tokens
+            self._keys[placed.start : placed.end] = [~int.from_bytes(placed.tile.digest)] * placed.tile.grid.tokens
         if self.request.owner or self.sampling.cache_salt:
             self._keys[:1] = scoped(self._keys[:1], self.request.owner, self.sampling.cache_salt)
 

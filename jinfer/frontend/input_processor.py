@@ -23,16 +23,16 @@ from jinfer.multimodal.tiles import PlacedTile
 from jinfer.options.chat import ChatOptions
 from jinfer.options.sampling import Sampling
 from jinfer.text.chat import Chat, Constraint
-from jinfer.text.escaping import unescape
-from jinfer.text.grammar.grammars import Grammars
-from jinfer.text.images import lay_out
-from jinfer.text.messages import IMAGE, check_messages, image_parts, with_notes
-from jinfer.text.parser import ReplyFormat
-from jinfer.text.parts import left_out, source_of
-from jinfer.text.template import TOOL_USE_KEY, ChatTemplate, read_template
-from jinfer.text.tool_parsers import form_of
-from jinfer.text.tool_parsers.form import ToolParser
-from jinfer.text.turn import Turn, completion_guide, make_guide, make_turn
+from jinfer.text.grammar.compiler import GrammarCompiler
+from jinfer.text.messages.normalize import IMAGE, check_messages, image_parts, with_notes
+from jinfer.text.messages.parts import left_out, source_of
+from jinfer.text.parsing.parser import ReplyFormat
+from jinfer.text.templates.images import tokenize_with_images
+from jinfer.text.templates.template import TOOL_USE_KEY, ChatTemplate, read_template
+from jinfer.text.tokenizer.escaping import unescape
+from jinfer.text.tool_parsers import select_tool_parser
+from jinfer.text.tool_parsers.value_rules import ToolParser
+from jinfer.text.turn import Turn, completion_grammar, make_grammar, make_turn
 
 MAX_IMAGES = 1000  # in one conversation
 
@@ -43,8 +43,8 @@ class _ToolUse(NamedTuple):
     """A file's template for conversations with tools, and what follows from it."""
 
     template: ChatTemplate
-    form: ToolParser
-    grammars: Grammars
+    tool_parser: ToolParser
+    grammars: GrammarCompiler
 
 
 class InputProcessor:
@@ -64,8 +64,8 @@ class InputProcessor:
         self.refuses_images = opens_files
         self._placeholder = engine.image_cache.placeholder if engine.image_cache else ""
         self.template = ChatTemplate.of(engine.model.header, self.tokenizer, read_template(options), self._placeholder)
-        self.form = form_of(self.template.source)
-        self._grammars = Grammars(self.tokenizer, self.form)
+        self.tool_parser = select_tool_parser(self.template.source)
+        self._grammars = GrammarCompiler(self.tokenizer, self.tool_parser)
         self._tool_use = self._read_tool_use()
 
     def for_owner(self, owner: str) -> "InputProcessor":
@@ -95,15 +95,19 @@ class InputProcessor:
         """Several replies to one conversation. Whatever else can refuse it comes before an image is decoded."""
         chat, images = self._open_images(chat)
         turn = self._turn(chat)
-        grammars = self._tool_use.grammars if self._tool_use and turn.syntax.form is not self.form else self._grammars
+        grammars = (
+            self._tool_use.grammars
+            if self._tool_use and turn.reply_format.tool_parser is not self.tool_parser
+            else self._grammars
+        )
         tokens, starts = self._tokens(turn, images)
-        requests = [replace(self._request(tokens, each), grammar=make_guide(turn, grammars)) for each in samplings]
+        requests = [replace(self._request(tokens, each), grammar=make_grammar(turn, grammars)) for each in samplings]
         scope = self.owner, samplings[0].cache_salt or None
-        chat, views = self._for_each_image(chat, lambda index, _: self._image_cache.views(images[index], scope))
-        if len(views) < len(images):  # one could not be decoded, and its note changes the prompt
+        chat, tiles = self._for_each_image(chat, lambda index, _: self._image_cache.tiles(images[index], scope))
+        if len(tiles) < len(images):  # one could not be decoded, and its note changes the prompt
             return self.choices(chat, samplings)
-        placed = tuple(map(PlacedTile, starts, itertools.chain(*views)))
-        return [OutputProcessor(replace(each, images=placed), self.tokenizer, turn.syntax) for each in requests]
+        placed = tuple(map(PlacedTile, starts, itertools.chain(*tiles)))
+        return [OutputProcessor(replace(each, images=placed), self.tokenizer, turn.reply_format) for each in requests]
 
     def completion(
         self, prompt: Any, sampling: Sampling, constraint: Constraint | None = None, images: tuple[PlacedTile, ...] = ()
@@ -113,8 +117,8 @@ class InputProcessor:
             prompt = self.tokenizer.encode_packed(prompt, add_special=True)
         tokens = prompt if isinstance(prompt, array) and prompt.typecode == "I" else as_token_ids(prompt)
         request = self._request(tokens, sampling)
-        guide = completion_guide(constraint, self._grammars) if constraint else None
-        return OutputProcessor(replace(request, grammar=guide, images=images), self.tokenizer, ReplyFormat("answer"))
+        grammar = completion_grammar(constraint, self._grammars) if constraint else None
+        return OutputProcessor(replace(request, grammar=grammar, images=images), self.tokenizer, ReplyFormat("answer"))
 
     def with_images(
         self, texts: Sequence[str], sources: Sequence[object], sampling: Sampling
@@ -125,10 +129,12 @@ class InputProcessor:
             raise RequestError(f"the prompt has more images than the limit of {MAX_IMAGES:,}")
         images = [InputImage(each, f"image {i}", opens_files=self._opens_files) for i, each in enumerate(sources, 1)]
         prompt = self.template.framed_image.join(texts)
-        tokens, starts = lay_out(prompt, list(map(image_cache.outline, images)), self._placeholder, self.tokenizer)
+        tokens, starts = tokenize_with_images(
+            prompt, list(map(image_cache.prompt_replacement, images)), self._placeholder, self.tokenizer
+        )
         self._request(tokens, self.sampling)  # a prompt that is too long is refused before an image is decoded
         scope = self.owner, sampling.cache_salt or None
-        tiles = itertools.chain(*(image_cache.views(image, scope) for image in images))
+        tiles = itertools.chain(*(image_cache.tiles(image, scope) for image in images))
         return tokens, tuple(map(PlacedTile, starts, tiles))
 
     @property
@@ -145,16 +151,16 @@ class InputProcessor:
         source = header.get(TOOL_USE_KEY, str, "")
         if not source or self.template.source != header.get("tokenizer.chat_template", str, ""):
             return None
-        form = form_of(source)
+        tool_parser = select_tool_parser(source)
         template = ChatTemplate.of(header, self.tokenizer, source, self._placeholder)
-        return _ToolUse(template, form, Grammars(self.tokenizer, form))
+        return _ToolUse(template, tool_parser, GrammarCompiler(self.tokenizer, tool_parser))
 
     def _turn(self, chat: Chat) -> Turn:
         if self._tool_use and chat.tools:
             # Such templates fail on some valid tools, and the other one then gets the tools described in its prompt.
             with contextlib.suppress(RequestError):
-                return make_turn(chat, self.options, self._tool_use.template, self._tool_use.form)
-        return make_turn(chat, self.options, self.template, self.form)
+                return make_turn(chat, self.options, self._tool_use.template, self._tool_use.tool_parser)
+        return make_turn(chat, self.options, self.template, self.tool_parser)
 
     def _open_images(self, chat: Chat) -> tuple[Chat, list[InputImage]]:
         """Reads the header of each image, and returns the conversation without those that cannot be used."""
@@ -164,7 +170,7 @@ class InputProcessor:
             if index >= MAX_IMAGES:
                 raise RequestError(f"the conversation has more images than the limit of {MAX_IMAGES:,}")
             image = InputImage(source, f"image {index + 1}", opens_files=self._opens_files)
-            image_cache.outline(image)  # which refuses a shape that the projector cannot take
+            image_cache.prompt_replacement(image)  # which refuses a shape that the projector cannot take
             return image
 
         check_messages(chat.messages, self.template.quoted_words)
@@ -184,10 +190,12 @@ class InputProcessor:
         return replace(chat, messages=with_notes(chat.messages, notes)), results
 
     def _tokens(self, turn: Turn, images: Sequence[InputImage]) -> tuple[Sequence[int], list[int]]:
-        """The prompt, and where each view starts in it."""
+        """The prompt, and where each tile starts in it."""
         if not (image_cache := self.engine.image_cache):
             return self.tokenizer.encode_packed(turn.prompt, add_special=True), []
-        return lay_out(turn.prompt, list(map(image_cache.outline, images)), self._placeholder, self.tokenizer)
+        return tokenize_with_images(
+            turn.prompt, list(map(image_cache.prompt_replacement, images)), self._placeholder, self.tokenizer
+        )
 
     def _request(self, tokens: Sequence[int], sampling: Sampling) -> Request:
         self.engine.check_length(len(tokens))  # before millions of ids are copied

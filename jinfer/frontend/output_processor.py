@@ -6,11 +6,11 @@ from typing import Any, Literal
 
 from jinfer.engine.request import Request, TokenEvent
 from jinfer.executor.outputs import Logprob
-from jinfer.text.calls import CallDelta, ToolCall
-from jinfer.text.detokenizer import Detokenizer
 from jinfer.text.grammar.closing import close_thinking
-from jinfer.text.parser import ReplyFormat, ReplyParser
+from jinfer.text.parsing.calls import CallDelta, ToolCall
+from jinfer.text.parsing.parser import ReplyFormat, ReplyParser
 from jinfer.text.tokenizer import Tokenizer
+from jinfer.text.tokenizer.detokenizer import Detokenizer
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 
@@ -86,13 +86,13 @@ class Delta:
 
 
 class OutputProcessor:
-    def __init__(self, request: Request, tokenizer: Tokenizer, syntax: ReplyFormat) -> None:
-        if syntax.start != "answer":
-            request = replace(request, on_end_token=functools.partial(close_thinking, tokenizer, syntax))
+    def __init__(self, request: Request, tokenizer: Tokenizer, reply_format: ReplyFormat) -> None:
+        if reply_format.start != "answer":
+            request = replace(request, on_end_token=functools.partial(close_thinking, tokenizer, reply_format))
         self.request = request
         self.reply: Reply | None = None
         self._stream = Detokenizer(tokenizer)
-        self._parser = ReplyParser(syntax, stop=request.sampling.stop)
+        self._parser = ReplyParser(reply_format, stop=request.sampling.stop)
         self._deltas: list[Delta] = []
         self._prompt_seconds, self._predicted = 0.0, 0
         self._last = TokenEvent(None, None, None, 0.0, 0)

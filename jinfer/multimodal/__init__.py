@@ -1,1 +1,1 @@
-"""Images on their way to an encoder: reading them, and cutting them into the views that it takes."""
+"""Images on their way to an encoder: reading them, and cutting them into the tiles that it takes."""

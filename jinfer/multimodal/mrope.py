@@ -1,4 +1,4 @@
-"""M-RoPE's coordinates: a view's tokens share one time, and spread over rows and columns."""
+"""M-RoPE's coordinates: a tile's tokens share one time, and spread over rows and columns."""
 
 import bisect
 import itertools
@@ -10,12 +10,12 @@ from jinfer.multimodal.tiles import PlacedTile
 
 
 class MropePositions:
-    """How far each token's coordinates lie from its position. Text goes on after the longer side of a view."""
+    """How far each token's coordinates lie from its position. Text goes on after the longer side of a tile."""
 
     def __init__(self, images: Sequence[PlacedTile] = ()) -> None:
         self._images = images
-        steps = (max(placed.view.grid) - placed.view.grid.tokens for placed in images)
-        self._shifts = [0, *itertools.accumulate(steps)]  # of the text before each view, and after the last
+        steps = (max(placed.tile.grid) - placed.tile.grid.tokens for placed in images)
+        self._shifts = [0, *itertools.accumulate(steps)]  # of the text before each tile, and after the last
 
     @property
     def shift(self) -> int:
@@ -29,11 +29,11 @@ class MropePositions:
             return self._shifts[indices.start]
         offsets = np.full((end - start, 3), self._shifts[indices.start], np.int32)
         for index in indices:
-            first, view = self._images[index]
-            own = np.arange(max(start, first), min(end, first + view.grid.tokens)) - first
-            cells = np.stack([np.zeros_like(own), *np.divmod(own, view.grid.columns)], axis=1)
+            first, tile = self._images[index]
+            own = np.arange(max(start, first), min(end, first + tile.grid.tokens)) - first
+            cells = np.stack([np.zeros_like(own), *np.divmod(own, tile.grid.columns)], axis=1)
             offsets[own + first - start] = self._shifts[index] + cells - own[:, None]
-            offsets[first + view.grid.tokens - start :] = self._shifts[index + 1]
+            offsets[first + tile.grid.tokens - start :] = self._shifts[index + 1]
         return offsets
 
 

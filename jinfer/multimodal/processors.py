@@ -1,4 +1,4 @@
-"""How each kind of projector resizes an image and cuts it into views."""
+"""How each kind of projector resizes an image and cuts it into tiles."""
 
 import itertools
 import math
@@ -13,7 +13,7 @@ from jinfer.multimodal.tiles import Grid
 
 @dataclass(frozen=True)
 class QwenProcessor:
-    """Qwen's way: one view, as near to the image's own size as the bounds on its tokens allow."""
+    """Qwen's way: one tile, as near to the image's own size as the bounds on its tokens allow."""
 
     placeholder: ClassVar[str] = "<|image_pad|>"
     markers: ClassVar[tuple[str, ...]] = "<|vision_start|>", "<|vision_end|>"  # the template writes these
@@ -22,10 +22,10 @@ class QwenProcessor:
     min_tokens: int
     max_tokens: int
 
-    def outline(self, width: int, height: int) -> list[str | Grid]:
+    def prompt_replacement(self, width: int, height: int) -> list[str | Grid]:
         return [self._grid(width, height)]
 
-    def cut(self, image: Image.Image) -> list[np.ndarray]:
+    def preprocess(self, image: Image.Image) -> list[np.ndarray]:
         rows, columns = self._grid(*image.size)
         return [np.asarray(image.resize((columns * self.unit, rows * self.unit), Image.Resampling.BICUBIC))]
 
@@ -51,7 +51,7 @@ class SmolVLMProcessor:
 
     placeholder: ClassVar[str] = "<image>"
     markers: ClassVar[tuple[str, ...]] = ("<fake_token_around_image>",)
-    most_across: ClassVar[int] = 6  # the models know names for so many rows and columns
+    max_tiles_per_side: ClassVar[int] = 6  # the models know names for so many rows and columns
 
     side: int  # of a tile, in pixels
     grid: Grid  # of a tile
@@ -59,7 +59,7 @@ class SmolVLMProcessor:
     min_tokens: int
     max_tokens: int
 
-    def outline(self, width: int, height: int) -> list[str | Grid]:
+    def prompt_replacement(self, width: int, height: int) -> list[str | Grid]:
         (around,), tiles, text = self.markers, self._tiles(self._scaled(width, height)), ""
         parts: list[str | Grid] = []
         if tiles.tokens > 1:
@@ -69,13 +69,13 @@ class SmolVLMProcessor:
             text += "\n"
         return [*parts, f"{text}{around}<global-img>", self.grid, around]
 
-    def cut(self, image: Image.Image) -> list[np.ndarray]:
+    def preprocess(self, image: Image.Image) -> list[np.ndarray]:
         size, side, lanczos = self._scaled(*image.size), self.side, Image.Resampling.LANCZOS
         rows, columns = self._tiles(size)
         stretched = image.resize(size, lanczos).resize((columns * side, rows * side), lanczos)
         corners = itertools.product(range(0, rows * side, side), range(0, columns * side, side))
         tiles = [stretched.crop((x, y, x + side, y + side)) for y, x in corners] if rows * columns > 1 else []
-        return [np.asarray(view) for view in (*tiles, stretched.resize((side, side), lanczos))]
+        return [np.asarray(tile) for tile in (*tiles, stretched.resize((side, side), lanczos))]
 
     def _scaled(self, width: int, height: int) -> tuple[int, int]:
         def size(edge: int) -> tuple[int, int]:
@@ -88,7 +88,7 @@ class SmolVLMProcessor:
             return (tiles + (tiles > 1)) * self.grid.tokens
 
         edge = self.edge
-        while tokens(edge) < self.min_tokens and edge < self.most_across * self.side:
+        while tokens(edge) < self.min_tokens and edge < self.max_tiles_per_side * self.side:
             edge = (edge // self.side + 1) * self.side
         while tokens(edge) > self.max_tokens and edge > self.side:
             edge = (edge - 1) // self.side * self.side

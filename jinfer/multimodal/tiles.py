@@ -9,7 +9,7 @@ from PIL import Image
 
 
 class Grid(NamedTuple):
-    """A view's tokens, which run row by row."""
+    """A tile's tokens, which run row by row."""
 
     rows: int
     columns: int
@@ -21,7 +21,7 @@ class Grid(NamedTuple):
 
 @dataclass(frozen=True)
 class ImageTile:
-    digest: bytes  # of its content, so views that are equal are encoded once
+    digest: bytes  # of its content, so tiles that are equal are encoded once
     grid: Grid
     pixels: np.ndarray = field(compare=False, repr=False)  # uint8 [height, width, 3]
     scope: Hashable = (
@@ -30,14 +30,14 @@ class ImageTile:
 
 
 class PlacedTile(NamedTuple):
-    """A view's rows take the place of a prompt's tokens from `start` on."""
+    """A tile's rows take the place of a prompt's tokens from `start` on."""
 
     start: int
-    view: ImageTile
+    tile: ImageTile
 
     @property
     def end(self) -> int:
-        return self.start + self.view.grid.tokens
+        return self.start + self.tile.grid.tokens
 
 
 class ImageProcessor(Protocol):
@@ -47,8 +47,8 @@ class ImageProcessor(Protocol):
     def placeholder(self) -> str:
         """The token that a chat template writes for an image, and that stands in a prompt for each of its rows."""
 
-    def outline(self, width: int, height: int) -> list[str | Grid]:
-        """What replaces the template's placeholder: text with special tokens, and the grids of the views."""
+    def prompt_replacement(self, width: int, height: int) -> list[str | Grid]:
+        """What replaces the template's placeholder: text with special tokens, and the grids of the tiles."""
 
-    def cut(self, image: Image.Image) -> list[np.ndarray]:
-        """The pixels of an RGB image's views, in the order of its outline."""
+    def preprocess(self, image: Image.Image) -> list[np.ndarray]:
+        """The pixels of an RGB image's tiles, in the order of its outline."""

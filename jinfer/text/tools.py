@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, Self
 
 from jinfer.errors import RequestError
-from jinfer.text.grammar.schemas import Schema, branches, plain_json, types_of
+from jinfer.text.schemas import Schema, branches, plain_json, types_of
 
 MAX_TOOLS = 1024
 MAX_ARGUMENTS = 8192  # of all tools together
@@ -62,7 +62,7 @@ class Tool:
 
 
 @dataclass(frozen=True)
-class Toolbox:
+class ToolSet:
     offered: list[Any]  # as the request has them, for the prompt
     callable: dict[str, Tool]
     required: bool = False

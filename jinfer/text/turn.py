@@ -9,15 +9,15 @@ from llguidance import LLMatcher
 from jinfer.errors import RequestError
 from jinfer.options.chat import ChatOptions
 from jinfer.text.chat import Chat, Constraint
-from jinfer.text.escaping import unescape
-from jinfer.text.grammar.grammars import Grammars
+from jinfer.text.grammar.compiler import GrammarCompiler
 from jinfer.text.grammar.state import ReplyGrammar, Rules
-from jinfer.text.messages import IMAGE
-from jinfer.text.parser import END_THINK, THINK, ReplyFormat
+from jinfer.text.messages.normalize import IMAGE
+from jinfer.text.parsing.parser import END_THINK, THINK, ReplyFormat
 from jinfer.text.strings import map_strings, well_formed
-from jinfer.text.template import ChatTemplate
-from jinfer.text.tool_parsers.form import ToolParser
-from jinfer.text.tools import Toolbox
+from jinfer.text.templates.template import ChatTemplate
+from jinfer.text.tokenizer.escaping import unescape
+from jinfer.text.tool_parsers.value_rules import ToolParser
+from jinfer.text.tools import ToolSet
 
 MAX_PROMPT_CHARACTERS = 1 << 24
 
@@ -27,23 +27,23 @@ _OVERRIDES = {field.name for field in fields(Chat)} & {field.name for field in f
 @dataclass(frozen=True)
 class Turn:
     prompt: str  # special tokens in the client's text are escaped
-    syntax: ReplyFormat
+    reply_format: ReplyFormat
     options: ChatOptions
-    toolbox: Toolbox
+    tool_set: ToolSet
     constraint: Constraint | None
     begun: str  # the part of the answer that the prompt already holds
 
 
-def make_turn(chat: Chat, defaults: ChatOptions, template: ChatTemplate, form: ToolParser) -> Turn:
+def make_turn(chat: Chat, defaults: ChatOptions, template: ChatTemplate, tool_parser: ToolParser) -> Turn:
     given = {name: getattr(chat, name) for name in _OVERRIDES}
     options = defaults.take(dict(given))
     if chat.reasoning_budget_message:
         options = replace(options, reasoning_budget_message=template.escape(chat.reasoning_budget_message, "assistant"))
-    toolbox = Toolbox.of(map_strings(well_formed, chat.tools), chat.tool_choice, chat.parallel_tool_calls)
+    tool_set = ToolSet.of(map_strings(well_formed, chat.tools), chat.tool_choice, chat.parallel_tool_calls)
     messages = template.normalize(chat.messages)
     final = messages.pop() if _continues(chat, messages) else None
     escaped = [template.escape(message, message["role"]) for message in messages]
-    messages, tools = form.present(escaped, template.escape(toolbox.offered))
+    messages, tools = tool_parser.present(escaped, template.escape(tool_set.offered))
     requested = ChatOptions().take(given)
     requested = replace(
         requested,
@@ -66,26 +66,28 @@ def make_turn(chat: Chat, defaults: ChatOptions, template: ChatTemplate, form: T
     if len(prompt) > MAX_PROMPT_CHARACTERS:  # text can pass for an image in a body, but not here
         raise RequestError(f"the prompt has {len(prompt):,} characters, over the limit of {MAX_PROMPT_CHARACTERS:,}")
     may_think = THINK in template.source and not prompt.rstrip().endswith(END_THINK)
-    if start == "free" and (chat.constraint or toolbox.required) and not may_think:
+    if start == "free" and (chat.constraint or tool_set.required) and not may_think:
         start = "answer"
-    syntax = ReplyFormat(start, options.reasoning_format, form, toolbox.callable, chat.constraint is not None)
-    return Turn(prompt, syntax, options, toolbox, chat.constraint, unescape(begun or ""))
+    reply_format = ReplyFormat(
+        start, options.reasoning_format, tool_parser, tool_set.callable, chat.constraint is not None
+    )
+    return Turn(prompt, reply_format, options, tool_set, chat.constraint, unescape(begun or ""))
 
 
-def make_guide(turn: Turn, grammars: Grammars) -> ReplyGrammar | None:
-    start, toolbox, budget = turn.syntax.start, turn.toolbox, turn.options.reasoning_budget
+def make_grammar(turn: Turn, grammars: GrammarCompiler) -> ReplyGrammar | None:
+    start, tool_set, budget = turn.reply_format.start, turn.tool_set, turn.options.reasoning_budget
 
     @functools.cache
     def calls(required: bool) -> LLMatcher:
-        return grammars.calls(replace(toolbox, required=required))
+        return grammars.calls(replace(tool_set, required=required))
 
     def answers(*, after_thinking: bool) -> list[LLMatcher]:
-        if toolbox.required or not turn.constraint:
-            return [calls(True)] if toolbox.required else []
+        if tool_set.required or not turn.constraint:
+            return [calls(True)] if tool_set.required else []
         answer = grammars.answer(turn.constraint, after_thinking=after_thinking)
         if not answer.consume_tokens(grammars.vocabulary(turn.begun.encode())):
             raise RequestError("the final assistant message does not fit the start of the schema or grammar")
-        if toolbox.callable and not turn.begun:
+        if tool_set.callable and not turn.begun:
             return [answer, calls(True)]  # an empty list of calls is no answer
         return [answer]
 
@@ -94,15 +96,15 @@ def make_guide(turn: Turn, grammars: Grammars) -> ReplyGrammar | None:
     rules = Rules(
         first=[*first, grammars.opening()] if first and start == "free" else first,
         answers=answers(after_thinking=True) if start != "answer" else [],
-        calls=calls(toolbox.required) if toolbox.callable else None,
+        calls=calls(tool_set.required) if tool_set.callable else None,
         budget=budget,
         closing=grammars.tokenizer.encode(closing) if budget >= 0 and start != "answer" else (),
     )
     needed = rules.first or rules.answers or rules.calls or rules.closing
-    return ReplyGrammar(grammars, turn.syntax, rules) if needed else None
+    return ReplyGrammar(grammars, turn.reply_format, rules) if needed else None
 
 
-def completion_guide(constraint: Constraint, grammars: Grammars) -> ReplyGrammar:
+def completion_grammar(constraint: Constraint, grammars: GrammarCompiler) -> ReplyGrammar:
     return ReplyGrammar(grammars, ReplyFormat("answer"), Rules([grammars.answer(constraint, after_thinking=False)]))
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import jinfer
 from jinfer.cli import main, serve
-from tests.multimodal.drawn import data_url, noise, saved
+from tests.multimodal.images import data_url, noise, saved
 from tests.serving.http.support import until
 from tests.tiny_vision import with_markers
 

@@ -6,7 +6,7 @@ import pytest
 
 import jinfer
 from jinfer.text.chat import Chat
-from jinfer.text.template import CHATML
+from jinfer.text.templates.template import CHATML
 from tests.edit import edited
 
 HI = [{"role": "user", "content": "Hi"}]

@@ -13,10 +13,10 @@ from jinfer.models.vision import read_projector
 from jinfer.models.vision.tower import load_tower
 from jinfer.options.model import ModelOptions
 from jinfer.settings import suggested_sampling
-from jinfer.text.grammar.grammars import Grammars
-from jinfer.text.template import ChatTemplate
+from jinfer.text.grammar.compiler import GrammarCompiler
+from jinfer.text.templates.template import ChatTemplate
 from jinfer.text.tokenizer import Tokenizer
-from jinfer.text.tool_parsers import form_of
+from jinfer.text.tool_parsers import select_tool_parser
 from jinfer.weights.formats import BY_ID
 from jinfer.weights.header import Header, read_header
 from tests import tiny, tiny_drafters, tiny_vision
@@ -43,7 +43,7 @@ def vocabulary(choose):
     tokenizer = Tokenizer(damaged(choose, header, _keys_read(Tokenizer, header)))
     tokenizer.decode(tokenizer.encode(vocabularies.mixed_text(40), add_special=True))
     tokenizer.decode(range(tokenizer.vocab_size), special=True)
-    Grammars(tokenizer, form_of("")).opening()
+    GrammarCompiler(tokenizer, select_tool_parser("")).opening()
 
 
 def model(choose, families):

@@ -3,9 +3,9 @@
 import json
 
 from jinfer.text.chat import Constraint
-from jinfer.text.parser import ReplyFormat
-from jinfer.text.tool_parsers import form_of
-from jinfer.text.tools import Toolbox
+from jinfer.text.parsing.parser import ReplyFormat
+from jinfer.text.tool_parsers import select_tool_parser
+from jinfer.text.tools import ToolSet
 from tests.text.replies import TEMPLATES, grammars, read
 
 _LEAVES = [
@@ -51,13 +51,15 @@ def reply(choose):
     """Where the text is cut changes nothing, and all that comes out can be sent."""
     form, start = choose.one_of([*TEMPLATES, "tagged"]), choose.one_of(["answer", "free", "opened", "thinking"])
     format, constrained = choose.one_of(["auto", "none", "deepseek-legacy"]), choose.below(4) == 3
-    syntax = ReplyFormat(start, format, form_of(TEMPLATES[form]), _toolbox(choose).callable, constrained)
+    reply_format = ReplyFormat(
+        start, format, select_tool_parser(TEMPLATES[form]), _tool_set(choose).callable, constrained
+    )
     text = choose.one_of(["", _HEADS[0] + "<parameter=a>\n", *_HEADS]) + choose.text(_MARKUP + _VALUES, 12)
     cuts = sorted(choose.below(len(text) + 1) for _ in range(choose.below(6)))
     chunks = [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
     for cut in (False, True):
-        whole = read(syntax, [text], cut, raw=True)
-        assert read(syntax, chunks, cut, raw=True) == whole, text
+        whole = read(reply_format, [text], cut, raw=True)
+        assert read(reply_format, chunks, cut, raw=True) == whole, text
         json.dumps(whole, ensure_ascii=False).encode()
 
 
@@ -68,14 +70,14 @@ def grammar(choose):
         fields = (_object(choose, 3), None) if kind == 1 else (None, "root ::= " + choose.text(_GBNF, 10))
         matcher = compiler.answer(Constraint.of(*fields), after_thinking=False)
     else:
-        matcher = compiler.calls(_toolbox(choose))
+        matcher = compiler.calls(_tool_set(choose))
     matcher.compute_bitmask()
 
 
-def _toolbox(choose):
+def _tool_set(choose):
     schema = {"properties": {"a": _object(choose, 2)}} | _object(choose, 2)
     function = {"name": "f", "parameters": schema, "strict": choose.below(4) == 3}
-    return Toolbox.of([{"type": "function", "function": function}])
+    return ToolSet.of([{"type": "function", "function": function}])
 
 
 def _object(choose, depth):

@@ -19,21 +19,21 @@ def smolvlm(least=1, most=65536):
     return SmolVLMProcessor(512, TILE, 2048, least, most)
 
 
-def grids(cutter, width, height):
-    return [part for part in cutter.outline(width, height) if isinstance(part, Grid)]
+def grids(processor, width, height):
+    return [part for part in processor.prompt_replacement(width, height) if isinstance(part, Grid)]
 
 
 def test_sizes_are_those_of_transformers():
     for width, height, *found, rows, columns in SIZES:
-        assert QwenProcessor(32, 8, 4096).outline(width, height) == [Grid(*found)]
+        assert QwenProcessor(32, 8, 4096).prompt_replacement(width, height) == [Grid(*found)]
         assert len(grids(smolvlm(), width, height)) == rows * columns + 1
-        assert smolvlm().outline(width, height)[-5].endswith(f"<row_{rows}_col_{columns}>")
+        assert smolvlm().prompt_replacement(width, height)[-5].endswith(f"<row_{rows}_col_{columns}>")
 
 
 @settings(deadline=None, database=None, max_examples=200)
 @given(st.integers(1, 100_000), st.integers(1, 100_000), st.integers(1, 5000), st.integers(0, 100))
 def test_no_image_exceeds_the_upper_bound(width, height, least, more):
-    (grid,) = QwenProcessor(32, least, least + more).outline(width, height)
+    (grid,) = QwenProcessor(32, least, least + more).prompt_replacement(width, height)
     assert min(grid) >= 1 and grid.tokens <= least + more
     assert 1 <= len(grids(smolvlm(least, least + 64), width, height)) <= min(37, least // 64 + 1)
 
@@ -48,11 +48,11 @@ def test_the_bounds_choose_the_tiles(least, most, square, wide):
 
 @pytest.mark.parametrize("size", [(1, 1), (3000, 1), (1, 3000), (333, 77)])
 def test_pixels_fill_the_grids_of_the_outline(size):
-    for cutter in (
+    for processor in (
         QwenProcessor(32, 8, 40),
         SmolVLMProcessor(64, Grid(2, 2), 160, 1, 100),
         SmolVLMProcessor(64, Grid(2, 2), 160, 1, 4),
     ):
-        views = cutter.cut(Image.new("RGB", size, (9, 99, 199)))
-        assert [view.shape for view in views] == [(32 * r, 32 * c, 3) for r, c in grids(cutter, *size)]
-        assert all(view.dtype == np.uint8 and (view == (9, 99, 199)).all() for view in views)
+        tiles = processor.preprocess(Image.new("RGB", size, (9, 99, 199)))
+        assert [tile.shape for tile in tiles] == [(32 * r, 32 * c, 3) for r, c in grids(processor, *size)]
+        assert all(tile.dtype == np.uint8 and (tile == (9, 99, 199)).all() for tile in tiles)

@@ -14,12 +14,12 @@ from jinfer.multimodal.tiles import Grid
 from jinfer.options.chat import ChatOptions
 from jinfer.options.sampling import Sampling
 from jinfer.text.chat import Chat
-from jinfer.text.template import CHATML
+from jinfer.text.templates.template import CHATML
 from jinfer.text.tokenizer import Tokenizer
 from jinfer.weights.header import read_header
 from tests import tiny, tiny_vision
 from tests.edit import edited
-from tests.multimodal.drawn import claiming, noise, said, saved
+from tests.multimodal.images import claiming, noise, said, saved
 
 WHOLE, TILES = QwenProcessor(32, 1, 4096), SmolVLMProcessor(64, Grid(2, 2), 128, 1, 100)
 TWO, SIX = saved(noise(64, 32)), saved(noise(64, 96))  # by their tokens
@@ -39,10 +39,10 @@ def input_processor(tiny_file, tmp_path_factory):
         if count >= 4096:
             raise ContextError(count, 4096)
 
-    def make(template=None, cutter=WHOLE, strict=True):
+    def make(template=None, processor=WHOLE, strict=True):
         (path := folder / "template").write_text(template or header.metadata["tokenizer.chat_template"])
         model = types.SimpleNamespace(header=header, tokenizer=Tokenizer(header))
-        engine = types.SimpleNamespace(model=model, image_cache=cutter and ImageCache(cutter, 4096), context=4096)
+        engine = types.SimpleNamespace(model=model, image_cache=processor and ImageCache(processor, 4096), context=4096)
         engine.check_length = check_length
         engine.check = lambda request: None
         return InputProcessor(engine, ChatOptions(chat_template_file=str(path)), Sampling(), opens_files=strict)
@@ -51,7 +51,7 @@ def input_processor(tiny_file, tmp_path_factory):
 
 
 def shown(input_processor, messages, **fields):
-    """The prompt after its first token, with [n] for a view of n rows. Those, and no others, are placeholders."""
+    """The prompt after its first token, with [n] for a tile of n rows. Those, and no others, are placeholders."""
     chat, tokenizer = Chat(messages, **fields), input_processor.tokenizer
     request, (row,) = (
         input_processor.chat(chat, Sampling()).request,
@@ -150,7 +150,7 @@ def test_keys_and_salts_share_no_image(input_processor):
     shared = input_processor()
 
     def view(owner, salt=None):
-        return shared.for_owner(owner).chat(Chat([said(TWO)]), Sampling(cache_salt=salt)).request.images[0].view
+        return shared.for_owner(owner).chat(Chat([said(TWO)]), Sampling(cache_salt=salt)).request.images[0].tile
 
     assert view("one") is view("one")
     assert len({view("one"), view("two"), view("one", "salt")}) == 3

@@ -12,7 +12,7 @@ from jinfer.multimodal.cache import ImageCache
 from jinfer.multimodal.processors import QwenProcessor
 from jinfer.multimodal.reading import InputImage
 from jinfer.multimodal.sources import MAX_BYTES
-from tests.multimodal.drawn import chunk, claiming, data_url, in_base64, noise, saved
+from tests.multimodal.images import chunk, claiming, data_url, in_base64, noise, saved
 
 PNG = saved(noise())
 RED, GREY, WHITE = (200, 30, 30), (100, 100, 100), (255, 255, 255)
@@ -142,15 +142,15 @@ def test_an_image_cache_keeps_the_images_last_used(monkeypatch):
         ImageCache(QwenProcessor(32, 1, 64), capacity=4),
         [saved(noise(seed=seed)) for seed in range(3)],
     )
-    views = [image_cache.views(read(files[index])) for index in (0, 1, 0, 2, 0, 1)]
+    tiles = [image_cache.tiles(read(files[index])) for index in (0, 1, 0, 2, 0, 1)]
     assert decoded == [0, 1, 2, 1]
-    assert views[0] == views[2] and views[1] == views[5] and len({each[0].digest for each in views}) == 3
+    assert tiles[0] == tiles[2] and tiles[1] == tiles[5] and len({each[0].digest for each in tiles}) == 3
 
 
-def test_views_are_known_by_their_pixels():
+def test_tiles_are_known_by_their_pixels():
     image_cache, image = ImageCache(QwenProcessor(32, 1, 64), capacity=100), noise()
-    (first,) = image_cache.views(read(image))
-    assert [first] == image_cache.views(read(saved(image, "BMP"))) and np.array_equal(first.pixels, image)
+    (first,) = image_cache.tiles(read(image))
+    assert [first] == image_cache.tiles(read(saved(image, "BMP"))) and np.array_equal(first.pixels, image)
     image.putpixel((0, 0), RED)
-    wide, tall = (image_cache.views(read(Image.new("RGB", size)))[0] for size in [(64, 32), (32, 64)])
-    assert image_cache.views(read(image))[0].digest != first.digest and wide.digest != tall.digest
+    wide, tall = (image_cache.tiles(read(Image.new("RGB", size)))[0] for size in [(64, 32), (32, 64)])
+    assert image_cache.tiles(read(image))[0].digest != first.digest and wide.digest != tall.digest

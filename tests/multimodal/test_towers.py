@@ -2,7 +2,6 @@
 
 import queue
 import statistics
-from functools import partial
 
 import gguf
 import jax
@@ -23,7 +22,6 @@ from jinfer.hub.convert import stored_type
 from jinfer.hub.writer import write_header
 from jinfer.models.vision import read_projector
 from jinfer.options.sampling import Sampling
-from jinfer.planner.sizes import matrix_bytes
 from jinfer.text.chat import Chat
 from jinfer.weights.header import read_header
 from tests.drawings import discs
@@ -133,7 +131,7 @@ def test_the_estimate_of_memory_is_a_near_upper_bound(hollow, native, monkeypatc
     assert most <= projector.working_bytes(native) <= (1.25 if native else 1.75) * most  # a GPU holds more forms
     assert (
         held(weights)
-        <= projector.bytes_on(partial(matrix_bytes, None), native) - projector.working_bytes(native)
+        <= projector.bytes_on(backend.weight_bytes, native) - projector.working_bytes(native)
         <= 1.01 * held(weights)
     )
 
@@ -181,8 +179,8 @@ def test_a_model_as_wide_without_the_markers_is_refused(vision_files, tiny_file,
 
 def test_the_bounds_on_tokens(vision_files, tmp_path):
     def bounds(files, *given):
-        cutter = read_projector(*map(read_header, reversed(files)), *given).processor
-        return cutter.min_tokens, cutter.max_tokens
+        processor = read_projector(*map(read_header, reversed(files)), *given).processor
+        return processor.min_tokens, processor.max_tokens
 
     model, projector = files = vision_files(QWEN)
     assert [bounds(files), bounds(files, None, 4), bounds(files, 5000)] == [(8, 4096), (4, 4), (5000, 5000)]

@@ -8,7 +8,7 @@ import jinfer
 from benchmarks.gpu.whole import GREEDY
 from jinfer.devices.devices import find_machine, jax_device
 from tests import tiny_vision
-from tests.multimodal.drawn import data_url, noise, saved
+from tests.multimodal.images import data_url, noise, saved
 
 SIZES = {"ctx_size": 128, "ubatch_size": 32}
 PROMPT = np.random.default_rng(0).integers(256, size=45).tolist()  # two chunks of a prefill

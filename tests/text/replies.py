@@ -8,12 +8,12 @@ import numpy as np
 
 from jinfer.options.chat import ChatOptions
 from jinfer.text.chat import Chat
-from jinfer.text.grammar.grammars import Grammars
-from jinfer.text.parser import ReplyParser
-from jinfer.text.template import CHATML, ChatTemplate
-from jinfer.text.tokenizer import NORMAL
-from jinfer.text.tool_parsers import form_of
-from jinfer.text.turn import make_guide, make_turn
+from jinfer.text.grammar.compiler import GrammarCompiler
+from jinfer.text.parsing.parser import ReplyParser
+from jinfer.text.templates.template import CHATML, ChatTemplate
+from jinfer.text.tokenizer.tokenizer import NORMAL
+from jinfer.text.tool_parsers import select_tool_parser
+from jinfer.text.turn import make_grammar, make_turn
 from tests.text.vocabularies import byte_level, spelled, tokenizer_of
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -61,12 +61,14 @@ SCHEMAS = {each["function"]["name"]: each["function"].get("parameters", {"maxPro
 
 def turn_of(form, messages=HI, options=None, **fields):
     source = TEMPLATES.get(form, form)
-    return make_turn(Chat(messages, **fields), ChatOptions().take(options or {}), ChatTemplate(source), form_of(source))
+    return make_turn(
+        Chat(messages, **fields), ChatOptions().take(options or {}), ChatTemplate(source), select_tool_parser(source)
+    )
 
 
-def read(syntax, chunks, cut=False, raw=False):
+def read(reply_format, chunks, cut=False, raw=False):
     """Reasoning, answer and calls, put together from the deltas as a client would."""
-    parser = ReplyParser(syntax)
+    parser = ReplyParser(reply_format)
     reasoning, text, deltas = zip(*map(parser.push, chunks), parser.push("", last=True, cut=cut), strict=True)
     calls = []
     for delta in (delta for each in deltas for delta in each):
@@ -86,32 +88,36 @@ def grammars(form):
     extra = [token for token in map(spelled, extra) if token not in vocabulary["tokens"]]
     vocabulary["tokens"] += extra
     vocabulary["token_type"] = np.append(vocabulary["token_type"], [NORMAL] * len(extra))
-    return Grammars(tokenizer_of(vocabulary), form_of(TEMPLATES[form]))
+    return GrammarCompiler(tokenizer_of(vocabulary), select_tool_parser(TEMPLATES[form]))
 
 
-def allowed(guide, size):
-    [mask] = guide.allowed()
+def allowed(grammar, size):
+    [mask] = grammar.allowed()
     return np.ones(size, bool) if mask is None else np.unpackbits(mask.view(np.uint8), bitorder="little")[:size] > 0
 
 
 def follows(form, text, **fields):
-    """Whether the guide lets a model write `text`, byte by byte, and then end."""
-    guide, vocabulary = make_guide(turn_of(form, **fields), grammars(form)), grammars(form).vocabulary
+    """Whether the grammar lets a model write `text`, byte by byte, and then end."""
+    grammar, vocabulary = make_grammar(turn_of(form, **fields), grammars(form)), grammars(form).vocabulary
     for token in vocabulary(text.encode()):
-        if not allowed(guide, vocabulary.size)[token]:
+        if not allowed(grammar, vocabulary.size)[token]:
             return False
-        guide.accept(token)
-    return allowed(guide, vocabulary.size)[vocabulary.eos_token_id]
+        grammar.accept(token)
+    return allowed(grammar, vocabulary.size)[vocabulary.eos_token_id]
 
 
 def draw(form, turn, seed, start=""):
     """What a random model writes after `start`. It is fond of closing things, so that it comes to an end."""
-    guide, tokenizer, vocabulary = make_guide(turn, grammars(form)), grammars(form).tokenizer, grammars(form).vocabulary
+    grammar, tokenizer, vocabulary = (
+        make_grammar(turn, grammars(form)),
+        grammars(form).tokenizer,
+        grammars(form).vocabulary,
+    )
     rng, wish, written = random.Random(seed), vocabulary(start.encode()), b""
     inputs = ["\n</parameter>\n", "\n</parameter>\n</parameter>", "\n<parameter=", "\n</function>\n</tool_call>"]
     inputs += ["</think>", "</think", '"', "}", "]", ",", "1", "7", "null", "True", "[", "{", "<", "\n", ">"]
     for _ in range(5000):
-        mask = allowed(guide, vocabulary.size)
+        mask = allowed(grammar, vocabulary.size)
         if not wish and rng.random() < 0.8:
             wish = vocabulary(rng.choice(inputs).encode()) if rng.random() < 0.8 else [vocabulary.eos_token_id]
         token = wish.pop(0) if wish else -1
@@ -119,6 +125,6 @@ def draw(form, turn, seed, start=""):
             wish, token = [], int(rng.choice(np.flatnonzero(mask)))
         if token in tokenizer.end_ids:
             return written.decode(errors="replace")
-        guide.accept(token)
+        grammar.accept(token)
         written += tokenizer.piece(token)
     raise AssertionError(f"no end: {written!r}")

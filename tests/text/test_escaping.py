@@ -8,10 +8,10 @@ import pytest
 
 from jinfer.options.chat import ChatOptions
 from jinfer.text.chat import Chat, Constraint
-from jinfer.text.escaping import unescape
-from jinfer.text.template import CHATML, ChatTemplate
-from jinfer.text.tokenizer import USER_DEFINED, Tokenizer
-from jinfer.text.tool_parsers import form_of
+from jinfer.text.templates.template import CHATML, ChatTemplate
+from jinfer.text.tokenizer.escaping import unescape
+from jinfer.text.tokenizer.tokenizer import USER_DEFINED, Tokenizer
+from jinfer.text.tool_parsers import select_tool_parser
 from jinfer.text.turn import make_turn
 from tests.text.vocabularies import byte_level, header_of, sentencepiece
 
@@ -31,7 +31,7 @@ class Model:
         self.template = ChatTemplate.of(header_of(vocabulary), self.tokenizer, source)
 
     def turn(self, chat):
-        return make_turn(chat, ChatOptions(), self.template, form_of(self.template.source))
+        return make_turn(chat, ChatOptions(), self.template, select_tool_parser(self.template.source))
 
     def tags(self, chat):
         tokens = (self.spellings[token] for token in self.tokenizer.encode(self.turn(chat).prompt))
@@ -135,7 +135,7 @@ def test_the_assistant_keeps_its_thinking_and_call_tags():
 def test_ordinary_text_keeps_its_ids(source, vocabulary, text):
     model = Model(source, vocabulary())
     chat = everywhere(text, text)
-    unescaped = make_turn(chat, ChatOptions(), ChatTemplate(source), form_of(source)).prompt
+    unescaped = make_turn(chat, ChatOptions(), ChatTemplate(source), select_tool_parser(source)).prompt
     assert model.tokenizer.encode(model.turn(chat).prompt) == model.tokenizer.encode(unescaped)
 
 
@@ -145,10 +145,10 @@ def test_every_published_template_keeps_all_its_own_markers(shared_data):
     chat.messages.append({"role": "user", "content": "Go on"})
     for path in (shared_data / "templates").glob("*.jinja"):
         source = path.read_text()
-        plain = make_turn(chat, ChatOptions(), ChatTemplate(source), form_of(source)).prompt
+        plain = make_turn(chat, ChatOptions(), ChatTemplate(source), select_tool_parser(source)).prompt
         markers = set(re.findall(r"<[\w|/\"]{3,}>|\[/?[A-Z_]+\]", plain))
         template = ChatTemplate(source, special={each for each in markers if "|" in each or each in source})
-        assert make_turn(chat, ChatOptions(), template, form_of(source)).prompt == plain, path.name
+        assert make_turn(chat, ChatOptions(), template, select_tool_parser(source)).prompt == plain, path.name
 
 
 def test_a_requests_variables_are_text_and_markers_that_a_template_joins_are_not():

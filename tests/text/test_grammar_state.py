@@ -1,4 +1,4 @@
-"""Grammars: what they let a model write, judged by jsonschema and by Python's regular expressions."""
+"""GrammarCompiler: what they let a model write, judged by jsonschema and by Python's regular expressions."""
 
 import itertools
 import json
@@ -10,7 +10,7 @@ import pytest
 
 from jinfer.errors import RequestError
 from jinfer.text.chat import Constraint
-from jinfer.text.turn import make_guide
+from jinfer.text.turn import make_grammar
 from tests.text.replies import (
     HI,
     POINT,
@@ -53,7 +53,7 @@ def test_whatever_a_random_model_calls_is_valid(form, choice):
     turn, names = turn_of(form, tools=TOOLS, tool_choice=choice), []
     for seed in range(10):
         start = OPENINGS[form] + (">" if form != "bare" else '"') if choice == "auto" else ""
-        _, text, calls = read(turn.syntax, draw(form, turn, seed, start))
+        _, text, calls = read(turn.reply_format, draw(form, turn, seed, start))
         for name, arguments in calls:
             jsonschema.validate(arguments, SCHEMAS[name])
         assert choice == "auto" or (calls and not text)
@@ -112,12 +112,12 @@ def test_an_empty_list_of_calls_is_allowed_only_where_nothing_is_due():
 
 def test_free_text_costs_no_mask_and_no_token_overruns_a_tag():
     vocabulary = grammars("listed").vocabulary
-    assert make_guide(turn_of("listed", tools=TOOLS, tool_choice="none"), grammars("listed")) is None
-    guide = make_guide(turn_of("listed", tools=TOOLS), grammars("listed"))
+    assert make_grammar(turn_of("listed", tools=TOOLS, tool_choice="none"), grammars("listed")) is None
+    grammar = make_grammar(turn_of("listed", tools=TOOLS), grammars("listed"))
     for token in vocabulary(b"Some \xff text <tool_call"):
-        assert guide.allowed() == [None]
-        guide.accept(token)
-    mask = allowed(guide, vocabulary.size)
+        assert grammar.allowed() == [None]
+        grammar.accept(token)
+    mask = allowed(grammar, vocabulary.size)
     assert [mask[vocabulary.tokens.index(piece)] for piece in (b">[", b">x", b"s", b">")] == [True, False, True, True]
 
 
@@ -144,7 +144,7 @@ def test_what_cannot_be_enforced_loosens_only_its_own_argument(form):
 @pytest.mark.parametrize(("form", "fields"), [("tagged", {}), ("tagged", NO_THINKING), ("json", {}), ("listed", {})])
 def test_a_schema_binds_after_thinking(form, fields):
     turn = turn_of(form, constraint=Constraint(SCHEMAS["mix"]), **fields)
-    replies = [read(turn.syntax, draw(form, turn, seed, "<think>Hm" * (seed % 2))) for seed in range(6)]
+    replies = [read(turn.reply_format, draw(form, turn, seed, "<think>Hm" * (seed % 2))) for seed in range(6)]
     for _, text, _ in replies:
         jsonschema.validate(json.loads(text), SCHEMAS["mix"])
     assert any(reasoning for reasoning, _, _ in replies) == (form != "listed" and not fields)
@@ -172,7 +172,7 @@ def test_a_schema_goes_on_from_a_final_assistant_message():
 )
 def test_the_budget_closes_the_thinking(form, budget, wish, thoughts):
     turn = turn_of(form, reasoning_budget=budget, reasoning_budget_message=" Enough.", constraint=Constraint(POINT))
-    reasoning, text, _ = read(turn.syntax, draw(form, turn, 0, wish))
+    reasoning, text, _ = read(turn.reply_format, draw(form, turn, 0, wish))
     assert reasoning == f"{thoughts} Enough.".strip()
     jsonschema.validate(json.loads(text), POINT)
 

@@ -4,9 +4,9 @@ import itertools
 
 import pytest
 
-from jinfer.text.history import NO_RESULT
-from jinfer.text.messages import IMAGE, image_parts, normalize
-from jinfer.text.template import CHATML
+from jinfer.text.messages.history import NO_RESULT
+from jinfer.text.messages.normalize import IMAGE, image_parts, normalize
+from jinfer.text.templates.template import CHATML
 from tests.text.replies import HI, TOOLS, turn_of
 
 QWEN35, QWEN38, MINISTRAL = "Qwen3.5-4B", "unsloth-Qwen3.8", "mistralai-Ministral-3-14B-Reasoning-2512"

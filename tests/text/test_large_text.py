@@ -6,9 +6,9 @@ from urllib.parse import unquote
 import pytest
 
 from jinfer.text import large_json
-from jinfer.text.escaping import ESCAPE, Escaper
-from jinfer.text.parts import text_of
+from jinfer.text.messages.parts import text_of
 from jinfer.text.strings import well_formed
+from jinfer.text.tokenizer.escaping import ESCAPE, Escaper
 
 VALUE = {"a": [1, -2.5e30, None, True, [], {}, ""], "é\ud83d": {"b": 'c\n"😀'}, "": [[{"a": 10**30}]]}
 PADDING = " " * (1 << 20)

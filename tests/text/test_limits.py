@@ -1,4 +1,4 @@
-"""Grammars that are costly for llguidance: bounds on strings, and a lexer that gives up."""
+"""GrammarCompiler that are costly for llguidance: bounds on strings, and a lexer that gives up."""
 
 import json
 
@@ -7,7 +7,7 @@ from llguidance import LLParserLimits
 
 from jinfer.errors import RequestError
 from jinfer.text.grammar import lark
-from jinfer.text.turn import make_guide
+from jinfer.text.turn import make_grammar
 from tests.text.replies import follows, grammars, tool, turn_of
 from tests.text.test_grammar_state import written
 
@@ -53,7 +53,7 @@ def test_a_lexer_that_gives_up_fails_only_its_own_request(monkeypatch):
     monkeypatch.setattr(lark, "_LIMITS", LLParserLimits(max_lexer_states=1500))
     tools = [tool("hard", text={"type": "string", "maxLength": 5000}), tool("easy", text={"type": "string"})]
     vocabulary = grammars("tagged").vocabulary
-    waiting = make_guide(turn_of("tagged", tools=tools), grammars("tagged"))
+    waiting = make_grammar(turn_of("tagged", tools=tools), grammars("tagged"))
     with pytest.raises(RequestError, match="cannot be followed"):
         follows("tagged", written("tagged", "hard", {"text": "b" * 4000}), tools=tools)
     easy = written("tagged", "easy", {"text": "a"})

@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jinfer.text.parser import ReplyFormat, ReplyParser
+from jinfer.text.parsing.parser import ReplyFormat, ReplyParser
 from tests.text.replies import TEMPLATES, TOOLS, read, turn_of
 
 PROPERTY = settings(derandomize=True, deadline=None, database=None, max_examples=150)
-SYNTAX = {form: turn_of(form, tools=TOOLS).syntax for form in TEMPLATES}
+REPLY_FORMATS = {form: turn_of(form, tools=TOOLS).reply_format for form in TEMPLATES}
 
 
 def tagged(name, **values):
@@ -18,11 +18,11 @@ def tagged(name, **values):
     return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
 
 
-def at_every_split(syntax, reply, cut=False):
-    whole = read(syntax, [reply], cut)
-    assert read(syntax, reply, cut) == whole
+def at_every_split(reply_format, reply, cut=False):
+    whole = read(reply_format, [reply], cut)
+    assert read(reply_format, reply, cut) == whole
     for at in range(len(reply)):
-        assert read(syntax, [reply[:at], reply[at:]], cut) == whole
+        assert read(reply_format, [reply[:at], reply[at:]], cut) == whole
     return whole
 
 
@@ -78,7 +78,7 @@ MENTION = "Use <tool_call> with <function=run>, as in <tool_call><function=run> 
     ],
 )
 def test_tagged_calls(reply, expected):
-    assert at_every_split(SYNTAX["tagged"], reply) == expected
+    assert at_every_split(REPLY_FORMATS["tagged"], reply) == expected
 
 
 UNTAGGED = LS.removeprefix("<tool_call>\n")
@@ -101,14 +101,14 @@ UNTAGGED = LS.removeprefix("<tool_call>\n")
 )
 def test_a_call_without_its_opening_tag(before, is_call):
     expected = (before.rstrip(), [RUN_LS]) if is_call else (before + UNTAGGED, [])
-    assert at_every_split(SYNTAX["tagged"], f"Hm.</think>\n\n{before}{UNTAGGED}") == ("Hm.", *expected)
+    assert at_every_split(REPLY_FORMATS["tagged"], f"Hm.</think>\n\n{before}{UNTAGGED}") == ("Hm.", *expected)
 
 
 def test_calls_without_tags_follow_each_other_but_need_a_known_name_and_the_answer():
     bare = UNTAGGED.removesuffix("\n</tool_call>")
-    assert at_every_split(SYNTAX["tagged"], f"</think>{bare}\n{LS}\n{bare}") == ("", "", [RUN_LS] * 3)
+    assert at_every_split(REPLY_FORMATS["tagged"], f"</think>{bare}\n{LS}\n{bare}") == ("", "", [RUN_LS] * 3)
     other = bare.replace("run", "other")
-    assert at_every_split(SYNTAX["tagged"], f"Hm.\n{bare}</think>{other}") == (f"Hm.\n{bare}", other, [])
+    assert at_every_split(REPLY_FORMATS["tagged"], f"Hm.\n{bare}</think>{other}") == (f"Hm.\n{bare}", other, [])
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,7 @@ def test_calls_without_tags_follow_each_other_but_need_a_known_name_and_the_answ
     ],
 )
 def test_the_schema_gives_a_value_its_type(key, written, value):
-    [(_, arguments)] = read(SYNTAX["tagged"], tagged("mix", **{key: written}))[2]
+    [(_, arguments)] = read(REPLY_FORMATS["tagged"], tagged("mix", **{key: written}))[2]
     assert json.dumps(arguments) == json.dumps({key: value})
 
 
@@ -162,20 +162,20 @@ RUN = "run", ARGUMENTS
     ],
 )
 def test_calls_as_json(form, reply, expected):
-    assert at_every_split(SYNTAX[form], reply) == expected
+    assert at_every_split(REPLY_FORMATS[form], reply) == expected
 
 
 def test_tags_inside_a_constrained_answer_are_its_text():
-    syntax = ReplyFormat(**vars(turn_of("json", tools=TOOLS).syntax) | {"constrained": True})
-    assert read(syntax, f"[<tool_call>{CALL}") == ("", f"[<tool_call>{CALL}", [])
-    assert read(syntax, f"<tool_call>{CALL}") == ("", "", [RUN])
+    reply_format = ReplyFormat(**vars(turn_of("json", tools=TOOLS).reply_format) | {"constrained": True})
+    assert read(reply_format, f"[<tool_call>{CALL}") == ("", f"[<tool_call>{CALL}", [])
+    assert read(reply_format, f"<tool_call>{CALL}") == ("", "", [RUN])
 
 
 @pytest.mark.parametrize(("form", "reply"), [("tagged", tagged("run", **ARGUMENTS)), ("json", f"<tool_call>{CALL}")])
 def test_a_cut_call_is_a_start_of_the_whole_one(form, reply):
-    [(_, whole)] = read(SYNTAX[form], [reply], cut=True)[2]
+    [(_, whole)] = read(REPLY_FORMATS[form], [reply], cut=True)[2]
     for end in range(reply.index("run") + 4, len(reply)):
-        _, text, [(_, arguments)] = read(SYNTAX[form], [reply[:end]], cut=True)
+        _, text, [(_, arguments)] = read(REPLY_FORMATS[form], [reply[:end]], cut=True)
         assert whole.startswith(arguments) and not text
 
 
@@ -191,8 +191,12 @@ PIECES = [
 @given(st.lists(st.sampled_from(PIECES), max_size=16).map("".join), st.lists(st.integers(0, 200)).map(sorted))
 def test_cuts_change_nothing(reply, cuts):
     chunks = [reply[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
-    for syntax in SYNTAX.values():
-        assert read(syntax, chunks, cut=True) == read(syntax, [reply], cut=True) == read(syntax, reply, cut=True)
+    for reply_format in REPLY_FORMATS.values():
+        assert (
+            read(reply_format, chunks, cut=True)
+            == read(reply_format, [reply], cut=True)
+            == read(reply_format, reply, cut=True)
+        )
 
 
 @pytest.mark.parametrize("filler", ["a", " ", "<", "`", "\n</parameter"])
@@ -208,7 +212,7 @@ def test_cuts_change_nothing(reply, cuts):
     ],
 )
 def test_work_is_linear_since_little_is_ever_read_twice(form, start, filler):
-    parser = ReplyParser(SYNTAX[form])
+    parser = ReplyParser(REPLY_FORMATS[form])
     for text in [start, *[filler * 5] * 300]:
         parser.push(text)
         assert len(parser.scanner.text) < 512
@@ -224,7 +228,7 @@ def test_work_is_linear_since_little_is_ever_read_twice(form, start, filler):
     ],
 )
 def test_a_long_value_is_sent_as_it_comes(form, start):
-    parser = ReplyParser(SYNTAX[form])
+    parser = ReplyParser(REPLY_FORMATS[form])
     parser.push(start)
     assert all([delta.arguments for delta in parser.push("word ")[2]] == ["word "] for _ in range(1000))
 
@@ -248,7 +252,7 @@ def test_text_is_sent_as_soon_as_it_is_known():
 )
 def test_stop_strings_apply_only_to_the_answer(format, reply, expected):
     for chunks in [reply], reply:
-        parser = ReplyParser(turn_of("tagged", tools=TOOLS, reasoning_format=format).syntax, stop=["Question:"])
+        parser = ReplyParser(turn_of("tagged", tools=TOOLS, reasoning_format=format).reply_format, stop=["Question:"])
         reasoning, text, _ = zip(*map(parser.push, chunks), parser.push("", last=True), strict=True)
         calls = [call.arguments for call in parser.log.calls]
         assert ("".join(reasoning), "".join(text), calls, parser.stopped_by) == expected

@@ -4,7 +4,7 @@ from datetime import datetime
 import pytest
 
 from jinfer.errors import ModelError, RequestError
-from jinfer.text.template import ChatTemplate
+from jinfer.text.templates.template import ChatTemplate
 from jinfer.text.tokenizer import Tokenizer
 from tests.text.vocabularies import byte_level, header_of
 

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jinfer.errors import ModelError, RequestError
-from jinfer.text.encoders import RULES
-from jinfer.text.tokenizer import BYTE, NORMAL, USER_DEFINED, Tokenizer
+from jinfer.text.tokenizer.encoders import PRE_TOKENIZERS
+from jinfer.text.tokenizer.tokenizer import BYTE, NORMAL, USER_DEFINED, Tokenizer
 from jinfer.weights.header import read_header
 from tests.text.vocabularies import SNIPPETS, byte_level, mixed_text, sentencepiece, spelled, tokenizer_of, write
 
@@ -50,7 +50,7 @@ def test_public_vocabularies_match_llama_cpp(shared_data, check_against_llama_cp
     check_against_llama_cpp(shared_data / "tokenizers" / name)
 
 
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", PRE_TOKENIZERS)
 @pytest.mark.slow
 def test_each_rule_matches_llama_cpp(check_against_llama_cpp, tmp_path, rule):
     check_against_llama_cpp(write(byte_level(rule), tmp_path / "vocabulary.gguf"))

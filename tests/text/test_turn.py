@@ -6,7 +6,7 @@ from datetime import date
 import pytest
 
 from jinfer.errors import RequestError
-from jinfer.text.turn import make_guide
+from jinfer.text.turn import make_grammar
 from tests.text.replies import HI, TOOLS, follows, grammars, read, tool, turn_of
 
 PUBLISHED = {
@@ -36,7 +36,7 @@ def test_what_a_published_template_writes_is_allowed_and_read_back(published, na
     whole = turn_of(published(name), [*HI, calling(call)], tools=TOOLS, add_generation_prompt=False).prompt
     assert whole.startswith(turn.prompt) and '"name": "mix"' in turn.prompt
     reply = whole.removeprefix(turn.prompt).rpartition("<|")[0]
-    assert read(turn.syntax, reply) == ("", "", [call])
+    assert read(turn.reply_format, reply) == ("", "", [call])
     assert follows(form, reply, tools=TOOLS, tool_choice="required")
 
 
@@ -113,7 +113,10 @@ def test_an_effort_becomes_the_templates_nearest(published, effort, level):
 def test_a_final_assistant_message_is_continued(published, name, message, ending, start):
     messages = [*HI, {"role": "assistant"} | message]
     turn = turn_of(published(name), messages)
-    assert (turn.prompt.endswith("Hi<|im_end|>\n<|im_start|>assistant\n" + ending), turn.syntax.start) == (True, start)
+    assert (turn.prompt.endswith("Hi<|im_end|>\n<|im_start|>assistant\n" + ending), turn.reply_format.start) == (
+        True,
+        start,
+    )
     assert turn_of(published(name), messages, continue_final_message=False).prompt.count("assistant") == 2
 
 
@@ -141,4 +144,4 @@ def test_a_final_assistant_message_is_continued(published, name, message, ending
 )
 def test_bad_requests_are_named(fields, cause):
     with pytest.raises(RequestError, match=cause):
-        make_guide(turn_of("json", **fields), grammars("json"))
+        make_grammar(turn_of("json", **fields), grammars("json"))

@@ -69,5 +69,5 @@ def test_whatever_a_random_model_writes_is_valid(form):
     tools = [tool("f", ["x"], x={"type": "array", "items": {"anyOf": [lines, CLOSED]}, "minItems": 1, "maxItems": 2})]
     turn = turn_of(form, tools=tools, tool_choice=tools[0])
     for seed in range(5):
-        [(_, arguments)] = read(turn.syntax, draw(form, turn, seed))[2]
+        [(_, arguments)] = read(turn.reply_format, draw(form, turn, seed))[2]
         jsonschema.validate(arguments, tools[0]["function"]["parameters"])

@@ -8,7 +8,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from jinfer.text.tokenizer import BYTE, CONTROL, NORMAL, UNKNOWN, UNUSED, USER_DEFINED, Tokenizer
+from jinfer.text.tokenizer.tokenizer import BYTE, CONTROL, NORMAL, UNKNOWN, UNUSED, USER_DEFINED, Tokenizer
 from jinfer.weights.header import Header
 
 SNIPPETS = [

@@ -118,7 +118,7 @@ def read_projector(
         grid = Grid(image // patch // cell, image // patch // cell)
         if max_tokens is not None and max_tokens < grid.tokens:
             raise RequestError(f"image_max_tokens is {max_tokens}, but this projector needs at least {grid.tokens}")
-        edge = _size(header, "preproc_image_size", 4 * image, most=SmolVLMProcessor.most_across * image)
+        edge = _size(header, "preproc_image_size", 4 * image, most=SmolVLMProcessor.max_tiles_per_side * image)
         processor = SmolVLMProcessor(image, grid, edge, *_bounds(min_tokens, max_tokens, 1, MAX_TOKENS))
     mean, deviation = _colours(header, "image_mean"), _colours(header, "image_std")
     if min(deviation) <= 0:

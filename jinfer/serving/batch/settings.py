@@ -7,7 +7,7 @@ from typing import Any
 from jinfer.models.vision import Projector
 from jinfer.options.declare import Group
 from jinfer.settings import Settings
-from jinfer.text.template import read_template
+from jinfer.text.templates.template import read_template
 from jinfer.weights.fingerprint import whole_fingerprint
 from jinfer.weights.header import Header
 

@@ -14,8 +14,8 @@ from jinfer.options.declare import ON_OFF_AUTO, refuse_unknown
 from jinfer.options.sampling import Sampling
 from jinfer.serving.grpc import inference_pb2 as pb
 from jinfer.serving.grpc.inference_pb2_grpc import InferenceStub
-from jinfer.text.messages import is_thinking, reasoning_of
-from jinfer.text.parts import is_image, source_of, text_of
+from jinfer.text.messages.normalize import is_thinking, reasoning_of
+from jinfer.text.messages.parts import is_image, source_of, text_of
 from jinfer.text.strings import map_strings, well_formed
 
 Prompt = str | Sequence[int]

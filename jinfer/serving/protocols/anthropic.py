@@ -14,8 +14,8 @@ from jinfer.serving.protocols.blocks import Block, Blocks
 from jinfer.serving.protocols.fields import Fields, Json
 from jinfer.serving.protocols.settings import read_chat, read_constraint, read_sampling, skip_tool
 from jinfer.text.chat import Chat
-from jinfer.text.messages import is_thinking
-from jinfer.text.parts import text_of
+from jinfer.text.messages.normalize import is_thinking
+from jinfer.text.messages.parts import text_of
 
 DEFAULT_MAX_TOKENS = 4096
 

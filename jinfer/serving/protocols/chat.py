@@ -8,8 +8,8 @@ from jinfer.frontend.output_processor import Delta
 from jinfer.serving.protocols.choices import OpenAIChoices, report_logprobs, report_timings
 from jinfer.serving.protocols.fields import Fields, Json
 from jinfer.serving.protocols.settings import read_chat, read_choices, read_constraint, read_sampling, skip_tool
-from jinfer.text.calls import CallDelta
 from jinfer.text.chat import Chat
+from jinfer.text.parsing.calls import CallDelta
 
 DEFAULT_TOP_LOGPROBS = 20  # as in llama-server
 

@@ -5,7 +5,7 @@ from jinfer.serving.protocols.response_tools import ResponseTools
 from jinfer.serving.protocols.settings import read_chat, read_constraint
 from jinfer.text import large_json
 from jinfer.text.chat import Chat
-from jinfer.text.parts import left_out, text_of
+from jinfer.text.messages.parts import left_out, text_of
 
 _SETTINGS = "additional_tools", "configuration_update"  # items that change the request, and are no message
 

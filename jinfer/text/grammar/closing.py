@@ -4,29 +4,29 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jinfer.text.grammar.grammars import bitmask
+from jinfer.text.grammar.compiler import bitmask
 from jinfer.text.grammar.lookahead import ForkableParser
 from jinfer.text.grammar.state import GrammarState
-from jinfer.text.parser import END_THINK, ReplyFormat
+from jinfer.text.parsing.parser import END_THINK, ReplyFormat
 from jinfer.text.tokenizer import Tokenizer
 
 _CHUNK_TOKENS = 64
 
 
 def close_thinking(
-    tokenizer: Tokenizer, syntax: ReplyFormat, reply: Sequence[int], guide: GrammarState | None
+    tokenizer: Tokenizer, reply_format: ReplyFormat, reply: Sequence[int], grammar: GrammarState | None
 ) -> GrammarState | None:
-    """Returns the guide with which the reply goes on, or None if it is not thinking and may end."""
-    follower = ForkableParser(syntax)
+    """Returns the grammar with which the reply goes on, or None if it is not thinking and may end."""
+    follower = ForkableParser(reply_format)
     for start in range(0, len(reply), _CHUNK_TOKENS):
         follower.push(b"".join(map(tokenizer.piece, reply[start : start + _CHUNK_TOKENS])))
         if follower.parser.phase in ("answer", "calls"):
             break
-    return ClosingGrammar(tokenizer, guide) if follower.parser.phase == "thinking" else None
+    return ClosingGrammar(tokenizer, grammar) if follower.parser.phase == "thinking" else None
 
 
 class ClosingGrammar:
-    """Forces the closing tag, forbids the end until the answer has begun, and then leaves all to the `inner` guide."""
+    """Forces the closing tag, forbids the end until the answer has begun, and then defers to `inner`."""
 
     def __init__(self, tokenizer: Tokenizer, inner: GrammarState | None) -> None:
         self._tokenizer = tokenizer

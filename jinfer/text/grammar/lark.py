@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from jinfer.errors import RequestError
-from jinfer.text.grammar.schemas import MAX_UNFOLDED_DEPTH, Schema, depth, references
+from jinfer.text.schemas import MAX_UNFOLDED_DEPTH, Schema, depth, references
 
 _LIMITS = LLParserLimits(
     max_items_in_row=20_000, step_max_items=500_000, initial_lexer_fuel=10_000_000, verbose_errors=False

@@ -1,4 +1,4 @@
-"""What lets a guide try drafts and come back: a matcher that rewinds, and a parser that forks."""
+"""What lets a grammar try drafts and come back: a matcher that rewinds, and a parser that forks."""
 
 import codecs
 import copy
@@ -9,7 +9,7 @@ from llguidance import LLMatcher
 
 from jinfer.errors import RequestError
 from jinfer.text.grammar import lark
-from jinfer.text.parser import Phase, Place, ReplyFormat, ReplyParser
+from jinfer.text.parsing.parser import Phase, Place, ReplyFormat, ReplyParser
 
 _Utf8 = codecs.getincrementaldecoder("utf-8")
 
@@ -57,8 +57,8 @@ class RewindableMatcher:
 class ForkableParser:
     """Parses a reply's bytes. A parser cannot be copied, so a fork starts where it last rested, and catches up."""
 
-    def __init__(self, syntax: ReplyFormat) -> None:
-        self._syntax, self._utf8 = syntax, _Utf8("replace")
+    def __init__(self, reply_format: ReplyFormat) -> None:
+        self._reply_format, self._utf8 = reply_format, _Utf8("replace")
         self._place: Place | None = None
         self._since = ""
         self.parser = self._catch_up()
@@ -84,6 +84,6 @@ class ForkableParser:
         return fork
 
     def _catch_up(self) -> ReplyParser:
-        parser = ReplyParser(self._syntax, self._place)
+        parser = ReplyParser(self._reply_format, self._place)
         parser.push(self._since)
         return parser

@@ -11,10 +11,10 @@ import numpy as np
 from llguidance import LLMatcher
 
 from jinfer.errors import RequestError
-from jinfer.text.grammar.grammars import Grammars, bitmask
+from jinfer.text.grammar.compiler import GrammarCompiler, bitmask
 from jinfer.text.grammar.lookahead import ForkableParser, RewindableMatcher
-from jinfer.text.parser import END_THINK, THINK, ReplyFormat
-from jinfer.text.scanner import Markers
+from jinfer.text.parsing.parser import END_THINK, THINK, ReplyFormat
+from jinfer.text.parsing.scanner import Markers
 
 _LONGEST_CHARACTER = 4  # bytes
 
@@ -49,7 +49,7 @@ class Rules:
 class ReplyGrammar:
     """It follows the reply with a parser of its own, so it sees the same phases as the reader on the other thread."""
 
-    def __init__(self, grammars: Grammars, syntax: ReplyFormat, rules: Rules) -> None:
+    def __init__(self, grammars: GrammarCompiler, syntax: ReplyFormat, rules: Rules) -> None:
         self._tokenizer, self._budget, self._closing = grammars.tokenizer, rules.budget, rules.closing
         self._vocabulary = grammars.vocabulary if rules.first or rules.answers or rules.calls else None
         self._live, self._answers = (

@@ -10,7 +10,7 @@ from typing import Any
 
 from jinfer.errors import RequestError
 from jinfer.text.grammar import lark
-from jinfer.text.grammar.schemas import Schema, exact_branches, mentions, standalone, types_of
+from jinfer.text.schemas import Schema, exact_branches, mentions, standalone, types_of
 
 MAX_RULE_BYTES = 1 << 20  # for one value
 

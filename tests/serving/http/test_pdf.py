@@ -9,7 +9,7 @@ import pytest
 from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.figure import Figure
 
-from jinfer.text import parts, pdf
+from jinfer.text.messages import parts, pdf
 from tests.serving.http.test_agents import CHAT, MESSAGES, RESPONSES, document, prompt_of
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from jinfer.errors import RequestError
 from jinfer.text import large_json
-from jinfer.text.grammar.schemas import MAX_DEPTH, depth
-from jinfer.text.history import in_call_order, with_one_opening
-from jinfer.text.parts import TEXT_TYPES, is_image, left_out, text_of
+from jinfer.text.messages.history import in_call_order, with_one_opening
+from jinfer.text.messages.parts import TEXT_TYPES, is_image, left_out, text_of
+from jinfer.text.schemas import MAX_DEPTH, depth
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 IMAGE = f"[image{secrets.token_hex(16)}]"  # an image's place in text; random, so that nobody can type it

@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import unquote_to_bytes
 
 from jinfer.errors import RequestError
-from jinfer.text import pdf
+from jinfer.text.messages import pdf
 from jinfer.text.strings import well_formed
 
 log = logging.getLogger(__name__)

@@ -12,13 +12,13 @@ from jinja2.exceptions import SecurityError
 
 from jinfer.errors import ModelError, RequestError
 from jinfer.options.chat import ChatOptions
-from jinfer.text.escaping import Escaper, Join, Signer, without_marks
 from jinfer.text.files import read_text
-from jinfer.text.history import Message, joined_to_results, simplifications, without_late_system
-from jinfer.text.messages import IMAGE, as_parts, is_from_agent, normalize
-from jinfer.text.sandbox import Refusal, compile_template, run_template
+from jinfer.text.messages.history import Message, joined_to_results, simplifications, without_late_system
+from jinfer.text.messages.normalize import IMAGE, as_parts, is_from_agent, normalize
 from jinfer.text.strings import map_strings
+from jinfer.text.templates.sandbox import Refusal, compile_template, run_template
 from jinfer.text.tokenizer import Tokenizer
+from jinfer.text.tokenizer.escaping import Escaper, Join, Signer, without_marks
 from jinfer.weights.header import Header
 
 CHATML = (

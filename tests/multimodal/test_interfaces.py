@@ -16,7 +16,7 @@ from jinfer.options.chat import ChatOptions
 from jinfer.options.sampling import Sampling
 from jinfer.serving.limits import MAX_BODY_BYTES
 from tests import tiny_vision
-from tests.multimodal.drawn import claiming, data_url, in_base64, noise, said, saved
+from tests.multimodal.images import claiming, data_url, in_base64, noise, said, saved
 from tests.serving.grpc.support import free_port
 from tests.serving.http.support import running
 

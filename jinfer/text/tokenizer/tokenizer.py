@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from jinfer.errors import RequestError
-from jinfer.text.encoders import ENCODERS, PREFIX
-from jinfer.text.escaping import unescape
 from jinfer.text.strings import well_formed
+from jinfer.text.tokenizer.encoders import ENCODERS, PREFIX
+from jinfer.text.tokenizer.escaping import unescape
 from jinfer.weights.header import Header
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)

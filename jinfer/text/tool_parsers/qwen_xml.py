@@ -6,12 +6,12 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from jinfer.text.calls import CallLog
 from jinfer.text.grammar import lark
-from jinfer.text.scanner import Markers, Reading, Scanner
-from jinfer.text.tool_parsers.form import CLOSE, OPEN, JsonRule, ToolParser, ValueRules
-from jinfer.text.tool_parsers.values import ValueWriter, json_rules, string_terminals
-from jinfer.text.tools import Tool, Toolbox
+from jinfer.text.parsing.calls import CallLog
+from jinfer.text.parsing.scanner import Markers, Reading, Scanner
+from jinfer.text.tool_parsers.unquoted import ValueWriter, json_rules, string_terminals
+from jinfer.text.tool_parsers.value_rules import CLOSE, OPEN, JsonRule, ToolParser, ValueRules
+from jinfer.text.tools import Tool, ToolSet
 
 _PARAMETER, _END_PARAMETER, _END_FUNCTION = "<parameter=", "</parameter>", "</function>"
 _END_CALL = f"{_END_FUNCTION}\n{CLOSE}"
@@ -58,17 +58,17 @@ class QwenXmlParser(ToolParser):
         yield from scanner.skip(_TAGS[CLOSE])
         return True
 
-    def rules(self, toolbox: Toolbox) -> Iterator[str]:
+    def rules(self, tool_set: ToolSet) -> Iterator[str]:
         yield f'TEXT: "\\n" (/((?s:.*)\\n)?/ & {_NO_STOP})'
         yield f"text_then_key[lazy]: TEXT {lark.literal(_PARAMETER)}"
         yield f"text_then_end[lazy]: TEXT {lark.literal(_END_CALL)}"
-        yield "calls: call " + ("(SPACE? call)* SPACE?" if toolbox.parallel else "")
-        yield f'call: ("{OPEN}" SPACE?){"" if toolbox.required else "?"} "<function=" named'
+        yield "calls: call " + ("(SPACE? call)* SPACE?" if tool_set.parallel else "")
+        yield f'call: ("{OPEN}" SPACE?){"" if tool_set.required else "?"} "<function=" named'
         yield "named: " + " | ".join(
-            lark.literal(f"{name}>") + f' "\\n" t{index}::0' for index, name in enumerate(toolbox.callable)
+            lark.literal(f"{name}>") + f' "\\n" t{index}::0' for index, name in enumerate(tool_set.callable)
         )
         values = ValueRules(_value_rule)
-        for index, tool in enumerate(toolbox.callable.values()):
+        for index, tool in enumerate(tool_set.callable.values()):
             yield from _argument_rules(f"t{index}", tool, values)
         yield from values.rules
 

@@ -6,9 +6,9 @@ from typing import Any
 from llguidance import regex_to_lark
 
 from jinfer.text.grammar import lark
-from jinfer.text.grammar.schemas import Schema, branches, constants, standalone, type_of, types_of
-from jinfer.text.scanner import SPACES, Write
-from jinfer.text.tool_parsers.form import JsonRule
+from jinfer.text.parsing.scanner import SPACES, Write
+from jinfer.text.schemas import Schema, branches, constants, standalone, type_of, types_of
+from jinfer.text.tool_parsers.value_rules import JsonRule
 from jinfer.text.tools import Tool
 
 _PYTHON = {"True": "true", "False": "false", "None": "null"}  # as templates write them into the history

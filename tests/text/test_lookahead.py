@@ -1,4 +1,4 @@
-"""Masks along drafts, judged by a guide that is given one token at a time and never sees a draft."""
+"""Masks along drafts, judged by a grammar that is given one token at a time and never sees a draft."""
 
 import random
 
@@ -10,8 +10,8 @@ from jinfer.errors import RequestError
 from jinfer.text.chat import Constraint
 from jinfer.text.grammar.lark import compile_rules
 from jinfer.text.grammar.state import ReplyGrammar, Rules
-from jinfer.text.parser import ReplyFormat, ReplyParser
-from jinfer.text.turn import make_guide
+from jinfer.text.parsing.parser import ReplyFormat, ReplyParser
+from jinfer.text.turn import make_grammar
 from tests.text.replies import POINT, TOOLS, grammars, turn_of
 from tests.text.test_grammar_state import written
 
@@ -40,23 +40,23 @@ def spell(masks):
     return [None if mask is None else mask.tobytes() for mask in masks]
 
 
-def one_by_one(guide, tokens, drafts, end_ids):
+def one_by_one(grammar, tokens, drafts, end_ids):
     for token in tokens:
-        guide.accept(token)
-    masks = guide.allowed()
+        grammar.accept(token)
+    masks = grammar.allowed()
     for token in drafts:
         if token in end_ids or not permits(masks[-1], token):
             break
-        guide.accept(token)
-        masks += guide.allowed()
+        grammar.accept(token)
+        masks += grammar.allowed()
     return masks
 
 
-def write(guide, vocabulary, text, rng):
-    """A reply that is `text` as far as the guide allows, cut into tokens at random."""
+def write(grammar, vocabulary, text, rng):
+    """A reply that is `text` as far as the grammar allows, cut into tokens at random."""
     tokens, left = [], text.encode()
     for _ in range(len(left) + 40):
-        [mask] = guide.allowed()
+        [mask] = grammar.allowed()
         fitting = [t for t, piece in enumerate(vocabulary.tokens) if left.startswith(piece) and permits(mask, t)]
         if not left:
             break
@@ -64,7 +64,7 @@ def write(guide, vocabulary, text, rng):
         if tokens[-1] in vocabulary.end_ids:
             return tokens[:-1]
         left = left.removeprefix(vocabulary.tokens[tokens[-1]])
-        guide.accept(tokens[-1])
+        grammar.accept(tokens[-1])
     return tokens
 
 
@@ -74,20 +74,20 @@ def test_masks_along_drafts_are_those_of_accepting_them(case, seed):
     form, fields, text = CASES[case]
     turn, vocabulary, rng = turn_of(form, **fields), grammars(form).vocabulary, random.Random(seed)
     text = text.replace("{call}", written(form, "mix", ARGUMENTS).removeprefix("</think>\n\n"))
-    reply = write(make_guide(turn, grammars(form)), vocabulary, text, rng)
+    reply = write(make_grammar(turn, grammars(form)), vocabulary, text, rng)
     detours = [vocabulary(text.encode()) for text in ("</think>", '</think>{"x":7', "<tool_call>\n", "日", '"}', "1")]
-    guide, done, given, expected = make_guide(turn, grammars(form)), 0, [], []
+    grammar, done, given, expected = make_grammar(turn, grammars(form)), 0, [], []
     while done < len(reply):
         right = [*reply, vocabulary.eos_token_id][done : done + rng.choice([1, 3, 12, 63])]
         cut = rng.randrange(len(right))
         wrong = right[:cut] + rng.choice([*detours, [rng.randrange(vocabulary.size)]]) + right[cut + 1 :]
         for drafts in right, wrong:
-            given.append(guide.allowed(drafts))
-            fresh = make_guide(turn, grammars(form))
+            given.append(grammar.allowed(drafts))
+            fresh = make_grammar(turn, grammars(form))
             expected.append(spell(one_by_one(fresh, reply[:done], drafts, vocabulary.end_ids)))
         assert len(given[-2]) == len(right) + (right[-1] != vocabulary.eos_token_id)
         for token in reply[done : (done := done + rng.choice([1, 1, 2, 9]))]:
-            guide.accept(token)
+            grammar.accept(token)
     assert list(map(spell, given)) == expected  # only now, since masks must outlast later calls
 
 
@@ -95,9 +95,11 @@ def test_a_mask_from_a_rejected_draft_is_not_reused():
     """After `ax` and `bx` the lexer is in one state, at one depth, and only the parser knows what comes next."""
     vocabulary = grammars("listed").vocabulary
     rules = Rules([compile_rules('start: "a" W "1" | "b" W "2"\nW: /x+/', vocabulary.compiled)])
-    guide, fresh = (ReplyGrammar(grammars("listed"), ReplyFormat("answer"), rules) for _ in range(2))
-    assert len(guide.allowed(vocabulary(b"axx"))) == 4
-    assert spell(one_by_one(guide, vocabulary(b"bxx"), [], [])) == spell(one_by_one(fresh, vocabulary(b"bxx"), [], []))
+    grammar, fresh = (ReplyGrammar(grammars("listed"), ReplyFormat("answer"), rules) for _ in range(2))
+    assert len(grammar.allowed(vocabulary(b"axx"))) == 4
+    assert spell(one_by_one(grammar, vocabulary(b"bxx"), [], [])) == spell(
+        one_by_one(fresh, vocabulary(b"bxx"), [], [])
+    )
 
 
 def test_a_draft_that_breaks_the_matcher_does_no_harm():
@@ -106,21 +108,24 @@ def test_a_draft_that_breaks_the_matcher_does_no_harm():
     rules = f'%llguidance {{"no_forcing": true}}\nstart: "s" "t" ("a" "b" wide | "d" "e")\nwide: {wide}'
     limits = LLParserLimits(max_items_in_row=50)
     matcher = LLMatcher(vocabulary.compiled, rules, log_level=0, limits=limits)
-    guide, fresh = (ReplyGrammar(grammars("listed"), ReplyFormat("answer"), Rules([matcher])) for _ in range(2))
+    grammar, fresh = (ReplyGrammar(grammars("listed"), ReplyFormat("answer"), Rules([matcher])) for _ in range(2))
     with pytest.raises(RequestError, match="cannot be followed"):
         one_by_one(fresh, [], vocabulary(b"stabc"), [])
-    guide.accept(*vocabulary(b"s"))
-    assert 1 < len(guide.allowed(vocabulary(b"tabc"))) < 5
-    assert permits(one_by_one(guide, [], vocabulary(b"tde"), [])[3], vocabulary.eos_token_id)
+    grammar.accept(*vocabulary(b"s"))
+    assert 1 < len(grammar.allowed(vocabulary(b"tabc"))) < 5
+    assert permits(one_by_one(grammar, [], vocabulary(b"tde"), [])[3], vocabulary.eos_token_id)
 
 
 @pytest.mark.parametrize("start", ["", "</think>", "</think><tool_call>\n<function=run>\n<parameter=command>\n"])
 def test_looking_ahead_does_not_read_the_reply_again(start, monkeypatch):
-    vocabulary, guide = grammars("tagged").vocabulary, make_guide(turn_of("tagged", tools=TOOLS), grammars("tagged"))
+    vocabulary, grammar = (
+        grammars("tagged").vocabulary,
+        make_grammar(turn_of("tagged", tools=TOOLS), grammars("tagged")),
+    )
     for token in vocabulary(start.encode() + b"a long reply " * 100):
-        guide.accept(token)
+        grammar.accept(token)
     read, push = [], ReplyParser.push
     monkeypatch.setattr(ReplyParser, "push", lambda parser, text: read.append(text) or push(parser, text))
     monkeypatch.setattr(LLMatcher, "deep_copy", None)
-    assert len(guide.allowed(vocabulary(b"more"))) == 5
+    assert len(grammar.allowed(vocabulary(b"more"))) == 5
     assert "".join(read) == ("" if "function" in start else "more")

@@ -13,12 +13,12 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from jinfer.errors import RequestError
 from jinfer.text.chat import Constraint
 from jinfer.text.grammar import gbnf, lark
-from jinfer.text.grammar.schemas import MAX_COUNTED_LENGTH, Schema, plain_json, without_long_bounds, without_patterns
-from jinfer.text.parser import THINK
+from jinfer.text.parsing.parser import THINK
+from jinfer.text.schemas import MAX_COUNTED_LENGTH, Schema, plain_json, without_long_bounds, without_patterns
 from jinfer.text.strings import map_strings, well_formed
 from jinfer.text.tokenizer import Tokenizer
-from jinfer.text.tool_parsers.form import ToolParser
-from jinfer.text.tools import Tool, Toolbox
+from jinfer.text.tool_parsers.value_rules import ToolParser
+from jinfer.text.tools import Tool, ToolSet
 
 log = logging.getLogger(__name__)
 
@@ -64,11 +64,11 @@ def bitmask(size: int, tokens: Iterable[int], *, allowed: bool) -> np.ndarray:
     return np.packbits(bits, bitorder="little").view(np.int32)
 
 
-class Grammars:
+class GrammarCompiler:
     """Threads can share it, and each gets matchers of its own. The vocabulary is built at the first need."""
 
-    def __init__(self, tokenizer: Tokenizer, form: ToolParser) -> None:
-        self.tokenizer, self._form = tokenizer, form
+    def __init__(self, tokenizer: Tokenizer, tool_parser: ToolParser) -> None:
+        self.tokenizer, self._tool_parser = tokenizer, tool_parser
         self._lock, self._vocabulary = threading.Lock(), list[Vocabulary]()
         self._loosened = functools.lru_cache(KEPT_GRAMMARS)(_loosened)
         self._call_rules = functools.lru_cache(KEPT_GRAMMARS)(self._call_rules_anew)
@@ -93,17 +93,17 @@ class Grammars:
             schema = self._loosened(json.dumps(schema))
         return self._matcher("json_schema", f"{start}\nanswer: {lark.json_value(schema)}", exact=constraint.strict)
 
-    def calls(self, toolbox: Toolbox) -> LLMatcher:
-        tools = json.dumps([[tool.name, tool.schema, tool.strict] for tool in toolbox.callable.values()])
-        return self._matcher("the tools' grammar", self._call_rules(tools, toolbox.required, toolbox.parallel))
+    def calls(self, tool_set: ToolSet) -> LLMatcher:
+        tools = json.dumps([[tool.name, tool.schema, tool.strict] for tool in tool_set.callable.values()])
+        return self._matcher("the tools' grammar", self._call_rules(tools, tool_set.required, tool_set.parallel))
 
     def _call_rules_anew(self, tools: str, required: bool, parallel: bool) -> str:
         named = {
             name: Tool(name, schema if strict else _countable(schema, f"the tool {name!r}"), strict)
             for name, schema, strict in json.loads(tools)
         }
-        toolbox = Toolbox([], named, required, parallel)
-        return "\n".join(["start: GAP? calls", _GAP, *self._form.rules(toolbox)])
+        tool_set = ToolSet([], named, required, parallel)
+        return "\n".join(["start: GAP? calls", _GAP, *self._tool_parser.rules(tool_set)])
 
     def _matcher(self, what: str, rules: str, exact: bool = False) -> LLMatcher:
         """Compiles the rules anew. Copies of a matcher share its lexer, and all fail for good once that has failed."""

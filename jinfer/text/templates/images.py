@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from jinfer.errors import ModelError
 from jinfer.multimodal.tiles import Grid
-from jinfer.text.messages import IMAGE
+from jinfer.text.messages.normalize import IMAGE
 from jinfer.text.tokenizer import Tokenizer
 
 
-def lay_out(
+def tokenize_with_images(
     prompt: str, outlines: Sequence[Sequence[str | Grid]], placeholder: str, tokenizer: Tokenizer
 ) -> tuple[Sequence[int], list[int]]:
     """The tokens with each IMAGE replaced by its outline, and where the rows of each grid start among them.

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from jinfer.text.calls import CallDelta, CallLog
-from jinfer.text.detokenizer import StopFilter
-from jinfer.text.scanner import NOTHING, Markers, Reading, Scanner, Trimmer, Write
-from jinfer.text.tool_parsers.form import ToolParser
+from jinfer.text.parsing.calls import CallDelta, CallLog
+from jinfer.text.parsing.scanner import NOTHING, Markers, Reading, Scanner, Trimmer, Write
+from jinfer.text.tokenizer.detokenizer import StopFilter
+from jinfer.text.tool_parsers.value_rules import ToolParser
 from jinfer.text.tools import Tool
 
 THINK, END_THINK = "<think>", "</think>"
@@ -37,18 +37,22 @@ class ReplyFormat:
 
     start: Literal["free", "opened", "thinking", "answer"] = "free"
     reasoning_format: str = "auto"
-    form: ToolParser | None = None
+    tool_parser: ToolParser | None = None
     tools: Mapping[str, Tool] = field(default_factory=dict)
     constrained: bool = False  # the answer follows a grammar, so tags inside it are its own text
 
     @cached_property
     def heads(self) -> Markers:
-        return Markers(head for name in self.tools for head in self.form.heads(name)) if self.form else NOTHING
+        return (
+            Markers(head for name in self.tools for head in self.tool_parser.heads(name))
+            if self.tool_parser
+            else NOTHING
+        )
 
     @cached_property
     def tag(self) -> Markers:
         """What starts a call anywhere in the answer."""
-        return Markers([self.form.tag]) if self.tools and self.form and self.form.tag else NOTHING
+        return Markers([self.tool_parser.tag]) if self.tools and self.tool_parser and self.tool_parser.tag else NOTHING
 
     @property
     def tag_in_text(self) -> Markers:
@@ -57,9 +61,9 @@ class ReplyFormat:
     @cached_property
     def untagged_heads(self) -> Markers:
         """What starts a call at the start of a line in the answer, outside code blocks."""
-        if self.constrained or not self.form:
+        if self.constrained or not self.tool_parser:
             return NOTHING
-        return Markers(head for name in self.tools for head in self.form.untagged_heads(name))
+        return Markers(head for name in self.tools for head in self.tool_parser.untagged_heads(name))
 
     @cached_property
     def starts_of_calls(self) -> Markers:
@@ -77,21 +81,21 @@ class ReplyFormat:
 
 
 class ReplyParser:
-    def __init__(self, syntax: ReplyFormat, place: Place | None = None, stop: Sequence[str] = ()) -> None:
+    def __init__(self, reply_format: ReplyFormat, place: Place | None = None, stop: Sequence[str] = ()) -> None:
         """It starts with the reply, or at a `place` where another parser was `resting`. It ends at a `stop` string in
         the answer, but not at one in the thinking or in a call."""
         self.scanner, self.log = Scanner(), CallLog()
         self.phase: Phase = "start"
         self.resting: Place | None = None
         self.entered: list[tuple[Phase, str]] = []  # each change of phase, with the text that was then unread
-        self._syntax, self._inline = syntax, syntax.reasoning_format in ("none", "deepseek-legacy")
+        self._reply_format, self._inline = reply_format, reply_format.reasoning_format in ("none", "deepseek-legacy")
         self._reasoning: list[str] = []
         self._text: list[str] = []
         self._stops = StopFilter(stop, self._text.append)
         self._thoughts = Trimmer(self._reasoning.append)
         self._answer = Trimmer(self._stops.write)
         self._fence = place.fence if place else ""
-        self._reading = self._read(place.part if place else syntax.start)
+        self._reading = self._read(place.part if place else reply_format.start)
         next(self._reading)
 
     @property
@@ -137,7 +141,7 @@ class ReplyParser:
                 scanner.take(len(THINK))
                 yield from scanner.spaces()
             self._markup(f"{THINK}\n")
-        end = yield from self._rest(Place("thinking"), self._syntax.ends_of_thinking, self._think)
+        end = yield from self._rest(Place("thinking"), self._reply_format.ends_of_thinking, self._think)
         if end is None:
             self._think(scanner.take())
             self._thoughts.flush()
@@ -151,20 +155,20 @@ class ReplyParser:
             while (yield from self._read_calls()):
                 yield from scanner.skip(_END_THINK)
                 yield from scanner.spaces()
-                if not (yield from scanner.peek(self._syntax.tag)):
+                if not (yield from scanner.peek(self._reply_format.tag)):
                     break
 
     def _read_leading_calls(self) -> Reading[None]:
-        scanner, syntax = self.scanner, self._syntax
-        if syntax.tools and not syntax.tag_in_text.all:
+        scanner, reply_format = self.scanner, self._reply_format
+        if reply_format.tools and not reply_format.tag_in_text.all:
             self._answer.write((yield from scanner.spaces()))
-            while (yield from scanner.peek(syntax.tag if syntax.tag.all else syntax.heads)):
+            while (yield from scanner.peek(reply_format.tag if reply_format.tag.all else reply_format.heads)):
                 if not (yield from self._read_calls()):
                     break
 
     def _read_text(self) -> Reading[None]:
         scanner = self.scanner
-        while marker := (yield from self._rest(Place("text", self._fence), self._syntax.ends_of_text, self._say)):
+        while marker := (yield from self._rest(Place("text", self._fence), self._reply_format.ends_of_text, self._say)):
             if marker == "\n":
                 self._say(scanner.take(1))
                 yield from self._read_line_start()
@@ -178,10 +182,10 @@ class ReplyParser:
     def _read_line_start(self) -> Reading[None]:
         """Reads calls that lack their opening tag, and notes a code fence. The end of a call counts as a line's."""
         scanner = self.scanner
-        syntax = self._syntax
-        if not syntax.untagged_heads.all:
+        reply_format = self._reply_format
+        if not reply_format.untagged_heads.all:
             return
-        while (yield from scanner.peek(syntax.tag if self._fence else syntax.starts_of_calls)):
+        while (yield from scanner.peek(reply_format.tag if self._fence else reply_format.starts_of_calls)):
             if not (yield from self._read_calls()):
                 return
         line = yield from scanner.match(_FENCE)
@@ -193,11 +197,11 @@ class ReplyParser:
             self._fence = ""
 
     def _read_calls(self) -> Reading[bool]:
-        assert self._syntax.form
+        assert self._reply_format.tool_parser
         if self.stopped_by is not None:
             return False
         self._enter("calls")
-        if found := (yield from self._syntax.form.read(self.scanner, self._syntax.tools, self.log)):
+        if found := (yield from self._reply_format.tool_parser.read(self.scanner, self._reply_format.tools, self.log)):
             self._answer.drop()
             self._stops.flush()
             self._fence = ""
@@ -216,7 +220,7 @@ class ReplyParser:
 
     def _think(self, text: str) -> None:
         self._markup(text)
-        if self._syntax.reasoning_format != "none":
+        if self._reply_format.reasoning_format != "none":
             self._thoughts.write(text)
 
     def _markup(self, text: str) -> None:
@@ -226,5 +230,5 @@ class ReplyParser:
     def _say(self, text: str) -> None:
         """White space waits only where a call could follow it."""
         self._answer.write(text)
-        if not self._syntax.tag.all:
+        if not self._reply_format.tag.all:
             self._answer.flush()

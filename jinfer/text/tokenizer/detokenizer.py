@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Iterable, Sequence
 
-from jinfer.text.scanner import Write
+from jinfer.text.parsing.scanner import Write
 from jinfer.text.tokenizer import Tokenizer
 
 

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from jinfer.errors import RequestError
-from jinfer.text.calls import CallLog
 from jinfer.text.grammar import lark
-from jinfer.text.grammar.schemas import Schema, mentions, standalone, without_patterns
-from jinfer.text.scanner import Reading, Scanner
+from jinfer.text.parsing.calls import CallLog
+from jinfer.text.parsing.scanner import Reading, Scanner
+from jinfer.text.schemas import Schema, mentions, standalone, without_patterns
 from jinfer.text.tool_parsers.unordered import TERMINALS, UnorderedJson
-from jinfer.text.tools import Tool, Toolbox
+from jinfer.text.tools import Tool, ToolSet
 
 log = logging.getLogger(__name__)
 
@@ -43,12 +43,12 @@ class ToolParser(ABC):
         """Reads the calls that start at the scanner. If none does, it reads nothing and gives False."""
 
     @abstractmethod
-    def rules(self, toolbox: Toolbox) -> Iterator[str]:
+    def rules(self, tool_set: ToolSet) -> Iterator[str]:
         """The grammar of a reply's calls, as the rule `calls`."""
 
 
 class ValueRules:
-    """The rules for the arguments' values. Those that are alike share one, which keeps a large toolbox's grammar small.
+    """The rules for the arguments' values. Those that are alike share one, which keeps the grammar small.
 
     `write` gives a rule's body from its name, a tool, a part of that tool's schema, and the way to write JSON. An empty
     body is no rule.

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from jinfer.text import large_json
-from jinfer.text.calls import CallLog
 from jinfer.text.grammar import lark
-from jinfer.text.grammar.schemas import standalone
-from jinfer.text.scanner import Markers, Reading, Scanner, Write
-from jinfer.text.tool_parsers.form import CLOSE, OPEN, Messages, ToolParser, ValueRules
+from jinfer.text.parsing.calls import CallLog
+from jinfer.text.parsing.scanner import Markers, Reading, Scanner, Write
+from jinfer.text.schemas import standalone
 from jinfer.text.tool_parsers.unordered import quoted
-from jinfer.text.tools import Tool, Toolbox
+from jinfer.text.tool_parsers.value_rules import CLOSE, OPEN, Messages, ToolParser, ValueRules
+from jinfer.text.tools import Tool, ToolSet
 
 _NAME = r'\s*\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"]*)"'
 _FIRST, _NEXT = re.compile(rf"(?:{OPEN})?\s*\[?{_NAME}"), re.compile(_NAME)
@@ -57,13 +57,13 @@ class _Objects(ToolParser):
     def _head_rule(self, name: str) -> str:
         return f"OPEN {quoted('name')} COLON {quoted(name)}"
 
-    def _call_rules(self, toolbox: Toolbox) -> Iterator[str]:
+    def _call_rules(self, tool_set: ToolSet) -> Iterator[str]:
         yield "call: " + " | ".join(
             f"{self._head_rule(name)} COMMA {quoted(self.key)} COLON t{index} END"
-            for index, name in enumerate(toolbox.callable)
+            for index, name in enumerate(tool_set.callable)
         )
         values = ValueRules(lambda _, tool, schema, json_rule: json_rule(standalone(schema, tool.schema)))
-        for index, tool in enumerate(toolbox.callable.values()):
+        for index, tool in enumerate(tool_set.callable.values()):
             yield from _argument_rules(f"t{index}", tool, values)
         yield from values.rules
 
@@ -74,10 +74,10 @@ class HermesParser(_Objects):
     def heads(self, name: str) -> list[str]:
         return [f'{OPEN}\n{{"name": "{name}"']
 
-    def rules(self, toolbox: Toolbox) -> Iterator[str]:
-        yield "calls: tagged " + ("(SPACE? tagged)* SPACE?" if toolbox.parallel else "")
+    def rules(self, tool_set: ToolSet) -> Iterator[str]:
+        yield "calls: tagged " + ("(SPACE? tagged)* SPACE?" if tool_set.parallel else "")
         yield f'tagged: "{OPEN}" SPACE? call SPACE? "{CLOSE}"'
-        yield from self._call_rules(toolbox)
+        yield from self._call_rules(tool_set)
 
 
 class LlamaParser(_Objects):
@@ -98,9 +98,9 @@ class LlamaParser(_Objects):
             for kind in ("", f'"type"{colon}"function"{comma}')
         ]
 
-    def rules(self, toolbox: Toolbox) -> Iterator[str]:
+    def rules(self, tool_set: ToolSet) -> Iterator[str]:
         yield "calls: call"
-        yield from self._call_rules(toolbox)
+        yield from self._call_rules(tool_set)
 
     def _head_rule(self, name: str) -> str:
         """Only these tell a call from an answer in JSON."""
@@ -122,10 +122,10 @@ class SmolLMParser(_Objects):
     def heads(self, name: str) -> list[str]:
         return [f'{OPEN}[{space}{{"name": "{name}"' for space in ("", "\n")]
 
-    def rules(self, toolbox: Toolbox) -> Iterator[str]:
-        listed = f"call {'(COMMA call)*' * toolbox.parallel} SPACE?"
-        yield f'calls: "{OPEN}" SPACE? "[" SPACE? ({listed}){"" if toolbox.required else "?"} "]" SPACE? "{CLOSE}"'
-        yield from self._call_rules(toolbox)
+    def rules(self, tool_set: ToolSet) -> Iterator[str]:
+        listed = f"call {'(COMMA call)*' * tool_set.parallel} SPACE?"
+        yield f'calls: "{OPEN}" SPACE? "[" SPACE? ({listed}){"" if tool_set.required else "?"} "]" SPACE? "{CLOSE}"'
+        yield from self._call_rules(tool_set)
 
 
 def _read_arguments(scanner: Scanner, log: CallLog) -> Reading[None]:

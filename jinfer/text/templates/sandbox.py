@@ -17,7 +17,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 from jinfer.text import large_json
-from jinfer.text.escaping import Signer
+from jinfer.text.tokenizer.escaping import Signer
 
 MAX_CHARACTERS = 1 << 25  # in the prompt, or in one value on the way: 32 for each token of a million
 MAX_STEPS = 1 << 24  # turns of loops, and calls, in one rendering; some templates are quadratic in the messages

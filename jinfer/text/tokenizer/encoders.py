@@ -30,7 +30,7 @@ _REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 # This one needs the engine, whose stack a million spaces would overflow if it did not take them in strides.
 _QWEN35 = _WORD + r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|(?:\s{64}(?=\s\s))*\s+(?!\S)|\s+"
 
-RULES = {
+PRE_TOKENIZERS = {
     **dict.fromkeys(["gpt-2", "phi-2"], PreTokenizer(_GPT2)),
     **dict.fromkeys(
         ["llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1", "pixtral", "midm-2.0", "lfm2"],
@@ -55,9 +55,11 @@ class ByteLevel:
 
     def __init__(self, header: Header, tokens: list[str], ids: dict[str, int]) -> None:
         name = header.get(PREFIX + "pre", str)
-        if name not in RULES:
-            raise header.error(f"unknown pre-tokenizer {name[:80]!r}; the known ones are {', '.join(sorted(RULES))}")
-        rule = RULES[name]
+        if name not in PRE_TOKENIZERS:
+            raise header.error(
+                f"unknown pre-tokenizer {name[:80]!r}; the known ones are {', '.join(sorted(PRE_TOKENIZERS))}"
+            )
+        rule = PRE_TOKENIZERS[name]
         self.adds_bos = rule.adds_bos
 
         # A byte with no token still parts its neighbours, as in llama.cpp: it gets a spare id, dropped after merging.

@@ -1,0 +1,1 @@
+"""Checks the messages that a client sends, and normalizes their order and content."""

@@ -1,0 +1,1 @@
+"""Parses a streamed reply into reasoning, answer and tool calls."""

@@ -1,0 +1,1 @@
+"""Renders a conversation into a prompt with a Jinja chat template."""
