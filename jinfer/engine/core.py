@@ -9,8 +9,12 @@ sampled tokens, so enough of them are in flight to keep every pipeline stage bus
 import time
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import NamedTuple
 
+import numpy as np
+
+from jinfer.engine.masks import MaskWorkers
 from jinfer.engine.request import Logits
 from jinfer.engine.scheduler import STALL_SECONDS, Events, ScheduledTokens, Scheduler
 from jinfer.engine.sequence import Sequence, Status
@@ -44,12 +48,14 @@ class EngineCore:
         self.executor = executor
         cache = _make_prefix_cache(executor, plan)
         self.scheduler = Scheduler(plan.parallel, plan.step_tokens, cache, executor.end_ids, counters)
+        self.masks = MaskWorkers()
         self.check_files: Callable[[], None] = lambda: None  # raises if the weights have changed under a step
         self._lag = plan.lag
         self._pipeline_depth = plan.pipeline_depth
         self._counters = counters
         self._on_exit = on_exit
         self._inflight: deque[InflightBatch] = deque()
+        self._late_logits: dict[Sequence, np.ndarray] = {}  # each waits for its late mask
         self._last_read = 0.0  # when the last batch was read
 
     @property
@@ -62,18 +68,23 @@ class EngineCore:
 
     def step(self) -> None:
         """Dispatches one batch, and reads the results of those that need not stay in flight."""
+        if self.masks.late:
+            self._sample_late()
         self._encode_images()
         if self._inflight and self.executor.drafter_needs_tokens(self.scheduler.running):
             self.read_batches()
         self._release_sequences()
         self._admit_sequences()
-        work = self.scheduler.schedule(blocked=self.executor.awaiting_images(self.scheduler.running))
-        if not work:
+        blocked = {*self.executor.awaiting_images(self.scheduler.running), *self.masks.late}
+        work = self.scheduler.schedule(blocked)
+        if work:
+            self._inflight.append(self._dispatch(work))
+            is_sampling = any(batch.output.sampled for batch in self._inflight)
+            self.read_batches(leave=self._lag if is_sampling else self._pipeline_depth)
+        elif self._inflight:
             self.read_batches()
-            return
-        self._inflight.append(self._dispatch(work))
-        is_sampling = any(batch.output.sampled for batch in self._inflight)
-        self.read_batches(leave=self._lag if is_sampling else self._pipeline_depth)
+        else:
+            self.masks.wait_for_late()
 
     def read_batches(self, leave: int = 0) -> None:
         """Waits for the oldest batches in flight and records their results, until `leave` are left."""
@@ -123,12 +134,18 @@ class EngineCore:
         drafts = self._draft(work) if is_decoding else {}
         if drafts:
             work = [_with_drafts(chunk, drafts) for chunk in work]
+        constrained = [chunk.sequence for chunk in work if _needs_mask(chunk)]
+        if not self._lag:  # the forward pass may run on this thread, and every token is known already
+            self._submit_masks(constrained, drafts)
         forward = self.executor.forward(work, drafts, is_decoding)
         needs_readback = any(sequence.needs_readback and sequence.unread for sequence in forward.sample_rows)
         self.scheduler.advance(work)
         if needs_readback:
             self.read_batches()
-        output = self.executor.sample(forward, self._grammar_masks(work, forward))
+        if self._lag:
+            constrained = [sequence for sequence in constrained if sequence.is_running]
+            self._submit_masks(constrained, drafts)
+        output = self.executor.sample(forward, self._collect_masks(constrained, forward))
         for chunk in work:
             if self.scheduler.should_publish(chunk):
                 self.executor.sync_drafters(chunk.sequence)
@@ -143,20 +160,54 @@ class EngineCore:
             return {}
         fitting: Drafts = {}
         for sequence in sequences:
-            if sequence in proposed and self.scheduler.reserve(sequence, len(proposed[sequence].tokens)):
+            if sequence not in proposed or self.masks.is_slow(sequence):
+                continue
+            if self.scheduler.reserve(sequence, len(proposed[sequence].tokens)):
                 fitting[sequence] = proposed[sequence]
         return self.executor.draft(fitting)
 
-    def _grammar_masks(self, work: list[ScheduledTokens], forward: ForwardOutput) -> dict[SequenceView, list[Mask]]:
+    def _submit_masks(self, sequences: list[Sequence], drafts: Drafts) -> None:
+        for sequence in sequences:
+            self.masks.submit(sequence, drafts[sequence].read() if sequence in drafts else [])
+
+    def _collect_masks(self, sequences: list[Sequence], forward: ForwardOutput) -> dict[SequenceView, list[Mask]]:
+        """Waits for the grammar masks of a step. A sequence whose mask is late gets none, and so is not sampled."""
+        if not sequences:
+            return {}
+        jobs = self.masks.collect(sequences, forward.is_computing, is_alone=len(self.scheduler.running) == 1)
         masks: dict[SequenceView, list[Mask]] = {}
-        for sequence, _, _ in work:
-            if sequence.request.grammar and sequence.is_running and sequence in forward.sample_rows:
-                draft = forward.drafts.get(sequence)
-                try:
-                    masks[sequence] = sequence.request.grammar.allowed(draft.read() if draft else [])
-                except JinferError as error:
-                    self._deliver(self.scheduler.abort(sequence, error))
+        for sequence in sequences:
+            if sequence in jobs:
+                masks[sequence] = self._masks_or_abort(sequence, jobs[sequence])
+                continue
+            masks[sequence] = []
+            # A pass with a draft leaves no trace, and is run again. One without has moved the recurrent state.
+            has_draft = sequence in forward.drafts
+            self.scheduler.postpone(sequence, recompute=has_draft)
+            if not has_draft:
+                self._late_logits[sequence] = forward.copy_logits(sequence)
         return masks
+
+    def _sample_late(self) -> None:
+        """Samples a token from the saved logits of each sequence whose late mask has become ready."""
+        for sequence, job in self.masks.take_late().items():
+            logits = self._late_logits.pop(sequence, None)
+            if logits is None:
+                continue
+            self.read_batches()
+            masks = self._masks_or_abort(sequence, job)
+            if masks:
+                work = [ScheduledTokens(sequence, sequence.computed, sequence.computed)]
+                self.scheduler.advance(work)
+                sampled = self.executor.sample_copied(sequence, logits, masks[0])
+                self._deliver(self.scheduler.update(work, {sequence: sampled}))
+
+    def _masks_or_abort(self, sequence: Sequence, job: Future[list[Mask]]) -> list[Mask]:
+        error = job.exception()
+        if isinstance(error, JinferError):
+            self._deliver(self.scheduler.abort(sequence, error))
+            return []
+        return job.result()
 
     def _read(self, batch: InflightBatch) -> None:
         """Waits for a batch, gives its results to the scheduler, and delivers the events."""
@@ -193,11 +244,18 @@ class EngineCore:
         if sequence.uses_cache:
             self.executor.sync_drafters(sequence)
         self.scheduler.release(sequence)
+        self._late_logits.pop(sequence, None)
         self._report_exits()
 
     def _report_exits(self) -> None:
         for sequence in self.scheduler.take_finished():
+            self.masks.remove(sequence)
             self._on_exit(sequence)
+
+
+def _needs_mask(chunk: ScheduledTokens) -> bool:
+    sequence = chunk.sequence
+    return sequence.request.grammar is not None and sequence.length <= chunk.end < sequence.max_length
 
 
 def _with_drafts(chunk: ScheduledTokens, drafts: Drafts) -> ScheduledTokens:

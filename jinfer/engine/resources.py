@@ -111,6 +111,8 @@ class EngineResources:
 
     def release(self) -> None:
         """Frees the core and the weights."""
+        if self.core:
+            self.core.masks.close()
         self.core = None
         gpus = [jax_device(gpu) for gpu in memory.local_gpus(self._plan)]
         params, drafters = _to_shapes((self.model.params, self.model.drafters), gpus)

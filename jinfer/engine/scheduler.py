@@ -186,6 +186,11 @@ class Scheduler:
             sequence.computed = end
             sequence.unread += sampled_rows
 
+    def postpone(self, sequence: Sequence, recompute: bool) -> None:
+        """Records that the last step samples nothing for a sequence. It may have to `recompute` its last token."""
+        sequence.unread = 0
+        sequence.computed = len(sequence.tokens) - 1 if recompute else len(sequence.tokens)
+
     def should_publish(self, chunk: ScheduledTokens) -> bool:
         """Whether a dispatched chunk is a prefill that goes into the prefix cache. A reply is cached at its release."""
         sequence, _, end = chunk

@@ -52,6 +52,16 @@ class ForwardOutput(NamedTuple):
     logits: jax.Array | None
     check: PrefillCheck | None
 
+    def is_computing(self) -> bool:
+        """Whether the logits are known to be unfinished. It does not wait."""
+        return isinstance(self.logits, jax.Array) and not self.logits.is_ready()  # type: ignore[attr-defined]
+
+    def copy_logits(self, sequence: SequenceView) -> np.ndarray:
+        """Waits for a sequence's first row of logits, and returns a copy in host memory."""
+        index = list(self.sample_rows).index(sequence)
+        row = sum(list(self.sample_rows.values())[:index])
+        return np.array(np.asarray(self.logits)[row])
+
 
 class BatchOutput(NamedTuple):
     """The results of a batch, which the devices may still be computing. It keeps only what `Executor.read` needs."""
@@ -79,6 +89,7 @@ class Executor:
         self.runner = ModelRunner(model.params, plan.device_map, shapes, meshes, plan, is_target=True)
         self.sampler = Sampler(model, plan, meshes[plan.device_map.head])
         self.end_ids = model.tokenizer.end_ids
+        self._min_rows = plan.decoding_rows[0]
         self.draft_manager = None
         if plan.speculates:
             self.draft_manager = DraftManager(model, plan, meshes, self.runner, self.sampler, costs)
@@ -161,8 +172,14 @@ class Executor:
         hidden = forward.model.hidden
         return BatchOutput(hidden, self.runner.trace, forward.drafts, forward.sample_rows, sampled, forward.check)
 
+    def sample_copied(self, sequence: SequenceView, logits: np.ndarray, mask: Mask) -> SampledTokens:
+        """Samples a token from the result of `ForwardOutput.copy_logits`, and waits for it."""
+        padded = np.zeros((self._min_rows, len(logits)), logits.dtype)
+        padded[0] = logits
+        return _accepted_tokens(self.sampler.sample(padded, _sample_rows(sequence, None), [mask]).read())
+
     def read(self, output: BatchOutput) -> dict[SequenceView, SampledTokens]:
-        """Waits for a batch, and returns the tokens of those sequences that still run."""
+        """Waits for a batch, and returns the tokens of those sequences that were sampled and still run."""
         if output.sampled is None:
             output.hidden.block_until_ready()  # or batches would pile up on the device, where they cannot be cancelled
         if output.check:
@@ -171,7 +188,8 @@ class Executor:
         results = {}
         for sequence, count in output.sample_rows.items():
             samples = list(itertools.islice(rows, count))
-            if sequence.is_running:
+            first_token, _ = samples[0]
+            if sequence.is_running and first_token != REJECTED:
                 results[sequence] = _accepted_tokens(samples)
                 if sequence in output.drafts:
                     output.drafts[sequence].drafter.record_acceptance(sequence, count - 1, results[sequence].accepted)

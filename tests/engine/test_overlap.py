@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from jinfer.devices.devices import Device, Machine
+from jinfer.engine import masks
 from jinfer.engine.scheduler import Scheduler
 from jinfer.errors import RequestError
 from jinfer.executor.model_runner import ModelRunner
@@ -132,7 +133,7 @@ def test_a_reply_that_is_cut_off_stops_at_once_and_leaves_its_state(engines, job
 
 @pytest.mark.parametrize(
     ("lag", "guided", "step"),
-    [(0, False, "trunk draw read"), (1, False, "trunk draw read"), (1, True, "trunk read mask draw")],
+    [(0, False, "forward sample read"), (1, False, "forward sample read"), (1, True, "forward read mask sample")],
 )
 def test_the_order_of_dispatching_and_reading(engines, job, monkeypatch, lag, guided, step):
     calls = []
@@ -141,11 +142,12 @@ def test_the_order_of_dispatching_and_reading(engines, job, monkeypatch, lag, gu
         inner = getattr(owner, method)
         monkeypatch.setattr(owner, method, lambda *arguments: (calls.append(name), inner(*arguments))[1])
 
-    for each in [(ModelRunner, "forward", "trunk"), (Sampler, "sample", "draw"), (SamplerOutput, "read", "read")]:
+    for each in [(ModelRunner, "forward", "forward"), (Sampler, "sample", "sample"), (SamplerOutput, "read", "read")]:
         note(*each)
     note(Script, "allowed", "mask")
+    monkeypatch.setattr(masks, "_LONE_WAIT_SECONDS", 60)
     job(engines[lag], [1], Script(*[None] * 5) if guided else None, max_tokens=5, ignore_eos=True).wait()
-    first = ["trunk", *["mask"] * guided, "draw"]
+    first = ["forward", *["mask"] * guided, "sample"]
     assert calls == ([*first, *step.split() * 4, "read"] if lag else step.split() * 5)
 
 

@@ -20,9 +20,10 @@ _LONGEST_CHARACTER = 4  # bytes
 
 
 class GrammarState(Protocol):
-    """Narrows one request's choice of tokens. It runs only on the engine's thread, and its errors end that request.
+    """Narrows one request's choice of tokens. Its errors end that request.
 
     `allowed` is called before each round of draws, and `accept` for each token that is kept, unless it ends the reply.
+    They run on different threads, but never at the same time.
     """
 
     def allowed(self, drafts: Sequence[int] = ()) -> list[np.ndarray | None]:
