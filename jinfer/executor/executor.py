@@ -4,7 +4,7 @@ Dispatching does not wait for the device. `read` does.
 """
 
 import itertools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -40,7 +40,7 @@ class PrefillCheck(NamedTuple):
     """
 
     chunks: Work
-    is_faulty: jax.Array
+    read_faults: Callable[[], np.ndarray]
 
 
 class ForwardOutput(NamedTuple):
@@ -153,7 +153,7 @@ class Executor:
         output = self.runner.forward(chunks, self.sampler.token_buffer if has_unread else None, is_decoding)
         check = None
         if unsampled and not is_decoding:
-            check = PrefillCheck(unsampled, self.runner.find_faults(output.hidden, last_rows))
+            check = PrefillCheck(unsampled, self.runner.find_faults(output, last_rows))
         logits = self.runner.logits(output.hidden, logit_rows) if logit_rows else None
         return ForwardOutput(output, drafts, sample_rows, logits, check)
 
@@ -276,6 +276,6 @@ def _accepted_tokens(samples: list[tuple[int, Logprob | None]]) -> SampledTokens
 
 
 def _check_prefill(check: PrefillCheck) -> None:
-    for (sequence, _, end), is_faulty in zip(check.chunks, np.asarray(check.is_faulty), strict=False):
+    for (sequence, _, end), is_faulty in zip(check.chunks, check.read_faults(), strict=True):
         if is_faulty and sequence.is_running:
             raise NotFiniteError(f"the hidden state at position {end - 1} is not finite")

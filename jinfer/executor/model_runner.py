@@ -1,7 +1,7 @@
 """Runs a model's forward pass: it packs chunks into a padded batch, and passes that through the pipeline stages."""
 
 import collections
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -149,7 +149,7 @@ class ModelRunner:
         }
         self.trace = StepTrace()  # of the last forward pass
         self._logits_programs: dict[tuple[int, int], Any] = {}
-        self._check_programs: dict[int, Any] = {}
+        self._check_programs: dict[Bucket, Any] = {}
         self._commit_programs: dict[tuple[Bucket, DeviceMesh], Any] = {}
         for bucket in self.buckets:
             self._compile(bucket, is_target)
@@ -202,12 +202,18 @@ class ModelRunner:
         logits: jax.Array = self._logits_programs[hidden.shape[0], width](self._head, count, hidden, padded)
         return self.batch_builder.sampler_mesh.take(logits, self._head_mesh)
 
-    def find_faults(self, hidden: jax.Array, rows: Sequence[int]) -> jax.Array:
-        """Says which of these rows, at most one for each sequence, are not finite. The rows stay on the device."""
+    def find_faults(self, output: ModelOutput, rows: Sequence[int]) -> Callable[[], np.ndarray]:
+        """Returns a function that waits, and says which of these rows, at most one for each sequence, are not finite.
+
+        A prefill's rows stay on the device. Prompt chunks of one token run in a decoding bucket, which the host reads.
+        """
+        hidden = output.hidden
+        if output.batches.bucket.decoding:
+            return lambda: ~np.isfinite(np.asarray(hidden)[rows]).all(axis=1)
         padded = np.zeros(self._plan.parallel, np.int32)
         padded[: len(rows)] = rows
-        found: jax.Array = self._check_programs[hidden.shape[0]](hidden, padded)
-        return found
+        is_faulty = self._check_programs[output.batches.bucket](hidden, padded)
+        return lambda: np.asarray(is_faulty)[: len(rows)]
 
     def _compile(self, bucket: Bucket, is_target: bool) -> None:
         plan = self._plan
@@ -222,9 +228,9 @@ class ModelRunner:
             saved |= activations.saved
         if commits:
             self._compile_commits(bucket, saved)
-        if is_target:
+        if is_target and not bucket.decoding:
             rows = np.zeros(plan.parallel, np.int32)
-            self._check_programs[bucket.size] = self._head_mesh.compile(_are_not_finite, x, rows).run
+            self._check_programs[bucket] = self._head_mesh.compile(_are_not_finite, x, rows).run
         self._compile_logits(bucket, x)
 
     def _compile_commits(self, bucket: Bucket, saved: Mapping[int, list[jax.Array]]) -> None:

@@ -155,9 +155,12 @@ def test_a_driver_that_fails_at_a_wake(start):
 
 
 @slow
-def test_a_bad_prefill_is_noticed_though_nothing_is_drawn_from_it(start, job):
-    spoil(engine := start(), 1, lambda x: x * np.float32(np.inf))
-    assert "the hidden state at position 19 is not finite" in str(job(engine, PROMPT, max_tokens=0).wait().last)
+@pytest.mark.parametrize("length", [20, 1])  # one token runs in a decoding bucket
+def test_a_bad_prefill_is_noticed_though_nothing_is_sampled_from_it(start, job, length):
+    engine = start()
+    spoil(engine, 1, lambda x: x * np.float32(np.inf))
+    error = job(engine, PROMPT[:length], max_tokens=0).wait().last
+    assert f"the hidden state at position {length - 1} is not finite" in str(error)
 
 
 @slow
