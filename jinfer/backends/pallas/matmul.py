@@ -64,7 +64,7 @@ class Matmuls:
         self._prefill = prefill
         self._backend = backend
         self._target: Target = backend.target
-        self._inputs: dict[InputLayout, Any] = {}
+        self._inputs: dict[tuple[InputLayout, int | None], Any] = {}
 
     def multiply(self, matrix: Tiled, epilogue: Epilogue) -> jax.Array:
         """Takes the few-row kernel for the rows that decode, and a prefill's for the others."""
@@ -82,7 +82,12 @@ class Matmuls:
         return gemm_floats(matrix, self._input("fragments"), jobs, epilogue, rows.tokens, target)
 
     def _multiply_few(self, matrix: Tiled, epilogue: Epilogue, jobs: jax.Array, tokens: int, into: Any) -> jax.Array:
-        x = self._input("bytes" if is_quantized(matrix.format) else "floats")
+        if is_quantized(matrix.format):
+            x = self._input("bytes")
+        elif self._has_tensor_cores(matrix):  # they take the prefill, so only the rows that decode are copied
+            x = self._input("floats", rows=self._decode.most)
+        else:
+            x = self._input("floats")
         return gemv(matrix, x, jobs, epilogue, into, tokens, len(self._sources), self._target)
 
     def _jobs(self, firsts: Any, ends: Any, tokens: int) -> jax.Array:
@@ -90,11 +95,13 @@ class Matmuls:
         most_jobs = -(-length // tokens) + min(length, jnp.size(ends)) - 1
         return make_jobs(firsts, ends, tokens, most_jobs)
 
-    def _input(self, form: InputLayout) -> Any:
-        if form not in self._inputs:
+    def _input(self, layout: InputLayout, rows: int | None = None) -> Any:
+        """Returns the input in a layout, or only its leading `rows`."""
+        if (layout, rows) not in self._inputs:
             norm = self._norm
-            self._inputs[form] = prepare_input(self._x, norm.weight, norm.epsilon, self._sources, form, self._target)
-        return self._inputs[form]
+            sources = self._sources[:rows]
+            self._inputs[layout, rows] = prepare_input(self._x, norm.weight, norm.epsilon, sources, layout, self._target)
+        return self._inputs[layout, rows]
 
     def _has_tensor_cores(self, matrix: Tiled) -> bool:
         return self._backend.runs(Kernel(matmul(BY_NAME[matrix.format]), tensor_cores=True))
