@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import os
 import time
+from unittest import mock
 
 import jax
 import numpy as np
@@ -43,10 +44,9 @@ def quick_compiling():
     jax.config.update("jax_disable_most_optimizations", False)
 
 
-def take_the_cpu_for_a_gpu(monkeypatch, backend=None):
-    machine = Machine(
-        (Device("CPU0", False, 1 << 32, 1 << 32, backend or ReferenceBackend()),), Device("CPU", True, 1 << 32, 1 << 32)
-    )
+def take_the_cpu_for_a_gpu(monkeypatch, backend):
+    gpu = Device("CPU0", False, 1 << 32, 1 << 32, backend)
+    machine = Machine((gpu,), Device("CPU", True, 1 << 32, 1 << 32))
     monkeypatch.setattr(loading, "find_machine", lambda _: machine)
 
 
@@ -91,7 +91,7 @@ def test_a_hybrid_with_mtp_gives_the_same_tokens_with_drafts_and_without(tmp_pat
 
 def test_closing_frees_the_weights(tmp_path, monkeypatch):
     monkeypatch.setenv("JINFER_KERNELS", "reference")
-    take_the_cpu_for_a_gpu(monkeypatch)
+    take_the_cpu_for_a_gpu(monkeypatch, ReferenceBackend())
     with jinfer.LLM(whole.tiny_model(tmp_path, "llama"), ctx_size=64, parallel=1, spec_type="none") as llm:
         weights = llm._engine.model.params.embedding.data
         assert not weights.is_deleted()
@@ -112,7 +112,8 @@ attention.attend_prefill = lambda *_: os.abort()
     # In this process the broken kernels would fail the test, if they were used.
     monkeypatch.setattr("jinfer.backends.pallas.matmul.gemv", None)
     monkeypatch.setattr("jinfer.backends.pallas.attention.attend_prefill", None)
-    path, prompt = whole.tiny_model(tmp_path, "qwen3"), list(range(40))
+    path = whole.tiny_model(tmp_path, "qwen3")
+    prompt = list(range(40))
     loaded = jinfer.load(path)
     assert loaded.fallbacks == ["matmul Q8_0"]
     assert "the kernel 'matmul Q8_0' failed its check and is not used: a row is" in caplog.text
@@ -139,6 +140,18 @@ def test_a_pass_is_remembered_for_one_gpu_and_version(monkeypatch):
     monkeypatch.setattr("jax.__version__", "99")
     self_check.prove([good], *CHECKED)
     assert asked[3:] == [str(good)]
+
+
+@pytest.mark.parametrize("package", ["jinfer.ops", "jinfer.backends", "pallas_kernels"])
+def test_a_pass_is_forgotten_when_a_kernel_or_a_reference_changes(package, tmp_path, monkeypatch):
+    run = mock.Mock(side_effect=lambda module, names, *_: [(name, {}) for name in names])
+    monkeypatch.setattr(self_check, "run_apart", run)
+    monkeypatch.setattr(f"{package}.__path__", [str(tmp_path)])
+    for source in ("before", "after"):
+        (tmp_path / "op.py").write_text(source)
+        run.reset_mock()
+        self_check.prove([Kernel.named("experts")], *CHECKED)
+        assert any(call.args[1] == ["experts"] for call in run.call_args_list)
 
 
 @pytest.mark.parametrize(

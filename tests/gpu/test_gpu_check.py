@@ -26,10 +26,8 @@ ptxas info    : Used 72 registers, used 1 barriers
 
 
 def run(folder, only, **variables):
-    command, environment = (
-        [SCRIPT, "--only", only, "--out", folder],
-        os.environ | {"PYTHON": sys.executable} | variables,
-    )
+    command = [SCRIPT, "--only", only, "--out", folder]
+    environment = os.environ | {"PYTHON": sys.executable} | variables
     status = subprocess.run(command, env=environment, cwd=folder).returncode
     return status, json.loads(next(folder.glob("*.json")).read_text()), next(folder.glob("*.md")).read_text()
 
@@ -62,7 +60,7 @@ def test_what_compiling_refuses(good, bad, complaint):
         inspect_kernels(OUTPUT.replace(good, bad), "sm_86")
 
 
-def test_a_copy_of_a_pool_is_seen():
+def test_a_copy_of_a_kv_cache_is_seen():
     hlo = "\nENTRY %main {\n  %p = f16[64,4,256]{2,1,0} parameter(0)\n  ROOT %c = f16[64,4,256]{2,1,0} copy(%p)\n}"
     assert largest_made(hlo) == 2 * 64 * 4 * 256 and largest_made(hlo.replace("copy", "custom-call")) == 0
     assert copied_shapes(hlo) == {(64, 4, 256)} and not copied_shapes(hlo.replace("copy", "custom-call"))

@@ -32,8 +32,9 @@ def test_a_matrix_stays_within_five_percent_of_its_bytes_and_mostly_in_128_bit_p
 def test_bands_make_the_same_matrix(monkeypatch):
     monkeypatch.setattr(upload, "_BAND", 3 * TILE * 512)
     blocks = random_blocks("Q6_K", 61, 512)
+    device = jax.devices()[1]
     with jax.transfer_guard_device_to_device("disallow_explicit"):
-        data = upload.upload(blocks, "Q6_K", 512, device := jax.devices()[1])
+        data = upload.upload(blocks, "Q6_K", 512, device)
     assert data.devices() == {device}
     np.testing.assert_array_equal(data, tile(blocks, "Q6_K", 512))
 
@@ -50,7 +51,9 @@ def test_jobs_cover_each_row_once(counts, size):
 
 @pytest.mark.parametrize("name", ["Q8_0", "Q6_K", "Q4_K"])
 def test_a_warp_of_the_few_row_matmul_reads_consecutive_weights_and_each_once(name, monkeypatch):
-    weights, read, loads = matrix(name, 16, 2048)[0], Buffer.read, []
+    weights = matrix(name, 16, 2048)[0]
+    read = Buffer.read
+    loads = []
 
     def note(buffer, threads, blocks, addresses, size):
         if buffer.size == np.prod(tiled_shape(name, 16, 2048)):
@@ -67,7 +70,8 @@ def test_a_warp_of_the_few_row_matmul_reads_consecutive_weights_and_each_once(na
 
 def readers(monkeypatch, size, piece):
     """Notes the blocks that read each piece of the buffer of this size."""
-    read, found = Buffer.read, collections.defaultdict(set)
+    read = Buffer.read
+    found = collections.defaultdict(set)
 
     def note(buffer, threads, blocks, addresses, width):
         if buffer.size == size:
@@ -87,8 +91,9 @@ def test_the_blocks_that_read_the_same_weights_are_neighbours(monkeypatch):
 
 
 def test_the_blocks_that_read_the_same_page_are_neighbours(monkeypatch):
-    backend, case = backend_named("ampere"), Case((288,), types=("f32", "f16"))
-    pool = jax.block_until_ready(case.filled(backend))
-    found = readers(monkeypatch, pool.keys.data.nbytes, pool.keys.data[0, 0].nbytes)
-    case.step(backend, pool, [(0, 285, 3)], 4, prefill=False)
+    backend = backend_named("ampere")
+    case = Case((288,), types=("f32", "f16"))
+    cache = jax.block_until_ready(case.filled(backend))
+    found = readers(monkeypatch, cache.keys.data.nbytes, cache.keys.data[0, 0].nbytes)
+    case.step(backend, cache, [(0, 285, 3)], 4, prefill=False)
     assert len(found) == 18 and all(len(blocks) == 3 == max(blocks) + 1 - min(blocks) for blocks in found.values())

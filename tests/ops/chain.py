@@ -18,7 +18,7 @@ def window(history, last_n):
 
 
 def longest_repeats(history, reach):
-    """For each token, the longest end of the history that it has followed before."""
+    """Finds, for each token, the longest end of the history that it has followed before."""
     longest = {}
     for at, token in enumerate(history):
         runs = [n for n in range(min(at, reach) + 1) if history[at - n : at] == history[len(history) - n :]]
@@ -27,13 +27,17 @@ def longest_repeats(history, reach):
 
 
 def distribution(logits, s, history=(), reach=2048, breakers=()):
-    """The chance of each token, if XTC acts always or never."""
-    logits, history = np.array(logits, np.float64), list(history)
+    """Returns the probability of each token, if XTC acts always or never."""
+    logits = np.array(logits, np.float64)
+    history = list(history)
     for name in s.samplers:
         ranked = [token for token in np.argsort(-logits, kind="stable") if logits[token] > -np.inf]
-        shares, least, kept = shares_of(logits), max(1, s.min_keep), ranked
+        shares = shares_of(logits)
+        least = max(1, s.min_keep)
+        kept = ranked
         if name == "penalties":
-            for token in set(recent := window(history, s.repeat_last_n)):
+            recent = window(history, s.repeat_last_n)
+            for token in set(recent):
                 logits[token] *= 1 / s.repeat_penalty if logits[token] > 0 else s.repeat_penalty
                 logits[token] -= s.presence_penalty + recent.count(token) * s.frequency_penalty
         elif name == "dry" and s.dry_multiplier:
@@ -58,8 +62,9 @@ def distribution(logits, s, history=(), reach=2048, breakers=()):
         elif name == "temperature":
             value = s.temperature
             if s.dynatemp_range and len(ranked) > 1:
-                low, doubt = max(0, value - s.dynatemp_range), entropy(logits) / np.log(len(ranked))
-                value = low + (value + s.dynatemp_range - low) * doubt**s.dynatemp_exponent
+                low = max(0, value - s.dynatemp_range)
+                relative_entropy = entropy(logits) / np.log(len(ranked))
+                value = low + (value + s.dynatemp_range - low) * relative_entropy**s.dynatemp_exponent
             logits, kept = (logits / value, ranked) if value else (logits, ranked[:1])
         logits[np.setdiff1d(ranked, kept).astype(int)] = -np.inf
     return shares_of(logits)

@@ -17,7 +17,7 @@ class Chain:
         self._library = ctypes.CDLL(str(library))
 
     def logits(self, logits, s, history):
-        """What the chain leaves of the logits. It has no vocabulary, so DRY has no breakers."""
+        """Returns what the chain leaves of the logits. It has no vocabulary, so DRY has no breakers."""
         tokens = np.array([(token, logit, 0) for token, logit in enumerate(logits)], TOKEN)
         array = Tokens(tokens.ctypes.data, len(tokens), -1, False)
         for name in s.samplers:
@@ -26,12 +26,14 @@ class Chain:
                 self._library.llama_sampler_accept(sampler, c_int32(token))
             self._library.llama_sampler_apply(sampler, ctypes.byref(array))
             self._library.llama_sampler_free(sampler)
-        left, result = tokens[(array.data - tokens.ctypes.data) // TOKEN.itemsize :][: array.size], logits - np.inf
+        left = tokens[(array.data - tokens.ctypes.data) // TOKEN.itemsize :][: array.size]
+        result = logits - np.inf
         result[left["id"]] = left["logit"]
         return result
 
     def _start(self, name, s, length):
-        least, last_n = c_size_t(s.min_keep), length if s.repeat_last_n < 0 else s.repeat_last_n
+        least = c_size_t(s.min_keep)
+        last_n = length if s.repeat_last_n < 0 else s.repeat_last_n
         dry = s.dry_multiplier, s.dry_base, s.dry_allowed_length, s.dry_penalty_last_n
         function, *arguments = {
             "penalties": ("penalties", last_n, s.repeat_penalty, s.frequency_penalty, s.presence_penalty),

@@ -17,19 +17,19 @@ from tests.levels import is_pallas
 
 
 @functools.partial(jax.jit, static_argnums=(7, 8))
-def step(q, k, v, norms, rope, pool, batch, gated, mask):
-    return attend(q, k, v, norms, rotation_of(rope, batch), pool, batch, gated, mask)
+def step(q, k, v, norms, rope, cache, batch, gated, mask):
+    return attend(q, k, v, norms, rotation_of(rope, batch), cache, batch, gated, mask)
 
 
 def stored(x, type):
-    """What is left of `x` in a cache of this type, by the `gguf` package."""
+    """Rounds `x` as a KV cache of this type does, by the `gguf` package."""
     type = gguf.GGMLQuantizationType[type.upper()]
     return gguf.dequantize(gguf.quantize(x.astype(np.float32), type), type)
 
 
 @dataclasses.dataclass
 class Case:
-    """Some sequences, on shuffled pages of a pool that is full of NaN."""
+    """Some sequences, on shuffled pages of a KV cache that is full of NaN."""
 
     lengths: tuple
     heads: int = 6
@@ -59,27 +59,29 @@ class Case:
         )
 
     def batch(self, backend, taken, size, prefill=True):
-        """q, k and v, and the batch, of some (sequence, position, count)."""
+        """Returns q, k, v and the batch for some (sequence, position, count)."""
         batch = pack([Chunk([0] * n, at, self.tables[s]) for s, at, n in taken], size, 4, self.pages, backend, prefill)
         qkv = [np.concatenate([self.inputs[s][i][at : at + n] for s, at, n in taken]) for i in range(3)]
         return *(np.pad(x, ((0, size - len(x)), (0, 0)), constant_values=np.nan) for x in qkv), batch
 
     def filled(self, backend):
-        """The pool with all keys and values in it."""
+        """Returns the KV cache with all keys and values in it."""
         _, k, v, batch = self.batch(backend, [(s, 0, n) for s, n in enumerate(self.lengths)], sum(self.lengths))
         return jax.jit(store_kv)(k, v, self.norms[1], rotation_of(self.rope, batch), self.unwritten(), batch)
 
-    def step(self, backend, pool, taken, size, prefill=True):
+    def step(self, backend, cache, taken, size, prefill=True):
         *qkv, batch = self.batch(backend, taken, size, prefill)
-        out, pool = step(*qkv, self.norms, self.rope, pool, batch, self.gated, self.mask)
-        return [np.asarray(out)[row : row + n] for row, n, _, _ in batch.spans[: len(taken)]], pool
+        out, cache = step(*qkv, self.norms, self.rope, cache, batch, self.gated, self.mask)
+        return [np.asarray(out)[row : row + n] for row, n, _, _ in batch.spans[: len(taken)]], cache
 
     def run(self, backend, steps):
         """Each step says how many more tokens of each sequence it takes."""
-        pool, done, outputs = self.unwritten(), [0] * len(self.lengths), [[] for _ in self.lengths]
+        cache = self.unwritten()
+        done = [0] * len(self.lengths)
+        outputs = [[] for _ in self.lengths]
         for counts in steps:
             taken = [(s, done[s], count) for s, count in enumerate(counts) if count]
-            outs, pool = self.step(backend, pool, taken, max(map(sum, steps)) + 3)
+            outs, cache = self.step(backend, cache, taken, max(map(sum, steps)) + 3)
             for (s, _, n), out in zip(taken, outs, strict=True):
                 outputs[s].append(out)
                 done[s] += n
@@ -91,13 +93,14 @@ class Case:
         n = self.lengths[sequence]
         q, k, v = (x.reshape(n, -1, self.size).astype(np.float64) for x in self.inputs[sequence])
         q, gates = (q[:, ::2], 1 / (1 + np.exp(-q[:, 1::2].reshape(n, -1)))) if self.gated else (q, 1)
-        turns = 1.1 * np.exp(1j * np.outer(np.arange(n, dtype=np.float32), self.rope.frequencies).astype(np.float64))
+        phases = 1.1 * np.exp(1j * np.outer(np.arange(n, dtype=np.float32), self.rope.frequencies).astype(np.float64))
         first = np.arange(self.pairs) * (2 if self.interleaved else 1)
         second = first + (1 if self.interleaved else self.pairs)
         for x, norm in zip((q, k), self.norms, strict=True):
             x *= norm.weight / np.sqrt((x * x).mean(-1, keepdims=True) + norm.epsilon)
-            turned = (x[..., first] + 1j * x[..., second]) * turns[:, None]
-            x[..., first], x[..., second] = turned.real, turned.imag
+            rotated = (x[..., first] + 1j * x[..., second]) * phases[:, None]
+            x[..., first] = rotated.real
+            x[..., second] = rotated.imag
         k, v = (
             stored(x, type).astype(np.float64).repeat(self.heads // self.kv_heads, axis=1)
             for x, type in zip((k, v), self.types, strict=True)
@@ -129,7 +132,7 @@ class Case:
 def test_prefill_and_decode_side_by_side(backend, shape):
     case = Case((70, 34, 1), **shape)
     # A key that lies between two 16-bit numbers may round either way.
-    tolerance = 1e-2 if "bf16" in case.types else 1e-3 if "f16" in case.types else 2e-5
+    tolerance = max({"bf16": 1e-2, "f16": 1e-3}.get(type, 2e-5) for type in case.types)
     in_prefill = 6e-2 if "bf16" in case.types else 1e-2  # where tensor cores round queries and weights to 16 bits
     outs = case.run(backend, [(31, 0, 0), (1, 32, 0), (37, 1, 0), (1, 1, 1)])
     for sequence, out in enumerate(outs):
@@ -161,7 +164,7 @@ def test_the_bits_depend_on_neither_chunks_nor_neighbours_nor_threads(native, he
 
 
 @pytest.mark.parametrize("types", [("f16", "f16"), ("q8_0", "q4_0")])
-def test_a_decoding_token_has_the_same_bits_in_any_company(exact, types):
+def test_a_decoding_token_has_the_same_bits_in_any_batch(exact, types):
     if is_pallas(exact):  # so few warps that each has several pages
         exact = dataclasses.replace(exact, target=dataclasses.replace(exact.target, attention_warps=6))
     case = Case((260, 40), types=types)
@@ -171,12 +174,13 @@ def test_a_decoding_token_has_the_same_bits_in_any_company(exact, types):
 
 
 @pytest.mark.parametrize("mask", [AttentionMask(False), AttentionMask(False, 6), AttentionMask(True, 545)], ids=str)
-def test_a_sight_and_the_pages_that_it_hides(decoder, mask):
+def test_a_mask_and_the_pages_that_it_hides(decoder, mask):
     case = Case((1061, 37, 5), heads=4, mask=mask)
-    pool, taken = jax.tree.map(np.array, case.filled(decoder)), [(0, 1053, 8), (1, 30, 7), (2, 0, 5)]
+    cache = jax.tree.map(np.array, case.filled(decoder))
+    taken = [(0, 1053, 8), (1, 30, 7), (2, 0, 5)]
     hidden = case.tables[0][: (1053 + 1 - mask.window) // 32 if mask.window else 0]
-    pool.keys.data[hidden] = pool.values.data[hidden] = np.nan
-    for (sequence, at, _), out in zip(taken, case.step(decoder, pool, taken, 32, prefill=False)[0], strict=True):
+    cache.keys.data[hidden] = cache.values.data[hidden] = np.nan
+    for (sequence, at, _), out in zip(taken, case.step(decoder, cache, taken, 32, prefill=False)[0], strict=True):
         np.testing.assert_allclose(out, case.expected(sequence)[at:], atol=2e-5)
 
 
@@ -187,7 +191,7 @@ def test_the_bits_in_a_window_depend_on_neither_chunks_nor_threads(native):
     np.testing.assert_array_equal(case.run(native, [(500,), (20,), (515,), (1,), (12,), (1,), (51,)])[0], whole)
 
 
-def test_storing_leaves_the_pool_that_attending_leaves_and_skips_gaps(decoder):
+def test_storing_leaves_the_kv_cache_that_attending_leaves_and_skips_gaps(decoder):
     case = Case((40, 9, 34), types=("q8_0", "f16"))
     _, k, v, batch = case.batch(decoder, [(0, 0, 40), (1, 0, 9), (2, 0, 34)], 90)
     batch.spans[:2, 1] = 35, 0
@@ -202,11 +206,11 @@ def test_a_row_that_verifies_has_the_bits_that_it_has_alone(exact):
     if is_pallas(exact):
         exact = dataclasses.replace(exact, target=dataclasses.replace(exact.target, attention_warps=6))
     case = Case((530, 40), heads=4, types=("f16", "f16"), gated=True)
-    pool = case.filled(exact)
-    alone = {at: case.step(exact, pool, [(0, at, 1)], 1, prefill=False)[0][0][0] for at in (510, 511, 512)}
+    cache = case.filled(exact)
+    alone = {at: case.step(exact, cache, [(0, at, 1)], 1, prefill=False)[0][0][0] for at in (510, 511, 512)}
     for size in (4, 16, 32):  # the rows cross into another page, and segment
         start = 512 - size // 2
-        (together, _), _ = case.step(exact, pool, [(0, start, size - 1), (1, 39, 1)], size, prefill=False)
+        (together, _), _ = case.step(exact, cache, [(0, start, size - 1), (1, 39, 1)], size, prefill=False)
         np.testing.assert_array_equal(together[[at - start for at in alone]], list(alone.values()))
 
 

@@ -11,11 +11,16 @@ from jinfer.ops.delta import DeltaNetState, DeltaRule, delta_net
 from jinfer.ops.matrix import RMSNorm
 from tests.levels import is_pallas
 
-KEY_HEADS, HEADS, TAPS, LENGTHS, SLOTS = 2, 6, 4, (23, 9), (2, 0)
+KEY_HEADS = 2
+HEADS = 6
+TAPS = 4
+LENGTHS = (23, 9)
+SLOTS = (2, 0)
 
 
 def make(size):
-    rng, channels = np.random.default_rng(size), (2 * KEY_HEADS + HEADS) * size
+    rng = np.random.default_rng(size)
+    channels = (2 * KEY_HEADS + HEADS) * size
 
     def normal(*shape):
         return rng.standard_normal(shape, np.float32)
@@ -45,7 +50,9 @@ def assert_same(ours, theirs):
 
 def run(backend, rule, inputs, steps):
     """Each step says how many more tokens of each sequence it takes. Gives their outputs, and the last states."""
-    states, done, outputs = unwritten(rule), [0, 0], [[], []]
+    states = unwritten(rule)
+    done = [0, 0]
+    outputs = [[], []]
     for counts in steps:
         taken = [(s, done[s], n) for s, n in enumerate(counts) if n]
         batch = pack([Chunk([0] * n, at, [], SLOTS[s]) for s, at, n in taken], 40, 3, 1, backend)
@@ -61,14 +68,17 @@ def expected(rule, mixed, gate, beta, alpha):
     def silu(x):
         return x / (1 + np.exp(-x))
 
-    n, size = len(mixed), len(rule.norm.weight)
+    n = len(mixed)
+    size = len(rule.norm.weight)
     padded = np.pad(mixed.astype(np.float64), ((TAPS - 1, 0), (0, 0)))
     c = silu(sum(rule.convolution[j] * padded[j : j + n] for j in range(TAPS))).reshape(n, -1, size)
-    unit, out = c / np.sqrt((c * c).sum(-1, keepdims=True) + 1e-6), np.zeros((n, HEADS, size))
+    unit = c / np.sqrt((c * c).sum(-1, keepdims=True) + 1e-6)
+    out = np.zeros((n, HEADS, size))
     for head in range(HEADS):
         state = np.zeros((size, size))
         for t in range(n):
-            q, k = unit[t, head % KEY_HEADS] / np.sqrt(size), unit[t, KEY_HEADS + head % KEY_HEADS]
+            q = unit[t, head % KEY_HEADS] / np.sqrt(size)
+            k = unit[t, KEY_HEADS + head % KEY_HEADS]
             state *= np.exp(rule.decay[head] * np.logaddexp(0, alpha[t, head] + rule.alpha_bias[head]))
             state += np.outer(k, (c[t, 2 * KEY_HEADS + head] - k @ state) / (1 + np.exp(-beta[t, head])))
             out[t, head] = q @ state
@@ -92,7 +102,8 @@ def test_steps_and_chunks_have_the_same_bits(exact):
 @pytest.mark.parametrize(("done", "kept"), [((0, 0), (2, 5)), ((4, 1), (0, 1)), ((0, 3), (0, 4)), ((2, 0), (6, 0))])
 def test_a_tentative_run_and_an_advance_over_some_of_it_equal_single_steps(decoder, done, kept):
     rule, inputs = make(64 if is_pallas(decoder) else 48)
-    before, taken = run(decoder, rule, inputs, filter(any, [done]))[1], [(0, done[0], 6), (1, done[1], 5)]
+    before = run(decoder, rule, inputs, filter(any, [done]))[1]
+    taken = [(0, done[0], 6), (1, done[1], 5)]
     mixed, gate, beta, alpha = rows_of(inputs, taken)
     batch = pack([Chunk([0] * n, at, [], ~SLOTS[s]) for s, at, n in taken], 40, 3, 1, decoder)
     out, states = jax.jit(delta_net)(mixed, gate, beta, alpha, rule, before, batch)
@@ -106,7 +117,8 @@ def test_a_tentative_run_and_an_advance_over_some_of_it_equal_single_steps(decod
     assert_same(out[:11], np.concatenate([first[done[0] :], second[done[1] :]]))
 
     spans = np.int32([(0, kept[0], done[0], SLOTS[0]), (0, 0, 0, SLOTS[1]), (6, kept[1], done[1], SLOTS[1])])
-    after, batch = singly(kept)[1], batch.replace(spans=spans)
+    after = singly(kept)[1]
+    batch = batch.replace(spans=spans)
     mixed[kept[0] : 6] = np.nan
     assert_same(jax.jit(DeltaRule.advance)(rule, [mixed, beta, alpha], before, batch), after)
     with_gaps, states = jax.jit(delta_net)(mixed, gate, beta, alpha, rule, before, batch)

@@ -1,4 +1,4 @@
-"""Parallel streams and hashed n-grams: the kernels against the reference, and the table against Python's integers."""
+"""Hyper-connections and hashed n-grams: the kernels against the reference, and the table against Python's integers."""
 
 import functools
 import os
@@ -21,7 +21,10 @@ from jinfer.weights.mapping import MappedRows
 from tests import levels
 from tests.blocks import random_blocks
 
-STREAMS, WIDTH, LENGTH, END = 3, 85, 24, 248_044  # no vector divides the width
+STREAMS = 3
+WIDTH = 85  # which no vector divides
+LENGTH = 24
+END = 248_044
 RNG = np.random.default_rng(0)
 X, KEYS, VALUE, INJECT, TAPS = (
     RNG.standard_normal(shape, np.float32)
@@ -29,7 +32,7 @@ X, KEYS, VALUE, INJECT, TAPS = (
 )
 NORMS = tuple(RMSNorm(RNG.uniform(0.5, 1.5, 255).astype(np.float32), 1e-6) for _ in range(3))
 TOKENS = [248_319, 5, END, 77, 200_000, END, END, 9, 0, 131_072, *RNG.integers(248_320, size=LENGTH - 10).tolist()]
-# Each step is a first position, the rows that are run, and for a tentative step how many of them stand.
+# Each step is a first position, the rows that are run, and for a tentative step how many of them are accepted.
 STEPS = [(0, 1, None), (1, 4, 0), (1, 2, None), (3, 12, 3), (6, 11, None), (17, 2, 2), (19, 5, None)]
 
 
@@ -46,15 +49,17 @@ def padded(x, start, count):
 def in_steps(run, window, backend, steps):
     """`run` gives its result, the new window, and the rows that move that."""
     found = []
-    for start, count, standing in steps:
-        result, window, rows = run(window, batch_of(backend, start, count, standing is not None), start, count)
-        if standing is not None:
-            window = _slide(window, rows, batch_of(backend, start, standing))
-        found.append(np.asarray(result)[2 : 2 + (count if standing is None else standing)])
+    for start, count, accepted in steps:
+        result, window, rows = run(window, batch_of(backend, start, count, accepted is not None), start, count)
+        if accepted is not None:
+            window = _slide(window, rows, batch_of(backend, start, accepted))
+        found.append(np.asarray(result)[2 : 2 + (count if accepted is None else accepted)])
     return np.concatenate(found)
 
 
-_slide, _add_ngrams, _look_up = jax.jit(slide), jax.jit(add_ngrams), jax.jit(embed_ngrams, static_argnums=1)
+_slide = jax.jit(slide)
+_add_ngrams = jax.jit(add_ngrams)
+_embed_ngrams = jax.jit(embed_ngrams, static_argnums=1)
 
 
 @functools.cache
@@ -87,7 +92,8 @@ def test_the_window_carries_ngrams_across_chunks_and_rejected_drafts(native):
 def test_a_table_of_the_real_size_is_read_by_rows(tmp_path, kernels):
     """The file is a hole of 28.8 GB, but for the rows that the tokens should find."""
     moduli = [20_000_003 + 10 * head for head in range(16)]
-    multipliers, offsets = (23_703_573_157_769, 20_109_073_645_365, 8_052_911_324_071), np.cumsum([0, *moduli]).tolist()
+    multipliers = (23_703_573_157_769, 20_109_073_645_365, 8_052_911_324_071)
+    offsets = np.cumsum([0, *moduli]).tolist()
     ids = []
     for t, token in enumerate(TOKENS):
         one = TOKENS[t - 1] if t > 0 else END
@@ -103,13 +109,15 @@ def test_a_table_of_the_real_size_is_read_by_rows(tmp_path, kernels):
         for id, row in rows.items():
             os.pwrite(file.fileno(), row.tobytes(), tensor.offset + 90 * id)
 
-    before, mapped, backend = psutil.Process().memory_info().rss, MappedRows(tensor), levels.backend_named(kernels)
+    before = psutil.Process().memory_info().rss
+    mapped = MappedRows(tensor)
+    backend = levels.backend_named(kernels)
     table = HostTable(mapped)
     if backend.maps_weights:
         table = WeightMatrix(jax.device_put(mapped.data), tensor.format, tensor.shape, mapped.lead)
     hashes = Hashes(multipliers, tuple(moduli), tuple(offsets[:-1]), END)
     found = in_steps(
-        lambda last, batch, *_: (*_look_up(table, hashes, last, batch), batch.tokens),
+        lambda last, batch, *_: (*_embed_ngrams(table, hashes, last, batch), batch.tokens),
         np.full((3, 2), 12_345, np.int32),
         backend,
         STEPS,

@@ -24,7 +24,10 @@ QUANTIZED = [
 ]
 FORMATS = ["F32", "F16", "BF16", *QUANTIZED]
 # One shape for the tests of every format, so that they share their programs. No tile divides it.
-ROWS, COLUMNS, TOKENS, OFFSET = 269, 768, 27, 32
+ROWS = 269
+COLUMNS = 768
+TOKENS = 27
+OFFSET = 32
 
 
 def decoded(name, blocks):
@@ -34,7 +37,7 @@ def decoded(name, blocks):
 
 
 def holding(name, blocks, inputs, offset=0):
-    """The matrix with these rows of blocks, and its values."""
+    """Returns the matrix with these rows of blocks, and its values."""
     data = np.concatenate([np.zeros(offset, np.uint8), blocks.ravel()])
     return WeightMatrix(jax.device_put(data), BY_NAME[name], (len(blocks), inputs), offset), decoded(name, blocks)
 
@@ -48,7 +51,7 @@ def normal(*shape, seed=1):
 
 
 def whole_bytes(tokens, columns):
-    """Inputs that 8 bits hold exactly, with another scale in each group, so that a kernel has no error to hide in."""
+    """Makes inputs that 8 bits hold exactly, with another scale in each group, so that rounding hides no error."""
     rng = np.random.default_rng(2)
     codes = rng.integers(-127, 128, (tokens, columns // 32, 32))
     codes[..., 5] = rng.choice([-127, 127], codes.shape[:2])
@@ -62,7 +65,8 @@ def rows_of(count, backend, decoding=None):
 
 
 def product(x, weight, backend, count=None, decoding=None):
-    count, layers = len(x) if count is None else count, placed([Linear(weight)], backend)
+    count = len(x) if count is None else count
+    layers = placed([Linear(weight)], backend)
     return np.asarray(jax.jit(project)(x, NO_NORM, layers, rows_of(count, backend, decoding))[0])[:count]
 
 
@@ -138,16 +142,16 @@ def test_floats_of_any_width(backend, name):
 @pytest.mark.parametrize("tokens", [2, 15])
 @pytest.mark.parametrize("names", [("F32", "F16", "F32"), ("Q4_K", "Q6_K", "Q8_0"), ("Q4_0", "Q4_0", "TQ2_0")])
 def test_norms_biases_gates_and_residuals_with_mixed_formats(backend, names, tokens):
-    x, norm, rows = (
-        3 * normal(tokens, 256),
-        RMSNorm(normal(256, seed=3), 1e-5),
-        rows_of(tokens, backend, None if tokens < 4 else 1),
-    )
+    x = 3 * normal(tokens, 256)
+    norm = RMSNorm(normal(256, seed=3), 1e-5)
+    rows = rows_of(tokens, backend, None if tokens < 4 else 1)
     normed = x / np.sqrt((x.astype(np.float64) ** 2).mean(-1, keepdims=True) + 1e-5) * norm.weight
     pairs = [matrix(name, size, 256, seed) for seed, (name, size) in enumerate(zip(names, (70, 70, 33), strict=True))]
     layers = [Linear(weight, normal(weight.shape[0], seed=seed)) for seed, (weight, _) in enumerate(pairs)]
     a, b, c = (normed @ values.T + layer.bias for (_, values), layer in zip(pairs, layers, strict=True))
-    share, layers = 0.03 if names[0] != "F32" else 1e-3 if is_pallas(backend) else 1e-5, placed(layers, backend)
+    float_share = 1e-3 if is_pallas(backend) else 1e-5
+    share = float_share if names[0] == "F32" else 0.03
+    layers = placed(layers, backend)
 
     for actual, expected in zip(jax.jit(project)(x, norm, layers, rows), (a, b, c), strict=True):
         assert_close(actual, expected, share)
@@ -167,7 +171,8 @@ def test_a_nan_reaches_its_own_row_and_no_other(backend, name):
 
 @pytest.mark.parametrize("size", [1e-12, 1e12])
 def test_inputs_beyond_the_range_of_f16(backend, size):
-    (weight, values), x = matrix("Q8_0", 20, 320), size * whole_bytes(70, 320)
+    weight, values = matrix("Q8_0", 20, 320)
+    x = size * whole_bytes(70, 320)
     assert_close(product(x, weight, backend, decoding=1), x @ values.T, 1e-3)
 
 

@@ -9,12 +9,15 @@ from jinfer.ops.moe import Experts, add_mixture
 from tests.levels import is_pallas, placed
 from tests.ops.test_linear import assert_close, matrix, normal, rows_of
 
-COUNT, USED, TOKENS = 7, 3, 45
+COUNT = 7
+USED = 3
+TOKENS = 45
 
 
 def mix(backend, experts, width, first=0, count=TOKENS, decoding=None):
     router = normal(TOKENS, COUNT, seed=2)
-    router[:, 4], router[0] = -50, 0  # one expert is idle but for a token that ties on all
+    router[:, 4] = -50  # this expert is idle,
+    router[0] = 0  # but for a token that ties on all
     arrays = normal(TOKENS, width), router, normal(TOKENS, width, seed=3), normal(TOKENS, 1, seed=4)
     x, router, shared, logit = (np.roll(array, -first, 0) for array in arrays)
     norm = RMSNorm(0.2 * normal(width, seed=5), 1e-6)
@@ -38,10 +41,8 @@ def test_mixture(backend, names, width, inner):
     down, downs = matrix(names[-1], COUNT * width, inner, seed=9, offset=32)
     if len(names) == 2:
         both, values = matrix(names[0], COUNT * 2 * inner, width)
-        stacks, (gates, ups) = (
-            [ExpertWeights(both, inner), ExpertWeights(both, inner, inner)],
-            np.split(values.reshape(COUNT, -1, width), 2, 1),
-        )
+        stacks = [ExpertWeights(both, inner), ExpertWeights(both, inner, inner)]
+        gates, ups = np.split(values.reshape(COUNT, -1, width), 2, 1)
     else:
         (gate, gates), (up, ups) = (matrix(name, COUNT * inner, width, seed) for seed, name in enumerate(names[:2]))
         stacks = [ExpertWeights(gate, inner), ExpertWeights(up, inner)]
@@ -49,11 +50,9 @@ def test_mixture(backend, names, width, inner):
         backend, Experts(*stacks, ExpertWeights(down, width), USED), width, decoding=2
     )
 
-    gates, ups, downs = (
-        gates.reshape(COUNT, inner, width),
-        ups.reshape(COUNT, inner, width),
-        downs.reshape(COUNT, width, inner),
-    )
+    gates = gates.reshape(COUNT, inner, width)
+    ups = ups.reshape(COUNT, inner, width)
+    downs = downs.reshape(COUNT, width, inner)
     expected = x + shared / (1 + np.exp(-logit.astype(np.float64)))
     for t, u in enumerate(x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * norm.weight):
         chosen = np.argsort(-router[t], kind="stable")[:USED]
@@ -65,10 +64,11 @@ def test_mixture(backend, names, width, inner):
                 * downs[e]
                 @ (a / (1 + np.exp(-a)) * (ups[e] @ u))
             )
-    assert_close(out, expected, 0.03 if width == 256 else 2e-3 if is_pallas(backend) else 1e-5)
+    float_tolerance = 2e-3 if is_pallas(backend) else 1e-5
+    assert_close(out, expected, 0.03 if width == 256 else float_tolerance)
 
 
-def test_a_token_has_the_same_bits_in_any_company(exact):
+def test_a_token_has_the_same_bits_in_any_batch(exact):
     gate, up, down = (ExpertWeights(matrix("Q8_0", COUNT * 64, 64, seed)[0], 64) for seed in range(3))
     together, _ = mix(exact, Experts(gate, up, down, USED), 64)
     for count in (1, 2, 9, 30):

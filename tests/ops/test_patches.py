@@ -1,4 +1,4 @@
-"""The operations of an image's encoder, against NumPy in F64."""
+"""The ops of the vision encoder, against NumPy in F64."""
 
 import dataclasses
 import math
@@ -15,7 +15,9 @@ from jinfer.ops.patches import Gelu, LayerNorm, vision_attention, vision_linear
 from jinfer.weights.formats import BY_NAME
 from tests.levels import is_pallas
 
-LENGTH, COUNT = 150, 133  # no tile or block divides either
+# No tile or block divides either.
+LENGTH = 150
+COUNT = 133
 
 
 @pytest.fixture(autouse=True)
@@ -37,7 +39,8 @@ def rows_on(backend, count=COUNT):
 
 
 def layer(type, outputs, inputs, backend):
-    kind, bias = gguf.GGMLQuantizationType[type], normal(outputs, seed=1)
+    kind = gguf.GGMLQuantizationType[type]
+    bias = normal(outputs, seed=1)
     blocks = gguf.quantize(normal(outputs, inputs, seed=outputs) / np.float32(math.sqrt(inputs)), kind)
     matrix = backend.place(blocks.view(np.uint8).ravel(), BY_NAME[type], (outputs, inputs))
     return Linear(matrix, bias), lambda x: x @ gguf.dequantize(blocks, kind).astype(np.float64).T + bias
@@ -48,7 +51,9 @@ def distance(found, wanted):
 
 
 def test_layer_norm_then_products(backend):
-    x, weight, bias = 3 + normal(COUNT, 160), 1 + normal(40, seed=1) / 4, normal(40, seed=2)
+    x = 3 + normal(COUNT, 160)
+    weight = 1 + normal(40, seed=1) / 4
+    bias = normal(40, seed=2)
     runs = x.reshape(COUNT, 4, 40).astype(np.float64)
     runs = (runs - runs.mean(2, keepdims=True)) / np.sqrt(runs.var(2, keepdims=True) + 0.1) * weight + bias
     layers, products = zip(layer("F32", 37, 160, backend), layer("Q8_0", 70, 160, backend), strict=True)
@@ -59,7 +64,8 @@ def test_layer_norm_then_products(backend):
 
 @pytest.mark.parametrize("exact", [False, True])
 def test_gelu_then_a_product_and_the_residual(backend, exact):
-    x, residual = 2 * normal(COUNT, 44).astype(np.float64), normal(COUNT, 37, seed=2)
+    x = 2 * normal(COUNT, 44).astype(np.float64)
+    residual = normal(COUNT, 37, seed=2)
     x[0, :2] = -100, 100
     curve = np.vectorize(math.erf)(x / 2**0.5) if exact else np.tanh((2 / math.pi) ** 0.5 * (x + 0.044715 * x**3))
     dense, product = layer("F32", 37, 44, backend)
@@ -69,19 +75,24 @@ def test_gelu_then_a_product_and_the_residual(backend, exact):
 
 @pytest.mark.parametrize("type", ["F16", "BF16"])
 def test_sixteen_bit_matrices_lose_little_and_never_overflow(backend, type):
-    (dense, product), x, residual = layer(type, 37, 599, backend), normal(COUNT, 599), normal(COUNT, 37, seed=2)
+    dense, product = layer(type, 37, 599, backend)
+    x = normal(COUNT, 599)
+    residual = normal(COUNT, 37, seed=2)
     x[:37] = product(np.eye(599)).T - dense.bias[:, None]  # parallel to a row of the matrix, for the largest sums
-    x[40], x[41], x[42], x[43, 300] = 0, 1e12 * x[41], np.eye(599)[598], 1000
+    x[40] = 0
+    x[41] = 1e12 * x[41]
+    x[42] = np.eye(599)[598]
+    x[43, 300] = 1000
     x[-1, 7] = np.nan
     (found,) = jax.jit(vision_linear)(padded(x), None, [dense], rows_on(backend), padded(residual))
     assert distance(found, (residual + product(x))[:-1]) < (1e-3 if is_pallas(backend) else 3e-4)
     assert not np.isfinite(found[COUNT - 1]).any()
 
 
-def attended(backend, size, turns, length=LENGTH, count=COUNT):
+def attended(backend, size, rotates, length=LENGTH, count=COUNT):
     q, k, v = 1.5 * normal(3, count, 2, size)
-    angles = 3 * normal(count, 1, size // 2, seed=1) * turns
-    table = padded(np.concatenate([np.cos(angles), np.sin(angles)], axis=1), length) if turns else None
+    angles = 3 * normal(count, 1, size // 2, seed=1) * rotates
+    table = padded(np.concatenate([np.cos(angles), np.sin(angles)], axis=1), length) if rotates else None
     inputs = [padded(x.reshape(count, -1), length) for x in (q, k, v)]
     found = jax.jit(vision_attention, static_argnums=3)(*inputs, 2, table, rows_on(backend, count))
     q, k = ((x[..., : size // 2] + 1j * x[..., size // 2 :]) * np.exp(1j * np.float64(angles)) for x in (q, k))
@@ -90,16 +101,17 @@ def attended(backend, size, turns, length=LENGTH, count=COUNT):
     return np.asarray(found)[:count], wanted.reshape(count, -1)
 
 
-@pytest.mark.parametrize(("size", "turns"), [(72, True), (22, False)])
-def test_every_patch_sees_all_and_no_padding(backend, size, turns):
+@pytest.mark.parametrize(("size", "rotates"), [(72, True), (22, False)])
+def test_every_patch_sees_all_and_no_padding(backend, size, rotates):
     for count in (COUNT, 1, LENGTH):
         tolerance = 3e-3 if is_pallas(backend) else 3e-6
-        assert distance(*attended(backend, size, turns, count=count)) < tolerance
+        assert distance(*attended(backend, size, rotates, count=count)) < tolerance
 
 
 def test_neither_threads_nor_the_bucket_change_a_bit(native):
     alone, _ = attended(dataclasses.replace(native, threads=1), 64, True, length=COUNT)
     np.testing.assert_array_equal(attended(native, 64, True)[0], alone)
-    x, (dense, _) = normal(COUNT, 300), layer("F16", 70, 300, native)
+    x = normal(COUNT, 300)
+    dense, _ = layer("F16", 70, 300, native)
     (few,) = jax.jit(vision_linear)(x[70:75], Gelu(), [dense], rows_on(dataclasses.replace(native, threads=1), 5))
     np.testing.assert_array_equal(jax.jit(vision_linear)(x, Gelu(), [dense], rows_on(native))[0][70:75], few)

@@ -1,4 +1,4 @@
-"""The sampler. It is the same C++ at every level, so one level stands for all."""
+"""The sampler. It is the same C++ at every level, so one level is tested."""
 
 import dataclasses
 import functools
@@ -37,22 +37,23 @@ def bits(tokens, size):
 
 
 def inputs(logits, settings, history=(), biases=0, allowed=None, breakers=(), reach=2048):
-    """A row and a slot for each of `settings`, all with the same logits."""
-    size, count = len(logits), len(settings)
+    """Returns a row and a slot for each of `settings`, all with the same logits."""
+    size = len(logits)
+    count = len(settings)
 
     def each(row, dtype):
         return np.tile(np.array(row, dtype), (count, 1))
 
     past = each([*history, *[0] * (4 - len(history) % 4)], np.int32)
-    slots = SamplerState(
+    state = SamplerState(
         np.array(settings), each(np.zeros(size) + biases, np.float32), each(bits(breakers, size), "i4"), past
     )
-    draws = np.column_stack([np.arange(count), each([len(history), reach], np.int32)]).astype(np.int32)
-    return each(logits, np.float32), draws, each(bits(range(size) if allowed is None else allowed, size), "i4"), slots
+    rows = np.column_stack([np.arange(count), each([len(history), reach], np.int32)]).astype(np.int32)
+    return each(logits, np.float32), rows, each(bits(range(size) if allowed is None else allowed, size), "i4"), state
 
 
-def draw(backend, logits, count=1, **keywords):
-    """Draws `count` times, with a seed for each draw."""
+def sample(backend, logits, count=1, **keywords):
+    """Samples `count` times, each with another seed."""
     settings = np.tile(settings_of(OFF.take(keywords)), (count, 1))
     settings[:, -len(SAMPLERS) - 2] = np.arange(count)
     return np.asarray(jitted(*inputs(logits, settings, **keywords), backend, False))
@@ -76,7 +77,7 @@ def random_sampling(rng, usual=False):
 
 
 def case(rng, size):
-    """Logits, and a history that repeats itself among the likeliest tokens."""
+    """Returns logits, and a history that repeats itself among the likeliest tokens."""
     logits = np.float32(3 * rng.standard_normal(size))
     history = rng.choice(np.argsort(-logits)[:4], 60).tolist()
     return logits, history + history[20:27]
@@ -111,9 +112,9 @@ def expected_token(shares, sampling, position):
     ],
     ids=str,
 )
-def test_draws_follow_the_filtered_distribution(backend, settings, kept):
+def test_samples_follow_the_filtered_distribution(backend, settings, kept):
     count = 8000
-    shares = np.bincount(draw(backend, np.log(SHARES) + 3, count, **settings), minlength=7) / count
+    shares = np.bincount(sample(backend, np.log(SHARES) + 3, count, **settings), minlength=7) / count
     expected = np.isin(range(7), kept) * SHARES ** (1 / (settings.get("temperature") or 1))
     assert np.flatnonzero(shares).tolist() == list(kept)
     np.testing.assert_allclose(shares, expected / expected.sum(), atol=0.02)
@@ -144,13 +145,13 @@ def test_draws_follow_the_filtered_distribution(backend, settings, kept):
     ],
 )
 def test_penalties_and_biases(backend, logits, settings, token):
-    assert draw(backend, logits, history=[1, 0, 0], temperature=0, **settings)[0] == token
+    assert sample(backend, logits, history=[1, 0, 0], temperature=0, **settings)[0] == token
 
 
 def test_logprobs_are_those_of_the_raw_logits(backend):
-    logits, draws, masks, slots = inputs(np.log(SHARES) + 5, [settings_of(OFF)], biases=[0, 0, 50, 0, 0, 0, 0])
-    drawn = jitted(logits, draws, masks, slots, backend, False)
-    tokens, values = jax.jit(backend.logprobs)(logits.repeat(2, axis=0), np.int32([-1, drawn[0]]))
+    logits, rows, masks, state = inputs(np.log(SHARES) + 5, [settings_of(OFF)], biases=[0, 0, 50, 0, 0, 0, 0])
+    sampled = jitted(logits, rows, masks, state, backend, False)
+    tokens, values = jax.jit(backend.logprobs)(logits.repeat(2, axis=0), np.int32([-1, sampled[0]]))
     assert tokens[1, :4].tolist() == [2, 1, 3, 4]
     np.testing.assert_allclose(np.exp(values[1, :4]), [0.02, 0.4, 0.25, 0.15], rtol=1e-5)
 
@@ -158,20 +159,22 @@ def test_logprobs_are_those_of_the_raw_logits(backend):
 @pytest.mark.parametrize("short", [False, True])
 def test_rows_of_one_slot_each_read_the_history_before_their_position(backend, short):
     settings = [settings_of(OFF.take({"temperature": 0, "presence_penalty": 9}))] * 6
-    logits, draws, masks, slots = inputs([4, 3, 2, 1], settings, history=[0, 1, 2])
-    draws[:, :2] = (-1, 0), (4, 0), (4, 1), (-1, 2), (4, 3), (4, 2)
-    assert jitted(logits, draws, masks, slots, backend, short).tolist() == [-1, 0, 1, -1, 3, 2]
+    logits, rows, masks, state = inputs([4, 3, 2, 1], settings, history=[0, 1, 2])
+    rows[:, :2] = (-1, 0), (4, 0), (4, 1), (-1, 2), (4, 3), (4, 2)
+    assert jitted(logits, rows, masks, state, backend, short).tolist() == [-1, 0, 1, -1, 3, 2]
 
 
 def test_xtc_acts_as_often_as_it_is_asked_to(backend):
-    tokens = draw(backend, np.log(SHARES), 8000, temperature=0, xtc_probability=0.3, xtc_threshold=0.2)
+    tokens = sample(backend, np.log(SHARES), 8000, temperature=0, xtc_probability=0.3, xtc_threshold=0.2)
     assert set(tokens) == {1, 3} and (tokens == 3).mean() == pytest.approx(0.3, abs=0.02)
 
 
-def test_any_chain_draws_what_numpy_draws(backend):
+def test_any_chain_samples_what_numpy_samples(backend):
     rng = np.random.default_rng(0)
-    (logits, history), samplings = case(rng, 500), [random_sampling(rng) for _ in range(120)]
-    allowed, dry = np.flatnonzero(rng.random(500) < 0.9), {"reach": 6, "breakers": history[:1]}
+    logits, history = case(rng, 500)
+    samplings = [random_sampling(rng) for _ in range(120)]
+    allowed = np.flatnonzero(rng.random(500) < 0.9)
+    dry = {"reach": 6, "breakers": history[:1]}
     arguments = inputs(logits, list(map(settings_of, samplings)), history, allowed=allowed, **dry)
     masked = np.where(np.isin(range(500), allowed), logits, -np.inf)
     expected = [expected_token(distribution(masked, s, history, **dry), s, len(history)) for s in samplings]
@@ -179,9 +182,11 @@ def test_any_chain_draws_what_numpy_draws(backend):
 
 
 def test_numpys_chain_is_that_of_llama_cpp(llama_cpp):
-    theirs, rng = Chain(Path(os.environ["JINFER_LLAMA_CPP"]).parent / "lib/libllama.so"), np.random.default_rng(1)
+    theirs = Chain(Path(os.environ["JINFER_LLAMA_CPP"]).parent / "lib/libllama.so")
+    rng = np.random.default_rng(1)
     for _ in range(200):
-        (logits, history), sampling = case(rng, 200), random_sampling(rng)
+        logits, history = case(rng, 200)
+        sampling = random_sampling(rng)
         if sampling.top_n_sigma > 0 or sampling.temperature == 0:
             # There, these two set the logits that they drop to -inf, and the samplers after them count those.
             late = [name for name in sampling.samplers if name in ("top_n_sigma", "temperature")][:1]
@@ -192,15 +197,13 @@ def test_numpys_chain_is_that_of_llama_cpp(llama_cpp):
 
 
 @pytest.mark.slow
-def test_the_short_program_draws_what_the_kernel_draws():
+def test_the_short_program_samples_what_the_kernel_samples():
     rng = np.random.default_rng(2)
     logits, history = case(rng, 9001)
     samplings = list(filter(is_short, (random_sampling(rng, usual=True) for _ in range(400))))
     arguments = inputs(logits.round(1), list(map(settings_of, samplings)), history)  # with ties
-    short, native = (
-        jitted(*arguments, ReferenceBackend(), True),
-        jitted(*arguments, backend_named(cpu.levels()[-1]), False),
-    )
+    short = jitted(*arguments, ReferenceBackend(), True)
+    native = jitted(*arguments, backend_named(cpu.levels()[-1]), False)
     assert len(samplings) > 150 and len(set(short.tolist())) > 20
     np.testing.assert_array_equal(short, native)
 
@@ -208,7 +211,7 @@ def test_the_short_program_draws_what_the_kernel_draws():
 def test_usual_settings_neither_sort_the_vocabulary_nor_read_the_history_nor_branch():
     qwen = Sampling(top_k=20, min_p=0, presence_penalty=1.5)
     assert all(map(is_short, [Sampling(), qwen, Sampling(temperature=0, top_k=0, repeat_last_n=-1)]))
-    logits, draws, masks, slots = inputs(np.zeros(248_320), [settings_of(OFF)] * 4, [0] * 262_143)
+    logits, rows, masks, state = inputs(np.zeros(248_320), [settings_of(OFF)] * 4, [0] * 262_143)
 
     def equations(jaxpr):
         for equation in jaxpr.eqns:
@@ -216,7 +219,7 @@ def test_usual_settings_neither_sort_the_vocabulary_nor_read_the_history_nor_bra
             yield from (each for some in filter(None, inner) for each in equations(some)) if any(inner) else [equation]
             assert equation.primitive.name not in ("while", "cond", "scan")
 
-    found = list(equations(jitted.trace(logits, draws, masks, slots, ReferenceBackend(), True).jaxpr.jaxpr))
+    found = list(equations(jitted.trace(logits, rows, masks, state, ReferenceBackend(), True).jaxpr.jaxpr))
     ordered = [each.invars[0].aval.shape[-1] for each in found if each.primitive.name in ("sort", "top_k")]
     assert max(ordered) < 8000
     assert not [each for each in found if 262_144 in each.outvars[0].aval.shape]
@@ -224,7 +227,7 @@ def test_usual_settings_neither_sort_the_vocabulary_nor_read_the_history_nor_bra
 
 def test_each_word_of_the_key_changes_the_noise(backend):
     def tokens(**keywords):
-        return draw(backend, np.zeros(50), 40, **keywords)
+        return sample(backend, np.zeros(50), 40, **keywords)
 
     assert (tokens() == tokens()).all()
     assert (tokens() == tokens(seed=1 << 32)).mean() < 0.2

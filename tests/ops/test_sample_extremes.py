@@ -1,4 +1,4 @@
-"""Logits that are not finite stop the engine, so no request may draw anything but a token from those that are."""
+"""Logits that are not finite stop the engine, so no request may sample anything but a token from those that are."""
 
 import random
 
@@ -9,7 +9,9 @@ from jinfer.backends.registry import choose_backend
 from jinfer.ops.sample import SamplerState, settings_of
 from jinfer.options.sampling import SAMPLERS, Sampling
 
-ROWS, VOCABULARY, TINY = 3000, 70, 1e-30
+ROWS = 3000
+VOCABULARY = 70
+TINY = 1e-30
 EXTREMES = {
     "repeat_penalty": [0.001, 1e6],
     "presence_penalty": [-1e6, 1e6],
@@ -31,18 +33,21 @@ EXTREMES = {
 BIASES = [1e30, -1e30, -3.4e38, 1e10, 2.0**51, 2.0**52, 2.0**53]  # near the last, a double's sum is coarse
 
 
-def test_any_options_draw_a_token_from_finite_logits():
-    chance, noise = random.Random(0), np.random.default_rng(0)
-    settings, biases = [], np.zeros((ROWS, VOCABULARY), np.float32)
+def test_any_options_sample_a_token_from_finite_logits():
+    chance = random.Random(0)
+    noise = np.random.default_rng(0)
+    settings = []
+    biases = np.zeros((ROWS, VOCABULARY), np.float32)
     for row in range(ROWS):
         options = {name: chance.choice(values) for name, values in EXTREMES.items() if chance.random() < 0.6}
         options["samplers"] = chance.sample(SAMPLERS, chance.randint(1, len(SAMPLERS)))
         settings.append(settings_of(Sampling(seed=row).take(options)))
         biases[row, : chance.choice([0, 1, 2, 2, VOCABULARY])] = chance.choice(BIASES)
     logits = (noise.standard_normal(biases.shape) * noise.choice([0, 1, 30], (ROWS, 1))).astype(np.float32)
-    slots = SamplerState(
+    state = SamplerState(
         np.stack(settings), biases, np.zeros((ROWS, 3), np.int32), noise.integers(0, 3, (ROWS, 64), np.int32)
     )
-    draws, masks = np.array([(row, 60, 60) for row in range(ROWS)], np.int32), np.full((ROWS, 3), -1, np.int32)
-    tokens = np.asarray(jax.jit(choose_backend(1).sample)(logits, draws, masks, slots))
+    rows = np.array([(row, 60, 60) for row in range(ROWS)], np.int32)
+    masks = np.full((ROWS, 3), -1, np.int32)
+    tokens = np.asarray(jax.jit(choose_backend(1).sample)(logits, rows, masks, state))
     assert set(tokens.tolist()) <= set(range(VOCABULARY))

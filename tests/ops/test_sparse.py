@@ -18,23 +18,23 @@ from tests.ops.test_attention import stored
 
 
 @functools.partial(jax.jit, static_argnums=5)
-def step(inputs, norms, rope, pool, batch, budget):
+def step(inputs, norms, rope, cache, batch, budget):
     rotation = rotation_of(rope, batch)
-    chosen, index = choose_groups(*inputs[3:], norms[2:], rotation, pool.index, batch, budget)
-    out, pool = attend(*inputs[:3], norms[:2], rotation, pool.replace(index=index), batch, True, chosen=chosen)
-    return out, chosen, pool
+    chosen, index = choose_groups(*inputs[3:], norms[2:], rotation, cache.index, batch, budget)
+    out, cache = attend(*inputs[:3], norms[:2], rotation, cache.replace(index=index), batch, True, chosen=chosen)
+    return out, chosen, cache
 
 
 @jax.jit
-def remember(inputs, norms, rope, pool, batch):
+def store(inputs, norms, rope, cache, batch):
     rotation = rotation_of(rope, batch)
-    index = store_index_keys(inputs[4], norms[3], rotation, pool.index, batch)
-    return store_kv(*inputs[1:3], norms[1], rotation, pool.replace(index=index), batch)
+    index = store_index_keys(inputs[4], norms[3], rotation, cache.index, batch)
+    return store_kv(*inputs[1:3], norms[1], rotation, cache.replace(index=index), batch)
 
 
 @dataclasses.dataclass
 class Case:
-    """Some sequences, on shuffled pages of a pool that is full of NaN. Their coordinates are not their positions."""
+    """Some sequences, on shuffled pages of a KV cache that is full of NaN. Coordinates differ from positions."""
 
     lengths: tuple
     heads: int = 6
@@ -59,7 +59,8 @@ class Case:
         ]
         axes = np.arange(self.pairs, dtype="i4") % 3
         self.rope = Rope(np.geomspace(1, 1e-2, self.pairs, dtype="f4"), axes, 1.1, self.interleaved)
-        self.pages, self.most = sum(map(pages_for, self.lengths)), self.budget // self.group
+        self.pages = sum(map(pages_for, self.lengths))
+        self.most = self.budget // self.group
         self.tables = np.split(rng.permutation(self.pages), np.cumsum([pages_for(n) for n in self.lengths]))
 
     def unwritten(self):
@@ -68,66 +69,73 @@ class Case:
             lambda x: np.full(x.size * x.dtype.itemsize, 255, "u1").view(x.dtype).reshape(x.shape), shapes
         )
 
-    def arguments(self, backend, pool, taken, size, prefill=True):
-        """For some (sequence, position, count)."""
+    def arguments(self, backend, cache, taken, size, prefill=True):
+        """Returns the arguments of `step` for some (sequence, position, count)."""
         batch = pack([Chunk([0] * n, at, self.tables[s]) for s, at, n in taken], size, 4, self.pages, backend, prefill)
         batch.coordinates[: batch.rows.count] = np.concatenate([self.coordinates[s][at : at + n] for s, at, n in taken])
         inputs = [np.concatenate([self.inputs[s][i][at : at + n] for s, at, n in taken]) for i in range(5)]
         inputs = [np.pad(x, ((0, size - len(x)), (0, 0)), constant_values=np.nan) for x in inputs]
-        return inputs, tuple(self.norms), self.rope, pool, batch
+        return inputs, tuple(self.norms), self.rope, cache, batch
 
     def filled(self, backend):
         taken = [(s, 0, n) for s, n in enumerate(self.lengths)]
-        return remember(*self.arguments(backend, self.unwritten(), taken, sum(self.lengths)))
+        return store(*self.arguments(backend, self.unwritten(), taken, sum(self.lengths)))
 
-    def step(self, backend, pool, taken, size, prefill=True):
-        """Each token's output and its groups, by span; and the pool."""
-        arguments = self.arguments(backend, pool, taken, size, prefill)
-        out, chosen, pool = step(*arguments, self.budget)
-        out, chosen, spans = np.asarray(out), np.asarray(chosen), arguments[-1].spans[: len(taken)]
+    def step(self, backend, cache, taken, size, prefill=True):
+        """Returns each token's output and its groups, by span, and the KV cache."""
+        arguments = self.arguments(backend, cache, taken, size, prefill)
+        out, chosen, cache = step(*arguments, self.budget)
+        out = np.asarray(out)
+        chosen = np.asarray(chosen)
+        spans = arguments[-1].spans[: len(taken)]
         return [
             [(out[row + i].tolist(), chosen[row + i, : (at + i + 1) // self.group].tolist()) for i in range(n)]
             for row, n, at, _ in spans
-        ], pool
+        ], cache
 
     def run(self, backend, steps):
         """Each step says how many more tokens of each sequence it takes."""
-        pool, results = self.unwritten(), [[] for _ in self.lengths]
+        cache = self.unwritten()
+        results = [[] for _ in self.lengths]
         for counts in steps:
             taken = [(s, len(results[s]), count) for s, count in enumerate(counts) if count]
-            found, pool = self.step(backend, pool, taken, max(map(sum, steps)) + 3)
+            found, cache = self.step(backend, cache, taken, max(map(sum, steps)) + 3)
             for (s, _, _), own in zip(taken, found, strict=True):
                 results[s] += own
         assert tuple(map(len, results)) == self.lengths
         return results
 
-    def turned(self, x, norm, coordinates):
-        """x [tokens, heads, size]"""
+    def rotated(self, x, norm, coordinates):
+        """Applies a norm and RoPE to x [tokens, heads, size]."""
         x = x * norm.weight / np.sqrt((x * x).mean(-1, keepdims=True) + norm.epsilon)
         first = np.arange(self.pairs) * (2 if self.interleaved else 1)
         second = first + (1 if self.interleaved else self.pairs)
         angles = coordinates[:, None, self.rope.axes].astype("f4") * self.rope.frequencies
         pairs = (x[..., first] + 1j * x[..., second]) * 1.1 * np.exp(1j * angles.astype("f8"))
-        x[..., first], x[..., second] = pairs.real, pairs.imag
+        x[..., first] = pairs.real
+        x[..., second] = pairs.imag
         return x
 
     def scores(self, sequence):
-        """[tokens, groups]"""
-        (q, k), coordinates = (x.astype("f8") for x in self.inputs[sequence][3:]), self.coordinates[sequence]
+        """Returns the indexer's scores, [tokens, groups]."""
+        q, k = (x.astype("f8") for x in self.inputs[sequence][3:])
+        coordinates = self.coordinates[sequence]
         whole = len(k) // self.group * self.group
         means = k[:whole].reshape(-1, self.group, 1, self.index_size).mean(axis=1)
-        keys = self.turned(means, self.norms[3], coordinates[: whole : self.group])[:, 0]
-        queries = self.turned(q.reshape(len(q), -1, self.index_size), self.norms[2], coordinates)
+        keys = self.rotated(means, self.norms[3], coordinates[: whole : self.group])[:, 0]
+        queries = self.rotated(q.reshape(len(q), -1, self.index_size), self.norms[2], coordinates)
         return np.maximum(queries @ keys.T, 0).sum(axis=1) / np.sqrt(self.index_size)
 
     def check(self, sequence, results, tolerance):
-        """Of the sequence's last tokens. A 16-bit index may choose other groups that score nearly as well."""
-        n, coordinates = self.lengths[sequence], self.coordinates[sequence]
+        """Checks the sequence's last tokens. A 16-bit index may choose other groups that score nearly as well."""
+        n = self.lengths[sequence]
+        coordinates = self.coordinates[sequence]
         q, k, v = (x.reshape(n, -1, self.size).astype("f8") for x in self.inputs[sequence][:3])
-        gates, q = 1 / (1 + np.exp(-q[:, 1::2])), self.turned(q[:, ::2], self.norms[0], coordinates)
+        gates = 1 / (1 + np.exp(-q[:, 1::2]))
+        q = self.rotated(q[:, ::2], self.norms[0], coordinates)
         k, v = (
             stored(x, type).astype("f8").repeat(self.heads // self.kv_heads, axis=1)
-            for x, type in zip((self.turned(k, self.norms[1], coordinates), v), self.types, strict=True)
+            for x, type in zip((self.rotated(k, self.norms[1], coordinates), v), self.types, strict=True)
         )
         for t, (out, chosen), scores in zip(
             range(n - len(results), n), results, self.scores(sequence)[-len(results) :], strict=True
@@ -147,7 +155,7 @@ class Case:
 def check_side_by_side(backend, **shape):
     case = Case((102, 34, 1), **shape)
     # A key that lies between two 16-bit numbers may round either way, and tensor cores round queries and weights too.
-    tolerance = 1e-2 if "bf16" in case.types else 2e-3 if "f16" in case.types else 2e-5
+    tolerance = max({"bf16": 1e-2, "f16": 2e-3}.get(type, 2e-5) for type in case.types)
     if is_pallas(backend):
         tolerance = 6e-2 if "bf16" in case.types else 1e-2
     for sequence, results in enumerate(case.run(backend, [(31, 0, 0), (1, 30, 0), (69, 3, 0), (1, 1, 1)])):
@@ -181,13 +189,13 @@ def test_other_shapes(native, shape):
 
 def test_only_the_chosen_groups_of_a_long_context_are_read(decoder):
     case = Case((2303,), heads=2, kv_heads=1, budget=300)
-    pool = jax.tree.map(np.array, case.filled(decoder))
-    (results,), _ = case.step(decoder, pool, [(0, 2299, 4)], 4, prefill=False)
+    cache = jax.tree.map(np.array, case.filled(decoder))
+    (results,), _ = case.step(decoder, cache, [(0, 2299, 4)], 4, prefill=False)
     case.check(0, results, 2e-5)
     wanted = {group for _, chosen in results for group in chosen}
     page, slot = np.divmod([p for p in range(2299) if p // 4 not in wanted], PAGE_TOKENS)
-    pool.keys.data[case.tables[0][page], :, slot] = pool.values.data[case.tables[0][page], :, slot] = np.nan
-    assert len(page) > 1200 and case.step(decoder, pool, [(0, 2299, 4)], 4, prefill=False)[0] == [results]
+    cache.keys.data[case.tables[0][page], :, slot] = cache.values.data[case.tables[0][page], :, slot] = np.nan
+    assert len(page) > 1200 and case.step(decoder, cache, [(0, 2299, 4)], 4, prefill=False)[0] == [results]
 
 
 @pytest.mark.parametrize(("heads", "types"), [(2, ("f16", "f16")), (26, ("q8_0", "q4_0"))])
@@ -202,21 +210,21 @@ def test_the_bits_depend_on_neither_chunks_nor_neighbours_nor_threads(native, he
 def test_a_sequence_goes_on_from_any_token_after_others_took_its_place(exact):
     """As after rejected drafts, or a cache hit inside a page. Verifying has the bits of decoding beside a prefill."""
     case, other = (Case((70,), types=("f16", "f16")) for _ in range(2))
-    pool = case.filled(exact)
-    alone = [case.step(exact, pool, [(0, at, 1), (0, 0, 9)], 10)[0][0][0] for at in range(60, 70)]
+    cache = case.filled(exact)
+    alone = [case.step(exact, cache, [(0, at, 1), (0, 0, 9)], 10)[0][0][0] for at in range(60, 70)]
     for at in (63, 62, 61, 60):
         other.coordinates[0][at:] += 3
         for x in other.inputs[0]:
             x[at:] *= -1.5
-        (wrong,), spoilt = other.step(exact, pool, [(0, at, 70 - at)], 10, prefill=False)
+        (wrong,), spoilt = other.step(exact, cache, [(0, at, 70 - at)], 10, prefill=False)
         assert wrong[-1][1] != alone[-1][1]
         assert case.step(exact, spoilt, [(0, at, 70 - at)], 10, prefill=False)[0] == [alone[at - 60 :]]
 
 
-def test_remembering_leaves_the_pool_that_attending_leaves_and_skips_gaps(native):
+def test_storing_leaves_the_kv_cache_that_attending_leaves_and_skips_gaps(native):
     case = Case((40, 9, 34), types=("q8_0", "f16"))
     arguments = case.arguments(native, case.unwritten(), [(0, 0, 40), (1, 0, 9), (2, 0, 34)], 90)
     arguments[-1].spans[:2, 1] = 35, 0
     _, theirs = case.step(native, case.unwritten(), [(0, 0, 35), (2, 0, 34)], 90)
-    for ours, wanted in zip(*map(jax.tree.leaves, (remember(*arguments), theirs)), strict=True):
+    for ours, wanted in zip(*map(jax.tree.leaves, (store(*arguments), theirs)), strict=True):
         assert np.asarray(ours).tobytes() == np.asarray(wanted).tobytes()

@@ -84,8 +84,9 @@ def call(kernel: str, level: str, threads: int, /, **arguments: Any) -> dict[str
     An `In` or an `InOut` takes an array, and an `Out` takes a `jax.ShapeDtypeStruct`. Any of them may be None.
     """
     parameters = _signature(kernel)
-    if odd := arguments.keys() ^ {parameter.name for parameter in parameters}:
-        raise TypeError(f"the CPU kernel {kernel} lacks or does not take {', '.join(sorted(odd))}")
+    names = [parameter.name for parameter in parameters]
+    if set(arguments) != set(names):
+        raise TypeError(f"the CPU kernel {kernel} takes {', '.join(names)}, not {', '.join(arguments)}")
     attributes = {"level": np.int32(levels().index(level)), "threads": np.int32(threads)}
     inputs: list[Any] = []
     outputs: list[Any] = []

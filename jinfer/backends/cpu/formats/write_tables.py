@@ -17,7 +17,7 @@ def value_table(name: str) -> list[str]:
 
 
 def codebook(name: str) -> list[str]:
-    """An entry is a run of values in 16 bits, the first lowest. A field f stands for kUnit * kValues[f]."""
+    """Packs a codebook. An entry is a run of fields in 16 bits, the first lowest, and f means kUnit * kValues[f]."""
     source = getattr(quants, name)
     source.init_grid()
     size, run = source.grid_shape
