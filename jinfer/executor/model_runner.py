@@ -16,8 +16,8 @@ from jinfer.executor.stage import Bucket, PipelineStage, StageCache, split_into_
 from jinfer.models.decoder import ModelCache, Params, commit, rules_of
 from jinfer.models.draft.head import EXCLUDED
 from jinfer.models.layers.lm_head import LMHead
-from jinfer.ops.batch import Array, Batch, BatchRows, Chunk, ImageEmbeddings, count_decoding, overlay_of, pack
-from jinfer.ops.token_buffer import UNREAD, DeviceTokenBuffer, feed, kept
+from jinfer.ops.batch import Array, Batch, BatchRows, Chunk, ImageEmbeddings, count_decoding, pack, pack_images
+from jinfer.ops.token_buffer import UNREAD, DeviceTokenBuffer, fill_unread, trim_to_accepted
 from jinfer.planner.device_map import DeviceMap
 from jinfer.planner.plan import LOGIT_ROWS, Plan
 
@@ -143,7 +143,7 @@ class ModelRunner:
         }
         self.buckets = _choose_buckets(plan, list(meshes.values()))
         self._no_images = {  # the image embeddings of a prefill without images
-            bucket: self.stages[0].mesh.put(overlay_of([], bucket.size, plan.config.width))
+            bucket: self.stages[0].mesh.put(pack_images([], bucket.size, plan.config.width))
             for bucket in self.buckets
             if is_target and plan.projector and not bucket.decoding
         }
@@ -164,7 +164,7 @@ class ModelRunner:
         decoding = decoding or (count_decoding(chunks) == len(chunks) and not has_images)
         bucket = next(bucket for bucket in self.buckets if bucket.decoding == decoding and bucket.size >= count)
         batches = MeshBatches(self.batch_builder, chunks, bucket, token_buffer)
-        image_embeddings = overlay_of(chunks, bucket.size, self._plan.config.width) if has_images else None
+        image_embeddings = pack_images(chunks, bucket.size, self._plan.config.width) if has_images else None
         x: Any = image_embeddings or self._no_images.get(bucket)
         source = self.stages[0].mesh  # the mesh that has x
         taps: dict[int, tuple[jax.Array, DeviceMesh]] = {}
@@ -286,7 +286,7 @@ def _are_not_finite(hidden: jax.Array, rows: Array) -> jax.Array:
 
 
 def _commit(rules: Any, saved: Any, states: Any, batch: Batch, cursors: jax.Array) -> Any:
-    return commit(rules, saved, states, kept(batch, cursors, only_tentative=True))
+    return commit(rules, saved, states, trim_to_accepted(batch, cursors, only_tentative=True))
 
 
 def _fed_fields(batch: Batch) -> dict[str, Any]:
@@ -294,4 +294,4 @@ def _fed_fields(batch: Batch) -> dict[str, Any]:
 
 
 def _feed(fields: dict[str, Any], token_buffer: DeviceTokenBuffer) -> dict[str, Any]:
-    return _fed_fields(feed(Batch(**fields, pages=None, rows=None), token_buffer))  # type: ignore[arg-type]
+    return _fed_fields(fill_unread(Batch(**fields, pages=None, rows=None), token_buffer))  # type: ignore[arg-type]

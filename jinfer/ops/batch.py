@@ -156,7 +156,7 @@ def pack(
     return Batch(tokens, coordinates, spans, pages, rows)
 
 
-def overlay_of(chunks: Sequence[Chunk], size: int, width: int) -> ImageEmbeddings:
+def pack_images(chunks: Sequence[Chunk], size: int, width: int) -> ImageEmbeddings:
     """Packs the chunks' image rows for a batch of `size` rows."""
     rows = np.zeros((size, width), np.float32)
     mask = np.zeros(size, bool)

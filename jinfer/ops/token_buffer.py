@@ -24,7 +24,7 @@ class DeviceTokenBuffer(NamedTuple):
         return cls(like((slots, context), jnp.int32), like((slots,), jnp.int32), like((slots,), bool))
 
 
-def feed(batch: Batch, buffer: DeviceTokenBuffer) -> Batch:
+def fill_unread(batch: Batch, buffer: DeviceTokenBuffer) -> Batch:
     """Fills in the chunks of UNREAD tokens, whose positions count from the cursor.
 
     A chunk whose reply has ended becomes tentative, so that it leaves the recurrent state as it is.
@@ -42,7 +42,7 @@ def feed(batch: Batch, buffer: DeviceTokenBuffer) -> Batch:
     return batch.with_spans(start_positions=batch.start_positions + shift, is_tentative=batch.is_tentative | has_ended)
 
 
-def kept(batch: Batch, cursors: jax.Array, only_tentative: bool = False) -> Batch:
+def trim_to_accepted(batch: Batch, cursors: jax.Array, only_tentative: bool = False) -> Batch:
     """Trims the tentative spans to the rows before the cursor, which the verifier has accepted, and makes them final.
 
     With `only_tentative`, the other spans become empty.

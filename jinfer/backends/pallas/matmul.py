@@ -100,7 +100,9 @@ class Matmuls:
         if (layout, rows) not in self._inputs:
             norm = self._norm
             sources = self._sources[:rows]
-            self._inputs[layout, rows] = prepare_input(self._x, norm.weight, norm.epsilon, sources, layout, self._target)
+            self._inputs[layout, rows] = prepare_input(
+                self._x, norm.weight, norm.epsilon, sources, layout, self._target
+            )
         return self._inputs[layout, rows]
 
     def _has_tensor_cores(self, matrix: Tiled) -> bool:

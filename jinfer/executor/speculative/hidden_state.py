@@ -14,8 +14,8 @@ from jinfer.executor.stage import Bucket
 from jinfer.models.decoder import ModelCache
 from jinfer.models.draft.drafters import MTP
 from jinfer.models.draft.head import DraftHead
-from jinfer.ops.batch import Batch, ImageEmbeddings, overlay_of
-from jinfer.ops.token_buffer import DeviceTokenBuffer, kept
+from jinfer.ops.batch import Batch, ImageEmbeddings, pack_images
+from jinfer.ops.token_buffer import DeviceTokenBuffer, trim_to_accepted
 from jinfer.planner.plan import Plan
 
 
@@ -37,7 +37,7 @@ class HiddenStateDrafter(ModelDrafter):
         self.kv_caches = [DeviceStorage(shapes.kv, mesh)]
         self.states = [DeviceStorage(shapes.states, mesh)]
         self._no_images = {  # the image embeddings of a prefill without images
-            bucket: mesh.put(overlay_of([], bucket.size, plan.config.width))
+            bucket: mesh.put(pack_images([], bucket.size, plan.config.width))
             for bucket in target.buckets
             if plan.projector and plan.drafters[index].kind == MTP and not bucket.decoding
         }
@@ -105,7 +105,7 @@ def _extend(
     cursors: jax.Array,
     images: ImageEmbeddings | None,
 ) -> ModelCache:
-    return head.extend(cache, taps, kept(batch, cursors), images)
+    return head.extend(cache, taps, trim_to_accepted(batch, cursors), images)
 
 
 def _start_draft(head: DraftHead, cache: ModelCache, batch: Batch) -> tuple[Any, ModelCache]:
