@@ -59,8 +59,8 @@ def fill(core: EngineCore, tokens: list[int]) -> None:
     def noise(parts: list) -> list:
         return jax.tree.map(lambda x: (rng.random(x.shape) / 9).astype(x.dtype), [part.row_shapes for part in parts])
 
-    assert cache.add_pages(tokens, [noise(core.executor.page_storage.parts)] * (len(tokens) // PAGE_TOKENS))
-    assert not cache.snapshots or cache.add_snapshot(tokens, noise(core.executor.state_storage.parts))
+    assert cache.load_pages(tokens, [noise(core.executor.page_storage.parts)] * (len(tokens) // PAGE_TOKENS))
+    assert not cache.snapshots or cache.load_snapshot(tokens, noise(core.executor.state_storage.parts))
     core.executor.wait()
 
 

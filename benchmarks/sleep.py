@@ -38,8 +38,8 @@ def held(llm: jinfer.LLM) -> float:
     def pools(core: EngineCore) -> int:
         pages = core.scheduler.cache.pages
         snapshots = core.scheduler.cache.snapshots
-        states = 1 + plan.snapshots - len(snapshots.free) if snapshots else 0
-        return (plan.pages - len(pages.free)) * plan.page_bytes + states * plan.state_bytes
+        states = 1 + plan.snapshots - len(snapshots.free_list) if snapshots else 0
+        return (plan.pages - len(pages.free_list)) * plan.page_bytes + states * plan.state_bytes
 
     projector = sum(tensor.nbytes for tensor in plan.projector.header.tensors.values()) if plan.projector else 0
     return (plan.weight_bytes + projector + llm._engine.call(pools)) / MIB

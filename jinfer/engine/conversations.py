@@ -16,13 +16,13 @@ from jinfer.engine.core import EngineCore
 from jinfer.engine.sequence import Sequence
 from jinfer.errors import JinferError, RequestError, UnavailableError
 from jinfer.executor.page_bytes import RowCodec, fingerprint_of
-from jinfer.kv_cache.disk.archive import DiskCache
+from jinfer.kv_cache.disk.cache import DiskCache
 from jinfer.kv_cache.disk.checkpoints import checkpointer
+from jinfer.kv_cache.disk.directory import CacheDirectory, make_directory
 from jinfer.kv_cache.disk.entries import PAGES, SNAPSHOTS
-from jinfer.kv_cache.disk.folder import Folder, make_folder
-from jinfer.kv_cache.disk.named import check_name
-from jinfer.kv_cache.disk.tasks import DiskTask, Pieces, Result
-from jinfer.kv_cache.prefix import PrefixCache, PrefixMatch
+from jinfer.kv_cache.disk.named_saves import check_name
+from jinfer.kv_cache.disk.tasks import DiskCoroutine, DiskTask, Result
+from jinfer.kv_cache.prefix_cache import PrefixCache, PrefixMatch
 from jinfer.kv_cache.scopes import NO_OWNER
 from jinfer.ops.kv_cache import PAGE_TOKENS
 from jinfer.options.engine import EngineOptions
@@ -77,16 +77,16 @@ class ConversationStore:
             raise RequestError("--slot-save-path needs a model on one host, since no host of several has a whole page")
         if self._path:
             with _raise_as(RequestError, "--slot-save-path cannot be used"):
-                make_folder(self._path)
+                make_directory(self._path)
 
     @property
     def is_saving(self) -> bool:
         return self._path is not None
 
-    def give_version_1_to(self, heir: str) -> None:
+    def give_version_1_to(self, owner: str) -> None:
         """Names the owner of the saves that were made before there were owners. Call it before any request."""
         if self._disk:
-            self._disk.give_version_1_to(heir)
+            self._disk.give_version_1_to(owner)
 
     def save(self, slot: int, filename: str, owner: str = NO_OWNER) -> SlotActionResult:
         """Saves a slot under a name, which protects it from eviction. It counts the bytes not yet on disk."""
@@ -104,7 +104,7 @@ class ConversationStore:
         began = time.perf_counter()
         check_name(filename)
 
-        def start() -> Pieces[tuple[list[int], int]]:
+        def start() -> DiskCoroutine[tuple[list[int], int]]:
             assert self._cache
             return disk.restore_from(filename, owner, self._cache, self._plan.context)
 
@@ -146,12 +146,12 @@ class ConversationStore:
             self._cache = core.scheduler.cache
             core.scheduler.disk = self
             with _log_and_skip("the saved conversations cannot be listed"):
-                DiskTask(self._disk.refresh()).work()
+                DiskTask(self._disk.refresh()).run()
 
     def detach(self) -> None:
         """Saves the prefix cache before it is freed. A slot action that is under way starts again without it."""
         if self._action:
-            self._action.drop()
+            self._action.cancel()
         self._store()
         self._action = None
         self._cache = None
@@ -159,10 +159,10 @@ class ConversationStore:
     def prefetch(self, keys: list[int], match: PrefixMatch) -> DiskTask[None] | None:
         disk = self._disk
         cache = self._cache
-        if not (disk and cache and disk.is_open and disk.has_more(cache, keys, match)):
+        if not (disk and cache and disk.is_open and disk.has_longer_prefix(cache, keys, match)):
             return None
 
-        def restore() -> Pieces[None]:
+        def restore() -> DiskCoroutine[None]:
             with _log_and_skip("a saved conversation cannot be restored"):
                 began = time.perf_counter()
                 read = yield from disk.restore(cache, keys)
@@ -180,14 +180,14 @@ class ConversationStore:
             return
         began = time.perf_counter()
         task = DiskTask(self._disk.save_all(self._cache))
-        content_hash = self._disk.folder.content_hash
+        content_hash = self._disk.directory.content_hash
         with _log_and_skip(f"not all conversations could be saved in {self._path}"):
             hash_deadline = time.monotonic() + _HASH_SECONDS
-            while time.monotonic() < self._deadline and not task.work(_POLL_SECONDS):
+            while time.monotonic() < self._deadline and not task.run(_POLL_SECONDS):
                 if not content_hash.done() and time.monotonic() > hash_deadline:
                     raise OSError("the model's files are still being hashed")
             if not task.is_done:
-                task.drop()
+                task.cancel()
                 log.warning("--slot-save-seconds has run out, so only the most recent conversations may be saved")
             elif task.result:
                 log.info("saved %.0f MiB of conversations in %.1f s", task.result / MIB, time.perf_counter() - began)
@@ -202,8 +202,8 @@ class ConversationStore:
         with _raise_as(RequestError, "--slot-save-path cannot be used"):
             fingerprint = fingerprint_of(self._plan, self._model_options, meshes, codecs)
             self._hash = ContentHash(self._stamps)
-            folder = Folder(path, fingerprint, self._hash.future, budget)
-            disk = DiskCache(folder, PAGE_TOKENS, codecs)
+            directory = CacheDirectory(path, fingerprint, self._hash.future, budget)
+            disk = DiskCache(directory, PAGE_TOKENS, codecs)
             checkpointer()  # now, rather than in the first request's time
         # `atexit` is too late for Orbax, whose thread pools have ended by then. They end by this same hook.
         threading._register_atexit(_at_exit, weakref.ref(self))  # type: ignore[attr-defined]
@@ -216,13 +216,13 @@ class ConversationStore:
             raise RequestError(f"the slot must be from 0 to {self._plan.parallel - 1}, not {slot!r:.80}")
         return self._disk
 
-    def _run_action(self, start: Callable[[], Pieces[Result]], wake: bool) -> Result:
+    def _run_action(self, start: Callable[[], DiskCoroutine[Result]], wake: bool) -> Result:
         """Runs a slot action a piece at a time, between the engine's steps. This thread waits for the disk."""
 
         def work(_: EngineCore | None) -> DiskTask[Result]:
             task = self._action or DiskTask(start())
             self._action = None
-            if not task.work(0):
+            if not task.run(0):
                 self._action = task
             return task
 

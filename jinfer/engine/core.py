@@ -24,7 +24,7 @@ from jinfer.executor.executor import BatchOutput, Drafts, Executor, ForwardOutpu
 from jinfer.executor.inputs import Mask, SequenceView
 from jinfer.executor.model_runner import StepTrace
 from jinfer.kv_cache.allocator import CacheAllocator, HostSwap
-from jinfer.kv_cache.prefix import PrefixCache
+from jinfer.kv_cache.prefix_cache import PrefixCache
 from jinfer.ops.kv_cache import PAGE_TOKENS
 from jinfer.planner.plan import Plan
 

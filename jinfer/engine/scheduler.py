@@ -16,7 +16,8 @@ from jinfer.errors import JinferError, RequestError
 from jinfer.executor.inputs import SequenceView
 from jinfer.executor.outputs import Logprob, NotFiniteError, SampledTokens, SampleFailure
 from jinfer.kv_cache.disk.tasks import DiskTask
-from jinfer.kv_cache.prefix import PageTable, PrefixCache, PrefixMatch
+from jinfer.kv_cache.page_table import PageTable
+from jinfer.kv_cache.prefix_cache import PrefixCache, PrefixMatch
 
 STALL_SECONDS = 0.25  # the target time of a step in which some sequences decode and others prefill
 MIN_PREFILL_TOKENS = 32  # such a step may always prefill so many
@@ -95,7 +96,7 @@ class Scheduler:
             if sequence.cancelled or not sequence.is_running:
                 return sequence
         for sequence in self.running:
-            if not self.cache.grow(sequence.page_table, sequence.length):
+            if not self.cache.extend(sequence.page_table, sequence.length):
                 return self.running[-1]
         return None
 
@@ -109,7 +110,7 @@ class Scheduler:
             self._cache_prefix(sequence, snapshot=True)
         if self.disk:
             self.disk.remember(sequence)
-        self.cache.close(sequence.page_table)
+        self.cache.free(sequence.page_table)
         self.running.remove(sequence)
         self.free_slots.append(sequence.slot)
         self._starved = None
@@ -177,7 +178,7 @@ class Scheduler:
 
     def reserve(self, sequence: Sequence, drafts: int) -> bool:
         """Allocates pages for draft tokens, if that needs no preemption."""
-        return self.cache.grow(sequence.page_table, sequence.length + drafts)
+        return self.cache.extend(sequence.page_table, sequence.length + drafts)
 
     def advance(self, work: list[ScheduledTokens]) -> None:
         """Records that `work` has been dispatched. Tokens past a sequence's length are drafts, taken to be accepted."""
@@ -249,16 +250,16 @@ class Scheduler:
     def _admit_or_prefetch(self, sequence: Sequence, reserved: int) -> bool:
         """Admits a sequence, or starts to load its prefix. Returns False if it does not fit beside `reserved`."""
         keys = sequence.keys[: _reusable_tokens(sequence)]
-        match = self.cache.find(keys)
+        match = self.cache.match_prefix(keys)
         was_prefetched = self._prefetches.pop(sequence, None) is not None
-        if not self.cache.fits(match, len(sequence.tokens) + reserved):
+        if not self.cache.can_allocate(match, len(sequence.tokens) + reserved):
             return False
         if self.disk and not was_prefetched:
             task = self.disk.prefetch(keys, match)
             if task:
                 self._prefetches[sequence] = task
                 return True
-        sequence.page_table = self.cache.open(match, len(sequence.tokens), self.free_slots[-1])
+        sequence.page_table = self.cache.allocate(match, len(sequence.tokens), self.free_slots[-1])
         sequence.slot = self.free_slots.pop()
         sequence.computed = match.length
         sequence.status = Status.RUNNING
@@ -276,7 +277,7 @@ class Scheduler:
         """Works on the oldest prefetch. While any sequence decodes, it does not wait for the disk."""
         task = next((task for task in self._prefetches.values() if not task.is_done), None)
         if task:
-            task.work(0 if any(sequence.is_decoding for sequence in self.running) else STALL_SECONDS)
+            task.run(0 if any(sequence.is_decoding for sequence in self.running) else STALL_SECONDS)
 
     def _drop(self, sequence: Sequence) -> None:
         self.waiting.remove(sequence)
@@ -286,11 +287,11 @@ class Scheduler:
 
     def _cache_prefix(self, sequence: Sequence, snapshot: bool) -> None:
         """Caches the computed tokens. The snapshots at the sequence's turn boundaries become the last to be evicted."""
-        self.cache.publish(sequence.page_table, sequence.keys, sequence.computed)
+        self.cache.insert(sequence.page_table, sequence.keys, sequence.computed)
         if snapshot:
             passed = [position for position in sequence.turn_boundaries if position < sequence.computed]
-            self.cache.refresh(sequence.page_table, sequence.keys, passed)
-            self.cache.snapshot(sequence.page_table, sequence.keys, sequence.computed, sequence.slot)
+            self.cache.touch_snapshots(sequence.page_table, sequence.keys, passed)
+            self.cache.take_snapshot(sequence.page_table, sequence.keys, sequence.computed, sequence.slot)
 
     def _append_tokens(self, sequence: Sequence, sampled: SampledTokens) -> Events:
         """Takes back the rejected drafts, and appends the accepted tokens for as long as the sequence runs."""

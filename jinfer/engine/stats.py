@@ -71,5 +71,5 @@ def take_statistics(counters: Counters, sequences: Iterable[Sequence], slot_coun
             continue
         prompt = len(sequence.request.prompt)
         slots[slot] = SlotStats(sequence.id, sequence.sampling, prompt, len(sequence.tokens) - prompt)
-        pages.update(sequence.page_table.places)
+        pages.update(sequence.page_table.page_ids)
     return Statistics(**vars(counters), slots=tuple(slots), queued=queued, pages_in_use=len(pages))

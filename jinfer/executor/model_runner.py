@@ -27,13 +27,13 @@ _SMALL_PREFILL = 64  # the size of a second prefill bucket, where padding costs 
 def known_chunk(sequence: SequenceView, tokens: Sequence[int], start: int, tentative: bool = False) -> Chunk:
     """Returns a chunk of tokens that the host knows, from position `start` on."""
     offsets = sequence.mrope.offsets(start, start + len(tokens)) if sequence.mrope else 0
-    return Chunk(tokens, start, sequence.page_table.places, sequence.slot, tentative, offsets)
+    return Chunk(tokens, start, sequence.page_table.page_ids, sequence.slot, tentative, offsets)
 
 
 def unread_chunk(sequence: SequenceView, count: int, depth: int = 0, tentative: bool = False) -> Chunk:
     """Returns a chunk of tokens that only the device's token buffer has, from `depth` after its cursor on."""
     offset = sequence.mrope.shift if sequence.mrope else 0
-    return Chunk([UNREAD] * count, depth, sequence.page_table.places, sequence.slot, tentative, offset)
+    return Chunk([UNREAD] * count, depth, sequence.page_table.page_ids, sequence.slot, tentative, offset)
 
 
 class BatchBuilder:

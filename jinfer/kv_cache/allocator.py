@@ -1,4 +1,4 @@
-"""Places on the device, such as pages, with host memory for what is displaced from them."""
+"""Allocates KV cache pages or snapshots of recurrent state, with LRU eviction and swapping to the host."""
 
 import heapq
 from collections import OrderedDict
@@ -7,108 +7,121 @@ from typing import Any, Protocol
 
 
 class Storage(Protocol):
-    """The arrays behind an allocator."""
+    """The device arrays behind an allocator. A row of them is one page, or one sequence's recurrent state."""
 
     row_bytes: int
 
-    def read(self, place: int) -> Any:
-        """A copy of what the place holds."""
+    def read(self, index: int, /) -> Any:
+        """Returns a copy of a row."""
 
-    def write(self, place: int, row: Any) -> None: ...
+    def write(self, index: int, row: Any, /) -> None: ...
 
-    def to_host(self, row: Any) -> Any: ...
+    def to_host(self, row: Any, /) -> Any: ...
 
 
-class Item:
-    """Something cached: in a place on the device, or `saved` on the host."""
+class CacheItem:
+    """A cached page or snapshot. It is on the device at `index`, swapped out to `host_copy`, or dropped."""
 
-    def __init__(self, allocator: "CacheAllocator", place: int) -> None:
+    def __init__(self, allocator: "CacheAllocator", index: int) -> None:
         self.allocator = allocator
-        self.place: int | None = place
-        self.saved: Any = None
+        self.index: int | None = index
+        self.host_copy: Any = None
 
     @property
-    def is_forgotten(self) -> bool:
-        return self.place is None and self.saved is None
+    def is_dropped(self) -> bool:
+        return self.index is None and self.host_copy is None
 
     def read(self) -> Any:
-        return self.saved if self.place is None else self.allocator.storage.read(self.place)
+        return self.host_copy if self.index is None else self.allocator.storage.read(self.index)
 
-    def forget(self) -> None:
-        """Gives up its memory for good. Subclasses also take it out of whatever refers to it."""
-        self.allocator.hold(self)
-        self.allocator.vacate(self)
+    def drop(self) -> None:
+        """Frees its memory for good. Subclasses also remove it from the radix tree."""
+        self.allocator.pin(self)
+        self.allocator.free_item(self)
 
 
 class HostSwap:
-    """Host memory that several shelves share. What has lain here unused the longest is forgotten first."""
+    """The swap space in host memory, which several allocators share. Its `budget` is in bytes."""
 
     def __init__(self, budget: int) -> None:
-        self.budget, self.used = budget, 0
-        self.idle: OrderedDict[Item, None] = OrderedDict()
+        self.budget = budget
+        self.used = 0
+        self.evictable: OrderedDict[CacheItem, None] = OrderedDict()  # the least recently used first
 
     def make_room(self, size: int) -> bool:
-        while size <= self.budget < self.used + size and self.idle:
-            next(iter(self.idle)).forget()
+        """Drops the least recently used items until `size` bytes fit, and returns whether they do."""
+        if size > self.budget:
+            return False
+        while self.used + size > self.budget and self.evictable:
+            next(iter(self.evictable)).drop()
         return self.used + size <= self.budget
 
 
 class CacheAllocator:
-    """Hands out the lowest free place, so that resident memory follows use; then that of the longest idle item."""
+    """Allocates the rows of a storage. The lowest free row goes first, so that resident memory follows use."""
 
-    def __init__(self, places: Iterable[int], storage: Storage, spill: HostSwap) -> None:
-        self.storage, self.spill = storage, spill
-        self.free = sorted(places)
-        self.idle: OrderedDict[Item, None] = OrderedDict()
+    def __init__(self, indices: Iterable[int], storage: Storage, swap: HostSwap) -> None:
+        self.storage = storage
+        self.swap = swap
+        self.free_list = sorted(indices)  # a heap
+        self.evictable: OrderedDict[CacheItem, None] = OrderedDict()  # the least recently used first
 
     @property
     def available(self) -> int:
-        return len(self.free) + len(self.idle)
+        """The number of rows that are free or can be evicted."""
+        return len(self.free_list) + len(self.evictable)
 
-    def take(self) -> int:
-        if not self.free:
-            self._displace(next(iter(self.idle)))
-        return heapq.heappop(self.free)
+    def allocate(self) -> int:
+        """Returns the index of a row. If none is free, it evicts the least recently used item."""
+        if not self.free_list:
+            self._evict(next(iter(self.evictable)))
+        return heapq.heappop(self.free_list)
 
-    def give_back(self, place: int) -> None:
-        heapq.heappush(self.free, place)
+    def free(self, index: int) -> None:
+        heapq.heappush(self.free_list, index)
 
-    def hold(self, item: Item) -> None:
-        """Keeps an item where it is."""
-        self.idle.pop(item, None)
-        self.spill.idle.pop(item, None)
-
-    def let_go(self, item: Item) -> None:
-        """Makes an item the last one to be displaced or forgotten."""
-        self.hold(item)
-        (self.spill if item.place is None else self).idle[item] = None
-
-    def restore(self, item: Item) -> int:
-        """The place of a held item, which is brought back to the device if need be."""
-        if item.place is not None:
-            return item.place
-        row = item.saved
-        self.vacate(item)
-        item.place = self.take()
-        self.storage.write(item.place, row)
-        return item.place
-
-    def vacate(self, item: Item) -> None:
-        if item.place is None:
-            self.spill.used -= self.storage.row_bytes
+    def free_item(self, item: CacheItem) -> None:
+        """Frees the memory that an item takes, on the device or on the host."""
+        if item.index is None:
+            self.swap.used -= self.storage.row_bytes
         else:
-            self.give_back(item.place)
-        item.place = item.saved = None
+            self.free(item.index)
+        item.index = None
+        item.host_copy = None
 
-    def _displace(self, item: Item) -> None:
-        has_room = self.spill.make_room(self.storage.row_bytes)
-        if item.place is None:  # it went with something that was forgotten to make room
+    def pin(self, item: CacheItem) -> None:
+        """Protects an item from eviction."""
+        self.evictable.pop(item, None)
+        self.swap.evictable.pop(item, None)
+
+    def unpin(self, item: CacheItem) -> None:
+        """Makes an item evictable, as the most recently used. It need not have been pinned."""
+        self.pin(item)
+        if item.index is None:
+            self.swap.evictable[item] = None
+        else:
+            self.evictable[item] = None
+
+    def swap_in(self, item: CacheItem) -> int:
+        """Brings a pinned item back to the device if it was swapped out, and returns its index."""
+        if item.index is not None:
+            return item.index
+        row = item.host_copy
+        self.free_item(item)
+        item.index = self.allocate()
+        self.storage.write(item.index, row)
+        return item.index
+
+    def _evict(self, item: CacheItem) -> None:
+        """Frees an item's row. The item is swapped out to the host, or dropped if there is no room."""
+        has_room = self.swap.make_room(self.storage.row_bytes)
+        if item.index is None:  # it is a snapshot, and its page was dropped to make room
             return
         if not has_room:
-            item.forget()
+            item.drop()
             return
         row = self.storage.to_host(item.read())
-        self.vacate(item)
-        item.saved = row
-        self.spill.used += self.storage.row_bytes
-        self.let_go(item)
+        self.free_item(item)
+        item.host_copy = row
+        self.swap.used += self.storage.row_bytes
+        self.unpin(item)

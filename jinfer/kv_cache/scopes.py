@@ -12,7 +12,7 @@ NO_OWNER = ""  # the library, a batch, and a server without keys
 
 
 def scoped(tokens: Sequence[int], owner: str, salt: str | None = None) -> list[int]:
-    """Gives the tokens as the cache knows them in this scope. With neither an owner nor a salt, they stay the same."""
+    """Returns the cache keys of `tokens` in this scope. With neither an owner nor a salt, they are the tokens."""
     if not tokens or (owner == NO_OWNER and not salt):
         return list(tokens)
     digest = hashlib.sha256(json.dumps([owner, salt or "", int(tokens[0])]).encode()).digest()

@@ -9,7 +9,7 @@ import pytest
 import jinfer
 from jinfer.errors import ModelError, UnavailableError
 from jinfer.executor.weights import load_planned
-from jinfer.kv_cache.disk.folder import CACHE
+from jinfer.kv_cache.disk.directory import ENTRIES_DIRECTORY
 from jinfer.loading import build_engine
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
@@ -63,7 +63,7 @@ def test_an_idle_engine_stops_and_saves_nothing(restarts, live, job, tmp_path, c
     with pytest.raises(UnavailableError, match=f"^{live}: the file has changed"):
         job(engine, PROMPT, **GREEDY)
     engine.close()
-    assert not list((tmp_path / CACHE).iterdir())
+    assert not list((tmp_path / ENTRIES_DIRECTORY).iterdir())
 
 
 @pytest.mark.parametrize("lag", [0, 1])
@@ -80,7 +80,7 @@ def test_a_shutdown_right_after_the_change_saves_nothing(restarts, live, job, tm
     job(engine, PROMPT, **GREEDY).wait()
     overwrite(live)
     engine.close()
-    assert "the file has changed" in engine.failure and not list((tmp_path / CACHE).iterdir())
+    assert "the file has changed" in engine.failure and not list((tmp_path / ENTRIES_DIRECTORY).iterdir())
 
 
 def test_a_link_a_chmod_and_a_rename_over_it_are_no_change(restarts, live, job):

@@ -8,7 +8,7 @@ import jax
 import pytest
 
 from jinfer.errors import RequestError, UnavailableError
-from jinfer.kv_cache.disk.folder import CACHE
+from jinfer.kv_cache.disk.directory import ENTRIES_DIRECTORY
 from tests import tiny_vision
 from tests.engine.test_encoder_cache import laid_out
 from tests.engine.test_images import view
@@ -62,9 +62,9 @@ def test_slot_actions(engine, turn, folder):
     assert saved.tokens == 111 and saved.bytes > 4 * engine.plan.page_bytes
     assert actions.save(slot, "again").bytes == (folder / "again").stat().st_size
     assert [actions.erase(slot).tokens, actions.erase(slot).tokens] == [111, 0]
-    assert engine.call(lambda steps: steps.scheduler.cache.find(first.sequence.tokens).length) == 0
+    assert engine.call(lambda steps: steps.scheduler.cache.match_prefix(first.sequence.tokens).length) == 0
     assert actions.restore(1 - slot, "résumé 1.bin")[:2] == (111, 4 * engine.plan.page_bytes)
-    assert engine.call(lambda steps: steps.scheduler.cache.find(first.sequence.tokens).length) == 111
+    assert engine.call(lambda steps: steps.scheduler.cache.match_prefix(first.sequence.tokens).length) == 111
     engine.sleep()
     assert actions.save(1 - slot, "asleep").tokens == 111 and engine.is_sleeping
     assert actions.restore(0, "asleep").tokens == 111 and not engine.is_sleeping
@@ -137,14 +137,14 @@ def test_a_tensor_split_with_a_draft_model(engine_for, turn, drafter_file, tmp_p
 def test_other_options_find_it_stale_and_a_deadline_of_0_saves_nothing(engine, engine_for, turn, folder, caplog):
     turn(engine, text(6, 100))
     engine.sleep()
-    entries = set((folder / CACHE).iterdir())
+    entries = set((folder / ENTRIES_DIRECTORY).iterdir())
     other = engine_for(
         "qwen3", ctx_size=512, parallel=2, slot_save_path=str(folder), slot_save_seconds=0, cache_type_v="bf16"
     )
     assert turn(other, text(6, 100)).last.cached == 0
     other.close()
     assert "with another model or other options" in caplog.text and "--slot-save-seconds has run out" in caplog.text
-    assert set((folder / CACHE).iterdir()) == entries
+    assert set((folder / ENTRIES_DIRECTORY).iterdir()) == entries
 
 
 def test_a_bad_folder_is_refused_and_actions_need_one(engine_for, llm, tmp_path):
@@ -164,4 +164,4 @@ llm.generate([1] * 50, max_tokens=1)
 assert not logging.root.handlers
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=200)
-    assert (done.returncode, done.stderr, len(list((tmp_path / CACHE).glob("entry-*")))) == (0, "", 1)
+    assert (done.returncode, done.stderr, len(list((tmp_path / ENTRIES_DIRECTORY).glob("entry-*")))) == (0, "", 1)

@@ -167,5 +167,5 @@ def test_memory_levels_off_under_a_small_cache_ram(start):
                 resident.append(psutil.Process().memory_info().rss)
         offered = 40 * (6 * llm.plan.page_bytes + 2 * llm.plan.state_bytes)
         assert resident[1] - resident[0] < offered / 4
-        assert 2 << 20 < llm._engine._core.scheduler.cache.pages.spill.used <= 3 << 20
+        assert 2 << 20 < llm._engine._core.scheduler.cache.pages.swap.used <= 3 << 20
         assert_nothing_leaked(llm)

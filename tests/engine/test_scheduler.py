@@ -11,7 +11,7 @@ from jinfer.engine.sequence import Sequence
 from jinfer.engine.stats import Counters
 from jinfer.executor.outputs import SampledTokens
 from jinfer.kv_cache.allocator import CacheAllocator, HostSwap
-from jinfer.kv_cache.prefix import PrefixCache
+from jinfer.kv_cache.prefix_cache import PrefixCache
 from jinfer.options.sampling import Sampling
 
 PAGE = 4
@@ -34,7 +34,7 @@ class Memory(dict):
 class Machine:
     """Drives a scheduler as `EngineCore.step` does, with a simulated executor."""
 
-    def __init__(self, slots=2, pages=100, budget=8, snapshots=None, spill=0, lag=0):
+    def __init__(self, slots=2, pages=100, budget=8, snapshots=None, swap=0, lag=0):
         self.slots = slots
         self.pages = pages
         self.budget = budget
@@ -42,11 +42,11 @@ class Machine:
         self.lag = lag
         self.keys = Memory(2)
         self.states = Memory(3)
-        self.spill = HostSwap(spill)
+        self.swap = HostSwap(swap)
         allocator = None
         if snapshots is not None:
-            allocator = CacheAllocator(range(slots, slots + snapshots), self.states, self.spill)
-        self.cache = PrefixCache(PAGE, CacheAllocator(range(pages), self.keys, self.spill), allocator)
+            allocator = CacheAllocator(range(slots, slots + snapshots), self.states, self.swap)
+        self.cache = PrefixCache(PAGE, CacheAllocator(range(pages), self.keys, self.swap), allocator)
         self.scheduler = Scheduler(slots, budget, self.cache, end_ids=(), counters=Counters())
         self.drafts = lambda: (0, 0)  # how many, and how many of them are right
         self.inflight = []
@@ -109,7 +109,7 @@ class Machine:
         self.inflight.append((work, sampled))
 
     def run(self, sequence, tokens, start, kept):
-        places = sequence.page_table.places
+        places = sequence.page_table.page_ids
         if self.snapshots is not None:
             assert start == 0 or self.states[sequence.slot] == tokens[:start]
             self.states[sequence.slot] = tokens[:kept]
@@ -137,23 +137,25 @@ class Machine:
             pages += branch.children
             branches += branch.children
         snapshots = [snapshot for branch in branches for snapshot in branch.snapshots.values()]
-        assert not any(page.users for page in pages) and sorted(self.scheduler.free_slots) == list(range(self.slots))
+        assert not any(page.ref_count for page in pages)
+        assert sorted(self.scheduler.free_slots) == list(range(self.slots))
         allocators = [(self.cache.pages, pages, range(self.pages))]
         if self.snapshots is not None:
             allocators.append((self.cache.snapshots, snapshots, range(self.slots, self.slots + self.snapshots)))
         for allocator, items, places in allocators:
-            assert set(allocator.idle) == {item for item in items if item.place is not None}
-            assert sorted(allocator.free + [item.place for item in allocator.idle]) == list(places)
-        assert set(self.spill.idle) == {item for item in pages + snapshots if item.place is None}
-        assert self.spill.used == sum(item.allocator.storage.row_bytes for item in self.spill.idle) <= self.spill.budget
+            assert set(allocator.evictable) == {item for item in items if item.index is not None}
+            assert sorted(allocator.free_list + [item.index for item in allocator.evictable]) == list(places)
+        assert set(self.swap.evictable) == {item for item in pages + snapshots if item.index is None}
+        swapped_bytes = sum(item.allocator.storage.row_bytes for item in self.swap.evictable)
+        assert self.swap.used == swapped_bytes <= self.swap.budget
 
 
 @pytest.mark.parametrize("seed", range(300))
 def test_random_arrivals_prefixes_cancellations_preemptions_and_evictions(seed):
     rng = random.Random(seed)
     pages = rng.randint(2, 14)
-    snapshots, spill = rng.choice([None, 0, 1, 5]), rng.choice([0, 2, 9, 60])
-    machine = Machine(rng.randint(1, 4), pages, rng.choice([1, 3, 16]), snapshots, spill, lag=seed % 2)
+    snapshots, swap = rng.choice([None, 0, 1, 5]), rng.choice([0, 2, 9, 60])
+    machine = Machine(rng.randint(1, 4), pages, rng.choice([1, 3, 16]), snapshots, swap, lag=seed % 2)
     machine.drafts = lambda: (rng.randint(0, 6) if seed % 3 else 0, rng.randint(0, 6))
     everyone = []
     while len(everyone) < 30:
@@ -221,9 +223,9 @@ def test_prompts_that_arrive_together_share_their_start(snapshots, times):
     assert machine.computed == times * 50 + 4 * 3
 
 
-@pytest.mark.parametrize(("spill", "cached"), [(0, 0), (100, 30)])
-def test_a_displaced_prompt_comes_back_from_the_host(spill, cached):
-    machine = Machine(pages=10, snapshots=1, spill=spill)
+@pytest.mark.parametrize(("swap", "cached"), [(0, 0), (100, 30)])
+def test_a_displaced_prompt_comes_back_from_the_host(swap, cached):
+    machine = Machine(pages=10, snapshots=1, swap=swap)
     for prompt in ([1] * 30, [2] * 39, [1] * 33):
         sequence = machine.add(prompt)
         machine.finish()

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from jinfer.engine import scheduler
-from jinfer.kv_cache.disk import archive, entries
+from jinfer.kv_cache.disk import cache, entries
 
 
 class AtOnce:
@@ -31,5 +31,5 @@ def quick(monkeypatch):
     monkeypatch.setattr(entries, "write_rows", write_rows)
     monkeypatch.setattr(entries, "read_rows", lambda path: np.load(path / "rows.npy"))
     monkeypatch.setattr(os, "fsync", lambda _: None)
-    monkeypatch.setattr(archive, "ThreadPoolExecutor", AtOnce)
+    monkeypatch.setattr(cache, "ThreadPoolExecutor", AtOnce)
     monkeypatch.setattr(scheduler, "STALL_SECONDS", 0)

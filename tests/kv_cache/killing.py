@@ -28,7 +28,7 @@ def serve(folder, turn, tell, is_last):
     assert server.ask(talk(2, 11)) == 10
     tokens = server.restore("replaced")
     assert len(tokens) == 10 and server.ask([*tokens, 0]) == 10
-    server.archive.folder.trim()
+    server.disk.directory.trim()
     for first in itertools.count(1000 * (1 + turn)):
         server.ask(talk(first, 10))
         os.write(tell, b".")

@@ -8,9 +8,9 @@ from concurrent.futures import Future
 
 import numpy as np
 
-from jinfer.kv_cache.disk.archive import DiskCache
+from jinfer.kv_cache.disk.cache import DiskCache
+from jinfer.kv_cache.disk.directory import ENTRIES_DIRECTORY, CacheDirectory
 from jinfer.kv_cache.disk.entries import PAGES, SNAPSHOTS
-from jinfer.kv_cache.disk.folder import CACHE, Folder
 from jinfer.kv_cache.disk.tasks import DiskTask
 from jinfer.kv_cache.scopes import NO_OWNER
 from tests.engine.test_scheduler import PAGE, Machine
@@ -38,17 +38,17 @@ class Server(Machine):
         self.content_hash = Future()
         if weights:
             self.content_hash.set_result(weights)
-        folder = Folder(path, fingerprint, self.content_hash, size)
-        self.archive = DiskCache(folder, PAGE, dict.fromkeys(kinds, AsJson()))
-        self.archive.entry_bytes = rows * ROW_BYTES
+        folder = CacheDirectory(path, fingerprint, self.content_hash, size)
+        self.disk = DiskCache(folder, PAGE, dict.fromkeys(kinds, AsJson()))
+        self.disk.entry_bytes = rows * ROW_BYTES
         self.scheduler.disk = self
 
     def remember(self, sequence):
         pass
 
     def prefetch(self, tokens, hit):
-        has_more = self.archive.has_more(self.cache, tokens, hit)
-        return DiskTask(self.archive.restore(self.cache, tokens)) if has_more else None
+        has_more = self.disk.has_longer_prefix(self.cache, tokens, hit)
+        return DiskTask(self.disk.restore(self.cache, tokens)) if has_more else None
 
     def ask(self, prompt, **options):
         """Gives the number of tokens that were not computed."""
@@ -57,17 +57,17 @@ class Server(Machine):
         return sequence.cached
 
     def save(self):
-        return done(self.archive.save_all(self.cache))
+        return done(self.disk.save_all(self.cache))
 
     def save_as(self, name, tokens, owner=NO_OWNER):
-        return done(self.archive.save_as(name, owner, self.cache, tokens))
+        return done(self.disk.save_as(name, owner, self.cache, tokens))
 
     def restore(self, name, owner=NO_OWNER):
-        return done(self.archive.restore_from(name, owner, self.cache, self.pages * PAGE))[0]
+        return done(self.disk.restore_from(name, owner, self.cache, self.pages * PAGE))[0]
 
 
 def done(pieces):
-    (task := DiskTask(pieces)).work()
+    (task := DiskTask(pieces)).run()
     return task.result
 
 
@@ -77,11 +77,11 @@ def talk(first, length):
 
 
 def entries_in(path):
-    return {entry.name for entry in (path / CACHE).iterdir()}
+    return {entry.name for entry in (path / ENTRIES_DIRECTORY).iterdir()}
 
 
 def bytes_in(path):
-    return sum(part.stat().st_size for part in (path / CACHE).rglob("*") if part.is_file())
+    return sum(part.stat().st_size for part in (path / ENTRIES_DIRECTORY).rglob("*") if part.is_file())
 
 
 @contextlib.contextmanager

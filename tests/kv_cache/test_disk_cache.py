@@ -24,7 +24,7 @@ def test_random_traffic_saves_and_restarts(tmp_path, seed):
     def start(pages):
         sizes = {"slots": rng.randint(1, 4), "pages": pages, "budget": rng.choice([3, 16]), "lag": seed % 2}
         server = Server(
-            tmp_path, rng.randint(1, 4), size, snapshots=rng.choice(kinds), spill=rng.choice([0, 9]), **sizes
+            tmp_path, rng.randint(1, 4), size, snapshots=rng.choice(kinds), swap=rng.choice([0, 9]), **sizes
         )
         server.drafts = lambda: (rng.randint(0, 4), rng.randint(0, 4))
         return server
@@ -48,7 +48,7 @@ def test_random_traffic_saves_and_restarts(tmp_path, seed):
         server.save()
         assert bytes_in(tmp_path) <= size
         for sequence in [] if is_limited else everyone[-8:]:
-            kept, later = server.cache.find(sequence.tokens).length, start(16)
+            kept, later = server.cache.match_prefix(sequence.tokens).length, start(16)
             assert later.snapshots == 0 or later.ask([*sequence.tokens, 0]) >= kept * (kept >= PAGE)
         assert is_limited or server.save() == 0
     assert all(sequence.cancelled or len(sequence.tokens) == sequence.max_length for sequence in everyone)
@@ -67,7 +67,7 @@ def test_nothing_is_written_twice_and_short_conversations_share_an_entry(tmp_pat
 
 
 def test_what_has_been_displaced_to_the_host_is_saved_too(tmp_path):
-    server = Server(tmp_path, pages=8, snapshots=1, spill=100)
+    server = Server(tmp_path, pages=8, snapshots=1, swap=100)
     for first in (2, 3):
         server.ask(talk(first, 30))
     server.save()
@@ -95,10 +95,10 @@ def test_a_save_that_is_cut_off_has_done_the_most_recent_as_far_as_a_snapshot(tm
     server = Server(tmp_path, snapshots=8)
     server.ask(talk(2, 40))
     server.ask(talk(3, 40), snapshot_positions=[14])
-    task = DiskTask(server.archive.save_all(server.cache))
+    task = DiskTask(server.disk.save_all(server.cache))
     while len(entries_in(tmp_path)) < 2:
-        task.work(0)
-    task.drop()
+        task.run(0)
+    task.cancel()
     assert [Server(tmp_path, snapshots=8).ask(talk(first, 41)) for first in (2, 3)] == [0, 14]
 
 
@@ -137,7 +137,7 @@ def test_a_named_save_is_never_evicted_until_it_is_replaced_or_deleted(tmp_path,
         assert server.save_as(name, talk(first, 30)).tokens == 30
     Server(tmp_path, size=0, fingerprint="other").save()
     later = Server(tmp_path, snapshots=snapshots)
-    assert later.restore("a") == talk(2, 30) and later.cache.find(talk(2, 30)).length == 30
+    assert later.restore("a") == talk(2, 30) and later.cache.match_prefix(talk(2, 30)).length == 30
     assert [later.ask(talk(first, 31)) for first in (3, 4)] == [0, 30]
     for name in "ab":
         (tmp_path / name).unlink()
@@ -171,10 +171,10 @@ def test_erasing_leaves_what_another_conversation_shares(tmp_path, snapshots):
     for prompt in (one, other):
         server.ask(prompt)
     server.cache.erase(one)
-    assert (server.cache.find(one).shared, server.cache.find(other).length) == (10, 21)
+    assert (server.cache.match_prefix(one).shared, server.cache.match_prefix(other).length) == (10, 21)
     server.cache.erase(other)
     server.audit()
-    assert len(server.cache.pages.free) == server.pages and not (snapshots and server.cache.snapshots.idle)
+    assert len(server.cache.pages.free_list) == server.pages and not (snapshots and server.cache.snapshots.evictable)
 
 
 @both_kinds

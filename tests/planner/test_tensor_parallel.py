@@ -75,7 +75,7 @@ def assert_like_one_device(llm, path, types=F32):
     """A turn, another prompt that displaces it to the host, and the next turn."""
     first = llm.generate(TOKENS[:60], max_tokens=12, **GREEDY)
     llm.generate(TOKENS[80:200], max_tokens=1)
-    assert llm._engine._core.scheduler.cache.pages.spill.used > 0
+    assert llm._engine._core.scheduler.cache.pages.swap.used > 0
     prompt = [*TOKENS[:60], *first.token_ids, 7, 7]
     second = llm.generate(prompt, max_tokens=12, **GREEDY)
     assert second.timings.cache_n >= 64

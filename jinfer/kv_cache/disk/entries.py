@@ -1,4 +1,4 @@
-"""An entry is a folder that never changes: an Orbax checkpoint of some pages or of some snapshots, and their index."""
+"""Reads and writes entries. An entry is an immutable directory: an Orbax checkpoint of rows, and their index."""
 
 import contextlib
 import functools
@@ -13,45 +13,53 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jinfer.kv_cache.disk.checkpoints import read_rows, write_rows
-from jinfer.kv_cache.disk.records import DamageError, list_of, open_plain, sync, write_record
-from jinfer.kv_cache.prefix import Tokens
+from jinfer.kv_cache.disk.records import CorruptionError, fsync, list_of, open_regular_file, write_record
+from jinfer.kv_cache.radix_tree import Tokens
 
-PAGES, SNAPSHOTS = "pages", "snapshots"
-INDEX, _CHECKPOINT = "index", "checkpoint"
+PAGES = "pages"
+SNAPSHOTS = "snapshots"
+INDEX = "index"
+_CHECKPOINT = "checkpoint"
 
 
-class Key(NamedTuple):
-    """A page holds these tokens, and a snapshot is the state after them. They follow the whole pages of `start`."""
+class RowKey(NamedTuple):
+    """Identifies a page by its tokens, or a snapshot by its tail, and by the hash of all the pages before them."""
 
-    start: str  # the fingerprint, or the `end` of the page before
+    parent_hash: str  # the `hash` of the page before, or the model's fingerprint at the root
     tokens: Tokens
 
     @property
-    def end(self) -> str:
-        return hashlib.sha256(f"{self.start} {','.join(map(str, self.tokens))}".encode()).hexdigest()[:32]
+    def hash(self) -> str:
+        text = f"{self.parent_hash} {','.join(map(str, self.tokens))}"
+        return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 @dataclass(frozen=True, eq=False)
 class Entry:
+    """An entry as its index describes it. Its rows are all of one `kind`: PAGES or SNAPSHOTS."""
+
     path: Path
     kind: str
-    keys: list[Key]  # one for each row
+    keys: list[RowKey]  # one for each row
     checksums: dict[str, Any]  # of the checkpoint's files
     content_hash: str | None  # of the model's files; version 1 has none
 
     @classmethod
-    def described(cls, path: Path, index: dict[str, Any]) -> "Entry":
-        starts, tokens = list_of(str, index.get("starts")), list_of(list, index.get("tokens"))
-        kind, checksums = index.get("kind"), index.get("checksums")
+    def from_index(cls, path: Path, index: dict[str, Any]) -> "Entry":
+        starts = list_of(str, index.get("starts"))
+        tokens = list_of(list, index.get("tokens"))
+        kind = index.get("kind")
+        checksums = index.get("checksums")
         if kind not in (PAGES, SNAPSHOTS) or len(starts) != len(tokens) or not isinstance(checksums, dict):
-            raise DamageError("its index contradicts itself")
+            raise CorruptionError("its index contradicts itself")
         if not all(start.isascii() for start in starts):
-            raise DamageError("its index has a start that is no hash")
-        keys = [Key(start, tuple(list_of(int, own))) for start, own in zip(starts, tokens, strict=True)]
+            raise CorruptionError("its index has a start that is no hash")
+        keys = [RowKey(start, tuple(list_of(int, own))) for start, own in zip(starts, tokens, strict=True)]
         if index["version"] == 1:
-            return cls(path, kind, keys, checksums, None)
-        if not isinstance(content_hash := index.get("content_hash"), str):
-            raise DamageError("its index has no hash of the model's files")
+            return cls(path, kind, keys, checksums, content_hash=None)
+        content_hash = index.get("content_hash")
+        if not isinstance(content_hash, str):
+            raise CorruptionError("its index has no hash of the model's files")
         return cls(path, kind, keys, checksums, content_hash)
 
     @property
@@ -59,36 +67,37 @@ class Entry:
         return self.content_hash is None
 
     @functools.cached_property
-    def ends(self) -> list[str]:
-        return [key.end for key in self.keys]
+    def hashes(self) -> list[str]:
+        return [key.hash for key in self.keys]
 
     def read(self, row_bytes: int) -> np.ndarray:
-        """uint8 [rows, row_bytes]. Orbax sees only files that are whole, since it trusts the sizes in them."""
+        """Returns uint8 [rows, row_bytes]. The checksums come first, since Orbax trusts the sizes in its files."""
         found = _checksums(self.path / _CHECKPOINT)
         for name, checksum in self.checksums.items():
             if found.get(name) != checksum:
-                raise DamageError(f"{name!r:.80} {'has a wrong checksum' if name in found else 'is missing'}")
+                fault = "has a wrong checksum" if name in found else "is missing"
+                raise CorruptionError(f"{name!r:.80} {fault}")
         rows = read_rows(self.path / _CHECKPOINT)
         if rows.dtype != np.uint8 or rows.shape != (len(self.keys), row_bytes):
-            raise DamageError("its rows have the wrong shape")
+            raise CorruptionError("its rows have the wrong shape")
         return rows
 
 
-def write_entry(path: Path, model: dict[str, str], kind: str, keys: Sequence[Key], rows: np.ndarray) -> None:
-    """Makes the folder, whose mode keeps others from whatever Orbax makes inside it. `model` goes into its index."""
+def write_entry(path: Path, model: dict[str, str], kind: str, keys: Sequence[RowKey], rows: np.ndarray) -> None:
+    """Writes an entry, with `model` in its index. The directory's mode keeps others from what Orbax makes in it."""
     path.mkdir(0o700)
     write_rows(path / _CHECKPOINT, rows)
     for part in path.rglob("*"):
         part.chmod(0o700 if part.is_dir() else 0o600)
-        sync(part)
+        fsync(part)
     starts, tokens = zip(*keys, strict=True)
     fields = {**model, "kind": kind, "checksums": _checksums(path / _CHECKPOINT)}
     write_record(path / INDEX, fields | {"starts": starts, "tokens": tokens})
-    sync(path)
+    fsync(path)
 
 
 def remove_entry(path: Path) -> None:
-    """Also one that is half written. The folder stays if somebody has put something else into it."""
+    """Removes an entry, even a half-written one. The directory stays if somebody has put something else into it."""
     for checkpoint in path.glob(f"{_CHECKPOINT}*"):
         if checkpoint.name.partition(".orbax")[0] == _CHECKPOINT:
             shutil.rmtree(checkpoint, ignore_errors=True)
@@ -97,12 +106,13 @@ def remove_entry(path: Path) -> None:
         path.rmdir()
 
 
-def _checksums(folder: Path) -> dict[str, int]:
-    found, buffer = {}, memoryview(bytearray(1 << 20))
-    for path in sorted(path for path in folder.rglob("*") if not path.is_dir()):
-        with open_plain(path) as file:
+def _checksums(directory: Path) -> dict[str, int]:
+    found = {}
+    buffer = memoryview(bytearray(1 << 20))
+    for path in sorted(path for path in directory.rglob("*") if not path.is_dir()):
+        with open_regular_file(path) as file:
             checksum = 0
             while count := file.readinto(buffer):
                 checksum = zlib.crc32(buffer[:count], checksum)
-        found[path.relative_to(folder).as_posix()] = checksum
+        found[path.relative_to(directory).as_posix()] = checksum
     return found

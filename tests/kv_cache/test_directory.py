@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 from jinfer.errors import RequestError
-from jinfer.kv_cache.disk.folder import CACHE
-from jinfer.kv_cache.disk.named import check_name
+from jinfer.kv_cache.disk.directory import ENTRIES_DIRECTORY
+from jinfer.kv_cache.disk.named_saves import check_name
 from jinfer.kv_cache.disk.records import read_record, write_record
 from jinfer.kv_cache.scopes import scoped
 from tests.kv_cache.support import ROW_BYTES, Server, bytes_in, entries_in, full_disk, talk
@@ -36,9 +36,9 @@ def test_version_1_opens(sample, caplog):
 
 
 def test_version_1_belongs_to_its_heir_and_is_not_written_again(sample):
-    def start(heir):
+    def start(owner):
         server = Server(sample, snapshots=4, weights="any")
-        server.archive.give_version_1_to(heir)
+        server.disk.give_version_1_to(owner)
         return server
 
     before = entries_in(sample)
@@ -133,15 +133,19 @@ def test_all_is_private_and_others_files_stay(tmp_path):
     (server := Server(folder := tmp_path / "new" / "saved")).ask(talk(2, 9))
     server.save_as("a", talk(2, 9))
     assert not [path for path in tmp_path.rglob("*") if path.stat().st_mode & 0o077]
-    [entry] = (folder / CACHE).iterdir()
+    [entry] = (folder / ENTRIES_DIRECTORY).iterdir()
     (folder / "a").unlink()
     (outside := tmp_path / "outside").mkdir()
-    for place in (folder, folder / CACHE, entry, outside):
+    for place in (folder, folder / ENTRIES_DIRECTORY, entry, outside):
         (place / "index.txt").write_text("mine")
     (outside / "index").write_text("mine")
-    for link in (folder / CACHE / f"entry-{'0' * 32}", folder / CACHE / f"unfinished-{'0' * 32}", folder / "link"):
+    for link in (
+        folder / ENTRIES_DIRECTORY / f"entry-{'0' * 32}",
+        folder / ENTRIES_DIRECTORY / f"unfinished-{'0' * 32}",
+        folder / "link",
+    ):
         link.symlink_to(outside / "index" if link.name == "link" else outside)
-    for name in ("index.txt", "link", CACHE):
+    for name in ("index.txt", "link", ENTRIES_DIRECTORY):
         with pytest.raises(RequestError, match="is not a saved conversation"):
             server.save_as(name, talk(2, 9))
         with pytest.raises(RequestError, match="cannot be restored"):

@@ -5,21 +5,21 @@ import sys
 
 import pytest
 
-from jinfer.kv_cache.prefix import Siblings
+from jinfer.kv_cache.radix_tree import PrefixMap
 from tests.kv_cache.support import Server
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_each_lookup_agrees_with_a_scan(seed):
     rng = random.Random(seed)
-    siblings = Siblings()
+    siblings = PrefixMap()
     held = {}
     for _ in range(300):
         tokens = tuple(rng.choices([-1, 0, 1], k=rng.randint(1, 5)))
         shared = {item: max(n for n in range(len(own) + 1) if own[:n] == tokens[:n]) for item, own in held.items()}
-        best, length = siblings.closest(tokens)
+        best, length = siblings.longest_match(tokens)
         assert length == max(shared.values(), default=0) == shared.get(best, 0)
-        assert set(siblings.starts_of(tokens)) == {
+        assert set(siblings.prefixes_of(tokens)) == {
             item for item in held if shared[item] == len(held[item]) < len(tokens)
         }
         left_out = siblings.starting_with(tokens) if rng.random() < 0.5 else None
