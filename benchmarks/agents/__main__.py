@@ -23,7 +23,7 @@ from benchmarks.agents.programs import NOTES, PROGRAMS, Step
 from benchmarks.agents.reuse import reuse_of
 from benchmarks.agents.running import run_in_terminal, run_to_end
 from jinfer.engine.engine import Engine
-from jinfer.serving import record
+from jinfer.serving import access_log
 from tests.serving.http.support import running
 
 Row = tuple[list[object], list[str]]  # a line of the table, and its faults
@@ -59,7 +59,7 @@ def converse(name: str, engine: Engine, template: Path, home: Path, failed: Fail
     log = home / "output.log"
     input_processor = ScriptedPrompter(engine, {"chat_template_file": template})
     with running(engine) as server:
-        server.service.open(input_processor)
+        server.service.set_ready(input_processor)
         session = PROGRAMS[name](server.url, project)
         variables = {"PATH": os.environ["PATH"], "HOME": str(home), **session.variables}
         for step in session.steps:
@@ -118,8 +118,8 @@ def main() -> int:
     if not names:
         parser.error(f"none of {', '.join(args.only)} is on PATH")
     failed = FailedRequests()
-    record.log.addHandler(failed)
-    record.log.setLevel(logging.INFO)
+    access_log.log.addHandler(failed)
+    access_log.log.setLevel(logging.INFO)
     folder = Path(tempfile.mkdtemp(prefix="jinfer-agents-"))
     engine = start_tiny_engine(folder)
     print(f"The agents' output and prompts are in {folder}.\n")

@@ -50,8 +50,8 @@ def run(arguments: list[str]) -> None:
     source, out = keywords.pop("source"), keywords.pop("out")
     job = Job().take(keywords)
     index, count = job.shard or (0, 1)
-    model = launch.Launch(keywords)
-    if model.inform():
+    model = launch.Launcher(keywords)
+    if model.print_info_if_asked():
         return
     if out is None:
         parser.error("name the input and the output")
@@ -70,7 +70,7 @@ def run(arguments: list[str]) -> None:
         for other in results.models - {model.model_name}:
             log.warning("%s has results from the model %r, and they are kept", out, other)
         if left:
-            from jinfer.serving.batch.job import answer_lines
+            from jinfer.serving.batch.runner import run_batch
             from jinfer.serving.batch.settings import settings_of
 
             if results.earlier_settings and not job.mix_settings:
@@ -81,12 +81,12 @@ def run(arguments: list[str]) -> None:
                 model, input_processor.engine.plan.header, input_processor.engine.plan.projector
             )
             with _progress(len(lines) - len(left), len(lines)) as advance:
-                asyncio.run(answer_lines(input_processor, model.model_name, left, results, advance))
+                asyncio.run(run_batch(input_processor, model.model_name, left, results, advance))
             input_processor.engine.close()
     log.info("%d lines answered, %d of them with an error", len(lines), sum(results.failed[line.id] for line in lines))
 
 
-def _refuse_other_settings(model: launch.Launch, out: Path, earlier_settings: list[dict[str, Any]]) -> None:
+def _refuse_other_settings(model: launch.Launcher, out: Path, earlier_settings: list[dict[str, Any]]) -> None:
     """Reads only the files' headers and samples of their tensors, so that nobody waits for the model to load."""
     from jinfer.loading import find_header, find_projector
     from jinfer.serving.batch.settings import differences, settings_of

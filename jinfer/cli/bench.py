@@ -32,7 +32,7 @@ def run(arguments: list[str]) -> None:
     keywords = Parser(
         "bench", "Measures tokens a second, without drafts unless a flag asks for them.", GROUPS
     ).keywords(arguments)
-    if devices.Listing().take(keywords).answer():
+    if devices.Listing().take(keywords).print_if_asked():
         return
     bench = Bench().take(keywords)
     needed = bench.n_depth + max(bench.n_prompt, bench.n_gen + 1, 32) + 2

@@ -22,7 +22,7 @@ from jinfer.text.files import read_text
 
 Message = dict[str, Any]
 
-ADD_PICTURE = "/image"
+IMAGE_COMMAND = "/image"
 FILES = Kind("a path", lambda paths: tuple(map(TEXT.check, paths)), repeats=True)
 
 
@@ -41,7 +41,7 @@ GROUPS = Input, ModelOptions, EngineOptions, DraftOptions, *devices.GROUPS, Chat
 
 def run(arguments: list[str]) -> None:
     keywords = Parser("chat", "Gives one reply, or holds a conversation.", GROUPS).keywords(arguments)
-    if devices.Listing().take(keywords).answer():
+    if devices.Listing().take(keywords).print_if_asked():
         return
     given = Input().take(keywords)
     if given.prompt is not None and given.file is not None:
@@ -58,7 +58,7 @@ def run(arguments: list[str]) -> None:
     for text in _turns(at_a_terminal) if prompt is None else [prompt]:
         try:
             command, _, path = text.strip().partition(" ")
-            if prompt is None and command == ADD_PICTURE:
+            if prompt is None and command == IMAGE_COMMAND:
                 images.append(_image(_typed_path(path.strip())))
                 print(f"[images for the next message: {len(images)}]", file=sys.stderr)
                 continue
@@ -80,7 +80,7 @@ def _image(path: str) -> dict[str, Any]:
 def _typed_path(text: str) -> str:
     """A terminal quotes or escapes the name of a file that is dropped on it."""
     if not text:
-        raise RequestError(f"{ADD_PICTURE} needs the path of an image")
+        raise RequestError(f"{IMAGE_COMMAND} needs the path of an image")
     with contextlib.suppress(ValueError, OSError):
         if not Path(text).exists() and len(words := shlex.split(text)) == 1:
             return words[0]
@@ -92,7 +92,7 @@ def _turns(at_a_terminal: bool) -> Iterator[str]:
         import readline  # noqa: F401  (gives input() editing and history, and lines of any length)
 
         print(
-            f"Type a message, or {ADD_PICTURE} FILE to put an image before it. Ctrl-D ends the conversation.",
+            f"Type a message, or {IMAGE_COMMAND} FILE to put an image before it. Ctrl-D ends the conversation.",
             file=sys.stderr,
         )
     else:

@@ -12,7 +12,7 @@ class Listing(Group):
 
     list_devices: bool = option(False, SWITCH, "print each device's name, model, PCI address and memory, and end")
 
-    def answer(self) -> bool:
+    def print_if_asked(self) -> bool:
         """True if there was a question."""
         if self.list_devices:
             from jinfer.devices.listing import describe_devices

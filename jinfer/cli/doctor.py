@@ -35,7 +35,7 @@ GROUPS = Doctor, Listing
 
 def run(arguments: list[str]) -> None:
     keywords = Parser("doctor", "Tells bad hardware from bad software.", GROUPS).keywords(arguments)
-    if Listing().take(keywords).answer():
+    if Listing().take(keywords).print_if_asked():
         return
     options = Doctor().take(keywords)
 

@@ -6,12 +6,12 @@ import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NoReturn
 
-from jinfer.cli.launch import Launch
-from jinfer.cli.main import leave
+from jinfer.cli.launch import Launcher
+from jinfer.cli.main import exit_now
 from jinfer.cli.systemd import Systemd
 from jinfer.errors import JinferError, RequestError
 from jinfer.options.hosts import HostOptions
-from jinfer.serving.keys import Keys
+from jinfer.serving.auth import ApiKeys
 
 if TYPE_CHECKING:
     from jinfer.distributed.transport import Transport
@@ -24,7 +24,7 @@ _LAST_SECONDS = 10  # for the servers to tell their clients
 
 
 @contextlib.contextmanager
-def leading(options: HostOptions, keys: Keys, model: Launch) -> Iterator["InputProcessor"]:
+def run_leader(options: HostOptions, keys: ApiKeys, model: Launcher) -> Iterator["InputProcessor"]:
     with _linked(options, keys) as link:
         from jinfer.distributed.startup import lead
 
@@ -40,17 +40,17 @@ def leading(options: HostOptions, keys: Keys, model: Launch) -> Iterator["InputP
         yield model.input_processor_for(engine)
 
 
-def follow(options: HostOptions, keys: Keys, model: Launch, systemd: Systemd) -> NoReturn:
+def run_follower(options: HostOptions, keys: ApiKeys, model: Launcher, systemd: Systemd) -> NoReturn:
     with _linked(options, keys) as link:
         from jinfer.distributed import startup
 
         systemd.ready("following host 0")  # from here on, the link ends this process if anything fails
-        systemd.ping_for_ever()
+        systemd.ping_forever()
         startup.follow(link, model.options)
 
 
 @contextlib.contextmanager
-def _linked(options: HostOptions, keys: Keys) -> Iterator["Transport"]:
+def _linked(options: HostOptions, keys: ApiKeys) -> Iterator["Transport"]:
     """However the block ends, the other hosts are told why."""
     from jinfer.distributed.rendezvous import connect_hosts
     from jinfer.distributed.secret import read_secret
@@ -79,4 +79,4 @@ def _linked(options: HostOptions, keys: Keys) -> Iterator["Transport"]:
 def _end(reason: str | None) -> NoReturn:
     if reason is None:
         log.info("stopped, with host 0")
-    leave(reason and f"error: {reason}", 1 if reason else 0)
+    exit_now(reason and f"error: {reason}", 1 if reason else 0)

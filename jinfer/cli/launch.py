@@ -33,7 +33,7 @@ GROUPS = (
 )
 
 
-class Launch(Settings):
+class Launcher(Settings):
     """With the flags that only a command has."""
 
     def __init__(self, keywords: dict[str, Any]) -> None:
@@ -52,11 +52,11 @@ class Launch(Settings):
     def model_name(self) -> str:
         return self.options.model.model or self.options.model.hub_name or ""
 
-    def inform(self) -> bool:
+    def print_info_if_asked(self) -> bool:
         """Answers the flags that only ask a question. True if there was one."""
         if self._log.version:
             print(version())
-        return self._listing.answer() or self._log.version
+        return self._listing.print_if_asked() or self._log.version
 
     def start(self) -> "InputProcessor":
         return self.input_processor_for(self.start_engine())

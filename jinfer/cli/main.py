@@ -11,12 +11,12 @@ import threading
 from pathlib import Path
 from typing import NoReturn
 
-from jinfer.cli.memory import describe_limits, fit_limits
+from jinfer.cli.memory import check_limits, describe_limits
 from jinfer.cli.signals import Signalled, unwind_on_signals
 from jinfer.errors import JinferError, RequestError
 
 log = logging.getLogger("jinfer")
-_leaving = threading.RLock()
+_exit_lock = threading.RLock()
 
 COMMANDS = {
     "chat": "one reply, or a conversation",
@@ -43,7 +43,7 @@ def run(arguments: list[str]) -> None:
     elif command == "--version":
         print(version())
     elif command in COMMANDS:
-        fit_limits()
+        check_limits()
         importlib.import_module(f"jinfer.cli.{command}").run(arguments[1:])
     else:
         raise RequestError(f"unknown command {command!r}; the commands are {', '.join(COMMANDS)}")
@@ -63,12 +63,14 @@ def main() -> NoReturn:
         sys.stdout.flush()
     except KeyboardInterrupt as interruption:
         number = signal.Signals(interruption.args[0]) if isinstance(interruption, Signalled) else signal.SIGINT
-        leave("interrupted" if number == signal.SIGINT else f"ended by {number.name}", 128 + number)
+        exit_now("interrupted" if number == signal.SIGINT else f"ended by {number.name}", 128 + number)
     except BrokenPipeError:
-        leave(None, 128 + signal.SIGPIPE)
+        exit_now(None, 128 + signal.SIGPIPE)
     except (JinferError, OSError) as error:
         limits = describe_limits() if "memory" in str(error) else ""
-        leave(f"error: {error}; {limits}" if limits else f"error: {error}", 2 if isinstance(error, RequestError) else 1)
+        exit_now(
+            f"error: {error}; {limits}" if limits else f"error: {error}", 2 if isinstance(error, RequestError) else 1
+        )
     except Exception as error:
         # Under a limit on memory, libraries fail in many ways: an import, a new thread, a compilation.
         limits = describe_limits()
@@ -76,13 +78,13 @@ def main() -> NoReturn:
             raise
         log.debug("the command failed", exc_info=True)
         cause = f"{type(error).__name__}: {' '.join(str(error).split())}".removesuffix(": ")
-        leave(f"error: {cause:.300}; {limits or 'the machine is out of memory'}", 1)
+        exit_now(f"error: {cause:.300}; {limits or 'the machine is out of memory'}", 1)
     sys.exit(0)
 
 
-def leave(message: str | None, status: int) -> NoReturn:
+def exit_now(message: str | None, status: int) -> NoReturn:
     """Any thread may call it, and the first has the last word."""
-    _leaving.acquire()
+    _exit_lock.acquire()
     if message:
         line = "".join(c if c.isprintable() else repr(c)[1:-1] for c in message)  # a file's name can hold anything
         log.critical("jinfer: %s", line)

@@ -18,7 +18,7 @@ def share_one_heap() -> None:
         mallopt(_M_ARENA_MAX, 1)
 
 
-def fit_limits() -> None:
+def check_limits() -> None:
     """Refuses a limit that is too low for the libraries, which would abort the process where they fail to allocate."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for kind, allowed in _limits().items():

@@ -28,7 +28,7 @@ GROUPS = Text, ModelOptions, EngineOptions, *devices.GROUPS
 def run(arguments: list[str]) -> None:
     parser = Parser("perplexity", "Measures how well a model predicts a text.", GROUPS)
     keywords = parser.keywords(arguments)
-    if devices.Listing().take(keywords).answer():
+    if devices.Listing().take(keywords).print_if_asked():
         return
     placement = DeviceOptions().take(keywords)
     given, options = Text().take(keywords), EngineOptions(ctx_size=512).take(keywords)

@@ -13,7 +13,7 @@ from jinfer.options.drafts import DraftOptions
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
 
-MOST_GPUS = 16
+MAX_GPUS = 16
 _UNITS = {"gib": 1 << 30, "gb": 1 << 30, "mib": 1 << 20, "mb": 1 << 20}  # a GPU sold with 24 GB has 24 GiB
 _GPUS = re.compile(r"(?:([1-9]\d?) ?[x*] ?)?(\d{1,7}(?:\.\d{1,9})?) ?(gib|gb|mib|mb)")
 
@@ -23,10 +23,10 @@ def _check_gpus(value: Any) -> tuple[int, ...]:
     for text in NAMES.check(value):
         count, size, unit = require(bool(match := _GPUS.fullmatch(text.lower())), match).groups("1")
         sizes += [int(float(size) * _UNITS[unit])] * int(count)
-    return tuple(require(len(sizes) <= MOST_GPUS and min(sizes) > 0, sizes))
+    return tuple(require(len(sizes) <= MAX_GPUS and min(sizes) > 0, sizes))
 
 
-GPUS = Kind(f"the sizes of up to {MOST_GPUS} GPUs, such as 2x24GiB or 24GiB,12288MiB", _check_gpus)
+GPUS = Kind(f"the sizes of up to {MAX_GPUS} GPUs, such as 2x24GiB or 24GiB,12288MiB", _check_gpus)
 
 
 @dataclass(frozen=True)
@@ -47,16 +47,16 @@ def run(arguments: list[str]) -> None:
     keywords = Parser("plan", description, GROUPS).keywords(arguments)
     output, choice = Output().take(keywords), DeviceOptions().take(keywords)
     options = ModelOptions().take(keywords), EngineOptions().take(keywords), DraftOptions().take(keywords)
-    if devices.Listing().take(keywords).answer():
+    if devices.Listing().take(keywords).print_if_asked():
         return
 
-    from jinfer.cli.plan_report import facts_of, show
+    from jinfer.cli.plan_report import plan_to_json, show
     from jinfer.devices.assumed import CONTEXT_BYTES, assumed_machine
     from jinfer.loading import plan_for
 
     plan = plan_for(*options, choice, assumed_machine(output.assume_devices, choice) if output.assume_devices else None)
     if output.json:
-        print(json.dumps(facts_of(plan)))
+        print(json.dumps(plan_to_json(plan)))
         return
     show(plan)
     if output.assume_devices:

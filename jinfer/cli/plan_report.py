@@ -16,7 +16,7 @@ _BAR = 30  # characters
 _COLOURS = "blue", "green", "magenta", "cyan", "yellow", "bright_black", "red", "bright_blue"
 
 
-def facts_of(plan: Plan) -> dict[str, Any]:
+def plan_to_json(plan: Plan) -> dict[str, Any]:
     return {
         "device": plan.device.name,
         "free": plan.device.free_bytes,

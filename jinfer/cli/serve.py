@@ -15,20 +15,20 @@ from typing import TYPE_CHECKING
 
 from jinfer.cli import hosts, launch
 from jinfer.cli.flags import Parser
-from jinfer.cli.main import leave
+from jinfer.cli.main import exit_now
 from jinfer.cli.memory import share_one_heap
 from jinfer.cli.signals import stop_on_signals
 from jinfer.cli.systemd import Systemd
 from jinfer.errors import JinferError, RequestError
 from jinfer.options.hosts import HostOptions
 from jinfer.options.server import ServerOptions
+from jinfer.serving.auth import ApiKeys
 from jinfer.serving.http.sockets import address, grpc_socket, listen
-from jinfer.serving.keys import Keys
 from jinfer.serving.service import Service
 
 if TYPE_CHECKING:
     from jinfer.engine.engine import Engine
-    from jinfer.serving.servers import Servers
+    from jinfer.serving.launcher import RunningServers
 
 log = logging.getLogger(__name__)
 
@@ -40,35 +40,35 @@ CLOSE_SECONDS = 15  # for the engine to close, beyond --slot-save-seconds
 def run(arguments: list[str]) -> None:
     keywords = Parser("serve", "Serves a model over HTTP and gRPC.", GROUPS).keywords(arguments)
     options, others = ServerOptions().take(keywords), HostOptions().take(keywords)
-    model, systemd = launch.Launch(keywords), Systemd()
-    if model.inform():
+    model, systemd = launch.Launcher(keywords), Systemd()
+    if model.print_info_if_asked():
         return
     share_one_heap()
     with systemd.supervising():
         if others.host_index:
-            hosts.follow(others, Keys(options), model, systemd)
+            hosts.run_follower(others, ApiKeys(options), model, systemd)
         _serve(Service(options, model.model_name), model, others, systemd)
     log.info("stopped")
-    leave(None, 0)  # or Python would wait for threads whose clients have gone, and JAX for the followers
+    exit_now(None, 0)  # or Python would wait for threads whose clients have gone, and JAX for the followers
 
 
-def _serve(service: Service, model: launch.Launch, others: HostOptions, systemd: Systemd) -> None:
+def _serve(service: Service, model: launch.Launcher, others: HostOptions, systemd: Systemd) -> None:
     """After a failure the engine is not closed, since that might hang, or save what is unsound."""
     with listen(service.options) as sockets:
         _check_exposure(service, sockets)
-        from jinfer.serving.servers import serving
+        from jinfer.serving.launcher import run_servers
 
-        with serving(service, sockets) as servers, contextlib.ExitStack() as stack:
+        with run_servers(service, sockets) as servers, contextlib.ExitStack() as stack:
             _announce(service, sockets)
             _freeze_libraries()
             if others.coordinator:
-                input_processor = stack.enter_context(hosts.leading(others, service.keys, model))
+                input_processor = stack.enter_context(hosts.run_leader(others, service.keys, model))
             else:
                 input_processor = model.start()
             engine = input_processor.engine
             engine.max_queue = service.options.max_queue
-            stop_on_signals(lambda: setattr(service, "is_stopping", True), _leave_at_once)
-            service.open(input_processor)
+            stop_on_signals(lambda: setattr(service, "is_stopping", True), _exit_on_second_signal)
+            service.set_ready(input_processor)
             log.info("ready: %d tokens of context, %d slots", engine.context, engine.plan.parallel)
             systemd.ready(service.state(engine))
             _watch(service, engine, servers, systemd)
@@ -110,26 +110,26 @@ def _announce(service: Service, sockets: list[socket.socket]) -> None:
     log.info("listening on %s", ", ".join(places))
 
 
-def _watch(service: Service, engine: "Engine", servers: "Servers", systemd: Systemd) -> None:
+def _watch(service: Service, engine: "Engine", servers: "RunningServers", systemd: Systemd) -> None:
     """Until a signal comes. The engine has a watchdog of its own, so systemd's is for the event loop and for Python."""
     while not service.is_stopping:
         systemd.status(service.state(engine))
-        systemd.ping(lambda: servers.answer(WATCH_SECONDS))
+        systemd.ping(lambda: servers.is_responsive(WATCH_SECONDS))
         _pause(engine, servers, WATCH_SECONDS)
 
 
-def _drain(service: Service, engine: "Engine", servers: "Servers") -> None:
+def _drain(service: Service, engine: "Engine", servers: "RunningServers") -> None:
     deadline = time.monotonic() + (seconds := service.options.drain_seconds)
-    servers.answer(WATCH_SECONDS)  # a request that was just being let in is counted after this
+    servers.is_responsive(WATCH_SECONDS)  # a request that was just being let in is counted after this
     if count := service.open_requests:
         log.info("stopping: waiting up to %g s for open requests (%d); a second signal ends it now", seconds, count)
     while service.open_requests and (left := deadline - time.monotonic()) > 0:
         _pause(engine, servers, min(left, WATCH_SECONDS))
-    servers.loop.call_soon_threadsafe(service.cut_off)
-    servers.answer(WATCH_SECONDS)
+    servers.loop.call_soon_threadsafe(service.abort_requests)
+    servers.is_responsive(WATCH_SECONDS)
 
 
-def _pause(engine: "Engine", servers: "Servers", seconds: float) -> None:
+def _pause(engine: "Engine", servers: "RunningServers", seconds: float) -> None:
     """Raises the reason why the engine or the servers have stopped, if they have."""
     if wait([servers.ended], seconds).done or engine.stopped:
         raise JinferError(engine.stopped or f"the server failed: {servers.ended.exception()!r}")
@@ -145,5 +145,5 @@ def _close(engine: "Engine", seconds: float) -> None:
         raise JinferError(f"the engine has not ended its step or its save within {seconds:g} s of the shutdown")
 
 
-def _leave_at_once(number: signal.Signals) -> None:
-    leave(f"ended by a second signal, {number.name}", 128 + number)
+def _exit_on_second_signal(number: signal.Signals) -> None:
+    exit_now(f"ended by a second signal, {number.name}", 128 + number)

@@ -60,7 +60,7 @@ class Systemd:
             self._pinged = time.monotonic()
             self._send("WATCHDOG=1")
 
-    def ping_for_ever(self) -> None:
+    def ping_forever(self) -> None:
         """For a process that has a watch of its own, and whose main thread has other work."""
 
         def repeat() -> None:

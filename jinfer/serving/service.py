@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from jinfer.errors import UnavailableError
 from jinfer.options.server import ServerOptions
-from jinfer.serving.keys import Keys, owner
+from jinfer.serving.auth import ApiKeys, current_owner
 
 if TYPE_CHECKING:
     from jinfer.engine.engine import Engine
@@ -22,8 +22,8 @@ class Service:
 
     def __init__(self, options: ServerOptions, model: str) -> None:
         self.options = options
-        self.names = options.alias or (model,)
-        self.keys = Keys(options)
+        self.model_names = options.alias or (model,)
+        self.keys = ApiKeys(options)
         self._input_processor: InputProcessor | None = None
         self.is_stopping = False  # then no request is let in
         self.is_unloaded = False  # its sleep was asked for
@@ -50,14 +50,14 @@ class Service:
     def open_requests(self) -> int:
         return len(self._open)
 
-    def open(self, input_processor: "InputProcessor") -> None:
+    def set_ready(self, input_processor: "InputProcessor") -> None:
         input_processor.engine.conversations.give_version_1_to(self.keys.first_owner)
         self._input_processor = input_processor
 
     @contextlib.asynccontextmanager
-    async def attending(self) -> AsyncIterator["InputProcessor"]:
-        """A request is open inside the block: a shutdown waits for it, until `cut_off` raises UnavailableError here."""
-        input_processor = self.input_processor.for_owner(owner.get())
+    async def track_request(self) -> AsyncIterator["InputProcessor"]:
+        """A request is open inside the block: a shutdown waits for it, until `abort_requests` raises UnavailableError here."""
+        input_processor = self.input_processor.for_owner(current_owner.get())
         try:
             async with asyncio.timeout(None) as deadline:
                 self._open.add(deadline)
@@ -71,12 +71,12 @@ class Service:
             late = f"this request did not end within {self.options.drain_seconds:g} s (--drain-seconds)"
             raise UnavailableError(f"the server is shutting down, and {late}") from None
 
-    def cut_off(self) -> None:
+    def abort_requests(self) -> None:
         """Call it in the event loop. It waits for no step of the engine's."""
         for deadline in self._open:
             deadline.reschedule(0)
 
-    async def act(self, action: Callable[[], T]) -> T:
+    async def run_action(self, action: Callable[[], T]) -> T:
         """Runs what waits for the engine, one action at a time."""
         return await asyncio.get_running_loop().run_in_executor(self._actions, action)
 
@@ -96,14 +96,14 @@ class Service:
             self._is_waking = False
         self.is_unloaded = False
 
-    async def rouse(self, engine: "Engine") -> None:
+    async def wake_if_asleep(self, engine: "Engine") -> None:
         """A request would wake the engine by itself, but a stream's status is gone before it hears of a failure."""
 
         def is_away() -> bool:
             return self.is_unloaded or engine.is_sleeping
 
         if is_away():
-            await self.act(lambda: self.load(engine) if is_away() else None)
+            await self.run_action(lambda: self.load(engine) if is_away() else None)
 
     def state(self, engine: "Engine") -> str:
         """In llama-server's words."""

@@ -11,7 +11,7 @@ from jinfer.cli import serve
 from jinfer.errors import RequestError
 from jinfer.options.server import ServerOptions
 from jinfer.serving.http.sockets import listen
-from jinfer.serving.servers import serving
+from jinfer.serving.launcher import run_servers
 from jinfer.serving.service import Service
 from tests.distributed.support import free_address
 
@@ -31,7 +31,7 @@ def test_an_empty_key_is_refused_unless_on_loopback(monkeypatch, variable):
 def test_unix_sockets_alone_open_no_tcp_port(tmp_path):
     port = int(free_address().rpartition(":")[2])
     options = ServerOptions(host=(str(tmp_path / "x.sock"),), grpc_port=port)
-    with listen(options) as sockets, serving(Service(options, "tiny"), sockets):
+    with listen(options) as sockets, run_servers(Service(options, "tiny"), sockets):
         with pytest.raises(ConnectionRefusedError):
             socket.create_connection(("127.0.0.1", port))
         with grpc.insecure_channel(f"unix:{tmp_path}/x.grpc.sock") as channel:

@@ -7,7 +7,7 @@ import pytest
 
 from jinfer.cli import serve
 from jinfer.cli.flags import Parser
-from jinfer.cli.launch import Launch
+from jinfer.cli.launch import Launcher
 from jinfer.errors import RequestError
 from jinfer.options.drafts import DraftOptions
 
@@ -183,7 +183,7 @@ def test_named_drafters_replace_the_n_grams(flags, looks_up):
 
 def test_flags_with_nothing_to_do_are_noted(caplog):
     with caplog.at_level(logging.INFO, "jinfer"):
-        Launch(PARSER.keywords(["-fa", "--jinja", "--cache-reuse", "256", "-sps", "0.5", "--no-webui"]))
+        Launcher(PARSER.keywords(["-fa", "--jinja", "--cache-reuse", "256", "-sps", "0.5", "--no-webui"]))
     assert len(caplog.messages) == 5 and all("has no effect: " in message for message in caplog.messages)
 
 
@@ -197,7 +197,7 @@ def test_questions_are_answered_without_a_model(capsys):
 def test_a_template_that_cannot_work_stops_the_start(tmp_path, source, cause):
     (path := tmp_path / "mine.jinja").write_text(source)
     with pytest.raises(RequestError, match=f"mine.jinja: the chat template {cause}"):
-        Launch({"chat_template_file": path})
+        Launcher({"chat_template_file": path})
 
 
 @pytest.mark.parametrize(
@@ -235,13 +235,13 @@ def test_a_flag_overrides_the_variables_of_its_rivals(monkeypatch, flags, expect
 
 def test_a_template_given_as_text_is_checked_too():
     with pytest.raises(RequestError, match="is broken at line 1"):
-        Launch({"chat_template": "{% if"})
+        Launcher({"chat_template": "{% if"})
     with pytest.raises(RequestError, match="not both"):
-        Launch({"chat_template": "chatml", "chat_template_file": "mine.jinja"})
+        Launcher({"chat_template": "chatml", "chat_template_file": "mine.jinja"})
 
 
 def test_a_variable_that_cannot_change_a_reply_is_noted(monkeypatch, caplog):
     monkeypatch.setenv("LLAMA_ARG_THREADS_HTTP", "4")
     with caplog.at_level(logging.INFO, "jinfer"):
-        Launch(PARSER.keywords([]))
+        Launcher(PARSER.keywords([]))
     assert caplog.messages == ["LLAMA_ARG_THREADS_HTTP has no effect"]

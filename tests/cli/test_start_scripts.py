@@ -94,7 +94,7 @@ def test_it_starts_and_answers(drafter_file, vision_files, tmp_path, monkeypatch
         seen["plan"] = engine.plan
 
     monkeypatch.setattr(serve, "_watch", ask)
-    monkeypatch.setattr(serve, "leave", lambda *_: None)
+    monkeypatch.setattr(serve, "exit_now", lambda *_: None)
     monkeypatch.setenv("GGML_CUDA_ALLREDUCE", "internal")
     files = {"DRAFT": drafter_file("dflash2"), "PROJECTOR": vision_files()[1]}
     model = with_markers(drafter_file(case.model), tmp_path / "model.gguf")

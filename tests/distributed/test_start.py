@@ -25,7 +25,7 @@ from jinfer.options.engine import EngineOptions
 from jinfer.options.hosts import HostOptions, split_address
 from jinfer.options.model import ModelOptions
 from jinfer.options.server import ServerOptions
-from jinfer.serving.keys import Keys
+from jinfer.serving.auth import ApiKeys
 from jinfer.weights.fingerprint import whole_fingerprint
 from jinfer.weights.header import read_header
 from tests.distributed.support import free_address
@@ -185,7 +185,7 @@ def test_hosts_on_a_network_need_a_secret(monkeypatch, index):
 
 def test_the_secret_is_a_file_or_all_the_keys(tmp_path):
     def secret(*keys, path=None):
-        return read_secret(HostOptions(host_secret_file=path), Keys(ServerOptions(api_key=keys)).joint_secret)
+        return read_secret(HostOptions(host_secret_file=path), ApiKeys(ServerOptions(api_key=keys)).joint_secret)
 
     assert secret("a", "b") == secret("b", "a") != secret("a") != secret() == b""
     path = tmp_path / "secret"

@@ -133,7 +133,7 @@ def test_the_library_and_grpc_take_paths_bytes_and_pil_images(seeing, server, ex
 
 
 def test_batch_lines(seeing, asked, paths, tmp_path, monkeypatch):
-    monkeypatch.setattr(launch.Launch, "start", lambda self: self.input_processor_for(seeing._engine))
+    monkeypatch.setattr(launch.Launcher, "start", lambda self: self.input_processor_for(seeing._engine))
     monkeypatch.setattr(seeing._engine, "close", lambda: None)
     lines = [{"messages": in_dialect("chat", *urls)} | GREEDY for urls in (map(data_url, FILES), map(str, paths))]
     lines.append({"url": "/v1/responses", "body": {"input": in_dialect("responses", *map(data_url, FILES))} | GREEDY})

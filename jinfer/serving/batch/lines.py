@@ -19,7 +19,7 @@ _PROMPT_FIELDS = "tools", "instructions", "messages", "input", "prompt"  # in th
 
 
 @dataclass(frozen=True, slots=True)
-class Line:
+class BatchLine:
     """Empty lines and line ends count for nothing, so they change neither a number nor an id."""
 
     number: int
@@ -30,7 +30,7 @@ class Line:
     fault: str | None
 
 
-def read_lines(path: Path) -> Iterator[Line]:
+def read_lines(path: Path) -> Iterator[BatchLine]:
     uses = collections.Counter[str | int]()
     for number, text in enumerate(filter(None, _texts(path)), 1):
         custom_id, order, fault = _inspect(text, f"line-{number}")
@@ -38,12 +38,12 @@ def read_lines(path: Path) -> Iterator[Line]:
             fault = f"an earlier line has the custom_id {custom_id!r:.80} too"
         uses[custom_id] += 1
         digest = hashlib.sha256(encode([custom_id, uses[custom_id]]) + text).hexdigest()
-        yield Line(number, ID_PREFIX + digest[:24], custom_id, text, b"" if fault else order, fault)
+        yield BatchLine(number, ID_PREFIX + digest[:24], custom_id, text, b"" if fault else order, fault)
 
 
 def request_of(line: Fields) -> tuple[str, Fields]:
     """The route and the body. A line with no body is one itself."""
-    body = line.part("body") if "body" in line.values else line
+    body = line.get_object("body") if "body" in line.values else line
     line.one_of("method", "POST", default="POST")
     if "url" not in line.values and ("messages" in body.values) == ("prompt" in body.values):
         raise RequestError("a line needs either messages or a prompt")

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import BinaryIO
 
 from jinfer.errors import RequestError
-from jinfer.serving.batch.lines import ID_PREFIX, Line
+from jinfer.serving.batch.lines import ID_PREFIX, BatchLine
 from jinfer.serving.protocols.fields import Json, encode
 
 _RECORD_START = b'{"id":"' + ID_PREFIX.encode()
 
 
-class Results:
+class ResultsFile:
     def __init__(self, file: BinaryIO) -> None:
         self.failed: dict[str, bool] = {}  # for the id of each line that has been answered
         self.settings: Json | None = None  # those of this run
@@ -23,7 +23,7 @@ class Results:
         self.models: set[str] = set()  # that gave those of them that record no settings
         self._file = file
 
-    def add(self, line: Line, body: object, error: Json | None = None) -> None:
+    def add(self, line: BatchLine, body: object, error: Json | None = None) -> None:
         response = {"status_code": error["code"] if error else 200, "request_id": line.id, "body": body}
         summary = error and {"code": error["type"], "message": error["message"], "line": line.number}
         record = {"id": line.id, "custom_id": line.custom_id, "response": response, "error": summary}
@@ -68,10 +68,10 @@ class Results:
 
 
 @contextlib.contextmanager
-def open_results(path: Path, ids: Collection[str]) -> Iterator[Results]:
+def open_results(path: Path, ids: Collection[str]) -> Iterator[ResultsFile]:
     """`ids` are those of the input's lines. What is no file, such as a pipe, is written but not resumed."""
     with path.open("ab") as file:
-        results = Results(file)
+        results = ResultsFile(file)
         if is_file := path.is_file():
             _lock(file, path)
             results.resume(path, ids)

@@ -12,7 +12,7 @@ from jinfer.errors import BusyError, ContextError, JinferError, RequestError, Un
 from jinfer.frontend.input_processor import InputProcessor
 from jinfer.frontend.output_processor import OutputProcessor
 from jinfer.frontend.streaming import AsyncDeltas
-from jinfer.serving import record
+from jinfer.serving import access_log
 from jinfer.serving.grpc import inference_pb2 as pb
 from jinfer.serving.grpc.requests import is_too_large, read_chat, read_constraint, read_prompt, read_sampling
 from jinfer.serving.grpc.responses import write_delta, write_model_info, write_reply, write_statistics
@@ -37,7 +37,7 @@ Build = Callable[[InputProcessor, Any], OutputProcessor]
 
 
 async def abort(context: Context, code: grpc.StatusCode, details: str) -> None:
-    entry = record.current.get()
+    entry = access_log.current.get()
     entry.status, entry.client = code.name, _client(context)
     await context.abort(code, details.encode(errors="backslashreplace").decode())
 
@@ -51,12 +51,12 @@ def _served(method: Method) -> Callable[["Inference", Any, Context], Awaitable[A
     """Gives the method the input processor, and the call its status."""
 
     async def handle(self: "Inference", request: Any, context: Context) -> Any:
-        entry = record.current.get()
+        entry = access_log.current.get()
         entry.status, entry.client = "CANCELLED", _client(context)  # unless it comes to an end
         if request.ByteSize() > MAX_BODY_BYTES and await asyncio.to_thread(is_too_large, request):
             await abort(context, grpc.StatusCode.RESOURCE_EXHAUSTED, f"the request is larger than {SIZE_LIMIT}")
         try:
-            async with self.service.attending() as input_processor:
+            async with self.service.track_request() as input_processor:
                 response = await method(self, input_processor, request, context)
             entry.status = "OK"
             return response
@@ -113,7 +113,7 @@ class Inference:
     async def GetModelInfo(
         self, input_processor: InputProcessor, request: pb.GetModelInfoRequest, _: Context
     ) -> pb.ModelInfo:
-        return write_model_info(input_processor, self.service.names)
+        return write_model_info(input_processor, self.service.model_names)
 
     @_served
     async def GetStatistics(
@@ -125,27 +125,27 @@ class Inference:
     async def Sleep(
         self, input_processor: InputProcessor, request: pb.SleepRequest, context: Context
     ) -> pb.SleepResponse:
-        await self.service.act(lambda: self.service.unload(input_processor.engine))
+        await self.service.run_action(lambda: self.service.unload(input_processor.engine))
         return pb.SleepResponse()
 
     @_served
     async def Wake(self, input_processor: InputProcessor, request: pb.WakeRequest, context: Context) -> pb.WakeResponse:
-        await self.service.act(lambda: self.service.load(input_processor.engine))
+        await self.service.run_action(lambda: self.service.load(input_processor.engine))
         return pb.WakeResponse()
 
     async def _prepare(self, build: Build, input_processor: InputProcessor, request: Any) -> OutputProcessor:
-        builder = await asyncio.to_thread(build, input_processor, request)
-        record.current.get().builders = [builder]
-        await self.service.rouse(input_processor.engine)
-        return builder
+        output = await asyncio.to_thread(build, input_processor, request)
+        access_log.current.get().outputs = [output]
+        await self.service.wake_if_asleep(input_processor.engine)
+        return output
 
     async def _reply(self, build: Build, input_processor: InputProcessor, request: Any) -> pb.Reply:
         reply = await AsyncDeltas(input_processor.engine, await self._prepare(build, input_processor, request)).reply()
         return await asyncio.to_thread(write_reply, reply, input_processor.tokenizer)
 
     async def _stream(self, build: Build, input_processor: InputProcessor, request: Any, context: Context) -> None:
-        builder = await self._prepare(build, input_processor, request)
-        with AsyncDeltas(input_processor.engine, builder, progress=request.return_progress) as deltas:
+        output = await self._prepare(build, input_processor, request)
+        with AsyncDeltas(input_processor.engine, output, progress=request.return_progress) as deltas:
             async for delta in deltas:
                 await context.write(write_delta(delta, input_processor.tokenizer))
 

@@ -13,12 +13,12 @@ from grpc_reflection.v1alpha import reflection
 
 from jinfer.errors import JinferError
 from jinfer.options.server import ServerOptions
+from jinfer.serving.access_log import AccessLogEntry
 from jinfer.serving.grpc import inference_pb2, inference_pb2_grpc
 from jinfer.serving.grpc.inference import Context, Inference, abort
-from jinfer.serving.http.connection import handshake_seconds, most_connections
+from jinfer.serving.http.connection import handshake_seconds, max_connections
 from jinfer.serving.http.sockets import grpc_socket
 from jinfer.serving.limits import MAX_TOTAL_BYTES
-from jinfer.serving.record import Record
 from jinfer.serving.service import Service
 
 INFERENCE = inference_pb2.DESCRIPTOR.services_by_name["Inference"].full_name
@@ -29,7 +29,9 @@ _IDLE_SECONDS = 60  # a client connects again by itself
 
 async def start(service: Service) -> grpc.aio.Server:
     """Listens on --grpc-port. Until the model has loaded, health is NOT_SERVING and calls are UNAVAILABLE."""
-    server = grpc.aio.server(interceptors=[_Gate(service)], options=list(_channel_options(service.options).items()))
+    server = grpc.aio.server(
+        interceptors=[_RequestInterceptor(service)], options=list(_channel_options(service.options).items())
+    )
     inference_pb2_grpc.add_InferenceServicer_to_server(Inference(service), server)
     health_pb2_grpc.add_HealthServicer_to_server(_Health(service), server)
     reflection.enable_server_reflection([INFERENCE, HEALTH, reflection.SERVICE_NAME], server)
@@ -55,7 +57,7 @@ def _channel_options(options: ServerOptions) -> dict[str, int]:
         "grpc.max_receive_message_length": MAX_TOTAL_BYTES,
         "grpc.max_connection_idle_ms": 1000 * idle_seconds,
         "grpc.server_handshake_timeout_ms": 1000 * handshake_seconds(options.timeout),
-        "grpc.max_allowed_incoming_connections": min(most_connections(), 2**31 - 1),  # so that HTTP has files left
+        "grpc.max_allowed_incoming_connections": min(max_connections(), 2**31 - 1),  # so that HTTP has files left
     }
 
 
@@ -74,7 +76,7 @@ def _listen(server: grpc.aio.Server, address: str, options: ServerOptions) -> No
         server.add_insecure_port(address)
 
 
-class _Gate(grpc.aio.ServerInterceptor):  # type: ignore[misc]
+class _RequestInterceptor(grpc.aio.ServerInterceptor):  # type: ignore[misc]
     """Every method but health's needs a key. A refused call's message is never parsed."""
 
     def __init__(self, service: Service) -> None:
@@ -83,12 +85,12 @@ class _Gate(grpc.aio.ServerInterceptor):  # type: ignore[misc]
     async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
         method, metadata = handler_call_details.method, dict(handler_call_details.invocation_metadata)
         # gRPC serves the whole call in this task, so even one that reaches no handler gets its line.
-        record, task = Record("grpc", method), asyncio.current_task()
+        record, task = AccessLogEntry("grpc", method), asyncio.current_task()
         assert task
         task.add_done_callback(lambda _: record.close())
         scheme, _, token = metadata.get("authorization", "").partition(" ")
         keys = token.strip() if scheme.lower() == "bearer" else None, metadata.get("x-api-key")
-        if not (method.startswith(f"/{HEALTH}/") or self._service.keys.admit(*keys)):
+        if not (method.startswith(f"/{HEALTH}/") or self._service.keys.authenticate(*keys)):
             return grpc.stream_stream_rpc_method_handler(_refuse)
         if (handler := await continuation(handler_call_details)) is None:
             record.status = "UNIMPLEMENTED"

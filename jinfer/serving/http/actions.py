@@ -31,7 +31,7 @@ def on_slot(service: Service, name: str, action: str, input_processor: InputProc
     slot = int(name)
     if action == "erase":
         return {"id_slot": slot, "n_erased": conversations.erase(slot, input_processor.owner).tokens}
-    filename = body.need("filename", str)
+    filename = body.require("filename", str)
     if action == "save":
         moved = conversations.save(slot, filename, input_processor.owner)
         counts = {"n_saved": moved.tokens, "n_written": moved.bytes}

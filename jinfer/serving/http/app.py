@@ -9,30 +9,37 @@ from starlette.exceptions import HTTPException
 
 from jinfer.frontend.input_processor import InputProcessor
 from jinfer.serving.http import actions, status
-from jinfer.serving.http.exchange import Action, Exchange, Handler
-from jinfer.serving.http.gate import Gate
-from jinfer.serving.http.origins import Cors
-from jinfer.serving.protocols import anthropic, chat, completions, native, response_input, responses
+from jinfer.serving.http.middleware import RequestMiddleware
+from jinfer.serving.http.origins import CorsMiddleware
+from jinfer.serving.http.response import ActionResponse, Handler, HandlerResponse
+from jinfer.serving.protocols import (
+    anthropic,
+    llama_server,
+    openai_chat,
+    openai_completions,
+    openai_responses,
+    responses_input,
+)
 from jinfer.serving.protocols.errors import StatusError
 from jinfer.serving.protocols.fields import Fields, Json
 from jinfer.serving.service import Service
 from jinfer.text.chat import Chat
 
-_ANSWERS = {
-    "/v1/chat/completions": chat.ChatCompletion,
-    "/chat/completions": chat.ChatCompletion,
-    "/v1/completions": completions.TextCompletion,
-    "/v1/responses": responses.Response,
-    "/responses": responses.Response,
-    "/v1/messages": anthropic.Message,
-    "/completion": native.NativeCompletion,
-    "/completions": native.NativeCompletion,
+_HANDLERS = {
+    "/v1/chat/completions": openai_chat.ChatCompletionHandler,
+    "/chat/completions": openai_chat.ChatCompletionHandler,
+    "/v1/completions": openai_completions.CompletionHandler,
+    "/v1/responses": openai_responses.ResponsesHandler,
+    "/responses": openai_responses.ResponsesHandler,
+    "/v1/messages": anthropic.MessagesHandler,
+    "/completion": llama_server.LlamaCompletionHandler,
+    "/completions": llama_server.LlamaCompletionHandler,
 }
-_COUNTS = {
-    "/v1/chat/completions/input_tokens": chat.conversation,
-    "/chat/completions/input_tokens": chat.conversation,
-    "/v1/responses/input_tokens": response_input.conversation,
-    "/v1/messages/count_tokens": anthropic.conversation,
+_TOKEN_COUNT_PARSERS = {
+    "/v1/chat/completions/input_tokens": openai_chat.parse_chat,
+    "/chat/completions/input_tokens": openai_chat.parse_chat,
+    "/v1/responses/input_tokens": responses_input.parse_chat,
+    "/v1/messages/count_tokens": anthropic.parse_chat,
 }
 
 
@@ -40,38 +47,41 @@ def make_app(service: Service) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _no_route})
     app.include_router(status.routes(service))
 
-    def post(path: str, handle: Handler, kind: type[Exchange] = Exchange) -> None:
+    def post(path: str, handle: Handler, kind: type[HandlerResponse] = HandlerResponse) -> None:
         async def endpoint() -> Response:
             return kind(service, handle)
 
         app.post(path)(endpoint)
 
-    for path, answer in _ANSWERS.items():
-        post(path, functools.partial(answer, model=service.names[0]))
-    for path, conversation in _COUNTS.items():
-        post(path, functools.partial(_count, conversation))
-    post("/tokenize", native.tokenize)
-    post("/detokenize", native.detokenize)
-    post("/apply-template", lambda input_processor, body: {"prompt": input_processor.render(chat.conversation(body))})
-    post("/models/unload", functools.partial(actions.unload, service), Action)
-    post("/models/load", functools.partial(actions.load, service), Action)
+    for path, answer in _HANDLERS.items():
+        post(path, functools.partial(answer, model=service.model_names[0]))
+    for path, parse_chat in _TOKEN_COUNT_PARSERS.items():
+        post(path, functools.partial(_count, parse_chat))
+    post("/tokenize", llama_server.tokenize)
+    post("/detokenize", llama_server.detokenize)
+    post(
+        "/apply-template",
+        lambda input_processor, body: {"prompt": input_processor.render(openai_chat.parse_chat(body))},
+    )
+    post("/models/unload", functools.partial(actions.unload, service), ActionResponse)
+    post("/models/load", functools.partial(actions.load, service), ActionResponse)
 
     @app.post("/slots/{name}")
     async def slot_action(name: str, action: str = "") -> Response:
-        return Action(service, functools.partial(actions.on_slot, service, name, action))
+        return ActionResponse(service, functools.partial(actions.on_slot, service, name, action))
 
     @app.post("/v1/embeddings")
     async def embeddings() -> Response:
         raise StatusError(501, "jinfer does not compute embeddings")
 
-    app.add_middleware(Gate, service=service)
+    app.add_middleware(RequestMiddleware, service=service)
     # Outside the gate, since a browser's preflight carries no key and its page should be able to read errors.
-    app.add_middleware(Cors, service=service)
+    app.add_middleware(CorsMiddleware, service=service)
     return app
 
 
-def _count(conversation: Callable[[Fields], Chat], input_processor: InputProcessor, body: Fields) -> Json:
-    return {"object": "response.input_tokens", "input_tokens": input_processor.count(conversation(body))}
+def _count(parse_chat: Callable[[Fields], Chat], input_processor: InputProcessor, body: Fields) -> Json:
+    return {"object": "response.input_tokens", "input_tokens": input_processor.count(parse_chat(body))}
 
 
 async def _no_route(request: Request, error: HTTPException) -> NoReturn:

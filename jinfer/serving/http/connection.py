@@ -16,7 +16,7 @@ _WARNING_SECONDS = 60
 _HANDSHAKE_SECONDS = 10
 
 
-def most_connections() -> int:
+def max_connections() -> int:
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return sys.maxsize if limit == resource.RLIM_INFINITY else int(limit * _SHARE_OF_FILES)
 
@@ -63,7 +63,7 @@ class Connection(H11Protocol):
 
     def _make_room(self) -> None:
         """Closes the connections that have been idle longest, since new ones are reset once the files run out."""
-        most = most_connections()
+        most = max_connections()
         if len(self.connections) <= most:
             return
         living = [each for each in self.connections if isinstance(each, Connection) and not each.transport.is_closing()]

@@ -14,7 +14,7 @@ _APPLICATION_SCHEMES = "vscode-webview", "vscode-file", "app", "tauri", "file"
 _PRIVATE_SUFFIXES = ".localhost", ".local", ".internal"
 
 
-def refusal(service: Service, scope: Scope) -> str | None:
+def rejection_reason(service: Service, scope: Scope) -> str | None:
     """Returns the reason to refuse a request for its Origin or its Host, if there is one."""
     headers = Headers(scope=scope)
     host = headers.get("host", "")
@@ -27,7 +27,7 @@ def refusal(service: Service, scope: Scope) -> str | None:
     return None
 
 
-class Cors:
+class CorsMiddleware:
     """Answers preflights and adds CORS headers, but not to a request that the gate will refuse for its origin."""
 
     def __init__(self, app: ASGIApp, service: Service) -> None:
@@ -38,7 +38,7 @@ class Cors:
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app if refusal(self._service, scope) else self._with_cors
+        app = self._app if rejection_reason(self._service, scope) else self._with_cors
         await app(scope, receive, send)
 
 

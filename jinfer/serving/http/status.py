@@ -10,12 +10,12 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from jinfer.engine.stats import SlotStats
 from jinfer.errors import JinferError
 from jinfer.frontend.input_processor import InputProcessor
-from jinfer.serving.http.exchange import json_response
 from jinfer.serving.http.metrics import Metrics
+from jinfer.serving.http.response import json_response
 from jinfer.serving.protocols.choices import BUILD
 from jinfer.serving.protocols.errors import StatusError
 from jinfer.serving.protocols.fields import Json
-from jinfer.serving.protocols.settings import MEDIA_MARKER, report_sampling
+from jinfer.serving.protocols.params import MEDIA_MARKER, report_sampling
 from jinfer.serving.service import Service
 from jinfer.text.chat import Chat
 
@@ -68,8 +68,8 @@ def _model(service: Service, started: int) -> Json:
     engine = service.input_processor.engine
     config, tensors = engine.model.config, engine.model.header.tensors.values()
     return {
-        "id": service.names[0],
-        "aliases": service.names,
+        "id": service.model_names[0],
+        "aliases": service.model_names,
         "tags": service.options.tags,
         "object": "model",
         "created": started,
@@ -90,7 +90,12 @@ def _model(service: Service, started: int) -> Json:
 def _summary(service: Service) -> Json:
     """Describes the model in Ollama's shape, from which llama-server's clients learn whether it sees."""
     capabilities = ["completion", "multimodal"] if "image" in service.input_processor.modalities else ["completion"]
-    return {"name": service.names[0], "model": service.names[0], "type": "model", "capabilities": capabilities}
+    return {
+        "name": service.model_names[0],
+        "model": service.model_names[0],
+        "type": "model",
+        "capabilities": capabilities,
+    }
 
 
 def _properties(service: Service) -> Json:
@@ -101,7 +106,7 @@ def _properties(service: Service) -> Json:
             "params": report_sampling(input_processor.sampling),
         },
         "total_slots": input_processor.engine.plan.parallel,
-        "model_alias": service.names[0],
+        "model_alias": service.model_names[0],
         "model_path": str(input_processor.engine.model.header.path),
         "chat_template": input_processor.template.source,
         "chat_template_caps": _capabilities(input_processor),

@@ -9,10 +9,10 @@ from typing import Any
 
 from jinfer.engine.request import PrefillEvent
 from jinfer.frontend.input_processor import InputProcessor
-from jinfer.serving.protocols.answer import new_id
-from jinfer.serving.protocols.blocks import Block, Blocks
+from jinfer.serving.protocols.base import new_id
+from jinfer.serving.protocols.content_blocks import ContentBlock, ContentBlockHandler
 from jinfer.serving.protocols.fields import Fields, Json
-from jinfer.serving.protocols.settings import read_chat, read_constraint, read_sampling, skip_tool
+from jinfer.serving.protocols.params import read_chat, read_constraint, read_sampling, skip_tool
 from jinfer.text.chat import Chat
 from jinfer.text.messages.normalize import is_thinking
 from jinfer.text.messages.parts import text_of
@@ -30,18 +30,20 @@ _DELTAS = {
 }
 
 
-def conversation(body: Fields) -> Chat:
-    body.need("messages", list)
-    body.refuse(mcp_servers=([],), container=())
+def parse_chat(body: Fields) -> Chat:
+    body.require("messages", list)
+    body.reject_unsupported(mcp_servers=([],), container=())
     system = [{"role": "system", "content": _STAMP.sub(r"\1fffff", text)} for text in _texts(body, "system")]
-    output = body.part("output_config")
-    choice = body.part("tool_choice")
+    output = body.get_object("output_config")
+    choice = body.get_object("tool_choice")
     tools = list(_tools(body))
     schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in tools}
     return read_chat(
         body,
-        system + [message for turn in body.parts("messages") for message in _messages(turn, schemas)],
-        read_constraint(body, output.part("format") if output.get("format") else body.part("output_format")),
+        system + [message for turn in body.get_objects("messages") for message in _messages(turn, schemas)],
+        read_constraint(
+            body, output.get_object("format") if output.get("format") else body.get_object("output_format")
+        ),
         tools=tools or None,
         tool_choice=_tool_choice(choice),
         parallel_tool_calls=False if choice.get("disable_parallel_tool_use", bool) else None,
@@ -52,23 +54,23 @@ def conversation(body: Fields) -> Chat:
 def _texts(holder: Fields, name: str) -> list[str]:
     if isinstance(text := holder.get(name, str, list), str):
         return [text]
-    return [text_of(block.values, block.path) for block in holder.parts(name)]
+    return [text_of(block.values, block.path) for block in holder.get_objects(name)]
 
 
 def _messages(turn: Fields, schemas: dict[str, Json]) -> Iterator[Json]:
     """A turn's tool results are messages of their own, before the rest of it."""
-    role, content = turn.need("role", str), turn.need("content", str, list)
+    role, content = turn.require("role", str), turn.require("content", str, list)
     if isinstance(content, str):
         yield {"role": role, "content": content}
         return
     calls = []
     parts = []
     has_results = False
-    for block in turn.parts("content"):
-        kind = block.need("type", str)
+    for block in turn.get_objects("content"):
+        kind = block.require("type", str)
         if kind == "tool_result":
             has_results = True
-            yield {"role": "tool", "tool_call_id": block.need("tool_use_id", str), "content": _result(block)}
+            yield {"role": "tool", "tool_call_id": block.require("tool_use_id", str), "content": _result(block)}
         elif kind == "tool_use" and role == "assistant":
             calls.append(_call(block, schemas))
         else:
@@ -82,7 +84,9 @@ def _result(result: Fields) -> str | list[Json]:
     if isinstance(text := result.get("content", str, list), str):
         return text
     parts: list[Json] = []
-    for is_text, group in itertools.groupby(map(_part, result.parts("content")), lambda part: part["type"] == "text"):
+    for is_text, group in itertools.groupby(
+        map(_part, result.get_objects("content")), lambda part: part["type"] == "text"
+    ):
         run = list(group)
         parts += [{"type": "text", "text": "\n".join(part["text"] for part in run)}] if is_text else run
     return parts
@@ -91,17 +95,17 @@ def _result(result: Fields) -> str | list[Json]:
 def _part(block: Fields) -> Json:
     if is_thinking(block.values):
         return block.values
-    if block.need("type", str) != "image":
+    if block.require("type", str) != "image":
         return {"type": "text", "text": text_of(block.values, block.path)}
-    source = block.part("source")
-    key = "data" if source.need("type", str) == "base64" else "url"
+    source = block.get_object("source")
+    key = "data" if source.require("type", str) == "base64" else "url"
     return {"type": "image", "image": source.get(key, str)}
 
 
 def _call(block: Fields, schemas: dict[str, Json]) -> Json:
-    name = block.need("name", str)
+    name = block.require("name", str)
     arguments = _as_written(block.get("input", dict, default={}), schemas.get(name, {}))
-    return {"id": block.need("id", str), "type": "function", "function": {"name": name, "arguments": arguments}}
+    return {"id": block.require("id", str), "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def _as_written(arguments: Json, schema: Json) -> Json:
@@ -124,7 +128,7 @@ def _as_written(arguments: Json, schema: Json) -> Json:
 
 
 def _tools(body: Fields) -> Iterator[Json]:
-    for tool in body.parts("tools"):
+    for tool in body.get_objects("tools"):
         kind = tool.get("type", str, default="custom")
         if kind == "custom":
             yield _tool(tool)
@@ -133,15 +137,15 @@ def _tools(body: Fields) -> Iterator[Json]:
 
 
 def _tool(tool: Fields) -> Json:
-    function = {"name": tool.need("name", str), "description": tool.get("description", str, default="")}
+    function = {"name": tool.require("name", str), "description": tool.get("description", str, default="")}
     strict = {"strict": True} if tool.get("strict", bool) else {}
-    return {"type": "function", "function": function | {"parameters": tool.need("input_schema", dict)} | strict}
+    return {"type": "function", "function": function | {"parameters": tool.require("input_schema", dict)} | strict}
 
 
 def _tool_choice(choice: Fields) -> str | Json:
     kind = choice.one_of("type", "auto", "any", "tool", "none", default="auto")
     if kind == "tool":
-        return {"type": "function", "function": {"name": choice.need("name", str)}}
+        return {"type": "function", "function": {"name": choice.require("name", str)}}
     return "required" if kind == "any" else kind
 
 
@@ -153,41 +157,41 @@ def error_body(error: Json) -> Json:
     return {"type": "error", "error": details}
 
 
-class Message(Blocks):
+class MessagesHandler(ContentBlockHandler):
     def __init__(self, input_processor: InputProcessor, body: Fields, model: str) -> None:
         super().__init__(input_processor, body, model)
-        body.refuse(n_probs=(0,))
+        body.reject_unsupported(n_probs=(0,))
         sampling = read_sampling(input_processor, body, stop=body.get("stop_sequences", list))
         if sampling.max_tokens < 0 and body.get("max_tokens") is None:
             sampling = dataclasses.replace(sampling, max_tokens=DEFAULT_MAX_TOKENS)
-        self.ask(conversation(body), sampling)
+        self.prepare(parse_chat(body), sampling)
         self._id, self._started = new_id("msg_"), False
 
-    def progress(self, index: int, event: PrefillEvent) -> Iterable[Json]:
+    def progress_events(self, index: int, event: PrefillEvent) -> Iterable[Json]:
         """The first event waits for a slot, since only then is it known how much is cached."""
         if not self._started:
             self._started = True
             yield {"type": "message_start", "message": self._message(_usage(event.total, event.cached, 0))}
 
-    def opened(self, block: Block) -> Iterable[Json]:
+    def block_start_events(self, block: ContentBlock) -> Iterable[Json]:
         yield self._event("content_block_start", content_block=_content(block))
 
-    def grown(self, block: Block, piece: str) -> Iterable[Json]:
+    def block_delta_events(self, block: ContentBlock, piece: str) -> Iterable[Json]:
         kind, key = _DELTAS[block.kind]
         yield self._event("content_block_delta", delta={"type": kind, key: piece})
 
-    def closed(self, block: Block) -> Iterable[Json]:
+    def block_stop_events(self, block: ContentBlock) -> Iterable[Json]:
         if block.kind == "thinking":
             yield self._event("content_block_delta", delta={"type": "signature_delta", "signature": ""})
         yield self._event("content_block_stop")
 
-    def closing(self) -> Iterable[Json]:
-        whole = self.whole()
+    def end_events(self) -> Iterable[Json]:
+        whole = self.full_response()
         end = {name: whole[name] for name in ("stop_reason", "stop_sequence")}
         yield {"type": "message_delta", "delta": end, "usage": whole["usage"]}
         yield {"type": "message_stop"}
 
-    def whole(self) -> Json:
+    def full_response(self) -> Json:
         (reply,) = self.replies
         usage = _usage(reply.usage.prompt_tokens, reply.usage.cached_tokens, reply.usage.completion_tokens)
         by_string = reply.stop_string and reply.finish_reason == "stop"
@@ -197,7 +201,7 @@ class Message(Blocks):
             "stop_sequence": reply.stop_string if by_string else None,
         }
 
-    def failure(self, error: Json) -> Json:
+    def error_event(self, error: Json) -> Json:
         return error_body(error)
 
     def _event(self, kind: str, **fields: Json) -> Json:
@@ -212,7 +216,7 @@ def _usage(prompt: int, cached: int, output: int) -> Json:
     return {"input_tokens": prompt - cached, "cache_read_input_tokens": cached, "output_tokens": output}
 
 
-def _content(block: Block) -> Json:
+def _content(block: ContentBlock) -> Json:
     if block.kind == "call":
         return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": _input(block.text)}
     return {"type": block.kind, block.kind: block.text} | ({"signature": ""} if block.kind == "thinking" else {})

@@ -7,18 +7,18 @@ from jinfer.engine.request import PrefillEvent
 from jinfer.executor.outputs import Logprob
 from jinfer.frontend.input_processor import InputProcessor
 from jinfer.frontend.output_processor import Delta, Timings
-from jinfer.serving.protocols.answer import ProtocolHandler, new_id
+from jinfer.serving.protocols.base import ProtocolHandler, new_id
 from jinfer.serving.protocols.fields import Fields, Json
 from jinfer.text.tokenizer import Tokenizer
 
 BUILD = f"jinfer-{importlib.metadata.version('jinfer')}"
 
 
-class Choices(ProtocolHandler):
+class ChoicesHandler(ProtocolHandler):
     def __init__(self, input_processor: InputProcessor, body: Fields, model: str) -> None:
         super().__init__(input_processor, body, model)
-        self._shows_progress = body.get("return_progress", bool, default=False)
-        self._times_each_token = body.get("timings_per_token", bool, default=False)
+        self._return_progress = body.get("return_progress", bool, default=False)
+        self._timings_per_token = body.get("timings_per_token", bool, default=False)
 
     def chunks(self, index: int, delta: Delta) -> Iterable[Json]:
         raise NotImplementedError
@@ -26,42 +26,42 @@ class Choices(ProtocolHandler):
     def empty_chunk(self, index: int) -> Json:
         raise NotImplementedError
 
-    def progress(self, index: int, event: PrefillEvent) -> Iterable[Json]:
-        if self._shows_progress:
-            yield self.empty_chunk(index) | report_progress(event, with_timings=self._times_each_token)
+    def progress_events(self, index: int, event: PrefillEvent) -> Iterable[Json]:
+        if self._return_progress:
+            yield self.empty_chunk(index) | report_progress(event, with_timings=self._timings_per_token)
 
-    def delta(self, index: int, delta: Delta) -> Iterable[Json]:
-        for chunk in self.chunks(index, delta) if self.streams else ():
-            if self._times_each_token:
-                chunk["timings"] = report_timings(self.builders[index].timings)
+    def delta_events(self, index: int, delta: Delta) -> Iterable[Json]:
+        for chunk in self.chunks(index, delta) if self.is_streaming else ():
+            if self._timings_per_token:
+                chunk["timings"] = report_timings(self.outputs[index].timings)
             yield chunk
 
 
-class OpenAIChoices(Choices):
-    ending = b"data: [DONE]\n\n"
+class OpenAIHandler(ChoicesHandler):
+    stream_terminator = b"data: [DONE]\n\n"
     id_prefix: str
-    whole_object: str
+    response_object: str
     chunk_object: str
-    replies_a_prompt: int
+    choices_per_prompt: int
 
     def __init__(self, input_processor: InputProcessor, body: Fields, model: str) -> None:
         super().__init__(input_processor, body, model)
         self._id = new_id(self.id_prefix)
-        self._reports_usage = body.part("stream_options").get("include_usage", bool, default=False)
+        self._include_usage = body.get_object("stream_options").get("include_usage", bool, default=False)
 
     def envelope(self, choices: list[Json]) -> Json:
-        kind = self.chunk_object if self.streams else self.whole_object
+        kind = self.chunk_object if self.is_streaming else self.response_object
         head = {"id": self._id, "object": kind, "created": self.created, "model": self.model}
         return head | {"system_fingerprint": BUILD, "choices": choices}
 
-    def closing(self) -> Iterable[Json]:
-        if self._reports_usage:
+    def end_events(self) -> Iterable[Json]:
+        if self._include_usage:
             yield self.envelope([]) | self.totals()
 
     def totals(self) -> Json:
         """A prompt counts once, however many replies it has. The timings are the first reply's."""
         usages = [reply.usage for reply in self.replies]
-        prompts = usages[:: self.replies_a_prompt]
+        prompts = usages[:: self.choices_per_prompt]
         prompt, completion = sum(u.prompt_tokens for u in prompts), sum(u.completion_tokens for u in usages)
         usage = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
         details = {"prompt_tokens_details": {"cached_tokens": sum(u.cached_tokens for u in prompts)}}

@@ -27,7 +27,7 @@ class StatusError(JinferError):
         self.status = status
 
 
-def describe(error: Exception) -> Json:
+def error_object(error: Exception) -> Json:
     """The object under "error". Its code is the HTTP status."""
     message = str(error)
     if not isinstance(error, JinferError):

@@ -42,28 +42,28 @@ class Fields:
             raise self.error(name, f"must be {wanted}, not {_TYPE_NAMES[found]}")
         return self.values[name]
 
-    def need(self, name: str, *types: type) -> Any:
+    def require(self, name: str, *types: type) -> Any:
         if name not in self.values:
             raise self.error(name, "is missing")
         return self.get(name, *types)
 
-    def first(self, *names: str) -> Any:
+    def first_of(self, *names: str) -> Any:
         """Of a field that has several names."""
         return next((self.values[name] for name in names if name in self.values), None)
 
     def one_of(self, name: str, *choices: str, default: str | None = None) -> str:
-        value: str = self.need(name, str) if default is None else self.get(name, str, default=default)
+        value: str = self.require(name, str) if default is None else self.get(name, str, default=default)
         if value not in choices:
             raise self.error(name, f"is {value!r:.80}, and only these are supported: {', '.join(choices)}")
         return value
 
-    def part(self, name: str) -> "Fields":
+    def get_object(self, name: str) -> "Fields":
         return Fields(self.values.get(name, {}), self._prefix + name)
 
-    def parts(self, name: str) -> list["Fields"]:
+    def get_objects(self, name: str) -> list["Fields"]:
         return [Fields(part, f"{self._prefix}{name}[{i}]") for i, part in enumerate(self.get(name, list, default=[]))]
 
-    def refuse(self, **harmless: tuple[Any, ...]) -> None:
+    def reject_unsupported(self, **harmless: tuple[Any, ...]) -> None:
         """For fields that would change the reply but are not implemented, with the values that ask for nothing."""
         for name, values in harmless.items():
             if name in self.values and self.values[name] not in values:

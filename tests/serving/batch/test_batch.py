@@ -48,7 +48,7 @@ CLEAN = b"".join(line + b"\n" for line in [*LINES[:2], *BAD, *LINES[2:]])
 @pytest.fixture
 def job(llm, tmp_path, monkeypatch):
     """Runs the command on an engine that is already there, and gives the records."""
-    monkeypatch.setattr(launch.Launch, "start", lambda _: llm._input_processor)
+    monkeypatch.setattr(launch.Launcher, "start", lambda _: llm._input_processor)
     monkeypatch.setattr("jinfer.loading.find_header", lambda _: llm._input_processor.engine.plan.header)
     monkeypatch.setattr("jinfer.loading.find_projector", lambda *_: None)
     monkeypatch.setattr(llm._input_processor.engine, "close", lambda: None)
@@ -162,7 +162,7 @@ def test_lines_that_begin_alike_share_their_prefix(job):
 def test_other_settings_are_refused_before_loading_unless_asked_for(job, monkeypatch, tmp_path, flags, cause):
     first = job(LINES[0])
     with monkeypatch.context() as patch, pytest.raises(RequestError, match=f"{cause}.* --mix-settings"):
-        patch.setattr(launch.Launch, "start", lambda _: pytest.fail("the model was loaded"))
+        patch.setattr(launch.Launcher, "start", lambda _: pytest.fail("the model was loaded"))
         job(b"\n".join(LINES), *flags)
     assert records(tmp_path / "out.jsonl") == first
     assert len(job(b"\n".join(LINES), *flags, "--mix-settings")) == len(LINES)

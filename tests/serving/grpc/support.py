@@ -15,7 +15,7 @@ from jinfer.options.sampling import Sampling
 from jinfer.options.server import ServerOptions
 from jinfer.serving.grpc.inference_pb2_grpc import InferenceStub
 from jinfer.serving.http.sockets import listen
-from jinfer.serving.servers import serving
+from jinfer.serving.launcher import run_servers
 from jinfer.serving.service import Service
 
 
@@ -32,7 +32,7 @@ class Server:
         return InferenceStub(self.channel)
 
     def load(self, engine=None, sampling=None, **chat):
-        self.service.open(InputProcessor(engine or self.engine, ChatOptions().take(chat), sampling or Sampling()))
+        self.service.set_ready(InputProcessor(engine or self.engine, ChatOptions().take(chat), sampling or Sampling()))
 
 
 def free_port():
@@ -47,7 +47,7 @@ def running(engine, **options):
     service, target = Service(options, "tiny"), f"127.0.0.1:{options.grpc_port}"
     with (
         listen(options) as sockets,
-        serving(service, sockets),
+        run_servers(service, sockets),
         grpc.insecure_channel(target) as channel,
         jinfer.Client(target, timeout=120) as client,
     ):

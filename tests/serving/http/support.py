@@ -17,7 +17,7 @@ from jinfer.options.chat import ChatOptions
 from jinfer.options.sampling import Sampling
 from jinfer.options.server import ServerOptions
 from jinfer.serving.http.sockets import address, listen
-from jinfer.serving.servers import serving
+from jinfer.serving.launcher import run_servers
 from jinfer.serving.service import Service
 from tests import tiny
 
@@ -97,7 +97,7 @@ class Server:
         self.anthropic = anthropic.Anthropic(base_url=url, api_key="none", max_retries=0, timeout=120)
 
     def load(self, engine=None, sampling=None, **chat):
-        self.service.open(InputProcessor(engine or self.engine, ChatOptions().take(chat), sampling or Sampling()))
+        self.service.set_ready(InputProcessor(engine or self.engine, ChatOptions().take(chat), sampling or Sampling()))
 
     def script(self, text, failure=None, **chat):
         """Bytes come one to a token, and text in the tokenizer's own pieces."""
@@ -199,7 +199,7 @@ def running(engine, **options):
     """A server with no model loaded yet."""
     options = ServerOptions().take({"port": 0, "grpc_port": 0} | options)
     service = Service(options, "tiny")
-    with listen(options) as sockets, serving(service, sockets):
+    with listen(options) as sockets, run_servers(service, sockets):
         server = Server(service, address(sockets[0], "http"), engine)
         with server.http, server.openai, server.anthropic:
             yield server

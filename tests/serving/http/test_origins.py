@@ -5,7 +5,7 @@ import pytest
 
 from jinfer.options.server import ServerOptions
 from jinfer.serving.http.sockets import listen
-from jinfer.serving.servers import serving
+from jinfer.serving.launcher import run_servers
 from jinfer.serving.service import Service
 from tests.serving.http.support import running
 
@@ -73,5 +73,5 @@ def test_a_unix_socket_answers_to_any_name(tmp_path):
     path = str(tmp_path / "x.sock")
     options = ServerOptions(host=(path,), grpc_port=0)
     client = httpx.Client(transport=httpx.HTTPTransport(uds=path))
-    with listen(options) as sockets, serving(Service(options, "tiny"), sockets), client:
+    with listen(options) as sockets, run_servers(Service(options, "tiny"), sockets), client:
         assert client.get("http://any.example/props").status_code == LOADING

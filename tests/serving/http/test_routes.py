@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 
 from jinfer.options.sampling import Sampling
 from jinfer.serving.protocols.fields import Fields
-from jinfer.serving.protocols.native import detokenize
+from jinfer.serving.protocols.llama_server import detokenize
 from tests import tiny
 from tests.serving.http.support import HI, events, tool
 from tests.serving.http.test_tools import PLAIN

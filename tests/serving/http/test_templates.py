@@ -55,7 +55,7 @@ def test_an_effort_is_mapped_or_refused(server, tmp_path):
     assert refused.status_code == 400 and "unknown effort" in refused.text
 
 
-def test_each_dialect_spells_the_same_conversation(server, thinking):
+def test_each_protocol_spells_the_same_conversation(server, thinking):
     engine, function = server.script("", **thinking), EDIT["function"]
     messages = [{"role": "system", "content": "Be brief"}, *HI, calling('{"path":"a"}')]
     messages += [{"role": "tool", "tool_call_id": "c1", "content": "Done"}, {"role": "user", "content": "Next"}]

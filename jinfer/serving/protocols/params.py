@@ -41,8 +41,8 @@ _LIMITS = {
 
 def read_sampling(input_processor: InputProcessor, body: Fields, **own: Any) -> Sampling:
     """`own` has the options that a dialect spells in its own way, as None if they were not given."""
-    body.refuse(n_indent=(0,), t_max_predict_ms=(0, -1), post_sampling_probs=(False,))
-    if any(adapter.get("scale") != 0 for adapter in body.parts("lora")):
+    body.reject_unsupported(n_indent=(0,), t_max_predict_ms=(0, -1), post_sampling_probs=(False,))
+    if any(adapter.get("scale") != 0 for adapter in body.get_objects("lora")):
         raise body.error("lora", "is not supported")
     if body.get("adaptive_target", int, float, default=-1) >= 0:
         raise body.error("adaptive_target", "is not supported; a negative value turns it off")
@@ -52,7 +52,7 @@ def read_sampling(input_processor: InputProcessor, body: Fields, **own: Any) -> 
     if type(given["dry_base"]) in (int, float) and given["dry_base"] < 1:  # llama-server takes its default then
         given["dry_base"] = None
     given["dry_sequence_breakers"] = _breakers(given["dry_sequence_breakers"])
-    given["max_tokens"] = body.first("n_predict", "max_completion_tokens", "max_tokens")
+    given["max_tokens"] = body.first_of("n_predict", "max_completion_tokens", "max_tokens")
     given["seed"] = -1 if given["seed"] == 2**32 - 1 else given["seed"]  # how llama-server writes -1
     given["logprobs"] = body.get("n_probs", int) or None
     given["logit_bias"] = _biases(input_processor.tokenizer, body)
@@ -74,18 +74,18 @@ def read_choices(body: Fields, sampling: Sampling, prompts: int = 1) -> list[Sam
 
 def read_constraint(body: Fields, form: Fields | None = None) -> Constraint | None:
     """`form` is the dialect's own counterpart of response_format."""
-    body.refuse(grammar_lazy=(False,), grammar_triggers=([],), preserved_tokens=([],))
-    form, schema = form if form and form.values else body.part("response_format"), body.get("json_schema")
+    body.reject_unsupported(grammar_lazy=(False,), grammar_triggers=([],), preserved_tokens=([],))
+    form, schema = form if form and form.values else body.get_object("response_format"), body.get("json_schema")
     kind = form.one_of("type", "text", "json_object", "json_schema", default=None if form.values else "text")
     if kind != "text":
-        inner = form.part("json_schema").get("schema", dict, default=form.get("schema", dict))
+        inner = form.get_object("json_schema").get("schema", dict, default=form.get("schema", dict))
         if inner is not None and schema is not None:
             raise RequestError("give a schema in json_schema or in the response's format, not both")
         if kind == "json_schema" and inner is None and schema is None:
             raise form.error("type", "is json_schema, but there is no schema")
         schema = next(each for each in (inner, schema, {"type": "object"}) if each is not None)
     constraint = Constraint.of(schema, body.get("grammar"))
-    is_strict = form.part("json_schema").get("strict", bool, default=form.get("strict", bool))
+    is_strict = form.get_object("json_schema").get("strict", bool, default=form.get("strict", bool))
     if constraint and kind != "text" and not is_strict:
         return dataclasses.replace(constraint, strict=False)
     return constraint
@@ -115,8 +115,8 @@ def skip_tool(kind: object) -> None:
 
 def read_completions(input_processor: InputProcessor, body: Fields, sampling: Sampling) -> list[list[OutputProcessor]]:
     """Gives the replies to each prompt. A list with a token id in it is one prompt, and any other list is several."""
-    body.refuse(add_special_tokens=(True,))
-    given = body.need("prompt", str, list, dict)
+    body.reject_unsupported(add_special_tokens=(True,))
+    given = body.require("prompt", str, list, dict)
     several = isinstance(given, list) and given and not any(type(part) is int for part in given)
     prompts = given if several else [given]
     if len(prompts) > MAX_CHOICES:
@@ -131,7 +131,7 @@ def read_completions(input_processor: InputProcessor, body: Fields, sampling: Sa
     ]
 
 
-def mixed_tokens(tokenizer: Tokenizer, parts: Any, *, add_special: bool, parse_special: bool = True) -> Sequence[int]:
+def tokenize_mixed(tokenizer: Tokenizer, parts: Any, *, add_special: bool, parse_special: bool = True) -> Sequence[int]:
     """Of text, or of a list of text and token ids."""
     if isinstance(parts, str):
         return tokenizer.encode_packed(parts, add_special=add_special, parse_special=parse_special)
@@ -160,14 +160,14 @@ def _prompt(
 ) -> tuple[Sequence[int], tuple[PlacedTile, ...]]:
     """Gives one prompt's tokens and images. Only a prompt that is an object can have images."""
     if not isinstance(given, dict):
-        return mixed_tokens(input_processor.tokenizer, given, add_special=True), ()
+        return tokenize_mixed(input_processor.tokenizer, given, add_special=True), ()
     fields = Fields(given, "prompt")
     sources = fields.get("multimodal_data", list)
     if not sources:
-        return _prompt(input_processor, fields.need("prompt_string", str, list), sampling)
+        return _prompt(input_processor, fields.require("prompt_string", str, list), sampling)
     if not all(isinstance(source, str) for source in sources):
         raise fields.error("multimodal_data", "must be a list of images in base64")
-    texts = fields.need("prompt_string", str).split(MEDIA_MARKER)
+    texts = fields.require("prompt_string", str).split(MEDIA_MARKER)
     if len(texts) != len(sources) + 1:
         problem = f"needs one {MEDIA_MARKER} for each image, but has {len(texts) - 1} for {len(sources)}"
         raise fields.error("prompt_string", problem)
@@ -200,16 +200,16 @@ def _reasoning(body: Fields) -> Fields:
         elif isinstance(value, str):
             settings["effort"] = value
         elif value is not None:
-            mode = body.part(name).one_of("type", "enabled", "disabled", "adaptive", default="adaptive")
+            mode = body.get_object(name).one_of("type", "enabled", "disabled", "adaptive", default="adaptive")
             settings["enabled"] = {"enabled": True, "disabled": False}.get(mode)
-            settings["max_tokens"] = body.part(name).get("budget_tokens", int)
+            settings["max_tokens"] = body.get_object(name).get("budget_tokens", int)
     switch = body.get("reasoning", bool, str, dict)
     own = {
         "enabled": None if isinstance(switch, dict) else switch,
         "effort": body.get("reasoning_effort", str),
-        "max_tokens": body.first(*_BUDGET_FIELDS),
+        "max_tokens": body.first_of(*_BUDGET_FIELDS),
     }
-    nested = body.part("reasoning").values if isinstance(switch, dict) else {}
+    nested = body.get_object("reasoning").values if isinstance(switch, dict) else {}
     return Fields(settings | Fields(own).values | nested, "reasoning")
 
 
@@ -221,4 +221,4 @@ def _biases(tokenizer: Tokenizer, body: Fields) -> list[tuple[int, Any]] | None:
         given = [[int(key) if re.fullmatch(r"-?[0-9]{1,20}", key) else key, bias] for key, bias in given.items()]
     if not all(isinstance(pair, list) and len(pair) == 2 and type(pair[0]) in (int, str) for pair in given):
         raise body.error("logit_bias", "must map token ids to biases, or list them in pairs")
-    return [(token, bias) for key, bias in given for token in mixed_tokens(tokenizer, key, add_special=False)]
+    return [(token, bias) for key, bias in given for token in tokenize_mixed(tokenizer, key, add_special=False)]

@@ -9,10 +9,12 @@ from jinfer.kv_cache.scopes import NO_OWNER
 from jinfer.options.server import ServerOptions
 from jinfer.text.files import read_text
 
-owner: ContextVar[str] = ContextVar("owner", default=NO_OWNER)  # stands for the key that let this task's request in
+current_owner: ContextVar[str] = ContextVar(
+    "owner", default=NO_OWNER
+)  # stands for the key that let this task's request in
 
 
-class Keys:
+class ApiKeys:
     def __init__(self, options: ServerOptions) -> None:
         self._digests = [_digest(key) for key in _read(options)]
 
@@ -29,8 +31,8 @@ class Keys:
     def are_required(self) -> bool:
         return bool(self._digests)
 
-    def admit(self, *offered: str | None) -> bool:
-        """Whether one of these lets a client in, as anything does if no key is set. The first that does sets `owner`.
+    def authenticate(self, *offered: str | None) -> bool:
+        """Whether one of these lets a client in, as anything does if no key is set. The first that does sets `current_owner`.
 
         Digests are compared, and all of them, so the time tells nothing of a key or its length.
         """
@@ -39,7 +41,7 @@ class Keys:
         digests = [_digest(key or "") for key in offered]
         matches = [ours for theirs in digests for ours in self._digests if hmac.compare_digest(theirs, ours)]
         if matches:
-            owner.set(matches[0].hex())
+            current_owner.set(matches[0].hex())
         return bool(matches)
 
 

@@ -4,30 +4,30 @@ from collections.abc import Iterable
 
 from jinfer.frontend.input_processor import InputProcessor
 from jinfer.frontend.output_processor import Delta, Reply
-from jinfer.serving.protocols.choices import Choices, report_logprobs, report_timings
+from jinfer.serving.protocols.choices import ChoicesHandler, report_logprobs, report_timings
 from jinfer.serving.protocols.fields import Fields, Json
-from jinfer.serving.protocols.settings import mixed_tokens, read_completions, read_sampling, report_sampling
+from jinfer.serving.protocols.params import read_completions, read_sampling, report_sampling, tokenize_mixed
 
 
-class NativeCompletion(Choices):
+class LlamaCompletionHandler(ChoicesHandler):
     def __init__(self, input_processor: InputProcessor, body: Fields, model: str) -> None:
         super().__init__(input_processor, body, model)
-        body.refuse(image_data=([],))
+        body.reject_unsupported(image_data=([],))
         self._fields = body.get("response_fields", list, default=[])
         if not all(isinstance(path, str) for path in self._fields):
             raise body.error("response_fields", "must be a list of strings")
-        self._returns_tokens = body.get("return_tokens", bool, default=False)
+        self._return_tokens = body.get("return_tokens", bool, default=False)
         sampling = read_sampling(input_processor, body, logprobs=body.get("logprobs", int) or None)
         groups = read_completions(input_processor, body, sampling)
-        self.builders = [builder for group in groups for builder in group]
-        self._predicted = [0] * len(self.builders)
+        self.outputs = [output for group in groups for output in group]
+        self._predicted = [0] * len(self.outputs)
         texts = [_spelled_out(input_processor, group[0].request.prompt) for group in groups]
         self._prompts = [text for text in texts for _ in groups[0]]
 
     def empty_chunk(self, index: int) -> Json:
         counts = {
             "tokens_predicted": self._predicted[index],
-            "tokens_evaluated": len(self.builders[index].request.prompt),
+            "tokens_evaluated": len(self.outputs[index].request.prompt),
         }
         return {"index": index, "content": "", "tokens": [], "stop": False, "id_slot": self.slot} | counts
 
@@ -38,9 +38,9 @@ class NativeCompletion(Choices):
         if delta.reply:
             yield self._selected(self._end(index, delta.reply))
 
-    def whole(self) -> Json | list[Json]:
+    def full_response(self) -> Json | list[Json]:
         results = [
-            self._end(index, reply) | self._text(reply) | {"tokens": reply.token_ids if self._returns_tokens else []}
+            self._end(index, reply) | self._text(reply) | {"tokens": reply.token_ids if self._return_tokens else []}
             for index, reply in enumerate(self.replies)
         ]
         results = list(map(self._selected, results))
@@ -62,7 +62,7 @@ class NativeCompletion(Choices):
 
     def _end(self, index: int, reply: Reply) -> Json:
         cut = reply.finish_reason == "length"
-        sampling = self.builders[index].request.sampling
+        sampling = self.outputs[index].request.sampling
         return self.empty_chunk(index) | {
             "stop": True,
             "model": self.model,
@@ -79,7 +79,7 @@ class NativeCompletion(Choices):
 
 
 def tokenize(input_processor: InputProcessor, body: Fields) -> Json:
-    tokens = mixed_tokens(
+    tokens = tokenize_mixed(
         input_processor.tokenizer,
         body.get("content", str, list, default=""),
         add_special=body.get("add_special", bool, default=False),

@@ -9,11 +9,11 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from jinfer.frontend.input_processor import InputProcessor
-from jinfer.serving import record
+from jinfer.serving import access_log
 from jinfer.serving.http.encoding import encode_in_pieces
 from jinfer.serving.limits import MAX_TOTAL_BYTES, SIZE_LIMIT, is_too_large
-from jinfer.serving.protocols.answer import ProtocolHandler
-from jinfer.serving.protocols.errors import StatusError, describe
+from jinfer.serving.protocols.base import ProtocolHandler
+from jinfer.serving.protocols.errors import StatusError, error_object
 from jinfer.serving.protocols.fields import Fields, Json, encode, parse
 from jinfer.serving.service import Service
 
@@ -32,31 +32,31 @@ def json_response(value: object, status: int = 200, headers: dict[str, str] | No
     return Response(encode(value), status, headers, "application/json")
 
 
-def failed(error: Exception) -> Json:
+def record_error(error: Exception) -> Json:
     """Describes the error to the client, and to the log."""
-    described, entry = describe(error), record.current.get()
+    described, entry = error_object(error), access_log.current.get()
     entry.status, entry.error = described["code"], described["type"]
     return described
 
 
-class Exchange(Response):
+class HandlerResponse(Response):
     """`handle` runs in a thread. An error that comes before the headers is raised, and a later one is an event."""
 
     def __init__(self, service: Service, handle: Handler) -> None:
         super().__init__()
         self._service, self._handle = service, handle
-        self._patience = service.options.timeout if service.options.timeout > 0 else None
+        self._timeout = service.options.timeout if service.options.timeout > 0 else None
         self._stream: EventStream | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            async with self._service.attending() as input_processor:
+            async with self._service.track_request() as input_processor:
                 data = await self._read(Request(scope, receive))
                 whole = await _unless_hung_up(self._work(input_processor, data, send), receive)
         except Exception as error:
             if isinstance(error, ClientDisconnect) or not (self._stream and self._stream.has_begun):
                 raise
-            await self._stream.end(failed(error))
+            await self._stream.end(record_error(error))
         else:
             if self._stream:
                 await self._stream.end()
@@ -69,14 +69,14 @@ class Exchange(Response):
         result = await asyncio.to_thread(lambda: self._handle(input_processor, _parse(data)))
         if not isinstance(result, ProtocolHandler):
             return result
-        record.current.get().builders = result.builders
-        await self._service.rouse(input_processor.engine)
-        if result.streams:
+        access_log.current.get().outputs = result.outputs
+        await self._service.wake_if_asleep(input_processor.engine)
+        if result.is_streaming:
             self._stream = EventStream(result, send)
             await self._stream.run(self._service.options.sse_ping_interval)
             return None
         await result.run()
-        return await asyncio.to_thread(result.whole)
+        return await asyncio.to_thread(result.full_response)
 
     async def _read(self, request: Request) -> bytes:
         chunks = request.stream()
@@ -85,7 +85,7 @@ class Exchange(Response):
         promised = int(request.headers.get("content-length", 0))
         while max(promised, size) <= MAX_TOTAL_BYTES:
             try:
-                async with asyncio.timeout(self._patience):
+                async with asyncio.timeout(self._timeout):
                     received.append(await anext(chunks))
                 size += len(received[-1])
             except StopAsyncIteration:
@@ -93,16 +93,16 @@ class Exchange(Response):
                     return await asyncio.to_thread(b"".join, received)  # which releases the GIL
                 return b"".join(received)
             except TimeoutError:
-                raise StatusError(408, f"the body stalled for {self._patience} seconds") from None
+                raise StatusError(408, f"the body stalled for {self._timeout} seconds") from None
         raise StatusError(413, _TOO_LARGE)
 
 
-class Action(Exchange):
+class ActionResponse(HandlerResponse):
     """Its `handle` waits for the engine, and its body may be empty."""
 
     async def _work(self, input_processor: InputProcessor, data: bytes, send: Send) -> object:
         body = await asyncio.to_thread(_parse, data.strip() or b"{}")
-        return await self._service.act(lambda: self._handle(input_processor, body))
+        return await self._service.run_action(lambda: self._handle(input_processor, body))
 
 
 def _parse(data: bytes) -> Fields:
@@ -129,14 +129,17 @@ class EventStream:
             pings.cancel()
 
     async def end(self, error: Json | None = None) -> None:
-        await self._write(self._answer.frame(self._answer.failure(error)) if error else self._answer.ending, more=False)
+        await self._write(
+            self._answer.encode_event(self._answer.error_event(error)) if error else self._answer.stream_terminator,
+            more=False,
+        )
 
     async def _emit(self, events: list[Json]) -> None:
         if self._last_write is None:
             await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
             self._last_write = self._clock()
         if events:
-            await self._write(b"".join(map(self._answer.frame, events)))
+            await self._write(b"".join(map(self._answer.encode_event, events)))
 
     async def _write(self, data: bytes, more: bool = True) -> None:
         self._last_write = self._clock()

@@ -14,10 +14,10 @@ log = logging.getLogger(__name__)
 
 _LONGEST_VALUE = 100
 
-current: ContextVar["Record"] = ContextVar("record")  # of the request that this task serves
+current: ContextVar["AccessLogEntry"] = ContextVar("record")  # of the request that this task serves
 
 
-class Record:
+class AccessLogEntry:
     """It never holds an error's message, since that may quote the request."""
 
     def __init__(self, protocol: str, route: str, *, method: str | None = None, client: str | None = None) -> None:
@@ -25,28 +25,28 @@ class Record:
         self._began, self.client = time.perf_counter(), client
         self.status: int | str | None = None
         self.error: str | None = None
-        self.builders: Sequence[OutputProcessor] = ()
+        self.outputs: Sequence[OutputProcessor] = ()
         self.is_poll = False  # then it is only a detail, or a monitor would fill the log
         current.set(self)
 
     def close(self) -> None:
         fields: dict[str, object] = {**self._head, "client": self.client, "status": self.status, "error": self.error}
-        fields |= _work(self.builders) | {"total_ms": round(1000 * (time.perf_counter() - self._began))}
-        self.builders = ()  # an idle connection may keep this record for long
+        fields |= _work(self.outputs) | {"total_ms": round(1000 * (time.perf_counter() - self._began))}
+        self.outputs = ()  # an idle connection may keep this record for long
         line = " ".join(f"{name}={_word(value)}" for name, value in fields.items() if value is not None)
         log.log(logging.DEBUG if self.is_poll else logging.INFO, "request %s", line)
 
 
-def _work(builders: Sequence["OutputProcessor"]) -> dict[str, object]:
+def _work(outputs: Sequence["OutputProcessor"]) -> dict[str, object]:
     """Of several replies, the counts are summed and the times are the longest."""
-    if not builders:
+    if not outputs:
         return {}
     fields: dict[str, object] = {
-        "finish": ",".join(sorted({builder.reply.finish_reason for builder in builders if builder.reply})) or None,
-        "replies": len(builders) if len(builders) > 1 else None,
-        "prompt_tokens": sum(len(builder.request.prompt) for builder in builders),
+        "finish": ",".join(sorted({output.reply.finish_reason for output in outputs if output.reply})) or None,
+        "replies": len(outputs) if len(outputs) > 1 else None,
+        "prompt_tokens": sum(len(output.request.prompt) for output in outputs),
     }
-    if timings := [builder.timings for builder in builders if builder.reply or builder.timings.predicted_n]:
+    if timings := [output.timings for output in outputs if output.reply or output.timings.predicted_n]:
         drafted = sum(each.draft_n for each in timings)
         fields |= {
             "cache_n": sum(each.cache_n for each in timings),

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from jinfer.serving.protocols.fields import Fields, Json
-from jinfer.serving.protocols.settings import skip_tool
+from jinfer.serving.protocols.params import skip_tool
 
 DEFAULT_NAMESPACE = "functions"
 
@@ -14,7 +14,7 @@ Key = tuple[str, str]  # a tool's namespace and name
 
 
 @dataclass(frozen=True)
-class Declared:
+class DeclaredTool:
     """A tool as the client knows it."""
 
     kind: str
@@ -32,20 +32,20 @@ class Declared:
         return {"type": "function_call", "arguments": arguments} | names
 
 
-class ResponseTools:
+class ResponsesTools:
     """Holds the tools of a request's `tools` and of its input items.
 
     The model knows a tool by its own name, or as `namespace.name` if several have that name.
     """
 
     def __init__(self, body: Fields, items: Iterable[Fields]) -> None:
-        self._declared: dict[Key, Declared] = {}
-        self._add(body.parts("tools"))
+        self._declared: dict[Key, DeclaredTool] = {}
+        self._add(body.get_objects("tools"))
         for item in items:
             if item.get("type") in ("additional_tools", "tool_search_output"):
-                self._add(item.parts("tools"))
+                self._add(item.get_objects("tools"))
             elif item.get("type") == "configuration_update":
-                self._update(item.part("tools"))
+                self._update(item.get_object("tools"))
         self._uses = collections.Counter(name for _, name in self._declared)
         self.by_name = {self._name(key): tool for key, tool in self._declared.items()}
 
@@ -55,7 +55,7 @@ class ResponseTools:
 
     def name_of(self, reference: Fields) -> str:
         """Gives the model's name for the tool that a call or a choice names."""
-        return self._name(_key(reference.get("namespace", str), reference.need("name", str)))
+        return self._name(_key(reference.get("namespace", str), reference.require("name", str)))
 
     def _name(self, key: Key) -> str:
         namespace, name = key
@@ -69,37 +69,37 @@ class ResponseTools:
     def _update(self, update: Fields) -> None:
         if "replace" in update.values:
             self._declared.clear()
-        for reference in update.parts("remove"):
+        for reference in update.get_objects("remove"):
             name = reference.get("name", str, default=reference.get("type", str))
             if reference.get("type") == "namespace":
                 self._declared = {key: tool for key, tool in self._declared.items() if tool.namespace != name}
             else:
                 self._declared.pop(_key(reference.get("namespace", str), name), None)
-        self._add(update.parts("replace") + update.parts("add"))
+        self._add(update.get_objects("replace") + update.get_objects("add"))
 
 
 def _key(namespace: str | None, name: str) -> Key:
     return namespace or DEFAULT_NAMESPACE, name
 
 
-def _unpacked(tool: Fields) -> Iterator[Declared]:
-    if tool.need("type", str) != "namespace":
+def _unpacked(tool: Fields) -> Iterator[DeclaredTool]:
+    if tool.require("type", str) != "namespace":
         yield from _declared(tool, None, "")
         return
-    namespace = tool.need("name", str)
+    namespace = tool.require("name", str)
     label = "" if namespace == DEFAULT_NAMESPACE else f"In the namespace {namespace}."
     about = tool.get("description", str, default="")
-    for member in tool.parts("tools"):
+    for member in tool.get_objects("tools"):
         yield from _declared(member, namespace, f"{label} {about}".strip())
         about = ""  # it can be long, so only the first member has it
 
 
-def _declared(tool: Fields, namespace: str | None, preface: str) -> Iterator[Declared]:
-    kind = tool.need("type", str)
+def _declared(tool: Fields, namespace: str | None, preface: str) -> Iterator[DeclaredTool]:
+    kind = tool.require("type", str)
     if kind == "tool_search" and tool.get("execution") == "client":
         name = kind
     elif kind in ("function", "custom"):
-        name = tool.need("name", str)
+        name = tool.require("name", str)
     else:
         skip_tool(kind)
         return
@@ -107,15 +107,15 @@ def _declared(tool: Fields, namespace: str | None, preface: str) -> Iterator[Dec
     if preface:
         details["description"] = f"{preface}\n{tool.get('description', str, default='')}".strip()
     if kind == "custom":
-        details["parameters"] = _input_schema(tool.part("format"))
-    yield Declared(kind, name, namespace, details)
+        details["parameters"] = _input_schema(tool.get_object("format"))
+    yield DeclaredTool(kind, name, namespace, details)
 
 
 def _input_schema(form: Fields) -> Json:
     """A custom tool takes one text, which becomes the function's only argument."""
     description = "The tool's whole input, as raw text."
     if form.get("type") == "grammar":
-        description += f" It must fit this {form.need('syntax', str)} grammar:\n{form.need('definition', str)}"
+        description += f" It must fit this {form.require('syntax', str)} grammar:\n{form.require('definition', str)}"
     properties = {"input": {"type": "string", "description": description}}
     return {"type": "object", "properties": properties, "required": ["input"]}
 

@@ -34,11 +34,11 @@ class _Loop(uvloop.Loop):
         return await super().create_server(*arguments, **options)
 
 
-class Servers(NamedTuple):
+class RunningServers(NamedTuple):
     loop: asyncio.AbstractEventLoop
     ended: Future[None]  # it is done early only if they fail
 
-    def answer(self, seconds: float) -> bool:
+    def is_responsive(self, seconds: float) -> bool:
         """Whether the loop comes round within so long."""
         turn = Future[None]()
         with contextlib.suppress(RuntimeError):  # the loop has closed
@@ -47,7 +47,7 @@ class Servers(NamedTuple):
 
 
 @contextlib.contextmanager
-def serving(service: Service, sockets: list[socket.socket]) -> Iterator[Servers]:
+def run_servers(service: Service, sockets: list[socket.socket]) -> Iterator[RunningServers]:
     """The servers answer inside the block."""
     http = uvicorn.Server(_configure(service))
     started, ended = threading.Event(), Future[None]()
@@ -78,7 +78,7 @@ def serving(service: Service, sockets: list[socket.socket]) -> Iterator[Servers]
     try:
         if ended.done():
             ended.result()
-        yield Servers(loop, ended)
+        yield RunningServers(loop, ended)
     finally:
         http.should_exit = True
         with contextlib.suppress(TimeoutError):

@@ -5,45 +5,45 @@ from collections.abc import Iterable, Sequence
 from jinfer.executor.outputs import Logprob
 from jinfer.frontend.input_processor import InputProcessor
 from jinfer.frontend.output_processor import Delta
-from jinfer.serving.protocols.choices import OpenAIChoices, report_logprobs, report_timings
+from jinfer.serving.protocols.choices import OpenAIHandler, report_logprobs, report_timings
 from jinfer.serving.protocols.fields import Fields, Json
-from jinfer.serving.protocols.settings import read_chat, read_choices, read_constraint, read_sampling, skip_tool
+from jinfer.serving.protocols.params import read_chat, read_choices, read_constraint, read_sampling, skip_tool
 from jinfer.text.chat import Chat
 from jinfer.text.parsing.calls import CallDelta
 
 DEFAULT_TOP_LOGPROBS = 20  # as in llama-server
 
 
-def conversation(body: Fields) -> Chat:
-    body.refuse(functions=([],), function_call=("none",), audio=(), modalities=(["text"],))
-    body.refuse(parse_tool_calls=(True,))
+def parse_chat(body: Fields) -> Chat:
+    body.reject_unsupported(functions=([],), function_call=("none",), audio=(), modalities=(["text"],))
+    body.reject_unsupported(parse_tool_calls=(True,))
     if "web_search_options" in body.values:
         skip_tool("web_search")
     tools = []
-    for tool, fields in zip(body.get("tools", list, default=[]), body.parts("tools"), strict=True):
+    for tool, fields in zip(body.get("tools", list, default=[]), body.get_objects("tools"), strict=True):
         kind = fields.get("type", str, default="function")
         if kind in ("function", "custom"):
             tools.append(tool)
         else:
             skip_tool(kind)
     choice = body.get("tool_choice", str, dict)
-    return read_chat(body, body.need("messages", list), read_constraint(body), tools=tools, tool_choice=choice)
+    return read_chat(body, body.require("messages", list), read_constraint(body), tools=tools, tool_choice=choice)
 
 
-class ChatCompletion(OpenAIChoices):
-    id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+class ChatCompletionHandler(OpenAIHandler):
+    id_prefix, response_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, input_processor: InputProcessor, body: Fields, model: str) -> None:
         super().__init__(input_processor, body, model)
         chat, choices = (
-            conversation(body),
+            parse_chat(body),
             read_choices(body, read_sampling(input_processor, body, logprobs=_top(body))),
         )
-        self.builders = input_processor.choices(chat, choices)
-        self.replies_a_prompt = len(choices)
+        self.outputs = input_processor.choices(chat, choices)
+        self.choices_per_prompt = len(choices)
 
-    def opening(self) -> Iterable[Json]:
-        return (self._chunk(index, {"role": "assistant", "content": None}) for index in range(len(self.builders)))
+    def start_events(self) -> Iterable[Json]:
+        return (self._chunk(index, {"role": "assistant", "content": None}) for index in range(len(self.outputs)))
 
     def empty_chunk(self, index: int) -> Json:
         return self._chunk(index, {})
@@ -57,7 +57,7 @@ class ChatCompletion(OpenAIChoices):
             last = self._chunk(index, {}, finish_reason=delta.finish_reason)
             yield last | {"timings": report_timings(delta.reply.timings)}
 
-    def whole(self) -> Json:
+    def full_response(self) -> Json:
         choices = [
             {"index": i, "message": r.message, "logprobs": self._logprobs(r.logprobs), "finish_reason": r.finish_reason}
             for i, r in enumerate(self.replies)

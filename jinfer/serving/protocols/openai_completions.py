@@ -5,23 +5,23 @@ from collections.abc import Iterable
 
 from jinfer.frontend.input_processor import InputProcessor
 from jinfer.frontend.output_processor import Delta, Reply
-from jinfer.serving.protocols.choices import OpenAIChoices, report_logprobs, report_timings
+from jinfer.serving.protocols.choices import OpenAIHandler, report_logprobs, report_timings
 from jinfer.serving.protocols.fields import Fields, Json
-from jinfer.serving.protocols.settings import read_completions, read_sampling
+from jinfer.serving.protocols.params import read_completions, read_sampling
 
 
-class TextCompletion(OpenAIChoices):
-    id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
+class CompletionHandler(OpenAIHandler):
+    id_prefix, response_object, chunk_object = "cmpl-", "text_completion", "text_completion"
 
     def __init__(self, input_processor: InputProcessor, body: Fields, model: str) -> None:
         super().__init__(input_processor, body, model)
-        body.refuse(suffix=("",), best_of=(1, body.get("n")))
+        body.reject_unsupported(suffix=("",), best_of=(1, body.get("n")))
         top = body.get("logprobs", int, bool)
         sampling = read_sampling(input_processor, body, logprobs=None if top is None or top is False else int(top))
         groups = read_completions(input_processor, body, sampling)
-        self.builders = [builder for group in groups for builder in group]
-        self.replies_a_prompt = len(groups[0])
-        self._offsets = [0] * len(self.builders)
+        self.outputs = [output for group in groups for output in group]
+        self.choices_per_prompt = len(groups[0])
+        self._offsets = [0] * len(self.outputs)
 
     def empty_chunk(self, index: int) -> Json:
         return self.envelope([{"index": index, "text": "", "logprobs": None, "finish_reason": None}])
@@ -31,7 +31,7 @@ class TextCompletion(OpenAIChoices):
             timings = {"timings": report_timings(delta.reply.timings)} if delta.reply else {}
             yield self.envelope([self._choice(index, delta)]) | timings
 
-    def whole(self) -> Json:
+    def full_response(self) -> Json:
         return self.envelope([self._choice(*each) for each in enumerate(self.replies)]) | self.totals()
 
     def _choice(self, index: int, part: Delta | Reply) -> Json:

@@ -42,7 +42,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 
 def translate(body: Fields) -> None:
     """Rewrites the body in jinfer's own fields."""
-    body.refuse(**_UNSUPPORTED)
+    body.reject_unsupported(**_UNSUPPORTED)
     _translate_constraint(body)
     for alias, name in _ALIASES.items():
         if alias in body.values:
@@ -50,9 +50,9 @@ def translate(body: Fields) -> None:
 
 
 def _translate_constraint(body: Fields) -> None:
-    structured = body.part("structured_outputs")
-    structured.refuse(regex=("",), structural_tag=("",), whitespace_pattern=("",))
-    structured.refuse(disable_any_whitespace=(False,), disable_additional_properties=(False,))
+    structured = body.get_object("structured_outputs")
+    structured.reject_unsupported(regex=("",), structural_tag=("",), whitespace_pattern=("",))
+    structured.reject_unsupported(disable_any_whitespace=(False,), disable_additional_properties=(False,))
     if structured.get("json_object", bool):
         _constrain(body, structured, "json_object", "json_schema", {"type": "object"})
     for holder, name in ((body, "guided_json"), (structured, "json")):

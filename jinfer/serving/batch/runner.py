@@ -5,29 +5,33 @@ from collections.abc import Callable, Iterable
 
 from jinfer.errors import JinferError, RequestError, UnavailableError
 from jinfer.frontend.input_processor import InputProcessor
-from jinfer.serving.batch.lines import CHAT, COMPLETIONS, RESPONSES, Line, request_of
-from jinfer.serving.batch.results import Results
-from jinfer.serving.protocols.answer import ProtocolHandler
-from jinfer.serving.protocols.chat import ChatCompletion
-from jinfer.serving.protocols.completions import TextCompletion
-from jinfer.serving.protocols.errors import describe
+from jinfer.serving.batch.lines import CHAT, COMPLETIONS, RESPONSES, BatchLine, request_of
+from jinfer.serving.batch.results import ResultsFile
+from jinfer.serving.protocols.base import ProtocolHandler
+from jinfer.serving.protocols.errors import error_object
 from jinfer.serving.protocols.fields import parse
-from jinfer.serving.protocols.responses import Response
+from jinfer.serving.protocols.openai_chat import ChatCompletionHandler
+from jinfer.serving.protocols.openai_completions import CompletionHandler
+from jinfer.serving.protocols.openai_responses import ResponsesHandler
 
-_ANSWERS = {CHAT: ChatCompletion, COMPLETIONS: TextCompletion, RESPONSES: Response}
+_HANDLERS = {CHAT: ChatCompletionHandler, COMPLETIONS: CompletionHandler, RESPONSES: ResponsesHandler}
 
 
-async def answer_lines(
-    input_processor: InputProcessor, model: str, lines: Iterable[Line], results: Results, advance: Callable[[], None]
+async def run_batch(
+    input_processor: InputProcessor,
+    model: str,
+    lines: Iterable[BatchLine],
+    results: ResultsFile,
+    advance: Callable[[], None],
 ) -> None:
     """If the engine fails or cannot wake this raises, and the lines that were open are left for the next run."""
     queue, in_turn = iter(sorted(lines, key=lambda line: line.order)), asyncio.Lock()
 
-    def prepare(line: Line) -> ProtocolHandler:
+    def prepare(line: BatchLine) -> ProtocolHandler:
         if line.fault:
             raise RequestError(line.fault)
         url, body = request_of(parse(line.text))
-        return _ANSWERS[url](input_processor, body, model)
+        return _HANDLERS[url](input_processor, body, model)
 
     async def work() -> None:
         for line in queue:
@@ -38,10 +42,10 @@ async def answer_lines(
             except Exception as error:
                 if input_processor.engine.stopped or isinstance(error, UnavailableError):
                     raise JinferError(input_processor.engine.stopped or str(error)) from None
-                described = describe(error)
+                described = error_object(error)
                 results.add(line, {"error": described}, described)
             else:
-                results.add(line, answer.whole())
+                results.add(line, answer.full_response())
             advance()
 
     await asyncio.gather(*(work() for _ in range(2 * input_processor.engine.plan.parallel)))

@@ -11,8 +11,8 @@ from jinfer.engine.request import PrefillEvent
 from jinfer.frontend.input_processor import InputProcessor
 from jinfer.frontend.output_processor import Delta, OutputProcessor, Reply
 from jinfer.frontend.streaming import AsyncDeltas
+from jinfer.serving.protocols.compatibility import translate
 from jinfer.serving.protocols.fields import Fields, Json, encode
-from jinfer.serving.protocols.foreign import translate
 
 
 class ProtocolHandler:
@@ -21,40 +21,40 @@ class ProtocolHandler:
     The methods give a stream's events. They are called for an unstreamed answer too, and `whole` after them.
     """
 
-    builders: Sequence[OutputProcessor]  # one for each choice
-    ending = b""
+    outputs: Sequence[OutputProcessor]  # one for each choice
+    stream_terminator = b""
 
     def __init__(self, input_processor: InputProcessor, body: Fields, model: str) -> None:
         translate(body)
         self.input_processor, self.model, self.created = input_processor, model, int(time.time())
-        self.streams: bool = body.get("stream", bool, default=False)
+        self.is_streaming: bool = body.get("stream", bool, default=False)
         self.slot: int = max(-1, body.get("id_slot", int, default=-1))  # by which the slot actions will know it
 
-    def opening(self) -> Iterable[Json]:
+    def start_events(self) -> Iterable[Json]:
         return ()
 
-    def progress(self, index: int, event: PrefillEvent) -> Iterable[Json]:
+    def progress_events(self, index: int, event: PrefillEvent) -> Iterable[Json]:
         return ()
 
-    def delta(self, index: int, delta: Delta) -> Iterable[Json]:
+    def delta_events(self, index: int, delta: Delta) -> Iterable[Json]:
         raise NotImplementedError
 
-    def closing(self) -> Iterable[Json]:
+    def end_events(self) -> Iterable[Json]:
         return ()
 
-    def whole(self) -> Json | list[Json]:
+    def full_response(self) -> Json | list[Json]:
         raise NotImplementedError
 
-    def failure(self, error: Json) -> Json:
+    def error_event(self, error: Json) -> Json:
         """The event that ends a stream that has gone wrong."""
         return {"error": error}
 
-    def frame(self, event: Json) -> bytes:
+    def encode_event(self, event: Json) -> bytes:
         return b"data: %b\n\n" % encode(event)
 
     @property
     def replies(self) -> list[Reply]:
-        return [builder.reply for builder in self.builders if builder.reply]
+        return [output.reply for output in self.outputs if output.reply]
 
     async def run(self, emit: Callable[[list[Json]], Awaitable[None]] | None = None) -> None:
         """A refusal comes before the first `emit`, and that before any waiting. Cancelling this stops the work."""
@@ -66,21 +66,23 @@ class ProtocolHandler:
 
         async def follow(index: int, items: AsyncDeltas) -> None:
             async for item in items:
-                await pass_on(self.delta(index, item) if isinstance(item, Delta) else self.progress(index, item))
+                await pass_on(
+                    self.delta_events(index, item) if isinstance(item, Delta) else self.progress_events(index, item)
+                )
 
-        for builder in self.builders if self.slot >= 0 else ():
-            builder.request = dataclasses.replace(builder.request, slot=self.slot)
+        for output in self.outputs if self.slot >= 0 else ():
+            output.request = dataclasses.replace(output.request, slot=self.slot)
         with contextlib.ExitStack() as stack:
             engine = self.input_processor.engine
             running: list[AsyncDeltas] = []
-            for builder in self.builders:
+            for output in self.outputs:
                 if running:
-                    builder.request = dataclasses.replace(builder.request, is_further_choice=True)
+                    output.request = dataclasses.replace(output.request, is_further_choice=True)
                     await asyncio.sleep(0)  # submitting takes time in proportion to the prompt
-                running.append(stack.enter_context(AsyncDeltas(engine, builder, progress=True)))
-            await pass_on(self.opening())
+                running.append(stack.enter_context(AsyncDeltas(engine, output, progress=True)))
+            await pass_on(self.start_events())
             await asyncio.gather(*(follow(*each) for each in enumerate(running)))
-        await pass_on(self.closing())
+        await pass_on(self.end_events())
 
 
 def new_id(prefix: str) -> str:

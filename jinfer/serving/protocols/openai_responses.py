@@ -7,13 +7,13 @@ from typing import Any
 from jinfer.engine.request import PrefillEvent
 from jinfer.frontend.input_processor import InputProcessor
 from jinfer.frontend.output_processor import Delta
-from jinfer.serving.protocols.answer import new_id
-from jinfer.serving.protocols.blocks import Block, Blocks
+from jinfer.serving.protocols.base import new_id
 from jinfer.serving.protocols.choices import report_logprobs, report_progress, report_timings
+from jinfer.serving.protocols.content_blocks import ContentBlock, ContentBlockHandler
 from jinfer.serving.protocols.fields import Fields, Json
-from jinfer.serving.protocols.response_input import read_input
-from jinfer.serving.protocols.response_tools import Declared
-from jinfer.serving.protocols.settings import read_sampling
+from jinfer.serving.protocols.params import read_sampling
+from jinfer.serving.protocols.responses_input import read_input
+from jinfer.serving.protocols.responses_tools import DeclaredTool
 
 # For each kind of block: how its item's id begins, and the name of its events.
 _NAMES = {
@@ -23,16 +23,16 @@ _NAMES = {
 }
 
 
-class Response(Blocks):
+class ResponsesHandler(ContentBlockHandler):
     def __init__(self, input_processor: InputProcessor, body: Fields, model: str) -> None:
         super().__init__(input_processor, body, model)
         included = "message.output_text.logprobs" in body.get("include", list, default=[])
         top = body.get("top_logprobs", int) or (0 if included else None)
         chat, tools = read_input(body)
         self._tools = tools.by_name
-        self._shows_progress = body.get("return_progress", bool, default=False)
-        self._times_each_token = body.get("timings_per_token", bool, default=False)
-        self.ask(chat, read_sampling(input_processor, body, logprobs=top))
+        self._return_progress = body.get("return_progress", bool, default=False)
+        self._timings_per_token = body.get("timings_per_token", bool, default=False)
+        self.prepare(chat, read_sampling(input_processor, body, logprobs=top))
         self._echoed = {
             "instructions": body.get("instructions"),
             "tools": body.get("tools", default=[]),
@@ -45,36 +45,36 @@ class Response(Blocks):
         self._unsent_logprobs: list[Json] = []  # of tokens whose text is held back
         self._block_logprobs: list[Json] = []
 
-    def opening(self) -> Iterable[Json]:
+    def start_events(self) -> Iterable[Json]:
         return (self._event(name, response=self._response("in_progress")) for name in ("created", "in_progress"))
 
-    def progress(self, index: int, event: PrefillEvent) -> Iterable[Json]:
-        if self._shows_progress:
-            progress = report_progress(event, with_timings=self._times_each_token)
+    def progress_events(self, index: int, event: PrefillEvent) -> Iterable[Json]:
+        if self._return_progress:
+            progress = report_progress(event, with_timings=self._timings_per_token)
             yield self._event("in_progress", response=self._response("in_progress"), **progress)
 
-    def delta(self, index: int, delta: Delta) -> Iterator[Json]:
+    def delta_events(self, index: int, delta: Delta) -> Iterator[Json]:
         self._tokens += len(delta.token_ids)
         self._reasoning_tokens = self._tokens if delta.reasoning else self._reasoning_tokens
         self._unsent_logprobs += report_logprobs(self.input_processor.tokenizer, delta.logprobs)
-        return super().delta(index, delta)
+        return super().delta_events(index, delta)
 
-    def opened(self, block: Block) -> Iterable[Json]:
+    def block_start_events(self, block: ContentBlock) -> Iterable[Json]:
         self._block_logprobs = []
         item: Json = self._item(block, "in_progress") | ({} if block.kind == "call" else {"content": []})
         yield self._event("output_item.added", output_index=len(self._items), item=item)
         if block.kind != "call":
             yield self._within(block, "content_part.added", part=self._part(block))
 
-    def grown(self, block: Block, piece: str) -> Iterable[Json]:
+    def block_delta_events(self, block: ContentBlock, piece: str) -> Iterable[Json]:
         logprobs, self._unsent_logprobs = self._unsent_logprobs, []
         self._block_logprobs += logprobs
         more = {"logprobs": logprobs} if block.kind == "text" else {}
-        timings = {"timings": report_timings(self.builders[0].timings)} if self._times_each_token else {}
+        timings = {"timings": report_timings(self.outputs[0].timings)} if self._timings_per_token else {}
         if block.kind != "call" or self._tool(block).kind == "function":  # the input of others is sent whole
             yield self._within(block, f"{_NAMES[block.kind][1]}.delta", delta=piece, **more, **timings)
 
-    def closed(self, block: Block) -> Iterable[Json]:
+    def block_stop_events(self, block: ContentBlock) -> Iterable[Json]:
         done = f"{_NAMES[block.kind][1]}.done"
         item = self._item(block, self._status() if self.replies else "completed")
         if item["type"] == "function_call":
@@ -89,10 +89,10 @@ class Response(Blocks):
         yield self._event("output_item.done", output_index=len(self._items), item=item)
         self._items.append(item)
 
-    def closing(self) -> Iterable[Json]:
-        yield self._event("completed", response=self.whole(), timings=report_timings(self.replies[0].timings))
+    def end_events(self) -> Iterable[Json]:
+        yield self._event("completed", response=self.full_response(), timings=report_timings(self.replies[0].timings))
 
-    def whole(self) -> Json:
+    def full_response(self) -> Json:
         status, usage = self._status(), self.replies[0].usage
         return self._response(status) | {
             "output": self._items,
@@ -106,7 +106,7 @@ class Response(Blocks):
             },
         }
 
-    def failure(self, error: Json) -> Json:
+    def error_event(self, error: Json) -> Json:
         own = {"type": "error", "sequence_number": next(self._numbers), "code": error["type"]}
         return own | {"message": error["message"], "error": error}
 
@@ -117,14 +117,14 @@ class Response(Blocks):
         head = {"id": f"resp_{self._token}", "object": "response", "created_at": self.created, "model": self.model}
         return head | {"status": status, "output": [], "error": None} | self._echoed
 
-    def _tool(self, block: Block) -> Declared:
+    def _tool(self, block: ContentBlock) -> DeclaredTool:
         name = block.name or ""
-        return self._tools.get(name) or Declared("function", name, None, {})
+        return self._tools.get(name) or DeclaredTool("function", name, None, {})
 
-    def _item_id(self, block: Block) -> str:
+    def _item_id(self, block: ContentBlock) -> str:
         return f"{_NAMES[block.kind][0]}_{self._token}{len(self._items)}"
 
-    def _item(self, block: Block, status: str) -> Json:
+    def _item(self, block: ContentBlock, status: str) -> Json:
         item = {"id": self._item_id(block), "status": status}
         if block.kind == "call":
             return item | {"call_id": block.call_id} | self._tool(block).call(block.text)
@@ -132,11 +132,11 @@ class Response(Blocks):
             return item | {"type": "reasoning", "summary": [], "content": [self._part(block)]}
         return item | {"type": "message", "role": "assistant", "content": [self._part(block)]}
 
-    def _part(self, block: Block) -> Json:
+    def _part(self, block: ContentBlock) -> Json:
         more = {"annotations": [], "logprobs": list(self._block_logprobs)} if block.kind == "text" else {}
         return {"type": _NAMES[block.kind][1], "text": block.text} | more
 
-    def _within(self, block: Block, name: str, /, **fields: Any) -> Json:
+    def _within(self, block: ContentBlock, name: str, /, **fields: Any) -> Json:
         place = {} if block.kind == "call" else {"content_index": 0}
         return self._event(name, item_id=self._item_id(block), output_index=len(self._items), **place, **fields)
 
