@@ -1,4 +1,4 @@
-"""`jinfer batch`"""
+"""`jinfer batch` answers a file of requests, and resumes where an earlier run stopped."""
 
 import asyncio
 import contextlib
@@ -47,15 +47,17 @@ def run(arguments: list[str]) -> None:
     parser.add_argument("source", metavar="IN.jsonl", type=Path, nargs="?", help="one request a line")
     parser.add_argument("out", metavar="OUT.jsonl", type=Path, nargs="?", help="one result a line, as each ends")
     keywords = parser.keywords(arguments)
-    source, out = keywords.pop("source"), keywords.pop("out")
+    source = keywords.pop("source")
+    out = keywords.pop("out")
     job = Job().take(keywords)
     index, count = job.shard or (0, 1)
-    model = launch.Launcher(keywords)
-    if model.print_info_if_asked():
+    launcher = launch.Launcher(keywords)
+    if launcher.print_info_if_asked():
         return
     if out is None:
         parser.error("name the input and the output")
-    ids, lines = set(), []
+    ids = set()
+    lines = []
     for line in read_lines(source):
         ids.add(line.id)
         if line.number % count == index:
@@ -67,34 +69,34 @@ def run(arguments: list[str]) -> None:
         left = [line for line in lines if line.id not in results.failed]
         if len(left) < len(lines):
             log.info("%s already answers %d of the %d lines", out, len(lines) - len(left), len(lines))
-        for other in results.models - {model.model_name}:
+        for other in results.models - {launcher.model_name}:
             log.warning("%s has results from the model %r, and they are kept", out, other)
         if left:
             from jinfer.serving.batch.runner import run_batch
             from jinfer.serving.batch.settings import settings_of
 
             if results.earlier_settings and not job.mix_settings:
-                _refuse_other_settings(model, out, results.earlier_settings)
-            input_processor = model.start()
+                _refuse_other_settings(launcher, out, results.earlier_settings)
+            input_processor = launcher.start()
             input_processor.refuses_images = True  # a line's error is seen, and its author can mend the line
-            results.settings = settings_of(
-                model, input_processor.engine.plan.header, input_processor.engine.plan.projector
-            )
+            plan = input_processor.engine.plan
+            results.settings = settings_of(launcher, plan.header, plan.projector)
             with _progress(len(lines) - len(left), len(lines)) as advance:
-                asyncio.run(run_batch(input_processor, model.model_name, left, results, advance))
+                asyncio.run(run_batch(input_processor, launcher.model_name, left, results, advance))
             input_processor.engine.close()
     log.info("%d lines answered, %d of them with an error", len(lines), sum(results.failed[line.id] for line in lines))
 
 
-def _refuse_other_settings(model: launch.Launcher, out: Path, earlier_settings: list[dict[str, Any]]) -> None:
-    """Reads only the files' headers and samples of their tensors, so that nobody waits for the model to load."""
+def _refuse_other_settings(launcher: launch.Launcher, out: Path, earlier_settings: list[dict[str, Any]]) -> None:
+    """Refuses to resume with other settings. It reads only headers and samples of tensors, and loads no model."""
     from jinfer.loading import find_header, find_projector
     from jinfer.serving.batch.settings import differences, settings_of
 
-    header = find_header(model.options.model)
-    settings = settings_of(model, header, find_projector(model.options.model, model.options.engine, header))
+    header = find_header(launcher.options.model)
+    settings = settings_of(launcher, header, find_projector(launcher.options.model, launcher.options.engine, header))
     for earlier in earlier_settings:
-        if changes := "; ".join(differences(earlier, settings)):
+        changes = "; ".join(differences(earlier, settings))
+        if changes:
             raise RequestError(
                 f"{out} has results that were made with other settings ({changes}); "
                 "use those, name another output, or add --mix-settings"
@@ -106,7 +108,8 @@ def _progress(done: int, total: int) -> Iterator[Callable[[], None]]:
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
-    console, reported = Console(stderr=True), 0.0
+    console = Console(stderr=True)
+    reported = 0.0
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     with Progress(*columns, console=console, redirect_stdout=False, disable=not console.is_terminal) as bar:
         task = bar.add_task("Answering", total=total, completed=done)

@@ -1,4 +1,4 @@
-"""`jinfer bench`: times what a user gets, through the engine with sampling and detokenizing."""
+"""`jinfer bench` times prefill and decoding as a user gets them, with sampling and detokenizing."""
 
 import json
 import random
@@ -29,9 +29,8 @@ GROUPS = Bench, ModelOptions, EngineOptions, DraftOptions, *devices.GROUPS
 
 
 def run(arguments: list[str]) -> None:
-    keywords = Parser(
-        "bench", "Measures tokens a second, without drafts unless a flag asks for them.", GROUPS
-    ).keywords(arguments)
+    description = "Measures tokens a second, without drafts unless a flag asks for them."
+    keywords = Parser("bench", description, GROUPS).keywords(arguments)
     if devices.Listing().take(keywords).print_if_asked():
         return
     bench = Bench().take(keywords)
@@ -54,13 +53,14 @@ def run(arguments: list[str]) -> None:
         return rng.choices(range(llm.plan.config.vocab_size), k=count)
 
     def rate(test: str) -> float:
-        """The prefix cache supplies the depth."""
+        """Runs one test, and gives its tokens a second. The tokens of --n-depth come from the prefix cache."""
         if test == "prefill":
             return llm.generate(depth + fresh(bench.n_prompt), max_tokens=1).timings.prompt_per_second
         return llm.generate(depth + fresh(1), max_tokens=bench.n_gen + 1).timings.predicted_per_second
 
     llm.generate(fresh(32), max_tokens=2)  # brings the weights into memory
-    if depth := fresh(bench.n_depth):
+    depth = fresh(bench.n_depth)
+    if depth:
         llm.generate(depth, max_tokens=0)
     tests = {test: tokens for test, tokens in {"prefill": bench.n_prompt, "decode": bench.n_gen}.items() if tokens}
     rates = {test: [rate(test) for _ in range(bench.repetitions)] for test in tests}

@@ -1,4 +1,4 @@
-"""`jinfer chat`: the reply goes to standard output, and all else to standard error."""
+"""`jinfer chat` holds a conversation. The reply goes to standard output, and all else to standard error."""
 
 import contextlib
 import shlex
@@ -51,18 +51,20 @@ def run(arguments: list[str]) -> None:
     if given.file is not None and not prompt and not images:
         raise RequestError(f"{given.file}: the prompt is empty")
     llm = jinfer.LLM(**keywords)
-    messages: list[Message] = (
-        [] if given.system_prompt is None else [{"role": "system", "content": given.system_prompt}]
-    )
+    messages: list[Message] = []
+    if given.system_prompt is not None:
+        messages.append({"role": "system", "content": given.system_prompt})
     at_a_terminal = prompt is None and sys.stdin.isatty()
-    for text in _turns(at_a_terminal) if prompt is None else [prompt]:
+    turns = _turns(at_a_terminal) if prompt is None else [prompt]
+    for text in turns:
         try:
             command, _, path = text.strip().partition(" ")
             if prompt is None and command == IMAGE_COMMAND:
                 images.append(_image(_typed_path(path.strip())))
                 print(f"[images for the next message: {len(images)}]", file=sys.stderr)
                 continue
-            question, images = {"role": "user", "content": [*images, {"type": "text", "text": text}]}, []
+            question = {"role": "user", "content": [*images, {"type": "text", "text": text}]}
+            images = []
             messages += [question, _answer(llm, [*messages, question])]
         except RequestError as error:
             if not at_a_terminal:
@@ -71,18 +73,19 @@ def run(arguments: list[str]) -> None:
 
 
 def _image(path: str) -> dict[str, Any]:
-    """The file is read now: a mistake shows at once, and later turns see the same image whatever becomes of it."""
+    """Reads an image now, so that a mistake shows at once and later turns do not depend on the file."""
     from jinfer.multimodal.reading import InputImage
 
     return {"type": "image", "image": InputImage(path, "the image", opens_files=True).content}
 
 
 def _typed_path(text: str) -> str:
-    """A terminal quotes or escapes the name of a file that is dropped on it."""
+    """Unquotes a path, since a terminal quotes or escapes the name of a file that is dropped on it."""
     if not text:
         raise RequestError(f"{IMAGE_COMMAND} needs the path of an image")
     with contextlib.suppress(ValueError, OSError):
-        if not Path(text).exists() and len(words := shlex.split(text)) == 1:
+        words = shlex.split(text)
+        if len(words) == 1 and not Path(text).exists():
             return words[0]
     return text
 
@@ -107,16 +110,20 @@ def _turns(at_a_terminal: bool) -> Iterator[str]:
 
 
 def _answer(llm: "jinfer.LLM", messages: list[Message]) -> Message:
+    """Prints a reply as it is generated, and returns it as a message."""
     thinking = False
     for delta in llm.stream(messages):
-        print(delta.reasoning, end="", file=sys.stderr, flush=True)
-        if (thinking or delta.reasoning) and delta.text:
+        if delta.reasoning:
+            print(delta.reasoning, end="", file=sys.stderr, flush=True)
+            thinking = True
+        if thinking and delta.text:
             print("\n", file=sys.stderr)
-        thinking = (thinking or bool(delta.reasoning)) and not delta.text
+            thinking = False
         print(delta.text, end="", flush=True)
     print(flush=True)
     assert delta.reply
-    timings, note = delta.reply.timings, "; cut at the token limit" if delta.finish_reason == "length" else ""
+    timings = delta.reply.timings
+    note = "; cut at the token limit" if delta.finish_reason == "length" else ""
     drafts = f", {timings.draft_n_accepted} of {timings.draft_n} drafted tokens accepted" if timings.draft_n else ""
     print(
         f"[prompt: {timings.cache_n} tokens cached, {timings.prompt_n} computed, {timings.prompt_per_second:.1f}/s; "

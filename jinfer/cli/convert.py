@@ -1,4 +1,4 @@
-"""`jinfer convert`"""
+"""`jinfer convert` converts a model from safetensors to GGUF."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -13,7 +13,7 @@ class Listing(Group):
     list_devices: bool = option(False, SWITCH, "print each device's name, model, PCI address and memory, and end")
 
     def print_if_asked(self) -> bool:
-        """True if there was a question."""
+        """Prints the devices if the flag is set, and tells whether it is."""
         if self.list_devices:
             from jinfer.devices.listing import describe_devices
 

@@ -1,4 +1,4 @@
-"""`jinfer doctor`"""
+"""`jinfer doctor` tests the hardware, and writes a report."""
 
 import contextlib
 import functools
@@ -47,16 +47,19 @@ def run(arguments: list[str]) -> None:
     with Path(options.report).open("w", encoding="utf-8", errors="backslashreplace") as report:
         say = functools.partial(_say, report)
         say("Versions\n" + "".join(f"  {name:<10}  {fact}\n" for name, fact in describe_machine()))
-        verdicts = DiagnosticRunner(options.seconds, options.memory and options.memory << 20, say).verdicts(gpus)
+        max_bytes = options.memory << 20 if options.memory else None
+        verdicts = DiagnosticRunner(options.seconds, max_bytes, say).verdicts(gpus)
         say("\nVerdicts\n" + "".join(f"  {label}: {verdict}\n" for label, verdict in verdicts.items()))
     print(f"\nAttach {options.report} to a bug report.", flush=True)
-    if failed := [f"{label}: {verdict.word}" for label, verdict in verdicts.items() if verdict.word != GOOD]:
+    failed = [f"{label}: {verdict.word}" for label, verdict in verdicts.items() if verdict.word != GOOD]
+    if failed:
         raise JinferError("; ".join(failed))
 
 
 def _say(report: TextIO, text: str) -> None:
-    """The report is on the disk at once, since bad hardware may stop the machine. It does not name the user."""
-    if len(home := os.environ.get("HOME", "").rstrip("/")) > 1:
+    """Prints text without the home folder's name, and syncs it to the report, as bad hardware may stop the machine."""
+    home = os.environ.get("HOME", "").rstrip("/")
+    if len(home) > 1:
         text = text.replace(f"{home}/", "~/")
     for file in (report, sys.stdout):
         print(text, end="", file=file, flush=True)

@@ -1,4 +1,4 @@
-"""Command-line flags, from the declaration of the options."""
+"""Parses command-line flags, which are made from the declarations of the options."""
 
 import argparse
 import collections
@@ -25,8 +25,11 @@ _RIVALS = {
 
 
 class Parser(argparse.ArgumentParser):
-    """argparse gives the help and the positional arguments. Flags are read as llama-server reads them, since argparse
-    takes `-ngl` for `-n gl` and `-p -x` for two flags."""
+    """Reads flags as llama-server does.
+
+    argparse gives only the help and the positional arguments, since it takes `-ngl` for `-n gl`, and `-p -x` for two
+    flags.
+    """
 
     def __init__(self, command: str, description: str, groups: Sequence[type[Group]]) -> None:
         super().__init__(prog=f"jinfer {command}", description=description, usage="%(prog)s [options]")
@@ -34,22 +37,26 @@ class Parser(argparse.ArgumentParser):
         self._options: dict[str, Option] = {}
         for group in groups:
             section = self.add_argument_group(group.__doc__)
-            for option in (option for option in group.options() if option.name not in LIBRARY_ONLY):
-                form: dict[str, Any] = {"action": "store_true"} if option.is_switch else {"metavar": "V"}
-                section.add_argument(*option.flags, default=argparse.SUPPRESS, help=_help(option), **form)
+            for option in group.options():
+                if option.name in LIBRARY_ONLY:
+                    continue
+                style: dict[str, Any] = {"action": "store_true"} if option.is_switch else {"metavar": "V"}
+                section.add_argument(*option.flags, default=argparse.SUPPRESS, help=_help(option), **style)
                 self._options |= dict.fromkeys(option.spellings, option)
 
     def keywords(self, arguments: Sequence[str]) -> dict[str, Any]:
-        """The positional arguments, and the options that a flag or, failing that, an environment variable sets."""
+        """Gives the positional arguments, and the options set by a flag or, failing that, an environment variable."""
         given: dict[str, Any] = {}
-        others, words = [], collections.deque(arguments)
+        others = []
+        words = collections.deque(arguments)
         while words:
             word = words.popleft()
             if word in ("-h", "--help") or not re.match(r"--?[A-Za-z]", word):
                 others.append(word)
                 continue
             flag, equals, text = word.partition("=")
-            option = self._option(flag := flag.replace("_", "-"))
+            flag = flag.replace("_", "-")
+            option = self._option(flag)
             if option.is_switch:
                 value = option.switch(flag, text if equals else "on")
             else:
@@ -59,19 +66,23 @@ class Parser(argparse.ArgumentParser):
         if self._runs_model:
             refuse_unknown_variables([ServerOptions, *launch.GROUPS])  # all commands share one environment
         settled = given.keys() | {rival for name in given for rival in _RIVALS.get(name, ())}
-        variables = {o.name: o.from_environment() for o in self._options.values() if o.name not in settled}
+        unset = [option for option in self._options.values() if option.name not in settled]
+        variables = {option.name: option.from_environment() for option in unset}
         return {name: value for name, value in variables.items() if value is not None} | given
 
     def _option(self, flag: str) -> Option:
         if flag not in self._options:
-            hints = [f"; did you mean {close}?" for close in difflib.get_close_matches(flag, self._options, 1, 0.8)]
-            self.error(f"unknown flag {flag!r}{''.join(hints)}")
+            matches = difflib.get_close_matches(flag, self._options, n=1, cutoff=0.8)
+            hint = f"; did you mean {matches[0]}?" if matches else ""
+            self.error(f"unknown flag {flag!r}{hint}")
         return self._options[flag]
 
     def _next_value(self, option: Option, flag: str, words: collections.deque[str]) -> str:
         if option.kind.bare is not None and not (words and _is_value(option, words[0])):
             return option.kind.bare
-        return words.popleft() if words else self.error(f"{flag} needs a value")
+        if not words:
+            self.error(f"{flag} needs a value")
+        return words.popleft()
 
     def error(self, message: str) -> NoReturn:
         raise RequestError(f"{message} (see `{self.prog} --help`)")
@@ -86,6 +97,9 @@ def _is_value(option: Option, word: str) -> bool:
 
 
 def _help(option: Option) -> str:
-    default = [f"default {option.default_text}"] if option.shows_default else []
-    notes = ", ".join(default + ([option.variable] if option.variable else []))
-    return f"{option.help} ({notes})" if notes else option.help
+    notes = []
+    if option.shows_default:
+        notes.append(f"default {option.default_text}")
+    if option.variable:
+        notes.append(option.variable)
+    return f"{option.help} ({', '.join(notes)})" if notes else option.help

@@ -1,4 +1,4 @@
-"""`jinfer serve` on several hosts: how each one starts, and how it ends when another does."""
+"""Runs `jinfer serve` on several hosts: starts the leader or a follower, and ends it when another host ends."""
 
 import contextlib
 import logging
@@ -19,64 +19,69 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_NEWS_SECONDS = 0.5  # a collective may fail before the link knows which host has died
-_LAST_SECONDS = 10  # for the servers to tell their clients
+_FAILURE_WAIT_SECONDS = 0.5  # a collective may fail before the transport knows which host has died
+_EXIT_SECONDS = 10  # for the servers to tell their clients
 
 
 @contextlib.contextmanager
-def run_leader(options: HostOptions, keys: ApiKeys, model: Launcher) -> Iterator["InputProcessor"]:
-    with _linked(options, keys) as link:
+def run_leader(options: HostOptions, keys: ApiKeys, launcher: Launcher) -> Iterator["InputProcessor"]:
+    """Starts the engine on host 0, and keeps the followers connected until the block ends."""
+    with _connect(options, keys) as transport:
         from jinfer.distributed.startup import lead
 
-        engine = lead(link, model.options)
+        engine = lead(transport, launcher.options)
 
         def abandon(reason: str | None) -> None:
-            timer = threading.Timer(_LAST_SECONDS, _end, [reason])
+            timer = threading.Timer(_EXIT_SECONDS, _exit, [reason])
             timer.daemon = True
             timer.start()
             engine.abandon(str(reason))
 
-        link.on_end = abandon
-        yield model.input_processor_for(engine)
+        transport.on_end = abandon
+        yield launcher.input_processor_for(engine)
 
 
-def run_follower(options: HostOptions, keys: ApiKeys, model: Launcher, systemd: Systemd) -> NoReturn:
-    with _linked(options, keys) as link:
+def run_follower(options: HostOptions, keys: ApiKeys, launcher: Launcher, systemd: Systemd) -> NoReturn:
+    with _connect(options, keys) as transport:
         from jinfer.distributed import startup
 
-        systemd.ready("following host 0")  # from here on, the link ends this process if anything fails
+        systemd.ready("following host 0")  # from here on, the transport ends this process if anything fails
         systemd.ping_forever()
-        startup.follow(link, model.options)
+        startup.follow(transport, launcher.options)
 
 
 @contextlib.contextmanager
-def _linked(options: HostOptions, keys: ApiKeys) -> Iterator["Transport"]:
-    """However the block ends, the other hosts are told why."""
+def _connect(options: HostOptions, keys: ApiKeys) -> Iterator["Transport"]:
+    """Connects the hosts. However the block ends, the others are told why."""
     from jinfer.distributed.rendezvous import connect_hosts
     from jinfer.distributed.secret import read_secret
     from jinfer.distributed.transport import Transport
 
-    link = Transport(options, connect_hosts(options, read_secret(options, keys.joint_secret)), _end)
+    secret = read_secret(options, keys.joint_secret)
+    transport = Transport(options, connect_hosts(options, secret), _exit)
     name = f"host {options.host_index}"
     try:
-        yield link
+        yield transport
     except KeyboardInterrupt:
-        link.end(f"{name} was stopped by a signal" if link.index else None)
+        transport.end(f"{name} was stopped by a signal" if transport.index else None)
         raise
     except Exception as error:
-        if link.ended.wait(0 if isinstance(error, RequestError) else _NEWS_SECONDS) and link.reason is None:
-            _end(None)
+        seconds = 0 if isinstance(error, RequestError) else _FAILURE_WAIT_SECONDS
+        if transport.ended.wait(seconds) and transport.reason is None:
+            _exit(None)
         log.debug("%s failed", name, exc_info=True)
         is_ours = isinstance(error, JinferError)
         cause = str(error) if is_ours else f"{type(error).__name__}: {' '.join(str(error).split())}"
-        link.end(reason := f"{name} has failed: {cause}")
-        if link.reason == reason and is_ours:
+        reason = f"{name} has failed: {cause}"
+        transport.end(reason)
+        if transport.reason == reason and is_ours:
             raise
-        raise JinferError(link.reason or reason) from None
-    link.end(None)
+        raise JinferError(transport.reason or reason) from None
+    transport.end(None)
 
 
-def _end(reason: str | None) -> NoReturn:
-    if reason is None:
-        log.info("stopped, with host 0")
-    exit_now(reason and f"error: {reason}", 1 if reason else 0)
+def _exit(reason: str | None) -> NoReturn:
+    if reason:
+        exit_now(f"error: {reason}", 1)
+    log.info("stopped, with host 0")
+    exit_now(None, 0)

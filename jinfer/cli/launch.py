@@ -1,4 +1,4 @@
-"""What `serve` and `batch` do alike: from llama-server's flags to a running model."""
+"""Starts a model from llama-server's flags, for `serve` and `batch`."""
 
 import logging
 from typing import TYPE_CHECKING, Any
@@ -34,12 +34,13 @@ GROUPS = (
 
 
 class Launcher(Settings):
-    """With the flags that only a command has."""
+    """Adds the flags that only a command has to the settings, sets up the log, and starts the engine."""
 
     def __init__(self, keywords: dict[str, Any]) -> None:
         self._log = LogOptions().take(keywords)
         set_up_log(self._log)
-        self._listing, noted = devices.Listing().take(keywords), Noted().take(keywords)
+        self._listing = devices.Listing().take(keywords)
+        noted = Noted().take(keywords)
         Unsupported().take(keywords)
         super().__init__(keywords)
         for option in Noted.options():
@@ -53,7 +54,7 @@ class Launcher(Settings):
         return self.options.model.model or self.options.model.hub_name or ""
 
     def print_info_if_asked(self) -> bool:
-        """Answers the flags that only ask a question. True if there was one."""
+        """Prints what --version and --list-devices ask for, and tells whether either is set."""
         if self._log.version:
             print(version())
         return self._listing.print_if_asked() or self._log.version

@@ -1,4 +1,4 @@
-"""The log of a command that runs for long."""
+"""Sets up the log of a long-running command."""
 
 import contextlib
 import logging

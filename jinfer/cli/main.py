@@ -1,4 +1,4 @@
-"""Picks the command, and turns every expected failure into one line."""
+"""Runs the subcommand, and turns every expected failure into a one-line error."""
 
 import faulthandler
 import importlib
@@ -67,10 +67,10 @@ def main() -> NoReturn:
     except BrokenPipeError:
         exit_now(None, 128 + signal.SIGPIPE)
     except (JinferError, OSError) as error:
-        limits = describe_limits() if "memory" in str(error) else ""
-        exit_now(
-            f"error: {error}; {limits}" if limits else f"error: {error}", 2 if isinstance(error, RequestError) else 1
-        )
+        message = f"error: {error}"
+        if "memory" in str(error) and (limits := describe_limits()):
+            message += f"; {limits}"
+        exit_now(message, 2 if isinstance(error, RequestError) else 1)
     except Exception as error:
         # Under a limit on memory, libraries fail in many ways: an import, a new thread, a compilation.
         limits = describe_limits()
@@ -83,7 +83,7 @@ def main() -> NoReturn:
 
 
 def exit_now(message: str | None, status: int) -> NoReturn:
-    """Any thread may call it, and the first has the last word."""
+    """Logs a message and ends the process. Any thread may call it, and only the first call counts."""
     _exit_lock.acquire()
     if message:
         line = "".join(c if c.isprintable() else repr(c)[1:-1] for c in message)  # a file's name can hold anything

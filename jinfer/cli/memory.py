@@ -1,4 +1,4 @@
-"""The process's heap, and the limits that `ulimit` puts on its memory."""
+"""Configures the process's heap, and checks the limits that `ulimit` puts on its memory."""
 
 import ctypes
 import os
@@ -13,8 +13,9 @@ _M_ARENA_MAX = -8  # from malloc.h
 
 
 def share_one_heap() -> None:
-    """glibc gives threads heaps of their own, whose free ends it never trims, so memory would creep up for hours."""
-    if "MALLOC_ARENA_MAX" not in os.environ and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+    """Limits glibc to one malloc arena. It never trims those of other threads, so memory would creep up for hours."""
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt and "MALLOC_ARENA_MAX" not in os.environ:
         mallopt(_M_ARENA_MAX, 1)
 
 

@@ -1,4 +1,4 @@
-"""`jinfer perplexity`, by llama.cpp's method: the text is cut into chunks, and the second half of each is scored."""
+"""`jinfer perplexity` uses llama.cpp's method: it cuts the text into chunks, and scores the second half of each."""
 
 import math
 from dataclasses import dataclass
@@ -30,8 +30,9 @@ def run(arguments: list[str]) -> None:
     keywords = parser.keywords(arguments)
     if devices.Listing().take(keywords).print_if_asked():
         return
-    placement = DeviceOptions().take(keywords)
-    given, options = Text().take(keywords), EngineOptions(ctx_size=512).take(keywords)
+    device_options = DeviceOptions().take(keywords)
+    given = Text().take(keywords)
+    options = EngineOptions(ctx_size=512).take(keywords)
     if given.file is None:
         parser.error("name a text with -f")
     text = read_text(given.file).removesuffix("\n")
@@ -43,22 +44,27 @@ def run(arguments: list[str]) -> None:
     from jinfer.frontend.scoring import surprisals
     from jinfer.loading import start_engine
 
-    engine = start_engine(ModelOptions().take(keywords), options, DraftOptions(spec_type=()), placement)
-    tokenizer, size = engine.model.tokenizer, engine.plan.context
+    engine = start_engine(ModelOptions().take(keywords), options, DraftOptions(spec_type=()), device_options)
+    tokenizer = engine.model.tokenizer
+    size = engine.plan.context
     tokens = tokenizer.encode(text, add_special=True, parse_special=False)
     if size < 5:
         raise RequestError(f"a chunk of {size} tokens is too short to score; raise --ctx-size")
     if len(tokens) < size:
         raise RequestError(f"{given.file}: {len(tokens)} tokens do not fill one chunk of {size}; lower --ctx-size")
-    starts = range(0, len(tokens) - size + 1, size)[: given.chunks if given.chunks > 0 else None]
+    starts = range(0, len(tokens) - size + 1, size)
+    if given.chunks > 0:
+        starts = starts[: given.chunks]
 
-    console, scores = Console(stderr=True), []
+    console = Console(stderr=True)
+    scores = []
     for start in track(starts, "Scoring", console=console, transient=True, disable=not console.is_terminal):
         chunk = tokens[start : start + size]
         if tokenizer.adds_bos and tokenizer.bos_id is not None:
             chunk[0] = tokenizer.bos_id
         scores.append(surprisals(engine, chunk, size // 2 + 1))
     engine.close()
-    every = np.concatenate(scores)
-    perplexity, error = np.exp(every.mean()), every.std() / math.sqrt(len(every) - 1)
-    print(f"perplexity {perplexity:.4f} +/- {perplexity * error:.4f} over {len(every)} tokens in {len(starts)} chunks")
+    losses = np.concatenate(scores)
+    perplexity = np.exp(losses.mean())
+    error = losses.std() / math.sqrt(len(losses) - 1)
+    print(f"perplexity {perplexity:.4f} +/- {perplexity * error:.4f} over {len(losses)} tokens in {len(starts)} chunks")

@@ -1,4 +1,4 @@
-"""`jinfer plan`"""
+"""`jinfer plan` shows a model's memory plan without loading it."""
 
 import json
 import re
@@ -21,7 +21,8 @@ _GPUS = re.compile(r"(?:([1-9]\d?) ?[x*] ?)?(\d{1,7}(?:\.\d{1,9})?) ?(gib|gb|mib
 def _check_gpus(value: Any) -> tuple[int, ...]:
     sizes: list[int] = []
     for text in NAMES.check(value):
-        count, size, unit = require(bool(match := _GPUS.fullmatch(text.lower())), match).groups("1")
+        match = _GPUS.fullmatch(text.lower())
+        count, size, unit = require(match is not None, match).groups(default="1")
         sizes += [int(float(size) * _UNITS[unit])] * int(count)
     return tuple(require(len(sizes) <= MAX_GPUS and min(sizes) > 0, sizes))
 
@@ -45,7 +46,8 @@ GROUPS = Output, ModelOptions, EngineOptions, DraftOptions, *devices.GROUPS
 def run(arguments: list[str]) -> None:
     description = "Shows where a model would lie and how much memory it would take, without loading it."
     keywords = Parser("plan", description, GROUPS).keywords(arguments)
-    output, choice = Output().take(keywords), DeviceOptions().take(keywords)
+    output = Output().take(keywords)
+    device_options = DeviceOptions().take(keywords)
     options = ModelOptions().take(keywords), EngineOptions().take(keywords), DraftOptions().take(keywords)
     if devices.Listing().take(keywords).print_if_asked():
         return
@@ -54,7 +56,8 @@ def run(arguments: list[str]) -> None:
     from jinfer.devices.assumed import CONTEXT_BYTES, assumed_machine
     from jinfer.loading import plan_for
 
-    plan = plan_for(*options, choice, assumed_machine(output.assume_devices, choice) if output.assume_devices else None)
+    machine = assumed_machine(output.assume_devices, device_options) if output.assume_devices else None
+    plan = plan_for(*options, device_options, machine)
     if output.json:
         print(json.dumps(plan_to_json(plan)))
         return

@@ -1,4 +1,4 @@
-"""A plan as JSON's objects, and as tables."""
+"""Formats a memory plan as JSON or as tables."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -34,7 +34,8 @@ def plan_to_json(plan: Plan) -> dict[str, Any]:
 
 
 def show(plan: Plan) -> None:
-    console, devices = Console(highlight=False, markup=False, emoji=False), _devices(plan)
+    console = Console(highlight=False, markup=False, emoji=False)
+    devices = _devices(plan)
     if not console.is_terminal:
         console.width = 40 + 20 * len(devices) + _BAR  # so that nothing is cut
     found = dict.fromkeys(name for parts in plan.usage.values() for name in parts)
@@ -43,7 +44,8 @@ def show(plan: Plan) -> None:
     console.print(_bars(plan, devices, colours, console.is_terminal and not console.options.ascii_only), "")
     console.print(_parts(plan, devices, colours), "")
     for device in devices:
-        if held := "; ".join(_describe(plan, device)):
+        held = "; ".join(_describe(plan, device))
+        if held:
             print(f"{device} holds {held}.")
     if plan.table_bytes:
         print(f"The table of n-grams, {_mebibytes(plan.table_bytes)} MiB, stays in the file and is read by rows.")
@@ -71,35 +73,51 @@ def _contents(plan: Plan, device: Device) -> dict[str, Any]:
 
 def _describe(plan: Plan, device: Device) -> Iterator[str]:
     held = _contents(plan, device)
-    mixers, others = set(held["mixers"]), set(held["feed_forwards"])
+    mixers = set(held["mixers"])
+    feed_forwards = set(held["feed_forwards"])
     kind = "experts" if plan.config.experts else "feed-forward blocks"
     runs = {
-        "layers": mixers & others,
-        "the mixers of layers": mixers - others,
-        f"the {kind} of layers": others - mixers,
+        "layers": mixers & feed_forwards,
+        "the mixers of layers": mixers - feed_forwards,
+        f"the {kind} of layers": feed_forwards - mixers,
     }
-    yield from ["the embedding"] * held["embedding"]
-    yield from (f"{what} {_runs(layers)}" for what, layers in runs.items() if layers)
-    yield from ["the head"] * held["head"] + [f"the {kind} drafter" for kind in held["drafters"]]
+    if held["embedding"]:
+        yield "the embedding"
+    for what, layers in runs.items():
+        if layers:
+            yield f"{what} {_ranges(layers)}"
+    if held["head"]:
+        yield "the head"
+    for drafter in held["drafters"]:
+        yield f"the {drafter} drafter"
     if held["shares_with"]:
-        yield f"in a tensor split with {', '.join(held['shares_with'])}"
-    yield from ["the projector"] * held["projector"]
+        yield f"tensor parallel with {', '.join(held['shares_with'])}"
+    if held["projector"]:
+        yield "the projector"
 
 
-def _runs(numbers: Iterable[int]) -> str:
-    """Such as 0-3, 7."""
-    runs = ([n for _, n in run] for _, run in itertools.groupby(enumerate(sorted(numbers)), lambda x: x[1] - x[0]))
-    return ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
+def _ranges(numbers: Iterable[int]) -> str:
+    """Writes numbers as ranges, such as "0-3, 7"."""
+    runs: list[list[int]] = []
+    for number in sorted(numbers):
+        if runs and runs[-1][-1] == number - 1:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
+    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
 def _bars(plan: Plan, devices: list[Device], colours: dict[str, str], solid: bool) -> Table:
-    table, (full, empty) = Table.grid(padding=(0, 2)), "█░" if solid else "#."
+    table = Table.grid(padding=(0, 2))
+    full, empty = "█░" if solid else "#."
     for justify in ("left", "left", "right"):
         table.add_column(justify=justify, no_wrap=True)
     for device in devices:
-        sizes, bar = [plan.usage[device].get(name, 0) for name in colours], Text()
+        sizes = [plan.usage[device].get(name, 0) for name in colours]
+        scale = max(device.free_bytes, sum(sizes), 1)
+        bar = Text()
         for colour, end in zip(colours.values(), itertools.accumulate(sizes), strict=True):
-            bar.append(full * (round(_BAR * end / max(device.free_bytes, sum(sizes), 1)) - len(bar)), colour)
+            bar.append(full * (round(_BAR * end / scale) - len(bar)), colour)
         bar.append(empty * (_BAR - len(bar)), "dim")
         table.add_row(device.name, bar, f"{_mebibytes(sum(sizes))} MiB, with {_mebibytes(device.free_bytes)} free")
     return table

@@ -1,4 +1,4 @@
-"""`jinfer serve`: the servers run in a thread, while this one loads the model and then watches the engine."""
+"""`jinfer serve` runs the servers in a thread, while the main thread loads the model and then watches the engine."""
 
 import contextlib
 import gc
@@ -39,21 +39,26 @@ CLOSE_SECONDS = 15  # for the engine to close, beyond --slot-save-seconds
 
 def run(arguments: list[str]) -> None:
     keywords = Parser("serve", "Serves a model over HTTP and gRPC.", GROUPS).keywords(arguments)
-    options, others = ServerOptions().take(keywords), HostOptions().take(keywords)
-    model, systemd = launch.Launcher(keywords), Systemd()
-    if model.print_info_if_asked():
+    options = ServerOptions().take(keywords)
+    host_options = HostOptions().take(keywords)
+    launcher = launch.Launcher(keywords)
+    systemd = Systemd()
+    if launcher.print_info_if_asked():
         return
     share_one_heap()
     with systemd.supervising():
-        if others.host_index:
-            hosts.run_follower(others, ApiKeys(options), model, systemd)
-        _serve(Service(options, model.model_name), model, others, systemd)
+        if host_options.host_index:
+            hosts.run_follower(host_options, ApiKeys(options), launcher, systemd)
+        _serve(Service(options, launcher.model_name), launcher, host_options, systemd)
     log.info("stopped")
     exit_now(None, 0)  # or Python would wait for threads whose clients have gone, and JAX for the followers
 
 
-def _serve(service: Service, model: launch.Launcher, others: HostOptions, systemd: Systemd) -> None:
-    """After a failure the engine is not closed, since that might hang, or save what is unsound."""
+def _serve(service: Service, launcher: launch.Launcher, host_options: HostOptions, systemd: Systemd) -> None:
+    """Loads the model, serves until a signal comes, and shuts down.
+
+    After a failure the engine is not closed, since that might hang, or save corrupt state.
+    """
     with listen(service.options) as sockets:
         _check_exposure(service, sockets)
         from jinfer.serving.launcher import run_servers
@@ -61,10 +66,10 @@ def _serve(service: Service, model: launch.Launcher, others: HostOptions, system
         with run_servers(service, sockets) as servers, contextlib.ExitStack() as stack:
             _announce(service, sockets)
             _freeze_libraries()
-            if others.coordinator:
-                input_processor = stack.enter_context(hosts.run_leader(others, service.keys, model))
+            if host_options.coordinator:
+                input_processor = stack.enter_context(hosts.run_leader(host_options, service.keys, launcher))
             else:
-                input_processor = model.start()
+                input_processor = launcher.start()
             engine = input_processor.engine
             engine.max_queue = service.options.max_queue
             stop_on_signals(lambda: setattr(service, "is_stopping", True), _exit_on_second_signal)
@@ -75,7 +80,7 @@ def _serve(service: Service, model: launch.Launcher, others: HostOptions, system
             systemd.stopping("waiting for open requests")
             _drain(service, engine, servers)
             systemd.status("closing the model")
-            _close(engine, model.options.engine.slot_save_seconds + CLOSE_SECONDS)
+            _close(engine, launcher.options.engine.slot_save_seconds + CLOSE_SECONDS)
 
 
 def _freeze_libraries() -> None:
@@ -111,7 +116,7 @@ def _announce(service: Service, sockets: list[socket.socket]) -> None:
 
 
 def _watch(service: Service, engine: "Engine", servers: "RunningServers", systemd: Systemd) -> None:
-    """Until a signal comes. The engine has a watchdog of its own, so systemd's is for the event loop and for Python."""
+    """Waits for a signal. The engine has a watchdog of its own, so systemd's covers the event loop and Python."""
     while not service.is_stopping:
         systemd.status(service.state(engine))
         systemd.ping(lambda: servers.is_responsive(WATCH_SECONDS))
@@ -119,9 +124,12 @@ def _watch(service: Service, engine: "Engine", servers: "RunningServers", system
 
 
 def _drain(service: Service, engine: "Engine", servers: "RunningServers") -> None:
-    deadline = time.monotonic() + (seconds := service.options.drain_seconds)
+    """Waits up to --drain-seconds for the open requests, and then aborts those that are left."""
+    seconds = service.options.drain_seconds
+    deadline = time.monotonic() + seconds
     servers.is_responsive(WATCH_SECONDS)  # a request that was just being let in is counted after this
-    if count := service.open_requests:
+    count = service.open_requests
+    if count:
         log.info("stopping: waiting up to %g s for open requests (%d); a second signal ends it now", seconds, count)
     while service.open_requests and (left := deadline - time.monotonic()) > 0:
         _pause(engine, servers, min(left, WATCH_SECONDS))
@@ -130,7 +138,7 @@ def _drain(service: Service, engine: "Engine", servers: "RunningServers") -> Non
 
 
 def _pause(engine: "Engine", servers: "RunningServers", seconds: float) -> None:
-    """Raises the reason why the engine or the servers have stopped, if they have."""
+    """Sleeps for so long. If the engine or the servers have stopped, it raises their reason."""
     if wait([servers.ended], seconds).done or engine.stopped:
         raise JinferError(engine.stopped or f"the server failed: {servers.ended.exception()!r}")
 
@@ -139,8 +147,8 @@ def _close(engine: "Engine", seconds: float) -> None:
     closing = threading.Thread(target=engine.close, name="jinfer-closing", daemon=True)
     closing.start()
     closing.join(seconds)
-    if reason := engine.failure:
-        raise JinferError(reason)
+    if engine.failure:
+        raise JinferError(engine.failure)
     if closing.is_alive():
         raise JinferError(f"the engine has not ended its step or its save within {seconds:g} s of the shutdown")
 

@@ -13,7 +13,7 @@ _ENDING = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 
 
 class Signalled(KeyboardInterrupt):
-    """Its argument is the signal's number."""
+    """Raised in the main thread when a signal comes. Its argument is the signal's number."""
 
 
 def unwind_on_signals() -> None:
@@ -23,17 +23,17 @@ def unwind_on_signals() -> None:
     sys.unraisablehook = _recover
 
 
-def stop_on_signals(ask: Callable[[], None], insist: Callable[[signal.Signals], None]) -> None:
-    """From now on they unwind nothing: the first signal calls `ask`, and a later one `insist`."""
+def stop_on_signals(on_first: Callable[[], None], on_repeat: Callable[[signal.Signals], None]) -> None:
+    """Makes the signals call these functions from now on, in place of unwinding."""
     first: float | None = None
 
     def handle(number: int, _: FrameType | None) -> None:
         nonlocal first
         if first is None:
             first = time.monotonic()
-            ask()
+            on_first()
         elif time.monotonic() - first > ECHO_SECONDS:
-            insist(signal.Signals(number))
+            on_repeat(signal.Signals(number))
 
     for number in _ENDING:
         if signal.getsignal(number) is _unwind:
@@ -41,14 +41,14 @@ def stop_on_signals(ask: Callable[[], None], insist: Callable[[signal.Signals], 
 
 
 def _unwind(number: int, frame: FrameType | None) -> None:
-    """An import is let finish, since an extension would turn the exception into an ImportError."""
+    """Raises Signalled, after any import has finished, since an extension would turn it into an ImportError."""
     if not any("<frozen importlib" in each.f_code.co_filename for each, _ in traceback.walk_stack(frame)):
         raise Signalled(number)
     _retry(number)
 
 
 def _recover(lost: "sys.UnraisableHookArgs") -> None:
-    """Python drops what is raised in a finalizer, or in the callback that JAX runs at every garbage collection."""
+    """Raises a lost signal again. Python drops what a finalizer, or JAX's garbage collection callback, raises."""
     if isinstance(lost.exc_value, Signalled):
         _retry(lost.exc_value.args[0])
     else:

@@ -1,1 +1,1 @@
-"""The engine as a service: gRPC, HTTP and batch jobs. They translate, and hold no logic of generation."""
+"""The engine's entry points: gRPC, HTTP and batch jobs. They translate requests, and hold no logic of generation."""

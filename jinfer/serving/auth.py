@@ -1,4 +1,4 @@
-"""The API keys, on either protocol."""
+"""Checks API keys, for both HTTP and gRPC."""
 
 import hashlib
 import hmac
@@ -9,12 +9,13 @@ from jinfer.kv_cache.scopes import NO_OWNER
 from jinfer.options.server import ServerOptions
 from jinfer.text.files import read_text
 
-current_owner: ContextVar[str] = ContextVar(
-    "owner", default=NO_OWNER
-)  # stands for the key that let this task's request in
+# Identifies the key that authenticated this task's request. Each owner has a prefix cache scope of its own.
+current_owner: ContextVar[str] = ContextVar("owner", default=NO_OWNER)
 
 
 class ApiKeys:
+    """Holds the digests of the keys from --api-key and --api-key-file."""
+
     def __init__(self, options: ServerOptions) -> None:
         self._digests = [_digest(key) for key in _read(options)]
 
@@ -24,7 +25,7 @@ class ApiKeys:
 
     @property
     def joint_secret(self) -> bytes:
-        """A secret that takes all the keys to know. It is empty if there are none."""
+        """Gives a secret that only someone with all the keys can know. It is empty if there are none."""
         return b"".join(sorted(set(self._digests)))
 
     @property
@@ -32,9 +33,9 @@ class ApiKeys:
         return bool(self._digests)
 
     def authenticate(self, *offered: str | None) -> bool:
-        """Whether one of these lets a client in, as anything does if no key is set. The first that does sets `current_owner`.
+        """Tells whether an offered key is valid, as any is if no key is set. The first valid one sets `current_owner`.
 
-        Digests are compared, and all of them, so the time tells nothing of a key or its length.
+        Every digest is compared, so the time taken reveals nothing about a key or its length.
         """
         if not self._digests:
             return True
@@ -49,7 +50,8 @@ def _read(options: ServerOptions) -> list[str]:
     if options.api_key_file is None:
         return list(options.api_key)
     lines = [line.strip() for line in read_text(options.api_key_file).splitlines()]
-    if not (keys := [line for line in lines if line and not line.startswith("#")]):
+    keys = [line for line in lines if line and not line.startswith("#")]
+    if not keys:
         raise RequestError(f"{options.api_key_file}: holds no key, which would leave the server open")
     return [*options.api_key, *keys]
 

@@ -1,4 +1,4 @@
-"""Running the HTTP and gRPC servers, on one event loop in a thread of its own."""
+"""Runs the HTTP and gRPC servers on one event loop, in a thread of its own."""
 
 import asyncio
 import contextlib
@@ -21,7 +21,7 @@ _WORKER_THREADS = 32  # at most; asyncio's few could all be waiting for slow req
 
 
 class _Loop(uvloop.Loop):
-    """It is uvloop's, since each token wakes the loop, on a core that the kernels want."""
+    """The servers' event loop. uvloop is used since each token wakes the loop, on a core that the kernels need."""
 
     def __init__(self, handshake_seconds: float) -> None:
         super().__init__()
@@ -36,21 +36,22 @@ class _Loop(uvloop.Loop):
 
 class RunningServers(NamedTuple):
     loop: asyncio.AbstractEventLoop
-    ended: Future[None]  # it is done early only if they fail
+    ended: Future[None]  # it is done early only if the servers fail
 
     def is_responsive(self, seconds: float) -> bool:
-        """Whether the loop comes round within so long."""
-        turn = Future[None]()
+        """Tells whether the event loop runs a callback within this time."""
+        called = Future[None]()
         with contextlib.suppress(RuntimeError):  # the loop has closed
-            self.loop.call_soon_threadsafe(turn.set_result, None)
-        return bool(wait([turn], seconds).done)
+            self.loop.call_soon_threadsafe(called.set_result, None)
+        return bool(wait([called], seconds).done)
 
 
 @contextlib.contextmanager
 def run_servers(service: Service, sockets: list[socket.socket]) -> Iterator[RunningServers]:
-    """The servers answer inside the block."""
-    http = uvicorn.Server(_configure(service))
-    started, ended = threading.Event(), Future[None]()
+    """Serves HTTP on `sockets`, and gRPC on its port, until the block ends."""
+    http = uvicorn.Server(_uvicorn_config(service))
+    started = threading.Event()
+    ended = Future[None]()
     loop = _Loop(handshake_seconds(service.options.timeout))
     loop.set_default_executor(ThreadPoolExecutor(_WORKER_THREADS, "jinfer-requests"))
 
@@ -59,7 +60,8 @@ def run_servers(service: Service, sockets: list[socket.socket]) -> Iterator[Runn
             if service.options.grpc_port:
                 from jinfer.serving.grpc.server import start
 
-                stack.push_async_callback((await start(service)).stop, GRACE_SECONDS)
+                grpc_server = await start(service)
+                stack.push_async_callback(grpc_server.stop, GRACE_SECONDS)
             started.set()
             await http.serve(sockets)
 
@@ -85,7 +87,7 @@ def run_servers(service: Service, sockets: list[socket.socket]) -> Iterator[Runn
             ended.result(3 * GRACE_SECONDS)
 
 
-def _configure(service: Service) -> uvicorn.Config:
+def _uvicorn_config(service: Service) -> uvicorn.Config:
     options = service.options
     if options.ssl_key_file and not options.ssl_cert_file:
         raise RequestError("--ssl-key-file needs --ssl-cert-file")

@@ -1,8 +1,8 @@
-"""How large a request may be, over HTTP, over gRPC and in a batch."""
+"""Limits the size of a request, over HTTP, over gRPC and in a batch."""
 
 import re
 
-MAX_BODY_BYTES = 16 << 20  # images apart
+MAX_BODY_BYTES = 16 << 20  # without images
 MAX_TOTAL_BYTES = 256 << 20
 SIZE_LIMIT = f"the limit of {MAX_BODY_BYTES >> 20} MiB, or {MAX_TOTAL_BYTES >> 20} MiB with its images"
 
@@ -20,9 +20,11 @@ _MORE_DIGITS = re.compile(_DIGITS + rb"{1,1024}+")
 
 
 def is_too_large(data: bytes) -> bool:
-    """Text and structure cost far more to read than images, so they have the lower limit."""
-    if not MAX_BODY_BYTES < len(data) <= MAX_TOTAL_BYTES:
-        return len(data) > MAX_TOTAL_BYTES
+    """Checks a JSON body against both limits. Text costs far more to parse than images, so its limit is lower."""
+    if len(data) <= MAX_BODY_BYTES:
+        return False
+    if len(data) > MAX_TOTAL_BYTES:
+        return True
     return len(data) - _image_bytes(data) > MAX_BODY_BYTES
 
 

@@ -1,4 +1,4 @@
-"""What the gRPC and HTTP servers share. It exists before the model does, and imports no JAX."""
+"""Holds the state that the gRPC and HTTP servers share. It exists before the model does, and imports no JAX."""
 
 import asyncio
 import contextlib
@@ -18,17 +18,17 @@ T = TypeVar("T")
 
 
 class Service:
-    """`model` is the name that clients see if no alias is set."""
+    """Tracks readiness, open requests and sleep. `model` is the name that clients see if no alias is set."""
 
     def __init__(self, options: ServerOptions, model: str) -> None:
         self.options = options
         self.model_names = options.alias or (model,)
         self.keys = ApiKeys(options)
         self._input_processor: InputProcessor | None = None
-        self.is_stopping = False  # then no request is let in
-        self.is_unloaded = False  # its sleep was asked for
+        self.is_stopping = False  # new requests are refused
+        self.is_unloaded = False  # a client has put the model to sleep
         self._is_waking = False
-        self._open: set[asyncio.Timeout] = set()
+        self._deadlines: set[asyncio.Timeout] = set()  # one for each open request
         # An action may take minutes, so it must not hold a thread that requests need.
         self._actions = ThreadPoolExecutor(1, "jinfer-actions")
 
@@ -38,6 +38,7 @@ class Service:
 
     @property
     def input_processor(self) -> "InputProcessor":
+        """Gives the input processor, or raises UnavailableError with the reason why the service is not ready."""
         if self._input_processor is None:
             raise UnavailableError("Loading model")
         if reason := self._input_processor.engine.stopped:
@@ -48,23 +49,24 @@ class Service:
 
     @property
     def open_requests(self) -> int:
-        return len(self._open)
+        return len(self._deadlines)
 
     def set_ready(self, input_processor: "InputProcessor") -> None:
+        """Starts to accept requests, once the model has loaded."""
         input_processor.engine.conversations.give_version_1_to(self.keys.first_owner)
         self._input_processor = input_processor
 
     @contextlib.asynccontextmanager
     async def track_request(self) -> AsyncIterator["InputProcessor"]:
-        """A request is open inside the block: a shutdown waits for it, until `abort_requests` raises UnavailableError here."""
+        """Counts a request as open. A shutdown waits for it, until `abort_requests` raises UnavailableError here."""
         input_processor = self.input_processor.for_owner(current_owner.get())
         try:
             async with asyncio.timeout(None) as deadline:
-                self._open.add(deadline)
+                self._deadlines.add(deadline)
                 try:
                     yield input_processor
                 finally:
-                    self._open.remove(deadline)
+                    self._deadlines.remove(deadline)
         except TimeoutError:
             if not deadline.expired():
                 raise
@@ -72,16 +74,16 @@ class Service:
             raise UnavailableError(f"the server is shutting down, and {late}") from None
 
     def abort_requests(self) -> None:
-        """Call it in the event loop. It waits for no step of the engine's."""
-        for deadline in self._open:
+        """Ends all open requests, without waiting for a step of the engine. Call it in the event loop."""
+        for deadline in self._deadlines:
             deadline.reschedule(0)
 
     async def run_action(self, action: Callable[[], T]) -> T:
-        """Runs what waits for the engine, one action at a time."""
+        """Runs a call that blocks on the engine, such as a sleep or a slot's save. Such calls run one at a time."""
         return await asyncio.get_running_loop().run_in_executor(self._actions, action)
 
     def unload(self, engine: "Engine") -> None:
-        self.is_unloaded = True  # already, so that a request that comes meanwhile waits for the wake
+        self.is_unloaded = True  # set first, so that a request that comes meanwhile waits for the wake
         try:
             engine.sleep()
         except Exception:
@@ -97,16 +99,21 @@ class Service:
         self.is_unloaded = False
 
     async def wake_if_asleep(self, engine: "Engine") -> None:
-        """A request would wake the engine by itself, but a stream's status is gone before it hears of a failure."""
+        """Wakes the engine before a request is submitted.
 
-        def is_away() -> bool:
+        Submitting would wake it too, but a stream would then have sent its status before it heard of a failure.
+        """
+
+        def is_asleep() -> bool:
             return self.is_unloaded or engine.is_sleeping
 
-        if is_away():
-            await self.run_action(lambda: self.load(engine) if is_away() else None)
+        if is_asleep():
+            await self.run_action(lambda: self.load(engine) if is_asleep() else None)
 
     def state(self, engine: "Engine") -> str:
-        """In llama-server's words."""
+        """Names the model's state, in llama-server's words."""
         if not engine.is_sleeping:
             return "loaded"
-        return "loading" if self._is_waking else "unloaded" if self.is_unloaded else "sleeping"
+        if self._is_waking:
+            return "loading"
+        return "unloaded" if self.is_unloaded else "sleeping"

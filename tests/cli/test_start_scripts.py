@@ -32,7 +32,7 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "tensor split": Case(
+    "tensor parallel": Case(
         "hybrid-mtp",
         f"{TWO_GPUS} --split-mode tensor --tensor-split 1,1 --spec-type draft-mtp",
         {SPLIT},

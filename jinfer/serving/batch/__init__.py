@@ -1,1 +1,1 @@
-"""A file of requests to a file of results, in the formats of OpenAI's batch API."""
+"""Runs a file of requests and writes a file of results, in the formats of OpenAI's Batch API."""

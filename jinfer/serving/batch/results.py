@@ -1,4 +1,4 @@
-"""The output: one result a line, only ever appended, so that the file is its own record of progress."""
+"""Writes a batch's output, one result on each line. It is only appended to, so the file records the progress."""
 
 import contextlib
 import fcntl
@@ -16,29 +16,31 @@ _RECORD_START = b'{"id":"' + ID_PREFIX.encode()
 
 
 class ResultsFile:
+    """Appends results to the output, and knows which lines it already answers."""
+
     def __init__(self, file: BinaryIO) -> None:
         self.failed: dict[str, bool] = {}  # for the id of each line that has been answered
         self.settings: Json | None = None  # those of this run
         self.earlier_settings: list[Json] = []  # of the results that were there before, each once
-        self.models: set[str] = set()  # that gave those of them that record no settings
+        self.models: set[str] = set()  # of the earlier results that record no settings
         self._file = file
 
     def add(self, line: BatchLine, body: object, error: Json | None = None) -> None:
         response = {"status_code": error["code"] if error else 200, "request_id": line.id, "body": body}
-        summary = error and {"code": error["type"], "message": error["message"], "line": line.number}
+        summary = {"code": error["type"], "message": error["message"], "line": line.number} if error else None
         record = {"id": line.id, "custom_id": line.custom_id, "response": response, "error": summary}
         self._file.write(encode(record | {"settings": self.settings}) + b"\n")
         self._file.flush()
         self.failed[line.id] = bool(error)
 
     def resume(self, path: Path, ids: Collection[str]) -> None:
-        """Nothing is changed unless all that is there answers these lines. Then a record that was cut is dropped."""
+        """Reads earlier results, and drops a truncated last one. Results of any other input are refused untouched."""
         with path.open("rb") as file:
             text = b"\n"
             for number, text in enumerate(file, 1):
                 if not text.strip() or self._recall(text, ids):
                     continue
-                if text.endswith(b"\n") or not _RECORD_START.startswith(text[: len(_RECORD_START)]) or _load(text):
+                if not _is_truncated_record(text):
                     raise RequestError(
                         f"{path}: line {number:,} is no result of this input; name another output, or remove that line"
                     )
@@ -48,6 +50,7 @@ class ResultsFile:
             self._file.write(b"\n")
 
     def _recall(self, text: bytes, ids: Collection[str]) -> bool:
+        """Notes an earlier result. Returns False if the text is no result for one of `ids`."""
         try:
             record = _load(text)
             if record["id"] not in ids:
@@ -69,10 +72,11 @@ class ResultsFile:
 
 @contextlib.contextmanager
 def open_results(path: Path, ids: Collection[str]) -> Iterator[ResultsFile]:
-    """`ids` are those of the input's lines. What is no file, such as a pipe, is written but not resumed."""
+    """Opens the output, and resumes it for the input's `ids`. A pipe or the like is written but not resumed."""
     with path.open("ab") as file:
         results = ResultsFile(file)
-        if is_file := path.is_file():
+        is_file = path.is_file()
+        if is_file:
             _lock(file, path)
             results.resume(path, ids)
         yield results
@@ -87,6 +91,11 @@ def _lock(file: BinaryIO, path: Path) -> None:
         raise RequestError(f"{path}: another job is writing it; give each job an output of its own") from None
     except OSError:  # some clusters' file systems have no locks
         pass
+
+
+def _is_truncated_record(text: bytes) -> bool:
+    begins_as_record = _RECORD_START.startswith(text[: len(_RECORD_START)])
+    return begins_as_record and not text.endswith(b"\n") and not _load(text)
 
 
 def _load(text: bytes) -> Json:

@@ -1,4 +1,4 @@
-"""Answering lines: enough at once to keep every slot busy, in the order that reuses most prefixes."""
+"""Runs a batch's lines, with enough in flight to keep every slot busy, in the order that reuses most prefixes."""
 
 import asyncio
 from collections.abc import Callable, Iterable
@@ -24,12 +24,13 @@ async def run_batch(
     results: ResultsFile,
     advance: Callable[[], None],
 ) -> None:
-    """If the engine fails or cannot wake this raises, and the lines that were open are left for the next run."""
-    queue, in_turn = iter(sorted(lines, key=lambda line: line.order)), asyncio.Lock()
+    """Adds a result for each line. If the engine fails or cannot wake it raises, and open lines are left unanswered."""
+    queue = iter(sorted(lines, key=lambda line: line.sort_key))
+    in_turn = asyncio.Lock()
 
     def prepare(line: BatchLine) -> ProtocolHandler:
-        if line.fault:
-            raise RequestError(line.fault)
+        if line.error:
+            raise RequestError(line.error)
         url, body = request_of(parse(line.text))
         return _HANDLERS[url](input_processor, body, model)
 
@@ -37,15 +38,15 @@ async def run_batch(
         for line in queue:
             try:
                 async with in_turn:  # or a quick line would overtake its neighbours
-                    answer = await asyncio.to_thread(prepare, line)
-                await answer.run()
+                    handler = await asyncio.to_thread(prepare, line)
+                await handler.run()
             except Exception as error:
                 if input_processor.engine.stopped or isinstance(error, UnavailableError):
                     raise JinferError(input_processor.engine.stopped or str(error)) from None
                 described = error_object(error)
                 results.add(line, {"error": described}, described)
             else:
-                results.add(line, answer.full_response())
+                results.add(line, handler.full_response())
             advance()
 
     await asyncio.gather(*(work() for _ in range(2 * input_processor.engine.plan.parallel)))

@@ -1,4 +1,4 @@
-"""The settings that a job's results depend on. Each record holds them, for a resumed job to compare."""
+"""Lists the settings that a job's results depend on. Each result holds them, for a resumed job to compare."""
 
 import hashlib
 import json

@@ -31,7 +31,7 @@ _FORMATS = {
 
 
 class Client:
-    """Results are the proto's messages, and a call that fails raises grpc.RpcError.
+    """Calls a server over gRPC. Results are the proto's messages, and a call that fails raises grpc.RpcError.
 
     `tls` is True to trust the usual authorities, or the PEM of one to trust. `timeout` is each call's deadline.
     """
@@ -48,21 +48,20 @@ class Client:
         if tls is False:
             self._channel = grpc.insecure_channel(target, options)
         else:
-            self._channel = grpc.secure_channel(
-                target, grpc.ssl_channel_credentials(None if tls is True else tls), options
-            )
+            credentials = grpc.ssl_channel_credentials(None if tls is True else tls)
+            self._channel = grpc.secure_channel(target, credentials, options)
         self._stub = InferenceStub(self._channel)
         self._call = {"timeout": timeout, "metadata": [("authorization", f"Bearer {api_key}")] if api_key else []}
 
     def chat(self, messages: Messages, **options: Any) -> pb.Reply:
-        """Messages and tools have OpenAI's shapes. An earlier `Reply` stands for its assistant message."""
+        """Generates the next turn. Messages and tools have OpenAI's shapes, and a `Reply` counts as a message."""
         return self._stub.Chat(_request(_chat, messages, options), **self._call)
 
     def generate(self, prompt: Prompt, **options: Any) -> pb.Reply:
         return self._stub.Generate(_request(_generate, prompt, options), **self._call)
 
     def stream(self, prompt: Prompt | Messages, **options: Any) -> Iterator[pb.Delta]:
-        """`chat` or `generate`, delta by delta. Dropping the iterator stops the work."""
+        """Streams the deltas of `chat` or `generate`. Dropping the iterator aborts the request."""
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping | pb.Reply):
             return self._stub.ChatStream(_request(_chat, prompt, options), **self._call)
         return self._stub.GenerateStream(_request(_generate, prompt, options), **self._call)
@@ -112,16 +111,17 @@ def _generate(prompt: Prompt, options: dict[str, Any]) -> pb.GenerateRequest:
 
 
 def _chat(messages: Messages, options: dict[str, Any]) -> pb.ChatRequest:
-    choice, parallel = options.pop("tool_choice", "auto"), options.pop("parallel_tool_calls", None)
+    choice = options.pop("tool_choice", "auto")
+    parallel = options.pop("parallel_tool_calls", None)
     reasoning = {name: options.pop(f"reasoning_{name}", None) for name in ("effort", "budget", "budget_message")}
     enabled = ON_OFF_AUTO.check(options.pop("reasoning", "auto"))
-    form = _FORMATS[options.pop("reasoning_format", None)]
+    reasoning_format = _FORMATS[options.pop("reasoning_format", None)]
     return pb.ChatRequest(
         messages=[_message(message) for message in messages],
         tools=[_tool(tool["function"]) for tool in options.pop("tools", ())],
         tool_choice=_choice(choice),
         parallel_tool_calls=False if "function" in choice else parallel,
-        reasoning=pb.Reasoning(enabled=enabled, format=f"FORMAT_{form}", **reasoning),
+        reasoning=pb.Reasoning(enabled=enabled, format=f"FORMAT_{reasoning_format}", **reasoning),
         chat_template_kwargs=_json(options.pop("chat_template_kwargs", None)),
         continue_final_message=options.pop("continue_final_message", None),
         **_common(options),
@@ -131,9 +131,8 @@ def _chat(messages: Messages, options: dict[str, Any]) -> pb.ChatRequest:
 def _common(options: dict[str, Any]) -> dict[str, Any]:
     if {"json_schema", "grammar"} <= options.keys():
         raise ValueError("give json_schema or grammar, not both")
-    constraint = pb.Constraint(
-        json_schema=_json(options.pop("json_schema", None)), grammar=options.pop("grammar", None)
-    )
+    json_schema = _json(options.pop("json_schema", None))
+    constraint = pb.Constraint(json_schema=json_schema, grammar=options.pop("grammar", None))
     progress = options.pop("return_progress", None)
     return {"constraint": constraint, "return_progress": progress, "sampling": _sampling(options)}
 
@@ -142,19 +141,20 @@ def _sampling(options: dict[str, Any]) -> pb.Sampling:
     refuse_unknown(options, [Sampling])
     names = [option.name for option in Sampling.options() if options.keys() & option.keywords]
     checked = Sampling().take(options)
-    spelled: dict[str, Any] = {  # an empty list and a missing seed would mean the server's default
+    explicit: dict[str, Any] = {  # an empty list and a missing seed would mean the server's default
         "samplers": checked.samplers or [""],
         "dry_sequence_breakers": checked.dry_sequence_breakers or ["none"],
         "seed": checked.seed if checked.seed >= 0 else secrets.randbits(64),
         "logit_bias": dict(checked.logit_bias),
     }
-    return pb.Sampling(**{name: spelled.get(name, getattr(checked, name)) for name in names if name != "mirostat"})
+    return pb.Sampling(**{name: explicit.get(name, getattr(checked, name)) for name in names if name != "mirostat"})
 
 
 def _message(message: Mapping[str, Any] | pb.Reply) -> pb.Message:
     if isinstance(message, pb.Reply):
-        said, thought = message.text, message.reasoning
-        return pb.Message(role="assistant", content=said, reasoning_content=thought, tool_calls=message.tool_calls)
+        return pb.Message(
+            role="assistant", content=message.text, reasoning_content=message.reasoning, tool_calls=message.tool_calls
+        )
     message = map_strings(well_formed, message)
     content = message.get("content") or ""
     calls = [(call.get("id"), call["function"]) for call in message.get("tool_calls") or ()]
@@ -172,7 +172,8 @@ def _part(part: Mapping[str, Any]) -> pb.Part:
     image = InputImage(source_of(part), "an image", opens_files=True)
     if isinstance(image.content, bytes):
         return pb.Part(image=pb.Image(data=image.content))
-    image.decode().save(file := io.BytesIO(), "PNG", compress_level=1)
+    file = io.BytesIO()
+    image.decode().save(file, "PNG", compress_level=1)
     return pb.Part(image=pb.Image(data=file.getvalue()))
 
 

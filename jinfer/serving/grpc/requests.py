@@ -1,4 +1,4 @@
-"""From the proto's requests to what the input processor takes. It checks the values."""
+"""Converts the proto's requests to the input processor's arguments. The input processor checks their values."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -27,7 +27,7 @@ _FORMATS = {
 
 
 def is_too_large(request: Any) -> bool:
-    """gRPC has seen to the limit that includes images."""
+    """Checks the limit on a request without its images. gRPC itself enforces the limit that includes them."""
     excess = request.ByteSize() - MAX_BODY_BYTES
     messages = request.messages if excess > 0 and isinstance(request, pb.ChatRequest) else []
     return excess > sum(len(part.image.data) for message in messages for part in message.parts)
@@ -49,7 +49,8 @@ def read_chat(request: pb.ChatRequest) -> Chat:
     items = len(request.tools) + sum(1 + len(message.parts) + len(message.tool_calls) for message in request.messages)
     if items > MAX_ITEMS:
         raise RequestError(f"the chat has {items:,} messages, parts, calls and tools, over the limit of {MAX_ITEMS:,}")
-    given, reasoning = _given(request), _given(request.reasoning)
+    given = _given(request)
+    reasoning = _given(request.reasoning)
     return Chat(
         messages=[_message(message) for message in request.messages],
         tools=[_tool(tool) for tool in request.tools],
@@ -75,8 +76,10 @@ def _message(message: pb.Message) -> dict[str, Any]:
         {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
         for call in message.tool_calls
     ]
-    plain = {name: value for name, value in _given(message).items() if isinstance(value, str)}
-    return plain | {"content": [{"text": message.content}] * bool(message.content) + parts, "tool_calls": calls}
+    if message.content:
+        parts.insert(0, {"text": message.content})
+    strings = {name: value for name, value in _given(message).items() if isinstance(value, str)}
+    return strings | {"content": parts, "tool_calls": calls}
 
 
 def _tool(tool: pb.Tool) -> dict[str, Any]:
@@ -95,7 +98,7 @@ def _choice(choice: pb.ToolChoice) -> Any:
 
 
 def _given(message: Any) -> dict[str, Any]:
-    """The fields that are set."""
+    """Gives the fields that are set, as plain Python values."""
     return {field.name: _plain(value) for field, value in message.ListFields()}
 
 

@@ -1,4 +1,4 @@
-"""From the engine's results to the proto's messages."""
+"""Converts the engine's results to the proto's messages."""
 
 import importlib.metadata
 import math
@@ -21,11 +21,13 @@ def write_reply(reply: Reply, tokenizer: Tokenizer) -> pb.Reply:
 def write_delta(delta: Delta | PrefillEvent, tokenizer: Tokenizer) -> pb.Delta:
     if isinstance(delta, PrefillEvent):
         return pb.Delta(prompt_progress=vars(delta))
-    return pb.Delta(**_content(delta, tokenizer), **(_ending(delta.reply) if delta.reply else {}))
+    ending = _ending(delta.reply) if delta.reply else {}
+    return pb.Delta(**_content(delta, tokenizer), **ending)
 
 
 def write_model_info(input_processor: InputProcessor, names: tuple[str, ...]) -> pb.ModelInfo:
-    engine, header = input_processor.engine, input_processor.engine.model.header
+    engine = input_processor.engine
+    header = engine.model.header
     return pb.ModelInfo(
         names=[name.encode(errors="replace").decode() for name in names],  # a path need not be Unicode
         architecture=header.get("general.architecture", str),
@@ -51,8 +53,9 @@ def write_statistics(statistics: Statistics) -> pb.Statistics:
 
 def _sampling(sampling: Sampling) -> pb.Sampling:
     values = {name: getattr(sampling, name) for name in pb.Sampling.DESCRIPTOR.fields_by_name}
-    seed, limit = sampling.seed if sampling.seed >= 0 else None, min(sampling.max_tokens, 2**31 - 1)
-    values |= {"logit_bias": dict(sampling.logit_bias), "seed": seed, "max_tokens": limit}
+    values["logit_bias"] = dict(sampling.logit_bias)
+    values["seed"] = sampling.seed if sampling.seed >= 0 else None
+    values["max_tokens"] = min(sampling.max_tokens, 2**31 - 1)
     return pb.Sampling(**values)
 
 

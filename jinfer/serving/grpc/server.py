@@ -1,7 +1,6 @@
-"""The gRPC server: its ports, its keys, and the standard services."""
+"""Starts the gRPC server, with its ports, its check of API keys, and the health and reflection services."""
 
 import asyncio
-import os
 import socket
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -17,7 +16,7 @@ from jinfer.serving.access_log import AccessLogEntry
 from jinfer.serving.grpc import inference_pb2, inference_pb2_grpc
 from jinfer.serving.grpc.inference import Context, Inference, abort
 from jinfer.serving.http.connection import handshake_seconds, max_connections
-from jinfer.serving.http.sockets import grpc_socket
+from jinfer.serving.http.sockets import failure_cause, grpc_socket, resolve
 from jinfer.serving.limits import MAX_TOTAL_BYTES
 from jinfer.serving.service import Service
 
@@ -29,23 +28,21 @@ _IDLE_SECONDS = 60  # a client connects again by itself
 
 async def start(service: Service) -> grpc.aio.Server:
     """Listens on --grpc-port. Until the model has loaded, health is NOT_SERVING and calls are UNAVAILABLE."""
-    server = grpc.aio.server(
-        interceptors=[_RequestInterceptor(service)], options=list(_channel_options(service.options).items())
-    )
+    options = service.options
+    channel_options = list(_channel_options(options).items())
+    server = grpc.aio.server(interceptors=[_RequestInterceptor(service)], options=channel_options)
     inference_pb2_grpc.add_InferenceServicer_to_server(Inference(service), server)
     health_pb2_grpc.add_HealthServicer_to_server(_Health(service), server)
     reflection.enable_server_reflection([INFERENCE, HEALTH, reflection.SERVICE_NAME], server)
-    options = service.options
     path = grpc_socket(options)
-    for host in [path] if path else [host for host in dict.fromkeys(options.host) if not host.endswith(".sock")]:
+    hosts = [path] if path else [host for host in dict.fromkeys(options.host) if not host.endswith(".sock")]
+    for host in hosts:
         try:
             _listen(server, path or _tcp_address(host, options.grpc_port), options)
         except (OSError, RuntimeError) as error:
-            number = getattr(error, "errno", None) or 0
-            cause = os.strerror(number) if number > 0 else error
             place = path or f"{host} port {options.grpc_port}"
             advice = "turn it off with --grpc-port 0" if path else "choose another with --grpc-port, or 0 for none"
-            raise JinferError(f"cannot listen for gRPC on {place}: {cause}; {advice}") from None
+            raise JinferError(f"cannot listen for gRPC on {place}: {failure_cause(error)}; {advice}") from None
     await server.start()
     return server
 
@@ -62,42 +59,48 @@ def _channel_options(options: ServerOptions) -> dict[str, int]:
 
 
 def _tcp_address(host: str, port: int) -> str:
-    """Given a name, gRPC is content with any one of its addresses, and it never says why a port failed."""
-    family, *_, where = min(socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM))
-    socket.create_server(where, family=family).close()
-    return ("[{}]:{}" if family == socket.AF_INET6 else "{}:{}").format(*where)
+    """Resolves a host and tries its port, since gRPC takes any address of a name, and never says why a port failed."""
+    family, socket_address = resolve(host, port)
+    socket.create_server(socket_address, family=family).close()
+    return ("[{}]:{}" if family == socket.AF_INET6 else "{}:{}").format(*socket_address)
 
 
 def _listen(server: grpc.aio.Server, address: str, options: ServerOptions) -> None:
     if options.ssl_cert_file:
-        files = options.ssl_key_file or options.ssl_cert_file, options.ssl_cert_file
-        server.add_secure_port(address, grpc.ssl_server_credentials([tuple(Path(f).read_bytes() for f in files)]))
+        key = Path(options.ssl_key_file or options.ssl_cert_file).read_bytes()
+        certificate = Path(options.ssl_cert_file).read_bytes()
+        server.add_secure_port(address, grpc.ssl_server_credentials([(key, certificate)]))
     else:
         server.add_insecure_port(address)
 
 
 class _RequestInterceptor(grpc.aio.ServerInterceptor):  # type: ignore[misc]
-    """Every method but health's needs a key. A refused call's message is never parsed."""
+    """Logs each call, and checks its key unless it is a health check. A refused call's message is never parsed."""
 
     def __init__(self, service: Service) -> None:
         self._service = service
 
     async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
-        method, metadata = handler_call_details.method, dict(handler_call_details.invocation_metadata)
+        method = handler_call_details.method
+        metadata = dict(handler_call_details.invocation_metadata)
         # gRPC serves the whole call in this task, so even one that reaches no handler gets its line.
-        record, task = AccessLogEntry("grpc", method), asyncio.current_task()
+        entry = AccessLogEntry("grpc", method)
+        task = asyncio.current_task()
         assert task
-        task.add_done_callback(lambda _: record.close())
+        task.add_done_callback(lambda _: entry.close())
         scheme, _, token = metadata.get("authorization", "").partition(" ")
-        keys = token.strip() if scheme.lower() == "bearer" else None, metadata.get("x-api-key")
-        if not (method.startswith(f"/{HEALTH}/") or self._service.keys.authenticate(*keys)):
+        bearer = token.strip() if scheme.lower() == "bearer" else None
+        is_public = method.startswith(f"/{HEALTH}/")
+        if not is_public and not self._service.keys.authenticate(bearer, metadata.get("x-api-key")):
             return grpc.stream_stream_rpc_method_handler(_refuse)
-        if (handler := await continuation(handler_call_details)) is None:
-            record.status = "UNIMPLEMENTED"
+        handler = await continuation(handler_call_details)
+        if handler is None:
+            entry.status = "UNIMPLEMENTED"
         elif method.startswith(f"/{INFERENCE}/"):
-            record.status, record.is_poll = "UNREAD", method.startswith(f"/{INFERENCE}/Get")
+            entry.status = "UNREAD"
+            entry.is_poll = method.startswith(f"/{INFERENCE}/Get")
         else:
-            record.is_poll = True
+            entry.is_poll = True
         return handler
 
 
@@ -107,7 +110,7 @@ async def _refuse(requests: Any, context: Context) -> None:
 
 
 class _Health:
-    """It asks the service each time, so nothing has to tell it of a change."""
+    """The standard health service. It asks `Service` each time, so nothing has to tell it of a change."""
 
     def __init__(self, service: Service) -> None:
         self._service = service
@@ -124,8 +127,10 @@ class _Health:
     async def Watch(self, request: Any, context: Context) -> AsyncIterator[Any]:
         last = None
         while True:
-            if (response := self._status(request.service)) != last:
-                yield (last := response)
+            response = self._status(request.service)
+            if response != last:
+                last = response
+                yield response
             await asyncio.sleep(WATCH_SECONDS)
 
     def _status(self, name: str) -> Any:

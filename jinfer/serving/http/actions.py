@@ -1,4 +1,4 @@
-"""llama-server's routes that act on the server itself. They block until the engine has done it."""
+"""llama-server's routes that load or unload the model, and save, restore or erase a slot. Each blocks until done."""
 
 import re
 
@@ -21,7 +21,7 @@ def load(service: Service, input_processor: InputProcessor, body: Fields) -> Jso
     return {"success": True}
 
 
-def on_slot(service: Service, name: str, action: str, input_processor: InputProcessor, body: Fields) -> Json:
+def slot_action(service: Service, name: str, action: str, input_processor: InputProcessor, body: Fields) -> Json:
     conversations = input_processor.engine.conversations
     if not conversations.is_saving:
         raise StatusError(501, "slot actions need the flag --slot-save-path")
@@ -33,10 +33,10 @@ def on_slot(service: Service, name: str, action: str, input_processor: InputProc
         return {"id_slot": slot, "n_erased": conversations.erase(slot, input_processor.owner).tokens}
     filename = body.require("filename", str)
     if action == "save":
-        moved = conversations.save(slot, filename, input_processor.owner)
-        counts = {"n_saved": moved.tokens, "n_written": moved.bytes}
+        result = conversations.save(slot, filename, input_processor.owner)
+        counts = {"n_saved": result.tokens, "n_written": result.bytes}
     else:
-        moved = conversations.restore(slot, filename, input_processor.owner)
-        counts = {"n_restored": moved.tokens, "n_read": moved.bytes}
+        result = conversations.restore(slot, filename, input_processor.owner)
+        counts = {"n_restored": result.tokens, "n_read": result.bytes}
         service.is_unloaded = False  # a restore wakes the model
-    return {"id_slot": slot, "filename": filename, **counts, "timings": {f"{action}_ms": 1000 * moved.seconds}}
+    return {"id_slot": slot, "filename": filename, **counts, "timings": {f"{action}_ms": 1000 * result.seconds}}

@@ -1,4 +1,4 @@
-"""The routes."""
+"""Builds the FastAPI application, which maps each route to its handler."""
 
 import functools
 from collections.abc import Callable
@@ -47,40 +47,41 @@ def make_app(service: Service) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _no_route})
     app.include_router(status.routes(service))
 
-    def post(path: str, handle: Handler, kind: type[HandlerResponse] = HandlerResponse) -> None:
+    def post(path: str, handle: Handler, response_class: type[HandlerResponse] = HandlerResponse) -> None:
         async def endpoint() -> Response:
-            return kind(service, handle)
+            return response_class(service, handle)
 
         app.post(path)(endpoint)
 
-    for path, answer in _HANDLERS.items():
-        post(path, functools.partial(answer, model=service.model_names[0]))
+    for path, handler_class in _HANDLERS.items():
+        post(path, functools.partial(handler_class, model=service.model_names[0]))
     for path, parse_chat in _TOKEN_COUNT_PARSERS.items():
-        post(path, functools.partial(_count, parse_chat))
+        post(path, functools.partial(_count_tokens, parse_chat))
     post("/tokenize", llama_server.tokenize)
     post("/detokenize", llama_server.detokenize)
-    post(
-        "/apply-template",
-        lambda input_processor, body: {"prompt": input_processor.render(openai_chat.parse_chat(body))},
-    )
+    post("/apply-template", _apply_template)
     post("/models/unload", functools.partial(actions.unload, service), ActionResponse)
     post("/models/load", functools.partial(actions.load, service), ActionResponse)
 
     @app.post("/slots/{name}")
     async def slot_action(name: str, action: str = "") -> Response:
-        return ActionResponse(service, functools.partial(actions.on_slot, service, name, action))
+        return ActionResponse(service, functools.partial(actions.slot_action, service, name, action))
 
     @app.post("/v1/embeddings")
     async def embeddings() -> Response:
         raise StatusError(501, "jinfer does not compute embeddings")
 
     app.add_middleware(RequestMiddleware, service=service)
-    # Outside the gate, since a browser's preflight carries no key and its page should be able to read errors.
+    # CORS is outermost, since a browser's preflight carries no key and its page should be able to read errors.
     app.add_middleware(CorsMiddleware, service=service)
     return app
 
 
-def _count(parse_chat: Callable[[Fields], Chat], input_processor: InputProcessor, body: Fields) -> Json:
+def _apply_template(input_processor: InputProcessor, body: Fields) -> Json:
+    return {"prompt": input_processor.render(openai_chat.parse_chat(body))}
+
+
+def _count_tokens(parse_chat: Callable[[Fields], Chat], input_processor: InputProcessor, body: Fields) -> Json:
     return {"object": "response.input_tokens", "input_tokens": input_processor.count(parse_chat(body))}
 
 

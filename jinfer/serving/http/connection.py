@@ -1,4 +1,4 @@
-"""uvicorn's connection, with the two deadlines that it lacks, and a bound on idle connections."""
+"""Adds two deadlines to uvicorn's connections, and a limit on the number of idle ones."""
 
 import asyncio
 import logging
@@ -27,7 +27,7 @@ def handshake_seconds(timeout: int) -> int:
 
 
 class Connection(H11Protocol):
-    """uvicorn times only the silence that follows a response. Here that timer runs whenever no request is open."""
+    """Runs the keep-alive timer whenever no request is open. uvicorn runs it only after a response."""
 
     _warned_at = -math.inf
 
@@ -45,13 +45,13 @@ class Connection(H11Protocol):
         self._unset_keepalive_if_required()
 
     def shutdown(self) -> None:
-        """A request that outlasts the grace ends as if its client had hung up."""
+        """Ends a request that outlasts the grace period, as if its client had disconnected."""
         super().shutdown()
         self.loop.call_later(GRACE_SECONDS, self.transport.abort)
 
     @property
     def _is_idle(self) -> bool:
-        """Whether no request is open, and nothing is left to send."""
+        """Tells whether no request is open, and nothing is left to send."""
         is_answered = self.cycle is None or self.cycle.response_complete
         return is_answered and not self.transport.get_write_buffer_size()
 
@@ -63,14 +63,14 @@ class Connection(H11Protocol):
 
     def _make_room(self) -> None:
         """Closes the connections that have been idle longest, since new ones are reset once the files run out."""
-        most = max_connections()
-        if len(self.connections) <= most:
+        allowed = max_connections()
+        if len(self.connections) <= allowed:
             return
         living = [each for each in self.connections if isinstance(each, Connection) and not each.transport.is_closing()]
         idle = sorted((each for each in living if each._is_idle), key=lambda each: each._last_active)
-        for connection in idle[: max(0, len(living) - most)]:
+        for connection in idle[: max(0, len(living) - allowed)]:
             connection.transport.abort()
         if self.loop.time() > Connection._warned_at + _WARNING_SECONDS:
             Connection._warned_at = self.loop.time()
             limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-            log.warning("closing idle connections, since over %d are open and `ulimit -n` is %d", most, limit)
+            log.warning("closing idle connections, since over %d are open and `ulimit -n` is %d", allowed, limit)

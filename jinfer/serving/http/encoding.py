@@ -21,7 +21,8 @@ def _pieces(value: object, depth: int) -> Iterator[bytes]:
         yield encode(value)
     elif isinstance(value, dict):
         for index, (key, child) in enumerate(value.items()):
-            yield (b"," if index else b"{") + encode({key: 0})[1:-2]
+            yield b"," if index else b"{"
+            yield encode({key: 0})[1:-2]  # the key and its colon
             yield from _pieces(child, depth - 1)
         yield b"}"
     elif len(value) <= _SHORT_LIST:
@@ -36,7 +37,7 @@ def _pieces(value: object, depth: int) -> Iterator[bytes]:
 def _items(items: Iterator[object]) -> Iterator[bytes]:
     yield b"["
     separator = b""
-    while some := list(itertools.islice(items, _ITEMS_AT_ONCE)):
-        yield separator + encode(some)[1:-1]
+    while chunk := list(itertools.islice(items, _ITEMS_AT_ONCE)):
+        yield separator + encode(chunk)[1:-1]
         separator = b","
     yield b"]"

@@ -1,4 +1,4 @@
-"""The engine's statistics for Prometheus, under llama-server's names so that dashboards go on working."""
+"""Reports the engine's statistics to Prometheus, under llama-server's names so that dashboards go on working."""
 
 from collections.abc import Iterator
 
@@ -27,34 +27,34 @@ class _Snapshot(Collector):
         self._last = last
 
     def collect(self) -> Iterator[Metric]:
-        s = self._statistics
+        stats = self._statistics
         for name, meaning, value in (
-            ("prompt_tokens", "Tokens of prompts that were computed", s.prompt_tokens),
-            ("prompt_tokens_cached", "Tokens of prompts that came from the cache", s.cached_tokens),
-            ("prompt_seconds", "Time spent on prompts", s.prompt_seconds),
-            ("tokens_predicted", "Tokens generated", s.predicted_tokens),
-            ("tokens_predicted_seconds", "Time spent on generating", s.predicted_seconds),
-            ("n_decode", "Steps of the engine", s.steps),
-            ("spec_decode_num_drafts", "Drafts that were verified", s.drafts),
-            ("spec_decode_num_draft_tokens", "Tokens of those drafts", s.draft_tokens),
-            ("spec_decode_num_accepted_tokens", "Drafted tokens that were accepted", s.accepted_tokens),
+            ("prompt_tokens", "Tokens of prompts that were computed", stats.prompt_tokens),
+            ("prompt_tokens_cached", "Tokens of prompts that came from the cache", stats.cached_tokens),
+            ("prompt_seconds", "Time spent on prompts", stats.prompt_seconds),
+            ("tokens_predicted", "Tokens generated", stats.predicted_tokens),
+            ("tokens_predicted_seconds", "Time spent on generating", stats.predicted_seconds),
+            ("n_decode", "Steps of the engine", stats.steps),
+            ("spec_decode_num_drafts", "Drafts that were verified", stats.drafts),
+            ("spec_decode_num_draft_tokens", "Tokens of those drafts", stats.draft_tokens),
+            ("spec_decode_num_accepted_tokens", "Drafted tokens that were accepted", stats.accepted_tokens),
         ):
             yield CounterMetricFamily(f"llamacpp:{name}", meaning, value)
         by_position = CounterMetricFamily(
             "llamacpp:spec_decode_num_accepted_tokens_per_pos", "Those at each place in a draft", labels=["position"]
         )
-        for position, count in enumerate(s.accepted_by_position):
+        for position, count in enumerate(stats.accepted_by_position):
             by_position.add_metric([str(position)], count)
         yield by_position
         prompt_speed = _ratio(self._growth("prompt_tokens"), self._growth("prompt_seconds"))
         predicted_speed = _ratio(self._growth("predicted_tokens"), self._growth("predicted_seconds"))
         for name, meaning, value in (
-            ("n_tokens_max", "The longest sequence so far", s.longest_sequence),
+            ("n_tokens_max", "The longest sequence so far", stats.longest_sequence),
             ("prompt_tokens_seconds", "Tokens a second in prompts, since the last scrape", prompt_speed),
             ("predicted_tokens_seconds", "Tokens a second generated, since the last scrape", predicted_speed),
-            ("requests_processing", "Requests that have a slot", s.running),
-            ("requests_deferred", "Requests that wait for a slot", s.queued),
-            ("n_busy_slots_per_decode", "Mean sequences in a step", _ratio(s.busy_slots, s.steps)),
+            ("requests_processing", "Requests that have a slot", stats.running),
+            ("requests_deferred", "Requests that wait for a slot", stats.queued),
+            ("n_busy_slots_per_decode", "Mean sequences in a step", _ratio(stats.busy_slots, stats.steps)),
         ):
             yield GaugeMetricFamily(f"llamacpp:{name}", meaning, value)
 

@@ -28,7 +28,7 @@ def rejection_reason(service: Service, scope: Scope) -> str | None:
 
 
 class CorsMiddleware:
-    """Answers preflights and adds CORS headers, but not to a request that the gate will refuse for its origin."""
+    """Answers preflights and adds CORS headers, except for a request that will be refused for its origin."""
 
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app = app

@@ -1,4 +1,4 @@
-"""One POST: reading its body, working while the client waits, and sending the answer whole or as events."""
+"""Serves one POST: reads its body, runs its handler, and sends the result as JSON or as server-sent events."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
@@ -33,26 +33,32 @@ def json_response(value: object, status: int = 200, headers: dict[str, str] | No
 
 
 def record_error(error: Exception) -> Json:
-    """Describes the error to the client, and to the log."""
-    described, entry = error_object(error), access_log.current.get()
-    entry.status, entry.error = described["code"], described["type"]
+    """Notes an error in the access log, and gives the error object for the client."""
+    described = error_object(error)
+    entry = access_log.current.get()
+    entry.status = described["code"]
+    entry.error = described["type"]
     return described
 
 
 class HandlerResponse(Response):
-    """`handle` runs in a thread. An error that comes before the headers is raised, and a later one is an event."""
+    """Runs `handle` in a worker thread, generates if it gives a `ProtocolHandler`, and sends the result.
+
+    An error that comes before the headers is raised, and a later one is sent as an event.
+    """
 
     def __init__(self, service: Service, handle: Handler) -> None:
         super().__init__()
-        self._service, self._handle = service, handle
+        self._service = service
+        self._handle = handle
         self._timeout = service.options.timeout if service.options.timeout > 0 else None
         self._stream: EventStream | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             async with self._service.track_request() as input_processor:
-                data = await self._read(Request(scope, receive))
-                whole = await _unless_hung_up(self._work(input_processor, data, send), receive)
+                data = await self._read_body(Request(scope, receive))
+                result = await _cancel_on_disconnect(self._run(input_processor, data, send), receive)
         except Exception as error:
             if isinstance(error, ClientDisconnect) or not (self._stream and self._stream.has_begun):
                 raise
@@ -61,11 +67,11 @@ class HandlerResponse(Response):
             if self._stream:
                 await self._stream.end()
             else:
-                encoded = await asyncio.to_thread(encode_in_pieces, whole)
+                encoded = await asyncio.to_thread(encode_in_pieces, result)
                 await Response(encoded, media_type="application/json")(scope, receive, send)
 
-    async def _work(self, input_processor: InputProcessor, data: bytes, send: Send) -> object:
-        """Gives the answer, unless it has been streamed."""
+    async def _run(self, input_processor: InputProcessor, data: bytes, send: Send) -> object:
+        """Gives the response's JSON value, or None if it has been streamed."""
         result = await asyncio.to_thread(lambda: self._handle(input_processor, _parse(data)))
         if not isinstance(result, ProtocolHandler):
             return result
@@ -78,12 +84,12 @@ class HandlerResponse(Response):
         await result.run()
         return await asyncio.to_thread(result.full_response)
 
-    async def _read(self, request: Request) -> bytes:
+    async def _read_body(self, request: Request) -> bytes:
         chunks = request.stream()
         received = []
         size = 0
-        promised = int(request.headers.get("content-length", 0))
-        while max(promised, size) <= MAX_TOTAL_BYTES:
+        content_length = int(request.headers.get("content-length", 0))
+        while max(content_length, size) <= MAX_TOTAL_BYTES:
             try:
                 async with asyncio.timeout(self._timeout):
                     received.append(await anext(chunks))
@@ -98,9 +104,9 @@ class HandlerResponse(Response):
 
 
 class ActionResponse(HandlerResponse):
-    """Its `handle` waits for the engine, and its body may be empty."""
+    """Runs a `handle` that blocks on the engine. The request's body may be empty."""
 
-    async def _work(self, input_processor: InputProcessor, data: bytes, send: Send) -> object:
+    async def _run(self, input_processor: InputProcessor, data: bytes, send: Send) -> object:
         body = await asyncio.to_thread(_parse, data.strip() or b"{}")
         return await self._service.run_action(lambda: self._handle(input_processor, body))
 
@@ -112,8 +118,11 @@ def _parse(data: bytes) -> Fields:
 
 
 class EventStream:
-    def __init__(self, answer: ProtocolHandler, send: Send) -> None:
-        self._answer, self._send = answer, send
+    """Sends a handler's events as server-sent events. The headers wait until the engine has accepted the request."""
+
+    def __init__(self, handler: ProtocolHandler, send: Send) -> None:
+        self._handler = handler
+        self._send = send
         self._clock = asyncio.get_running_loop().time
         self._last_write: float | None = None  # None until the headers have gone
 
@@ -124,22 +133,22 @@ class EventStream:
     async def run(self, ping_interval: int) -> None:
         pings = asyncio.create_task(self._keep_alive(ping_interval))
         try:
-            await self._answer.run(self._emit)
+            await self._handler.run(self._emit)
         finally:
             pings.cancel()
 
     async def end(self, error: Json | None = None) -> None:
-        await self._write(
-            self._answer.encode_event(self._answer.error_event(error)) if error else self._answer.stream_terminator,
-            more=False,
-        )
+        last = self._handler.stream_terminator
+        if error:
+            last = self._handler.encode_event(self._handler.error_event(error))
+        await self._write(last, more=False)
 
     async def _emit(self, events: list[Json]) -> None:
         if self._last_write is None:
             await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
             self._last_write = self._clock()
         if events:
-            await self._write(b"".join(map(self._answer.encode_event, events)))
+            await self._write(b"".join(map(self._handler.encode_event, events)))
 
     async def _write(self, data: bytes, more: bool = True) -> None:
         self._last_write = self._clock()
@@ -148,12 +157,16 @@ class EventStream:
     async def _keep_alive(self, interval: int) -> None:
         while interval > 0:
             silence = 0 if self._last_write is None else self._clock() - self._last_write
-            await (self._write(b":\n\n") if silence >= interval else asyncio.sleep(interval - silence))
+            if silence >= interval:
+                await self._write(b":\n\n")
+            else:
+                await asyncio.sleep(interval - silence)
 
 
-async def _unless_hung_up(work: Coroutine[Any, Any, object], receive: Receive) -> object:
-    """With the body read, the only message left to receive is that the client has gone."""
-    working, listening = asyncio.create_task(work), asyncio.ensure_future(receive())
+async def _cancel_on_disconnect(work: Coroutine[Any, Any, object], receive: Receive) -> object:
+    """Runs `work` unless the client disconnects, which is the only message left to receive after the body."""
+    working = asyncio.create_task(work)
+    listening = asyncio.ensure_future(receive())
     try:
         await asyncio.wait([working, listening], return_when=asyncio.FIRST_COMPLETED)
     finally:

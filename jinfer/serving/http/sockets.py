@@ -1,10 +1,11 @@
-"""Opening the sockets that --host and --port name."""
+"""Opens the sockets that --host and --port name."""
 
 import contextlib
 import os
 import socket
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from jinfer.errors import JinferError
 from jinfer.options.server import ServerOptions
@@ -15,24 +16,38 @@ BACKLOG = 2048
 @contextlib.contextmanager
 def listen(options: ServerOptions) -> Iterator[list[socket.socket]]:
     with contextlib.ExitStack() as stack:
-        sockets, port = [], options.port
+        sockets = []
+        port = options.port
         for host in dict.fromkeys(options.host):
-            is_file = host.endswith(".sock")
+            is_unix = host.endswith(".sock")
             try:
-                sockets.append(stack.enter_context(_unix(Path(host)) if is_file else _tcp(host, port, options.timeout)))
+                listener = stack.enter_context(_unix(Path(host)) if is_unix else _tcp(host, port, options.timeout))
             except (OSError, UnicodeError) as error:
-                number = getattr(error, "errno", None) or 0
-                cause = os.strerror(number) if number > 0 else error
-                raise JinferError(f"cannot listen on {host if is_file else f'{host} port {port}'}: {cause}") from None
-            port = port if is_file else sockets[-1].getsockname()[1]  # port 0 is the same free one for all
+                place = host if is_unix else f"{host} port {port}"
+                raise JinferError(f"cannot listen on {place}: {failure_cause(error)}") from None
+            sockets.append(listener)
+            if not is_unix:
+                port = listener.getsockname()[1]  # with port 0, all hosts get the same free port
         yield sockets
+
+
+def failure_cause(error: Exception) -> str:
+    """Says why a socket could not be opened, in the system's words where it has any."""
+    number = getattr(error, "errno", None) or 0
+    return os.strerror(number) if number > 0 else str(error)
+
+
+def resolve(host: str, port: int) -> tuple[socket.AddressFamily, tuple[Any, ...]]:
+    """Gives a host's address family and socket address. IPv4 wins if the host has both."""
+    family, *_, socket_address = min(socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM))
+    return family, socket_address
 
 
 def address(listener: socket.socket, scheme: str) -> str:
     if listener.family == socket.AF_UNIX:
         return f"unix:{listener.getsockname()}"
     host, port, *_ = listener.getsockname()
-    return f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
 def grpc_socket(options: ServerOptions) -> str | None:
@@ -43,10 +58,10 @@ def grpc_socket(options: ServerOptions) -> str | None:
 
 
 def _tcp(host: str, port: int, timeout: int) -> socket.socket:
-    family, *_, where = min(socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM))  # IPv4 if it has both
-    listener = socket.create_server(where, family=family, backlog=BACKLOG)
+    family, socket_address = resolve(host, port)
+    listener = socket.create_server(socket_address, family=family, backlog=BACKLOG)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it, so no token waits
-    if timeout > 0 and hasattr(socket, "TCP_USER_TIMEOUT"):  # a client that stops reading, or vanishes, has hung up
+    if timeout > 0 and hasattr(socket, "TCP_USER_TIMEOUT"):  # drops a client that stops reading, or vanishes
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, min(1000 * timeout, 2**31 - 1))
     return listener
 

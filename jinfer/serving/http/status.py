@@ -21,7 +21,8 @@ from jinfer.text.chat import Chat
 
 
 def routes(service: Service) -> APIRouter:
-    router, started = APIRouter(), int(time.time())
+    router = APIRouter()
+    started = int(time.time())
     scrapes = Metrics()
 
     @router.get("/health")
@@ -49,10 +50,10 @@ def routes(service: Service) -> APIRouter:
         if not service.options.slots:
             raise StatusError(501, "/slots is turned off by --no-slots")
         engine = service.input_processor.engine
-        tasks = engine.statistics().slots
-        if request.query_params.get("fail_on_no_slot", "0") not in ("0", "false", "") and all(tasks):
+        slot_stats = engine.statistics().slots
+        if request.query_params.get("fail_on_no_slot", "0") not in ("0", "false", "") and all(slot_stats):
             raise StatusError(503, "no slot available")
-        return json_response([{"id": id, "n_ctx": engine.context} | _slot(service, t) for id, t in enumerate(tasks)])
+        return json_response([_slot(service, index, stats) for index, stats in enumerate(slot_stats)])
 
     @router.get("/metrics")
     async def metrics() -> Response:
@@ -66,7 +67,8 @@ def routes(service: Service) -> APIRouter:
 
 def _model(service: Service, started: int) -> Json:
     engine = service.input_processor.engine
-    config, tensors = engine.model.config, engine.model.header.tensors.values()
+    config = engine.model.config
+    tensors = engine.model.header.tensors.values()
     return {
         "id": service.model_names[0],
         "aliases": service.model_names,
@@ -88,14 +90,10 @@ def _model(service: Service, started: int) -> Json:
 
 
 def _summary(service: Service) -> Json:
-    """Describes the model in Ollama's shape, from which llama-server's clients learn whether it sees."""
+    """Describes the model in Ollama's shape, from which llama-server's clients learn whether it takes images."""
+    name = service.model_names[0]
     capabilities = ["completion", "multimodal"] if "image" in service.input_processor.modalities else ["completion"]
-    return {
-        "name": service.model_names[0],
-        "model": service.model_names[0],
-        "type": "model",
-        "capabilities": capabilities,
-    }
+    return {"name": name, "model": name, "type": "model", "capabilities": capabilities}
 
 
 def _properties(service: Service) -> Json:
@@ -120,8 +118,9 @@ def _properties(service: Service) -> Json:
 
 
 def _capabilities(input_processor: InputProcessor) -> Json:
-    """A thing is supported if a word put there reaches the prompt."""
-    word, user = "xyzzy", {"role": "user", "content": "Hi"}
+    """Probes the chat template. It supports a feature if a word that is put there reaches the prompt."""
+    word = "xyzzy"
+    user = {"role": "user", "content": "Hi"}
 
     def shows(*turns: Json, tool: str = "f") -> bool:
         tools = [{"type": "function", "function": {"name": tool, "description": "", "parameters": {"type": "object"}}}]
@@ -143,14 +142,18 @@ def _capabilities(input_processor: InputProcessor) -> Json:
     }
 
 
-def _slot(service: Service, task: SlotStats | None) -> Json:
-    sampling, predicted = (task.sampling, task.predicted_tokens) if task else (service.input_processor.sampling, 0)
-    remaining = sampling.max_tokens - predicted if task and sampling.max_tokens >= 0 else -1
+def _slot(service: Service, index: int, stats: SlotStats | None) -> Json:
+    engine = service.input_processor.engine
+    sampling = stats.sampling if stats else service.input_processor.sampling
+    predicted = stats.predicted_tokens if stats else 0
+    remaining = sampling.max_tokens - predicted if stats and sampling.max_tokens >= 0 else -1
     return {
-        "id_task": task.id if task else -1,
-        "is_processing": task is not None,
-        "speculative": service.input_processor.engine.plan.speculates,
+        "id": index,
+        "n_ctx": engine.context,
+        "id_task": stats.id if stats else -1,
+        "is_processing": stats is not None,
+        "speculative": engine.plan.speculates,
         # No other user's text is shown.
         "params": report_sampling(dataclasses.replace(sampling, stop=(), logit_bias=(), cache_salt=None)),
-        "next_token": [{"has_next_token": task is not None, "n_remain": remaining, "n_decoded": predicted}],
+        "next_token": [{"has_next_token": stats is not None, "n_remain": remaining, "n_decoded": predicted}],
     }

@@ -1,1 +1,1 @@
-"""One file for each API: a JSON body becomes requests, and their deltas become JSON. None knows of the network."""
+"""The JSON APIs. Each turns a body into the engine's requests, and their deltas into JSON. None uses the network."""

@@ -1,4 +1,4 @@
-"""Anthropic's messages."""
+"""Anthropic's Messages API."""
 
 import dataclasses
 import itertools
@@ -34,32 +34,37 @@ def parse_chat(body: Fields) -> Chat:
     body.require("messages", list)
     body.reject_unsupported(mcp_servers=([],), container=())
     system = [{"role": "system", "content": _STAMP.sub(r"\1fffff", text)} for text in _texts(body, "system")]
-    output = body.get_object("output_config")
+    output_config = body.get_object("output_config")
     choice = body.get_object("tool_choice")
     tools = list(_tools(body))
     schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in tools}
+    messages = [message for turn in body.get_objects("messages") for message in _messages(turn, schemas)]
+    if output_config.get("format"):
+        response_format = output_config.get_object("format")
+    else:
+        response_format = body.get_object("output_format")
     return read_chat(
         body,
-        system + [message for turn in body.get_objects("messages") for message in _messages(turn, schemas)],
-        read_constraint(
-            body, output.get_object("format") if output.get("format") else body.get_object("output_format")
-        ),
+        system + messages,
+        read_constraint(body, response_format),
         tools=tools or None,
         tool_choice=_tool_choice(choice),
         parallel_tool_calls=False if choice.get("disable_parallel_tool_use", bool) else None,
-        reasoning_effort=output.get("effort", str),
+        reasoning_effort=output_config.get("effort", str),
     )
 
 
 def _texts(holder: Fields, name: str) -> list[str]:
-    if isinstance(text := holder.get(name, str, list), str):
+    text = holder.get(name, str, list)
+    if isinstance(text, str):
         return [text]
     return [text_of(block.values, block.path) for block in holder.get_objects(name)]
 
 
 def _messages(turn: Fields, schemas: dict[str, Json]) -> Iterator[Json]:
-    """A turn's tool results are messages of their own, before the rest of it."""
-    role, content = turn.require("role", str), turn.require("content", str, list)
+    """Converts a turn to chat messages. Its tool results become messages of their own, before the rest of it."""
+    role = turn.require("role", str)
+    content = turn.require("content", str, list)
     if isinstance(content, str):
         yield {"role": role, "content": content}
         return
@@ -70,7 +75,8 @@ def _messages(turn: Fields, schemas: dict[str, Json]) -> Iterator[Json]:
         kind = block.require("type", str)
         if kind == "tool_result":
             has_results = True
-            yield {"role": "tool", "tool_call_id": block.require("tool_use_id", str), "content": _result(block)}
+            call_id = block.require("tool_use_id", str)
+            yield {"role": "tool", "tool_call_id": call_id, "content": _tool_result(block)}
         elif kind == "tool_use" and role == "assistant":
             calls.append(_call(block, schemas))
         else:
@@ -79,16 +85,18 @@ def _messages(turn: Fields, schemas: dict[str, Json]) -> Iterator[Json]:
         yield {"role": role, "content": parts, "tool_calls": calls}
 
 
-def _result(result: Fields) -> str | list[Json]:
-    """Each block of text that follows another begins a line."""
-    if isinstance(text := result.get("content", str, list), str):
-        return text
+def _tool_result(result: Fields) -> str | list[Json]:
+    """Converts a tool result's content. Consecutive blocks of text are joined by line breaks."""
+    content = result.get("content", str, list)
+    if isinstance(content, str):
+        return content
     parts: list[Json] = []
-    for is_text, group in itertools.groupby(
-        map(_part, result.get_objects("content")), lambda part: part["type"] == "text"
-    ):
-        run = list(group)
-        parts += [{"type": "text", "text": "\n".join(part["text"] for part in run)}] if is_text else run
+    given = map(_part, result.get_objects("content"))
+    for is_text, run in itertools.groupby(given, lambda part: part["type"] == "text"):
+        if is_text:
+            parts.append({"type": "text", "text": "\n".join(part["text"] for part in run)})
+        else:
+            parts.extend(run)
     return parts
 
 
@@ -138,8 +146,11 @@ def _tools(body: Fields) -> Iterator[Json]:
 
 def _tool(tool: Fields) -> Json:
     function = {"name": tool.require("name", str), "description": tool.get("description", str, default="")}
-    strict = {"strict": True} if tool.get("strict", bool) else {}
-    return {"type": "function", "function": function | {"parameters": tool.require("input_schema", dict)} | strict}
+    strict = tool.get("strict", bool)
+    function["parameters"] = tool.require("input_schema", dict)
+    if strict:
+        function["strict"] = True
+    return {"type": "function", "function": function}
 
 
 def _tool_choice(choice: Fields) -> str | Json:
@@ -150,6 +161,7 @@ def _tool_choice(choice: Fields) -> str | Json:
 
 
 def error_body(error: Json) -> Json:
+    """Converts an error object to Anthropic's shape."""
     details = error | {"type": _ERROR_TYPES.get(error["code"], error["type"])}
     if "n_ctx" in error:  # Claude Code knows an overflow by these words
         overflow = f"prompt is too long: {error['n_prompt_tokens']} tokens > {error['n_ctx'] - 1} maximum"
@@ -158,6 +170,8 @@ def error_body(error: Json) -> Json:
 
 
 class MessagesHandler(ContentBlockHandler):
+    """Serves /v1/messages."""
+
     def __init__(self, input_processor: InputProcessor, body: Fields, model: str) -> None:
         super().__init__(input_processor, body, model)
         body.reject_unsupported(n_probs=(0,))
@@ -165,10 +179,11 @@ class MessagesHandler(ContentBlockHandler):
         if sampling.max_tokens < 0 and body.get("max_tokens") is None:
             sampling = dataclasses.replace(sampling, max_tokens=DEFAULT_MAX_TOKENS)
         self.prepare(parse_chat(body), sampling)
-        self._id, self._started = new_id("msg_"), False
+        self._id = new_id("msg_")
+        self._started = False
 
     def progress_events(self, index: int, event: PrefillEvent) -> Iterable[Json]:
-        """The first event waits for a slot, since only then is it known how much is cached."""
+        """Sends `message_start`, which waits for a slot, since only then is it known how much is cached."""
         if not self._started:
             self._started = True
             yield {"type": "message_start", "message": self._message(_usage(event.total, event.cached, 0))}
@@ -186,9 +201,9 @@ class MessagesHandler(ContentBlockHandler):
         yield self._event("content_block_stop")
 
     def end_events(self) -> Iterable[Json]:
-        whole = self.full_response()
-        end = {name: whole[name] for name in ("stop_reason", "stop_sequence")}
-        yield {"type": "message_delta", "delta": end, "usage": whole["usage"]}
+        message = self.full_response()
+        end = {"stop_reason": message["stop_reason"], "stop_sequence": message["stop_sequence"]}
+        yield {"type": "message_delta", "delta": end, "usage": message["usage"]}
         yield {"type": "message_stop"}
 
     def full_response(self) -> Json:
@@ -219,7 +234,9 @@ def _usage(prompt: int, cached: int, output: int) -> Json:
 def _content(block: ContentBlock) -> Json:
     if block.kind == "call":
         return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": _input(block.text)}
-    return {"type": block.kind, block.kind: block.text} | ({"signature": ""} if block.kind == "thinking" else {})
+    if block.kind == "thinking":
+        return {"type": "thinking", "thinking": block.text, "signature": ""}
+    return {"type": "text", "text": block.text}
 
 
 def _input(arguments: str) -> Any:

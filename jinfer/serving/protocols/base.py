@@ -1,4 +1,4 @@
-"""What every dialect makes of a body, and how that is run."""
+"""The base class of the handlers that generate."""
 
 import asyncio
 import contextlib
@@ -16,9 +16,10 @@ from jinfer.serving.protocols.fields import Fields, Json, encode
 
 
 class ProtocolHandler:
-    """Making one checks the body, renders and tokenizes, so it is done off the event loop.
+    """Serves one request of one API: parses its body, submits it, and turns the engine's deltas into events.
 
-    The methods give a stream's events. They are called for an unstreamed answer too, and `whole` after them.
+    The constructor renders and tokenizes, so it is called off the event loop. `run` calls the `*_events` methods
+    whether or not the response is streamed, and `full_response` can be called after it.
     """
 
     outputs: Sequence[OutputProcessor]  # one for each choice
@@ -26,9 +27,11 @@ class ProtocolHandler:
 
     def __init__(self, input_processor: InputProcessor, body: Fields, model: str) -> None:
         translate(body)
-        self.input_processor, self.model, self.created = input_processor, model, int(time.time())
+        self.input_processor = input_processor
+        self.model = model
+        self.created = int(time.time())
         self.is_streaming: bool = body.get("stream", bool, default=False)
-        self.slot: int = max(-1, body.get("id_slot", int, default=-1))  # by which the slot actions will know it
+        self.slot: int = max(-1, body.get("id_slot", int, default=-1))  # the slot actions find the request by it
 
     def start_events(self) -> Iterable[Json]:
         return ()
@@ -46,7 +49,7 @@ class ProtocolHandler:
         raise NotImplementedError
 
     def error_event(self, error: Json) -> Json:
-        """The event that ends a stream that has gone wrong."""
+        """Gives the event that ends a failed stream."""
         return {"error": error}
 
     def encode_event(self, event: Json) -> bytes:
@@ -57,32 +60,38 @@ class ProtocolHandler:
         return [output.reply for output in self.outputs if output.reply]
 
     async def run(self, emit: Callable[[list[Json]], Awaitable[None]] | None = None) -> None:
-        """A refusal comes before the first `emit`, and that before any waiting. Cancelling this stops the work."""
+        """Generates all choices, and passes their events to `emit`. Cancelling it aborts the request.
 
-        async def pass_on(events: Iterable[Json]) -> None:
-            events = list(events)
+        If the engine refuses the request, that is raised before the first `emit`, which comes before any wait in the
+        queue.
+        """
+
+        async def send(events: Iterable[Json]) -> None:
+            events = list(events)  # making them updates the handler's state, so it is done without `emit` too
             if emit:
                 await emit(events)
 
-        async def follow(index: int, items: AsyncDeltas) -> None:
-            async for item in items:
-                await pass_on(
-                    self.delta_events(index, item) if isinstance(item, Delta) else self.progress_events(index, item)
-                )
+        async def follow(index: int, stream: AsyncDeltas) -> None:
+            async for item in stream:
+                if isinstance(item, Delta):
+                    await send(self.delta_events(index, item))
+                else:
+                    await send(self.progress_events(index, item))
 
-        for output in self.outputs if self.slot >= 0 else ():
-            output.request = dataclasses.replace(output.request, slot=self.slot)
+        if self.slot >= 0:
+            for output in self.outputs:
+                output.request = dataclasses.replace(output.request, slot=self.slot)
         with contextlib.ExitStack() as stack:
             engine = self.input_processor.engine
-            running: list[AsyncDeltas] = []
+            streams: list[AsyncDeltas] = []
             for output in self.outputs:
-                if running:
+                if streams:
                     output.request = dataclasses.replace(output.request, is_further_choice=True)
                     await asyncio.sleep(0)  # submitting takes time in proportion to the prompt
-                running.append(stack.enter_context(AsyncDeltas(engine, output, progress=True)))
-            await pass_on(self.start_events())
-            await asyncio.gather(*(follow(*each) for each in enumerate(running)))
-        await pass_on(self.end_events())
+                streams.append(stack.enter_context(AsyncDeltas(engine, output, progress=True)))
+            await send(self.start_events())
+            await asyncio.gather(*(follow(index, stream) for index, stream in enumerate(streams)))
+        await send(self.end_events())
 
 
 def new_id(prefix: str) -> str:

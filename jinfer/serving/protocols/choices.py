@@ -1,4 +1,4 @@
-"""What chat, completions and llama-server's own route have in common: choices, with timings and log-probabilities."""
+"""The base of the APIs whose response is a list of choices, and their reports of timings and logprobs."""
 
 import importlib.metadata
 from collections.abc import Iterable, Sequence
@@ -15,6 +15,8 @@ BUILD = f"jinfer-{importlib.metadata.version('jinfer')}"
 
 
 class ChoicesHandler(ProtocolHandler):
+    """Streams each choice as chunks, with llama-server's optional prompt progress and timings."""
+
     def __init__(self, input_processor: InputProcessor, body: Fields, model: str) -> None:
         super().__init__(input_processor, body, model)
         self._return_progress = body.get("return_progress", bool, default=False)
@@ -31,13 +33,17 @@ class ChoicesHandler(ProtocolHandler):
             yield self.empty_chunk(index) | report_progress(event, with_timings=self._timings_per_token)
 
     def delta_events(self, index: int, delta: Delta) -> Iterable[Json]:
-        for chunk in self.chunks(index, delta) if self.is_streaming else ():
+        if not self.is_streaming:
+            return
+        for chunk in self.chunks(index, delta):
             if self._timings_per_token:
                 chunk["timings"] = report_timings(self.outputs[index].timings)
             yield chunk
 
 
 class OpenAIHandler(ChoicesHandler):
+    """Adds the envelope and the usage that OpenAI's chat completions and completions share."""
+
     stream_terminator = b"data: [DONE]\n\n"
     id_prefix: str
     response_object: str
@@ -59,13 +65,18 @@ class OpenAIHandler(ChoicesHandler):
             yield self.envelope([]) | self.totals()
 
     def totals(self) -> Json:
-        """A prompt counts once, however many replies it has. The timings are the first reply's."""
+        """Gives the usage, in which a prompt counts once for all its choices, and the first choice's timings."""
         usages = [reply.usage for reply in self.replies]
         prompts = usages[:: self.choices_per_prompt]
-        prompt, completion = sum(u.prompt_tokens for u in prompts), sum(u.completion_tokens for u in usages)
-        usage = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
-        details = {"prompt_tokens_details": {"cached_tokens": sum(u.cached_tokens for u in prompts)}}
-        return {"usage": usage | details, "timings": report_timings(self.replies[0].timings)}
+        prompt_tokens = sum(each.prompt_tokens for each in prompts)
+        completion_tokens = sum(each.completion_tokens for each in usages)
+        usage = {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in prompts)},
+        }
+        return {"usage": usage, "timings": report_timings(self.replies[0].timings)}
 
 
 def report_progress(event: PrefillEvent, *, with_timings: bool) -> Json:
@@ -81,12 +92,12 @@ def report_progress(event: PrefillEvent, *, with_timings: bool) -> Json:
 
 def report_timings(timings: Timings) -> Json:
     report: Json = {"cache_n": timings.cache_n}
-    for stage, count, milliseconds, rate in (
+    for phase, count, milliseconds, rate in (
         ("prompt", timings.prompt_n, timings.prompt_ms, timings.prompt_per_second),
         ("predicted", timings.predicted_n, timings.predicted_ms, timings.predicted_per_second),
     ):
-        report |= {f"{stage}_n": count, f"{stage}_ms": milliseconds}
-        report |= {f"{stage}_per_token_ms": 1000 / rate if rate else 0.0, f"{stage}_per_second": rate}
+        report |= {f"{phase}_n": count, f"{phase}_ms": milliseconds}
+        report |= {f"{phase}_per_token_ms": 1000 / rate if rate else 0.0, f"{phase}_per_second": rate}
     if timings.draft_n:
         report |= {"draft_n": timings.draft_n, "draft_n_accepted": timings.draft_n_accepted}
     return report
@@ -97,4 +108,8 @@ def report_logprobs(tokenizer: Tokenizer, logprobs: Sequence[Logprob]) -> list[J
         piece = tokenizer.piece(token)
         return {"id": token, "token": piece.decode(errors="replace"), "bytes": list(piece), "logprob": logprob}
 
-    return [entry(e.token_id, e.logprob) | {"top_logprobs": [entry(*top) for top in e.top]} for e in logprobs]
+    entries = []
+    for sampled in logprobs:
+        top = [entry(token, logprob) for token, logprob in sampled.top]
+        entries.append(entry(sampled.token_id, sampled.logprob) | {"top_logprobs": top})
+    return entries

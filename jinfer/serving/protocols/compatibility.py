@@ -1,11 +1,11 @@
-"""Request fields of other servers, such as vLLM and text-generation-webui. Each is translated or refused by name."""
+"""Translates the request fields of other servers, such as vLLM and text-generation-webui, or refuses them by name."""
 
 from typing import Any
 
 from jinfer.serving.protocols.fields import Fields
 from jinfer.text import large_json
 
-# jinfer's field for each. Where a request has both, as SillyTavern's do, jinfer's wins.
+# Maps each alias to jinfer's field. Where a request has both, as SillyTavern's do, jinfer's wins.
 _ALIASES = {
     "repetition_penalty": "repeat_penalty",
     "rep_pen": "repeat_penalty",
@@ -66,10 +66,11 @@ def _translate_constraint(body: Fields) -> None:
             _constrain(body, holder, name, "grammar", _choice_grammar(holder, name))
 
 
-def _constrain(body: Fields, holder: Fields, name: str, own: str, value: object) -> None:
-    if body.get(own) not in (None, "", value):
+def _constrain(body: Fields, holder: Fields, name: str, target: str, value: object) -> None:
+    """Sets the body's field `target` to `value`, which was translated from the field `name` of `holder`."""
+    if body.get(target) not in (None, "", value):
         raise holder.error(name, "cannot be given together with another schema or grammar")
-    body.values[own] = value
+    body.values[target] = value
 
 
 def _schema(holder: Fields, name: str) -> object:

@@ -1,4 +1,4 @@
-"""What Anthropic's messages and OpenAI's responses have in common: a reply as blocks, one after another."""
+"""The base of Anthropic's Messages and OpenAI's Responses, which both send a reply as a series of content blocks."""
 
 import dataclasses
 from collections.abc import Iterable, Iterator
@@ -26,7 +26,10 @@ class ContentBlock:
 
 
 class ContentBlockHandler(ProtocolHandler):
-    """The hooks concern the last of `blocks`. The whole answer is made of the same blocks as the stream."""
+    """Splits a reply into blocks. The `block_*_events` methods are always called for the last of `blocks`.
+
+    The full response is made of the same blocks as the stream.
+    """
 
     def __init__(self, input_processor: InputProcessor, body: Fields, model: str) -> None:
         super().__init__(input_processor, body, model)
@@ -34,6 +37,7 @@ class ContentBlockHandler(ProtocolHandler):
         self.blocks: list[ContentBlock] = []
 
     def prepare(self, chat: Chat, sampling: Sampling) -> None:
+        """Renders and tokenizes the request's one choice."""
         if (chat.reasoning_format or self.input_processor.options.reasoning_format) == "deepseek-legacy":
             chat = dataclasses.replace(chat, reasoning_format="deepseek")  # a token cannot be in two blocks
         self.outputs = [self.input_processor.chat(chat, sampling)]
@@ -61,6 +65,7 @@ class ContentBlockHandler(ProtocolHandler):
         return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), encode(event))
 
     def _add(self, block: ContentBlock, piece: str) -> Iterator[Json]:
+        """Appends a piece to the last block. `block` is started first if it is of another kind, or a new call."""
         if not self.blocks or block.kind != self.blocks[-1].kind or block.name is not None:
             if self.blocks:
                 yield from self.block_stop_events(self.blocks[-1])

@@ -1,4 +1,4 @@
-"""Errors as llama-server and OpenAI report them."""
+"""Converts exceptions to the error objects of llama-server and OpenAI."""
 
 import logging
 
@@ -20,7 +20,7 @@ _TYPES = {
 
 
 class StatusError(JinferError):
-    """A refusal that only HTTP has a name for."""
+    """An error that has an HTTP status, and no class in `jinfer.errors`."""
 
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
@@ -28,7 +28,7 @@ class StatusError(JinferError):
 
 
 def error_object(error: Exception) -> Json:
-    """The object under "error". Its code is the HTTP status."""
+    """Gives the object that a response has under "error". Its code is the HTTP status."""
     message = str(error)
     if not isinstance(error, JinferError):
         log.error("a request failed, which is a fault in jinfer", exc_info=error)

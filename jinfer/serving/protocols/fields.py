@@ -1,4 +1,4 @@
-"""Reading a JSON body. Null is the same as a missing field, and unknown fields are ignored."""
+"""Parses a JSON body, and checks the types of its fields. Null counts as missing, and unknown fields are ignored."""
 
 import json
 from typing import Any, NoReturn
@@ -23,24 +23,26 @@ _TYPE_NAMES = {
 
 
 class Fields:
-    """A JSON object, which knows where in the body it lies so that errors can say."""
+    """Reads the fields of a JSON object. `path` is the object's place in the body, for error messages."""
 
     def __init__(self, values: object, path: str = "") -> None:
         if not isinstance(values, dict):
             raise RequestError(f"{path or 'the body'} must be an object, not {_TYPE_NAMES[type(values)]}")
         self.values: Json = {name: value for name, value in values.items() if value is not None}
         self.path = path
-        self._prefix = path and path + "."
+        self._prefix = f"{path}." if path else ""
 
     def get(self, name: str, *types: type, default: Any = None) -> Any:
+        """Gives a field, which must have one of `types` if any are named. 40.0 counts as a whole number."""
         if name not in self.values:
             return default
-        if int in types and type(value := self.values[name]) is float and value.is_integer():
+        value = self.values[name]
+        if int in types and type(value) is float and value.is_integer():
             return int(value)
-        if types and (found := type(self.values[name])) not in types:
+        if types and type(value) not in types:
             wanted = " or ".join(_TYPE_NAMES[each] for each in types)
-            raise self.error(name, f"must be {wanted}, not {_TYPE_NAMES[found]}")
-        return self.values[name]
+            raise self.error(name, f"must be {wanted}, not {_TYPE_NAMES[type(value)]}")
+        return value
 
     def require(self, name: str, *types: type) -> Any:
         if name not in self.values:
@@ -48,7 +50,7 @@ class Fields:
         return self.get(name, *types)
 
     def first_of(self, *names: str) -> Any:
-        """Of a field that has several names."""
+        """Gives a field that has several names, by the first that is present."""
         return next((self.values[name] for name in names if name in self.values), None)
 
     def one_of(self, name: str, *choices: str, default: str | None = None) -> str:
@@ -61,10 +63,11 @@ class Fields:
         return Fields(self.values.get(name, {}), self._prefix + name)
 
     def get_objects(self, name: str) -> list["Fields"]:
-        return [Fields(part, f"{self._prefix}{name}[{i}]") for i, part in enumerate(self.get(name, list, default=[]))]
+        items = self.get(name, list, default=[])
+        return [Fields(item, f"{self._prefix}{name}[{index}]") for index, item in enumerate(items)]
 
     def reject_unsupported(self, **harmless: tuple[Any, ...]) -> None:
-        """For fields that would change the reply but are not implemented, with the values that ask for nothing."""
+        """Refuses fields that would change the reply but are not implemented, unless they have a harmless value."""
         for name, values in harmless.items():
             if name in self.values and self.values[name] not in values:
                 raise self.error(name, "is not supported")
@@ -90,7 +93,7 @@ def parse(data: bytes) -> Fields:
 
 
 def encode(value: object) -> bytes:
-    """As ASCII, so that no reader finds a line break in it and a lone surrogate does no harm."""
+    """Encodes JSON as ASCII, so that no reader finds a line break in it and a lone surrogate does no harm."""
     return _ENCODER.encode(value).encode()
 
 

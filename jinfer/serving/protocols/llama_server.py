@@ -1,4 +1,4 @@
-"""llama-server's own routes for completing and tokenizing."""
+"""llama-server's own routes: /completion, /tokenize and /detokenize."""
 
 from collections.abc import Iterable
 
@@ -10,6 +10,8 @@ from jinfer.serving.protocols.params import read_completions, read_sampling, rep
 
 
 class LlamaCompletionHandler(ChoicesHandler):
+    """Serves /completion."""
+
     def __init__(self, input_processor: InputProcessor, body: Fields, model: str) -> None:
         super().__init__(input_processor, body, model)
         body.reject_unsupported(image_data=([],))
@@ -21,7 +23,7 @@ class LlamaCompletionHandler(ChoicesHandler):
         groups = read_completions(input_processor, body, sampling)
         self.outputs = [output for group in groups for output in group]
         self._predicted = [0] * len(self.outputs)
-        texts = [_spelled_out(input_processor, group[0].request.prompt) for group in groups]
+        texts = [_decode(input_processor, group[0].request.prompt) for group in groups]
         self._prompts = [text for text in texts for _ in groups[0]]
 
     def empty_chunk(self, index: int) -> Json:
@@ -36,14 +38,14 @@ class LlamaCompletionHandler(ChoicesHandler):
         if delta.token_ids or delta.text:
             yield self.empty_chunk(index) | self._text(delta) | {"tokens": delta.token_ids}
         if delta.reply:
-            yield self._selected(self._end(index, delta.reply))
+            yield self._selected(self._final_chunk(index, delta.reply))
 
     def full_response(self) -> Json | list[Json]:
-        results = [
-            self._end(index, reply) | self._text(reply) | {"tokens": reply.token_ids if self._return_tokens else []}
-            for index, reply in enumerate(self.replies)
-        ]
-        results = list(map(self._selected, results))
+        results = []
+        for index, reply in enumerate(self.replies):
+            result = self._final_chunk(index, reply) | self._text(reply)
+            result["tokens"] = reply.token_ids if self._return_tokens else []
+            results.append(self._selected(result))
         return results if len(results) > 1 else results[0]
 
     def _selected(self, result: Json) -> Json:
@@ -60,22 +62,28 @@ class LlamaCompletionHandler(ChoicesHandler):
         entries = report_logprobs(self.input_processor.tokenizer, part.logprobs)
         return {"content": part.text} | ({"completion_probabilities": entries} if entries else {})
 
-    def _end(self, index: int, reply: Reply) -> Json:
-        cut = reply.finish_reason == "length"
+    def _final_chunk(self, index: int, reply: Reply) -> Json:
+        engine = self.input_processor.engine
         sampling = self.outputs[index].request.sampling
         return self.empty_chunk(index) | {
             "stop": True,
             "model": self.model,
             "prompt": self._prompts[index],
             "generation_settings": report_sampling(sampling, self.input_processor.tokenizer.end_ids),
-            "stop_type": "limit" if cut else "word" if reply.stop_string else "eos",
+            "stop_type": _stop_type(reply),
             "has_new_line": "\n" in reply.text,
             "stopping_word": reply.stop_string or "",
-            "truncated": cut and reply.usage.total_tokens >= self.input_processor.engine.context,
+            "truncated": reply.finish_reason == "length" and reply.usage.total_tokens >= engine.context,
             "tokens_predicted": reply.usage.completion_tokens,
             "tokens_cached": reply.usage.cached_tokens,
             "timings": report_timings(reply.timings),
         }
+
+
+def _stop_type(reply: Reply) -> str:
+    if reply.finish_reason == "length":
+        return "limit"
+    return "word" if reply.stop_string else "eos"
 
 
 def tokenize(input_processor: InputProcessor, body: Fields) -> Json:
@@ -87,21 +95,23 @@ def tokenize(input_processor: InputProcessor, body: Fields) -> Json:
     )
     if not body.get("with_pieces", bool):
         return {"tokens": iter(tokens)}
-    distinct = {id for id in tokens}  # noqa: C416, since `set` would be one long call
-    entries = {id: {"id": id, "piece": _spell(input_processor.tokenizer.piece(id, special=True))} for id in distinct}
-    return {"tokens": (entries[id] for id in tokens)}
+    distinct = {token for token in tokens}  # noqa: C416, since `set` would hold the GIL for one long call
+    entries = {token: {"id": token, "piece": _piece(input_processor, token)} for token in distinct}
+    return {"tokens": (entries[token] for token in tokens)}
 
 
 def detokenize(input_processor: InputProcessor, body: Fields) -> Json:
-    return {"content": _spelled_out(input_processor, body.get("tokens", list, default=[]))}
+    return {"content": _decode(input_processor, body.get("tokens", list, default=[]))}
 
 
-def _spelled_out(input_processor: InputProcessor, tokens: Iterable[int]) -> str:
+def _decode(input_processor: InputProcessor, tokens: Iterable[int]) -> str:
     """Joins the tokens' pieces. As in llama-server, the space that SentencePiece puts before a text stays."""
     return input_processor.tokenizer.decode(tokens, special=True, continuation=True)
 
 
-def _spell(piece: bytes) -> str | list[int]:
+def _piece(input_processor: InputProcessor, token: int) -> str | list[int]:
+    """Gives a token's text, or its bytes if they are not whole characters."""
+    piece = input_processor.tokenizer.piece(token, special=True)
     try:
         return piece.decode()
     except UnicodeDecodeError:

@@ -1,10 +1,10 @@
-"""OpenAI's chat completions."""
+"""OpenAI's Chat Completions API."""
 
 from collections.abc import Iterable, Sequence
 
 from jinfer.executor.outputs import Logprob
 from jinfer.frontend.input_processor import InputProcessor
-from jinfer.frontend.output_processor import Delta
+from jinfer.frontend.output_processor import Delta, Reply
 from jinfer.serving.protocols.choices import OpenAIHandler, report_logprobs, report_timings
 from jinfer.serving.protocols.fields import Fields, Json
 from jinfer.serving.protocols.params import read_chat, read_choices, read_constraint, read_sampling, skip_tool
@@ -31,14 +31,17 @@ def parse_chat(body: Fields) -> Chat:
 
 
 class ChatCompletionHandler(OpenAIHandler):
-    id_prefix, response_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+    """Serves /v1/chat/completions."""
+
+    id_prefix = "chatcmpl-"
+    response_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
 
     def __init__(self, input_processor: InputProcessor, body: Fields, model: str) -> None:
         super().__init__(input_processor, body, model)
-        chat, choices = (
-            parse_chat(body),
-            read_choices(body, read_sampling(input_processor, body, logprobs=_top(body))),
-        )
+        chat = parse_chat(body)
+        sampling = read_sampling(input_processor, body, logprobs=_top_logprobs(body))
+        choices = read_choices(body, sampling)
         self.outputs = input_processor.choices(chat, choices)
         self.choices_per_prompt = len(choices)
 
@@ -51,18 +54,20 @@ class ChatCompletionHandler(OpenAIHandler):
     def chunks(self, index: int, delta: Delta) -> Iterable[Json]:
         calls = [_call(call) for call in delta.tool_calls]
         parts = {"reasoning_content": delta.reasoning, "content": delta.text, "tool_calls": calls}
-        if (changes := {name: part for name, part in parts.items() if part}) or delta.logprobs:
+        changes = {name: part for name, part in parts.items() if part}
+        if changes or delta.logprobs:
             yield self._chunk(index, changes, logprobs=self._logprobs(delta.logprobs))
         if delta.reply:
             last = self._chunk(index, {}, finish_reason=delta.finish_reason)
             yield last | {"timings": report_timings(delta.reply.timings)}
 
     def full_response(self) -> Json:
-        choices = [
-            {"index": i, "message": r.message, "logprobs": self._logprobs(r.logprobs), "finish_reason": r.finish_reason}
-            for i, r in enumerate(self.replies)
-        ]
+        choices = [self._choice(index, reply) for index, reply in enumerate(self.replies)]
         return self.envelope(choices) | self.totals()
+
+    def _choice(self, index: int, reply: Reply) -> Json:
+        logprobs = self._logprobs(reply.logprobs)
+        return {"index": index, "message": reply.message, "logprobs": logprobs, "finish_reason": reply.finish_reason}
 
     def _chunk(self, index: int, delta: Json, **more: object) -> Json:
         return self.envelope([{"index": index, "delta": delta, "finish_reason": None} | more])
@@ -71,7 +76,7 @@ class ChatCompletionHandler(OpenAIHandler):
         return {"content": report_logprobs(self.input_processor.tokenizer, logprobs)} if logprobs else None
 
 
-def _top(body: Fields) -> int | None:
+def _top_logprobs(body: Fields) -> int | None:
     if body.get("logprobs", bool):
         return body.get("top_logprobs", int, default=body.get("n_probs", int, default=DEFAULT_TOP_LOGPROBS))
     if body.get("top_logprobs"):

@@ -1,4 +1,4 @@
-"""OpenAI's completions of raw text."""
+"""OpenAI's Completions API, which continues raw text."""
 
 import itertools
 from collections.abc import Iterable
@@ -11,7 +11,11 @@ from jinfer.serving.protocols.params import read_completions, read_sampling
 
 
 class CompletionHandler(OpenAIHandler):
-    id_prefix, response_object, chunk_object = "cmpl-", "text_completion", "text_completion"
+    """Serves /v1/completions."""
+
+    id_prefix = "cmpl-"
+    response_object = "text_completion"
+    chunk_object = "text_completion"
 
     def __init__(self, input_processor: InputProcessor, body: Fields, model: str) -> None:
         super().__init__(input_processor, body, model)
@@ -32,18 +36,20 @@ class CompletionHandler(OpenAIHandler):
             yield self.envelope([self._choice(index, delta)]) | timings
 
     def full_response(self) -> Json:
-        return self.envelope([self._choice(*each) for each in enumerate(self.replies)]) | self.totals()
+        choices = [self._choice(index, reply) for index, reply in enumerate(self.replies)]
+        return self.envelope(choices) | self.totals()
 
     def _choice(self, index: int, part: Delta | Reply) -> Json:
         logprobs = self._logprobs(index, report_logprobs(self.input_processor.tokenizer, part.logprobs))
         return {"index": index, "text": part.text, "logprobs": logprobs, "finish_reason": part.finish_reason}
 
     def _logprobs(self, index: int, entries: list[Json]) -> Json | None:
-        """In llama-server's shape and in OpenAI's."""
+        """Reports logprobs in both llama-server's shape and OpenAI's."""
         if not entries:
             return None
         tokens = [entry["token"] for entry in entries]
-        *offsets, self._offsets[index] = itertools.accumulate(map(len, tokens), initial=self._offsets[index])
+        offsets = list(itertools.accumulate(map(len, tokens), initial=self._offsets[index]))
+        self._offsets[index] = offsets.pop()
         return {
             "content": entries,
             "tokens": tokens,

@@ -1,4 +1,4 @@
-"""OpenAI's responses, without stored state."""
+"""OpenAI's Responses API, without stored state."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -15,19 +15,20 @@ from jinfer.serving.protocols.params import read_sampling
 from jinfer.serving.protocols.responses_input import read_input
 from jinfer.serving.protocols.responses_tools import DeclaredTool
 
-# For each kind of block: how its item's id begins, and the name of its events.
-_NAMES = {
-    "thinking": ("rs", "reasoning_text"),
-    "text": ("msg", "output_text"),
-    "call": ("fc", "function_call_arguments"),
-}
+# By the kind of a content block:
+_ID_PREFIXES = {"thinking": "rs", "text": "msg", "call": "fc"}
+_EVENT_NAMES = {"thinking": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
 
 
 class ResponsesHandler(ContentBlockHandler):
+    """Serves /v1/responses. Each content block is one output item."""
+
     def __init__(self, input_processor: InputProcessor, body: Fields, model: str) -> None:
         super().__init__(input_processor, body, model)
         included = "message.output_text.logprobs" in body.get("include", list, default=[])
-        top = body.get("top_logprobs", int) or (0 if included else None)
+        top = body.get("top_logprobs", int) or None
+        if included and top is None:
+            top = 0
         chat, tools = read_input(body)
         self._tools = tools.by_name
         self._return_progress = body.get("return_progress", bool, default=False)
@@ -39,9 +40,11 @@ class ResponsesHandler(ContentBlockHandler):
             "tool_choice": body.get("tool_choice", default="auto"),
             "parallel_tool_calls": body.get("parallel_tool_calls", default=True),
         }
-        self._token, self._numbers = new_id(""), itertools.count()
+        self._id = new_id("")
+        self._sequence_numbers = itertools.count()
         self._items: list[Json] = []
-        self._tokens = self._reasoning_tokens = 0
+        self._tokens = 0
+        self._reasoning_tokens = 0
         self._unsent_logprobs: list[Json] = []  # of tokens whose text is held back
         self._block_logprobs: list[Json] = []
 
@@ -55,37 +58,41 @@ class ResponsesHandler(ContentBlockHandler):
 
     def delta_events(self, index: int, delta: Delta) -> Iterator[Json]:
         self._tokens += len(delta.token_ids)
-        self._reasoning_tokens = self._tokens if delta.reasoning else self._reasoning_tokens
+        if delta.reasoning:
+            self._reasoning_tokens = self._tokens
         self._unsent_logprobs += report_logprobs(self.input_processor.tokenizer, delta.logprobs)
         return super().delta_events(index, delta)
 
     def block_start_events(self, block: ContentBlock) -> Iterable[Json]:
         self._block_logprobs = []
-        item: Json = self._item(block, "in_progress") | ({} if block.kind == "call" else {"content": []})
+        item = self._item(block, "in_progress")
+        if block.kind != "call":
+            item["content"] = []
         yield self._event("output_item.added", output_index=len(self._items), item=item)
         if block.kind != "call":
-            yield self._within(block, "content_part.added", part=self._part(block))
+            yield self._item_event(block, "content_part.added", part=self._part(block))
 
     def block_delta_events(self, block: ContentBlock, piece: str) -> Iterable[Json]:
-        logprobs, self._unsent_logprobs = self._unsent_logprobs, []
+        logprobs = self._unsent_logprobs
+        self._unsent_logprobs = []
         self._block_logprobs += logprobs
         more = {"logprobs": logprobs} if block.kind == "text" else {}
         timings = {"timings": report_timings(self.outputs[0].timings)} if self._timings_per_token else {}
         if block.kind != "call" or self._tool(block).kind == "function":  # the input of others is sent whole
-            yield self._within(block, f"{_NAMES[block.kind][1]}.delta", delta=piece, **more, **timings)
+            yield self._item_event(block, f"{_EVENT_NAMES[block.kind]}.delta", delta=piece, **more, **timings)
 
     def block_stop_events(self, block: ContentBlock) -> Iterable[Json]:
-        done = f"{_NAMES[block.kind][1]}.done"
+        done = f"{_EVENT_NAMES[block.kind]}.done"
         item = self._item(block, self._status() if self.replies else "completed")
         if item["type"] == "function_call":
-            yield self._within(block, done, name=item["name"], arguments=block.text)
+            yield self._item_event(block, done, name=item["name"], arguments=block.text)
         elif item["type"] == "custom_tool_call":
-            yield self._within(block, "custom_tool_call_input.delta", delta=item["input"])
-            yield self._within(block, "custom_tool_call_input.done", input=item["input"])
+            yield self._item_event(block, "custom_tool_call_input.delta", delta=item["input"])
+            yield self._item_event(block, "custom_tool_call_input.done", input=item["input"])
         elif block.kind != "call":
             part = self._part(block)
-            yield self._within(block, done, **{name: part[name] for name in ("text", "logprobs") if name in part})
-            yield self._within(block, "content_part.done", part=part)
+            yield self._item_event(block, done, **{name: part[name] for name in ("text", "logprobs") if name in part})
+            yield self._item_event(block, "content_part.done", part=part)
         yield self._event("output_item.done", output_index=len(self._items), item=item)
         self._items.append(item)
 
@@ -93,7 +100,8 @@ class ResponsesHandler(ContentBlockHandler):
         yield self._event("completed", response=self.full_response(), timings=report_timings(self.replies[0].timings))
 
     def full_response(self) -> Json:
-        status, usage = self._status(), self.replies[0].usage
+        status = self._status()
+        usage = self.replies[0].usage
         return self._response(status) | {
             "output": self._items,
             "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
@@ -107,14 +115,14 @@ class ResponsesHandler(ContentBlockHandler):
         }
 
     def error_event(self, error: Json) -> Json:
-        own = {"type": "error", "sequence_number": next(self._numbers), "code": error["type"]}
-        return own | {"message": error["message"], "error": error}
+        head = {"type": "error", "sequence_number": next(self._sequence_numbers), "code": error["type"]}
+        return head | {"message": error["message"], "error": error}
 
     def _status(self) -> str:
         return "incomplete" if self.replies[0].finish_reason == "length" else "completed"
 
     def _response(self, status: str) -> Json:
-        head = {"id": f"resp_{self._token}", "object": "response", "created_at": self.created, "model": self.model}
+        head = {"id": f"resp_{self._id}", "object": "response", "created_at": self.created, "model": self.model}
         return head | {"status": status, "output": [], "error": None} | self._echoed
 
     def _tool(self, block: ContentBlock) -> DeclaredTool:
@@ -122,7 +130,7 @@ class ResponsesHandler(ContentBlockHandler):
         return self._tools.get(name) or DeclaredTool("function", name, None, {})
 
     def _item_id(self, block: ContentBlock) -> str:
-        return f"{_NAMES[block.kind][0]}_{self._token}{len(self._items)}"
+        return f"{_ID_PREFIXES[block.kind]}_{self._id}{len(self._items)}"
 
     def _item(self, block: ContentBlock, status: str) -> Json:
         item = {"id": self._item_id(block), "status": status}
@@ -134,11 +142,11 @@ class ResponsesHandler(ContentBlockHandler):
 
     def _part(self, block: ContentBlock) -> Json:
         more = {"annotations": [], "logprobs": list(self._block_logprobs)} if block.kind == "text" else {}
-        return {"type": _NAMES[block.kind][1], "text": block.text} | more
+        return {"type": _EVENT_NAMES[block.kind], "text": block.text} | more
 
-    def _within(self, block: ContentBlock, name: str, /, **fields: Any) -> Json:
+    def _item_event(self, block: ContentBlock, name: str, /, **fields: Any) -> Json:
         place = {} if block.kind == "call" else {"content_index": 0}
         return self._event(name, item_id=self._item_id(block), output_index=len(self._items), **place, **fields)
 
     def _event(self, name: str, /, **fields: Any) -> Json:
-        return {"type": f"response.{name}", "sequence_number": next(self._numbers)} | fields
+        return {"type": f"response.{name}", "sequence_number": next(self._sequence_numbers)} | fields

@@ -1,4 +1,4 @@
-"""The fields that llama-server reads on every route that generates."""
+"""Reads the request fields that all generating routes share: sampling, constraints, thinking and prompts."""
 
 import dataclasses
 import logging
@@ -39,8 +39,8 @@ _LIMITS = {
 }
 
 
-def read_sampling(input_processor: InputProcessor, body: Fields, **own: Any) -> Sampling:
-    """`own` has the options that a dialect spells in its own way, as None if they were not given."""
+def read_sampling(input_processor: InputProcessor, body: Fields, **overrides: Any) -> Sampling:
+    """Reads the sampling parameters. `overrides` are those that an API names in its own way; None is not given."""
     body.reject_unsupported(n_indent=(0,), t_max_predict_ms=(0, -1), post_sampling_probs=(False,))
     if any(adapter.get("scale") != 0 for adapter in body.get_objects("lora")):
         raise body.error("lora", "is not supported")
@@ -53,46 +53,54 @@ def read_sampling(input_processor: InputProcessor, body: Fields, **own: Any) -> 
         given["dry_base"] = None
     given["dry_sequence_breakers"] = _breakers(given["dry_sequence_breakers"])
     given["max_tokens"] = body.first_of("n_predict", "max_completion_tokens", "max_tokens")
-    given["seed"] = -1 if given["seed"] == 2**32 - 1 else given["seed"]  # how llama-server writes -1
+    if given["seed"] == 2**32 - 1:  # how llama-server writes -1
+        given["seed"] = -1
     given["logprobs"] = body.get("n_probs", int) or None
     given["logit_bias"] = _biases(input_processor.tokenizer, body)
-    given |= {name: value for name, value in own.items() if value is not None}
-    # JSON has one kind of number, and some clients write 40 as 40.0.
-    return input_processor.sampling.take(
-        {k: int(v) if type(v) is float and v.is_integer() else v for k, v in given.items()}
-    )
+    given |= _without_none(overrides)
+    for name, value in given.items():
+        if type(value) is float and value.is_integer():  # JSON has one kind of number, and some clients write 40.0
+            given[name] = int(value)
+    return input_processor.sampling.take(given)
 
 
 def read_choices(body: Fields, sampling: Sampling, prompts: int = 1) -> list[Sampling]:
-    """The settings of each reply to one prompt. With a seed, each takes the next."""
+    """Gives the sampling parameters of each choice for one prompt. With a seed, each choice takes the next one."""
     count = body.get("n_cmpl" if "n_cmpl" in body.values else "n", int, default=1)
     if not 1 <= count * prompts <= MAX_CHOICES:
         raise RequestError(f"a request can ask for 1 to {MAX_CHOICES} replies, not {count * prompts}")
-    return [dataclasses.replace(sampling, seed=(sampling.seed + i) % 2**64) if sampling.seed >= 0 else sampling
-            for i in range(count)]  # fmt: skip
+    if sampling.seed < 0:
+        return [sampling] * count
+    return [dataclasses.replace(sampling, seed=(sampling.seed + index) % 2**64) for index in range(count)]
 
 
-def read_constraint(body: Fields, form: Fields | None = None) -> Constraint | None:
-    """`form` is the dialect's own counterpart of response_format."""
+def read_constraint(body: Fields, response_format: Fields | None = None) -> Constraint | None:
+    """Reads the JSON schema or grammar. An API that has its own field for `response_format` passes that."""
     body.reject_unsupported(grammar_lazy=(False,), grammar_triggers=([],), preserved_tokens=([],))
-    form, schema = form if form and form.values else body.get_object("response_format"), body.get("json_schema")
-    kind = form.one_of("type", "text", "json_object", "json_schema", default=None if form.values else "text")
+    if response_format is None or not response_format.values:
+        response_format = body.get_object("response_format")
+    kind = "text"
+    if response_format.values:
+        kind = response_format.one_of("type", "text", "json_object", "json_schema")
+    nested = response_format.get_object("json_schema")
+    schema = body.get("json_schema")
     if kind != "text":
-        inner = form.get_object("json_schema").get("schema", dict, default=form.get("schema", dict))
+        inner = nested.get("schema", dict, default=response_format.get("schema", dict))
         if inner is not None and schema is not None:
             raise RequestError("give a schema in json_schema or in the response's format, not both")
         if kind == "json_schema" and inner is None and schema is None:
-            raise form.error("type", "is json_schema, but there is no schema")
-        schema = next(each for each in (inner, schema, {"type": "object"}) if each is not None)
+            raise response_format.error("type", "is json_schema, but there is no schema")
+        if schema is None:
+            schema = {"type": "object"} if inner is None else inner
     constraint = Constraint.of(schema, body.get("grammar"))
-    is_strict = form.get_object("json_schema").get("strict", bool, default=form.get("strict", bool))
+    is_strict = nested.get("strict", bool, default=response_format.get("strict", bool))
     if constraint and kind != "text" and not is_strict:
         return dataclasses.replace(constraint, strict=False)
     return constraint
 
 
-def read_chat(body: Fields, messages: Any, constraint: Constraint | None, **own: Any) -> Chat:
-    """`own` has the rest of the fields of a `Chat`, and those that a dialect spells in its own way."""
+def read_chat(body: Fields, messages: Any, constraint: Constraint | None, **overrides: Any) -> Chat:
+    """Builds a `Chat`. `overrides` are its other fields, and those that an API names in its own way."""
     reasoning = _reasoning(body)
     given = {
         "parallel_tool_calls": body.get("parallel_tool_calls", bool),
@@ -105,7 +113,8 @@ def read_chat(body: Fields, messages: Any, constraint: Constraint | None, **own:
         "continue_final_message": body.get("continue_final_message", bool),
         "add_generation_prompt": body.get("add_generation_prompt", bool),
     }
-    return Chat(messages, constraint=constraint, **given | {k: v for k, v in own.items() if v is not None})
+    given |= _without_none(overrides)
+    return Chat(messages, constraint=constraint, **given)
 
 
 def skip_tool(kind: object) -> None:
@@ -114,7 +123,7 @@ def skip_tool(kind: object) -> None:
 
 
 def read_completions(input_processor: InputProcessor, body: Fields, sampling: Sampling) -> list[list[OutputProcessor]]:
-    """Gives the replies to each prompt. A list with a token id in it is one prompt, and any other list is several."""
+    """Prepares the choices of each prompt. A list that holds a token id is one prompt, and any other is several."""
     body.reject_unsupported(add_special_tokens=(True,))
     given = body.require("prompt", str, list, dict)
     several = isinstance(given, list) and given and not any(type(part) is int for part in given)
@@ -125,14 +134,15 @@ def read_completions(input_processor: InputProcessor, body: Fields, sampling: Sa
         raise body.error("prompt", "can have images only if it is the request's one prompt")
     constraint = read_constraint(body)
     choices = read_choices(body, sampling, len(prompts))
-    return [
-        [input_processor.completion(tokens, each, constraint, images) for each in choices]
-        for tokens, images in (_prompt(input_processor, prompt, sampling) for prompt in prompts)
-    ]
+    groups = []
+    for prompt in prompts:
+        tokens, images = _prompt(input_processor, prompt, sampling)
+        groups.append([input_processor.completion(tokens, each, constraint, images) for each in choices])
+    return groups
 
 
 def tokenize_mixed(tokenizer: Tokenizer, parts: Any, *, add_special: bool, parse_special: bool = True) -> Sequence[int]:
-    """Of text, or of a list of text and token ids."""
+    """Tokenizes a text, or a list of texts and token ids."""
     if isinstance(parts, str):
         return tokenizer.encode_packed(parts, add_special=add_special, parse_special=parse_special)
     tokens: list[int] = []
@@ -149,10 +159,12 @@ def tokenize_mixed(tokenizer: Tokenizer, parts: Any, *, add_special: bool, parse
 
 def report_sampling(sampling: Sampling, end_ids: Collection[int] = ()) -> Json:
     """Gives the settings under the names of their request fields. `ignore_eos` shows as a ban of `end_ids` too."""
-    pairs = [*sampling.logit_bias, *((token, -math.inf) for token in sorted(end_ids) if sampling.ignore_eos)]
+    pairs = list(sampling.logit_bias)
+    if sampling.ignore_eos:
+        pairs += [(token, -math.inf) for token in sorted(end_ids)]
     biases = [{"token": token, "bias": bias if bias > -math.inf else None} for token, bias in pairs]
-    spelled = {"n_predict": sampling.max_tokens, "n_probs": sampling.logprobs or 0, "logit_bias": biases}
-    return {name: getattr(sampling, name) for name in _SAMPLING_FIELDS} | spelled
+    renamed = {"n_predict": sampling.max_tokens, "n_probs": sampling.logprobs or 0, "logit_bias": biases}
+    return {name: getattr(sampling, name) for name in _SAMPLING_FIELDS} | renamed
 
 
 def _prompt(
@@ -172,6 +184,10 @@ def _prompt(
         problem = f"needs one {MEDIA_MARKER} for each image, but has {len(texts) - 1} for {len(sources)}"
         raise fields.error("prompt_string", problem)
     return input_processor.with_images(texts, sources, sampling)
+
+
+def _without_none(values: Json) -> Json:
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def _clamped(name: str, value: Any) -> Any:
@@ -204,18 +220,19 @@ def _reasoning(body: Fields) -> Fields:
             settings["enabled"] = {"enabled": True, "disabled": False}.get(mode)
             settings["max_tokens"] = body.get_object(name).get("budget_tokens", int)
     switch = body.get("reasoning", bool, str, dict)
-    own = {
+    top_level = {
         "enabled": None if isinstance(switch, dict) else switch,
         "effort": body.get("reasoning_effort", str),
         "max_tokens": body.first_of(*_BUDGET_FIELDS),
     }
     nested = body.get_object("reasoning").values if isinstance(switch, dict) else {}
-    return Fields(settings | Fields(own).values | nested, "reasoning")
+    return Fields(settings | _without_none(top_level) | nested, "reasoning")
 
 
 def _biases(tokenizer: Tokenizer, body: Fields) -> list[tuple[int, Any]] | None:
-    """Text in place of an id stands for each of its tokens."""
-    if (given := body.get("logit_bias", dict, list)) is None:
+    """Reads `logit_bias`. Text in place of an id biases each of its tokens."""
+    given = body.get("logit_bias", dict, list)
+    if given is None:
         return None
     if isinstance(given, dict):
         given = [[int(key) if re.fullmatch(r"-?[0-9]{1,20}", key) else key, bias] for key, bias in given.items()]

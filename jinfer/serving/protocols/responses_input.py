@@ -1,4 +1,4 @@
-"""The input of OpenAI's responses, as a conversation."""
+"""Converts the input items of OpenAI's Responses API to a chat."""
 
 from jinfer.serving.protocols.fields import Fields, Json
 from jinfer.serving.protocols.params import read_chat, read_constraint
@@ -15,15 +15,16 @@ def parse_chat(body: Fields) -> Chat:
 
 
 def read_input(body: Fields) -> tuple[Chat, ResponsesTools]:
-    for name in body.values.keys() & {"previous_response_id", "conversation", "prompt"}:
-        raise body.error(name, "is not supported, since nothing is stored; send the whole conversation as input")
+    for name in ("previous_response_id", "conversation", "prompt"):
+        if name in body.values:
+            raise body.error(name, "is not supported, since nothing is stored; send the whole conversation as input")
     body.reject_unsupported(background=(False,))
     given = body.require("input", str, list)
     items = [Fields({"role": "user", "content": given})] if isinstance(given, str) else body.get_objects("input")
     tools = ResponsesTools(body, items)
     instructions = body.get("instructions", str)
     messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
-    form = body.get_object("text").get_object("format")
+    response_format = body.get_object("text").get_object("format")
     effort = None
     for item in items:
         kind = item.get("type", str, default="message")
@@ -32,12 +33,12 @@ def read_input(body: Fields) -> tuple[Chat, ResponsesTools]:
         elif kind == "configuration_update":
             effort = item.get_object("reasoning").get("effort", str, default=effort)
             if item.get_object("text").get("format"):
-                form = item.get_object("text").get_object("format")
+                response_format = item.get_object("text").get_object("format")
     choice = body.get("tool_choice", str, dict)
     chat = read_chat(
         body,
         messages,
-        read_constraint(body, form),
+        read_constraint(body, response_format),
         tools=tools.functions() or None,
         tool_choice=_tool_choice(body.get_object("tool_choice"), tools) if isinstance(choice, dict) else choice,
         reasoning_effort=effort,
@@ -65,7 +66,7 @@ def _add(messages: list[Json], kind: str, item: Fields, tools: ResponsesTools) -
 
 
 def _assistant(messages: list[Json]) -> Json:
-    """Returns the final assistant message, which is added if there is none."""
+    """Returns the final message if it is the assistant's, and otherwise adds one."""
     if not messages or messages[-1]["role"] != "assistant":
         messages.append({"role": "assistant", "content": "", "reasoning_content": "", "tool_calls": []})
     return messages[-1]

@@ -1,4 +1,4 @@
-"""The tools of OpenAI's responses, as the plain functions that chat templates know."""
+"""Converts the tools of OpenAI's Responses API to the plain functions that chat templates know."""
 
 import collections
 import json
@@ -26,7 +26,9 @@ class DeclaredTool:
         """Gives the fields of the output item that calls it."""
         if self.kind == "tool_search":
             return {"type": "tool_search_call", "execution": "client", "arguments": _parsed(arguments)}
-        names = {"name": self.name} | ({"namespace": self.namespace} if self.namespace else {})
+        names = {"name": self.name}
+        if self.namespace:
+            names["namespace"] = self.namespace
         if self.kind == "custom":
             return {"type": "custom_tool_call", "input": _parsed(arguments).get("input", "")} | names
         return {"type": "function_call", "arguments": arguments} | names
@@ -111,11 +113,12 @@ def _declared(tool: Fields, namespace: str | None, preface: str) -> Iterator[Dec
     yield DeclaredTool(kind, name, namespace, details)
 
 
-def _input_schema(form: Fields) -> Json:
-    """A custom tool takes one text, which becomes the function's only argument."""
+def _input_schema(input_format: Fields) -> Json:
+    """Gives the parameters of a custom tool. It takes one text, which becomes the function's only argument."""
     description = "The tool's whole input, as raw text."
-    if form.get("type") == "grammar":
-        description += f" It must fit this {form.require('syntax', str)} grammar:\n{form.require('definition', str)}"
+    if input_format.get("type") == "grammar":
+        syntax = input_format.require("syntax", str)
+        description += f" It must fit this {syntax} grammar:\n{input_format.require('definition', str)}"
     properties = {"input": {"type": "string", "description": description}}
     return {"type": "object", "properties": properties, "required": ["input"]}
 
