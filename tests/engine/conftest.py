@@ -17,9 +17,12 @@ from tests.lengths import longer
 class Job:
     """A request and its events. `watch` sees the job after each of them, on the engine's thread."""
 
-    def __init__(self, engine, prompt, guide=None, watch=None, images=(), **sampling):
-        self.events, self._end, self._watch, self._sequence = [], queue.SimpleQueue(), watch, queue.SimpleQueue()
-        request = Request(tuple(prompt), Sampling(**sampling), grammar=guide, images=tuple(images))
+    def __init__(self, engine, prompt, grammar=None, watch=None, images=(), **sampling):
+        self.events = []
+        self._end = queue.SimpleQueue()
+        self._watch = watch
+        self._sequence = queue.SimpleQueue()
+        request = Request(tuple(prompt), Sampling(**sampling), grammar=grammar, images=tuple(images))
         self.sequence = engine.submit(request, self._deliver)
         self._sequence.put(self.sequence)
 
@@ -60,7 +63,8 @@ def engine_for(tiny_file):
     def start(model, lag=None, **options):
         """`model` is a path or a tiny model's name. There are no drafts unless they are asked for."""
         path = tiny_file(model, "q8_0") if isinstance(model, str) else model
-        settings, drafts = ModelOptions(model=str(path), threads=1), DraftOptions(spec_type=()).take(options)
+        settings = ModelOptions(model=str(path), threads=1)
+        drafts = DraftOptions(spec_type=()).take(options)
         settings = settings.take({"override_kv": longer(path, options.get("ctx_size") or 0)})
         devices = DeviceOptions().take(options)
         plan = plan_for(settings, EngineOptions(**options), drafts, devices)

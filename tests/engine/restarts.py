@@ -19,15 +19,18 @@ class Restarts:
     def __init__(self, path, **options):
         self.path = path
         self._settings = ModelOptions(model=str(path), threads=1).take({"override_kv": longer(path, 1 << 16)})
-        devices, sizes = DeviceOptions().take(options), EngineOptions(ctx_size=1 << 16, parallel=2, ubatch_size=32)
+        devices = DeviceOptions().take(options)
+        sizes = EngineOptions(ctx_size=1 << 16, parallel=2, ubatch_size=32)
         machine = find_machine(devices)
         gpus = (dataclasses.replace(each, address=f"0000:0{each.name[-1]}:00.0") for each in machine.devices)
         machine = dataclasses.replace(machine, devices=tuple(gpus))
         self.plan = plan_for(self._settings, sizes, DraftOptions(spec_type=()), devices, machine)
-        self._opened, self._engines = {}, []
+        self._opened = {}
+        self._engines = []
 
     def start(self, lag=0, **options):
-        load, plan = functools.partial(load_planned, open_mesh=self._open), dataclasses.replace(self.plan, lag=lag)
+        load = functools.partial(load_planned, open_mesh=self._open)
+        plan = dataclasses.replace(self.plan, lag=lag)
         self._engines.append(build_engine(plan, self._settings, EngineOptions(**options), load))
         return self._engines[-1]
 
@@ -41,11 +44,12 @@ class Restarts:
         return self._opened[group]
 
 
-class Keeper:
-    """Notes its calls, and whether anything was running at them."""
+class FakeStore:
+    """Takes the place of the conversation store. It notes its calls, and whether anything was running at them."""
 
     def __init__(self, engine):
-        self.calls, self._core = [], engine._core
+        self.calls = []
+        self._core = engine._core
         engine._resources._conversations = self
 
     def attach(self, core):

@@ -56,7 +56,7 @@ def cut_short(path):
 def test_an_idle_engine_stops_and_saves_nothing(restarts, live, job, tmp_path, change):
     engine = restarts.start(slot_save_path=str(tmp_path))
     job(engine, PROMPT, **GREEDY).wait()
-    engine.call(lambda steps: change(live))
+    engine.call(lambda _: change(live))
     deadline = time.monotonic() + 30
     while not engine.stopped and time.monotonic() < deadline:
         time.sleep(0.01)
@@ -131,7 +131,8 @@ def test_an_edit_between_the_fingerprints_samples_is_a_miss(restarts, live, job,
 
 def test_the_pure_function_names_a_file_that_was_written_to(tiny_file, tmp_path):
     path = tmp_path / "live.gguf"
-    path.write_bytes(data := tiny_file("qwen3", "q8_0").read_bytes())
+    data = tiny_file("qwen3", "q8_0").read_bytes()
+    path.write_bytes(data)
     model = jinfer.load(path, threads=1)
     path.write_bytes(data[:-64] + bytes(64))
     with pytest.raises(jinfer.ModelError, match=r"live\.gguf: the file has changed"):

@@ -4,16 +4,12 @@ import logging
 import subprocess
 import sys
 
-import jax
 import pytest
 
 from jinfer.errors import RequestError, UnavailableError
 from jinfer.kv_cache.disk.directory import ENTRIES_DIRECTORY
 from tests import tiny_vision
-from tests.engine.test_encoder_cache import laid_out
-from tests.engine.test_images import view
-from tests.engine.test_overlap import assert_all_came_back, text
-from tests.engine.test_speculation import SAMPLED, outcome
+from tests.engine.support import SAMPLED, assert_all_came_back, compilations, laid_out, outcome, text, tile
 from tests.kv_cache.support import full_disk
 
 REPLY = SAMPLED | {"max_tokens": 12, "ignore_eos": True}
@@ -41,7 +37,8 @@ def turn(job):
 def assert_goes_on(engine, turn, parts, earlier):
     """The next turn computes only what is new, and gives what a cold run does."""
     parts = [*parts, *earlier.tokens, *text(9, 20)]
-    warm, cold = turn(engine, parts), turn(engine, parts, cache_prompt=False)
+    warm = turn(engine, parts)
+    cold = turn(engine, parts, cache_prompt=False)
     assert (warm.last.cached, cold.last.cached) == (len(earlier.sequence.tokens) - 1, 0)
     assert outcome(warm) == outcome(cold)
     return parts, warm
@@ -56,15 +53,16 @@ def test_a_conversation_outlasts_a_sleep(engine, turn, job):
 
 @pytest.mark.slow
 def test_slot_actions(engine, turn, folder):
-    actions, first = engine.conversations, turn(engine, text(2, 100))
-    slot = engine.call(lambda steps: steps.scheduler.free_slots[-1])
+    actions = engine.conversations
+    first = turn(engine, text(2, 100))
+    slot = engine.call(lambda core: core.scheduler.free_slots[-1])
     saved = actions.save(slot, "résumé 1.bin")
     assert saved.tokens == 111 and saved.bytes > 4 * engine.plan.page_bytes
     assert actions.save(slot, "again").bytes == (folder / "again").stat().st_size
     assert [actions.erase(slot).tokens, actions.erase(slot).tokens] == [111, 0]
-    assert engine.call(lambda steps: steps.scheduler.cache.match_prefix(first.sequence.tokens).length) == 0
+    assert engine.call(lambda core: core.scheduler.cache.match_prefix(first.sequence.tokens).length) == 0
     assert actions.restore(1 - slot, "résumé 1.bin")[:2] == (111, 4 * engine.plan.page_bytes)
-    assert engine.call(lambda steps: steps.scheduler.cache.match_prefix(first.sequence.tokens).length) == 111
+    assert engine.call(lambda core: core.scheduler.cache.match_prefix(first.sequence.tokens).length) == 111
     engine.sleep()
     assert actions.save(1 - slot, "asleep").tokens == 111 and engine.is_sleeping
     assert actions.restore(0, "asleep").tokens == 111 and not engine.is_sleeping
@@ -77,7 +75,8 @@ def test_slot_actions(engine, turn, folder):
 @pytest.mark.slow
 def test_a_sleep_in_the_middle_of_a_named_save_only_delays_it(engine, turn, monkeypatch):
     turn(engine, text(3, 100))
-    slot, calls = engine.call(lambda steps: steps.scheduler.free_slots[-1]), []
+    slot = engine.call(lambda core: core.scheduler.free_slots[-1])
+    calls = []
 
     def call(function, wake):
         calls.append(engine.sleep() if len(calls) == 3 else None)
@@ -92,7 +91,7 @@ def test_with_a_full_disk_the_engine_goes_on(engine, turn, caplog):
     first = turn(engine, text(4, 100))
     engine.sleep()
     turn(engine, text(5, 100))
-    slot = engine.call(lambda steps: steps.scheduler.free_slots[-1])
+    slot = engine.call(lambda core: core.scheduler.free_slots[-1])
     with full_disk(4000):
         with pytest.raises(UnavailableError, match=r"'full' cannot be saved: .*too large"):
             engine.conversations.save(slot, "full")
@@ -108,12 +107,12 @@ def test_a_restart_with_other_sizes_and_another_split(engine_for, turn, drafter_
     model = tiny_vision.with_markers(drafter_file("hybrid-mtp", "q8_0"), tmp_path / "model.gguf")
     options = {"mmproj": str(vision_files()[1]), "image_max_tokens": 30, "slot_save_path": str(tmp_path / "saved")}
     options |= {"spec_type": "draft-mtp", "spec_draft_n_max": 3}
-    parts = [*text(1, 70), view(1, 3, 5), *text(2, 30)]
+    parts = [*text(1, 70), tile(1, 3, 5), *text(2, 30)]
     before = engine_for(model, ctx_size=320, parallel=2, **options)
     first = turn(before, parts)
     before.close()
     after = engine_for(model, ctx_size=256, parallel=1, device="CPU1,CPU0", **options)
-    assert turn(after, [*parts[:70], view(2, 3, 5), *parts[71:], *first.tokens]).last.cached == 0
+    assert turn(after, [*parts[:70], tile(2, 3, 5), *parts[71:], *first.tokens]).last.cached == 0
     parts, second = assert_goes_on(after, turn, parts, first)
     after.sleep()
     parts, third = assert_goes_on(after, turn, parts, second)
@@ -121,15 +120,14 @@ def test_a_restart_with_other_sizes_and_another_split(engine_for, turn, drafter_
 
 
 @pytest.mark.slow
-def test_a_tensor_split_with_a_draft_model(engine_for, turn, drafter_file, tmp_path):
+def test_tensor_parallelism_with_a_draft_model(engine_for, turn, drafter_file, tmp_path):
     options = {"device": "CPU0,CPU1", "split_mode": "tensor", "cache_type_k": "bf16", "slot_save_path": str(tmp_path)}
     options |= {"spec_type": "draft-simple", "model_draft": drafter_file("small-dense"), "ctx_size": 192, "parallel": 1}
-    engine, compiled = engine_for(drafter_file("hybrid"), **options), []
+    engine = engine_for(drafter_file("hybrid"), **options)
     first = turn(engine, text(1, 100))
-    jax.monitoring.register_event_duration_secs_listener(listen := lambda event, *_, **__: compiled.append(event))
-    engine.sleep()
-    assert_goes_on(engine, turn, text(1, 100), first)
-    jax.monitoring.unregister_event_duration_listener(listen)
+    with compilations() as compiled:
+        engine.sleep()
+        assert_goes_on(engine, turn, text(1, 100), first)
     assert not [event for event in compiled if "backend_compile" in event]
 
 

@@ -9,33 +9,28 @@ import pytest
 
 from jinfer.executor import encoder_cache
 from jinfer.multimodal.mrope import MropePositions
-from jinfer.multimodal.tiles import Grid, ImageTile, PlacedTile
+from jinfer.multimodal.tiles import Grid, ImageTile
+from tests.engine.support import laid_out
 from tests.engine.test_scheduler import PAGE, Machine
 
-PAD, MOST = 9, 12
+PAD = 9
+MOST = 12
 TILES = [
     ImageTile(bytes([i]), Grid(*grid), None) for i, grid in enumerate([(2, 3), (2, 3), (1, 1), (4, 3), (1, 5), (3, 4)])
 ]
 
 
-def laid_out(parts, pad=PAD):
-    """Tokens and tiles -> a prompt and its images"""
-    prompt, images = [], []
-    for part in parts:
-        images += [PlacedTile(len(prompt), part)] if isinstance(part, ImageTile) else []
-        prompt += [pad] * part.grid.tokens if isinstance(part, ImageTile) else [part]
-    return prompt, images
-
-
 @pytest.mark.parametrize("seed", range(20))
 def test_coordinates_do_not_depend_on_the_cut(seed):
-    rng, wanted, free = random.Random(seed), [], 0
+    rng = random.Random(seed)
+    wanted = []
+    free = 0
     parts = [*rng.choices([0, 0, *TILES], k=8), 0]
     for part in parts:
         rows, columns = part.grid if isinstance(part, ImageTile) else (1, 1)
         wanted += [[free, free + row, free + column] for row in range(rows) for column in range(columns)]
         free += max(rows, columns)
-    mrope = MropePositions(laid_out(parts)[1])
+    mrope = MropePositions(laid_out(parts, PAD)[1])
     assert len(wanted) + mrope.shift == free
     for start, end in (sorted(rng.sample(range(len(wanted) + 1), 2)) for _ in range(30)):
         found = np.zeros(3, int) + np.arange(start, end)[:, None] + mrope.offsets(start, end)
@@ -48,7 +43,8 @@ class VisionMachine(Machine):
     def __init__(self, monkeypatch, **sizes):
         super().__init__(**sizes)
         self.encoder_cache = encoder_cache.EncoderCache(self.encode, self.budget, self.slots * (self.budget + 2 * MOST))
-        self.ticks, self.encoded = 0, []
+        self.ticks = 0
+        self.encoded = []
         monkeypatch.setattr(encoder_cache, "time", SimpleNamespace(perf_counter=lambda: self.ticks))
 
     def encode(self, tile):
@@ -59,7 +55,7 @@ class VisionMachine(Machine):
         return [(tile.digest, row) for row in range(tile.grid.tokens)]
 
     def add(self, parts, reply=1):
-        prompt, images = laid_out(parts)
+        prompt, images = laid_out(parts, PAD)
         return super().add(prompt, reply, images=images)
 
     def blocked(self):
@@ -82,7 +78,8 @@ class VisionMachine(Machine):
 
 @pytest.mark.parametrize("seed", range(60))
 def test_random_images_with_cancellations_and_preemptions(monkeypatch, seed):
-    rng, everyone = random.Random(seed), []
+    rng = random.Random(seed)
+    everyone = []
     sizes = {"slots": rng.randint(1, 3), "budget": rng.choice([1, 3, 16]), "snapshots": rng.choice([None, 5])}
     machine = VisionMachine(monkeypatch, pages=80 // PAGE, lag=seed % 2, **sizes)
     while len(everyone) < 15:
@@ -98,7 +95,9 @@ def test_random_images_with_cancellations_and_preemptions(monkeypatch, seed):
 
 def test_a_tile_is_encoded_once_and_others_decode_meanwhile(monkeypatch):
     machine = VisionMachine(monkeypatch, slots=3, budget=16)
-    text, first, second = machine.add([1], 20), machine.add([0, *TILES[:2], 0]), machine.add([1, 1, TILES[1], 0])
+    text = machine.add([1], 20)
+    first = machine.add([0, *TILES[:2], 0])
+    second = machine.add([1, 1, TILES[1], 0])
     steps = list(itertools.takewhile(lambda _: first in machine.blocked(), iter(machine.step, None)))
     assert len(steps) >= 3 and all(step[0].sequence is text for step in steps) and first.cached == 0
     machine.finish()

@@ -56,7 +56,8 @@ def test_logits_are_the_same_in_a_crowd(start):
 
 
 def test_replies_survive_batching_and_preemption(start, monkeypatch):
-    unfinished, release = [], Scheduler.release
+    unfinished = []
+    release = Scheduler.release
 
     def spy(self, sequence):
         unfinished.append(len(sequence.tokens) - len(sequence.request.prompt) < 60)
@@ -80,7 +81,7 @@ def test_decoding_has_the_logits_of_prefill(llm):
 
 
 @pytest.mark.slow
-def test_the_reference_draws_the_same_reply(tiny_file, monkeypatch):
+def test_the_reference_samples_the_same_reply(tiny_file, monkeypatch):
     def replies():
         with jinfer.LLM(tiny_file("qwen35"), cache_type_k="f32", cache_type_v="f32", ubatch_size=4) as llm:
             return [reply.token_ids for reply in llm.generate([TOKENS[:9], TOKENS[9:12]], max_tokens=30, **SAMPLED)]

@@ -21,11 +21,12 @@ from jinfer.executor import memory
 from jinfer.executor.model_runner import StepTrace
 from jinfer.frontend.scoring import logit_rows
 from tests.edit import decoded, edited
-from tests.engine.restarts import Keeper, Restarts
+from tests.engine.restarts import FakeStore, Restarts
 
 slow = pytest.mark.slow
 
-PROMPT, ENDLESS = range(5, 25), {"ignore_eos": True}
+PROMPT = range(5, 25)
+ENDLESS = {"ignore_eos": True}
 GPUS = "CPU1 (PCI 0000:01:00.0)", "CPU2 (PCI 0000:02:00.0)"
 
 
@@ -42,7 +43,8 @@ def start(restarts):
 
 @pytest.fixture
 def released():
-    yield (event := threading.Event())
+    event = threading.Event()
+    yield event
     event.set()
 
 
@@ -51,7 +53,12 @@ def spoil(engine, gpu, change):
     mesh = engine.meshes[engine.plan.machine.devices[gpu],]
     stage = [stage for stage in engine._core.executor.runner.stages if stage.mesh is mesh][-1]
     run = stage.run
-    stage.run = lambda *arguments: dataclasses.replace(trace := run(*arguments), hidden=change(trace.hidden))
+
+    def spoiled(*arguments):
+        activations = run(*arguments)
+        return dataclasses.replace(activations, hidden=change(activations.hidden))
+
+    stage.run = spoiled
 
 
 def on_device(action):
@@ -74,7 +81,8 @@ def lose_the_gpu():
 
 def assert_stops(engine, job, beginning, cause):
     """Two requests have slots, and one is queued."""
-    keeper, gate = Keeper(engine), threading.Event()
+    store = FakeStore(engine)
+    gate = threading.Event()
     jobs = [job(engine, [first, *PROMPT], watch=lambda _: gate.wait(), **ENDLESS) for first in range(3)]
     gate.set()
     for each in jobs:
@@ -84,20 +92,22 @@ def assert_stops(engine, job, beginning, cause):
         with pytest.raises(UnavailableError, match=cause):
             later()
     engine.close()
-    assert keeper.calls == [] and engine.failure == engine.stopped
+    assert store.calls == [] and engine.failure == engine.stopped
 
 
 @slow
 @pytest.mark.parametrize(("gpu", "lag"), [(0, 1), (1, 0)])
 def test_a_device_error(start, job, gpu, lag):
-    spoil(engine := start(lag), gpu, on_device(lose_the_gpu))
+    engine = start(lag)
+    spoil(engine, gpu, on_device(lose_the_gpu))
     assert_stops(engine, job, f"the engine failed on {GPUS[gpu]}", "CUDA_ERROR_ECC_UNCORRECTABLE")
 
 
 @slow
 @pytest.mark.parametrize(("gpu", "lag"), [(0, 1), (1, 0)])
 def test_a_step_that_hangs(start, job, released, gpu, lag):
-    engine, hangs = start(lag, step_timeout=0.5), threading.Event()
+    engine = start(lag, step_timeout=0.5)
+    hangs = threading.Event()
     program = on_device(lambda: hangs.is_set() and released.wait())
     spoil(engine, gpu, lambda x: program(x) if len(x) > 2 else x)
     engine._loop.watchdog.seconds = 0  # while that compiles
@@ -113,8 +123,9 @@ def test_a_step_that_hangs(start, job, released, gpu, lag):
 
 @slow
 def test_a_failure_while_closing_is_told_from_a_clean_close(start):
-    clean, failing = start(), start()
-    Keeper(failing).detach = mock.Mock(side_effect=DeviceError("error 999"))
+    clean = start()
+    failing = start()
+    FakeStore(failing).detach = mock.Mock(side_effect=DeviceError("error 999"))
     for engine in clean, failing:
         engine.close()
     assert clean.stopped == failing.stopped and clean.failure is None and "error 999" in failing.failure
@@ -122,7 +133,8 @@ def test_a_failure_while_closing_is_told_from_a_clean_close(start):
 
 @slow
 def test_a_wake_that_hangs(start, released, monkeypatch):
-    engine, load = start(), resources.load_weights
+    engine = start()
+    load = resources.load_weights
     engine.sleep()
     engine._loop.watchdog.seconds = 0.5
     monkeypatch.setattr(resources, "load_weights", lambda *arguments: released.wait() and load(*arguments))
@@ -133,21 +145,24 @@ def test_a_wake_that_hangs(start, released, monkeypatch):
 @slow
 @pytest.mark.parametrize(("gpu", "lag"), [(0, 1), (1, 0)])
 def test_values_that_are_not_finite(start, job, gpu, lag):
-    spoil(engine := start(lag), gpu, lambda x: x * np.float32(np.nan) if len(x) == 2 else x)  # in decoding
+    engine = start(lag)
+    spoil(engine, gpu, lambda x: x * np.float32(np.nan) if len(x) == 2 else x)  # in decoding
     assert_stops(engine, job, f"the engine failed on {GPUS[gpu]}", r"are not finite")
 
 
 @slow
 def test_bad_logits_from_sound_stages_are_the_heads(start, job):
     engine = start(lag=1)
-    runner, logits = engine._core.executor.runner, engine._core.executor.runner.logits
+    runner = engine._core.executor.runner
+    logits = engine._core.executor.runner.logits
     runner.logits = lambda *arguments: logits(*arguments) * np.float32(np.inf)
     assert_stops(engine, job, f"the engine failed on {GPUS[1]}", "are not finite")
 
 
 @slow
 def test_a_driver_that_fails_at_a_wake(start):
-    (engine := start()).sleep()
+    engine = start()
+    engine.sleep()
     lost = mock.patch.object(memory, "free_bytes", side_effect=DeviceError("error 999"))
     with lost, pytest.raises(UnavailableError, match=r"failed on .*0000:01:00.0.*error 999; `jinfer doctor`"):
         engine.wake()
@@ -191,7 +206,8 @@ def test_a_fault_is_traced_along_the_stages(way, sound, blamed):
 @slow
 def test_a_long_step_whose_kernels_go_on_is_no_hang(start, job):
     engine = start(step_timeout=0.5)
-    runner, forward = engine._core.executor.runner, engine._core.executor.runner.forward
+    runner = engine._core.executor.runner
+    forward = engine._core.executor.runner.forward
 
     def dawdle(*arguments):
         for _ in range(40):

@@ -27,7 +27,7 @@ def model(tiny_file, tmp_path_factory):
         yield llm
 
 
-def test_suppressed_tokens_are_never_drawn(model):
+def test_suppressed_tokens_are_never_sampled(model):
     for temperature in (0, 1):
         reply = model.generate("a", max_tokens=3, temperature=temperature, logit_bias={5: 1000, 65: 500})
         assert list(reply.token_ids) == [65] * 3

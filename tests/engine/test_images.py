@@ -1,19 +1,14 @@
-"""Images in the engine: no cut, cache hit, draft or placement changes a bit of the reply."""
+"""Images in the engine: no chunking, cache hit, draft or placement changes a bit of the reply."""
 
 import dataclasses
 import functools
 
-import jax
-import numpy as np
 import pytest
 
 from jinfer.errors import RequestError
 from jinfer.executor.speculative.costs import StepCostModel
-from jinfer.multimodal.tiles import Grid, ImageTile
 from tests import tiny_vision
-from tests.engine.test_encoder_cache import laid_out
-from tests.engine.test_overlap import assert_all_came_back, text
-from tests.engine.test_speculation import SAMPLED, outcome
+from tests.engine.support import SAMPLED, assert_all_came_back, compilations, laid_out, outcome, text, tile
 
 SIZES = {"ctx_size": 320, "parallel": 2, "image_max_tokens": 30}
 TWO = {"device": "CPU0,CPU1", "spec_draft_n_max": 3}
@@ -25,14 +20,10 @@ SETUPS = {
 }
 
 
-def view(seed, rows, columns):
-    pixels = np.random.default_rng(seed).integers(256, size=(32 * rows, 32 * columns, 3), dtype=np.uint8)
-    return ImageTile(f"{seed} {rows} {columns}".encode(), Grid(rows, columns), pixels)
-
-
 @pytest.fixture(scope="module")
-def seeing(engine_for, drafter_file, vision_files, tmp_path_factory):
-    folder, (_, projector) = tmp_path_factory.mktemp("seeing"), vision_files()
+def vision_engine(engine_for, drafter_file, vision_files, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("vision_engine")
+    _, projector = vision_files()
 
     @functools.cache
     def marked(name):
@@ -57,12 +48,14 @@ def ask(job):
     return submit
 
 
-def test_the_cache_knows_images_by_content(seeing, ask, monkeypatch):
-    engine, one, twin, encoded = seeing(), view(1, 3, 5), view(2, 3, 5), []
+def test_the_cache_knows_images_by_content(vision_engine, ask, monkeypatch):
+    engine = vision_engine()
+    one = tile(1, 3, 5)
+    twin = tile(2, 3, 5)
+    encoded = []
     encode = engine.encoder.encode
-    monkeypatch.setattr(
-        engine._core.executor.encoder_cache, "_encode", lambda view: encoded.append(view) or encode(view)
-    )
+    cache = engine._core.executor.encoder_cache
+    monkeypatch.setattr(cache, "_encode", lambda tile: encoded.append(tile) or encode(tile))
     prompts = [[*text(0, 40), each, *text(1, 9)] for each in (one, twin, one)]
     first, other, again = (ask(engine, prompt).wait() for prompt in prompts)
     assert outcome(again) == outcome(first) != outcome(other)
@@ -77,26 +70,26 @@ def test_the_cache_knows_images_by_content(seeing, ask, monkeypatch):
 
 def test_without_a_projector_an_image_is_refused(llm, ask):
     with pytest.raises(RequestError, match="--mmproj"):
-        ask(llm._engine, [1, view(0, 1, 1), 1])
+        ask(llm._engine, [1, tile(0, 1, 1), 1])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SETUPS)
-def test_two_turns_in_a_crowd_are_those_of_one_device_without_drafts(seeing, ask, job, monkeypatch, name):
+def test_two_turns_in_a_crowd_are_those_of_one_device_without_drafts(vision_engine, ask, job, monkeypatch, name):
     def turns(engine):
         firsts = [ask(engine, prompt) for prompt in prompts]
         longer = [
-            [*prompt, *first.wait().tokens, view(9, 2, 3), 7] for prompt, first in zip(prompts, firsts, strict=True)
+            [*prompt, *first.wait().tokens, tile(9, 2, 3), 7] for prompt, first in zip(prompts, firsts, strict=True)
         ]
         return firsts, [ask(engine, prompt).wait() for prompt in longer]
 
     monkeypatch.setattr(StepCostModel, "observe", lambda *_: None)
-    prompts = [[view(3, 6, 4), 1], [*text(3, 13), view(4, 1, 1), 1, view(5, 3, 10), *text(4, 9)], [2, view(6, 4, 2)]]
-    (draft, options), compiled = SETUPS[name], []
-    engine, wanted = seeing(draft, **options), turns(seeing())
-    jax.monitoring.register_event_duration_secs_listener(listen := lambda event, *_, **__: compiled.append(event))
-    firsts, seconds = turns(engine)
-    jax.monitoring.unregister_event_duration_listener(listen)
+    prompts = [[tile(3, 6, 4), 1], [*text(3, 13), tile(4, 1, 1), 1, tile(5, 3, 10), *text(4, 9)], [2, tile(6, 4, 2)]]
+    draft, options = SETUPS[name]
+    engine = vision_engine(draft, **options)
+    wanted = turns(vision_engine())
+    with compilations() as compiled:
+        firsts, seconds = turns(engine)
     assert list(map(outcome, firsts + seconds)) == [outcome(each) for jobs in wanted for each in jobs]
     assert [each.last.cached for each in seconds] == [len(each.sequence.tokens) - 1 for each in firsts]
     assert sum(each.last.accepted for each in seconds) > 15 and compiled == []

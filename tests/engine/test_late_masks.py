@@ -9,8 +9,8 @@ from jinfer.engine import masks
 from jinfer.engine.scheduler import Scheduler
 from jinfer.errors import RequestError
 from jinfer.executor.speculative.costs import StepCostModel
-from tests.engine.test_overlap import assert_all_came_back, text
-from tests.engine.test_speculation import GREEDY, SAMPLED, SIZES, Parity, outcome
+from tests.engine.support import GREEDY, SAMPLED, Parity, assert_all_came_back, outcome, text
+from tests.engine.test_speculation import SIZES
 
 PROMPT = text("late", 20)
 OPTIONS = SAMPLED | {"max_tokens": 30, "ignore_eos": True}

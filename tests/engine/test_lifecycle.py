@@ -9,6 +9,7 @@ import pytest
 
 import jinfer
 from jinfer.executor.model_runner import ModelRunner
+from tests.engine.support import compilations
 from tests.lengths import context_of
 
 pytestmark = pytest.mark.slow
@@ -17,19 +18,12 @@ ENDLESS = {"ignore_eos": True}
 
 
 def test_nothing_compiles_after_the_start(tiny_file):
-    events = []
-
-    def listen(name, *_, **__):
-        events.append(name)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    with jinfer.LLM(tiny_file("qwen2"), parallel=3) as llm:
+    with compilations() as events, jinfer.LLM(tiny_file("qwen2"), parallel=3) as llm:
         assert any("compile" in name for name in events)
         events.clear()
         for length in (1, 2, 4, 63, 64, 65, 300):
             llm.generate([[5] * length] * (length % 5 + 1), max_tokens=3, logprobs=length % 7, top_k=length)
             llm.logits([7] * length)
-    jax.monitoring.unregister_event_duration_listener(listen)
     assert events == []
 
 
@@ -40,7 +34,7 @@ def test_programs_are_cached_without_changing_the_users_settings(tiny_file, tmp_
     assert list((tmp_path / "compiled").iterdir()) and dict(jax.config.values) == before
 
 
-def test_the_pool_is_never_copied_and_is_resident_only_where_used(tiny_file):
+def test_the_kv_cache_is_never_copied_and_is_resident_only_where_used(tiny_file):
     resident = psutil.Process().memory_info().rss
     with jinfer.LLM(tiny_file("wide"), ctx_size=1 << 21, parallel=1) as llm:
         (kv_cache,) = llm._engine._core.executor.runner.kv_caches
@@ -59,7 +53,7 @@ def test_dropping_a_stream_frees_its_slot(tiny_file):
         assert len(llm.generate("a", max_tokens=2, **ENDLESS).token_ids) == 2
 
 
-def test_closing_frees_the_pools(tiny_file):
+def test_closing_frees_the_kv_cache(tiny_file):
     before = {id(array) for array in jax.live_arrays()}
     with jinfer.LLM(tiny_file("qwen35")) as llm:
         llm.generate("a", max_tokens=2)

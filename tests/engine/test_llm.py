@@ -48,10 +48,8 @@ def test_prompts_in_every_form(llm):
     ],
 )
 def test_the_stream_equals_the_whole_reply(llm, written, stop, text, reason):
-    reply, deltas = (
-        llm.generate([1], stop=stop, **spelling(written)),
-        list(llm.stream([1], stop=stop, **spelling(written))),
-    )
+    reply = llm.generate([1], stop=stop, **spelling(written))
+    deltas = list(llm.stream([1], stop=stop, **spelling(written)))
     assert (reply.text, reply.finish_reason) == (text, reason)
     assert "".join(delta.text for delta in deltas) == text == deltas[-1].reply.text
     assert [delta.finish_reason for delta in deltas] == [None] * (len(reply.token_ids) - 1) + [reason]

@@ -60,7 +60,9 @@ def test_calls_work_inside_a_running_event_loop(llm):
 
 @pytest.mark.parametrize("call", ["generate", "stream", "logits"])
 def test_an_interrupt_stops_the_work_and_leaves_the_model_usable(llm, monkeypatch, call):
-    before, caught, forward = llm.generate("a", max_tokens=5, seed=1).token_ids, threading.Event(), ModelRunner.forward
+    before = llm.generate("a", max_tokens=5, seed=1).token_ids
+    caught = threading.Event()
+    forward = ModelRunner.forward
 
     def interrupt_the_step(*arguments):
         while not caught.wait(0.2):

@@ -65,7 +65,8 @@ def test_a_files_suggestions_are_the_defaults(llm, job, tiny_file, tmp_path):
 
 
 def test_breakers_are_found_in_the_text(llm):
-    spellings, tokens = TokenBytes(llm._engine.model.tokenizer), llm.tokenize("ab:cé<|im_end|>xy")
+    spellings = TokenBytes(llm._engine.model.tokenizer)
+    tokens = llm.tokenize("ab:cé<|im_end|>xy")
     assert DryBreakers(spellings, ["b:", "zz"], tokens[:4]).reach == 1
     assert DryBreakers(spellings, [], tokens).reach == len(tokens)
     breakers = DryBreakers(spellings, ["m_end", "é", ":"], tokens)
@@ -75,7 +76,8 @@ def test_breakers_are_found_in_the_text(llm):
 @pytest.mark.parametrize("breakers", [[], [":"]])
 def test_dry_in_the_engine_is_that_of_numpy(llm, breakers):
     options = {"temperature": 0, "dry_multiplier": 3, "dry_allowed_length": 1, "dry_sequence_breakers": breakers}
-    colon, prompt = llm.tokenize(":")[0], llm.tokenize("ab:ab:ab")
+    colon = llm.tokenize(":")[0]
+    prompt = llm.tokenize("ab:ab:ab")
     biases = dict.fromkeys(prompt, 6.0)
     tokens = prompt + llm.generate(prompt, max_tokens=30, logit_bias=biases, **options).token_ids
     rows = np.asarray(llm.logits(tokens)) + 6 * np.isin(range(llm.plan.config.vocab_size), prompt)
@@ -85,8 +87,9 @@ def test_dry_in_the_engine_is_that_of_numpy(llm, breakers):
         assert shares[tokens[at]] == 1
 
 
-def test_shares_of_the_pool_steps_and_threads(tiny_file, monkeypatch):
-    batches, pack = set(), BatchBuilder.pack
+def test_shares_of_the_kv_cache_steps_and_threads(tiny_file, monkeypatch):
+    batches = set()
+    pack = BatchBuilder.pack
 
     def spy(self, chunks, *arguments):
         batch = pack(self, chunks, *arguments)
@@ -119,8 +122,10 @@ def test_load_modes(tiny_file, tmp_path, mode):
     if "mlock" in mode and 0 <= resource.getrlimit(resource.RLIMIT_MEMLOCK)[0] < 4 << 20:
         pytest.skip("this process may not lock enough memory")
     gc.collect()
-    path, before = shutil.copy(tiny_file("qwen3", "q8_0"), tmp_path), locked_bytes()
-    model, plain = jinfer.load(path, load_mode=mode), jinfer.load(tiny_file("qwen3", "q8_0"))
+    path = shutil.copy(tiny_file("qwen3", "q8_0"), tmp_path)
+    before = locked_bytes()
+    model = jinfer.load(path, load_mode=mode)
+    plain = jinfer.load(tiny_file("qwen3", "q8_0"))
     assert (path in Path("/proc/self/maps").read_text()) == ("mmap" in mode)
     assert (locked_bytes() - before >= model.params.embedding.data.nbytes) == ("mlock" in mode)
     np.testing.assert_array_equal(model.apply(model.params, [1, 2]), plain.apply(plain.params, [1, 2]))

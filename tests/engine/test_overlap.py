@@ -1,19 +1,18 @@
-"""The loop of an accelerator, which dispatches a step before it reads the last, against the plain loop."""
+"""Overlap scheduling, in which an accelerator dispatches a step before it reads the last, against the plain loop."""
 
 import random
 
-import jax
 import numpy as np
 import pytest
 
 from jinfer.devices.devices import Device, Machine
 from jinfer.engine import masks
-from jinfer.engine.scheduler import Scheduler
 from jinfer.errors import RequestError
 from jinfer.executor.model_runner import ModelRunner
 from jinfer.executor.sampler import Sampler, SamplerOutput
 from jinfer.options.engine import EngineOptions
 from jinfer.planner.fitting import make_plan
+from tests.engine.support import assert_all_came_back, compilations, hang_up_after, record_calls, text
 
 CONTEXT = 192
 SIZES = {"ctx_size": CONTEXT, "ubatch_size": 24, "parallel": 3}
@@ -26,31 +25,24 @@ def engines(request, engine_for):
     return [engine_for(request.param, lag, **SIZES) for lag in (0, 1)]
 
 
-def text(seed, length):
-    return random.Random(seed).choices(range(256), k=length)
-
-
 class Script:
-    """A guide that allows only the given tokens, one after the other; None allows all, and an error is raised."""
+    """A grammar that allows only the given tokens, one after the other; None allows all, and an error is raised."""
 
     def __init__(self, *tokens):
-        self.tokens, self.accepted = tokens, []
+        self.tokens = tokens
+        self.accepted = []
 
     def allowed(self, drafts):
-        if isinstance(token := self.tokens[len(self.accepted)], Exception):
+        token = self.tokens[len(self.accepted)]
+        if isinstance(token, Exception):
             raise token
-        return [token and np.packbits(np.arange(token + 32 - token % 32) == token, bitorder="little").view(np.int32)]
+        if token is None:
+            return [None]
+        is_allowed = np.arange(token + 32 - token % 32) == token
+        return [np.packbits(is_allowed, bitorder="little").view(np.int32)]
 
     def accept(self, token):
         self.accepted.append(token)
-
-
-def assert_all_came_back(engine, job):
-    job(engine, [0], max_tokens=1).wait()  # cancellations are settled by the next step
-    scheduler, plan = engine._core.scheduler, engine.plan
-    assert (scheduler.cache.pages.available, len(scheduler.free_slots)) == (plan.pages, plan.parallel)
-    assert not plan.snapshots or scheduler.cache.snapshots.available == plan.snapshots
-    assert engine._input_queue.open_sequences() == []
 
 
 def test_only_an_accelerator_has_a_lag(engines):
@@ -60,7 +52,7 @@ def test_only_an_accelerator_has_a_lag(engines):
 
 
 @pytest.mark.parametrize("length", [20, 30, 31, 32, 63])
-@pytest.mark.parametrize("ending", ["end token", "guided end", "max_tokens", "context"])
+@pytest.mark.parametrize("ending", ["end token", "grammar's end", "max_tokens", "context"])
 def test_two_turns_are_those_of_the_plain_loop(engines, job, length, ending):
     end = min(engines[0].model.tokenizer.end_ids)
     prompt = text(f"{length}{ending}", CONTEXT - length // 10 if ending == "context" else length)
@@ -68,7 +60,7 @@ def test_two_turns_are_those_of_the_plain_loop(engines, job, length, ending):
     def turns(engine):
         options = {
             "end token": {"logit_bias": ((end, 3.0),), "top_k": 0, "max_tokens": 100},
-            "guided end": {"guide": Script(None, end)},
+            "grammar's end": {"grammar": Script(None, end)},
             "max_tokens": {"max_tokens": 2, "ignore_eos": True},
             "context": {"ignore_eos": True},
         }[ending]
@@ -86,8 +78,10 @@ def test_two_turns_are_those_of_the_plain_loop(engines, job, length, ending):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_a_crowd_with_hang_ups_and_preemption_gets_lone_cold_replies(engines, job, seed, monkeypatch):
-    rng, (plain, overlapped), cases = random.Random(seed), engines, []
+def test_a_crowd_with_hang_ups_and_preemption_gets_lone_cold_replies(engines, job, seed):
+    rng = random.Random(seed)
+    plain, overlapped = engines
+    cases = []
     bias = ((min(plain.model.tokenizer.end_ids), 1.0),)
     for _ in range(24):
         known = rng.choice(cases)[0] + rng.choice(cases)[2].tokens if cases else []
@@ -97,68 +91,54 @@ def test_a_crowd_with_hang_ups_and_preemption_gets_lone_cold_replies(engines, jo
         options["ignore_eos"] = rng.random() < 0.6
         cold = job(plain, prompt, cache_prompt=False, **options).wait()
         cases.append((prompt, options, cold, rng.choice([0, 0, rng.randint(1, 8)])))
-    released, release, compiled = [], Scheduler.release, []
-    monkeypatch.setattr(
-        Scheduler, "release", lambda self, sequence: (released.append(sequence), release(self, sequence))
-    )
 
-    def listen(name, *_, **__):
-        compiled.append(name)
-
-    def hang_up_after(count):
-        return lambda job: len(job.events) == count and job.hang_up()
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    jobs = [job(overlapped, prompt, watch=hang_up_after(count), **options) for prompt, options, _, count in cases]
-    for each, (_, _, cold, count) in zip(jobs, cases, strict=True):
-        got, wanted = ([(event.logprob, event.finish_reason) for event in j.essence] for j in (each.wait(), cold))
-        assert got == (wanted[: len(got)] if count else wanted)
-    assert_all_came_back(overlapped, job)
-    jax.monitoring.unregister_event_duration_listener(listen)
-    assert compiled == [] and len(released) > len(set(released))
+    with compilations() as compiled:
+        jobs = [job(overlapped, prompt, watch=hang_up_after(count), **options) for prompt, options, _, count in cases]
+        for each, (_, _, cold, count) in zip(jobs, cases, strict=True):
+            got, wanted = ([(event.logprob, event.finish_reason) for event in j.essence] for j in (each.wait(), cold))
+            assert got == (wanted[: len(got)] if count else wanted)
+        assert_all_came_back(overlapped, job)
+    assert compiled == [] and any(each.sequence.preemptions for each in jobs)
 
 
 def test_a_reply_that_is_cut_off_stops_at_once_and_leaves_its_state(engines, job):
     for lag, engine in enumerate(engines):
-        prompt, options = text("cut", 40), SAMPLED | {"ignore_eos": True}
+        prompt = text("cut", 40)
+        options = SAMPLED | {"ignore_eos": True}
         cut = job(engine, prompt, watch=lambda job: len(job.tokens) == 5 and job.hang_up(), **options).wait()
         assert_all_came_back(engine, job)
         assert len(cut.tokens) == 5 + lag
         warm, cold = (
-            job(engine, [*prompt, *cut.tokens, 7], max_tokens=2, cache_prompt=shares, **options).wait()
-            for shares in (True, False)
+            job(engine, [*prompt, *cut.tokens, 7], max_tokens=2, cache_prompt=uses_cache, **options).wait()
+            for uses_cache in (True, False)
         )
         assert warm.last.cached == 44 + lag and warm.last.logprob == cold.last.logprob
 
 
 @pytest.mark.parametrize(
-    ("lag", "guided", "step"),
-    [(0, False, "forward sample read"), (1, False, "forward sample read"), (1, True, "forward read mask sample")],
+    ("lag", "constrained", "step"),
+    [(0, False, "forward sample read"), (1, False, "forward sample read"), (1, True, "forward read allowed sample")],
 )
-def test_the_order_of_dispatching_and_reading(engines, job, monkeypatch, lag, guided, step):
-    calls = []
-
-    def note(owner, method, name):
-        inner = getattr(owner, method)
-        monkeypatch.setattr(owner, method, lambda *arguments: (calls.append(name), inner(*arguments))[1])
-
-    for each in [(ModelRunner, "forward", "forward"), (Sampler, "sample", "sample"), (SamplerOutput, "read", "read")]:
-        note(*each)
-    note(Script, "allowed", "mask")
+def test_the_order_of_dispatching_and_reading(engines, job, monkeypatch, lag, constrained, step):
+    methods = (ModelRunner, "forward"), (Sampler, "sample"), (SamplerOutput, "read"), (Script, "allowed")
+    calls = record_calls(monkeypatch, *methods)
     monkeypatch.setattr(masks, "_LONE_WAIT_SECONDS", 60)
-    job(engines[lag], [1], Script(*[None] * 5) if guided else None, max_tokens=5, ignore_eos=True).wait()
-    first = ["forward", *["mask"] * guided, "sample"]
+    job(engines[lag], [1], Script(*[None] * 5) if constrained else None, max_tokens=5, ignore_eos=True).wait()
+    first = ["forward", "allowed", "sample"] if constrained else ["forward", "sample"]
     assert calls == ([*first, *step.split() * 4, "read"] if lag else step.split() * 5)
 
 
 @pytest.mark.parametrize("lag", [0, 1])
-def test_a_guide_steers_and_fails_only_its_own_request(engines, job, lag):
-    engine, options = engines[lag], SAMPLED | {"max_tokens": 6, "ignore_eos": True}
+def test_a_grammar_constrains_and_fails_only_its_own_request(engines, job, lag):
+    engine = engines[lag]
+    options = SAMPLED | {"max_tokens": 6, "ignore_eos": True}
     alone = job(engine, [5], **options).wait().tokens
-    guides = [Script(9, None, 200, 31, 32, 63), Script(9, RequestError("no way")), None]
-    guides.append(Script(9, min(engine.model.tokenizer.end_ids)))
-    steered, broken, free, banned = [each.wait() for each in [job(engine, [5], guide, **options) for guide in guides]]
-    assert steered.tokens[2:] == [200, 31, 32, 63] and guides[0].accepted == steered.tokens[:5]
+    grammars = [Script(9, None, 200, 31, 32, 63), Script(9, RequestError("no way")), None]
+    grammars.append(Script(9, min(engine.model.tokenizer.end_ids)))
+    constrained, broken, free, banned = [
+        each.wait() for each in [job(engine, [5], grammar, **options) for grammar in grammars]
+    ]
+    assert constrained.tokens[2:] == [200, 31, 32, 63] and grammars[0].accepted == constrained.tokens[:5]
     assert (broken.tokens, str(broken.last)) == ([9], "no way") and free.tokens == alone
     assert banned.tokens == [9] and "bans every token" in str(banned.last)
     assert_all_came_back(engine, job)

@@ -36,8 +36,9 @@ def cached_tokens(llm, prompt, **options):
 
 
 def assert_nothing_leaked(llm):
-    llm.generate([0], max_tokens=1)  # cancellations are settled by the next step
-    scheduler, plan = llm._engine._core.scheduler, llm.plan
+    llm.generate([0], max_tokens=1)  # cancellations take effect in the next step
+    scheduler = llm._engine._core.scheduler
+    plan = llm.plan
     assert (scheduler.cache.pages.available, len(scheduler.free_slots)) == (plan.pages, plan.parallel)
     assert scheduler.cache.snapshots.available == plan.snapshots
 
@@ -128,7 +129,7 @@ def test_a_reply_that_comes_back_unchanged_is_not_computed_again(start):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_a_crowd_in_a_small_pool_gets_the_replies_of_lone_cold_runs(start, seed):
+def test_a_crowd_in_a_small_kv_cache_gets_the_replies_of_lone_cold_runs(start, seed):
     rng = random.Random(seed)
     with start(ctx_size=320, ubatch_size=40, parallel=3, ctx_checkpoints=3, cache_ram=seed) as llm:
         jobs = []

@@ -132,11 +132,12 @@ class Machine:
 
     def audit(self):
         """When idle, each place is free or belongs to one item in the tree, which can be displaced."""
-        pages, branches = [], [self.cache.root]
-        for branch in branches:
-            pages += branch.children
-            branches += branch.children
-        snapshots = [snapshot for branch in branches for snapshot in branch.snapshots.values()]
+        pages = []
+        nodes = [self.cache.root]
+        for node in nodes:
+            pages += node.children
+            nodes += node.children
+        snapshots = [snapshot for node in nodes for snapshot in node.snapshots.values()]
         assert not any(page.ref_count for page in pages)
         assert sorted(self.scheduler.free_slots) == list(range(self.slots))
         allocators = [(self.cache.pages, pages, range(self.pages))]
@@ -154,7 +155,8 @@ class Machine:
 def test_random_arrivals_prefixes_cancellations_preemptions_and_evictions(seed):
     rng = random.Random(seed)
     pages = rng.randint(2, 14)
-    snapshots, swap = rng.choice([None, 0, 1, 5]), rng.choice([0, 2, 9, 60])
+    snapshots = rng.choice([None, 0, 1, 5])
+    swap = rng.choice([0, 2, 9, 60])
     machine = Machine(rng.randint(1, 4), pages, rng.choice([1, 3, 16]), snapshots, swap, lag=seed % 2)
     machine.drafts = lambda: (rng.randint(0, 6) if seed % 3 else 0, rng.randint(0, 6))
     everyone = []
@@ -179,7 +181,8 @@ def test_random_arrivals_prefixes_cancellations_preemptions_and_evictions(seed):
 
 def test_decoding_goes_on_beside_a_long_prefill():
     machine = Machine()
-    long, short = machine.add([0] * 100), machine.add([1], 5)
+    long = machine.add([0] * 100)
+    short = machine.add([1], 5)
     assert machine.step() == [(short, 0, 1), (long, 0, 7)]
     assert machine.step() == [(short, 1, 2), (long, 7, 14)]
 
@@ -199,7 +202,8 @@ def test_a_short_prompt_does_not_wait_for_a_long_one_nor_for_its_twin():
     machine = Machine(slots=3)
     long = machine.add([0] * 100)
     machine.step()
-    twin, short = machine.add([0] * 100), machine.add([0, 0] + [1] * 12)
+    twin = machine.add([0] * 100)
+    short = machine.add([0, 0] + [1] * 12)
     for _ in range(3):
         machine.step()
     assert len(short.tokens) == 15 and long.computed == 20 and twin.slot < 0

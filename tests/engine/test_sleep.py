@@ -24,26 +24,13 @@ from jinfer.errors import BusyError, JinferError, RequestError, UnavailableError
 from jinfer.executor import executor, memory
 from jinfer.options.engine import EngineOptions
 from tests import drawings, tiny_vision
-from tests.engine.restarts import Keeper, Restarts
+from tests.engine.restarts import FakeStore, Restarts
+from tests.engine.support import compilations
 
 pytestmark = pytest.mark.slow
 
-PROMPT, SHORT = range(5, 45), {"max_tokens": 6, "seed": 1, "ignore_eos": True}
-
-
-@contextlib.contextmanager
-def compilations():
-    """A program that comes from the cache on disk counts too. Tracing for shapes does not."""
-    events = []
-
-    def listen(name, *_, **__):
-        events.extend([name] * ("trace" not in name))
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield events
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
+PROMPT = range(5, 45)
+SHORT = {"max_tokens": 6, "seed": 1, "ignore_eos": True}
 
 
 def arrays():
@@ -59,11 +46,13 @@ def arrays():
 def test_cycles_with_a_projector_and_mtp(drafter_file, vision_files, tmp_path, placement):
     model = tiny_vision.with_markers(drafter_file("hybrid-mtp"), tmp_path / "model.gguf")
     options = {"mmproj": str(vision_files()[1]), "image_max_tokens": 32, "spec_type": "draft-mtp", "parallel": 1}
-    drawings.discs(96, 64, 0).save(image := tmp_path / "image.png")
+    image = tmp_path / "image.png"
+    drawings.discs(96, 64, 0).save(image)
     parts = [{"type": "image", "image": image}, {"type": "text", "text": "What is this?"}]
     others = arrays()
     with jinfer.LLM(model, spec_draft_n_max=2, ctx_size=256, threads=1, **options, **placement) as llm:
-        engine, plan = llm._engine, llm.plan
+        engine = llm._engine
+        plan = llm.plan
         first = llm.chat([{"role": "user", "content": parts}], logprobs=2, **SHORT)
         with compilations() as events:
             for _ in range(3):
@@ -76,7 +65,7 @@ def test_cycles_with_a_projector_and_mtp(drafter_file, vision_files, tmp_path, p
                 reply = llm.chat([{"role": "user", "content": parts}], logprobs=2, **SHORT)
                 assert (reply.token_ids, reply.logprobs) == (first.token_ids, first.logprobs)
                 assert not engine.is_sleeping and engine.plan is plan and engine.statistics().draft_tokens > drafted
-        assert events == []
+        assert [event for event in events if "trace" not in event] == []  # tracing for shapes compiles nothing
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -98,8 +87,10 @@ def until(condition):
     raise AssertionError("it never happened")
 
 
-def test_used_pools_and_scratch_leave_memory(start, monkeypatch):
-    engine, freed, process = start(), [], psutil.Process()
+def test_a_used_kv_cache_and_scratch_leave_memory(start, monkeypatch):
+    engine = start()
+    freed = []
+    process = psutil.Process()
     monkeypatch.setattr(cpu, "free_scratch", lambda free=cpu.free_scratch: freed.append(free()))
     engine.sleep()
 
@@ -109,7 +100,8 @@ def test_used_pools_and_scratch_leave_memory(start, monkeypatch):
         return sum(array.nbytes for array in awake.executor.runner.kv_caches[0].arrays)
 
     for _ in range(3):  # malloc moves large blocks into its arenas once it has seen them freed
-        size, awake = engine.call(fill), process.memory_info().rss
+        size = engine.call(fill)
+        awake = process.memory_info().rss
         engine.sleep()
         assert awake - process.memory_info().rss > 0.9 * size > 1e7
     assert len(freed) == 4
@@ -132,7 +124,8 @@ def test_it_does_not_fall_asleep_under_a_request(start, job):
 @pytest.mark.parametrize("lag", [0, 1])
 def test_sleep_is_refused_under_an_open_request_but_not_under_a_cancelled_one(start, job, lag):
     engine = start(lag)
-    keeper, endless = Keeper(engine), job(engine, PROMPT, ignore_eos=True)
+    store = FakeStore(engine)
+    endless = job(engine, PROMPT, ignore_eos=True)
     with pytest.raises(BusyError, match=r"requests are open \(1 now\)"):
         engine.sleep()
     endless.hang_up()
@@ -144,15 +137,17 @@ def test_sleep_is_refused_under_an_open_request_but_not_under_a_cancelled_one(st
     endless = job(engine, PROMPT, ignore_eos=True)
     until(lambda: endless.tokens)
     engine.close()
-    assert keeper.calls == ["detach", "attach", "detach"] and "closed" in str(endless.wait().last)
+    assert store.calls == ["detach", "attach", "detach"] and "closed" in str(endless.wait().last)
 
 
 def test_races_between_sleep_wake_requests_and_close(start, job):
     engine = start()
-    expected, sleeps = job(engine, PROMPT, **SHORT).wait().tokens, []
+    expected = job(engine, PROMPT, **SHORT).wait().tokens
+    sleeps = []
 
     def ask():
-        if isinstance((asked := job(engine, PROMPT, **SHORT).wait()).last, JinferError):
+        asked = job(engine, PROMPT, **SHORT).wait()
+        if isinstance(asked.last, JinferError):
             raise asked.last
         assert asked.tokens == expected
 
@@ -220,7 +215,9 @@ def test_an_allocation_that_fails_halfway(start, job):
 
 @pytest.mark.parametrize("when", ["removed", "replaced", "replaced while it loads"])
 def test_a_file_that_changes_while_it_sleeps(restarts, start, job, when):
-    path, kept, load = Path(restarts.path), Path(restarts.path).with_suffix(".kept"), resources.load_weights
+    path = Path(restarts.path)
+    kept = Path(restarts.path).with_suffix(".kept")
+    load = resources.load_weights
     other = path.read_bytes()[:-64] + bytes(64)
 
     def change():

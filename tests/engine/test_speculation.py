@@ -3,21 +3,28 @@
 import functools
 import random
 
-import jax
 import numpy as np
 import pytest
 
-from jinfer.engine.scheduler import Scheduler
-from jinfer.errors import RequestError
 from jinfer.executor.model_runner import ModelRunner
 from jinfer.executor.sampler import Sampler, SamplerOutput
 from jinfer.executor.speculative.costs import StepCostModel
-from tests.engine.test_overlap import assert_all_came_back, text
+from tests.engine.support import (
+    GREEDY,
+    SAMPLED,
+    Parity,
+    assert_all_came_back,
+    compilations,
+    hang_up_after,
+    outcome,
+    record_calls,
+    text,
+)
 
 SIZES = {"ctx_size": 256, "ubatch_size": 40, "parallel": 3}
-GREEDY, SAMPLED = {"temperature": 0, "logprobs": 2}, {"temperature": 0.7, "seed": 3, "logprobs": 2}
 # The target, --spec-type, -md, and whether a step is dispatched before the last is read.
-MTP, OVERLAPPED_MTP = ("hybrid-mtp", "draft-mtp", None, 0), ("hybrid-mtp", "draft-mtp", None, 1)
+MTP = ("hybrid-mtp", "draft-mtp", None, 0)
+OVERLAPPED_MTP = ("hybrid-mtp", "draft-mtp", None, 1)
 OTHERS = [
     ("dense", "ngram-mod", None, 0),
     ("hybrid", "ngram-simple", None, 1),
@@ -55,31 +62,6 @@ def cheap_rows(monkeypatch):
     monkeypatch.setattr(StepCostModel, "observe", lambda *_: None)
 
 
-class Parity:
-    """A guide whose mask depends on the tokens before: after two odd ones, it allows only even ones."""
-
-    def __init__(self, fails_at=None):
-        self.tokens, self.fails_at = [], fails_at
-
-    def allowed(self, drafts):
-        masks = []
-        for depth in range(1 + len(drafts)):
-            last = [*self.tokens, *drafts[:depth]][-2:]
-            masks.append(np.full(9, 0x55555555, np.int32) if sum(token % 2 for token in last) == 2 else None)
-            if depth < len(drafts) and masks[-1] is not None and drafts[depth] % 2:
-                break
-        return masks
-
-    def accept(self, token):
-        self.tokens.append(token)
-        if len(self.tokens) == self.fails_at:
-            raise RequestError("no way")
-
-
-def outcome(job):
-    return [(event.token_id, event.logprob, event.finish_reason) for event in job.essence]
-
-
 def repetitive(plain, job, name, **options):
     """A prompt that holds some of its own continuation, on which n-grams are right for a while."""
     start = text(name, 12)
@@ -95,58 +77,59 @@ def test_two_turns_are_those_without_drafts(plain, drafting, job, setup, samplin
         return first, job(engine, [*prompt, *first.tokens, 7, 7], max_tokens=70, **sampling).wait()
 
     prompt = repetitive(plain(setup[0]), job, str(sampling), **sampling)
-    (first, second), wanted = turns(drafting(*setup)), turns(plain(setup[0]))
+    first, second = turns(drafting(*setup))
+    wanted = turns(plain(setup[0]))
     assert [outcome(first), outcome(second)] == list(map(outcome, wanted))
     assert second.last.cached == len(prompt) + 69
-    accepted, drafted = first.last.accepted + second.last.accepted, first.last.drafted + second.last.drafted
+    accepted = first.last.accepted + second.last.accepted
+    drafted = first.last.drafted + second.last.drafted
     assert (40 if "draft" in setup[1] else 3) < accepted < drafted
 
 
 @every_setup
-def test_a_crowd_with_guides_endings_hang_ups_and_preemption(plain, drafting, job, setup):
-    rng, alone, engine, cases = random.Random(str(setup)), plain(setup[0]), drafting(*setup), []
+def test_a_crowd_with_grammars_endings_hang_ups_and_preemption(plain, drafting, job, setup):
+    rng = random.Random(str(setup))
+    alone = plain(setup[0])
+    engine = drafting(*setup)
+    cases = []
     for _ in range(16):
         known = cases[-1][0] + cases[-1][2].tokens if cases and rng.random() < 0.5 else []
         prompt = known[-rng.choice([150, 40]) :] + text(rng.random(), rng.randint(1, 40))
         options = rng.choice([GREEDY, SAMPLED]) | {"max_tokens": rng.randint(1, 90)}
         options |= rng.choice([{}, {"repeat_penalty": 1.3}, {"dry_multiplier": 2, "dry_allowed_length": 1}])
         options["logit_bias"] = ((min(alone.model.tokenizer.end_ids), rng.choice([0, 9.0, 12.0])),)
-        guide = rng.choice([lambda: None, Parity, functools.partial(Parity, rng.randint(1, 30))])
-        cold = job(alone, prompt, guide(), cache_prompt=False, **options).wait()
-        cases.append((prompt, options, cold, guide, rng.choice([0, 0, 0, rng.randint(1, 20)])))
-    prompt, options = repetitive(alone, job, "crowd", **GREEDY), GREEDY | {"max_tokens": 40}
+        grammar = rng.choice([lambda: None, Parity, functools.partial(Parity, rng.randint(1, 30))])
+        cold = job(alone, prompt, grammar(), cache_prompt=False, **options).wait()
+        cases.append((prompt, options, cold, grammar, rng.choice([0, 0, 0, rng.randint(1, 20)])))
+    prompt = repetitive(alone, job, "crowd", **GREEDY)
+    options = GREEDY | {"max_tokens": 40}
     cases.append((prompt, options, job(alone, prompt, **options).wait(), lambda: None, 0))
-    compiled = []
 
-    def listen(name, *_, **__):
-        compiled.append(name)
-
-    def hang_up_after(count):
-        return lambda job: len(job.events) == count and job.hang_up()
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    before = engine.statistics().accepted_tokens
-    jobs = [job(engine, prompt, guide(), hang_up_after(count), **options) for prompt, options, _, guide, count in cases]
-    for each, (_, _, cold, _, count) in zip(jobs, cases, strict=True):
-        got = outcome(each.wait())
-        assert got == (outcome(cold)[: len(got)] if count else outcome(cold))
-    assert_all_came_back(engine, job)
-    # Whatever each reply left in the cache, however it ended, is right.
-    for each, (prompt, *_) in zip(jobs, cases, strict=True):
-        later = [*prompt, *each.tokens, 7][:250]
-        warm, cold = (job(e, later, max_tokens=4, cache_prompt=e is engine, **GREEDY).wait() for e in (engine, alone))
-        assert outcome(warm) == outcome(cold)
-    jax.monitoring.unregister_event_duration_listener(listen)
+    with compilations() as compiled:
+        before = engine.statistics().accepted_tokens
+        jobs = [
+            job(engine, prompt, grammar(), hang_up_after(count), **options)
+            for prompt, options, _, grammar, count in cases
+        ]
+        for each, (_, _, cold, _, count) in zip(jobs, cases, strict=True):
+            got = outcome(each.wait())
+            assert got == (outcome(cold)[: len(got)] if count else outcome(cold))
+        assert_all_came_back(engine, job)
+        # Whatever each reply left in the cache, however it ended, is right.
+        for each, (prompt, *_) in zip(jobs, cases, strict=True):
+            later = [*prompt, *each.tokens, 7][:250]
+            warm, cold = (
+                job(e, later, max_tokens=4, cache_prompt=e is engine, **GREEDY).wait() for e in (engine, alone)
+            )
+            assert outcome(warm) == outcome(cold)
     assert compiled == [] and engine.statistics().accepted_tokens > before
 
 
 @pytest.mark.parametrize("setup", SETUPS[:2])
-def test_preempted_replies_go_on_with_drafts(plain, drafting, job, setup, monkeypatch):
-    released, release = [], Scheduler.release
+def test_preempted_replies_go_on_with_drafts(plain, drafting, job, setup):
     wanted = [outcome(job(plain(setup[0]), text(seed, 9), max_tokens=150, **SAMPLED).wait()) for seed in range(3)]
-    monkeypatch.setattr(Scheduler, "release", lambda self, each: (released.append(each), release(self, each)))
     jobs = [job(drafting(*setup), text(seed, 9), max_tokens=150, **SAMPLED) for seed in range(3)]
-    assert [outcome(each.wait()) for each in jobs] == wanted and len(released) > 3
+    assert [outcome(each.wait()) for each in jobs] == wanted and any(each.sequence.preemptions for each in jobs)
     assert all(each.last.accepted > 75 for each in jobs)
 
 
@@ -156,8 +139,9 @@ def test_every_length_with_a_rejection_at_every_depth(plain, drafting, job, setu
     engine = drafting(*setup)
     (drafter,) = engine._core.executor.draft_manager.model_drafters
     monkeypatch.setattr(drafter, "_lengths", drafter._lengths._replace(max=length))
-    runs, review = set(), drafter.record_acceptance
-    monkeypatch.setattr(drafter, "record_acceptance", lambda *each: (runs.add(each[1:]), review(*each)))
+    runs = set()
+    record = drafter.record_acceptance
+    monkeypatch.setattr(drafter, "record_acceptance", lambda *each: (runs.add(each[1:]), record(*each)))
     for seed in range(20):
         options = (GREEDY, SAMPLED)[seed % 2] | {"max_tokens": 200, "repeat_penalty": 1.1}
         got, wanted = (job(each, text(seed, 20), **options).wait() for each in (engine, plain(setup[0])))
@@ -174,13 +158,18 @@ def test_every_length_with_a_rejection_at_every_depth(plain, drafting, job, setu
 def test_a_cache_hit_brings_the_drafters_memory(drafting, job, setup, monkeypatch):
     """Equal replies would not show a drafter that has lost its place, so this compares the drafters' logits."""
     engine = drafting(*setup)
-    prompt, seen, guess = text("hit", 50), [], Sampler.sample_drafts
+    prompt = text("hit", 50)
+    seen = []
+    sample_drafts = Sampler.sample_drafts
     later = [*prompt, *job(engine, prompt, max_tokens=45, **SAMPLED).wait().tokens]
     for seed in range(3):  # these displace it to the host
         job(engine, text(seed, 200), max_tokens=1).wait()
-    monkeypatch.setattr(Sampler, "sample_drafts", lambda *each: (seen.append(np.array(each[1])[0]), guess(*each))[1])
+    monkeypatch.setattr(
+        Sampler, "sample_drafts", lambda *each: (seen.append(np.array(each[1])[0]), sample_drafts(*each))[1]
+    )
     assert job(engine, later, max_tokens=20, **SAMPLED).wait().last.cached == 94
-    warm, seen[:] = seen[:], []
+    warm = seen[:]
+    seen[:] = []
     job(engine, later, max_tokens=20, cache_prompt=False, **SAMPLED).wait()
     assert len(warm) > 10
     np.testing.assert_allclose(warm, seen, atol=1e-3)
@@ -188,16 +177,8 @@ def test_a_cache_hit_brings_the_drafters_memory(drafting, job, setup, monkeypatc
 
 @pytest.mark.slow
 def test_an_accelerator_drafts_and_verifies_before_it_reads(drafting, job, monkeypatch):
-    calls = []
-    for owner, name in [
-        (ModelRunner, "forward"),
-        (Sampler, "sample_drafts"),
-        (Sampler, "sample"),
-        (ModelRunner, "commit"),
-        (SamplerOutput, "read"),
-    ]:
-        inner = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *each, name=name, inner=inner: (calls.append(name), inner(*each))[1])
+    sampler = (Sampler, "sample_drafts"), (Sampler, "sample"), (SamplerOutput, "read")
+    calls = record_calls(monkeypatch, (ModelRunner, "forward"), (ModelRunner, "commit"), *sampler)
     job(drafting(*OVERLAPPED_MTP), text(0, 5), max_tokens=100, cache_prompt=False, **GREEDY).wait()
     assert calls[:50] == ["forward", "sample", *(["sample_drafts"] * 8 + ["forward", "sample", "commit", "read"]) * 4]
 
@@ -205,7 +186,8 @@ def test_an_accelerator_drafts_and_verifies_before_it_reads(drafting, job, monke
 @pytest.mark.slow
 @pytest.mark.parametrize("lag", [0, 1])
 def test_a_floor_on_confidence_and_on_length(plain, drafting, job, lag, monkeypatch):
-    engine, lengths = drafting(*MTP[:3], lag, spec_draft_p_min=0.3, spec_draft_n_min=2), set()
+    engine = drafting(*MTP[:3], lag, spec_draft_p_min=0.3, spec_draft_n_min=2)
+    lengths = set()
     monkeypatch.setattr(
         engine._core.executor.draft_manager.model_drafters[0],
         "record_acceptance",

@@ -2,20 +2,28 @@
 
 import functools
 
-import jax
 import numpy as np
 import pytest
 
 from jinfer.engine.core import EngineCore
 from jinfer.executor.mesh import DeviceMesh
 from jinfer.executor.model_runner import ModelRunner
-from jinfer.frontend.scoring import logit_rows
-from tests.engine.test_overlap import assert_all_came_back, text
-from tests.engine.test_speculation import GREEDY, SAMPLED, Parity, outcome
+from tests.engine.support import (
+    GREEDY,
+    SAMPLED,
+    Parity,
+    assert_all_came_back,
+    compilations,
+    logits_of,
+    outcome,
+    record_calls,
+    text,
+)
 
 SIZES = {"ctx_size": 256, "ubatch_size": 24, "parallel": 3}
 TWO, THREE, FOUR = (",".join(f"CPU{index}" for index in range(count)) for count in (2, 3, 4))
-MTP, HALVES = {"spec_type": "draft-mtp", "spec_draft_n_max": 3}, {"device": TWO, "tensor_split": "1,1"}
+MTP = {"spec_type": "draft-mtp", "spec_draft_n_max": 3}
+HALVES = {"device": TWO, "tensor_split": "1,1"}
 # The target, its KV type, any -md, the placement, and the stages that it makes.
 PLACEMENTS = {
     "layers 1,1": ("hybrid-mtp", "q8_0", None, MTP | HALVES, 2),
@@ -51,15 +59,12 @@ def engines(engine_for, drafter_file):
     @functools.cache
     def start(name):
         target, type, draft, options, _ = PLACEMENTS[name]
-        path, sizes = drafter_file(target, "q8_0"), SIZES | {"cache_type_k": type, "cache_type_v": type}
+        path = drafter_file(target, "q8_0")
+        sizes = SIZES | {"cache_type_k": type, "cache_type_v": type}
         drafts = {"model_draft": draft and drafter_file(draft), "spec_draft_n_max": 3}
         return engine_for(path, **sizes), engine_for(path, **sizes | drafts | options)
 
     return start
-
-
-def logits_of(engine, tokens):
-    return np.concatenate(list(logit_rows(engine, tuple(tokens))))
 
 
 @pytest.mark.slow
@@ -70,12 +75,11 @@ def test_logits_replies_and_cache_hits_are_those_of_one_device(engines, job, nam
         prompts = [[*text(i, 70), *each.wait().tokens, 7] for i, each in enumerate(firsts)]
         return firsts, [job(engine, prompt, max_tokens=20, **GREEDY).wait() for prompt in prompts]
 
-    (alone, placed), compiled = engines(name), []
+    alone, placed = engines(name)
     assert len(placed._core.executor.runner.stages) >= PLACEMENTS[name][-1]
     np.testing.assert_array_equal(logits_of(placed, text(9, 100)), logits_of(alone, text(9, 100)))
-    jax.monitoring.register_event_duration_secs_listener(listen := lambda event, *_, **__: compiled.append(event))
-    firsts, seconds = turns(placed)
-    jax.monitoring.unregister_event_duration_listener(listen)
+    with compilations() as compiled:
+        firsts, seconds = turns(placed)
     assert list(map(outcome, firsts + seconds)) == [outcome(each) for jobs in turns(alone) for each in jobs]
     assert [each.last.cached for each in seconds] == [99] * 5 and compiled == []
     assert sum(each.last.accepted for each in seconds) > 25
@@ -98,7 +102,7 @@ def test_the_other_architectures(engine_for, name, options):
 
 
 @pytest.mark.slow
-def test_a_tensor_split_with_experts_on_the_host(engine_for, drafter_file, job):
+def test_tensor_parallelism_with_experts_on_the_host(engine_for, drafter_file, job):
     sizes = SIZES | {"cache_type_k": "f32", "cache_type_v": "f32"}
     options = MTP | {"device": TWO, "split_mode": "tensor", "n_cpu_moe": 2}
     alone, placed = (engine_for(drafter_file("moe-mtp"), **sizes | each) for each in ({}, options))
@@ -110,8 +114,8 @@ def test_a_tensor_split_with_experts_on_the_host(engine_for, drafter_file, job):
 
 @pytest.mark.slow
 def test_transfers_grow_with_batches_and_equal_stages_share_a_program(engines, job, monkeypatch):
-    engine, moves, put = engines("experts on the host, 3,1")[1], [], DeviceMesh.put
-    monkeypatch.setattr(DeviceMesh, "put", lambda *each: (moves.append(1), put(*each))[1])
+    engine = engines("experts on the host, 3,1")[1]
+    moves = record_calls(monkeypatch, (DeviceMesh, "put"))
 
     def count(tokens):
         moves.clear()
@@ -119,17 +123,14 @@ def test_transfers_grow_with_batches_and_equal_stages_share_a_program(engines, j
         return len(moves)
 
     assert count(5) == count(24) == count(72) / 3 > 0
-    experts = [
-        stage for stage in engine._core.executor.runner.stages if stage.mesh is engine.meshes[engine.plan.machine.host,]
-    ]
+    host = engine.meshes[engine.plan.machine.host,]
+    experts = [stage for stage in engine._core.executor.runner.stages if stage.mesh is host]
     assert len(experts) == 4 > len({id(stage._programs[24, False]) for stage in experts})
 
 
 @pytest.mark.slow
 def test_a_prefill_keeps_every_stage_busy(engines, job, monkeypatch):
-    engine, calls = engines("layers on four")[1], []
-    for owner, name in [(ModelRunner, "forward"), (EngineCore, "_read")]:
-        inner = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *each, name=name, inner=inner: (calls.append(name), inner(*each))[1])
+    engine = engines("layers on four")[1]
+    calls = record_calls(monkeypatch, (ModelRunner, "forward"), (EngineCore, "_read"))
     job(engine, text(0, 240), max_tokens=1, cache_prompt=False).wait()
     assert calls.index("_read") >= 4 and calls.count("forward") == 10

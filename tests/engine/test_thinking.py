@@ -8,7 +8,7 @@ from jinfer.options.chat import ChatOptions
 from jinfer.options.sampling import Sampling
 from jinfer.text.chat import Chat
 from tests import tiny
-from tests.engine.test_overlap import assert_all_came_back
+from tests.engine.support import assert_all_came_back
 from tests.text.replies import HI, TEMPLATES, TOOLS
 
 # It writes a few letters and then the end token, wherever it is.

@@ -21,7 +21,8 @@ RANDOM = {"temperature": 2, "top_k": 0, "top_p": 1, "min_p": 0, "max_tokens": 40
 
 @pytest.fixture(scope="module")
 def thinker(tiny_file, tmp_path_factory):
-    (path := tmp_path_factory.mktemp("template") / "tagged.jinja").write_text(TEMPLATES["tagged"])
+    path = tmp_path_factory.mktemp("template") / "tagged.jinja"
+    path.write_text(TEMPLATES["tagged"])
     options = {"reasoning_budget": 5, "reasoning_budget_message": "Enough.", "threads": 1}
     options |= context_of(tiny_file("qwen35"), 1024)
     with jinfer.LLM(tiny_file("qwen35"), chat_template_file=path, **options, **RANDOM) as llm:
@@ -31,7 +32,8 @@ def thinker(tiny_file, tmp_path_factory):
 @pytest.mark.parametrize("seed", range(3))
 def test_a_random_model_thinks_within_its_budget_and_makes_a_valid_call(thinker, seed):
     options = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False, "seed": seed}
-    reply, deltas = thinker.chat(HI, **options), list(thinker.stream(HI, **options))
+    reply = thinker.chat(HI, **options)
+    deltas = list(thinker.stream(HI, **options))
     [call] = reply.tool_calls
     jsonschema.validate(json.loads(call.arguments), SCHEMA)
     assert reply.reasoning.endswith("Enough.") and (reply.text, reply.finish_reason) == ("", "tool_calls")
@@ -63,7 +65,8 @@ def test_a_wait_that_is_cancelled_stops_the_work(llm):
             return self
 
     async def wait():
-        stream = AsyncDeltas(engine := Silent(), llm._input_processor.completion("a", Sampling()))
+        engine = Silent()
+        stream = AsyncDeltas(engine, llm._input_processor.completion("a", Sampling()))
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(anext(stream), 0.001)
         assert engine.cancelled

@@ -33,7 +33,7 @@ def test_the_limit(tiny_file, name, keywords, longest):
     assert longest_context(find_header(options), options) == longest
 
 
-def test_a_larger_pool_lengthens_no_conversation(tiny_file):
+def test_a_larger_kv_cache_lengthens_no_conversation(tiny_file):
     with jinfer.LLM(tiny_file("qwen3", "q8_0"), ctx_size=2048, threads=1, spec_type="none") as llm:
         assert llm.plan.context == 2048
         with pytest.raises(jinfer.RequestError, match=r"\(512 tokens.*--override-kv qwen3.context_length=int:N"):

@@ -21,20 +21,20 @@ class FakeDrafter(ModelDrafter):
     start_draft = logits = None
 
 
-def speed(machine, rate_at, streams=1, steps=1500, fixed=None, seed=0):
-    (step, token), rng, drafter = (
-        MACHINES[machine],
-        random.Random(seed),
-        FakeDrafter(streams, DraftLengths(1, 8, False)),
-    )
-    sequences = [SimpleNamespace(tokens=[], slot=slot) for slot in range(streams)]
-    costs, total = StepCostModel([(0.02, 0.1)]), 0.0
+def speed(machine, rate_at, batch=1, steps=1500, fixed=None, seed=0):
+    step, token = MACHINES[machine]
+    rng = random.Random(seed)
+    drafter = FakeDrafter(batch, DraftLengths(1, 8, False))
+    sequences = [SimpleNamespace(tokens=[], slot=slot) for slot in range(batch)]
+    costs = StepCostModel([(0.02, 0.1)])
+    total = 0.0
     for index in range(steps):
         proposals = [drafter.propose(sequence) for sequence in sequences]
-        lengths = choose_lengths(proposals, streams, 64, [drafter], costs) if fixed is None else [fixed] * streams
-        total += (seconds := step(streams + sum(lengths)) + token * max(lengths))
+        lengths = choose_lengths(proposals, batch, 64, [drafter], costs) if fixed is None else [fixed] * batch
+        seconds = step(batch + sum(lengths)) + token * max(lengths)
+        total += seconds
         noise = rng.lognormvariate(0, 0.1) * (30 if index == 0 or rng.random() < 0.01 else 1) * (1 + index // 200 % 2)
-        costs.observe(streams, sum(lengths), [max(lengths)], 0.01 * seconds * noise)
+        costs.observe(batch, sum(lengths), [max(lengths)], 0.01 * seconds * noise)
         for sequence, length in zip(sequences, lengths, strict=True):
             accepted = next((i for i in range(length) if rng.random() > rate_at(index / steps)), length)
             drafter.record_acceptance(sequence, length, accepted)
@@ -42,13 +42,13 @@ def speed(machine, rate_at, streams=1, steps=1500, fixed=None, seed=0):
     return sum(len(sequence.tokens) for sequence in sequences) / total
 
 
-@pytest.mark.parametrize("streams", [1, 4])
+@pytest.mark.parametrize("batch", [1, 4])
 @pytest.mark.parametrize("rate", [0, 0.3, 0.8])
 @pytest.mark.parametrize("machine", MACHINES)
-def test_it_comes_close_to_the_best_fixed_length_and_never_loses_to_none(machine, rate, streams):
+def test_it_comes_close_to_the_best_fixed_length_and_never_loses_to_none(machine, rate, batch):
     step, token = MACHINES[machine]
-    fixed = [streams * sum(rate**i for i in range(k + 1)) / (step(streams * (k + 1)) + token * k) for k in range(9)]
-    found = speed(machine, lambda _: rate, streams, steps=600)
+    fixed = [batch * sum(rate**i for i in range(k + 1)) / (step(batch * (k + 1)) + token * k) for k in range(9)]
+    found = speed(machine, lambda _: rate, batch, steps=600)
     assert found > max(0.88 * max(fixed), 0.97 * fixed[0])
 
 
@@ -66,7 +66,8 @@ def test_one_sequence_does_not_race_ahead_at_the_cost_of_the_others():
 
 
 def test_fixed_lengths_share_the_rows_and_short_drafts_are_all_or_nothing():
-    model, costs = object(), StepCostModel([(0.02, 0.1)])
+    model = object()
+    costs = StepCostModel([(0.02, 0.1)])
     assert choose_lengths([DraftProposal(model, [0.01] * 8, is_fixed=True)] * 2, 2, 64, [model], costs) == [8, 8]
     assert choose_lengths([DraftProposal(model, [0.01] * 8, is_fixed=True)] * 2, 3, 9, [model], costs) == [3, 3]
     for rate, length in [(0.9, 40), (0.3, 0)]:

@@ -18,30 +18,42 @@ def fresh(count, start=100):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_a_proposal_continues_a_true_copy_and_few_copies_are_missed(seed):
-    rng, size = random.Random(seed), random.Random(seed).choice([None, 1, 3, 20])
-    drafter, sequence = NgramDrafter(DraftOptions(spec_ngram_size_n=size), 64), SimpleNamespace(tokens=[1], slot=0)
-    tokens, found, missed, size = sequence.tokens, 0, 0, size or 2
+    rng = random.Random(seed)
+    size = random.Random(seed).choice([None, 1, 3, 20])
+    drafter = NgramDrafter(DraftOptions(spec_ngram_size_n=size), 64)
+    sequence = SimpleNamespace(tokens=[1], slot=0)
+    tokens = sequence.tokens
+    found = 0
+    missed = 0
+    size = size or 2
     while len(tokens) < 1500:
         start = rng.randrange(len(tokens))
         run = tokens[start : start + rng.randint(1, 60)] if rng.random() < 0.5 else rng.choices(range(300), k=5)
         while run:
-            tokens += run[: (count := rng.randint(1, 9))]
-            run, proposal = run[count:], drafter.propose(sequence)
+            count = rng.randint(1, 9)
+            tokens += run[:count]
+            run = run[count:]
+            proposal = drafter.propose(sequence)
             followers = {tokens[i] for i in range(size, len(tokens)) if tokens[i - size : i] == tokens[-size:]}
             assert proposal is None or proposal.tokens[0] in followers
-            found, missed = found + bool(proposal), missed + bool(followers and not proposal)
+            found = found + bool(proposal)
+            missed = missed + bool(followers and not proposal)
     assert missed < found / 3
 
 
 def test_an_edited_file_is_followed_again_after_the_edit():
     file = fresh(200)
-    drafter, sequence = NgramDrafter(DraftOptions(), 64), SimpleNamespace(tokens=[*file, 1, 2, *file[:2]], slot=0)
-    reply, steps = [*file[2:60], 3, *file[61:120], 4, 5, 6, *file[120:]], 0
+    drafter = NgramDrafter(DraftOptions(), 64)
+    sequence = SimpleNamespace(tokens=[*file, 1, 2, *file[:2]], slot=0)
+    reply = [*file[2:60], 3, *file[61:120], 4, 5, 6, *file[120:]]
+    steps = 0
     while reply:
-        drafts = proposal.tokens if (proposal := drafter.propose(sequence)) else []
+        proposal = drafter.propose(sequence)
+        drafts = proposal.tokens if proposal else []
         right = next((i for i, (a, b) in enumerate(zip(drafts, reply, strict=False)) if a != b), len(drafts))
         sequence.tokens += reply[: right + 1]
-        reply, steps = reply[right + 1 :], steps + 1
+        reply = reply[right + 1 :]
+        steps = steps + 1
     assert steps < 20
 
 
@@ -51,7 +63,8 @@ def test_the_longest_match_wins_and_a_loop_goes_on():
 
 
 def test_matches_that_keep_failing_are_no_longer_proposed():
-    drafter, sequence = NgramDrafter(DraftOptions(), 64), SimpleNamespace(tokens=[1, 2, 0], slot=0)
+    drafter = NgramDrafter(DraftOptions(), 64)
+    sequence = SimpleNamespace(tokens=[1, 2, 0], slot=0)
     proposals = []
     for token in fresh(60):
         sequence.tokens += [1, 2]
@@ -78,7 +91,8 @@ def test_the_work_for_a_token_does_not_grow_with_the_history():
             self.reads += len(found) if isinstance(index, slice) else 1
             return found
 
-    tokens, table = Counting(random.Random(0).choices(range(50), k=200_000)), ngrams.NgramIndex((2, 4, 12))
+    tokens = Counting(random.Random(0).choices(range(50), k=200_000))
+    table = ngrams.NgramIndex((2, 4, 12))
     table.find(tokens)
     tokens.reads = 0
     for token in range(100):

@@ -7,9 +7,8 @@ from jinfer.executor.speculative.costs import StepCostModel
 from jinfer.models.config import TABLE_SCALE
 from tests import tiny
 from tests.edit import edited
-from tests.engine.test_overlap import assert_all_came_back, text
-from tests.engine.test_speculation import GREEDY, SAMPLED, outcome
-from tests.engine.test_stages import TWO, logits_of
+from tests.engine.support import GREEDY, SAMPLED, assert_all_came_back, logits_of, outcome, text
+from tests.engine.test_stages import TWO
 from tests.fuse import fused
 
 pytestmark = pytest.mark.slow
@@ -27,7 +26,8 @@ def cheap_rows(monkeypatch):
 @pytest.fixture(scope="module")
 def alone(engine_for, drafter_file, job):
     """The logits of a prompt, and two turns of each, all in one chunk and with no drafts, company or cache."""
-    engine, turns = engine_for(drafter_file("streams"), ubatch_size=128, **SIZES), []
+    engine = engine_for(drafter_file("streams"), ubatch_size=128, **SIZES)
+    turns = []
     for prompt in PROMPTS:
         first = job(engine, prompt, max_tokens=25, cache_prompt=False, **SAMPLED).wait()
         turns.append(
@@ -65,7 +65,7 @@ def test_chunks_cache_hits_drafts_and_stages_change_no_bit(
     assert list(map(outcome, two_turns(engine, job))) == list(map(outcome, alone[1]))
 
 
-def test_a_tensor_split_of_a_fused_file_with_its_own_mtp_block(engine_for, drafter_file, job, alone, tmp_path):
+def test_tensor_parallelism_of_a_fused_file_with_its_own_mtp_block(engine_for, drafter_file, job, alone, tmp_path):
     """A table with a scale is read as a GPU reads any: by calling the host, from a stage of its own."""
     scaled = edited(drafter_file("streams-mtp"), tmp_path / "scaled.gguf", tensors={TABLE_SCALE: np.float32([1])})
     path = fused(scaled, tmp_path / "fused.gguf")
