@@ -10,20 +10,22 @@ INTRODUCTION = """\
 
 <!-- Made by: .venv/bin/python scripts/make_options_page.py > docs/options.md -->
 
-A long flag with `_` for `-` is a keyword of `jinfer.LLM`, in the sections Model, Engine, Speculation, Devices, Chat
-and Sampling. `jinfer.load` takes the model options, and `chat`, `generate` and `stream` take the sampling options.
-A call's keyword wins over a flag or the constructor's keyword, then come the environment (for commands only), the
-file's suggested sampling, and the default. `logprobs` is a keyword only.
+The long flags in the sections Model, Engine, Speculation, Devices, Chat and Sampling are also keywords of `jinfer.LLM`,
+with `_` in place of `-`. `jinfer.load` takes the model options, and each call takes the sampling options. `logprobs` is
+only a keyword.
 
-In a long flag, `_` is the same as `-`, and `--flag=value` works too. A switch answers to both `--name` and `--no-name`,
-and its variable takes `on`, `enabled`, `true` or `1`, and `off`, `disabled`, `false` or `0`. A flag that takes on or
-off means on if it has no value. `LLAMA_ARG_NO_NAME`, with any value, turns a switch off. A `LLAMA_ARG_*` variable that
-is not listed here stops a command that runs a model, unless it could only change the speed, the log or the web page.
+A request's value overrides a flag or a keyword of `LLM`. Those override the environment, which only the commands read,
+and that overrides the sampling defaults in the model's file.
+
+A long flag may be written with `_`, or as `--flag=value`. Every switch has the forms `--name` and `--no-name`. Its
+variable takes `on`, `enabled`, `true` or `1`, and `off`, `disabled`, `false` or `0`. Setting `LLAMA_ARG_NO_NAME` to any
+value also turns it off. A flag that takes on or off means on if it has no value. A `LLAMA_ARG_*` variable that is not
+listed here is an error, unless it could only change the speed, the log or the web page.
 
 | Variable | Meaning |
 |---|---|
 | `JINFER_CACHE` | The folder for models and compiled programs. The default is `~/.cache/jinfer`. |
-| `JINFER_KERNELS` | Forces one of the sets of kernels in [Architecture](architecture.md), such as `reference`. |
+| `JINFER_KERNELS` | Forces one of the [sets of kernels](guide/install.md#kernels), such as `reference`. |
 | `HF_TOKEN`, `HF_ENDPOINT`, `HF_HUB_OFFLINE` | As in `huggingface_hub`. |
 | `CXX`, `PYTHON` | The compiler and the Python that the scripts set up with. |"""
 

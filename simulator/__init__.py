@@ -1,4 +1,7 @@
-"""A simulated NVIDIA GPU, on which JAX's CUDA plugin and jinfer run unchanged. docs/simulator.md describes it."""
+"""A simulated NVIDIA GPU, on which JAX's CUDA plugin and jinfer run unchanged.
+
+docs/contributing/simulator.md describes it.
+"""
 
 
 class SimulatorError(Exception):

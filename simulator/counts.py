@@ -1,4 +1,9 @@
-"""Reads what the simulated driver has counted. Each process of a run keeps its counts in a file of its own."""
+"""Reads what the simulated driver has counted. Each process of a run keeps its counts in a file of its own.
+
+`kernels` includes those inside CUDA graphs, but no collectives. A collective counts once for all its GPUs, with the
+bytes of one GPU's input. `graph_updates` counts the nodes of executable graphs that were given new parameters, `fills`
+counts memsets, and `synchronisations` counts the waits for a stream, an event or a context.
+"""
 
 import os
 import struct

@@ -113,7 +113,7 @@ def main() -> int:
     parser.add_argument("--only", nargs="+", choices=PROGRAMS, default=list(PROGRAMS), help="the agents to run")
     args = parser.parse_args()
     if [name for _, name in socket.if_nameindex()] != ["lo"]:
-        parser.error("run this where only loopback exists, as docs/server.md shows")
+        parser.error("run this where only loopback exists, as docs/contributing/testing.md shows")
     names = list(filter(shutil.which, args.only))
     if not names:
         parser.error(f"none of {', '.join(args.only)} is on PATH")

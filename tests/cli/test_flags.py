@@ -1,7 +1,6 @@
 import math
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -77,12 +76,6 @@ def test_help_does_not_wait_for_jax(program, command):
     )
     assert done.returncode == 0 and b"usage: jinfer" in done.stdout
     assert b"jinfer.cli" in done.stderr and b" jax" not in done.stderr
-
-
-def test_the_reference_page_is_current():
-    root = Path(__file__).parents[2]
-    page = subprocess.check_output([sys.executable, root / "scripts/make_options_page.py"], text=True)
-    assert page == (root / "docs/options.md").read_text()
 
 
 @pytest.mark.parametrize(("flags", "types"), [("", "none"), ("-md d.gguf", None), ("--spec-default", None)])

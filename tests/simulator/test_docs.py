@@ -14,7 +14,7 @@ from tests.simulator.support import ROOT, SCRIPT, SECONDS
 pytestmark = pytest.mark.slow
 
 # `jinfer doctor` is left out, since its products of 4096 x 4096 would overrun its own time limit.
-PAGES = "devices", "gpu", "memory", "images", "speculation"
+PAGES = "guide/install", "guide/agents", "guide/gpus", "chat", "engine"
 # A command is for GPUs if it names them, or a model that is too large for a CPU.
 FOR_GPUS = re.compile(r"CUDA|--list-devices|27B|35B")
 # A tiny model needs no more than this, and it compiles sooner.

@@ -1,4 +1,4 @@
-"""The real coding agent against a real model. It runs only on request, as docs/server.md describes."""
+"""The real coding agent against a real model. It runs only on request, as docs/contributing/testing.md describes."""
 
 import dataclasses
 import json
