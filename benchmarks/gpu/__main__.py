@@ -38,7 +38,7 @@ def on_gpu(report: Report, only: re.Pattern[str], gpus: str) -> None:
     run_chosen(lists.jobs_for_one_gpu(gpu["free GiB"], workers), workers)
     gpus = gpus or ",".join(gpu["gpus"][:2])
     if "," in gpus:
-        names = [f"GPUs {name} on {gpus}" for name in lists.SEVERAL_GPUS]
+        names = [f"cards {name} on {gpus}" for name in lists.SEVERAL_GPUS]
         run_chosen([Job("Several GPUs", "benchmarks.gpu.several", names, 0)], workers=1)
 
 

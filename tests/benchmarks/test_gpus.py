@@ -21,7 +21,7 @@ def test_collectives_are_found_in_what_xla_compiles():
 
 def test_a_link_that_fails_is_reported_with_its_gpus(monkeypatch):
     monkeypatch.setattr(link, "_try_all_reduce", lambda *_: "3 of 8 sums are wrong")
-    error = several.task("GPUs links on CPU2,CPU3")["error"]
+    error = several.task("cards links on CPU2,CPU3")["error"]
     assert "3 of 8 sums are wrong" in error and "'CPU3': " in error
 
 
@@ -29,5 +29,5 @@ def test_a_link_that_fails_is_reported_with_its_gpus(monkeypatch):
 def test_traffic_is_measured(monkeypatch):
     monkeypatch.setattr(link, "_try_all_reduce", lambda *_: None)
     monkeypatch.setattr(link, "_checked", set())
-    result = several.task("GPUs traffic on CPU0,CPU1")
+    result = several.task("cards traffic on CPU0,CPU1")
     assert len(result) == 3 and min(result.values()) > 0
