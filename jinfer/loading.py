@@ -35,8 +35,8 @@ from jinfer.options.model import ModelOptions
 from jinfer.planner.fitting import make_plan
 from jinfer.planner.plan import NO_DRAFTS, Plan
 from jinfer.text.tokenizer import Tokenizer
+from jinfer.weights.file_watcher import FileWatcher
 from jinfer.weights.header import Header, read_header
-from jinfer.weights.stamps import Stamps
 
 log = logging.getLogger(__name__)
 
@@ -57,10 +57,10 @@ def load_model(header: Header, options: ModelOptions) -> Model:
     backend = choose_backend(options.threads)
     log.info("%s", describe(header, spec.config, backend))
     backend, fallbacks = choose_kernels(spec.ops(APPLY_KV_TYPES), backend)
-    stamps = Stamps([header])
+    file_watcher = FileWatcher([header])
     loader = WeightLoader(options.loading)
     params = loader.finish(loader.load(spec.prepare(loader, options), DefaultPlacement(backend)))
-    return Model(spec.config, spec, params, Tokenizer(header), backend, fallbacks, stamps=stamps)
+    return Model(spec.config, spec, params, Tokenizer(header), backend, fallbacks, file_watcher=file_watcher)
 
 
 def find_header(options: ModelOptions) -> Header:
@@ -154,14 +154,14 @@ def build_engine(
 ) -> Engine:
     """Loads what a plan names, and builds an engine on it."""
     files = filter(None, [plan, *plan.drafters, plan.projector])
-    stamps = Stamps(file.header for file in files)
-    origin = Origin(model_options, stamps, can_reload=jax.process_count() == 1)
+    file_watcher = FileWatcher(file.header for file in files)
+    origin = Origin(model_options, file_watcher, can_reload=jax.process_count() == 1)
     # This comes first, so that a bad folder is refused before the weights are loaded.
-    conversations = ConversationStore(plan, model_options, options, stamps)
+    conversations = ConversationStore(plan, model_options, options, file_watcher)
     with cached_compilation():  # a GPU rearranges the matrices
         model, meshes = load(plan, model_options)
         encoder = _load_encoder(plan, model_options)
-    stamps.check()
+    file_watcher.check()
     return Engine(model, plan, meshes, encoder, options, origin, conversations)
 
 

@@ -29,7 +29,7 @@ from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
 from jinfer.planner.plan import MIB, Plan
 from jinfer.weights.content_hash import ContentHash
-from jinfer.weights.stamps import Stamps
+from jinfer.weights.file_watcher import FileWatcher
 
 log = logging.getLogger(__name__)
 
@@ -60,12 +60,14 @@ class ConversationStore:
 
     call: Caller
 
-    def __init__(self, plan: Plan, model_options: ModelOptions, options: EngineOptions, stamps: Stamps) -> None:
+    def __init__(
+        self, plan: Plan, model_options: ModelOptions, options: EngineOptions, file_watcher: FileWatcher
+    ) -> None:
         self._plan = plan
         self._model_options = model_options
         self._options = options
         self._path = Path(options.slot_save_path).expanduser() if options.slot_save_path else None
-        self._stamps = stamps
+        self._file_watcher = file_watcher
         self._hash: ContentHash | None = None
         self._slots: dict[tuple[str, int], list[int]] = {}  # by owner and slot
         self._action_lock = threading.Lock()
@@ -201,7 +203,7 @@ class ConversationStore:
         budget = math.inf if self._options.slot_save_size < 0 else self._options.slot_save_size * MIB
         with _raise_as(RequestError, "--slot-save-path cannot be used"):
             fingerprint = fingerprint_of(self._plan, self._model_options, meshes, codecs)
-            self._hash = ContentHash(self._stamps)
+            self._hash = ContentHash(self._file_watcher)
             directory = CacheDirectory(path, fingerprint, self._hash.future, budget)
             disk = DiskCache(directory, PAGE_TOKENS, codecs)
             checkpointer()  # now, rather than in the first request's time

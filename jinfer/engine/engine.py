@@ -30,7 +30,7 @@ from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
 from jinfer.options.sampling import Sampling
 from jinfer.planner.plan import Plan
-from jinfer.weights.stamps import Stamps
+from jinfer.weights.file_watcher import FileWatcher
 
 T = TypeVar("T")
 
@@ -61,7 +61,7 @@ class Engine:
         self._counters = Counters()
         self._token_bytes = TokenBytes(model.tokenizer)
         self._has_mrope = any(np.any(rope.axes) for rope in model.params.ropes)
-        self.conversations = conversations or ConversationStore(plan, ModelOptions(), DEFAULT_OPTIONS, Stamps([]))
+        self.conversations = conversations or ConversationStore(plan, ModelOptions(), DEFAULT_OPTIONS, FileWatcher([]))
         self.conversations.call = self.call
         with cached_compilation():
             self._resources = EngineResources(
@@ -150,7 +150,7 @@ class Engine:
     def check_files(self) -> None:
         """Raises a ModelError if weights are in use from a file that has been written to."""
         if self._origin:
-            self._origin.stamps.check_mapped()
+            self._origin.file_watcher.check_mapped()
 
     def statistics(self) -> Statistics:
         """Returns the counters and the state of the slots, without waiting for a step."""

@@ -25,7 +25,7 @@ from jinfer.models.model import Model
 from jinfer.multimodal.cache import ImageCache
 from jinfer.options.model import ModelOptions
 from jinfer.planner.plan import Plan
-from jinfer.weights.stamps import Stamps
+from jinfer.weights.file_watcher import FileWatcher
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class Origin:
     """How the weights were loaded, and from which files."""
 
     options: ModelOptions
-    stamps: Stamps
+    file_watcher: FileWatcher
     can_reload: bool = True  # several hosts cannot, since they would have to do it in step
 
 
@@ -90,10 +90,10 @@ class EngineResources:
         """Loads the weights and builds the core again. Without the memory or the files, it raises UnavailableError."""
         began = time.perf_counter()
         try:
-            origin.stamps.check()
+            origin.file_watcher.check()
             memory.require_free(self._bytes_to_wake)
             self._load_weights(origin.options)
-            origin.stamps.check()
+            origin.file_watcher.check()
             self.core = self._build_core()
         except Exception as error:
             if is_out_of_memory(error):
@@ -134,7 +134,7 @@ class EngineResources:
         executor = Executor(self.model, self._plan, self.meshes, self._costs, self._encoder)
         core = EngineCore(executor, self._plan, self._counters, self._on_exit)
         if self._origin:
-            core.check_files = self._origin.stamps.check_mapped
+            core.check_files = self._origin.file_watcher.check_mapped
         executor.wait()  # or a lack of memory might show only in the first step
         memory.reserve(self._plan)
         self._conversations.attach(core)

@@ -16,8 +16,8 @@ from jinfer.ops.backend import Backend
 from jinfer.ops.batch import Chunk, pack
 from jinfer.ops.kv_cache import pages_for
 from jinfer.text.tokenizer import Tokenizer
+from jinfer.weights.file_watcher import FileWatcher
 from jinfer.weights.header import Header
-from jinfer.weights.stamps import Stamps
 
 APPLY_KV_TYPES = "f32", "f32"
 
@@ -33,7 +33,8 @@ class Model:
     backend: Backend
     fallbacks: list[str]  # the ops that run through the reference
     drafters: tuple[Params | DraftHead, ...] = field(default=(), repr=False)  # the weights of each `DraftFile`
-    stamps: Stamps = field(default_factory=lambda: Stamps([]), repr=False)  # an engine watches its files itself
+    # An engine watches its files itself, so its model has an empty watcher.
+    file_watcher: FileWatcher = field(default_factory=lambda: FileWatcher([]), repr=False)
 
     @property
     def header(self) -> Header:
@@ -41,7 +42,7 @@ class Model:
 
     def apply(self, params: Params, token_ids: Any) -> jax.Array:
         """Computes the logits [T, V] of token_ids [T], with a KV cache in F32. It works under `jit` and `vmap`."""
-        self.stamps.check_mapped()
+        self.file_watcher.check_mapped()
         tokens = jnp.asarray(token_ids)
         if tokens.ndim != 1 or not tokens.size or not jnp.issubdtype(tokens.dtype, jnp.integer):
             raise RequestError(f"token ids must be one row of whole numbers, not {tokens.dtype}{list(tokens.shape)}")

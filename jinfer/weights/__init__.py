@@ -1,1 +1,1 @@
-"""GGUF headers and tensor formats."""
+"""Reads GGUF files: their headers, tensor types and bytes, and hashes that identify them."""

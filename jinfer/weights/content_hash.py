@@ -1,4 +1,4 @@
-"""Hashes every byte of a model's files in the background, and remembers each file's hash for the next start."""
+"""Hashes every byte of a model's files in the background, and caches each file's hash for the next start."""
 
 import contextlib
 import hashlib
@@ -12,19 +12,19 @@ from pathlib import Path
 from typing import BinaryIO
 
 from jinfer.options.model import cache_folder
-from jinfer.weights.stamps import Stamp, Stamps, stamp_of
+from jinfer.weights.file_watcher import FileSignature, FileWatcher, read_signature
 
 FOLDER = "hashes-v1"
-_PIECE_BYTES = 4 << 20
+_CHUNK_BYTES = 4 << 20
 _SETTLED_NS = 2 * 10**9  # file times are coarse, so a file that is any younger could change again and keep them
 
 
 class ContentHash:
-    """`future` gives the hash, or an OSError if a file cannot be read or is no longer the one that was stamped."""
+    """Hashes the files on a thread. `future` gives the hash, or an OSError if a file is unreadable or has changed."""
 
-    def __init__(self, stamps: Stamps) -> None:
+    def __init__(self, file_watcher: FileWatcher) -> None:
         self.future: Future[str] = Future()
-        self._stamps = stamps
+        self._file_watcher = file_watcher
         self._stopped = threading.Event()
         threading.Thread(target=self._run, name="jinfer-hash", daemon=True).start()
 
@@ -35,50 +35,52 @@ class ContentHash:
         try:
             with contextlib.ExitStack() as stack:
                 # All are opened at once, since another file may be renamed over one before its turn.
-                files = {stack.enter_context(path.open("rb")): stamp for path, stamp in self._stamps.files.items()}
-                hashes = [self._hash_of(file, stamp) for file, stamp in files.items()]
+                signatures = self._file_watcher.signatures
+                files = {stack.enter_context(path.open("rb")): signature for path, signature in signatures.items()}
+                hashes = [self._hash_of(file, signature) for file, signature in files.items()]
         except OSError as error:
             self.future.set_exception(OSError(str(error)))
         else:
             self.future.set_result(hashlib.sha256(" ".join(hashes).encode()).hexdigest())
 
-    def _hash_of(self, file: BinaryIO, stamp: Stamp) -> str:
+    def _hash_of(self, file: BinaryIO, signature: FileSignature) -> str:
+        """Returns a file's SHA-256, from the cache if its size and times are still the same."""
         status = os.fstat(file.fileno())
         is_settled = time.time_ns() - status.st_ctime_ns > _SETTLED_NS
-        note = cache_folder() / FOLDER / f"{status.st_dev}-{status.st_ino}"
+        cache_file = cache_folder() / FOLDER / f"{status.st_dev}-{status.st_ino}"
         state = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-        remembered = _recall(note, state)
-        digest = remembered or self._read(file)
-        if stamp_of(file.fileno()) != stamp:
+        cached = _read_cached_hash(cache_file, state)
+        digest = cached or self._read(file)
+        if read_signature(file.fileno()) != signature:
             raise OSError(f"{file.name} has changed since it was loaded")
-        if is_settled and not remembered:
-            _remember(note, state, digest)
+        if is_settled and not cached:
+            _write_cached_hash(cache_file, state, digest)
         return digest
 
     def _read(self, file: BinaryIO) -> str:
         digest = hashlib.sha256()
-        while piece := file.read(_PIECE_BYTES):
+        while chunk := file.read(_CHUNK_BYTES):
             if self._stopped.is_set():
                 raise OSError("the model was closed before its files were hashed")
-            digest.update(piece)
+            digest.update(chunk)
         return digest.hexdigest()
 
 
-def _recall(note: Path, state: str) -> str | None:
+def _read_cached_hash(cache_file: Path, state: str) -> str | None:
     try:
-        match = re.fullmatch(f"{state} ([0-9a-f]{{64}})\n", note.read_text(errors="replace"))
+        match = re.fullmatch(f"{state} ([0-9a-f]{{64}})\n", cache_file.read_text(errors="replace"))
     except OSError:
         return None
     return match[1] if match else None
 
 
-def _remember(note: Path, state: str, digest: str) -> None:
-    """Writes the note, if the cache folder takes it. Without one the file is merely hashed again."""
-    temporary = note.with_name(f".{secrets.token_hex(8)}.tmp")
+def _write_cached_hash(cache_file: Path, state: str, digest: str) -> None:
+    """Caches a file's hash, if the cache folder is writable. Otherwise the file is merely hashed again."""
+    temporary = cache_file.with_name(f".{secrets.token_hex(8)}.tmp")
     with contextlib.suppress(OSError):
-        note.parent.mkdir(parents=True, exist_ok=True)
+        cache_file.parent.mkdir(parents=True, exist_ok=True)
         try:
             temporary.write_text(f"{state} {digest}\n")
-            temporary.replace(note)
+            temporary.replace(cache_file)
         finally:
             temporary.unlink(missing_ok=True)

@@ -15,14 +15,12 @@ class Format:
     block_bytes: int
 
     def size(self, values: int) -> int:
-        """The bytes that so many values take."""
+        """Returns the bytes that so many values take."""
         return values // self.block_size * self.block_bytes
 
 
-_NEWER_THAN_THE_PACKAGE = [Format(42, "Q2_0", 64, 18), Format(43, "F8_E4M3", 1, 1)]
+_NOT_IN_GGUF_PACKAGE = [Format(42, "Q2_0", 64, 18), Format(43, "F8_E4M3", 1, 1)]
+_IN_GGUF_PACKAGE = [Format(int(type), type.name, *sizes) for type, sizes in GGML_QUANT_SIZES.items()]
 
-BY_ID = {
-    format.id: format
-    for format in _NEWER_THAN_THE_PACKAGE + [Format(int(t), t.name, *sizes) for t, sizes in GGML_QUANT_SIZES.items()]
-}
+BY_ID = {format.id: format for format in _NOT_IN_GGUF_PACKAGE + _IN_GGUF_PACKAGE}
 BY_NAME = {format.name: format for format in BY_ID.values()}

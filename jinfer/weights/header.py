@@ -22,15 +22,18 @@ MAX_STRINGS = 1 << 23  # strings in one array, such as the vocabulary
 MAX_NAME = 512  # characters in a key or in a tensor's name
 MAX_DIMENSIONS = 4
 
+# The ids of GGUF's value types, with each scalar's `struct` code.
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
-_LEAST_FLOAT, _MOST_FLOAT = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
-_STRING, _ARRAY = 8, 9
+_STRING = 8
+_ARRAY = 9
+_MIN_FLOAT = float(np.finfo(np.float32).tiny)
+_MAX_FLOAT = float(np.finfo(np.float32).max)
 _PART = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-\d{5}\.gguf")
 
 
 @dataclass(frozen=True)
 class Tensor:
-    """Where a tensor lies. `shape` is row-major, the reverse of the header's order."""
+    """Describes a tensor in a file. `shape` is row-major, the reverse of the header's order."""
 
     name: str
     shape: tuple[int, ...]
@@ -59,7 +62,7 @@ class Header:
     overridden: Mapping[str, Any] = field(default_factory=dict)  # the file's own values, where `metadata` has others
 
     def with_overrides(self, overrides: Mapping[str, Any]) -> "Header":
-        """Gives the header with these values in place of the file's. One that could have no effect is refused."""
+        """Returns the header with these values in place of the file's. One that could have no effect is refused."""
         architecture = overrides.get("general.architecture", self.metadata.get("general.architecture"))
         for key in overrides:
             if key.partition(".")[0] not in (architecture, "general", "tokenizer"):
@@ -68,7 +71,7 @@ class Header:
         return replace(self, metadata={**self.metadata, **overrides}, overridden=own)
 
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
-        """The value of `key`, which must be a `kind`. Without a default, the key must be there."""
+        """Returns the value of `key`, which must be a `kind`. Without a default, the key must be there."""
         value = self.metadata.get(key, default)
         if value is None:
             raise self.error(f"the header lacks {key!r}")
@@ -76,7 +79,7 @@ class Header:
             value = float(value)
         if not isinstance(value, kind):
             raise self.error(f"{key!r} should be of type {kind.__name__}, not {type(value).__name__}")
-        if isinstance(value, float) and value and not _LEAST_FLOAT <= abs(value) <= _MOST_FLOAT:
+        if isinstance(value, float) and value and not _MIN_FLOAT <= abs(value) <= _MAX_FLOAT:
             raise self.error(f"{key} is {value}, which is outside the range of F32")
         return value
 
@@ -107,7 +110,8 @@ def read_header(path: str | Path) -> Header:
         if part.get("split.no", int) != index or part.tensors.keys() & tensors.keys():
             raise part.error(f"not part {index + 1} of {first.path.name}")
         tensors |= part.tensors
-    if (promised := first.get("split.tensors.count", int, len(tensors))) != len(tensors):
+    promised = first.get("split.tensors.count", int, len(tensors))
+    if promised != len(tensors):
         raise first.error(f"its parts hold {len(tensors)} tensors, not {promised}")
     return Header(first.path, first.metadata, tensors)
 
@@ -115,15 +119,17 @@ def read_header(path: str | Path) -> Header:
 def _read_part(path: Path) -> Header:
     try:
         with path.open("rb") as file:
-            if (start := file.read(256))[:4] != b"GGUF":
-                raise ModelError(f"{path}: not a GGUF file{_what_else(start)}")
+            start = file.read(256)
+            if not start.startswith(b"GGUF"):
+                raise ModelError(f"{path}: not a GGUF file{_describe_other_file(start)}")
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
                 return _Parser(path, data).header()
     except OSError as error:
         raise ModelError(f"{path}: {error.strerror}") from None
 
 
-def _what_else(start: bytes) -> str:
+def _describe_other_file(start: bytes) -> str:
+    """Returns the end of the error message for a file that starts with these bytes."""
     if not start:
         return ": it is empty"
     if start.startswith(b"version https://git-lfs"):
@@ -134,17 +140,23 @@ def _what_else(start: bytes) -> str:
 
 
 class _Parser:
+    """Parses one file's header, checking each count against the size of the file."""
+
     def __init__(self, path: Path, data: mmap.mmap) -> None:
-        self.path, self.data, self.position = path, data, 4
+        self.path = path
+        self.data = data
+        self.position = 4  # after the magic
 
     def header(self) -> Header:
-        if (version := self.scalar("I")) not in (2, 3):
+        version = self.scalar("I")
+        if version not in (2, 3):
             raise self.error(f"GGUF version {version} is not supported, only little-endian versions 2 and 3")
-        tensor_count = self.count("tensors", 24, MAX_ENTRIES)
-        key_count = self.count("metadata keys", 13, MAX_ENTRIES)
+        tensor_count = self.count("tensors", min_bytes_each=24, limit=MAX_ENTRIES)
+        key_count = self.count("metadata keys", min_bytes_each=13, limit=MAX_ENTRIES)
         metadata: dict[str, Any] = {}
         for _ in range(key_count):
-            if (key := self.name()) in metadata:
+            key = self.name()
+            if key in metadata:
                 raise self.error(f"the key {key!r} is listed twice")
             metadata[key] = self.value(self.scalar("I"))
         entries = [self.tensor_entry() for _ in range(tensor_count)]
@@ -161,11 +173,11 @@ class _Parser:
             if offset % alignment:
                 raise self.error(f"tensor {name!r} does not start at a multiple of {alignment} bytes")
             tensors[name] = Tensor(name, shape, type_id, path, start + offset)
-        self.check([tensor for tensor in tensors.values() if tensor.type_id in BY_ID])
-        self.check_apart(list(tensors.values()))
+        self.check_sizes([tensor for tensor in tensors.values() if tensor.type_id in BY_ID])
+        self.check_overlaps(list(tensors.values()))
         return Header(self.path, metadata, tensors)
 
-    def check(self, tensors: list[Tensor]) -> None:
+    def check_sizes(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:
             if tensor.shape[-1] % tensor.format.block_size:
                 raise self.error(f"the rows of tensor {tensor.name!r} are not whole {tensor.format.name} blocks")
@@ -175,7 +187,7 @@ class _Parser:
                     f"the file is cut short at tensor {tensor.name!r}: it has {len(self.data):,} of {needed:,} bytes"
                 )
 
-    def check_apart(self, tensors: list[Tensor]) -> None:
+    def check_overlaps(self, tensors: list[Tensor]) -> None:
         """Refuses tensors that share bytes. One of an unknown type has at least one."""
         filled = sorted((tensor for tensor in tensors if all(tensor.shape)), key=lambda tensor: tensor.offset)
         for tensor, following in itertools.pairwise(filled):
@@ -184,21 +196,28 @@ class _Parser:
                 raise self.error(f"the file is damaged: tensor {tensor.name!r} overlaps tensor {following.name!r}")
 
     def tensor_entry(self) -> tuple[str, tuple[int, ...], int, int]:
-        name, rank = self.name(), self.scalar("I")
+        """Reads a tensor's name, shape, type id and offset."""
+        name = self.name()
+        rank = self.scalar("I")
         if rank > MAX_DIMENSIONS:
             raise self.error(f"tensor {name!r} claims {rank} dimensions")
-        shape = tuple(self.scalar("Q") for _ in range(rank))[::-1] or (1,)
-        return name, shape, self.scalar("I"), self.scalar("Q")
+        dimensions = [self.scalar("Q") for _ in range(rank)]
+        shape = tuple(reversed(dimensions)) if dimensions else (1,)
+        type_id = self.scalar("I")
+        offset = self.scalar("Q")
+        return name, shape, type_id, offset
 
     def value(self, kind: int) -> Any:
         if kind == _STRING:
             return self.string()
         if kind != _ARRAY:
             return self.scalar(self.code(kind))
-        if (kind := self.scalar("I")) == _STRING:
-            return self.strings(self.count("strings", 8, MAX_STRINGS))
-        dtype = np.dtype("<" + self.code(kind))
-        return np.frombuffer(self.take(self.count("numbers", dtype.itemsize) * dtype.itemsize), dtype)
+        element_kind = self.scalar("I")
+        if element_kind == _STRING:
+            return self.strings(self.count("strings", min_bytes_each=8, limit=MAX_STRINGS))
+        dtype = np.dtype("<" + self.code(element_kind))
+        count = self.count("numbers", min_bytes_each=dtype.itemsize)
+        return np.frombuffer(self.take(count * dtype.itemsize), dtype)
 
     def code(self, kind: int) -> str:
         if kind not in _SCALARS:
@@ -208,7 +227,8 @@ class _Parser:
     def name(self) -> str:
         # Error messages quote names, and a damaged length can make a name of half the file.
         start = self.position
-        if len(name := self.string()) > MAX_NAME:
+        name = self.string()
+        if len(name) > MAX_NAME:
             raise self.error(f"the header is damaged: the name at byte {start:,} has {len(name):,} characters")
         return name
 
@@ -217,19 +237,25 @@ class _Parser:
 
     def strings(self, count: int) -> list[str]:
         # A vocabulary and its merges are half a million strings, so this loop calls no method of ours.
-        data, end, size, length_at = self.data, self.position, len(self.data), struct.Struct("<Q").unpack_from
+        data = self.data
+        size = len(data)
+        length_at = struct.Struct("<Q").unpack_from
+        end = self.position
         result = []
         for _ in range(count):
             start = end + 8
-            if start > size or (end := start + length_at(data, end)[0]) > size:
-                raise self.cut()
+            if start > size:
+                raise self.truncated()
+            end = start + length_at(data, end)[0]
+            if end > size:
+                raise self.truncated()
             result.append(data[start:end].decode("utf-8", "replace"))
         self.position = end
         return result
 
-    def count(self, what: str, least_bytes_each: int, limit: float = math.inf) -> int:
+    def count(self, what: str, min_bytes_each: int, limit: float = math.inf) -> int:
         count: int = self.scalar("Q")
-        if count * least_bytes_each > len(self.data) - self.position:
+        if count * min_bytes_each > len(self.data) - self.position:
             raise self.error(
                 f"the file is cut short or damaged: its header counts {count:,} {what}, more than it holds"
             )
@@ -241,12 +267,13 @@ class _Parser:
         return struct.unpack("<" + code, self.take(struct.calcsize("<" + code)))[0]
 
     def take(self, size: int) -> bytes:
-        start, self.position = self.position, self.position + size
+        start = self.position
+        self.position += size
         if self.position > len(self.data):
-            raise self.cut()
+            raise self.truncated()
         return self.data[start : self.position]
 
-    def cut(self) -> ModelError:
+    def truncated(self) -> ModelError:
         return self.error(f"the file is cut short or damaged: it ends inside its header, at byte {len(self.data):,}")
 
     def error(self, cause: str) -> ModelError:

@@ -9,8 +9,8 @@ import pytest
 
 from jinfer.weights import content_hash
 from jinfer.weights.content_hash import ContentHash
+from jinfer.weights.file_watcher import FileWatcher
 from jinfer.weights.header import read_header
-from jinfer.weights.stamps import Stamps
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ def reads(monkeypatch):
 
 
 def hash_of(path):
-    return ContentHash(Stamps([read_header(path)])).future.result(30)
+    return ContentHash(FileWatcher([read_header(path)])).future.result(30)
 
 
 def expected(path):
@@ -62,7 +62,7 @@ def test_a_damaged_note_or_a_useless_cache_folder_costs_only_time(path, tmp_path
 
 
 def test_a_file_that_is_not_the_loaded_one_has_no_hash(path):
-    stamps = Stamps([read_header(path)])
+    file_watcher = FileWatcher([read_header(path)])
     path.write_bytes(path.read_bytes() + bytes(1))
     with pytest.raises(OSError, match="has changed since it was loaded"):
-        ContentHash(stamps).future.result(30)
+        ContentHash(file_watcher).future.result(30)
