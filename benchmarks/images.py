@@ -23,8 +23,8 @@ from benchmarks.turns import spread
 from jinfer.backends.registry import choose_backend
 from jinfer.hub.checkpoint import HFConfig
 from jinfer.hub.convert import stored_type
+from jinfer.hub.converters.projector import describe_projector
 from jinfer.hub.resolve import resolve, resolve_projector
-from jinfer.hub.towers import tower
 from jinfer.hub.weights import Weight
 from jinfer.hub.writer import write_gguf
 from jinfer.options.model import cache_folder
@@ -48,7 +48,7 @@ def describe_tower(shape: str) -> tuple[gguf.GGUFWriter, list[Weight]]:
     vision = TOWERS[shape] | {"patch_size": 16, "out_hidden_size": synthetic.SHAPES[shape]["hidden_size"]}
     writer = gguf.GGUFWriter(None, "clip")
     config = {"model_type": "qwen3_5", "vision_config": vision}
-    return writer, list(tower(writer, HFConfig(Path(shape, "config.json"), config)))
+    return writer, list(describe_projector(writer, HFConfig(Path(shape, "config.json"), config)))
 
 
 def synthetic_files(shape: str, type: str) -> tuple[Path, Path]:

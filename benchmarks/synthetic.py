@@ -12,8 +12,8 @@ from benchmarks import synthetic_dflash, synthetic_vocabulary
 from benchmarks.synthetic_mixes import DENSE, FLASH_NEXT, MOE, assign_types
 from benchmarks.synthetic_weights import random_tensor
 from jinfer.errors import ModelError
-from jinfer.hub.architectures import ARCHITECTURES
 from jinfer.hub.checkpoint import HASH_LISTS, HFConfig
+from jinfer.hub.converters.registry import ARCHITECTURES
 from jinfer.hub.weights import HEAD, Weight
 from jinfer.hub.writer import write_gguf, write_header
 

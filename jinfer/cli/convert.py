@@ -30,14 +30,14 @@ def run(arguments: list[str]) -> None:
     keywords = parser.keywords(arguments)
     options = Conversion().take(keywords)
 
-    from jinfer.hub.convert import convert, convert_projector, has_tower
+    from jinfer.hub.convert import convert, convert_projector, has_vision_encoder
     from jinfer.hub.resolve import source_folder
 
     out = keywords["out"]
     projector = out.parent / f"mmproj-{out.name}"
     _require_free(out, options)
     source = source_folder(keywords["source"], offline=options.offline)
-    writes_projector = options.mmproj and has_tower(source)
+    writes_projector = options.mmproj and has_vision_encoder(source)
     if writes_projector:
         _require_free(projector, options)
     convert(source, out, options.type)

@@ -39,7 +39,7 @@ def reading(path: Path) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class HFConfig:
-    """A JSON object, with the file to blame for it."""
+    """A JSON object of a checkpoint, such as config.json, with the path that its errors name."""
 
     path: Path
     values: dict[str, Any]
@@ -47,22 +47,26 @@ class HFConfig:
     @classmethod
     def read(cls, path: Path, *, optional: bool = False) -> "HFConfig":
         with reading(path):
-            return cls(path, {} if optional and not path.exists() else {**json.loads(path.read_bytes())})
+            if optional and not path.exists():
+                return cls(path, {})
+            return cls(path, {**json.loads(path.read_bytes())})
 
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
-        """The value of `key`, which must be a `kind`. Null counts as absent, and every number must be positive."""
+        """Returns the value of `key`, which must be a `kind`. Null counts as absent, and numbers must be positive."""
         value: Any = default if self.values.get(key) is None else self.values[key]
         if value is None:
             raise self.error(f"{key!r} is missing")
-        if type(value) is not kind and (kind, type(value)) != (float, int):
+        is_whole_float = kind is float and type(value) is int
+        if type(value) is not kind and not is_whole_float:
             raise self.error(f"{key!r} should be of type {kind.__name__}, not {value!r:.60}")
         if kind in (int, float) and not 0 < value < 2**32:
             raise self.error(f"{key!r} should be a positive number below 2^32, not {value!r:.60}")
         return value
 
     def count(self, key: str, limit: int) -> int:
-        """A number that sizes a list in memory."""
-        if (value := self.get(key, int)) > limit:
+        """Returns an integer that needs a limit, since it sizes a list in memory."""
+        value = self.get(key, int)
+        if value > limit:
             raise self.error(f"{key!r} is {value:,}, over the limit of {limit:,}")
         return value
 
@@ -71,7 +75,7 @@ class HFConfig:
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredTensor:
     """A tensor in a safetensors file."""
 
     path: Path
@@ -81,14 +85,16 @@ class Stored:
     def __getitem__(self, rows: slice) -> np.ndarray:
         # The file is mapped anew for each read, so that what has been read does not stay resident.
         with reading(self.path), safe_open(self.path, "np") as file:
-            return np.asarray(file.get_slice(self.name)[slice(*rows.indices(self.shape[0])[:2])])
+            start, stop, _ = rows.indices(self.shape[0])
+            return np.asarray(file.get_slice(self.name)[start:stop])
 
 
 def weight_files(folder: Path, candidates: list[str]) -> list[str]:
-    """Which of the safetensors make up the model. Some repositories hold a second copy under other names."""
+    """Returns the safetensors that make up the model. Some repositories hold a second copy under other names."""
     if "model.safetensors" in candidates:
         return ["model.safetensors"]
-    if not (index := folder / "model.safetensors.index.json").exists():
+    index = folder / "model.safetensors.index.json"
+    if not index.exists():
         return sorted(candidates)
     with reading(index):
         names = sorted(set(HFConfig.read(index).get("weight_map", dict).values()))
@@ -98,18 +104,21 @@ def weight_files(folder: Path, candidates: list[str]) -> list[str]:
     return names
 
 
-def read_tensors(folder: Path) -> dict[str, Stored]:
-    paths = [folder / name for name in weight_files(folder, [path.name for path in folder.glob("[!.]*.safetensors")])]
+def read_tensors(folder: Path) -> dict[str, StoredTensor]:
+    """Lists the tensors of a checkpoint by name, without reading their values."""
+    candidates = [path.name for path in folder.glob("[!.]*.safetensors")]
+    paths = [folder / name for name in weight_files(folder, candidates)]
     if not paths:
         raise ModelError(f"{folder}: no safetensors files here")
-    tensors: dict[str, Stored] = {}
+    tensors: dict[str, StoredTensor] = {}
     for path in paths:
         with reading(path), safe_open(path, "np") as file:
             for name in file.offset_keys():
                 view = file.get_slice(name)
-                if view.get_dtype() not in (types := ["I64"] if name.endswith(HASH_LISTS) else list(_TYPES)):
+                types = ["I64"] if name.endswith(HASH_LISTS) else list(_TYPES)
+                if view.get_dtype() not in types:
                     raise ModelError(f"{path}: tensor {name!r} is {view.get_dtype()}, not one of {', '.join(types)}")
                 if name in tensors:
                     raise ModelError(f"{path}: tensor {name!r} is also in {tensors[name].path.name}")
-                tensors[name] = Stored(path, name, tuple(view.get_shape()))
+                tensors[name] = StoredTensor(path, name, tuple(view.get_shape()))
     return tensors

@@ -1,4 +1,4 @@
-"""Converts a folder of safetensors to a GGUF file, and its vision tower to another."""
+"""Converts a folder of safetensors to a GGUF file, and its vision encoder to another."""
 
 import math
 from collections.abc import Iterator
@@ -10,13 +10,13 @@ import numpy as np
 from gguf import GGMLQuantizationType
 
 from jinfer.errors import ModelError
-from jinfer.hub.architectures import ARCHITECTURES, text_config
-from jinfer.hub.checkpoint import HASH_LISTS, HFConfig, Stored, read_tensors
+from jinfer.hub.checkpoint import HASH_LISTS, HFConfig, StoredTensor, read_tensors
+from jinfer.hub.converters.projector import describe_projector, language_config, split_tensors
+from jinfer.hub.converters.registry import ARCHITECTURES, text_config
+from jinfer.hub.converters.sampling import add_sampling_defaults
+from jinfer.hub.converters.tokenizer import add_tokenizer
 from jinfer.hub.files import writing
-from jinfer.hub.sampling import add_sampling_defaults
 from jinfer.hub.targets import CONVERTER_VERSION, TYPES, projector_type
-from jinfer.hub.towers import language_config, split_tensors, tower
-from jinfer.hub.vocabulary import add_vocabulary
 from jinfer.hub.weights import EMBEDDING, HEAD, Shape, Values, Weight, locate
 from jinfer.hub.writer import write_gguf
 
@@ -33,7 +33,8 @@ class _Tensor:
 
 def convert(source: Path, out: Path, type: str) -> None:
     """Writes the checkpoint in the folder `source` to `out`, with matrices of the given type."""
-    if (type := type.lower()) not in TYPES:
+    type = type.lower()
+    if type not in TYPES:
         raise ModelError(f"cannot convert to {type!r}; the types are {', '.join(TYPES)}")
     config = text_config(language_config(HFConfig.read(source / "config.json")))
     stored, _ = split_tensors(read_tensors(source))
@@ -41,48 +42,61 @@ def convert(source: Path, out: Path, type: str) -> None:
     config.values["mtp_num_hidden_layers"] = int(any(name.startswith("mtp.") for name in stored))
     hashes = [name for name in stored if name.endswith(HASH_LISTS) and len(stored[name].shape) == 1]
     config.values["hash_lists"] = {name: stored.pop(name)[:].tolist() for name in hashes}
-    _write(*describe(config), config, stored, out, type)
+    writer, weights = describe(config)
+    _write(writer, weights, config, stored, out, type)
 
 
-def has_tower(source: Path) -> bool:
-    """Fine-tuning may drop the tower and keep its settings, so the tensors decide."""
-    return "vision_config" in HFConfig.read(source / "config.json").values and any(
-        split_tensors(read_tensors(source))[1]
-    )
+def has_vision_encoder(source: Path) -> bool:
+    """Whether a checkpoint has one. Fine-tuning may drop it and keep its settings, so the tensors decide."""
+    if "vision_config" not in HFConfig.read(source / "config.json").values:
+        return False
+    _, vision = split_tensors(read_tensors(source))
+    return bool(vision)
 
 
 def convert_projector(source: Path, out: Path, type: str) -> None:
-    """Writes the vision tower of the checkpoint in `source` to `out`, to go with a model of the given type."""
-    config, writer = HFConfig.read(source / "config.json"), _writer("clip")
+    """Writes the vision encoder of the checkpoint in `source` to `out`, to go with a model of the given type."""
+    config = HFConfig.read(source / "config.json")
+    writer = _writer("clip")
     _, stored = split_tensors(read_tensors(source))
-    _write(writer, list(tower(writer, config)), config, stored, out, projector_type(type))
+    _write(writer, list(describe_projector(writer, config)), config, stored, out, projector_type(type))
 
 
 def _write(
-    writer: gguf.GGUFWriter, weights: list[Weight], config: HFConfig, stored: dict[str, Stored], out: Path, type: str
+    writer: gguf.GGUFWriter,
+    weights: list[Weight],
+    config: HFConfig,
+    stored: dict[str, StoredTensor],
+    out: Path,
+    type: str,
 ) -> None:
     tensors = _match(config, weights, stored, GGMLQuantizationType[type.upper()])
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if type == "f32" else f"MOSTLY_{type.upper()}"])
     with writing(out):
         if out.exists() and any(map(out.samefile, {tensor.path for tensor in stored.values()})):
             raise ModelError(f"cannot write {out}: it is part of the checkpoint")
-    write_gguf(writer, out, [(t.weight, t.type, _encode(t, config.path.parent)) for t in tensors], "Converting to")
+    contents = [(tensor.weight, tensor.type, _encode(tensor, config.path.parent)) for tensor in tensors]
+    write_gguf(writer, out, contents, "Converting to")
 
 
 def describe(config: HFConfig) -> tuple[gguf.GGUFWriter, list[Weight]]:
-    """The metadata and the tensors of the file to be. This needs no weights, so it can refuse before a download."""
+    """Returns the output's metadata and list of tensors. It needs no weights, so it can refuse before a download."""
     config = text_config(language_config(config))
     architecture, list_weights = ARCHITECTURES[config.values["model_type"]]
     writer = _writer(architecture)
     weights = list(list_weights(writer, config))
-    add_vocabulary(writer, config, next(weight.shape[0] for weight in weights if weight.name == EMBEDDING))
+    embedding = next(weight for weight in weights if weight.name == EMBEDDING)
+    add_tokenizer(writer, config, size=embedding.shape[0])
     add_sampling_defaults(writer, config)
     return writer, weights
 
 
 def stored_type(weight: Weight, matrix_type: GGMLQuantizationType) -> GGMLQuantizationType:
-    type = GGMLQuantizationType.F32 if weight.always_f32 or len(weight.shape) == 1 else matrix_type
-    return GGMLQuantizationType.F16 if weight.shape[-1] % gguf.GGML_QUANT_SIZES[type][0] else type
+    """Chooses a tensor's type. Vectors are F32, and rows that are not whole quantization blocks are F16."""
+    if weight.always_f32 or len(weight.shape) == 1:
+        return GGMLQuantizationType.F32
+    block_size, _ = gguf.GGML_QUANT_SIZES[matrix_type]
+    return GGMLQuantizationType.F16 if weight.shape[-1] % block_size else matrix_type
 
 
 def _writer(architecture: str) -> gguf.GGUFWriter:
@@ -93,12 +107,13 @@ def _writer(architecture: str) -> gguf.GGUFWriter:
 
 
 def _match(
-    config: HFConfig, weights: list[Weight], stored: dict[str, Stored], matrix_type: GGMLQuantizationType
+    config: HFConfig, weights: list[Weight], stored: dict[str, StoredTensor], matrix_type: GGMLQuantizationType
 ) -> list[_Tensor]:
     """Pairs each weight with its values. Nothing may be missing or left over."""
-    folder, unused = config.path.parent, dict(stored)
+    folder = config.path.parent
+    unused = dict(stored)
 
-    def take(name: str, shape: Shape) -> Stored:
+    def take(name: str, shape: Shape) -> StoredTensor:
         if name not in stored:
             raise ModelError(f"{folder}: tensor {name!r} is missing")
         if stored[name].shape != shape:
@@ -116,7 +131,8 @@ def _match(
             continue
         tensors[weight.name] = _Tensor(weight, values, stored_type(weight, matrix_type))
     # Old checkpoints store RoPE's frequencies, which follow from the config.
-    if unknown := [name for name in unused if not name.endswith(".rotary_emb.inv_freq")]:
+    unknown = [name for name in unused if not name.endswith(".rotary_emb.inv_freq")]
+    if unknown:
         raise ModelError(f"{folder}: tensor {unknown[0]!r} has no place in a {config.values['model_type']} model")
     return list(tensors.values())
 
@@ -127,8 +143,10 @@ def _slices(values: Values) -> Iterator[np.ndarray]:
 
 
 def _encode(tensor: _Tensor, source: Path) -> Iterator[np.ndarray]:
+    """Yields a tensor's data in its output type, a slice at a time."""
     weight = tensor.weight
-    for rows in _slices(weight.rearrange(tensor.values[:]) if weight.rearrange else tensor.values):
+    values = weight.rearrange(tensor.values[:]) if weight.rearrange else tensor.values
+    for rows in _slices(values):
         largest = float(np.abs(rows).max())
         if not math.isfinite(largest):
             raise ModelError(f"{source}: tensor {weight.source!r} holds values that are not finite")

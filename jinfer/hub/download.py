@@ -29,7 +29,7 @@ _BUSY = 408, 429, 500, 502, 503, 504
 
 
 @contextmanager
-def _asking(subject: str) -> Iterator[None]:
+def _reporting_errors(subject: str) -> Iterator[None]:
     """Reports a failed request in one line."""
     kind = ModelError
     try:
@@ -41,7 +41,9 @@ def _asking(subject: str) -> Iterator[None]:
     except errors.HfHubHTTPError as error:
         status = error.response.status_code
         kind = HubDownError if status in _BUSY else ModelError
-        cause = f"the hub answered {status} {error.response.reason_phrase}" + "; check HF_TOKEN" * (status == 401)
+        cause = f"the hub answered {status} {error.response.reason_phrase}"
+        if status == 401:
+            cause += "; check HF_TOKEN"
     except (httpx.HTTPError, httpx.InvalidURL, errors.OfflineModeIsEnabled) as error:
         kind = HubDownError
         cause = f"cannot reach {constants.ENDPOINT} ({' '.join(str(error).split()) or type(error).__name__})"
@@ -68,57 +70,74 @@ def _retried(request: Callable[[], T]) -> T:
 
 
 def list_files(repository: str) -> tuple[str, list[str]]:
-    """The repository's newest commit, and the files in it that are safe to store."""
-    with _asking(repository):
+    """Returns the repository's newest commit, and the files in it that are safe to store."""
+    with _reporting_errors(repository):
         info = _retried(lambda: HfApi().model_info(repository, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT))
         if not info.sha or not re.fullmatch("[0-9a-f]{7,64}", info.sha):
             raise ValueError
         return info.sha, [file.rfilename for file in info.siblings or [] if is_safe(str(file.rfilename))]
 
 
-def download(repository: str, commit: str, name: str, path: Path, pieces: Path, older: Iterable[Path]) -> None:
-    """Fetches a file to `path`. The unfinished piece lies in the folder `pieces`.
+def download(repository: str, commit: str, name: str, path: Path, parts: Path, older: Iterable[Path]) -> None:
+    """Fetches a file to `path`. The partial download lies in the folder `parts`.
 
     `older` are the same file at other commits, one of which may be unchanged.
     """
-    subject, url = f"{repository}/{name}", hf_hub_url(repository, name, revision=commit)
-    with _asking(subject):
+    subject = f"{repository}/{name}"
+    url = hf_hub_url(repository, name, revision=commit)
+    with _reporting_errors(subject):
         about = _retried(lambda: get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT))
-        etag, size = about.etag, about.size
+        etag = about.etag
+        size = about.size
         if not etag or size is None:
             raise ValueError
     sha256 = etag if re.fullmatch("[0-9a-f]{64}", etag) else None
     # Only a SHA-256 is sure to be a safe file name, and to belong to one content.
-    part = pieces / f".{sha256 or hashlib.sha256(f'{name} {etag}'.encode()).hexdigest()}.part"
+    part = parts / f".{sha256 or hashlib.sha256(f'{name} {etag}'.encode()).hexdigest()}.part"
     with locked(part.with_suffix(".lock"), f"download {name}"), writing(path):
         if path.is_file():
             return
         path.parent.mkdir(parents=True, exist_ok=True)
-        blobs = [folder / "blobs" / etag for folder in repository_folders(repository) if etag.isalnum()]
-        if blob := next((blob for blob in blobs if _has_size(blob, size)), None):
-            _link(blob, path)
-        elif same := next((p for p in older if sha256 and _has_size(p, size) and _hash(p).hexdigest() == sha256), None):
-            _link(same, path)
-        else:
-            piece = _Piece(part, size)
-            with piece.kept_if_resumable():
-                require_room(path, size - piece.length)
-                piece.complete(url, subject)
-            if piece.length != size or sha256 not in (None, piece.digest.hexdigest()):
-                part.unlink()
-                raise ModelError(f"{subject}: the download is damaged (wrong size or checksum) and was discarded")
-            publish(part, path)
+        existing = _find_copy(repository, etag, sha256, size, older)
+        if existing:
+            _link(existing, path)
+            return
+        partial = _PartialDownload(part, size)
+        with partial.kept_if_resumable():
+            require_room(path, size - partial.length)
+            partial.complete(url, subject)
+        if partial.length != size or sha256 not in (None, partial.digest.hexdigest()):
+            part.unlink()
+            raise ModelError(f"{subject}: the download is damaged (wrong size or checksum) and was discarded")
+        publish(part, path)
 
 
-class _Piece:
-    """The start of a file, with the hash of what it holds."""
+def _find_copy(repository: str, etag: str, sha256: str | None, size: int, older: Iterable[Path]) -> Path | None:
+    """Finds the same content in another program's cache, or in a file of an older commit."""
+    if etag.isalnum():
+        for folder in repository_folders(repository):
+            if _has_size(folder / "blobs" / etag, size):
+                return folder / "blobs" / etag
+    if sha256:
+        for path in older:
+            if _has_size(path, size) and _hash(path).hexdigest() == sha256:
+                return path
+    return None
+
+
+class _PartialDownload:
+    """The first `length` of a file's `size` bytes, with the hash of what it holds."""
 
     def __init__(self, path: Path, size: int) -> None:
         path.touch()
-        self.path, self.size, self.length, self.digest = path, size, path.stat().st_size, _hash(path)
+        self.path = path
+        self.size = size
+        self.length = path.stat().st_size
+        self.digest = _hash(path)
 
     @contextmanager
     def kept_if_resumable(self) -> Iterator[None]:
+        """Removes the file after a failure, if it is empty or the disk is full."""
         try:
             yield
         except BaseException as error:
@@ -128,9 +147,10 @@ class _Piece:
 
     def complete(self, url: str, subject: str) -> None:
         label = f"{'Resuming' if self.length else 'Downloading'} {subject}"
-        with progress(label, self.size, self.length) as advance, _asking(subject):
+        with progress(label, self.size, self.length) as advance, _reporting_errors(subject):
             # A broken connection is opened again at once, for as long as each one brings the end nearer.
-            while (before := self.length) < self.size:
+            while self.length < self.size:
+                before = self.length
                 with suppress(httpx.ReadError, httpx.ReadTimeout, httpx.RemoteProtocolError):
                     _retried(lambda: self.extend(url, advance))
                 if self.length <= before:
@@ -140,6 +160,7 @@ class _Piece:
                     )
 
     def extend(self, url: str, advance: Callable[[int], None]) -> None:
+        """Appends what one request brings."""
         headers = build_hf_headers() | {"Accept-Encoding": "identity"}
         if self.length:
             headers["Range"] = f"bytes={self.length}-"
@@ -147,7 +168,8 @@ class _Piece:
             hf_raise_for_status(response)
             if response.status_code != 206:  # the server ignores Range, and sends everything
                 advance(-self.length)
-                self.length, self.digest = 0, hashlib.sha256()
+                self.length = 0
+                self.digest = hashlib.sha256()
             elif not response.headers.get("Content-Range", "").startswith(f"bytes {self.length}-"):
                 raise ValueError
             with self.path.open("ab" if self.length else "wb") as file:

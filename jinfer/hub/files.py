@@ -1,4 +1,4 @@
-"""Writing files so that a failure is one line and leaves nothing half-written."""
+"""Writes files so that a failure is one line and leaves nothing half-written."""
 
 import errno
 import os
@@ -25,13 +25,14 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Gives a hidden file to fill, which becomes `path` only if all goes well."""
+    """Yields a hidden file to fill, which becomes `path` only if all goes well."""
     temporary = path.parent / f".{uuid.uuid4().hex}.tmp"
     with writing(path):
         if not path.parent.is_dir():
             raise ModelError(f"cannot write {path}: there is no folder {path.parent}")
         if path.exists() and not path.is_file():
-            raise ModelError(f"cannot write {path}: it is {'a folder' if path.is_dir() else 'not a regular file'}")
+            kind = "a folder" if path.is_dir() else "not a regular file"
+            raise ModelError(f"cannot write {path}: it is {kind}")
         try:
             temporary.touch()
             yield temporary
@@ -42,6 +43,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def publish(finished: Path, path: Path) -> None:
+    """Renames a finished file to `path`."""
     # Without the sync, a power cut can leave the new name on a file that lacks its data.
     with finished.open("rb+") as file:
         os.fsync(file.fileno())
@@ -50,7 +52,7 @@ def publish(finished: Path, path: Path) -> None:
 
 @contextmanager
 def locked(path: Path, purpose: str) -> Iterator[None]:
-    """Makes other processes wait. The lock is the kernel's, so it ends with a process that is killed."""
+    """Holds a lock against other processes. It is the kernel's, so it ends with a process that is killed."""
     from filelock import FileLock, Timeout
 
     with writing(path.parent):

@@ -1,7 +1,7 @@
-"""Reads the names of repositories and of GGUF files."""
+"""Parses the names of repositories and GGUF files, and chooses a model, drafter or projector by them."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
@@ -26,7 +26,7 @@ class Variant:
 
 
 def split_name(name: str) -> tuple[str, str | None] | None:
-    """The repository and the quantization in OWNER/NAME[:QUANT], or None if `name` is not of that form."""
+    """Splits OWNER/NAME[:QUANT] into the repository and the quantization. Any other form gives None."""
     match = _REPOSITORY.fullmatch(name)
     return (match[1], match[2]) if match else None
 
@@ -37,15 +37,17 @@ def is_safe(name: str) -> bool:
 
 
 def variants(names: Iterable[str]) -> list[Variant]:
-    """The models among the files, plainest name first. Projectors and importance matrices are left out."""
+    """Lists the models among the files, plainest name first. Projectors and importance matrices are left out."""
     found: dict[tuple[str, ...], Variant] = {}
     for name in sorted(names, key=lambda name: (name.count("/"), len(name), name)):
         if not name.lower().endswith(".gguf") or _is_projector(name):
             continue
         stem = name[: -len(".gguf")]
         parts: tuple[str, ...] = (name,)
-        if (split := _PART.fullmatch(name)) and (count := int(split[2])):
-            stem, parts = split[1], tuple(f"{split[1]}-{i + 1:05d}-of-{split[2]}.gguf" for i in range(count))
+        split = _PART.fullmatch(name)
+        if split and int(split[2]):
+            stem = split[1]
+            parts = tuple(f"{stem}-{index + 1:05d}-of-{split[2]}.gguf" for index in range(int(split[2])))
         labels = _LABEL.findall(stem.upper())
         if labels or "imatrix" not in stem.lower():
             found.setdefault(parts, Variant(labels[-1] if labels else PurePosixPath(stem).name, parts))
@@ -53,25 +55,28 @@ def variants(names: Iterable[str]) -> list[Variant]:
 
 
 def whole_models(among: list[Variant]) -> list[Variant]:
-    """Without the drafters that lie beside them, unless there is nothing else."""
-    return [each for each in among if not any(_is_sidecar(each, kind) for kind in _SIDECARS)] or among
+    """Leaves out the sidecars, which are the drafters beside the models, unless there is nothing else."""
+    models = [each for each in among if not any(_is_sidecar(each, kind) for kind in _SIDECARS)]
+    return models or among
 
 
 def choose(among: list[Variant], quant: str | None) -> Variant | None:
-    """The variant with exactly that label, Unsloth's UD- prefix being optional, or with that file name or path."""
-    names = [(PurePosixPath(variant.parts[0]).name, variant) for variant in among]
-    names += [(variant.parts[0], variant) for variant in among]
+    """Chooses the variant with that label, file name or path. Unsloth's UD- prefix is optional."""
     models = whole_models(among)
-    for wanted in [quant.upper()] if quant else _PREFERRED:
+    names = [(model.label, model) for model in models]
+    names += [(PurePosixPath(variant.parts[0]).name, variant) for variant in among]
+    names += [(variant.parts[0], variant) for variant in among]
+    quants = (quant.upper(),) if quant else _PREFERRED
+    for wanted in quants:
         for spelling in (wanted, f"UD-{wanted}"):
-            for name, variant in [(model.label, model) for model in models] + names:
+            for name, variant in names:
                 if spelling == name.upper():
                     return variant
     return models[0] if models and not quant else None
 
 
 def choose_sidecar(among: list[Variant], kinds: Iterable[str], quant: str | None) -> Variant | None:
-    """Gives the drafter of the first of the kinds that there is. A `quant` that names a file asks for none.
+    """Chooses a drafter, of the first of the kinds that there is. A `quant` that names a file asks for none.
 
     As in llama-server, it lies in the model's folder or above it, and is of the type `quant`, or else nearest in bits.
     """
@@ -79,7 +84,8 @@ def choose_sidecar(among: list[Variant], kinds: Iterable[str], quant: str | None
         return None
     model = choose(among, quant)
     folders = PurePosixPath(model.parts[0] if model else "model").parents
-    label = (quant or (model.label if model else "")).upper()
+    model_label = model.label if model else ""
+    label = (quant or model_label).upper()
 
     def distance(sidecar: Variant) -> tuple[int, bool, int]:
         depth = folders.index(PurePosixPath(sidecar.parts[0]).parent)
@@ -87,26 +93,33 @@ def choose_sidecar(among: list[Variant], kinds: Iterable[str], quant: str | None
 
     nearby = [each for each in among if PurePosixPath(each.parts[0]).parent in folders]
     for kind in kinds:
-        if sidecars := [each for each in nearby if _is_sidecar(each, kind)]:
+        sidecars = [each for each in nearby if _is_sidecar(each, kind)]
+        if sidecars:
             return min(sidecars, key=distance)
     return None
 
 
 def choose_projector(names: Iterable[str], model: Variant) -> str | None:
-    """The nearest to the model's folder; and of those, the one of its own type, or else one of 16 bits."""
-    folders, types = PurePosixPath(model.parts[0]).parents, [model.label, *_PREFERRED_PROJECTORS]
+    """Chooses the projector nearest to the model's folder; of several, that of its type, or else one of 16 bits."""
+    folders = PurePosixPath(model.parts[0]).parents
+    types = [model.label, *_PREFERRED_PROJECTORS]
 
     def distance(name: str) -> tuple[int, int, str]:
-        label, folder = ["", *_LABEL.findall(name.upper())][-1], PurePosixPath(name).parent
-        return [*folders, folder].index(folder), [*types, label].index(label), name
+        labels = _LABEL.findall(name.upper())
+        label = labels[-1] if labels else ""
+        return _rank(PurePosixPath(name).parent, folders), _rank(label, types), name
 
-    return min(
-        (name for name in names if name.lower().endswith(".gguf") and _is_projector(name)), key=distance, default=None
-    )
+    projectors = [name for name in names if name.lower().endswith(".gguf") and _is_projector(name)]
+    return min(projectors, key=distance, default=None)
+
+
+def _rank(item: object, preferred: Sequence[object]) -> int:
+    return preferred.index(item) if item in preferred else len(preferred)
 
 
 def _is_sidecar(variant: Variant, kind: str) -> bool:
-    """Past a name's start only lower case counts, since Model-MTP-Q4_0.gguf is a whole model with an MTP block."""
+    """Whether a file is named as a drafter of this kind."""
+    # Past a name's start only lower case counts, since Model-MTP-Q4_0.gguf is a whole model with an MTP block.
     name = PurePosixPath(variant.parts[0]).name
     return name.lower().startswith(f"{kind}-") or f"{kind}-" in name
 

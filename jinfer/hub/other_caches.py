@@ -16,7 +16,7 @@ _HUB_VARIABLES = {
 
 
 def repository_folders(repository: str) -> list[Path]:
-    """Gives the repository's folder in each cache that has one. The hub ignores case."""
+    """Returns the repository's folder in each cache that has one. The hub ignores case."""
     name = f"models--{repository.replace('/', '--')}".lower()
     found = []
     for cache in _caches():
@@ -26,7 +26,7 @@ def repository_folders(repository: str) -> list[Path]:
 
 
 def downloaded_commits(repository: str) -> list[Path]:
-    """Gives the folder of each commit that has been downloaded from, the main branch's first and then the newest."""
+    """Returns the folder of each commit that has downloads, the main branch's first and then the newest."""
     found = []
     for folder in repository_folders(repository):
         main = ""
@@ -39,6 +39,7 @@ def downloaded_commits(repository: str) -> list[Path]:
 
 
 def _caches() -> list[Path]:
+    """Returns llama-server's cache, if LLAMA_CACHE names one, and then Hugging Face's."""
     given = [Path(os.environ[name], inside) for name, inside in _HUB_VARIABLES.items() if os.environ.get(name)]
     caches = [given[0] if given else Path("~/.cache/huggingface/hub")]
     if os.environ.get("LLAMA_CACHE"):

@@ -1,4 +1,4 @@
-"""Progress on stderr: a bar on a terminal, and otherwise one line."""
+"""Shows progress on stderr: a bar on a terminal, and otherwise one line."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -11,7 +11,7 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeR
 
 @contextmanager
 def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
-    """Gives the function to call with each further count of bytes."""
+    """Yields the function to call with each further count of bytes."""
     if not sys.stderr.isatty():
         print(f"{label} ({decimal(total)})", file=sys.stderr, flush=True)
         yield lambda count: None

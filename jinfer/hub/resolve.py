@@ -24,7 +24,7 @@ from jinfer.hub.targets import DEFAULT_TYPE, TYPES
 
 log = logging.getLogger(__name__)
 
-_OPTIONAL = (
+_OPTIONAL_FILES = (
     "generation_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -33,7 +33,7 @@ _OPTIONAL = (
     "model.safetensors.index.json",
 )
 # Earlier versions did not fetch these, and what they cached must stay complete without them.
-_OF_THE_PROCESSOR = "chat_template.json", "preprocessor_config.json", "processor_config.json"
+_PROCESSOR_FILES = "chat_template.json", "preprocessor_config.json", "processor_config.json"
 
 
 def resolve(
@@ -43,31 +43,37 @@ def resolve(
     offline: bool = False,
     sidecars: Sequence[str] = (),
 ) -> Path:
-    """The GGUF file, or the first part, of a file, a folder or OWNER/NAME[:QUANT]. It is fetched if need be.
+    """Returns the GGUF file, or its first part, for a file, a folder or OWNER/NAME[:QUANT]. It is fetched if need be.
 
     A repository gives its drafter of one of the kinds `sidecars` in place of its model, if it has one.
     """
     if bool(model) == bool(hf_repo):
         raise ModelError("name one model: either a file or folder (-m), or a repository on the hub (-hf)")
-    with _accessing(name := os.fspath(model or hf_repo or "")):
-        if model and (path := _local(name)):
+    name = os.fspath(model or hf_repo or "")
+    with _accessing(name):
+        path = _local(name) if model else None
+        if path:
             return _in_folder(path) if path.is_dir() else path
-        if not (parts := split_name(name)):
+        parts = split_name(name)
+        if not parts:
             raise ModelError(f"{name!r} is not a name on the hub, which has the form OWNER/NAME[:QUANT]")
-        return _from_hub(name, parts[0], offline, lambda snapshot: _model(snapshot, parts[1], sidecars))
+        repository, quant = parts
+        return _from_hub(name, repository, offline, lambda snapshot: _model(snapshot, quant, sidecars))
 
 
 def resolve_projector(
     model: str | os.PathLike[str] | None = None, hf_repo: str | None = None, *, offline: bool = False
 ) -> Path | None:
-    """The projector that comes with what `resolve` gives: a repository's, or a checkpoint's tower.
+    """Returns the projector of the model that `resolve` gives: a repository's, or one converted from a checkpoint.
 
     The model runs without it, so a failure to get it is only a warning.
     """
     path = resolve(model, hf_repo, offline=offline)
+    name = os.fspath(model or hf_repo or "")
     try:
-        with _accessing(name := os.fspath(model or hf_repo or "")):
-            if model and (local := _local(name)):
+        with _accessing(name):
+            local = _local(name) if model else None
+            if local:
                 is_converted = local.is_dir() and path.parent != local
                 return converted_projector(local, path, DEFAULT_TYPE) if is_converted else None
             repository, quant = split_name(name) or (name, None)
@@ -80,25 +86,26 @@ def resolve_projector(
 def resolve_sidecar(
     model: str | os.PathLike[str] | None, hf_repo: str | None, kinds: Sequence[str], *, offline: bool = False
 ) -> Path | None:
-    """The drafter of one of these kinds that lies beside a repository's model, if there is one."""
+    """Returns the drafter of one of these kinds that lies beside a repository's model, if there is one."""
     name = os.fspath(model or hf_repo or "")
     with _accessing(name):
         if model and _local(name):
             return None
         repository, quant = split_name(name) or (name, None)
         snapshot = _snapshot_with(resolve(model, hf_repo, offline=offline), repository)
-        ready = variants(snapshot.names)
-        chosen = choose(ready, quant)
-        sidecar = choose_sidecar(ready, kinds, chosen.label) if chosen else None
+        gguf_models = variants(snapshot.names)
+        chosen = choose(gguf_models, quant)
+        sidecar = choose_sidecar(gguf_models, kinds, chosen.label) if chosen else None
         if sidecar is None or sidecar == chosen:
             return None
         return _beside_the_model(snapshot, sidecar.parts, offline)
 
 
 def source_folder(source: str, *, offline: bool = False) -> Path:
-    """The folder that holds a checkpoint: a local one as it is, or the download of OWNER/NAME."""
+    """Returns the folder that holds a checkpoint: a local one as it is, or the download of OWNER/NAME."""
     with _accessing(source):
-        if path := _local(source):
+        path = _local(source)
+        if path:
             if not path.is_dir():
                 raise ModelError(f"{path}: not a folder; name the one that holds config.json and the safetensors")
             return path
@@ -109,6 +116,7 @@ def source_folder(source: str, *, offline: bool = False) -> Path:
 
 @contextmanager
 def _accessing(name: str) -> Iterator[None]:
+    """Reports a failure of the file system in one line."""
     try:
         yield
     except OSError as error:
@@ -116,11 +124,12 @@ def _accessing(name: str) -> Iterator[None]:
 
 
 def _local(name: str) -> Path | None:
-    """The path that `name` is, or None if it can only be a name on the hub."""
+    """Returns the path that `name` is, or None if it can only be a name on the hub."""
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
     if name and path.exists():
         return path
-    if not (parts := split_name(name)) or parts[0].lower().endswith(".gguf"):
+    parts = split_name(name)
+    if not parts or parts[0].lower().endswith(".gguf"):
         raise ModelError(f"{name}: no such file or folder")
     return None
 
@@ -138,17 +147,23 @@ def _in_folder(folder: Path) -> Path:
 
 
 def _from_hub(name: str, repository: str, offline: bool, find: Callable[[Snapshot], Path]) -> Path:
-    """Online, a file in another program's cache is linked by the download. Otherwise it is used where it lies."""
-    if path := _find_in(cached_snapshots(repository), find):
+    """Applies `find` to the cache, then to the hub, and if that is out of reach to other programs' caches.
+
+    A file in another program's cache is linked by the download. Without the hub, it is used where it lies.
+    """
+    path = _find_in(cached_snapshots(repository), find)
+    if path:
         return path
-    if reason := _offline_reason(offline):
+    reason = _offline_reason(offline)
+    if reason:
         failure = ModelError(f"{name} is not cached, and {reason}")
     else:
         try:
             return find(newest_snapshot(repository))
         except HubDownError as error:
             failure = error
-    if path := _find_in(snapshots_elsewhere(repository), find):
+    path = _find_in(snapshots_elsewhere(repository), find)
+    if path:
         return path
     raise failure
 
@@ -166,12 +181,13 @@ def _snapshot_with(path: Path, repository: str) -> Snapshot:
 
 
 def _beside_the_model(snapshot: Snapshot, parts: Sequence[str], offline: bool) -> Path:
-    """Gives a file from the same commit as the model, which may have been cached without it."""
+    """Returns a file from the same commit as the model, which may have been cached without it."""
     if snapshot.lacks(parts):
         for other in snapshots_elsewhere(snapshot.repository):
             if other.commit == snapshot.commit and not other.lacks(parts):
                 return other.files / parts[0]
-        if reason := _offline_reason(offline):
+        reason = _offline_reason(offline)
+        if reason:
             raise ModelError(f"{snapshot.repository}/{parts[0]} is not cached, and {reason}")
         replace(snapshot, online=True).fetch(parts)
     return snapshot.files / parts[0]
@@ -186,34 +202,42 @@ def _offline_reason(offline: bool) -> str | None:
 
 
 def _model(snapshot: Snapshot, quant: str | None, sidecars: Sequence[str]) -> Path:
-    ready = variants(snapshot.names)
-    if variant := choose_sidecar(ready, sidecars, quant) or choose(ready, quant):
+    """Returns one of the snapshot's GGUF models, or else the conversion of its safetensors."""
+    gguf_models = variants(snapshot.names)
+    variant = choose_sidecar(gguf_models, sidecars, quant) or choose(gguf_models, quant)
+    if variant:
         snapshot.fetch(variant.parts)
         return snapshot.files / variant.parts[0]
     types = TYPES if _safetensors(snapshot.names) else ()
-    if (type := (quant or DEFAULT_TYPE).lower()) in types:
+    type = (quant or DEFAULT_TYPE).lower()
+    if type in types:
         return snapshot.converted(type, lambda: _checkpoint(snapshot))
-    if labels := sorted({variant.label for variant in whole_models(ready)} | {type.upper() for type in types}):
+    labels = sorted({variant.label for variant in whole_models(gguf_models)} | {type.upper() for type in types})
+    if labels:
         raise snapshot.refusal(f"it has no {quant}, only {', '.join(labels)}")
     raise snapshot.refusal("it holds neither a GGUF model nor safetensors")
 
 
 def _projector(snapshot: Snapshot, quant: str | None, model: Path, offline: bool) -> Path | None:
-    """From the same commit as the model."""
-    if not (variant := choose(variants(snapshot.names), quant)):
+    """Returns the projector from the same commit as the model."""
+    variant = choose(variants(snapshot.names), quant)
+    if not variant:
         return converted_projector(snapshot.files, model, (quant or DEFAULT_TYPE).lower())
-    if not (name := choose_projector(snapshot.names, variant)):
+    name = choose_projector(snapshot.names, variant)
+    if not name:
         return None
     return _beside_the_model(snapshot, [name], offline)
 
 
 def _checkpoint(snapshot: Snapshot) -> Path:
+    """Downloads the files that a conversion needs, and returns their folder."""
     from jinfer.hub.checkpoint import HFConfig, weight_files
     from jinfer.hub.convert import describe
 
-    if not (candidates := _safetensors(snapshot.names)):
+    candidates = _safetensors(snapshot.names)
+    if not candidates:
         raise snapshot.refusal("it holds no safetensors to convert")
-    patterns = _OPTIONAL + _OF_THE_PROCESSOR * snapshot.online
+    patterns = _OPTIONAL_FILES + _PROCESSOR_FILES if snapshot.online else _OPTIONAL_FILES
     optional = [name for name in snapshot.names if any(fnmatchcase(name, pattern) for pattern in patterns)]
     snapshot.fetch(["config.json", "tokenizer.json", *optional])
     weights = weight_files(snapshot.files, candidates)

@@ -5,7 +5,7 @@ hub/OWNER/NAME/COMMIT/files/          those that have been downloaded
 hub/OWNER/NAME/COMMIT/TYPE/           its conversion to that type
 local/HASH/                           the conversion of a local folder, by the hash of its path
 
-The folder of a conversion holds that of the checkpoint's vision tower, if it has one, in mmproj/.
+The folder of a conversion holds the checkpoint's projector, if it has a vision encoder, in mmproj/.
 """
 
 import hashlib
@@ -45,7 +45,7 @@ class Snapshot:
 
     @property
     def folder(self) -> Path:
-        return _home(self.repository) / self.commit
+        return _repository_folder(self.repository) / self.commit
 
     @property
     def files(self) -> Path:
@@ -55,12 +55,14 @@ class Snapshot:
         return [name for name in names if not (self.files / name).is_file()]
 
     def refusal(self, cause: str) -> Exception:
-        """An old listing proves nothing: the repository may have changed since."""
+        """Returns the error to raise. A cached listing proves nothing, since the repository may have changed."""
         return ModelError(f"{self.repository}: {cause}") if self.online else NotCached()
 
     def fetch(self, names: Iterable[str]) -> None:
+        """Downloads those of the files that are not cached."""
         missing = self.lacks(names)
-        if absent := [name for name in missing if name not in self.names or not self.online]:
+        absent = [name for name in missing if name not in self.names or not self.online]
+        if absent:
             raise self.refusal(f"the repository lacks {absent[0]}")
         for name in missing:
             from jinfer.hub.download import download
@@ -69,14 +71,15 @@ class Snapshot:
             download(self.repository, self.commit, name, self.files / name, self.folder.parent, older)
 
     def converted(self, type: str, source: Callable[[], Path]) -> Path:
+        """Returns the conversion to this type. If it must be made, `source` gives the checkpoint's folder."""
         stem = f"{self.repository.split('/')[1].lower()}-{type}"
         return _convert_once(source, _conversion(self.folder / type, stem), type)
 
 
 def cached_snapshots(repository: str) -> list[Snapshot]:
-    """Newest first."""
+    """Returns the cached commits of a repository, the newest first."""
     found = []
-    for listing in _home(repository).glob("*/listing.json"):
+    for listing in _repository_folder(repository).glob("*/listing.json"):
         with suppress(OSError, ValueError, TypeError):  # a damaged listing is fetched again
             names = [str(name) for name in json.loads(listing.read_bytes())]
             found.append((listing.stat().st_mtime_ns, Snapshot(repository, listing.parent.name, names, online=False)))
@@ -84,7 +87,7 @@ def cached_snapshots(repository: str) -> list[Snapshot]:
 
 
 def snapshots_elsewhere(repository: str) -> list[Snapshot]:
-    """Gives the GGUF files that other programs have downloaded. A checkpoint there might lack files that it needs."""
+    """Lists the GGUF files that other programs have downloaded. A checkpoint there might lack files that it needs."""
     found = []
     for folder in downloaded_commits(repository):
         names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*.gguf") if path.is_file())
@@ -93,9 +96,11 @@ def snapshots_elsewhere(repository: str) -> list[Snapshot]:
 
 
 def newest_snapshot(repository: str) -> Snapshot:
+    """Asks the hub for the newest commit, and caches its listing."""
     from jinfer.hub.download import list_files
 
-    snapshot = Snapshot(repository, *list_files(repository), online=True)
+    commit, names = list_files(repository)
+    snapshot = Snapshot(repository, commit, names, online=True)
     with writing(snapshot.folder):
         snapshot.folder.mkdir(parents=True, exist_ok=True)
     with replacing(snapshot.folder / "listing.json") as temporary:
@@ -104,7 +109,7 @@ def newest_snapshot(repository: str) -> Snapshot:
 
 
 def converted_folder(folder: Path) -> Path:
-    """The conversion of a local checkpoint. Its name follows the sizes and times of the files."""
+    """Returns the conversion of a local checkpoint. Its name follows the sizes and times of the files."""
     folder = folder.resolve()
     patterns = ("[!.]*.safetensors", "[!.]*.json", "*.jinja", "additional_chat_templates/*.jinja")
     files = sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
@@ -115,19 +120,21 @@ def converted_folder(folder: Path) -> Path:
 
 
 def converted_projector(folder: Path, model: Path, type: str) -> Path | None:
-    """The projector that goes with `model`, which is the conversion of the checkpoint in `folder` to that type."""
-    if (out := model.parent / "mmproj" / f"mmproj-{model.name}").is_file():
+    """Returns the projector for `model`, which is the conversion of the checkpoint in `folder` to that type."""
+    out = model.parent / "mmproj" / f"mmproj-{model.name}"
+    if out.is_file():
         return out
-    # Most checkpoints have no tower, and one look tells so without the converter's imports.
-    if not (config := folder / "config.json").is_file() or b'"vision_config"' not in config.read_bytes():
+    # Most checkpoints have no vision encoder, and one look tells so without the converter's imports.
+    config = folder / "config.json"
+    if not config.is_file() or b'"vision_config"' not in config.read_bytes():
         return None
-    from jinfer.hub.convert import has_tower
+    from jinfer.hub.convert import has_vision_encoder
 
-    return _convert_once(lambda: folder, out, type, projector=True) if has_tower(folder) else None
+    return _convert_once(lambda: folder, out, type, projector=True) if has_vision_encoder(folder) else None
 
 
 def _conversion(folder: Path, stem: str) -> Path:
-    """Gives the file that some version of the converter has made, or else the one that this version would make."""
+    """Returns the file that some version of the converter has made, or else the one that this version would make."""
     paths = [folder / f"{stem}-v{version}.gguf" for version in range(CONVERTER_VERSION, 0, -1)]
     return next((path for path in paths if path.is_file()), paths[0])
 
@@ -143,11 +150,12 @@ def _convert_once(source: Callable[[], Path], out: Path, type: str, projector: b
             # The folder is this conversion's own: the rest is out of date, or was left by a killed process.
             for stale in [*out.parent.glob("*.gguf"), *out.parent.glob(".*.tmp")]:
                 stale.unlink()
-            (convert_projector if projector else convert)(folder, out, type)
+            write = convert_projector if projector else convert
+            write(folder, out, type)
     return out
 
 
-def _home(repository: str) -> Path:
+def _repository_folder(repository: str) -> Path:
     return cache_folder() / LAYOUT / "hub" / repository.lower()  # the hub ignores case
 
 

@@ -1,4 +1,4 @@
-"""What the converter writes. Looking up a cached conversion needs these, and none of the converter's imports."""
+"""The converter's output types and version. Finding a cached conversion needs these, without its slow imports."""
 
 TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0")
 DEFAULT_TYPE = "q8_0"
@@ -8,5 +8,5 @@ CONVERTER_VERSION = 2
 
 
 def projector_type(type: str) -> str:
-    """For a model of that type. A tower is small, so four bits would save little."""
+    """Returns the projector's type for a model of this type. A projector is small, so four bits would save little."""
     return "q8_0" if type == "q4_0" else type

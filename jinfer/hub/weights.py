@@ -1,4 +1,4 @@
-"""A tensor of the GGUF file to be, and where a checkpoint keeps its values."""
+"""Describes the tensors that a conversion writes, and finds their values in a checkpoint."""
 
 import itertools
 from collections.abc import Callable
@@ -6,12 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jinfer.hub.checkpoint import Stored
+from jinfer.hub.checkpoint import StoredTensor
 
-EMBEDDING, HEAD = "token_embd.weight", "output.weight"
+EMBEDDING = "token_embd.weight"
+HEAD = "output.weight"
 
 Shape = tuple[int, ...]
 Rearrange = Callable[[np.ndarray], np.ndarray]
+Take = Callable[[str, Shape], StoredTensor]
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class ExpertTensors:
 
 @dataclass(frozen=True)
 class Shards:
-    """A table whose rows a checkpoint may cut into `module`.shard_0, shard_1 and so on."""
+    """A table whose rows a checkpoint may split into `module`.shard_0, shard_1 and so on."""
 
     module: str
 
@@ -44,9 +46,10 @@ class Shards:
 
 @dataclass(frozen=True)
 class Weight:
-    """`source` is the name in the checkpoint, or those of matrices that stand side by side, or the values.
+    """A tensor of the GGUF file, by its name there.
 
-    `rearrange` gets the whole tensor in its stored type and shape, and gives it in `shape`.
+    `source` is its name in the checkpoint, or the names of matrices that stand side by side, or its values.
+    `rearrange` gets the whole tensor in its stored type and shape, and returns it in `shape`.
     """
 
     name: str
@@ -68,11 +71,11 @@ class Assembled:
         return self.read(rows)
 
 
-Values = Stored | Assembled | np.ndarray
+Values = StoredTensor | Assembled | np.ndarray
 
 
-def locate(weight: Weight, stored: dict[str, Stored], take: Callable[[str, Shape], Stored]) -> Values:
-    """The values of `weight`. `take` gives a stored tensor that must be there, in the given shape."""
+def locate(weight: Weight, stored: dict[str, StoredTensor], take: Take) -> Values:
+    """Finds the values of `weight`. `take` returns a stored tensor that must be there, in the given shape."""
     source = weight.source
     if isinstance(source, str):
         return take(source, weight.stored_shape or weight.shape)
@@ -82,30 +85,41 @@ def locate(weight: Weight, stored: dict[str, Stored], take: Callable[[str, Shape
         sides = [take(name, (weight.shape[0], weight.shape[1] // len(source))) for name in source]
         return Assembled(weight.shape, lambda rows: np.hstack([side[rows] for side in sides]))
     if isinstance(source, Shards):
-        return _join(source.module, weight.shape, stored, take)
-    count, rows, columns = weight.shape
+        return _join_shards(source.module, weight.shape, stored, take)
+    return _stack_experts(source, weight.shape, stored, take)
+
+
+def _stack_experts(source: ExpertTensors, shape: Shape, stored: dict[str, StoredTensor], take: Take) -> Values:
+    count, rows, columns = shape
     if source.stacked not in stored:
         parts = [take(source.single(expert), (rows, columns)) for expert in range(count)]
-        return Assembled(weight.shape, lambda experts: np.stack([part[:] for part in parts[experts]]))
+        return Assembled(shape, lambda experts: np.stack([part[:] for part in parts[experts]]))
     if source.role == "down":
-        return take(source.stacked, weight.shape)
-    both, first = take(source.stacked, (count, 2 * rows, columns)), rows if source.role == "up" else 0
-    return Assembled(weight.shape, lambda experts: both[experts][:, first : first + rows])
+        return take(source.stacked, shape)
+    gate_up = take(source.stacked, (count, 2 * rows, columns))
+    first = rows if source.role == "up" else 0
+    return Assembled(shape, lambda experts: gate_up[experts][:, first : first + rows])
 
 
-def _join(module: str, shape: Shape, stored: dict[str, Stored], take: Callable[[str, Shape], Stored]) -> Values:
+def _join_shards(module: str, shape: Shape, stored: dict[str, StoredTensor], take: Take) -> Values:
     if f"{module}.weight" in stored:
         return take(f"{module}.weight", shape)
-    shards, starts = list[Stored](), [0]
-    while (left := shape[0] - starts[-1]) > 0:
+    shards: list[StoredTensor] = []
+    starts = [0]
+    while starts[-1] < shape[0]:
         name = f"{module}.shard_{len(shards)}.weight"
-        length = stored[name].shape[:1] if name in stored else ()
-        shards.append(take(name, (min([left, *length]), *shape[1:])))
+        length = shape[0] - starts[-1]
+        if name in stored and stored[name].shape:
+            length = min(length, stored[name].shape[0])
+        shards.append(take(name, (length, *shape[1:])))
         starts.append(starts[-1] + shards[-1].shape[0])
 
     def read(rows: slice) -> np.ndarray:
         first, end, _ = rows.indices(shape[0])
-        parts = zip(shards, itertools.pairwise(starts), strict=True)
-        return np.concatenate([x[max(0, first - a) : end - a] for x, (a, b) in parts if max(a, first) < min(b, end)])
+        parts = []
+        for shard, (shard_start, shard_end) in zip(shards, itertools.pairwise(starts), strict=True):
+            if max(shard_start, first) < min(shard_end, end):
+                parts.append(shard[max(0, first - shard_start) : end - shard_start])
+        return np.concatenate(parts)
 
     return Assembled(shape, read)

@@ -16,21 +16,21 @@ Contents = tuple[Weight, gguf.GGMLQuantizationType, Iterator[np.ndarray]]
 
 
 def write_gguf(writer: gguf.GGUFWriter, out: Path, tensors: list[Contents], activity: str) -> None:
-    """`writer` holds the metadata. Each tensor comes with its type and its encoded data, in pieces."""
+    """Writes the metadata in `writer`, and then the tensors. Each comes with its type and its data, in chunks."""
     with replacing(out) as temporary:
         size = write_header(writer, temporary, [(weight, type) for weight, type, _ in tensors])
         require_room(out, size)
         # The writer takes only whole tensors, so the data is appended here.
         with temporary.open("ab") as file, progress(f"{activity} {out.name}", size) as advance:
-            for _, _, pieces in tensors:
+            for _, _, chunks in tensors:
                 writer.write_padding(file, file.tell())
-                for data in pieces:
+                for data in chunks:
                     advance(file.write(data.data))
             writer.write_padding(file, file.tell())
 
 
 def write_header(writer: gguf.GGUFWriter, out: Path, tensors: list[tuple[Weight, gguf.GGMLQuantizationType]]) -> int:
-    """Gives the bytes of the tensors, which are still to be written."""
+    """Writes the header alone, and returns the size of the tensors that must follow it."""
     size = 0
     for weight, type in tensors:
         nbytes = math.prod(gguf.quant_shape_to_byte_shape(weight.shape, type))

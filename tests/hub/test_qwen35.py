@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from jinfer.hub import convert as converter
-from jinfer.hub.checkpoint import Stored
+from jinfer.hub.checkpoint import StoredTensor
 from jinfer.hub.convert import convert
 from tests.edit import decoded
 from tests.hub.support import edit_json, edit_tensors, refusal, without
@@ -103,7 +103,7 @@ def test_a_multimodal_checkpoint_gives_its_language_model(moe, out):
 
 @pytest.mark.parametrize("layout", [dict, apart])
 def test_experts_are_read_in_slices_from_either_layout(moe, out, monkeypatch, layout):
-    plain, read, sizes = converted(moe, out), Stored.__getitem__, []
+    plain, read, sizes = converted(moe, out), StoredTensor.__getitem__, []
 
     def watched(tensor, rows):
         values = read(tensor, rows)
@@ -112,7 +112,7 @@ def test_experts_are_read_in_slices_from_either_layout(moe, out, monkeypatch, la
 
     edit_tensors(moe, layout)
     monkeypatch.setattr(converter, "SLICE", 3 * 32 * 64)
-    monkeypatch.setattr(Stored, "__getitem__", watched)
+    monkeypatch.setattr(StoredTensor, "__getitem__", watched)
     assert converted(moe, out) == plain
     assert 0 < max(sizes) <= 2 * converter.SLICE
 

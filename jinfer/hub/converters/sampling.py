@@ -12,13 +12,15 @@ log = logging.getLogger(__name__)
 
 
 def add_sampling_defaults(writer: GGUFWriter, config: HFConfig) -> None:
-    """A value that could not be used is left out, since it would make the whole file fail to load."""
+    """Writes the values of generation_config.json. An invalid one is left out, or the file would fail to load."""
     generation = HFConfig.read(config.path.with_name("generation_config.json"), optional=True)
     for option in Sampling.options():
         if option.name not in FILE_KEYS:
             continue
         key = FILE_KEYS[option.name]
-        names = [key, option.name, "repetition_penalty"] if option.name == "repeat_penalty" else [key, option.name]
+        names = [key, option.name]
+        if option.name == "repeat_penalty":
+            names.append("repetition_penalty")
         given = [generation.values[name] for name in names if generation.values.get(name) is not None]
         if not given:
             continue

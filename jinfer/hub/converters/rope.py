@@ -11,7 +11,7 @@ from jinfer.hub.checkpoint import HFConfig
 def add_rope(
     writer: GGUFWriter, config: HFConfig, head_size: int, *, multimodal: bool = False
 ) -> dict[str, np.ndarray]:
-    """Writes the keys, and gives the tensors that the scaling needs. `multimodal` is Qwen3.5's partial M-RoPE."""
+    """Writes the keys, and returns the tensors that the scaling needs. `multimodal` is Qwen3.5's partial M-RoPE."""
     # Before transformers 5, the scaling had its own object and the rest lay at the top level.
     given = config.get("rope_scaling", dict, {}) or config.get("rope_parameters", dict, {})
     outer = {key: config.values.get(key) for key in ("rope_theta", "partial_rotary_factor")}
@@ -20,7 +20,8 @@ def add_rope(
         raise config.error("RoPE settings that differ between layers are not supported")
     if not multimodal and rope.get("partial_rotary_factor", float, 1.0) != 1:
         raise config.error("a partial_rotary_factor other than 1 is not supported")
-    theta, context = rope.get("rope_theta", float, 10000.0), config.get("max_position_embeddings", int)
+    theta = rope.get("rope_theta", float, 10000.0)
+    context = config.get("max_position_embeddings", int)
     original = rope.get("original_max_position_embeddings", int, context)
     original = config.get("original_max_position_embeddings", int, original)
     writer.add_rope_dimension_count(_add_sections(writer, rope, head_size) if multimodal else head_size)
@@ -43,21 +44,25 @@ def add_rope(
 
 
 def _add_sections(writer: GGUFWriter, rope: HFConfig, head_size: int) -> int:
-    """Writes how many pairs follow the time, the row and the column, and gives the dimensions that rotate."""
+    """Writes how many pairs follow the time, the row and the column, and returns the dimensions that rotate."""
     rotated = int(head_size * rope.get("partial_rotary_factor", float, 0.25))
     if not 0 < rotated <= head_size or rotated % 2:
         raise rope.error(f"partial_rotary_factor would rotate {rotated} of a head's {head_size} dimensions")
     sections = rope.get("mrope_section", list, [11, 11, 10])
     # transformers gives the time to a pair that is beyond its section, which GGUF does not.
     least = [len(range(axis, rotated // 2, 3)) for axis in range(3)]
-    if [*map(type, sections)] != [int] * 3 or not all(a <= b < 2**29 for a, b in zip(least, sections, strict=True)):
+    is_three_integers = [type(section) for section in sections] == [int, int, int]
+    if not is_three_integers or not all(low <= section < 2**29 for low, section in zip(least, sections, strict=True)):
         raise rope.error(f"mrope_section should be {least} or more, not {sections!r:.60}")
     writer.add_rope_dimension_sections([*sections, 0])
     return rotated
 
 
 def _llama3_divisors(rope: HFConfig, theta: float, head_size: int, original: int) -> np.ndarray:
-    factor, low, high = (rope.get(key, float) for key in ("factor", "low_freq_factor", "high_freq_factor"))
+    """Returns the numbers by which Llama 3's scaling divides each frequency."""
+    factor = rope.get("factor", float)
+    low = rope.get("low_freq_factor", float)
+    high = rope.get("high_freq_factor", float)
     if high <= low:
         raise rope.error("high_freq_factor must be above low_freq_factor")
     wavelengths = 2 * math.pi * theta ** (np.arange(0, head_size, 2) / head_size)

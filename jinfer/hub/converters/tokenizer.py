@@ -10,13 +10,13 @@ from jinfer.hub.checkpoint import HFConfig, reading
 
 Step = dict[str, Any]
 
-_ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?"
+_CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?"
 _SPACES = r"[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-# A pre-tokenizer's steps, as _describe spells them -> the name of the rule in GGUF.
-_RULES: dict[tuple[str, ...], str] = {
-    (_ENDINGS + r"\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+" + _SPACES, "bytes"): "qwen2",
-    (_ENDINGS + r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+" + _SPACES, "bytes"): "qwen35",
-    (_ENDINGS + r"\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+" + _SPACES, "bytes"): "llama-bpe",
+# The name in GGUF of each pre-tokenizer, by its steps as `_describe` spells them.
+_PRE_TOKENIZERS: dict[tuple[str, ...], str] = {
+    (_CONTRACTIONS + r"\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+" + _SPACES, "bytes"): "qwen2",
+    (_CONTRACTIONS + r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+" + _SPACES, "bytes"): "qwen35",
+    (_CONTRACTIONS + r"\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+" + _SPACES, "bytes"): "llama-bpe",
     ("digits", "words and bytes"): "smollm",
     ("words and bytes",): "gpt-2",
 }
@@ -24,7 +24,7 @@ _PREPEND = {"type": "Prepend", "prepend": "▁"}
 _REPLACE = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 
 
-def add_vocabulary(writer: GGUFWriter, config: HFConfig, size: int) -> None:
+def add_tokenizer(writer: GGUFWriter, config: HFConfig, size: int) -> None:
     """Writes the tokenizer that lies beside `config`, padded to the embedding's `size` rows."""
     folder = config.path.parent
     tokenizer = HFConfig.read(folder / "tokenizer.json")
@@ -36,11 +36,12 @@ def add_vocabulary(writer: GGUFWriter, config: HFConfig, size: int) -> None:
             raise tokenizer.error(f"this {kind} tokenizer is not supported, only byte-level and SentencePiece BPE")
         tokens, types = _tokens(tokenizer, size)
         merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]]
-        normalizer, splitter = _steps(tokenizer, "normalizer"), _steps(tokenizer, "pre_tokenizer")
-        if model.get("byte_fallback") and not any(step["type"] == "ByteLevel" for step in splitter):
-            _add_sentencepiece(writer, tokenizer, normalizer + splitter, tokens, merges)
+        normalizer = _steps(tokenizer, "normalizer")
+        pre_tokenizer = _steps(tokenizer, "pre_tokenizer")
+        if model.get("byte_fallback") and not any(step["type"] == "ByteLevel" for step in pre_tokenizer):
+            _add_sentencepiece(writer, tokenizer, normalizer + pre_tokenizer, tokens, merges)
         else:
-            _add_byte_level(writer, tokenizer, normalizer, splitter, merges)
+            _add_byte_level(writer, tokenizer, normalizer, pre_tokenizer, merges)
         writer.add_vocab_size(size)
         writer.add_token_list(tokens)
         writer.add_token_types(types)
@@ -49,6 +50,7 @@ def add_vocabulary(writer: GGUFWriter, config: HFConfig, size: int) -> None:
 
 
 def _tokens(tokenizer: HFConfig, size: int) -> tuple[list[str], list[TokenType]]:
+    """Returns the text and the type of each of `size` token ids."""
     model = tokenizer.values["model"]
     entries = {id: (text, TokenType.NORMAL) for text, id in model["vocab"].items()}
     for added in tokenizer.get("added_tokens", list, []):
@@ -67,6 +69,8 @@ def _tokens(tokenizer: HFConfig, size: int) -> tuple[list[str], list[TokenType]]
 
 
 def _steps(tokenizer: HFConfig, stage: str) -> list[Step]:
+    """Returns the steps of one stage of the tokenizer's pipeline, with nested sequences flattened."""
+
     def flatten(step: Step) -> list[Step]:
         if step["type"] != "Sequence":
             return [step]
@@ -88,17 +92,18 @@ def _describe(step: Step) -> str:
 
 
 def _add_byte_level(
-    writer: GGUFWriter, tokenizer: HFConfig, normalizer: list[Step], splitter: list[Step], merges: list[str]
+    writer: GGUFWriter, tokenizer: HFConfig, normalizer: list[Step], pre_tokenizer: list[Step], merges: list[str]
 ) -> None:
-    rule = _RULES.get(tuple(map(_describe, splitter)))
-    if rule is None:
-        raise tokenizer.error(f"its pre-tokenizer is not supported; known: {', '.join(_RULES.values())}")
-    if tokenizer.values["model"].get("ignore_merges") and rule != "llama-bpe":
-        raise tokenizer.error(f"ignore_merges is not supported with the {rule} pre-tokenizer")
-    if others := [step["type"] for step in normalizer if step["type"] != "NFC"]:
+    name = _PRE_TOKENIZERS.get(tuple(map(_describe, pre_tokenizer)))
+    if name is None:
+        raise tokenizer.error(f"its pre-tokenizer is not supported; known: {', '.join(_PRE_TOKENIZERS.values())}")
+    if tokenizer.values["model"].get("ignore_merges") and name != "llama-bpe":
+        raise tokenizer.error(f"ignore_merges is not supported with the {name} pre-tokenizer")
+    others = [step["type"] for step in normalizer if step["type"] != "NFC"]
+    if others:
         raise tokenizer.error(f"the normalizer {others[0]} is not supported, only NFC")
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(rule)
+    writer.add_tokenizer_pre(name)
     writer.add_token_merges(merges)
     writer.add_bool("tokenizer.ggml.normalizer.nfc", bool(normalizer))
 
@@ -126,34 +131,44 @@ def _add_special_ids(
     generation = HFConfig.read(config.path.with_name("generation_config.json"), optional=True)
 
     def candidates(role: str) -> list[int]:
-        """The ids that the files give the role, the most trusted first."""
+        """Returns the ids that the files give the role, the most trusted first."""
         found: list[Any] = []
         for file in (settings, names):
             token = file.values.get(f"{role}_token")
-            found.append(ids.get(token.get("content", "") if isinstance(token, dict) else token or ""))
+            text = token.get("content", "") if isinstance(token, dict) else token or ""
+            found.append(ids.get(text))
         for file in (generation, config):
             value = file.values.get(f"{role}_token_id")
             found += value if isinstance(value, list) else [value]
         return list(dict.fromkeys(id for id in found if isinstance(id, int) and 0 <= id < len(ids)))
 
-    starts, ends = candidates("bos"), candidates("eos")
-    add_bos, add_eos = settings.get("add_bos_token", bool, False), settings.get("add_eos_token", bool, False)
+    starts = candidates("bos")
+    ends = candidates("eos")
+    add_bos = settings.get("add_bos_token", bool, False)
+    add_eos = settings.get("add_eos_token", bool, False)
     for step in _steps(tokenizer, "post_processor"):
         if step["type"] == "TemplateProcessing":
             pieces = [piece.get("SpecialToken", {}).get("id") for piece in step["single"]]
-            before, after = pieces[: pieces.index(None)], pieces[pieces.index(None) + 1 :]
+            text_index = pieces.index(None)
+            before = pieces[:text_index]
+            after = pieces[text_index + 1 :]
             if len(before) > 1 or len(after) > 1:
                 raise tokenizer.error("it puts several tokens before or after each text, which GGUF cannot express")
-            add_bos, add_eos = bool(before), bool(after)
+            add_bos = bool(before)
+            add_eos = bool(after)
             starts = [ids[token] for token in before] + starts
             ends = list(dict.fromkeys([ids[token] for token in after] + ends))
     writer.add_add_bos_token(add_bos and bool(starts))
     writer.add_add_eos_token(add_eos and bool(ends))
     # GGUF has one EOS id, but its EOT and EOM ids end a reply as well.
-    roles = {"bos": starts, "eos eot eom": ends, "unknown": candidates("unk"), "padding": candidates("pad")}
-    for keys, found in roles.items():
-        for key, id in zip(keys.split(), found, strict=False):
-            writer.add_uint32(f"tokenizer.ggml.{key}_token_id", id)
+    special_ids = [
+        *zip(["bos"], starts, strict=False),
+        *zip(["eos", "eot", "eom"], ends, strict=False),
+        *zip(["unknown"], candidates("unk"), strict=False),
+        *zip(["padding"], candidates("pad"), strict=False),
+    ]
+    for role, id in special_ids:
+        writer.add_uint32(f"tokenizer.ggml.{role}_token_id", id)
 
 
 def _add_templates(writer: GGUFWriter, settings: HFConfig) -> None:
@@ -169,5 +184,6 @@ def _add_templates(writer: GGUFWriter, settings: HFConfig) -> None:
     others = [HFConfig.read(folder / name, optional=True) for name in ("chat_template.json", "processor_config.json")]
     holder = next((file for file in others if file.values.get("chat_template")), settings)
     with reading(holder.path):
-        if found := templates or holder.values.get("chat_template"):
+        found = templates or holder.values.get("chat_template")
+        if found:
             writer.add_chat_template(found)

@@ -1,17 +1,17 @@
-"""What a checkpoint of Qwen3's mixtures of experts holds, and what GGUF calls it."""
+"""Converts Qwen3's MoE checkpoints."""
 
 from collections.abc import Iterator
 
 from gguf import GGUFWriter
 
 from jinfer.hub.checkpoint import HFConfig
-from jinfer.hub.qwen35 import inside, routed_experts
-from jinfer.hub.transformer import transformer
+from jinfer.hub.converters.decoder import convert_decoder
+from jinfer.hub.converters.layers import routed_experts
 from jinfer.hub.weights import Weight
 
 
-def qwen3moe(writer: GGUFWriter, config: HFConfig) -> Iterator[Weight]:
-    """Writes the keys, and lists the weights of a transformer that has routed experts in every block."""
+def convert(writer: GGUFWriter, config: HFConfig) -> Iterator[Weight]:
+    """Writes the keys, and lists the weights of a decoder that has routed experts in every layer."""
     if not config.get("norm_topk_prob", bool, False):
         raise config.error("GGUF cannot express a qwen3_moe model without norm_topk_prob")
     if config.get("mlp_only_layers", list, []) or config.get("decoder_sparse_step", int, 1) != 1:
@@ -22,8 +22,4 @@ def qwen3moe(writer: GGUFWriter, config: HFConfig) -> Iterator[Weight]:
     if "num_local_experts" in config.values:  # as transformers 5 saves the count
         config = HFConfig(config.path, config.values | {"num_experts": config.values["num_local_experts"]})
     experts = routed_experts(writer, config, config.get("hidden_size", int))
-
-    def feed_forward(block: int) -> Iterator[Weight]:
-        return inside(f"blk.{block}", f"model.layers.{block}", experts)
-
-    return transformer(writer, config, qk_norm=True, feed_forward=feed_forward)
+    return convert_decoder(writer, config, qk_norm=True, feed_forward=experts)
