@@ -28,7 +28,7 @@ from jinfer.models.loader import DefaultPlacement, WeightLoader
 from jinfer.models.model import APPLY_KV_TYPES, Model
 from jinfer.models.vision import Projector, read_projector
 from jinfer.options.declare import refuse_unknown
-from jinfer.options.devices import NO_CHOICE, DeviceOptions
+from jinfer.options.devices import DEFAULT_DEVICES, DeviceOptions
 from jinfer.options.drafts import DraftOptions
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
@@ -58,7 +58,7 @@ def load_model(header: Header, options: ModelOptions) -> Model:
     log.info("%s", describe(header, spec.config, backend))
     backend, fallbacks = choose_kernels(spec.ops(APPLY_KV_TYPES), backend)
     file_watcher = FileWatcher([header])
-    loader = WeightLoader(options.loading)
+    loader = WeightLoader(options.effective_load_mode)
     params = loader.finish(loader.load(spec.prepare(loader, options), DefaultPlacement(backend)))
     return Model(spec.config, spec, params, Tokenizer(header), backend, fallbacks, file_watcher=file_watcher)
 
@@ -103,7 +103,7 @@ def plan_for(
     model_options: ModelOptions,
     options: EngineOptions,
     drafts: DraftOptions,
-    devices: DeviceOptions = NO_CHOICE,
+    devices: DeviceOptions = DEFAULT_DEVICES,
     machine: Machine | None = None,
 ) -> Plan:
     """Makes the memory plan for a model with its drafters and projector. It reads only their headers."""
@@ -118,15 +118,15 @@ def start_engine(
     model_options: ModelOptions,
     options: EngineOptions,
     drafts: DraftOptions = NO_DRAFTS,
-    devices: DeviceOptions = NO_CHOICE,
+    devices: DeviceOptions = DEFAULT_DEVICES,
     machine: Machine | None = None,
     load: Load = load_planned,
 ) -> Engine:
     """Plans, loads and warms up an engine, and logs what the plan has decided."""
     plan = plan_for(model_options, options, drafts, devices, machine)
-    if model_options.loading != "mmap" and not plan.weights_fit:
+    if model_options.effective_load_mode != "mmap" and not plan.weights_fit:
         raise RequestError(
-            f"the weights do not fit in memory, as the load mode {model_options.loading} needs; use mmap"
+            f"the weights do not fit in memory, as the load mode {model_options.effective_load_mode} needs; use mmap"
         )
     if options.ctx_size is None and plan.context < plan.config.context_length:
         log.warning(
@@ -135,7 +135,7 @@ def start_engine(
     for warning in plan.warnings:
         log.warning(warning)
     drafters = [file.kind for file in plan.drafters]
-    if drafts.looks_up:
+    if drafts.uses_ngrams:
         drafters.insert(0, "n-grams")
     log.info("drafters: %s", ", ".join(drafters) or "none")
     for device in dict.fromkeys(device for group in plan.groups for device in group if device != plan.machine.host):
@@ -172,4 +172,6 @@ def _load_encoder(plan: Plan, options: ModelOptions) -> VisionEncoder | None:
     log.info("%s: the projector, on %s", plan.projector.header.path.name, plan.projector_device.name)
     device = jax_device(plan.projector_device)
     backend = choose_backend(options.threads, device).with_threads(options.threads_batch)
-    return VisionEncoder(plan.projector, DeviceMesh([device], backend, backend, skips_padding=False), options.loading)
+    return VisionEncoder(
+        plan.projector, DeviceMesh([device], backend, backend, skips_padding=False), options.effective_load_mode
+    )

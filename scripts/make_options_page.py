@@ -3,7 +3,7 @@
 import importlib
 
 from jinfer.cli.main import COMMANDS
-from jinfer.options.declare import Group, Option
+from jinfer.options.declare import Option, OptionGroup
 
 INTRODUCTION = """\
 # Options
@@ -38,7 +38,7 @@ def row(option: Option) -> str:
 
 
 def main() -> None:
-    users: dict[type[Group], list[str]] = {}
+    users: dict[type[OptionGroup], list[str]] = {}
     for command in COMMANDS:
         for group in importlib.import_module(f"jinfer.cli.{command}").GROUPS:
             users.setdefault(group, []).append(f"`{command}`")

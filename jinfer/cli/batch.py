@@ -12,7 +12,7 @@ from typing import Any
 from jinfer.cli import launch
 from jinfer.cli.flags import Parser
 from jinfer.errors import RequestError
-from jinfer.options.declare import SWITCH, Group, Kind, option, require
+from jinfer.options.declare import SWITCH, Kind, OptionGroup, option, require
 from jinfer.serving.batch.lines import read_lines
 from jinfer.serving.batch.results import open_results
 
@@ -27,7 +27,7 @@ def _check_shard(value: Any) -> tuple[int, int]:
 
 
 @dataclass(frozen=True)
-class Job(Group):
+class Job(OptionGroup):
     """Batch"""
 
     shard: tuple[int, int] | None = option(

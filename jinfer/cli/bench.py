@@ -8,14 +8,14 @@ from dataclasses import dataclass
 import jinfer
 from jinfer.cli import devices
 from jinfer.cli.flags import Parser
-from jinfer.options.declare import MAX_CONTEXT, SWITCH, Group, integer, option
+from jinfer.options.declare import MAX_CONTEXT, SWITCH, OptionGroup, integer, option
 from jinfer.options.drafts import DraftOptions
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
 
 
 @dataclass(frozen=True)
-class Bench(Group):
+class Bench(OptionGroup):
     """Measurement"""
 
     n_prompt: int = option(512, integer(0, MAX_CONTEXT), "tokens to prefill; 0 leaves prefill out", "-p")

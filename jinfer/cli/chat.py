@@ -13,7 +13,7 @@ from jinfer.cli import devices
 from jinfer.cli.flags import Parser
 from jinfer.errors import RequestError
 from jinfer.options.chat import ChatOptions
-from jinfer.options.declare import TEXT, Group, Kind, option
+from jinfer.options.declare import TEXT, Kind, OptionGroup, option
 from jinfer.options.drafts import DraftOptions
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
@@ -27,7 +27,7 @@ FILES = Kind("a path", lambda paths: tuple(map(TEXT.check, paths)), repeats=True
 
 
 @dataclass(frozen=True)
-class Input(Group):
+class Input(OptionGroup):
     """Input"""
 
     prompt: str | None = option(None, TEXT, "reply to this and end; without it, each input line is a turn", "-p")

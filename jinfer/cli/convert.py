@@ -6,11 +6,11 @@ from pathlib import Path
 from jinfer.cli.flags import Parser
 from jinfer.errors import RequestError
 from jinfer.hub.targets import DEFAULT_TYPE, TYPES
-from jinfer.options.declare import SWITCH, Group, choice, option
+from jinfer.options.declare import SWITCH, OptionGroup, choice, option
 
 
 @dataclass(frozen=True)
-class Conversion(Group):
+class Conversion(OptionGroup):
     """Conversion"""
 
     type: str = option(DEFAULT_TYPE, choice(*TYPES), "the type of the matrices: " + ", ".join(TYPES))

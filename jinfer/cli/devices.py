@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from jinfer.options.declare import SWITCH, Group, option
+from jinfer.options.declare import SWITCH, OptionGroup, option
 from jinfer.options.devices import DeviceOptions
 
 
 @dataclass(frozen=True)
-class Listing(Group):
+class Listing(OptionGroup):
     """Finding devices"""
 
     list_devices: bool = option(False, SWITCH, "print each device's name, model, PCI address and memory, and end")

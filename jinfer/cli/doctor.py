@@ -11,11 +11,11 @@ from typing import TextIO
 from jinfer.cli.devices import Listing
 from jinfer.cli.flags import Parser
 from jinfer.errors import JinferError
-from jinfer.options.declare import NAMES, TEXT, Group, integer, number, option
+from jinfer.options.declare import NAMES, TEXT, OptionGroup, integer, number, option
 
 
 @dataclass(frozen=True)
-class Doctor(Group):
+class Doctor(OptionGroup):
     """Testing the hardware"""
 
     device: tuple[str, ...] = option(

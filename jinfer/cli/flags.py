@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from jinfer.cli import launch
 from jinfer.errors import RequestError
-from jinfer.options.declare import Group, Option
+from jinfer.options.declare import Option, OptionGroup
 from jinfer.options.model import ModelOptions
 from jinfer.options.server import ServerOptions
 from jinfer.options.variables import refuse_unknown_variables
@@ -31,7 +31,7 @@ class Parser(argparse.ArgumentParser):
     flags.
     """
 
-    def __init__(self, command: str, description: str, groups: Sequence[type[Group]]) -> None:
+    def __init__(self, command: str, description: str, groups: Sequence[type[OptionGroup]]) -> None:
         super().__init__(prog=f"jinfer {command}", description=description, usage="%(prog)s [options]")
         self._runs_model = ModelOptions in groups
         self._options: dict[str, Option] = {}

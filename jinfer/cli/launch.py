@@ -7,7 +7,7 @@ from jinfer.cli import devices
 from jinfer.cli.log import LogOptions, set_up_log
 from jinfer.cli.main import version
 from jinfer.options.chat import ChatOptions
-from jinfer.options.compatibility import Noted, Unsupported
+from jinfer.options.compatibility import IgnoredOptions, UnsupportedOptions
 from jinfer.options.drafts import DraftOptions
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
@@ -28,8 +28,8 @@ GROUPS = (
     ChatOptions,
     Sampling,
     LogOptions,
-    Noted,
-    Unsupported,
+    IgnoredOptions,
+    UnsupportedOptions,
 )
 
 
@@ -40,11 +40,11 @@ class Launcher(Settings):
         self._log = LogOptions().take(keywords)
         set_up_log(self._log)
         self._listing = devices.Listing().take(keywords)
-        noted = Noted().take(keywords)
-        Unsupported().take(keywords)
+        ignored = IgnoredOptions().take(keywords)
+        UnsupportedOptions().take(keywords)
         super().__init__(keywords)
-        for option in Noted.options():
-            if getattr(noted, option.name) is not None:
+        for option in IgnoredOptions.options():
+            if getattr(ignored, option.name) is not None:
                 log.info("--%s has no effect: %s", option.name.replace("_", "-"), option.help)
         for variable in harmless_variables():
             log.info("%s has no effect", variable)

@@ -5,13 +5,13 @@ import logging
 import sys
 from dataclasses import dataclass
 
-from jinfer.options.declare import SWITCH, TEXT, Group, integer, option
+from jinfer.options.declare import SWITCH, TEXT, OptionGroup, integer, option
 
 _LEVELS = logging.CRITICAL, logging.ERROR, logging.WARNING, logging.INFO, logging.DEBUG, logging.DEBUG
 
 
 @dataclass(frozen=True)
-class LogOptions(Group):
+class LogOptions(OptionGroup):
     """Log"""
 
     log_verbosity: int = option(

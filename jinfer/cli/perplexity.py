@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from jinfer.cli import devices
 from jinfer.cli.flags import Parser
 from jinfer.errors import RequestError
-from jinfer.options.declare import TEXT, Group, integer, option
+from jinfer.options.declare import TEXT, OptionGroup, integer, option
 from jinfer.options.devices import DeviceOptions
 from jinfer.options.drafts import DraftOptions
 from jinfer.options.engine import EngineOptions
@@ -15,7 +15,7 @@ from jinfer.text.files import read_text
 
 
 @dataclass(frozen=True)
-class Text(Group):
+class Text(OptionGroup):
     """Text"""
 
     file: str | None = option(None, TEXT, "the text to score, in chunks of --ctx-size tokens (512 if unset)", "-f")

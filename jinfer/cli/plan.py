@@ -7,7 +7,7 @@ from typing import Any
 
 from jinfer.cli import devices
 from jinfer.cli.flags import Parser
-from jinfer.options.declare import NAMES, SWITCH, Group, Kind, option, require
+from jinfer.options.declare import NAMES, SWITCH, Kind, OptionGroup, option, require
 from jinfer.options.devices import DeviceOptions
 from jinfer.options.drafts import DraftOptions
 from jinfer.options.engine import EngineOptions
@@ -31,7 +31,7 @@ GPUS = Kind(f"the sizes of up to {MAX_GPUS} GPUs, such as 2x24GiB or 24GiB,12288
 
 
 @dataclass(frozen=True)
-class Output(Group):
+class Output(OptionGroup):
     """Output"""
 
     json: bool = option(False, SWITCH, "print the plan as JSON, in bytes")

@@ -7,12 +7,14 @@ from jinfer.devices.devices import Device, Machine, free_host_bytes
 from jinfer.devices.gpus import GPU
 from jinfer.devices.names import HOST
 from jinfer.devices.selection import choose_gpus
-from jinfer.options.devices import NO_CHOICE, DeviceOptions
+from jinfer.options.devices import DEFAULT_DEVICES, DeviceOptions
 
 CONTEXT_BYTES = 768 << 20  # The allowance for what the driver and the CUDA context keep of a GPU's memory.
 
 
-def assumed_machine(sizes: Sequence[int], options: DeviceOptions = NO_CHOICE, host_bytes: int | None = None) -> Machine:
+def assumed_machine(
+    sizes: Sequence[int], options: DeviceOptions = DEFAULT_DEVICES, host_bytes: int | None = None
+) -> Machine:
     """Returns a machine with GPUs of these sizes in bytes. By default its host has this one's free memory."""
     if host_bytes is None:
         host_bytes = free_host_bytes()

@@ -18,7 +18,7 @@ from jinfer.devices.names import HOST, is_host, look_up
 from jinfer.devices.selection import choose_gpus
 from jinfer.errors import JinferError
 from jinfer.ops.backend import Backend
-from jinfer.options.devices import NO_CHOICE, DeviceOptions
+from jinfer.options.devices import DEFAULT_DEVICES, DeviceOptions
 
 # For cgroups v2 and v1, by controller: the folder of its hierarchy, the limit's file, and the count of private memory.
 _CGROUPS = {"": ("", "memory.max", "anon"), "memory": ("memory", "memory.limit_in_bytes", "total_rss")}
@@ -61,7 +61,7 @@ class Machine:
         return self.host if is_host(name) else look_up(name, [*self.devices, *self.spare])
 
 
-def find_machine(options: DeviceOptions = NO_CHOICE) -> Machine:
+def find_machine(options: DeviceOptions = DEFAULT_DEVICES) -> Machine:
     """Starts JAX on the chosen devices and no others, unless it has started already.
 
     A device with a share of 0 keeps its place in the order, but is not started for that, and has no free memory.

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from jinfer.distributed.transport import Transport
 from jinfer.errors import RequestError
-from jinfer.options.declare import Group
+from jinfer.options.declare import OptionGroup
 
 _PER_HOST_OPTIONS = {
     "model",
@@ -36,7 +36,7 @@ def package_versions() -> dict[str, str]:
     return {f"the version of {name}": importlib.metadata.version(name) for name in ("jinfer", "jax", "jaxlib")}
 
 
-def shared_options(*groups: Group) -> dict[str, str]:
+def shared_options(*groups: OptionGroup) -> dict[str, str]:
     """Returns the values of the options that shape the plan or the programs, by their flags."""
     values = {option.name: getattr(group, option.name) for group in groups for option in group.options()}
     return {

@@ -68,7 +68,7 @@ def load_weights(
     plan: Plan, options: ModelOptions, meshes: Mapping[DeviceGroup, DeviceMesh]
 ) -> tuple[Params, tuple[Params | DraftHead, ...]]:
     """Loads the weights of the model and of its drafters. The model's RoPE tables stay on the host, for any stage."""
-    loader = WeightLoader(options.loading)
+    loader = WeightLoader(options.effective_load_mode)
     placements = {group: MeshPlacement(mesh) for group, mesh in meshes.items()}
     device_map = plan.device_map
     params = plan.spec.prepare(loader, options)

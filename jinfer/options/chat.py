@@ -9,8 +9,8 @@ from jinfer.options.declare import (
     ON_OFF_AUTO,
     SWITCH,
     TEXT,
-    Group,
     Kind,
+    OptionGroup,
     UnsupportedError,
     choice,
     integer,
@@ -56,7 +56,7 @@ VARIABLES = Kind(
 
 
 @dataclass(frozen=True)
-class ChatOptions(Group):
+class ChatOptions(OptionGroup):
     """Chat"""
 
     chat_template: str | None = option(

@@ -10,8 +10,8 @@ from jinfer.options.declare import (
     ON_OFF_AUTO,
     SWITCH,
     TEXT,
-    Group,
     Kind,
+    OptionGroup,
     UnsupportedError,
     choice,
     integer,
@@ -43,7 +43,7 @@ def _later(kind: Kind, reason: str, *harmless: str) -> Callable[..., Any]:
 
 
 @dataclass(frozen=True)
-class Unsupported(Group):
+class UnsupportedOptions(OptionGroup):
     """Recognised, but refused unless they ask for nothing"""
 
     draft_max: int | None = _later(COUNT, "llama-server has replaced it with --spec-draft-n-max")(
@@ -62,7 +62,7 @@ class Unsupported(Group):
 
 
 @dataclass(frozen=True)
-class Noted(Group):
+class IgnoredOptions(OptionGroup):
     """Noted in the log, with no effect"""
 
     flash_attn: bool | None = option(None, ON_OFF_AUTO, "attention is always fused", "-fa", env="FLASH_ATTN")

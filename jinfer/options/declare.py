@@ -175,7 +175,7 @@ def option(default: Any, kind: Kind, help: str, *aliases: str, env: str | None =
 
 
 @dataclass(frozen=True)
-class Group:
+class OptionGroup:
     """Options that belong together. Values are checked as they are set, and None leaves an option as it was."""
 
     @classmethod
@@ -194,7 +194,7 @@ class Group:
         return dataclasses.replace(self, **changes)
 
 
-def refuse_unknown(keywords: Mapping[str, Any], groups: Sequence[type[Group]]) -> None:
+def refuse_unknown(keywords: Mapping[str, Any], groups: Sequence[type[OptionGroup]]) -> None:
     known = [key for group in groups for option in group.options() for key in option.keywords]
     for name in keywords:
         if name not in known:

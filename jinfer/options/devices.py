@@ -5,7 +5,18 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-from jinfer.options.declare import MAX_CONTEXT, NAMES, ON_OFF, SWITCH, Group, Kind, choice, integer, option, require
+from jinfer.options.declare import (
+    MAX_CONTEXT,
+    NAMES,
+    ON_OFF,
+    SWITCH,
+    Kind,
+    OptionGroup,
+    choice,
+    integer,
+    option,
+    require,
+)
 
 ALL_LAYERS = MAX_CONTEXT  # more than any model has
 _COUNT = integer(-1, MAX_CONTEXT)
@@ -50,7 +61,7 @@ OVERRIDES = Kind("a comma-separated list of REGEX=DEVICE", _check_overrides, rep
 
 
 @dataclass(frozen=True)
-class DeviceOptions(Group):
+class DeviceOptions(OptionGroup):
     """Devices"""
 
     device: tuple[str, ...] = option(
@@ -110,4 +121,4 @@ def overrides(rules: tuple[str, ...]) -> list[tuple[re.Pattern[str], str]]:
     return [(re.compile(pattern), name) for pattern, _, name in (rule.rpartition("=") for rule in rules)]
 
 
-NO_CHOICE = DeviceOptions()
+DEFAULT_DEVICES = DeviceOptions()

@@ -8,8 +8,8 @@ from jinfer.options.declare import (
     NAMES,
     SWITCH,
     TEXT,
-    Group,
     Kind,
+    OptionGroup,
     UnsupportedError,
     integer,
     number,
@@ -46,7 +46,7 @@ LENGTH = Kind(
 
 
 @dataclass(frozen=True)
-class DraftOptions(Group):
+class DraftOptions(OptionGroup):
     """Speculation"""
 
     spec_type: tuple[str, ...] | None = option(
@@ -85,6 +85,6 @@ class DraftOptions(Group):
         return replace(taken, spec_draft_model=taken.spec_draft_model or taken.spec_draft_hf)
 
     @property
-    def looks_up(self) -> bool:
+    def uses_ngrams(self) -> bool:
         """Whether n-grams are on."""
         return self.spec_type is None or self.spec_default or any(name in NGRAM_TYPES for name in self.spec_type)

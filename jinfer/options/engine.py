@@ -7,8 +7,8 @@ from jinfer.options.declare import (
     MAX_CONTEXT,
     SWITCH,
     TEXT,
-    Group,
     Kind,
+    OptionGroup,
     UnsupportedError,
     choice,
     integer,
@@ -52,7 +52,7 @@ MARGINS = Kind(f"{MEBIBYTES.wants}, or a comma-separated list of them", _check_m
 
 
 @dataclass(frozen=True)
-class EngineOptions(Group):
+class EngineOptions(OptionGroup):
     """Engine"""
 
     ctx_size: int | None = option(

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from jinfer.errors import RequestError
-from jinfer.options.declare import TEXT, Group, Kind, integer, option, require
+from jinfer.options.declare import TEXT, Kind, OptionGroup, integer, option, require
 
 MAX_HOSTS = 64
 
@@ -17,7 +17,7 @@ _ADDRESS = Kind("ADDRESS:PORT", lambda text: split_address(str(text)) and text)
 
 
 @dataclass(frozen=True)
-class HostOptions(Group):
+class HostOptions(OptionGroup):
     """Several hosts"""
 
     coordinator: str | None = option(None, _ADDRESS, "where host 0 waits for the others")

@@ -8,7 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from jinfer.errors import RequestError
-from jinfer.options.declare import MAX_CONTEXT, SWITCH, TEXT, Group, Kind, choice, integer, number, option, require
+from jinfer.options.declare import (
+    MAX_CONTEXT,
+    SWITCH,
+    TEXT,
+    Kind,
+    OptionGroup,
+    choice,
+    integer,
+    number,
+    option,
+    require,
+)
 
 
 def cache_folder() -> Path:
@@ -45,7 +56,7 @@ GGUF_NAME = Kind("the name of a .gguf file", lambda value: require(TEXT.check(va
 
 
 @dataclass(frozen=True)
-class ModelOptions(Group):
+class ModelOptions(OptionGroup):
     """Model"""
 
     model: str | None = option(
@@ -82,7 +93,7 @@ class ModelOptions(Group):
         return f"{self.hf_repo.partition(':')[0]}:{self.hf_file}"
 
     @property
-    def loading(self) -> str:
+    def effective_load_mode(self) -> str:
         """The load mode, with `auto` settled by its older spellings."""
         if self.load_mode != "auto":
             return self.load_mode

@@ -6,7 +6,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from jinfer.options.declare import MAX_CONTEXT, SWITCH, Group, Kind, UnsupportedError, integer, number, option, require
+from jinfer.options.declare import (
+    MAX_CONTEXT,
+    SWITCH,
+    Kind,
+    OptionGroup,
+    UnsupportedError,
+    integer,
+    number,
+    option,
+    require,
+)
 
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 4096
@@ -96,7 +106,7 @@ BIASES = Kind("token ids with biases (a mapping; as a flag, ID+BIAS or ID-BIAS)"
 
 
 @dataclass(frozen=True)
-class Sampling(Group):
+class Sampling(OptionGroup):
     """Sampling"""
 
     max_tokens: int = option(

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from jinfer.options.declare import NAMES, SWITCH, TEXT, Group, integer, number, option
+from jinfer.options.declare import NAMES, SWITCH, TEXT, OptionGroup, integer, number, option
 
 PORT = integer(0, 65535)
 KEYS = replace(NAMES, repeats=True)
@@ -10,7 +10,7 @@ SECONDS = integer(-1, 2**31 - 1)
 
 
 @dataclass(frozen=True)
-class ServerOptions(Group):
+class ServerOptions(OptionGroup):
     """Server"""
 
     host: tuple[str, ...] = option(

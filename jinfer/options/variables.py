@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 
 from jinfer.errors import RequestError
-from jinfer.options.declare import OFF, PREFIX, Group
+from jinfer.options.declare import OFF, PREFIX, OptionGroup
 
 # In llama-server these change only the speed, the log, the web page, or features that are refused here.
 _HARMLESS = {
@@ -25,7 +25,7 @@ def harmless_variables() -> list[str]:
     return sorted(variable for variable in spellings if os.environ.get(variable))
 
 
-def refuse_unknown_variables(groups: Sequence[type[Group]]) -> None:
+def refuse_unknown_variables(groups: Sequence[type[OptionGroup]]) -> None:
     """Raises for one that is set, is read by none of the groups, and asks for something that might change a reply."""
     known = {name for group in groups for option in group.options() for name in option.variables}
     harmless = harmless_variables()

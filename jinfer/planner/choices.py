@@ -91,7 +91,7 @@ class PlanChoices:
 
     @property
     def speculates(self) -> bool:
-        return self.drafts.looks_up or bool(self.drafters)
+        return self.drafts.uses_ngrams or bool(self.drafters)
 
     @property
     def verifying_rows(self) -> int:

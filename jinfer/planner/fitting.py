@@ -13,7 +13,7 @@ from jinfer.errors import RequestError
 from jinfer.models.arch.registry import model_spec
 from jinfer.models.draft.drafters import DraftFile
 from jinfer.models.vision import Projector
-from jinfer.options.devices import NO_CHOICE, DeviceOptions
+from jinfer.options.devices import DEFAULT_DEVICES, DeviceOptions
 from jinfer.options.drafts import DraftOptions
 from jinfer.options.engine import EngineOptions
 from jinfer.planner.advice import advice
@@ -33,7 +33,7 @@ def make_plan(
     options: EngineOptions,
     drafts: DraftOptions = NO_DRAFTS,
     drafters: Sequence[DraftFile] = (),
-    devices: DeviceOptions = NO_CHOICE,
+    devices: DeviceOptions = DEFAULT_DEVICES,
     projector: Projector | None = None,
 ) -> Plan:
     """Returns the best plan that fits, or raises RequestError with the shortfall and the flags that would help."""

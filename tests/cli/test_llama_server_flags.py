@@ -168,7 +168,7 @@ def test_defaults_can_be_spelled_out(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("flags", "looks_up"),
+    ("flags", "uses_ngrams"),
     [
         ("", True),
         ("--spec-type none", False),
@@ -177,8 +177,8 @@ def test_defaults_can_be_spelled_out(monkeypatch):
         ("--spec-type ngram-cache --spec-type draft-mtp", True),
     ],
 )
-def test_named_drafters_replace_the_n_grams(flags, looks_up):
-    assert DraftOptions().take(PARSER.keywords(flags.split())).looks_up == looks_up
+def test_named_drafters_replace_the_n_grams(flags, uses_ngrams):
+    assert DraftOptions().take(PARSER.keywords(flags.split())).uses_ngrams == uses_ngrams
 
 
 def test_flags_with_nothing_to_do_are_noted(caplog):

@@ -31,7 +31,13 @@ def test_llama_servers_spellings():
     engine = parsed(EngineOptions, "-np -1 -no-kvu -b 64 --no-warmup -fitt 512,256")
     assert engine == EngineOptions(parallel=4, kv_unified=False, batch_size=64, warmup=False, fit_target=(512, 256))
     lines = "", "--no-mmap", "--mlock", "--no-mmap --mlock", "-lm dio --mlock"
-    assert [parsed(ModelOptions, line).loading for line in lines] == ["mmap", "none", "mlock", "mlock", "dio"]
+    assert [parsed(ModelOptions, line).effective_load_mode for line in lines] == [
+        "mmap",
+        "none",
+        "mlock",
+        "mlock",
+        "dio",
+    ]
     sampling = parsed(Sampling, r"--samplers top-k;temp --dry-sequence-breaker \n --dry-sequence-breaker a:")
     assert (sampling.samplers, sampling.breakers) == (("top_k", "temperature"), ("\n", "a:"))
     assert parsed(Sampling, "--dry-sequence-breaker none").breakers == ()

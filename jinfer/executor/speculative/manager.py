@@ -78,7 +78,7 @@ class DraftManager:
             else:
                 self.model_drafters.append(HiddenStateDrafter(weights, index, meshes[group], target, plan, lengths))
         self._drafters: list[Drafter] = list(self.model_drafters)
-        if plan.drafts.looks_up:
+        if plan.drafts.uses_ngrams:
             self._drafters.insert(0, NgramDrafter(plan.drafts, self._max_rows))
         self._plain_steps = 0  # consecutive steps without a draft
         self._declined = 0.0  # the best priority that was declined in them

@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from jinfer.models.vision import Projector
-from jinfer.options.declare import Group
+from jinfer.options.declare import OptionGroup
 from jinfer.settings import Settings
 from jinfer.text.templates.template import read_template
 from jinfer.weights.fingerprint import whole_fingerprint
@@ -44,7 +44,7 @@ def differences(earlier: dict[str, Any], now: dict[str, Any]) -> list[str]:
     ]
 
 
-def _changed(group: Group) -> dict[str, str]:
+def _changed(group: OptionGroup) -> dict[str, str]:
     changed = {}
     for option in group.options():
         value = getattr(group, option.name)
