@@ -10,9 +10,9 @@ INTRODUCTION = """\
 
 <!-- Made by: .venv/bin/python scripts/make_options_page.py > docs/options.md -->
 
-The long flags in the sections Model, Engine, Speculation, Devices, Chat and Sampling are also keywords of `jinfer.LLM`,
-with `_` in place of `-`. `jinfer.load` takes the model options, and each call takes the sampling options. `logprobs` is
-only a keyword.
+The long flags in the sections Model, Engine, Speculative decoding, Devices, Chat and Sampling are also keywords of
+`jinfer.LLM`, with `_` in place of `-`; `--no-name` is `name=False`. `jinfer.load` takes the model options, and each
+call takes the sampling options. `logprobs` is only a keyword.
 
 A request's value overrides a flag or a keyword of `LLM`. Those override the environment, which only the commands read,
 and that overrides the sampling defaults in the model's file.

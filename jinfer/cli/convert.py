@@ -15,7 +15,7 @@ class Conversion(OptionGroup):
 
     type: str = option(DEFAULT_TYPE, choice(*TYPES), "the type of the matrices: " + ", ".join(TYPES))
     offline: bool = option(False, SWITCH, "use only repositories that are already cached", env="OFFLINE")
-    mmproj: bool = option(True, SWITCH, "leave out a vision tower, which otherwise goes to mmproj-OUT.gguf")
+    mmproj: bool = option(True, SWITCH, "leave out the vision encoder, which otherwise goes to mmproj-OUT.gguf")
     overwrite: bool = option(False, SWITCH, "replace OUT.gguf and mmproj-OUT.gguf if they exist")
 
 

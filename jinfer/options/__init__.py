@@ -1,1 +1,1 @@
-"""Every option, declared once. The flags, the environment variables, the keywords and the reference page follow."""
+"""Declares every option once. The flags, environment variables, keywords and docs/options.md are made from that."""

@@ -1,4 +1,4 @@
-"""How conversations become prompts, and how a model thinks."""
+"""The options of chat templates and reasoning."""
 
 import json
 from collections.abc import Mapping
@@ -16,14 +16,17 @@ from jinfer.options.declare import (
     integer,
     option,
     require,
+    string,
 )
 
 MAX_BUDGET_MESSAGE = 4096
 
 
 def _check_variables(value: Any) -> dict[str, Any]:
-    require(isinstance(value, Mapping) and all(isinstance(name, str) and name != "messages" for name in value), value)
-    return dict(require(isinstance(value.get("enable_thinking", True), bool | None), value))
+    require(isinstance(value, Mapping), value)
+    require(all(isinstance(name, str) and name != "messages" for name in value), value)
+    require(isinstance(value.get("enable_thinking", True), bool | None), value)
+    return dict(value)
 
 
 def _parse_variables(text: str) -> Any:
@@ -38,13 +41,6 @@ def _check_template(value: Any) -> str:
     if value != "chatml" and "{{" not in value and "{%" not in value:
         raise UnsupportedError("chatml is the only built-in template; give any other as Jinja text or in a file")
     return str(value)
-
-
-def _string(limit: int) -> Kind:
-    return Kind(
-        f"text of up to {limit:,} characters",
-        lambda value: require(isinstance(value, str) and len(value) <= limit, value),
-    )
 
 
 TEMPLATE = Kind("a Jinja template, or chatml", _check_template)
@@ -62,26 +58,29 @@ class ChatOptions(OptionGroup):
     chat_template: str | None = option(
         None, TEMPLATE, "a Jinja template, or `chatml`, in place of the model's", env="CHAT_TEMPLATE"
     )
-    chat_template_file: str | None = option(None, TEXT, "a file with such a template", env="CHAT_TEMPLATE_FILE")
+    chat_template_file: str | None = option(None, TEXT, "a file with a Jinja template", env="CHAT_TEMPLATE_FILE")
     chat_template_kwargs: Mapping[str, Any] | None = option(
         None, VARIABLES, "the template's variables, as a JSON object", env="CHAT_TEMPLATE_KWARGS"
     )
     reasoning: bool | None = option(None, ON_OFF_AUTO, "off sets enable_thinking to false", "-rea", env="REASONING")
     reasoning_effort: str | None = option(
-        None, _string(64), "the template gets its nearest level; default leaves it unset, and none turns thinking off",
+        None, string(64), "the template gets its nearest level; default leaves it unset, and none turns reasoning off",
         env="REASONING_EFFORT",
     )  # fmt: skip
     reasoning_format: str = option(
         "auto", choice("auto", "deepseek", "deepseek-legacy", "none"),
-        "where thinking goes: deepseek (or auto) in a field of its own, none in the text, deepseek-legacy in both",
+        "where reasoning goes: deepseek (or auto) in a field of its own, none in the text, deepseek-legacy in both",
         env="THINK",
     )  # fmt: skip
     reasoning_budget: int = option(
-        -1, integer(-1, 2**31), "most tokens of thinking; 0 closes it at once, and -1 is no limit", env="THINK_BUDGET"
+        -1, integer(-1, 2**31), "most tokens of reasoning; 0 ends it at once, and -1 is no limit", env="THINK_BUDGET"
     )
     reasoning_budget_message: str | None = option(
-        None, _string(MAX_BUDGET_MESSAGE), "ends the thinking when its budget runs out", env="THINK_BUDGET_MESSAGE"
+        None,
+        string(MAX_BUDGET_MESSAGE),
+        "text that ends the reasoning when its budget runs out",
+        env="THINK_BUDGET_MESSAGE",
     )
     reasoning_preserve: bool = option(
-        True, SWITCH, "the flag, or False, lets the template drop earlier turns' thinking", env="REASONING_PRESERVE"
+        True, SWITCH, "let the template drop earlier turns' reasoning", env="REASONING_PRESERVE"
     )

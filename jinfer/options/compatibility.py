@@ -1,7 +1,6 @@
-"""The rest of llama-server's flags: a start script either gets what it asks for, or one line that says why not."""
+"""The flags of llama-server that jinfer refuses or ignores. Each says why in one line."""
 
 import dataclasses
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,41 +23,35 @@ _OWN_TEXT = "n-grams come only from the request's own text"
 _ROUTER = "there is no router mode; start one server for each model"
 
 
-def _only(kind: Kind, reason: str, *harmless: str) -> Kind:
-    """Values other than the `harmless` ones, which ask for what happens anyway, are refused with the `reason`."""
+def _refused(kind: Kind, reason: str, *aliases: str, env: str, harmless: str | None = None) -> Any:
+    """Declares an option that is refused with `reason`. The `harmless` value, which asks for nothing, is accepted."""
 
     def check(value: Any) -> Any:
-        if (value := kind.check(value)) not in [kind.check(kind.parse(text)) for text in harmless]:
+        value = kind.check(value)
+        if harmless is None or value != kind.check(kind.parse(harmless)):
             raise UnsupportedError(reason)
         return value
 
-    return dataclasses.replace(kind, check=check, wants=" or ".join(harmless) or "left out")
-
-
-def _later(kind: Kind, reason: str, *harmless: str) -> Callable[..., Any]:
-    def declare(*aliases: str, env: str | None = None) -> Any:
-        return option(None, _only(kind, reason, *harmless), reason, *aliases, env=env)
-
-    return declare
+    return option(None, dataclasses.replace(kind, check=check, wants=harmless or "left out"), reason, *aliases, env=env)
 
 
 @dataclass(frozen=True)
 class UnsupportedOptions(OptionGroup):
     """Recognised, but refused unless they ask for nothing"""
 
-    draft_max: int | None = _later(COUNT, "llama-server has replaced it with --spec-draft-n-max")(
-        "--draft", "--draft-n", env="DRAFT_MAX"
+    draft_max: int | None = _refused(
+        COUNT, "llama-server has replaced it with --spec-draft-n-max", "--draft", "--draft-n", env="DRAFT_MAX"
     )
-    draft_min: int | None = _later(COUNT, "llama-server has replaced it with --spec-draft-n-min")(
-        "--draft-n-min", env="DRAFT_MIN"
+    draft_min: int | None = _refused(
+        COUNT, "llama-server has replaced it with --spec-draft-n-min", "--draft-n-min", env="DRAFT_MIN"
     )
-
-    context_shift: bool | None = _later(
-        SWITCH, "dropping old tokens changes replies unseen, and recurrent state cannot be shifted; raise -c", "off"
-    )(env="CONTEXT_SHIFT")
-    models_dir: str | None = _later(TEXT, _ROUTER)(env="MODELS_DIR")
-    models_preset: str | None = _later(TEXT, _ROUTER)(env="MODELS_PRESET")
-    models_max: int | None = _later(COUNT, _ROUTER)(env="MODELS_MAX")
+    context_shift: bool | None = _refused(
+        SWITCH, "dropping old tokens changes replies unseen, and recurrent state cannot be shifted; raise -c",
+        env="CONTEXT_SHIFT", harmless="off",
+    )  # fmt: skip
+    models_dir: str | None = _refused(TEXT, _ROUTER, env="MODELS_DIR")
+    models_preset: str | None = _refused(TEXT, _ROUTER, env="MODELS_PRESET")
+    models_max: int | None = _refused(COUNT, _ROUTER, env="MODELS_MAX")
 
 
 @dataclass(frozen=True)
@@ -72,9 +65,9 @@ class IgnoredOptions(OptionGroup):
     )
     slot_prompt_similarity: float | None = option(None, number(0, 1), "all slots share one prefix cache", "-sps")
     lazy_mode: bool | None = option(
-        None, ON_OFF_AUTO, "a table of n-grams is always read from the file by rows", "-lzm", env="LAZY_MODE"
+        None, ON_OFF_AUTO, "an n-gram embedding table is always read from the file by rows", "-lzm", env="LAZY_MODE"
     )
-    cont_batching: bool | None = option(None, SWITCH, "batching is always continuous", "-cb", env="CONT_BATCHING")
+    cont_batching: bool | None = option(None, SWITCH, "continuous batching is always on", "-cb", env="CONT_BATCHING")
     backend_sampling: bool | None = option(
         None, SWITCH, "sampling always runs on the model's device", "-bs", env="BACKEND_SAMPLING"
     )
@@ -84,7 +77,7 @@ class IgnoredOptions(OptionGroup):
     swa_full: bool | None = option(None, SWITCH, "the KV cache always holds every token", env="SWA_FULL")
     ui: bool | None = option(None, SWITCH, "there is no web page", "--webui", "--no-webui", "--no-ui", env="UI")
     spec_draft_sampling: str | None = option(
-        None, choice("greedy", "probabilistic"), "drafts are always drawn with the request's own sampler and noise",
+        None, choice("greedy", "probabilistic"), "drafts are always sampled with the request's own sampler and noise",
         env="SPEC_DRAFT_SAMPLING",
     )  # fmt: skip
     spec_draft_p_split: float | None = option(
@@ -95,7 +88,7 @@ class IgnoredOptions(OptionGroup):
     )
     spec_draft_threads: int | None = option(None, COUNT, "a drafter runs on -t threads", "-td", "--threads-draft")
     spec_draft_threads_batch: int | None = option(
-        None, COUNT, "a drafter reads prompts on -tb threads", "-tbd", "--threads-batch-draft"
+        None, COUNT, "a drafter prefills on -tb threads", "-tbd", "--threads-batch-draft"
     )
     spec_draft_type_k: str | None = option(
         None, TEXT, "a drafter's keys have the type of -ctk", "-ctkd", "--cache-type-k-draft",

@@ -1,4 +1,4 @@
-"""How an option is declared: its kind of value, its spellings, and its group."""
+"""The means to declare an option: its kind of value, its spellings, and its group."""
 
 import dataclasses
 import difflib
@@ -24,9 +24,9 @@ class UnsupportedError(Exception):
 
 @dataclass(frozen=True)
 class Kind:
-    """A kind of value. `check` gives its normal form, or raises UnsupportedError or one of `_BAD_VALUE`."""
+    """A type of value. `check` returns its normal form, or raises UnsupportedError or one of `_BAD_VALUE`."""
 
-    wants: str
+    wants: str  # describes the valid values, for the help and for errors
     check: Callable[[Any], Any]
     parse: Callable[[str], Any] = str  # from a flag's or a variable's text
     repeats: bool = False  # the flag may be given several times, which makes a list
@@ -34,6 +34,7 @@ class Kind:
 
 
 def require(condition: bool, value: Any) -> Any:
+    """Returns the value if the condition holds, and otherwise raises a ValueError."""
     if not condition:
         raise ValueError
     return value
@@ -59,13 +60,22 @@ def choice(*names: str) -> Kind:
     return Kind("one of " + ", ".join(names), lambda value: require(value in names, value), str.lower)
 
 
+def string(max_length: int) -> Kind:
+    return Kind(
+        f"text of up to {max_length:,} characters",
+        lambda value: require(isinstance(value, str) and len(value) <= max_length, value),
+    )
+
+
 def _parse_switch(text: str) -> bool:
-    return require(text.lower() in ON + OFF, text.lower()) in ON
+    word = text.lower()
+    return bool(require(word in ON + OFF, word in ON))
 
 
 def _check_names(value: Any) -> tuple[str, ...]:
-    names = (value if isinstance(value, str) else ",".join(value)).split(",")
-    return tuple(require(any(map(str.strip, names)), filter(None, map(str.strip, names))))
+    text = value if isinstance(value, str) else ",".join(value)
+    names = [name.strip() for name in text.split(",") if name.strip()]
+    return tuple(require(bool(names), names))
 
 
 def _check_on_off(value: Any) -> bool:
@@ -85,6 +95,8 @@ ON_OFF_AUTO = Kind("on, off or auto", _check_on_off_auto, bare="on")
 
 @dataclass(frozen=True)
 class Option:
+    """A field of an OptionGroup, with its flags, keywords and environment variables."""
+
     name: str
     default: Any
     kind: Kind
@@ -98,13 +110,14 @@ class Option:
 
     @property
     def flags(self) -> list[str]:
-        """A switch that is on by default has the flag that turns it off."""
-        own = ("--no-" if self.is_switch and self.default else "--") + self.name.replace("_", "-")
+        """The flags that help shows. For a switch that is on by default, that is the one that turns it off."""
+        prefix = "--no-" if self.is_switch and self.default else "--"
+        own = prefix + self.name.replace("_", "-")
         return sorted([*self.aliases, own], key=lambda flag: flag.startswith("--"))
 
     @property
     def spellings(self) -> list[str]:
-        """The flags, and the one that sets a switch to its default."""
+        """All the flags that are accepted, which include the one that sets a switch to its default."""
         name = self.name.replace("_", "-")
         return self.flags + ([f"--{name}", f"--no-{name}"] if self.is_switch else [])
 
@@ -129,7 +142,9 @@ class Option:
     def default_text(self) -> str:
         if isinstance(self.default, tuple):
             return ",".join(map(str, self.default))
-        return ("on" if self.default else "off") if isinstance(self.default, bool) else str(self.default)
+        if isinstance(self.default, bool):
+            return "on" if self.default else "off"
+        return str(self.default)
 
     def check(self, value: Any) -> Any:
         try:
@@ -140,7 +155,7 @@ class Option:
             raise RequestError(f"{self.name}: {reason}") from None
 
     def parse(self, text: str, source: str) -> Any:
-        """The value that `text` spells. `source` names the flag or variable that it came from."""
+        """Returns the value that `text` spells. `source` names the flag or variable that it came from."""
         try:
             value = self.kind.parse(text)
             self.kind.check([value] if self.kind.repeats else value)
@@ -151,9 +166,11 @@ class Option:
         return value
 
     def switch(self, flag: str, text: str) -> bool:
-        """What a switch becomes when `flag`, which may be a negation, is given `text`."""
+        """Returns a switch's value when `flag`, which may be a negation, is given `text`."""
         given = dataclasses.replace(self, kind=SWITCH).parse(text, flag)
-        return bool(self.parse(str(given != flag.startswith(_NEGATIONS)), flag))
+        if flag.startswith(_NEGATIONS):
+            given = not given
+        return bool(self.parse(str(given), flag))
 
     def from_environment(self) -> Any:
         for negation in self.variables[1:]:
@@ -176,17 +193,18 @@ def option(default: Any, kind: Kind, help: str, *aliases: str, env: str | None =
 
 @dataclass(frozen=True)
 class OptionGroup:
-    """Options that belong together. Values are checked as they are set, and None leaves an option as it was."""
+    """A dataclass of related options. A subclass's docstring is its heading in the help."""
 
     @classmethod
     def options(cls) -> Iterator[Option]:
         return (Option(field.name, field.default, **field.metadata) for field in dataclasses.fields(cls))
 
     def take(self, keywords: dict[str, Any]) -> Self:
-        """A copy with this group's options removed from `keywords` and applied."""
+        """Removes this group's options from `keywords`, and returns a copy with them applied. None changes nothing."""
         changes = {}
         for option in self.options():
-            given = {key: value for key in option.keywords if (value := keywords.pop(key, None)) is not None}
+            popped = {key: keywords.pop(key, None) for key in option.keywords}
+            given = {key: value for key, value in popped.items() if value is not None}
             if len(given) > 1:
                 raise RequestError(f"{' and '.join(given)} are the same option; give one")
             for value in given.values():
@@ -198,5 +216,6 @@ def refuse_unknown(keywords: Mapping[str, Any], groups: Sequence[type[OptionGrou
     known = [key for group in groups for option in group.options() for key in option.keywords]
     for name in keywords:
         if name not in known:
-            hints = [f"; did you mean {close!r}?" for close in difflib.get_close_matches(name, known, n=1)]
-            raise RequestError(f"unknown option {name!r}{''.join(hints)}")
+            close = difflib.get_close_matches(name, known, n=1)
+            hint = f"; did you mean {close[0]!r}?" if close else ""
+            raise RequestError(f"unknown option {name!r}{hint}")

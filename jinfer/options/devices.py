@@ -1,4 +1,4 @@
-"""Which devices run a model, and how it is divided among them."""
+"""The options that choose devices, and divide a model among them by pipeline or tensor parallelism."""
 
 import math
 import re
@@ -28,13 +28,18 @@ def _parse_count(text: str) -> int | str:
 
 
 def _check_layers(value: Any) -> int | None:
-    """llama-server also spells auto and all as -1 and -2."""
-    return None if value in ("auto", -1) else ALL_LAYERS if value in ("all", -2) else _COUNT.check(value)
+    """Checks a number of layers. llama-server also spells auto and all as -1 and -2."""
+    if value in ("auto", -1):
+        return None
+    if value in ("all", -2):
+        return ALL_LAYERS
+    return int(_COUNT.check(value))
 
 
 def _check_shares(value: Any) -> tuple[float, ...]:
     shares = tuple(map(float, re.split("[,/]", value) if isinstance(value, str) else value))
-    return require(min(shares) >= 0 and math.isfinite(sum(shares)), shares if any(shares) else ())
+    require(min(shares) >= 0 and math.isfinite(sum(shares)), shares)
+    return shares if any(shares) else ()
 
 
 def _check_main(value: Any) -> int | str:
@@ -43,7 +48,8 @@ def _check_main(value: Any) -> int | str:
 
 
 def _check_overrides(value: Any) -> tuple[str, ...]:
-    for rule in (rules := NAMES.check(value)):
+    rules = NAMES.check(value)
+    for rule in rules:
         pattern, _, name = rule.rpartition("=")
         try:
             re.compile(require(bool(pattern and name), pattern))
@@ -65,26 +71,28 @@ class DeviceOptions(OptionGroup):
     """Devices"""
 
     device: tuple[str, ...] = option(
-        (), NAMES, "the devices to use, by name (CUDA0) or PCI address; unset is all accelerators, and CPU or none is "
+        (), NAMES, "the devices to use, by name (CUDA0) or PCI address; unset is all GPUs, and CPU or none is "
         "the CPU alone", "-dev", env="DEVICE",
     )  # fmt: skip
     n_gpu_layers: int | None = option(
-        None, LAYERS, "layers on the accelerators, with the rest on the CPU; unset is as many as fit", "-ngl",
+        None, LAYERS, "layers on the GPUs, with the rest on the CPU; unset is as many as fit", "-ngl",
         "--gpu-layers", env="N_GPU_LAYERS",
     )  # fmt: skip
     split_mode: str = option(
-        "layer", MODE, "each device has some of the layers, or a part of every tensor (row is the same), or there is "
+        "layer", MODE, "`layer` is pipeline parallelism, `tensor` or `row` is tensor parallelism, and `none` uses "
         "one device", "-sm", env="SPLIT_MODE",
     )  # fmt: skip
     tensor_split: tuple[float, ...] = option(
-        (), SHARES, "each device's share, where 0 leaves it out; unset goes by free memory", "-ts", env="TENSOR_SPLIT"
+        (), SHARES, "each device's share; 0 leaves it out, and unset goes by free memory", "-ts", env="TENSOR_SPLIT"
     )
     main_gpu: int | str = option(
-        0, MAIN, "the device for `-sm none`; a number counts in --device", "-mg", env="MAIN_GPU"
+        0, MAIN, "the device for `-sm none`; a number is an index into --device", "-mg", env="MAIN_GPU"
     )
-    cpu_moe: bool = option(False, SWITCH, "keep the experts in host memory, and run them there", "-cmoe", env="CPU_MOE")
+    cpu_moe: bool = option(
+        False, SWITCH, "keep the MoE experts in host memory, and run them on the CPU", "-cmoe", env="CPU_MOE"
+    )
     n_cpu_moe: int | None = option(
-        None, FIRST_LAYERS, "the same, for the first so many layers", "-ncmoe", env="N_CPU_MOE"
+        None, FIRST_LAYERS, "as -cmoe, for the first so many layers", "-ncmoe", env="N_CPU_MOE"
     )
     override_tensor: tuple[str, ...] = option(
         (), OVERRIDES, "move each block that holds a matching tensor to that device", "-ot", env="OVERRIDE_TENSOR"
@@ -93,7 +101,7 @@ class DeviceOptions(OptionGroup):
         True, ON_OFF, "adjust the context and the placement to free memory, where unset", "-fit", env="FIT"
     )
     spec_draft_device: tuple[str, ...] = option(
-        (), NAMES, "a drafter's device; unset is that of the model's head", "-devd", "--device-draft"
+        (), NAMES, "a drafter's device; unset is that of the model's LM head", "-devd", "--device-draft"
     )
     spec_draft_ngl: int | None = option(
         None, LAYERS, "as -ngl, for a drafter, which moves as a whole", "-ngld", "--gpu-layers-draft",
@@ -111,14 +119,15 @@ class DeviceOptions(OptionGroup):
     )
 
     def shares(self, count: int) -> tuple[float, ...]:
-        """One for each of so many devices, or none if they are unset. A share that is not given is 0."""
+        """Returns a share for each of `count` devices, or none if they are unset. One that is not given is 0."""
         shares = (*self.tensor_split, *[0.0] * count)[:count]
         return shares if self.split_mode != "none" and any(shares) else ()
 
 
 def overrides(rules: tuple[str, ...]) -> list[tuple[re.Pattern[str], str]]:
-    """Each rule's pattern, and the name of its device."""
-    return [(re.compile(pattern), name) for pattern, _, name in (rule.rpartition("=") for rule in rules)]
+    """Parses --override-tensor into each rule's pattern, and the name of its device."""
+    parts = [rule.rpartition("=") for rule in rules]
+    return [(re.compile(pattern), name) for pattern, _, name in parts]
 
 
 DEFAULT_DEVICES = DeviceOptions()

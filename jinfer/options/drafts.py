@@ -1,4 +1,4 @@
-"""Speculative decoding. None of these options can change a reply."""
+"""The options of speculative decoding. None of them can change a reply."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -23,7 +23,9 @@ _UNPLANNED_TYPES = "draft-eagle3", "draft-dspark", "draft-lilicorr"
 
 
 def _check_types(value: Any) -> tuple[str, ...]:
-    names = dict.fromkeys(NAMES.check(value) if value not in ((), []) else ())
+    if value in ((), []):
+        return ()
+    names = dict.fromkeys(NAMES.check(value))
     names.pop("none", None)
     for name in names:
         if name in _UNPLANNED_TYPES:
@@ -47,25 +49,27 @@ LENGTH = Kind(
 
 @dataclass(frozen=True)
 class DraftOptions(OptionGroup):
-    """Speculation"""
+    """Speculative decoding"""
 
     spec_type: tuple[str, ...] | None = option(
         None, DRAFTERS, "the drafters; unset is n-grams, and -md or else the file's MTP block", env="SPEC_TYPE"
     )
-    spec_default: bool = option(False, SWITCH, "n-grams, beside whatever --spec-type names")
+    spec_default: bool = option(False, SWITCH, "draft from n-grams too, beside what --spec-type names")
     spec_draft_model: str | None = option(
-        None, TEXT, "a drafter's file, in any form that -m takes", "-md", "--model-draft", env="SPEC_DRAFT_MODEL"
+        None, TEXT, "the draft model, in any form that -m takes", "-md", "--model-draft", env="SPEC_DRAFT_MODEL"
     )
     spec_draft_hf: str | None = option(
-        None, TEXT, "a drafter's REPO[:QUANT], if there is no -md", "-hfd", "-hfrd", "--hf-repo-draft",
+        None, TEXT, "the draft model's REPO[:QUANT], if there is no -md", "-hfd", "-hfrd", "--hf-repo-draft",
         env="SPEC_DRAFT_HF_REPO",
     )  # fmt: skip
     spec_draft_n_max: int | None = option(
-        None, LENGTH, "fixes the length of a model's drafts; unset, it adapts", env="SPEC_DRAFT_N_MAX"
+        None, LENGTH, "tokens that a model drafts in each step; unset, it adapts", env="SPEC_DRAFT_N_MAX"
     )
-    spec_draft_n_min: int = option(0, LENGTH, "a model's shorter drafts are dropped", env="SPEC_DRAFT_N_MIN")
+    spec_draft_n_min: int = option(
+        0, LENGTH, "drop a model's drafts that are shorter than this", env="SPEC_DRAFT_N_MIN"
+    )
     spec_draft_p_min: float = option(
-        0.0, number(0, 1), "a model's draft ends where its likeliest token has less than this probability",
+        0.0, number(0, 1), "end a model's draft where its likeliest token has less than this probability",
         "--draft-p-min", env="SPEC_DRAFT_P_MIN",
     )  # fmt: skip
     spec_ngram_size_n: int | None = option(
@@ -75,7 +79,7 @@ class DraftOptions(OptionGroup):
     spec_ngram_size_m: int | None = option(
         None, LENGTH, "the longest n-gram draft", *_per_type("size-m"), "--spec-ngram-mod-n-max"
     )
-    spec_ngram_n_min: int = option(0, LENGTH, "shorter n-gram drafts are dropped", "--spec-ngram-mod-n-min")
+    spec_ngram_n_min: int = option(0, LENGTH, "drop n-gram drafts shorter than this", "--spec-ngram-mod-n-min")
     spec_ngram_min_hits: int = option(
         1, integer(1, MAX_CONTEXT), "times that a match must have occurred before", *_per_type("min-hits")
     )
@@ -86,5 +90,5 @@ class DraftOptions(OptionGroup):
 
     @property
     def uses_ngrams(self) -> bool:
-        """Whether n-grams are on."""
+        """Whether the n-gram drafter is on."""
         return self.spec_type is None or self.spec_default or any(name in NGRAM_TYPES for name in self.spec_type)

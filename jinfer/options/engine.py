@@ -1,4 +1,4 @@
-"""The engine's memory and scheduling."""
+"""The options of the KV cache, the scheduler, saved conversations and images."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -30,7 +30,9 @@ def _check_kv_type(value: Any) -> str:
 def _check_margins(value: Any) -> int | tuple[int, ...]:
     if isinstance(value, str):
         value = [int(text) for text in value.split(",")]
-    first, *rest = map(MEBIBYTES.check, value if isinstance(value, list | tuple) else [value])
+    if not isinstance(value, list | tuple):
+        value = [value]
+    first, *rest = map(MEBIBYTES.check, value)
     return (first, *rest) if rest else first
 
 
@@ -56,22 +58,26 @@ class EngineOptions(OptionGroup):
     """Engine"""
 
     ctx_size: int | None = option(
-        None, integer(0, MAX_CONTEXT), "tokens in the shared pool; 0 is the trained length, and unset as much of that "
+        None, integer(0, MAX_CONTEXT), "tokens in the KV cache; 0 is the trained length, and unset as much of that "
         "as fits", "-c", env="CTX_SIZE",
     )  # fmt: skip
-    parallel: int = option(AUTO_SLOTS, SLOTS, "sequences that run at once", "-np", env="N_PARALLEL")
+    parallel: int = option(
+        AUTO_SLOTS, SLOTS, "slots for continuous batching: the sequences that run at once", "-np", env="N_PARALLEL"
+    )
     kv_unified: bool = option(
-        True, SWITCH, "a request may use the whole pool; with `-no-kvu`, only its share", "-kvu", "-no-kvu",
+        True, SWITCH, "a request may use the whole KV cache; with `-no-kvu`, only its share", "-kvu", "-no-kvu",
         env="KV_UNIFIED",
     )  # fmt: skip
     batch_size: int | None = option(None, integer(1, MAX_CONTEXT), "lowers -ub to this", "-b", env="BATCH")
-    ubatch_size: int = option(512, integer(1, 16384), "most tokens in one step", "-ub", env="UBATCH")
-    cache_type_k: str = option("f16", KV_TYPE, "type of the cached keys", "-ctk", env="CACHE_TYPE_K")
-    cache_type_v: str = option("f16", KV_TYPE, "type of the cached values", "-ctv", env="CACHE_TYPE_V")
+    ubatch_size: int = option(
+        512, integer(1, 16384), "most tokens in one step, and so in a chunk of a prefill", "-ub", env="UBATCH"
+    )
+    cache_type_k: str = option("f16", KV_TYPE, "type of the KV cache's keys", "-ctk", env="CACHE_TYPE_K")
+    cache_type_v: str = option("f16", KV_TYPE, "type of the KV cache's values", "-ctv", env="CACHE_TYPE_V")
     fit_target: int | tuple[int, ...] | None = option(
         None,
         MARGINS,
-        "MiB that the plan leaves free, on all devices or on each; unset is up to 1024",
+        "MiB that the memory plan leaves free, on all devices or on each; unset is up to 1024",
         "-fitt",
         env="FIT_TARGET",
     )
@@ -79,8 +85,8 @@ class EngineOptions(OptionGroup):
         4096, integer(1, MAX_CONTEXT), "the least that an unset context shrinks to", "-fitc", env="FIT_CTX"
     )
     cache_ram: int | None = option(
-        None, integer(-1, 1 << 30), "MiB of host memory for displaced prompts; -1 is all that is free, and unset up to "
-        "8192", "-cram", env="CACHE_RAM",
+        None, integer(-1, 1 << 30), "MiB of host memory that the prefix cache swaps to; -1 is all that is free, and "
+        "unset up to 8192", "-cram", env="CACHE_RAM",
     )  # fmt: skip
     checkpoint_ram: int | None = option(None, MEBIBYTES, "MiB for snapshots of recurrent state; unset is up to 2048")
     ctx_checkpoints: int = option(32, integer(0, 4096), "most snapshots on the device", "-ctxcp", env="CTX_CHECKPOINTS")
@@ -91,28 +97,31 @@ class EngineOptions(OptionGroup):
         "-cms",
         env="CHECKPOINT_MIN_SPACING_NT",
     )
-    warmup: bool = option(True, SWITCH, "the flag, or False, skips the dry run that brings the weights into memory")
+    warmup: bool = option(True, SWITCH, "skip the warm-up run that brings the weights into memory")
     sleep_idle_seconds: float = option(
-        -1, IDLE_SECONDS, "after so long without a request, the model gives back its memory; -1 is never"
+        -1, IDLE_SECONDS, "seconds without a request after which the model's memory is freed; -1 is never"
     )
     step_timeout: float = option(
         300, number(0, 1e9), "seconds without any progress after which a step counts as hung; 0 is never"
     )
     slot_save_path: str | None = option(
-        None, TEXT, "a folder that keeps conversations over a sleep or a restart", env="SLOT_SAVE_PATH"
+        None,
+        TEXT,
+        "a folder for the disk cache, which keeps conversations over a sleep or a restart",
+        env="SLOT_SAVE_PATH",
     )
     slot_save_size: int = option(
-        32768, integer(-1, 1 << 30), "MiB of that folder, not counting named saves; -1 is no limit"
+        32768, integer(-1, 1 << 30), "MiB of the disk cache, not counting named saves; -1 is no limit"
     )
     slot_save_seconds: float = option(60, number(0, 1e9), "the most time that saving may add to a shutdown")
-    mmproj: str | None = option(None, TEXT, "the projector's GGUF file, which lets the model see", "-mm", env="MMPROJ")
+    mmproj: str | None = option(
+        None, TEXT, "the multimodal projector's GGUF file, for image input", "-mm", env="MMPROJ"
+    )
     mmproj_auto: bool = option(
-        True, SWITCH, "the flag, or False, loads no projector: neither a hub model's or a folder's, nor that of -mm",
+        True, SWITCH, "load no projector, not even that of -mm",
         "--no-mmproj", env="MMPROJ_AUTO",
     )  # fmt: skip
-    mmproj_offload: bool = option(
-        True, SWITCH, "the flag, or False, keeps the projector on the host", env="MMPROJ_OFFLOAD"
-    )
+    mmproj_offload: bool = option(True, SWITCH, "keep the projector on the CPU", env="MMPROJ_OFFLOAD")
     image_min_tokens: int | None = option(
         None, IMAGE_TOKENS, "a smaller image is enlarged to this many tokens", env="IMAGE_MIN_TOKENS"
     )

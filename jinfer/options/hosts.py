@@ -1,6 +1,7 @@
-"""The hosts that run a model together."""
+"""The options for running a model on several hosts."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from jinfer.errors import RequestError
 from jinfer.options.declare import TEXT, Kind, OptionGroup, integer, option, require
@@ -10,10 +11,16 @@ MAX_HOSTS = 64
 
 def split_address(text: str) -> tuple[str, int]:
     name, _, port = text.rpartition(":")
-    return require(bool(name), name.strip("[]")), integer(1, 65535).check(int(port))
+    require(bool(name), name)
+    return name.strip("[]"), integer(1, 65535).check(int(port))
 
 
-_ADDRESS = Kind("ADDRESS:PORT", lambda text: split_address(str(text)) and text)
+def _check_address(value: Any) -> Any:
+    split_address(str(value))
+    return value
+
+
+_ADDRESS = Kind("ADDRESS:PORT", _check_address)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Which model to load, and how."""
+"""The options that choose a model, and how it is loaded."""
 
 import os
 import re
@@ -23,8 +23,9 @@ from jinfer.options.declare import (
 
 
 def cache_folder() -> Path:
-    """Where downloaded models and compiled programs are kept."""
-    if folder := os.environ.get("JINFER_CACHE"):
+    """Returns the folder for downloaded models and compiled programs."""
+    folder = os.environ.get("JINFER_CACHE")
+    if folder:
         return Path(folder).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jinfer"
 
@@ -65,14 +66,14 @@ class ModelOptions(OptionGroup):
     hf_repo: str | None = option(None, TEXT, "REPO[:QUANT] on the Hugging Face hub", "-hf", env="HF_REPO")
     hf_file: str | None = option(None, GGUF_NAME, "a file of that repository, in place of QUANT", "-hff", env="HF_FILE")
     offline: bool = option(False, SWITCH, "use only models that are already cached", env="OFFLINE")
-    threads: int = option(-1, integer(-1, 4096), "CPU threads; -1 or 0 is one a physical core", "-t", env="THREADS")
+    threads: int = option(-1, integer(-1, 4096), "CPU threads; -1 or 0 is one per physical core", "-t", env="THREADS")
     threads_batch: int = option(-1, integer(-1, 4096), "CPU threads in a step with a prefill; -1 or 0 is as -t", "-tb")
     load_mode: str = option(
         "auto", choice("auto", "none", "mmap", "mlock", "mmap+mlock", "dio"), "`mmap` or `auto` maps the weights, "
-        "`none` reads them, `dio` reads them past the system's cache, and `mlock` keeps them from being swapped", "-lm",
+        "`none` reads them, `dio` reads them with direct I/O, and `mlock` keeps them from being swapped", "-lm",
         env="LOAD_MODE",
     )  # fmt: skip
-    mmap: bool = option(True, SWITCH, "the flag, or False, is the same as `-lm none`", env="MMAP")
+    mmap: bool = option(True, SWITCH, "the same as `-lm none`", env="MMAP")
     mlock: bool = option(False, SWITCH, "the same as `-lm mlock`", env="MLOCK")
     rope_scaling: str | None = option(
         None, choice("none", "linear", "yarn"), "RoPE scaling, in place of the file's", env="ROPE_SCALING_TYPE"
@@ -97,4 +98,6 @@ class ModelOptions(OptionGroup):
         """The load mode, with `auto` settled by its older spellings."""
         if self.load_mode != "auto":
             return self.load_mode
-        return "mlock" if self.mlock else "mmap" if self.mmap else "none"
+        if self.mlock:
+            return "mlock"
+        return "mmap" if self.mmap else "none"

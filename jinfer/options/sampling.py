@@ -1,4 +1,4 @@
-"""How tokens are drawn, and when a reply ends."""
+"""The options of sampling, and of when a reply ends."""
 
 import math
 import re
@@ -16,13 +16,16 @@ from jinfer.options.declare import (
     number,
     option,
     require,
+    string,
 )
 
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 4096
 MAX_LOGPROBS = 100
 MAX_SALT_LENGTH = 1024
-MAX_BREAKERS, MAX_BREAKER_LENGTH, MAX_DRY_RUN = 64, 40, 2048
+MAX_BREAKERS = 64
+MAX_BREAKER_LENGTH = 40
+MAX_DRY_RUN = 2048
 SAMPLERS = "penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"
 # The options whose defaults a model's file may suggest, each with its key under general.sampling.
 FILE_KEYS = {
@@ -95,14 +98,13 @@ BREAKERS = Kind(
     f"up to {MAX_BREAKERS} strings of 1 to {MAX_BREAKER_LENGTH} characters, or none",
     _check_breakers,
     _parse_breaker,
-    True,
+    repeats=True,
 )
 STOPS = Kind(f"up to {MAX_STOP_STRINGS} strings of up to {MAX_STOP_LENGTH:,} characters", _check_stops, repeats=True)
-SALT = Kind(
-    f"text of up to {MAX_SALT_LENGTH:,} characters",
-    lambda value: require(isinstance(value, str) and len(value) <= MAX_SALT_LENGTH, value),
+SALT = string(MAX_SALT_LENGTH)
+BIASES = Kind(
+    "token ids with biases (a mapping; as a flag, ID+BIAS or ID-BIAS)", _check_biases, _parse_bias, repeats=True
 )
-BIASES = Kind("token ids with biases (a mapping; as a flag, ID+BIAS or ID-BIAS)", _check_biases, _parse_bias, True)
 
 
 @dataclass(frozen=True)
@@ -118,11 +120,13 @@ class Sampling(OptionGroup):
     samplers: tuple[str, ...] = option(SAMPLERS, ORDER, "the samplers to apply, in order")
     repeat_last_n: int = option(64, integer(-1, MAX_CONTEXT), "tokens that penalties look back over; -1 is all")
     repeat_penalty: float = option(1.0, number(0.001, 1e6), "divides recent tokens' logits", env="REPEAT_PENALTY")
-    presence_penalty: float = option(0.0, number(-1e6, 1e6), "taken off recent tokens' logits", env="PRESENCE_PENALTY")
-    frequency_penalty: float = option(0.0, number(-1e6, 1e6), "taken off once per use", env="FREQUENCY_PENALTY")
+    presence_penalty: float = option(
+        0.0, number(-1e6, 1e6), "subtracted from recent tokens' logits", env="PRESENCE_PENALTY"
+    )
+    frequency_penalty: float = option(0.0, number(-1e6, 1e6), "subtracted once per use", env="FREQUENCY_PENALTY")
     dry_multiplier: float = option(0.0, number(0, 1e6), "DRY's penalty for extending a repeated run; 0 is off")
-    dry_base: float = option(1.75, number(1, 1e6), "its growth with each further token of the run")
-    dry_allowed_length: int = option(2, integer(1, MAX_DRY_RUN), "the shortest run that it punishes")
+    dry_base: float = option(1.75, number(1, 1e6), "the growth of DRY's penalty with each further token")
+    dry_allowed_length: int = option(2, integer(1, MAX_DRY_RUN), "the shortest run that DRY penalizes")
     dry_penalty_last_n: int = option(-1, integer(-1, MAX_CONTEXT), "tokens that DRY looks back over; -1 is all")
     dry_sequence_breakers: tuple[str, ...] | None = option(
         None, BREAKERS, 'texts that end a run for DRY; unset is `\\n`, `:`, `"` and `*`', "--dry-sequence-breaker"
@@ -139,13 +143,13 @@ class Sampling(OptionGroup):
     xtc_threshold: float = option(0.1, number(0, 1), "the probability that makes a token a leading one")
     temperature: float = option(0.8, number(0, 1e6), "divides the logits; 0 is greedy", "--temp", env="TEMPERATURE")
     dynatemp_range: float = option(0.0, number(0, 1e6), "the temperature varies by so much with the entropy; 0 is off")
-    dynatemp_exponent: float = option(1.0, number(0, 1e6), "the power of the entropy in that", "--dynatemp-exp")
+    dynatemp_exponent: float = option(1.0, number(0, 1e6), "the exponent of that entropy", "--dynatemp-exp")
     mirostat: int = option(0, MIROSTAT, "jinfer has no Mirostat; 0 overrides a file that suggests it")
     seed: int = option(-1, integer(-1, 2**64 - 1), "the same seed gives the same reply; -1 is random", "-s")
     stop: tuple[str, ...] = option(
-        (), STOPS, "end the answer before this text; thinking and calls may hold it", "--reverse-prompt"
+        (), STOPS, "end the answer before this text; reasoning and tool calls may hold it", "--reverse-prompt"
     )
-    cache_prompt: bool = option(True, SWITCH, "the flag, or False, bypasses the prefix cache", env="CACHE_PROMPT")
+    cache_prompt: bool = option(True, SWITCH, "bypass the prefix cache", env="CACHE_PROMPT")
     cache_salt: str | None = option(None, SALT, "cached tokens are shared only with requests that have the same salt")
     logprobs: int | None = option(
         None, integer(0, MAX_LOGPROBS), "report each token's log-probability, with so many alternatives"
@@ -162,9 +166,9 @@ class Sampling(OptionGroup):
     @property
     def chain(self) -> list[str]:
         """The samplers that have an effect, in order."""
-        penalises = (self.repeat_penalty, self.presence_penalty, self.frequency_penalty) != (1, 0, 0)
-        acts = {
-            "penalties": penalises and self.repeat_last_n != 0,
+        has_penalty = self.repeat_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
+        has_effect = {
+            "penalties": has_penalty and self.repeat_last_n != 0,
             "dry": self.dry_multiplier > 0 and self.dry_penalty_last_n != 0,
             "top_n_sigma": self.top_n_sigma > 0,
             "top_k": self.top_k > 0,
@@ -174,8 +178,9 @@ class Sampling(OptionGroup):
             "xtc": self.xtc_probability > 0 and self.xtc_threshold <= 0.5,
             "temperature": True,
         }
-        chain = [name for name in self.samplers if acts[name]]
-        if self.is_greedy:  # nothing matters after the best token is taken, nor what only drops others just before
+        chain = [name for name in self.samplers if has_effect[name]]
+        if self.is_greedy:
+            # Nothing matters after the best token is taken, nor does a sampler just before that only drops others.
             del chain[chain.index("temperature") :]
             while chain and chain[-1] in ("top_n_sigma", "top_k", "top_p", "min_p"):
                 chain.pop()

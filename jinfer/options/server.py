@@ -1,4 +1,4 @@
-"""Where the server listens, and whom it lets in."""
+"""The options of the server: its addresses, authentication and limits."""
 
 from dataclasses import dataclass, replace
 
@@ -20,8 +20,8 @@ class ServerOptions(OptionGroup):
     grpc_port: int = option(50051, PORT, "the gRPC port; 0 turns gRPC off", env="GRPC_PORT")
     alias: tuple[str, ...] = option((), NAMES, "the model's names in the API", "-a", env="ALIAS")
     tags: tuple[str, ...] = option((), NAMES, "labels that /models shows with the model", env="TAGS")
-    api_key: tuple[str, ...] = option((), KEYS, "keys, of which a request needs one", env="LLAMA_API_KEY")
-    api_key_file: str | None = option(None, TEXT, "a file with more keys, one a line", env="API_KEY_FILE")
+    api_key: tuple[str, ...] = option((), KEYS, "API keys, of which a request needs one", env="LLAMA_API_KEY")
+    api_key_file: str | None = option(None, TEXT, "a file with more API keys, one per line", env="API_KEY_FILE")
     ssl_cert_file: str | None = option(None, TEXT, "a PEM certificate, which turns TLS on", env="SSL_CERT_FILE")
     ssl_key_file: str | None = option(None, TEXT, "the certificate's PEM private key", env="SSL_KEY_FILE")
     cors_origins: tuple[str, ...] = option(
@@ -40,4 +40,4 @@ class ServerOptions(OptionGroup):
         30, number(0, 1e9), "how long open requests may go on after SIGTERM or Ctrl-C, before they get an error"
     )
     metrics: bool = option(False, SWITCH, "serve /metrics", env="ENDPOINT_METRICS")
-    slots: bool = option(True, SWITCH, "the flag turns /slots off", env="ENDPOINT_SLOTS")
+    slots: bool = option(True, SWITCH, "do not serve /slots", env="ENDPOINT_SLOTS")

@@ -20,13 +20,13 @@ _ADVICE = {"API_KEY": "the key's variable is LLAMA_API_KEY"}
 
 
 def harmless_variables() -> list[str]:
-    """Returns those that are set, have no option, and cannot change a reply."""
+    """Returns the variables that are set, have no option, and cannot change a reply."""
     spellings = {f"{PREFIX}{negation}{name}" for name in _HARMLESS for negation in ("", "NO_")}
     return sorted(variable for variable in spellings if os.environ.get(variable))
 
 
 def refuse_unknown_variables(groups: Sequence[type[OptionGroup]]) -> None:
-    """Raises for one that is set, is read by none of the groups, and asks for something that might change a reply."""
+    """Raises for a variable that is set, is read by none of the groups, and might change a reply."""
     known = {name for group in groups for option in group.options() for name in option.variables}
     harmless = harmless_variables()
     for variable, value in sorted(os.environ.items()):
@@ -41,5 +41,5 @@ def refuse_unknown_variables(groups: Sequence[type[OptionGroup]]) -> None:
 def _advice(name: str, known: set[str]) -> str:
     if name in _ADVICE:
         return _ADVICE[name]
-    close = difflib.get_close_matches(name, [each.removeprefix(PREFIX) for each in known], 1, 0.85)
+    close = difflib.get_close_matches(name, [each.removeprefix(PREFIX) for each in known], n=1, cutoff=0.85)
     return f"did you mean {PREFIX}{close[0]}?" if close else "unset it"
