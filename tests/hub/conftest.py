@@ -4,7 +4,7 @@ import pytest
 from huggingface_hub import constants
 
 from jinfer.hub import download
-from tests.hub.stand_in import Hub
+from tests.hub.fake_hub import Hub
 from tests.tiny import write_checkpoint
 
 

@@ -45,7 +45,8 @@ def test_every_tensor_arrives_under_its_standard_name(tmp_path, out, name):
 
 @pytest.mark.parametrize(("type", "error"), [("f16", 2**-11), ("bf16", 2**-8), ("q8_0", 0.005), ("Q4_0", 0.13)])
 def test_types(llama, out, type, error):
-    convert(llama, exact := out.with_name("exact.gguf"), "f32")
+    exact = out.with_name("exact.gguf")
+    convert(llama, exact, "f32")
     convert(llama, out, type)
     for tensor, want in zip(tensors_of(out).values(), tensors_of(exact).values(), strict=True):
         assert tensor.tensor_type.name == (type.upper() if want.data.ndim == 2 else "F32")
@@ -91,7 +92,8 @@ def test_a_stored_tied_head_is_kept_only_if_it_differs(llama, out, scale, kept):
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3-linear", "qwen3-llama3", "qwen3-yarn"])
 def test_both_forms_of_rope_settings_agree(tmp_path, out, name):
-    folder, config = write_checkpoint(tmp_path / name, name), MODELS[name]
+    folder = write_checkpoint(tmp_path / name, name)
+    config = MODELS[name]
     old = converted(folder, out)
     parameters = {"rope_type": "default", "rope_theta": config["rope_theta"]} | config.get("rope_scaling", {})
     edit_json(folder / "config.json", rope_theta=None, rope_scaling=None, rope_parameters=parameters)
@@ -100,7 +102,8 @@ def test_both_forms_of_rope_settings_agree(tmp_path, out, name):
 
 def test_yarn_keys(tmp_path, out):
     convert(write_checkpoint(tmp_path / "yarn", "qwen3-yarn"), out, "f32")
-    fields, prefix = gguf.GGUFReader(out).fields, "qwen3.rope.scaling."
+    fields = gguf.GGUFReader(out).fields
+    prefix = "qwen3.rope.scaling."
     assert {key.removeprefix(prefix): fields[key].contents() for key in fields if key.startswith(prefix)} == {
         "type": "yarn",
         "factor": 16,

@@ -11,12 +11,13 @@ import pytest
 
 from jinfer.hub.progress import progress
 from jinfer.hub.resolve import resolve
-from tests.hub.stand_in import REPO
+from tests.hub.fake_hub import REPO
 from tests.hub.support import refusal, start_python
 
 pytestmark = pytest.mark.slow
 
-NAME, DATA = "m-Q4_K_M.gguf", random.Random(0).randbytes(200_000)
+NAME = "m-Q4_K_M.gguf"
+DATA = random.Random(0).randbytes(200_000)
 FETCH = f"print(resolve({REPO!r}))"
 
 
@@ -89,7 +90,8 @@ def test_finished_parts_outlive_a_new_commit(hub):
     hub.cuts = [None, 0]
     refusal(resolve, REPO)
     assert "not cached" in refusal(resolve, REPO, offline=True)
-    hub.files["README.md"], hub.transfers = b"a new commit", []
+    hub.files["README.md"] = b"a new commit"
+    hub.transfers = []
     path = resolve(REPO)
     assert path.match(first) and path.read_bytes() == DATA
     assert (path.parents[1] / second).read_bytes() == DATA[::-1]
@@ -157,7 +159,8 @@ def test_a_hub_that_stays_busy_is_given_up(hub):
 def test_no_network(use_endpoint):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        use_endpoint(url := f"http://127.0.0.1:{closed.getsockname()[1]}")
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        use_endpoint(url)
         [line] = start_python(FETCH).communicate()[1].splitlines()
     assert line.startswith(f"{REPO}: cannot reach {url}")
 
@@ -181,7 +184,7 @@ def test_a_cache_that_cannot_be_made(cache):
     assert refusal(resolve, REPO).startswith(f"cannot write {cache}")
 
 
-def test_an_interrupt_keeps_only_the_hidden_piece(hub, cache):
+def test_an_interrupt_keeps_only_the_partial_download(hub, cache):
     hub.go_on.clear()
     process = start_python(FETCH)
     while not (hub.halfway.is_set() and any(size for _, size in leftovers(cache))):

@@ -5,7 +5,7 @@ import hashlib
 import pytest
 
 from jinfer.hub.resolve import resolve, resolve_projector, resolve_sidecar
-from tests.hub.stand_in import REPO
+from tests.hub.fake_hub import REPO
 from tests.hub.support import refusal
 
 FILES = {"Q8_0/m-Q8_0.gguf": b"model", "mmproj-F16.gguf": b"projector", "mtp-m-Q8_0.gguf": b"drafter"}

@@ -11,7 +11,7 @@ from jinfer.hub.names import choose, choose_projector, variants
 from jinfer.hub.resolve import resolve, resolve_projector
 from jinfer.weights.header import read_header
 from tests import tiny_vision
-from tests.hub.stand_in import REPO
+from tests.hub.fake_hub import REPO
 from tests.hub.support import edit_json, edit_tensors, refusal, without
 from tests.tiny_vision import IDEFICS, QWEN
 
@@ -75,7 +75,7 @@ def test_the_processors_settings_reach_the_file(idefics, out):
         ({"spatial_merge_size": 4}, "implies the shape"),
     ],
 )
-def test_a_tower_that_cannot_be_converted(qwen, out, changes, cause, caplog):
+def test_a_vision_encoder_that_cannot_be_converted(qwen, out, changes, cause, caplog):
     edit_json(qwen / "config.json", vision_config=tiny_vision.TOWERS[QWEN] | {"out_hidden_size": 64} | changes)
     assert cause in refusal(convert_projector, qwen, out, "f16")
     assert list(out.parent.iterdir()) == []
@@ -116,7 +116,8 @@ def test_a_checkpoint_on_the_hub(hub, idefics):
 def test_a_conversion_from_before_there_were_projectors_gets_one_offline(hub, qwen):
     hub.publish(qwen)
     model = resolve(hf_repo=REPO)
-    made, files = model.stat().st_mtime_ns, model.parents[1] / "files"
+    made = model.stat().st_mtime_ns
+    files = model.parents[1] / "files"
     (files / "preprocessor_config.json").unlink()
     assert resolve_projector(hf_repo=REPO, offline=True).exists() and model.stat().st_mtime_ns == made
     assert resolve(hf_repo=f"{REPO}:f16", offline=True).exists()

@@ -42,7 +42,8 @@ def test_the_delta_net_takes_the_form_of_gguf(tmp_path, out):
     folder = write_checkpoint(tmp_path / "dense", "qwen35")
     edit_tensors(folder, lambda tensors: {name: values.astype(ml_dtypes.bfloat16) for name, values in tensors.items()})
     convert(folder, out, "f32")
-    tensors, written = load_file(folder / "model.safetensors"), decoded(out)
+    tensors = load_file(folder / "model.safetensors")
+    written = decoded(out)
     stored = {name.removeprefix("model.layers.0."): values.astype(np.float32) for name, values in tensors.items()}
     heads = [0, 3, 1, 4, 2, 5]
     inner = np.arange(96).reshape(6, 16)[heads].ravel()
@@ -67,10 +68,12 @@ def test_routers_and_convolutions_stay_f32(tiny_file):
         assert tensor.tensor_type.name == ("F32" if re.search("norm|_inp|conv|ssm_a$|bias", tensor.name) else "Q8_0")
 
 
-def test_the_mtp_block_follows_the_trunk(tmp_path, out, tiny_file):
+def test_the_mtp_block_follows_the_layers(tmp_path, out, tiny_file):
     folder = write_checkpoint(tmp_path / "mtp", "qwen35-mtp")
     convert(folder, out, "f32")
-    fields, written, stored = gguf.GGUFReader(out).fields, decoded(out), load_file(folder / "model.safetensors")
+    fields = gguf.GGUFReader(out).fields
+    written = decoded(out)
+    stored = load_file(folder / "model.safetensors")
     assert [fields[f"qwen35.{key}"].contents() for key in ("block_count", "nextn_predict_layers")] == [6, 1]
     for name, want in {
         "nextn.eh_proj": stored["mtp.fc.weight"],
@@ -86,12 +89,13 @@ def test_the_mtp_block_follows_the_trunk(tmp_path, out, tiny_file):
 
 
 def test_a_multimodal_checkpoint_gives_its_language_model(moe, out):
-    plain, tower = converted(moe, out), {"model.visual.patch_embed.proj.bias": np.ones(8, "f4")}
+    plain = converted(moe, out)
+    vision = {"model.visual.patch_embed.proj.bias": np.ones(8, "f4")}
     text = MODELS["qwen35moe"] | {"layer_types": 3 * ["linear_attention"] + ["full_attention"]}
     (moe / "config.json").unlink()
     edit_json(moe / "config.json", model_type="qwen3_5_moe", text_config=without(text, "full_attention_interval"))
     edit_tensors(
-        moe, lambda tensors: {k.replace("model.", "model.language_model."): tensors[k] for k in tensors} | tower
+        moe, lambda tensors: {k.replace("model.", "model.language_model."): tensors[k] for k in tensors} | vision
     )
     assert converted(moe, out) == plain
 
@@ -103,7 +107,9 @@ def test_a_multimodal_checkpoint_gives_its_language_model(moe, out):
 
 @pytest.mark.parametrize("layout", [dict, apart])
 def test_experts_are_read_in_slices_from_either_layout(moe, out, monkeypatch, layout):
-    plain, read, sizes = converted(moe, out), StoredTensor.__getitem__, []
+    plain = converted(moe, out)
+    read = StoredTensor.__getitem__
+    sizes = []
 
     def watched(tensor, rows):
         values = read(tensor, rows)

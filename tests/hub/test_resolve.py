@@ -4,7 +4,7 @@ from jinfer.errors import RequestError
 from jinfer.hub.resolve import resolve, source_folder
 from jinfer.options.model import ModelOptions
 from jinfer.weights.header import read_header
-from tests.hub.stand_in import REPO
+from tests.hub.fake_hub import REPO
 from tests.hub.support import edit_json, refusal, shard, start_python
 
 pytestmark = pytest.mark.usefixtures("hub")

@@ -7,7 +7,7 @@ from jinfer.loading import plan_for
 from jinfer.options.drafts import DraftOptions
 from jinfer.options.engine import EngineOptions
 from jinfer.options.model import ModelOptions
-from tests.hub.stand_in import REPO
+from tests.hub.fake_hub import REPO
 
 NAMES = [
     "m-Q4_K_M.gguf",

@@ -8,21 +8,22 @@ from jinfer.engine import scheduler
 from jinfer.kv_cache.disk import cache, entries
 
 
-class AtOnce:
+class InlineExecutor:
     def __init__(self, *_):
         pass
 
     def submit(self, function, *arguments):
+        future = Future()
         try:
-            (future := Future()).set_result(function(*arguments))
+            future.set_result(function(*arguments))
         except Exception as error:
-            (future := Future()).set_exception(error)
+            future.set_exception(error)
         return future
 
 
 @pytest.fixture
 def quick(monkeypatch):
-    """For tests of the bookkeeping: no Orbax, syncs or second thread, and a restore does one piece in each step."""
+    """For tests of the bookkeeping: no Orbax, syncs or second thread, and a restore resumes once in each step."""
 
     def write_rows(path, rows):
         path.mkdir()
@@ -31,5 +32,5 @@ def quick(monkeypatch):
     monkeypatch.setattr(entries, "write_rows", write_rows)
     monkeypatch.setattr(entries, "read_rows", lambda path: np.load(path / "rows.npy"))
     monkeypatch.setattr(os, "fsync", lambda _: None)
-    monkeypatch.setattr(cache, "ThreadPoolExecutor", AtOnce)
+    monkeypatch.setattr(cache, "ThreadPoolExecutor", InlineExecutor)
     monkeypatch.setattr(scheduler, "STALL_SECONDS", 0)

@@ -1,4 +1,4 @@
-"""An archive for the scheduler's make-believe device, which checks every page and state that it is given back."""
+"""A disk cache for the scheduler's fake device, which checks every page and state that it is given back."""
 
 import contextlib
 import json
@@ -18,7 +18,7 @@ from tests.engine.test_scheduler import PAGE, Machine
 ROW_BYTES = 1024
 
 
-class AsJson:
+class JsonCodec:
     size = ROW_BYTES
 
     def pack(self, row, into):
@@ -39,39 +39,40 @@ class Server(Machine):
         if weights:
             self.content_hash.set_result(weights)
         folder = CacheDirectory(path, fingerprint, self.content_hash, size)
-        self.disk = DiskCache(folder, PAGE, dict.fromkeys(kinds, AsJson()))
+        self.disk = DiskCache(folder, PAGE, dict.fromkeys(kinds, JsonCodec()))
         self.disk.entry_bytes = rows * ROW_BYTES
         self.scheduler.disk = self
 
     def remember(self, sequence):
         pass
 
-    def prefetch(self, tokens, hit):
-        has_more = self.disk.has_longer_prefix(self.cache, tokens, hit)
-        return DiskTask(self.disk.restore(self.cache, tokens)) if has_more else None
+    def prefetch(self, tokens, match):
+        has_longer_prefix = self.disk.has_longer_prefix(self.cache, tokens, match)
+        return DiskTask(self.disk.restore(self.cache, tokens)) if has_longer_prefix else None
 
     def ask(self, prompt, **options):
-        """Gives the number of tokens that were not computed."""
+        """Returns the number of tokens that were not computed."""
         sequence = self.add(prompt, **options)
         self.finish()
         return sequence.cached
 
     def save(self):
-        return done(self.disk.save_all(self.cache))
+        return run_to_end(self.disk.save_all(self.cache))
 
     def save_as(self, name, tokens, owner=NO_OWNER):
-        return done(self.disk.save_as(name, owner, self.cache, tokens))
+        return run_to_end(self.disk.save_as(name, owner, self.cache, tokens))
 
     def restore(self, name, owner=NO_OWNER):
-        return done(self.disk.restore_from(name, owner, self.cache, self.pages * PAGE))[0]
+        return run_to_end(self.disk.restore_from(name, owner, self.cache, self.pages * PAGE))[0]
 
 
-def done(pieces):
-    (task := DiskTask(pieces)).run()
+def run_to_end(coroutine):
+    task = DiskTask(coroutine)
+    task.run()
     return task.result
 
 
-def talk(first, length):
+def conversation(first, length):
     """Those with another `first` token have nothing in common."""
     return [first] + [1] * (length - 1)
 

@@ -1,4 +1,4 @@
-"""Lookups among a page's siblings: their results, and that their work does not follow the number of prompts."""
+"""Lookups among a node's children: their results, and that their work does not follow the number of prompts."""
 
 import random
 import sys
@@ -12,25 +12,25 @@ from tests.kv_cache.support import Server
 @pytest.mark.parametrize("seed", range(5))
 def test_each_lookup_agrees_with_a_scan(seed):
     rng = random.Random(seed)
-    siblings = PrefixMap()
+    children = PrefixMap()
     held = {}
     for _ in range(300):
         tokens = tuple(rng.choices([-1, 0, 1], k=rng.randint(1, 5)))
         shared = {item: max(n for n in range(len(own) + 1) if own[:n] == tokens[:n]) for item, own in held.items()}
-        best, length = siblings.longest_match(tokens)
+        best, length = children.longest_match(tokens)
         assert length == max(shared.values(), default=0) == shared.get(best, 0)
-        assert set(siblings.prefixes_of(tokens)) == {
+        assert set(children.prefixes_of(tokens)) == {
             item for item in held if shared[item] == len(held[item]) < len(tokens)
         }
-        left_out = siblings.starting_with(tokens) if rng.random() < 0.5 else None
+        left_out = children.starting_with(tokens) if rng.random() < 0.5 else None
         longer = {item for item in held if shared[item] == len(tokens)} - {left_out}
-        assert siblings.starting_with(tokens, left_out) in (longer or {None})
+        assert children.starting_with(tokens, left_out) in (longer or {None})
         item = object()
         held[item] = tokens
-        siblings.add(tokens, item)
+        children.add(tokens, item)
         if rng.random() < 0.7:
             item = rng.choice(list(held))
-            siblings.remove(held.pop(item), item)
+            children.remove(held.pop(item), item)
 
 
 @pytest.mark.usefixtures("quick")

@@ -1,4 +1,4 @@
-"""The hash of a model's whole files, and what is remembered of it."""
+"""The hash of a model's whole files, and what is cached of it."""
 
 import hashlib
 import os
@@ -35,7 +35,7 @@ def expected(path):
     return hashlib.sha256(hashlib.sha256(path.read_bytes()).hexdigest().encode()).hexdigest()
 
 
-def test_it_is_remembered_until_the_file_is_written_to(path, reads, monkeypatch):
+def test_it_is_cached_until_the_file_is_written_to(path, reads, monkeypatch):
     monkeypatch.setattr(content_hash, "_SETTLED_NS", -(10**12))
     first = expected(path)
     assert [hash_of(path), hash_of(path)] == [first, first] and len(reads) == 1
@@ -46,12 +46,12 @@ def test_it_is_remembered_until_the_file_is_written_to(path, reads, monkeypatch)
     assert hash_of(path) == expected(path) != first
 
 
-def test_a_file_that_has_only_just_been_written_is_not_remembered(path, reads, monkeypatch):
+def test_a_file_that_has_only_just_been_written_is_not_cached(path, reads, monkeypatch):
     monkeypatch.setattr(content_hash, "_SETTLED_NS", 10**12)
     assert hash_of(path) == hash_of(path) and len(reads) == 2
 
 
-def test_a_damaged_note_or_a_useless_cache_folder_costs_only_time(path, tmp_path, monkeypatch):
+def test_a_damaged_cache_file_or_a_useless_cache_folder_costs_only_time(path, tmp_path, monkeypatch):
     monkeypatch.setattr(content_hash, "_SETTLED_NS", -(10**12))
     hash_of(path)
     [note] = (tmp_path / "cache" / content_hash.FOLDER).iterdir()

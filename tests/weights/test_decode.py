@@ -30,7 +30,8 @@ def test_random_blocks_decode_exactly(name):
 
 @pytest.mark.parametrize("name", [name for name in KNOWN_TO_GGUF if name in F16_SCALES])
 def test_denormal_and_huge_scales_decode_exactly(name):
-    data, rng = random_blocks(name, 256, 1024), np.random.default_rng(1)
+    data = random_blocks(name, 256, 1024)
+    rng = np.random.default_rng(1)
     blocks = data.reshape(-1, BY_NAME[name].block_bytes)
     for position in F16_SCALES[name][0]:
         set_scales(blocks, position, rng.choice([0, 2**-24, -3 * 2**-24, 1023 * 2**-24, 65504, -65504], len(blocks)))

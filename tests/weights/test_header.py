@@ -110,7 +110,8 @@ def parts(path):
 
 @pytest.mark.parametrize("alignment", [None, 8, 64, 4096])
 def test_agrees_with_the_gguf_package(path, alignment):
-    header, reader = read_header(write(path, alignment)), gguf.GGUFReader(path)
+    header = read_header(write(path, alignment))
+    reader = gguf.GGUFReader(path)
     assert_holds_everything(header)
     assert list(header.metadata) == [key for key in reader.fields if not key.startswith("GGUF.")]
     ours = [(t.name, t.type_id, t.offset, t.nbytes) for t in header.tensors.values()]
@@ -164,7 +165,8 @@ def test_gathers_parts_when_the_first_has_no_tensors(parts):
 @pytest.mark.parametrize(("flags", "count"), [([], 2), (["--no-tensor-first-split"], 3)])
 def test_reads_what_llama_cpp_splits_and_merges(path, llama_cpp, flags, count):
     llama_cpp("llama-gguf-split", "--split-max-tensors", 2, *flags, write(path), path.with_name("cut"))
-    first, merged = path.with_name(f"cut-00001-of-{count:05d}.gguf"), path.with_name("merged.gguf")
+    first = path.with_name(f"cut-00001-of-{count:05d}.gguf")
+    merged = path.with_name("merged.gguf")
     assert_holds_everything(read_header(first))
     llama_cpp("llama-gguf-split", "--merge", first, merged)
     assert_holds_everything(read_header(merged))
@@ -244,8 +246,9 @@ def test_refuses_a_count_that_fits_the_file_but_is_absurd(path):
     assert_refused(path, f"counts {count:,} strings, over the limit")
 
 
-def test_a_cut_names_its_place(path):
-    whole, experts = write(path).read_bytes(), read_header(path).tensors["experts"]
+def test_a_truncation_names_its_place(path):
+    whole = write(path).read_bytes()
+    experts = read_header(path).tensors["experts"]
     for size, cause in [
         (len(whole) - 1, f"cut short at tensor 'head': it has {len(whole) - 1:,} of {len(whole):,} bytes"),
         (experts.offset + 10, "cut short at tensor 'experts'"),
@@ -264,7 +267,9 @@ def test_every_truncation_is_refused(path):
 
 @pytest.mark.slow
 def test_a_corrupted_header_is_refused_or_stays_inside_the_file(path):
-    whole, rng, refusals = write(path, alignment=32).read_bytes(), random.Random(0), 0
+    whole = write(path, alignment=32).read_bytes()
+    rng = random.Random(0)
+    refusals = 0
     header_size = read_header(path).tensors["norm"].offset
     with path.open("r+b", buffering=0) as file:
         for _ in range(3000):
@@ -283,7 +288,8 @@ def test_a_corrupted_header_is_refused_or_stays_inside_the_file(path):
 
 @pytest.mark.parametrize("shift", [32, 224], ids=["in part", "wholly"])
 def test_a_tensor_that_overlaps_the_next_is_refused(tmp_path, shift):
-    write(path := tmp_path / "model.gguf")
+    path = tmp_path / "model.gguf"
+    write(path)
     tensors = read_header(path).tensors
     offset = tensors["conv"].offset - tensors["norm"].offset
     entry = struct.pack("<IQ", gguf.GGMLQuantizationType.F16, offset)

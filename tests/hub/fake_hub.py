@@ -22,7 +22,8 @@ class Hub(ThreadingHTTPServer):
         self.damages = False
         self.answer = None  # a status and body for every request
         self.busy = set()  # the numbers of the requests, from 1, that get a 503
-        self.halfway, self.go_on = threading.Event(), threading.Event()
+        self.halfway = threading.Event()
+        self.go_on = threading.Event()
         self.go_on.set()
 
     @property
@@ -38,7 +39,8 @@ class Hub(ThreadingHTTPServer):
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        hub, path = self.server, unquote(urlsplit(self.path).path)
+        hub = self.server
+        path = unquote(urlsplit(self.path).path)
         hub.requests.append(path)
         prefix = f"/{REPO}/resolve/{hub.commit}/"
         if len(hub.requests) in hub.busy:
@@ -71,7 +73,9 @@ class Handler(BaseHTTPRequestHandler):
             self.transfer(name)
 
     def transfer(self, name):
-        hub, start, headers = self.server, 0, {}
+        hub = self.server
+        start = 0
+        headers = {}
         data = hub.files[name][::-1] if hub.damages else hub.files[name]
         if self.headers["Range"] and hub.honours_range:
             start = int(self.headers["Range"].removeprefix("bytes=").removesuffix("-"))

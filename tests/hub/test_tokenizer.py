@@ -46,7 +46,7 @@ RULES = {
 
 @pytest.fixture
 def keys(llama, out):
-    """Converts with the given changes to tokenizer.json, and gives the tokenizer's keys."""
+    """Converts with the given changes to tokenizer.json, and returns the tokenizer's keys."""
 
     def read(**changes):
         edit_json(llama / "tokenizer.json", **changes)
@@ -82,7 +82,7 @@ def test_tokens_types_and_padding(llama, keys):
 
 
 @pytest.mark.parametrize("rule", RULES)
-def test_splitting_rules(keys, assert_same_ids, rule):
+def test_pre_tokenizers(keys, assert_same_ids, rule):
     assert keys(pre_tokenizer=RULES[rule])["pre"] == rule
     assert_same_ids()
 
