@@ -18,7 +18,8 @@ class ContextError(RequestError):
 
     def __init__(self, prompt_tokens: int, context: int, advice: str = "raise ctx_size (-c)") -> None:
         super().__init__(prompt_tokens, context, advice)
-        self.prompt_tokens, self.context = prompt_tokens, context
+        self.prompt_tokens = prompt_tokens
+        self.context = context
 
     def __str__(self) -> str:
         # Clients know an overflow by the words "exceeds the available context size".

@@ -43,7 +43,8 @@ class LLM:
         settings = Settings({**options, "model": model})
         engine = settings.start_engine()
         self._close = weakref.finalize(self, engine.close)
-        self.plan, self._tokenizer = engine.plan, engine.model.tokenizer
+        self.plan = engine.plan
+        self._tokenizer = engine.model.tokenizer
         self._open: InputProcessor | None = settings.input_processor_for(engine, opens_files=True)
 
     def chat(self, messages: Messages, **options: Any) -> Reply:

@@ -57,7 +57,9 @@ class InputProcessor:
     """
 
     def __init__(self, engine: Engine, options: ChatOptions, sampling: Sampling, *, opens_files: bool = False) -> None:
-        self.engine, self.options, self.sampling = engine, options, sampling
+        self.engine = engine
+        self.options = options
+        self.sampling = sampling
         self.tokenizer = engine.model.tokenizer
         self.owner = NO_OWNER
         self._opens_files = opens_files

@@ -94,19 +94,23 @@ class OutputProcessor:
         self._stream = Detokenizer(tokenizer)
         self._parser = ReplyParser(reply_format, stop=request.sampling.stop)
         self._deltas: list[Delta] = []
-        self._prompt_seconds, self._predicted = 0.0, 0
+        self._prompt_seconds = 0.0
+        self._predicted = 0
         self._last = TokenEvent(None, None, None, 0.0, 0)
 
     @property
     def timings(self) -> Timings:
         """Up to the last delta."""
-        last, computed = self._last, len(self.request.prompt) - self._last.cached
-        prompt_ms, predicted_ms = 1000 * self._prompt_seconds, 1000 * (last.seconds - self._prompt_seconds)
+        last = self._last
+        computed = len(self.request.prompt) - self._last.cached
+        prompt_ms = 1000 * self._prompt_seconds
+        predicted_ms = 1000 * (last.seconds - self._prompt_seconds)
         return Timings(last.cached, computed, prompt_ms, self._predicted, predicted_ms, last.drafted, last.accepted)
 
     def feed(self, event: TokenEvent) -> Delta:
         token_ids = [] if event.token_id is None else [event.token_id]
-        self._prompt_seconds, self._last = self._prompt_seconds or event.seconds, event
+        self._prompt_seconds = self._prompt_seconds or event.seconds
+        self._last = event
         self._predicted += len(token_ids)
         text = "" if event.finish_reason == "stop" else "".join(map(self._stream.push, token_ids))
         if event.finish_reason:

@@ -49,8 +49,10 @@ class AsyncDeltas:
 
     def __init__(self, engine: Engine, builder: OutputProcessor, *, progress: bool = False) -> None:
         """With `progress`, the prompt's `PrefillEvent` events come before the deltas."""
-        self._builder, self._wanted = builder, (TokenEvent, JinferError, *([PrefillEvent] if progress else []))
-        self._loop, self._arrived = asyncio.get_running_loop(), asyncio.Event()
+        self._builder = builder
+        self._wanted = (TokenEvent, JinferError, *([PrefillEvent] if progress else []))
+        self._loop = asyncio.get_running_loop()
+        self._arrived = asyncio.Event()
         self._events: deque[Event] = deque()
         self._closed = False
         self._sequence = engine.submit(builder.request, self._post)

@@ -15,7 +15,9 @@ class ImageCache:
     """It keeps the tiles of up to `capacity` tokens, and drops those unused for longest. Threads can share it."""
 
     def __init__(self, processor: ImageProcessor, capacity: int) -> None:
-        self._processor, self._capacity, self.placeholder = processor, capacity, processor.placeholder
+        self._processor = processor
+        self._capacity = capacity
+        self.placeholder = processor.placeholder
         self._tiles = collections.OrderedDict[Hashable, list[ImageTile]]()
         self._tokens = 0
         self._keeping = threading.Lock()

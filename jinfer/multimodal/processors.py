@@ -30,7 +30,8 @@ class QwenProcessor:
         return [np.asarray(image.resize((columns * self.unit, rows * self.unit), Image.Resampling.BICUBIC))]
 
     def _grid(self, width: int, height: int) -> Grid:
-        unit, sides = self.unit, (height, width)
+        unit = self.unit
+        sides = (height, width)
         grid = Grid(*(round(side / unit) for side in sides))
         if grid.tokens < self.min_tokens:
             growth = math.sqrt(self.min_tokens * unit**2 / (height * width))
@@ -60,7 +61,9 @@ class SmolVLMProcessor:
     max_tokens: int
 
     def prompt_replacement(self, width: int, height: int) -> list[str | Grid]:
-        (around,), tiles, text = self.markers, self._tiles(self._scaled(width, height)), ""
+        (around,) = self.markers
+        tiles = self._tiles(self._scaled(width, height))
+        text = ""
         parts: list[str | Grid] = []
         if tiles.tokens > 1:
             for row, column in np.ndindex(tiles):
@@ -70,7 +73,9 @@ class SmolVLMProcessor:
         return [*parts, f"{text}{around}<global-img>", self.grid, around]
 
     def preprocess(self, image: Image.Image) -> list[np.ndarray]:
-        size, side, lanczos = self._scaled(*image.size), self.side, Image.Resampling.LANCZOS
+        size = self._scaled(*image.size)
+        side = self.side
+        lanczos = Image.Resampling.LANCZOS
         rows, columns = self._tiles(size)
         stretched = image.resize(size, lanczos).resize((columns * side, rows * side), lanczos)
         corners = itertools.product(range(0, rows * side, side), range(0, columns * side, side))

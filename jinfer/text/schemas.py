@@ -50,9 +50,11 @@ def plain_json(value: Any, name: str) -> Any:
 
 
 def depth(value: Any) -> int:
-    count, level = 0, [value]
+    count = 0
+    level = [value]
     while level := [node for node in level if isinstance(node, dict | list)]:
-        count, level = count + 1, [child for node in level for child in _children(node)]
+        count = count + 1
+        level = [child for node in level for child in _children(node)]
     return count
 
 
@@ -152,7 +154,8 @@ class _InexactError(Exception):
 def _branches(
     schema: Any, root: Schema, merge: Callable[[Schema, Schema], Schema | None], target: Callable[[Any, Schema], Any]
 ) -> list[Schema]:
-    found, pending = list[Schema](), [(dict[str, Any](), [schema])]
+    found = list[Schema]()
+    pending = [(dict[str, Any](), [schema])]
     for _ in range(MAX_BRANCHES):
         if not pending:
             return found

@@ -77,7 +77,8 @@ class ToolSet:
             raise RequestError(f"{len(tools or ()):,} tools are over the limit of {MAX_TOOLS:,}")
         if not isinstance(parallel, bool | None):
             raise RequestError(f"parallel_tool_calls must be true or false, not {parallel!r:.80}")
-        offered, known = plain_json(tools or [], "tools"), dict[str, Tool]()
+        offered = plain_json(tools or [], "tools")
+        known = dict[str, Tool]()
         for index, entry in enumerate(offered):
             tool = _tool(entry, f"tools[{index}]")
             if known.setdefault(tool.name, tool) is not tool:
@@ -109,7 +110,8 @@ def _choice(choice: Any, names: list[str]) -> tuple[str, list[Any]]:
     """Whether calls are up to the model (auto), or must be any number (required) or one, and the names to call."""
     if choice in (None, "auto", "required", "none"):
         return "required" if choice == "required" else "auto", [] if choice == "none" else names
-    kind, allowed = _mapping(choice).get("type"), _mapping(_mapping(choice).get("allowed_tools"))
+    kind = _mapping(choice).get("type")
+    allowed = _mapping(_mapping(choice).get("allowed_tools"))
     if kind == "function" and _function(choice):
         return "one", [_function(choice).get("name")]
     if kind == "allowed_tools" and allowed.get("mode") in ("auto", "required") and type(allowed.get("tools")) is list:

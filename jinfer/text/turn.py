@@ -60,9 +60,11 @@ def make_turn(chat: Chat, defaults: ChatOptions, template: ChatTemplate, tool_pa
     start: Literal["free", "opened", "thinking", "answer"] = "opened" if prompt.rstrip().endswith(THINK) else "free"
     thoughts, begun = _parts(template.escape(final, "assistant")) if final else ("", None)
     if thoughts and not prompt.rstrip().endswith(END_THINK):
-        prompt, start = prompt + ("" if start == "opened" else f"{THINK}\n") + thoughts, "thinking"
+        prompt = prompt + ("" if start == "opened" else f"{THINK}\n") + thoughts
+        start = "thinking"
     if begun is not None:
-        prompt, start = prompt + ("" if start == "free" else f"\n{END_THINK}\n\n") + begun, "answer"
+        prompt = prompt + ("" if start == "free" else f"\n{END_THINK}\n\n") + begun
+        start = "answer"
     if len(prompt) > MAX_PROMPT_CHARACTERS:  # text can pass for an image in a body, but not here
         raise RequestError(f"the prompt has {len(prompt):,} characters, over the limit of {MAX_PROMPT_CHARACTERS:,}")
     may_think = THINK in template.source and not prompt.rstrip().endswith(END_THINK)
@@ -75,7 +77,9 @@ def make_turn(chat: Chat, defaults: ChatOptions, template: ChatTemplate, tool_pa
 
 
 def make_grammar(turn: Turn, grammars: GrammarCompiler) -> ReplyGrammar | None:
-    start, tool_set, budget = turn.reply_format.start, turn.tool_set, turn.options.reasoning_budget
+    start = turn.reply_format.start
+    tool_set = turn.tool_set
+    budget = turn.options.reasoning_budget
 
     @functools.cache
     def calls(required: bool) -> LLMatcher:

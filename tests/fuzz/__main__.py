@@ -36,7 +36,8 @@ with atheris.instrument_imports(include=["jinfer"]):
 
 
 def main(name, seconds, *corpus):
-    folder, seen = tempfile.TemporaryDirectory(), set()
+    folder = tempfile.TemporaryDirectory()
+    seen = set()
     target = {
         "header": lambda: functools.partial(files.header_bytes, folder=Path(folder.name)),
         "vocabulary": lambda: files.vocabulary,

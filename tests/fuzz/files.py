@@ -84,7 +84,8 @@ def families_in(folder):
 
 def damaged(choose, header, keys):
     """With a few changes that the parser would let through."""
-    metadata, tensors = dict(header.metadata), dict(header.tensors)
+    metadata = dict(header.metadata)
+    tensors = dict(header.tensors)
     for _ in range(choose.one_of([1, 1, 1, 2, 3])):
         if tensors and choose.below(4) == 3:
             tensor = tensors.pop(choose.one_of(list(tensors)))

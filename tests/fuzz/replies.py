@@ -49,8 +49,10 @@ _GBNF = [
 
 def reply(choose):
     """Where the text is cut changes nothing, and all that comes out can be sent."""
-    form, start = choose.one_of([*TEMPLATES, "tagged"]), choose.one_of(["answer", "free", "opened", "thinking"])
-    format, constrained = choose.one_of(["auto", "none", "deepseek-legacy"]), choose.below(4) == 3
+    form = choose.one_of([*TEMPLATES, "tagged"])
+    start = choose.one_of(["answer", "free", "opened", "thinking"])
+    format = choose.one_of(["auto", "none", "deepseek-legacy"])
+    constrained = choose.below(4) == 3
     reply_format = ReplyFormat(
         start, format, select_tool_parser(TEMPLATES[form]), _tool_set(choose).callable, constrained
     )
@@ -65,7 +67,8 @@ def reply(choose):
 
 def grammar(choose):
     """Of tools, of a JSON schema, or in GBNF."""
-    compiler, kind = grammars(choose.one_of(list(TEMPLATES))), choose.below(3)
+    compiler = grammars(choose.one_of(list(TEMPLATES)))
+    kind = choose.below(3)
     if kind:
         fields = (_object(choose, 3), None) if kind == 1 else (None, "root ::= " + choose.text(_GBNF, 10))
         matcher = compiler.answer(Constraint.of(*fields), after_thinking=False)

@@ -20,7 +20,8 @@ pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 def accepted(target, count):
     """How many of so many inputs are not refused."""
-    rng, passed = random.Random(0), 0
+    rng = random.Random(0)
+    passed = 0
     for _ in range(count):
         with contextlib.suppress(JinferError):
             target(Choices(rng.randbytes(256)))

@@ -37,13 +37,16 @@ def conversation(first, second):
 def in_dialect(route, *urls):
     """`conversation`, with images that are data: URLs or others."""
     if route == "chat":
-        text, images = "text", [{"type": "image_url", "image_url": {"url": url, "detail": "auto"}} for url in urls]
+        text = "text"
+        images = [{"type": "image_url", "image_url": {"url": url, "detail": "auto"}} for url in urls]
     elif route == "responses":
-        text, images = "input_text", [{"type": "input_image", "image_url": url} for url in urls]
+        text = "input_text"
+        images = [{"type": "input_image", "image_url": url} for url in urls]
     else:
         inline = [{"type": "base64", "media_type": "image/jpeg", "data": url.partition(",")[2]} for url in urls]
         sources = [own if own["data"] else {"type": "url", "url": url} for url, own in zip(urls, inline, strict=True)]
-        text, images = "text", [{"type": "image", "source": source} for source in sources]
+        text = "text"
+        images = [{"type": "image", "source": source} for source in sources]
     this, that, seen = ({"type": text, "text": words} for words in ("This", "or that?", "Seen:"))
     result = [seen, images[1]]
     later = {
@@ -85,7 +88,8 @@ def expected(seeing):
 @pytest.fixture
 def asked(seeing, expected, monkeypatch):
     """What the engine is asked from now on, and what the library asks of it for the conversation."""
-    requests, submit = [], seeing._engine.submit
+    requests = []
+    submit = seeing._engine.submit
     monkeypatch.setattr(seeing._engine, "submit", lambda r, to: requests.append((r.prompt, r.images)) or submit(r, to))
     seeing.chat(conversation(*FILES), **GREEDY)
     return types.SimpleNamespace(wanted=requests.pop(), requests=requests)

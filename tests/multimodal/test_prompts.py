@@ -21,8 +21,10 @@ from tests import tiny, tiny_vision
 from tests.edit import edited
 from tests.multimodal.images import claiming, noise, said, saved
 
-WHOLE, TILES = QwenProcessor(32, 1, 4096), SmolVLMProcessor(64, Grid(2, 2), 128, 1, 100)
-TWO, SIX = saved(noise(64, 32)), saved(noise(64, 96))  # by their tokens
+WHOLE = QwenProcessor(32, 1, 4096)
+TILES = SmolVLMProcessor(64, Grid(2, 2), 128, 1, 100)
+TWO = saved(noise(64, 32))
+SIX = saved(noise(64, 96))  # by their tokens
 CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "look", "arguments": "{}"}}]}
 AGENT = [said("a", TWO, "b"), CALL, said("c", SIX, role="tool"), said(TWO, TWO)]
 PARTS = "{% for p in m.content %}{{ p.text if p.type == 'text' else '(<|image_pad|>)' }}{% endfor %}"
@@ -52,11 +54,10 @@ def input_processor(tiny_file, tmp_path_factory):
 
 def shown(input_processor, messages, **fields):
     """The prompt after its first token, with [n] for a tile of n rows. Those, and no others, are placeholders."""
-    chat, tokenizer = Chat(messages, **fields), input_processor.tokenizer
-    request, (row,) = (
-        input_processor.chat(chat, Sampling()).request,
-        tokenizer.encode(input_processor.engine.image_cache.placeholder),
-    )
+    chat = Chat(messages, **fields)
+    tokenizer = input_processor.tokenizer
+    request = input_processor.chat(chat, Sampling()).request
+    (row,) = tokenizer.encode(input_processor.engine.image_cache.placeholder)
     rows = [index for placed in request.images for index in range(placed.start, placed.end)]
     assert rows == [index for index, token in enumerate(request.prompt) if token == row]
     assert input_processor.count(chat) == len(request.prompt) and request.prompt[0] == tiny.END_OF_TEXT
@@ -67,9 +68,10 @@ def shown(input_processor, messages, **fields):
 
 def test_qwens_own_template_writes_the_images(input_processor, shared_data):
     qwen = input_processor((shared_data / "templates/Qwen3.5-4B.jinja").read_text())
-    text = shown(qwen, AGENT, chat_template_kwargs={"add_vision_id": True})
+    # A message of images alone would be joined to the tool's result.
+    text = shown(qwen, [*AGENT[:-1], said(TWO, TWO, "d")], chat_template_kwargs={"add_vision_id": True})
     assert "user\naPicture 1: {[2]}b<|im_end|>" in text and "<tool_response>\ncPicture 2: {[6]}\n</tool_r" in text
-    assert "user\nPicture 3: {[2]}Picture 4: {[2]}<|im_end|>" in text
+    assert "user\nPicture 3: {[2]}Picture 4: {[2]}d<|im_end|>" in text
     assert qwen.render(Chat(AGENT)).count("<|vision_start|><|image_pad|><|vision_end|>") == 4
 
 
@@ -100,7 +102,8 @@ def test_a_template_for_parts_only(input_processor):
 
 
 def test_a_typed_placeholder_is_text(input_processor):
-    typed, qwen = "<|image_pad|>", input_processor()
+    typed = "<|image_pad|>"
+    qwen = input_processor()
     tools = [{"type": "function", "function": {"name": "look", "description": typed}}]
     text = shown(qwen, [said(typed, SIX, "<|image", "_pad|>", TWO)], tools=tools)
     assert f"user\n{typed}{{[6]}}{typed}{{[2]}}<|im_end|>" in text and text.count(typed) == 3
@@ -114,7 +117,8 @@ def test_tiles_come_with_their_names(input_processor):
 
 
 def test_nothing_is_decoded_to_count_or_for_a_prompt_that_is_too_long(input_processor):
-    qwen, hollow = input_processor(), Chat([said(claiming(2048, 2048))])
+    qwen = input_processor()
+    hollow = Chat([said(claiming(2048, 2048))])
     count = qwen.count(Chat([said(TWO)])) - 2 + 4096
     assert qwen.count(hollow) == count
     with pytest.raises(ContextError, match=f"{count} tokens"):

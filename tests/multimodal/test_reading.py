@@ -15,7 +15,9 @@ from jinfer.multimodal.sources import MAX_BYTES
 from tests.multimodal.images import chunk, claiming, data_url, in_base64, noise, saved
 
 PNG = saved(noise())
-RED, GREY, WHITE = (200, 30, 30), (100, 100, 100), (255, 255, 255)
+RED = (200, 30, 30)
+GREY = (100, 100, 100)
+WHITE = (255, 255, 255)
 FORMATS = "PNG", "JPEG", "WEBP", "GIF", "BMP"
 
 
@@ -125,7 +127,8 @@ def test_the_limits_are_exact():
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("format", FORMATS)
 def test_damage_is_a_request_error_or_does_no_harm(format):
-    data, rng = saved(noise(), format), np.random.RandomState(0)
+    data = saved(noise(), format)
+    rng = np.random.RandomState(0)
     for length in (5, 30, len(data) // 2, len(data) - 40):
         with pytest.raises(RequestError, match="damaged"):
             read(data[:length]).decode()
@@ -136,19 +139,19 @@ def test_damage_is_a_request_error_or_does_no_harm(format):
 
 
 def test_an_image_cache_keeps_the_images_last_used(monkeypatch):
-    decoded, decode = [], InputImage.decode
+    decoded = []
+    decode = InputImage.decode
     monkeypatch.setattr(InputImage, "decode", lambda self: decoded.append(files.index(self.content)) or decode(self))
-    image_cache, files = (
-        ImageCache(QwenProcessor(32, 1, 64), capacity=4),
-        [saved(noise(seed=seed)) for seed in range(3)],
-    )
+    image_cache = ImageCache(QwenProcessor(32, 1, 64), capacity=4)
+    files = [saved(noise(seed=seed)) for seed in range(3)]
     tiles = [image_cache.tiles(read(files[index])) for index in (0, 1, 0, 2, 0, 1)]
     assert decoded == [0, 1, 2, 1]
     assert tiles[0] == tiles[2] and tiles[1] == tiles[5] and len({each[0].digest for each in tiles}) == 3
 
 
 def test_tiles_are_known_by_their_pixels():
-    image_cache, image = ImageCache(QwenProcessor(32, 1, 64), capacity=100), noise()
+    image_cache = ImageCache(QwenProcessor(32, 1, 64), capacity=100)
+    image = noise()
     (first,) = image_cache.tiles(read(image))
     assert [first] == image_cache.tiles(read(saved(image, "BMP"))) and np.array_equal(first.pixels, image)
     image.putpixel((0, 0), RED)

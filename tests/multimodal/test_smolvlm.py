@@ -18,7 +18,8 @@ CASES = json.loads(Path(ANSWERS).read_text())
 
 def test_greedy_answers_are_those_of_transformers():
     options = {"image_max_tokens": CASES[0]["image_max_tokens"], "ctx_size": 2048, "parallel": 1, "spec_type": "none"}
-    images, equal = scenes(), 0
+    images = scenes()
+    equal = 0
     with jinfer.LLM(hf_repo="HuggingFaceTB/SmolVLM-256M-Instruct:bf16", warmup=False, **options) as llm:
         for case in CASES:
             image, question = images[case["name"]]

@@ -57,7 +57,8 @@ def test_smaller_types_stay_near(vision_files, type, tolerance):
 @slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_prompt_and_its_logits_are_those_of_transformers(vision_files, kind):
-    (model, projector), events = vision_files(kind), queue.SimpleQueue()
+    (model, projector) = vision_files(kind)
+    events = queue.SimpleQueue()
     first, second = ({"type": "image", "image": discs(*size)} for size in EXPECTED["images"])
     words = [{"type": "text", "text": text} for text in ("first ", " and then ", " which one is the better?")]
     chat = Chat([{"role": "user", "content": [words[0], first, words[1], second, words[2]]}])
@@ -81,7 +82,8 @@ def test_an_older_file_with_its_layers_exchanged(vision_files, tmp_path):
 
 @slow
 def test_no_size_compiles_and_the_bucket_changes_nothing(vision_files):
-    encoder, compiled = encoder_for(*vision_files(QWEN), max_tokens=256), []
+    encoder = encoder_for(*vision_files(QWEN), max_tokens=256)
+    compiled = []
     assert list(encoder.programs) == [64, 256]
     images = [discs(width, height) for width, height in [(256, 256), (260, 300), (33, 900), (900, 900)]]
 
@@ -114,10 +116,12 @@ def hollow(tmp_path_factory):
 @slow
 @pytest.mark.parametrize("native", [True, False])
 def test_the_estimate_of_memory_is_a_near_upper_bound(hollow, native, monkeypatch):
-    projector, backend = read_projector(*hollow), choose_backend(1) if native else ReferenceBackend()
+    projector = read_projector(*hollow)
+    backend = choose_backend(1) if native else ReferenceBackend()
     monkeypatch.setattr(type(projector), "buckets", [projector.most_tokens])
     encoder = VisionEncoder(projector, DeviceMesh(jax.devices()[:1], backend, backend, True))
-    ((entrance, blocks, merger),), weights = encoder.programs.values(), encoder.weights
+    ((entrance, blocks, merger),) = encoder.programs.values()
+    weights = encoder.weights
 
     def held(tree):
         return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
@@ -196,7 +200,8 @@ def test_the_bounds_on_tokens(vision_files, tmp_path):
 @pytest.mark.parametrize("kind", KINDS)
 def test_llama_cpp_sees_the_same_through_our_files(vision_files, llama_cpp, tmp_path, kind):
     """Its resizing is not Pillow's, so Qwen's image needs none, and the other is of one colour."""
-    (model, projector), path = vision_files(kind), tmp_path / "image.png"
+    (model, projector) = vision_files(kind)
+    path = tmp_path / "image.png"
     (discs(160, 96) if kind == QWEN else Image.new("RGB", (128, 128), "teal")).save(path)
     letters = "root ::= [a-z]+"
     flags = "--image", path, "-p", "Look.", "-n", 12, "--temp", 0, "--grammar", letters, "--ignore-eos", "--jinja"

@@ -98,7 +98,8 @@ def allowed(grammar, size):
 
 def follows(form, text, **fields):
     """Whether the grammar lets a model write `text`, byte by byte, and then end."""
-    grammar, vocabulary = make_grammar(turn_of(form, **fields), grammars(form)), grammars(form).vocabulary
+    grammar = make_grammar(turn_of(form, **fields), grammars(form))
+    vocabulary = grammars(form).vocabulary
     for token in vocabulary(text.encode()):
         if not allowed(grammar, vocabulary.size)[token]:
             return False
@@ -108,12 +109,12 @@ def follows(form, text, **fields):
 
 def draw(form, turn, seed, start=""):
     """What a random model writes after `start`. It is fond of closing things, so that it comes to an end."""
-    grammar, tokenizer, vocabulary = (
-        make_grammar(turn, grammars(form)),
-        grammars(form).tokenizer,
-        grammars(form).vocabulary,
-    )
-    rng, wish, written = random.Random(seed), vocabulary(start.encode()), b""
+    grammar = make_grammar(turn, grammars(form))
+    tokenizer = grammars(form).tokenizer
+    vocabulary = grammars(form).vocabulary
+    rng = random.Random(seed)
+    wish = vocabulary(start.encode())
+    written = b""
     inputs = ["\n</parameter>\n", "\n</parameter>\n</parameter>", "\n<parameter=", "\n</function>\n</tool_call>"]
     inputs += ["</think>", "</think", '"', "}", "]", ",", "1", "7", "null", "True", "[", "{", "<", "\n", ">"]
     for _ in range(5000):
@@ -122,7 +123,8 @@ def draw(form, turn, seed, start=""):
             wish = vocabulary(rng.choice(inputs).encode()) if rng.random() < 0.8 else [vocabulary.eos_token_id]
         token = wish.pop(0) if wish else -1
         if token < 0 or not mask[token]:
-            wish, token = [], int(rng.choice(np.flatnonzero(mask)))
+            wish = []
+            token = int(rng.choice(np.flatnonzero(mask)))
         if token in tokenizer.end_ids:
             return written.decode(errors="replace")
         grammar.accept(token)

@@ -50,7 +50,8 @@ def written(form, name, arguments):
 @pytest.mark.parametrize("form", TEMPLATES)
 @pytest.mark.parametrize("choice", ["auto", "required", named("mix")], ids=["auto", "required", "named"])
 def test_whatever_a_random_model_calls_is_valid(form, choice):
-    turn, names = turn_of(form, tools=TOOLS, tool_choice=choice), []
+    turn = turn_of(form, tools=TOOLS, tool_choice=choice)
+    names = []
     for seed in range(10):
         start = OPENINGS[form] + (">" if form != "bare" else '"') if choice == "auto" else ""
         _, text, calls = read(turn.reply_format, draw(form, turn, seed, start))

@@ -9,7 +9,9 @@ from jinfer.text.messages.normalize import IMAGE, image_parts, normalize
 from jinfer.text.templates.template import CHATML
 from tests.text.replies import HI, TOOLS, turn_of
 
-QWEN35, QWEN38, MINISTRAL = "Qwen3.5-4B", "unsloth-Qwen3.8", "mistralai-Ministral-3-14B-Reasoning-2512"
+QWEN35 = "Qwen3.5-4B"
+QWEN38 = "unsloth-Qwen3.8"
+MINISTRAL = "mistralai-Ministral-3-14B-Reasoning-2512"
 PUBLISHED = [
     *(QWEN35, QWEN38, MINISTRAL, "Qwen-Qwen3-0.6B", "Qwen-Qwen2.5-7B-Instruct", "Qwen3-Coder", None),
     *("meta-llama-Llama-3.1-8B-Instruct", "HuggingFaceTB-SmolLM3-3B", "openai-gpt-oss-120b"),

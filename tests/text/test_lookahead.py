@@ -54,7 +54,8 @@ def one_by_one(grammar, tokens, drafts, end_ids):
 
 def write(grammar, vocabulary, text, rng):
     """A reply that is `text` as far as the grammar allows, cut into tokens at random."""
-    tokens, left = [], text.encode()
+    tokens = []
+    left = text.encode()
     for _ in range(len(left) + 40):
         [mask] = grammar.allowed()
         fitting = [t for t, piece in enumerate(vocabulary.tokens) if left.startswith(piece) and permits(mask, t)]
@@ -72,11 +73,16 @@ def write(grammar, vocabulary, text, rng):
 @pytest.mark.parametrize("case", CASES)
 def test_masks_along_drafts_are_those_of_accepting_them(case, seed):
     form, fields, text = CASES[case]
-    turn, vocabulary, rng = turn_of(form, **fields), grammars(form).vocabulary, random.Random(seed)
+    turn = turn_of(form, **fields)
+    vocabulary = grammars(form).vocabulary
+    rng = random.Random(seed)
     text = text.replace("{call}", written(form, "mix", ARGUMENTS).removeprefix("</think>\n\n"))
     reply = write(make_grammar(turn, grammars(form)), vocabulary, text, rng)
     detours = [vocabulary(text.encode()) for text in ("</think>", '</think>{"x":7', "<tool_call>\n", "日", '"}', "1")]
-    grammar, done, given, expected = make_grammar(turn, grammars(form)), 0, [], []
+    grammar = make_grammar(turn, grammars(form))
+    done = 0
+    given = []
+    expected = []
     while done < len(reply):
         right = [*reply, vocabulary.eos_token_id][done : done + rng.choice([1, 3, 12, 63])]
         cut = rng.randrange(len(right))
@@ -118,13 +124,12 @@ def test_a_draft_that_breaks_the_matcher_does_no_harm():
 
 @pytest.mark.parametrize("start", ["", "</think>", "</think><tool_call>\n<function=run>\n<parameter=command>\n"])
 def test_looking_ahead_does_not_read_the_reply_again(start, monkeypatch):
-    vocabulary, grammar = (
-        grammars("tagged").vocabulary,
-        make_grammar(turn_of("tagged", tools=TOOLS), grammars("tagged")),
-    )
+    vocabulary = grammars("tagged").vocabulary
+    grammar = make_grammar(turn_of("tagged", tools=TOOLS), grammars("tagged"))
     for token in vocabulary(start.encode() + b"a long reply " * 100):
         grammar.accept(token)
-    read, push = [], ReplyParser.push
+    read = []
+    push = ReplyParser.push
     monkeypatch.setattr(ReplyParser, "push", lambda parser, text: read.append(text) or push(parser, text))
     monkeypatch.setattr(LLMatcher, "deep_copy", None)
     assert len(grammar.allowed(vocabulary(b"more"))) == 5

@@ -53,7 +53,8 @@ def test_thinking_inline(format, reasoning, start, opening):
     assert result == (reasoning, "<think>\nHm.\n</think>\n\nYes.", [])
 
 
-LS, RUN_LS = tagged("run", command="ls"), ("run", {"command": "ls"})
+LS = tagged("run", command="ls")
+RUN_LS = ("run", {"command": "ls"})
 MENTION = "Use <tool_call> with <function=run>, as in <tool_call><function=run> or\n<tool_call>\n<function=other>"
 
 

@@ -8,7 +8,9 @@ from jinfer.text.templates.template import ChatTemplate
 from jinfer.text.tokenizer import Tokenizer
 from tests.text.vocabularies import byte_level, header_of
 
-QWEN25, QWEN3, QWEN35 = "Qwen-Qwen2.5-7B-Instruct", "Qwen-Qwen3-0.6B", "Qwen3.5-4B"
+QWEN25 = "Qwen-Qwen2.5-7B-Instruct"
+QWEN3 = "Qwen-Qwen3-0.6B"
+QWEN35 = "Qwen3.5-4B"
 LLAMA = "meta-llama-Llama-3.1-8B-Instruct"
 HI = [{"role": "user", "content": "Hi"}]
 

@@ -23,7 +23,8 @@ def tokenizer(request):
 @pytest.fixture
 def check_against_llama_cpp(llama_cpp, tmp_path):
     def check(path):
-        text, tokenizer = mixed_text(), Tokenizer(read_header(path))
+        text = mixed_text()
+        tokenizer = Tokenizer(read_header(path))
         (tmp_path / "text").write_bytes(text.encode())
         command = ["llama-tokenize", "-m", path, "-f", tmp_path / "text", "--ids", "--no-escape", "--log-disable"]
         assert tokenizer.encode(text, add_special=True) == json.loads(llama_cpp(*command))
@@ -101,7 +102,8 @@ def test_a_byte_with_no_token_is_dropped_but_parts_its_neighbours():
 
 
 def test_control_tokens_need_asking_for_and_user_defined_ones_do_not(tokenizer):
-    (control,), (think,) = tokenizer.encode("<|im_start|>"), tokenizer.encode("<think>", parse_special=False)
+    (control,) = tokenizer.encode("<|im_start|>")
+    (think,) = tokenizer.encode("<think>", parse_special=False)
     assert control not in tokenizer.encode("<|im_start|>", parse_special=False)
     assert tokenizer.decode([control, think]) == "<think>"
     assert tokenizer.decode([control, think], special=True) == "<|im_start|><think>"
@@ -141,7 +143,8 @@ def test_a_continuation_keeps_its_first_space():
 
 
 def test_nfc_applies_only_when_the_file_asks():
-    plain, composing = tokenizer_of(byte_level()), tokenizer_of(byte_level() | {"normalizer.nfc": True})
+    plain = tokenizer_of(byte_level())
+    composing = tokenizer_of(byte_level() | {"normalizer.nfc": True})
     assert composing.encode("e\u0301") == plain.encode("é") != plain.encode("e\u0301")
 
 

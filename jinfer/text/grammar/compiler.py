@@ -34,7 +34,8 @@ class Vocabulary:
     bos_token_id = None
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self.size, self.end_ids = tokenizer.vocab_size, sorted(tokenizer.end_ids)
+        self.size = tokenizer.vocab_size
+        self.end_ids = sorted(tokenizer.end_ids)
         if not self.end_ids:
             raise RequestError("the model has no token that ends a reply, so it cannot follow a grammar")
         pieces = [b"" if token in tokenizer.end_ids else tokenizer.piece(token) for token in range(self.size)]
@@ -68,8 +69,10 @@ class GrammarCompiler:
     """Threads can share it, and each gets matchers of its own. The vocabulary is built at the first need."""
 
     def __init__(self, tokenizer: Tokenizer, tool_parser: ToolParser) -> None:
-        self.tokenizer, self._tool_parser = tokenizer, tool_parser
-        self._lock, self._vocabulary = threading.Lock(), list[Vocabulary]()
+        self.tokenizer = tokenizer
+        self._tool_parser = tool_parser
+        self._lock = threading.Lock()
+        self._vocabulary = list[Vocabulary]()
         self._loosened = functools.lru_cache(KEPT_GRAMMARS)(_loosened)
         self._call_rules = functools.lru_cache(KEPT_GRAMMARS)(self._call_rules_anew)
 

@@ -16,7 +16,8 @@ MAX_NESTING = 24  # of brackets, of which llguidance takes 30
 MAX_PARTS = 1 << 14  # rules, brackets and repetitions together
 
 # A terminal is written out in full, so it has these bounds on rules within rules and on its size.
-_CHAIN, _TERMINAL_SIZE = 32, 1 << 20
+_CHAIN = 32
+_TERMINAL_SIZE = 1 << 20
 
 _TOKEN = re.compile(
     r"""(?P<space>(?:\s|\#[^\r\n]*)++) | (?P<head>[\w-]++)[ \t]*::= | (?P<name>[\w-]+)
@@ -48,13 +49,15 @@ def to_lark(source: str) -> list[str]:
 
 def _rules(source: str) -> dict[str, list[Token]]:
     rules: dict[str, list[Token]] = {}
-    at, body = 0, None
+    at = 0
+    body = None
     while at < len(source):
         token = _TOKEN.match(source, at)
         if not token or (body is None and token.lastgroup not in ("space", "head")):
             line = source.count("\n", 0, at) + 1
             raise RequestError(f"the grammar is not GBNF at line {line}: {source[at : at + 40]!r}")
-        at, kind = token.end(), str(token.lastgroup)
+        at = token.end()
+        kind = str(token.lastgroup)
         if kind == "head":
             body = rules[token[kind]] = []
         elif kind != "space" and body is not None:

@@ -18,7 +18,8 @@ class RewindableMatcher:
     """A matcher, and the tokens that it has read."""
 
     def __init__(self, matcher: LLMatcher) -> None:
-        self._origin, self._matcher = matcher, matcher.deep_copy()
+        self._origin = matcher
+        self._matcher = matcher.deep_copy()
         self._tokens: list[int] = []
 
     @property
@@ -58,7 +59,8 @@ class ForkableParser:
     """Parses a reply's bytes. A parser cannot be copied, so a fork starts where it last rested, and catches up."""
 
     def __init__(self, reply_format: ReplyFormat) -> None:
-        self._reply_format, self._utf8 = reply_format, _Utf8("replace")
+        self._reply_format = reply_format
+        self._utf8 = _Utf8("replace")
         self._place: Place | None = None
         self._since = ""
         self.parser = self._catch_up()
@@ -73,14 +75,16 @@ class ForkableParser:
         self.parser.entered = []
         self.parser.push(text := self._utf8.decode(piece))
         if self.parser.resting:
-            self._place, self._since = self.parser.resting, self.parser.scanner.text
+            self._place = self.parser.resting
+            self._since = self.parser.scanner.text
         else:
             self._since += text
         return self.parser.entered
 
     def fork(self) -> Self:
         fork = copy.copy(self)
-        fork.parser, fork._utf8 = self._catch_up(), copy.copy(self._utf8)
+        fork.parser = self._catch_up()
+        fork._utf8 = copy.copy(self._utf8)
         return fork
 
     def _catch_up(self) -> ReplyParser:

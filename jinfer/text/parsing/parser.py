@@ -12,8 +12,10 @@ from jinfer.text.tokenizer.detokenizer import StopFilter
 from jinfer.text.tool_parsers.value_rules import ToolParser
 from jinfer.text.tools import Tool
 
-THINK, END_THINK = "<think>", "</think>"
-_THINK, _END_THINK = Markers([THINK]), Markers([END_THINK])
+THINK = "<think>"
+END_THINK = "</think>"
+_THINK = Markers([THINK])
+_END_THINK = Markers([END_THINK])
 # The start of a line, as far as it takes to tell a code fence. It has the fence's marks, and the text after them.
 _FENCE = re.compile(r"[ \t]*+(?:(`{3,}+|~{3,}+)([^\n<]*+)(?=.)|(?=[^`~]|``?[^`]|~~?[^~]))", re.DOTALL)
 
@@ -84,11 +86,13 @@ class ReplyParser:
     def __init__(self, reply_format: ReplyFormat, place: Place | None = None, stop: Sequence[str] = ()) -> None:
         """It starts with the reply, or at a `place` where another parser was `resting`. It ends at a `stop` string in
         the answer, but not at one in the thinking or in a call."""
-        self.scanner, self.log = Scanner(), CallLog()
+        self.scanner = Scanner()
+        self.log = CallLog()
         self.phase: Phase = "start"
         self.resting: Place | None = None
         self.entered: list[tuple[Phase, str]] = []  # each change of phase, with the text that was then unread
-        self._reply_format, self._inline = reply_format, reply_format.reasoning_format in ("none", "deepseek-legacy")
+        self._reply_format = reply_format
+        self._inline = reply_format.reasoning_format in ("none", "deepseek-legacy")
         self._reasoning: list[str] = []
         self._text: list[str] = []
         self._stops = StopFilter(stop, self._text.append)
@@ -105,7 +109,8 @@ class ReplyParser:
     def push(self, text: str, *, last: bool = False, cut: bool = False) -> tuple[str, str, list[CallDelta]]:
         """The reasoning, answer and calls that `text` makes certain. A reply is `cut` if the model did not end it."""
         self.scanner.text += text
-        self.scanner.ended, self.scanner.cut = last, cut
+        self.scanner.ended = last
+        self.scanner.cut = cut
         next(self._reading, None)
         if last or self.log.unfinished:
             self._stops.flush()
@@ -159,7 +164,8 @@ class ReplyParser:
                     break
 
     def _read_leading_calls(self) -> Reading[None]:
-        scanner, reply_format = self.scanner, self._reply_format
+        scanner = self.scanner
+        reply_format = self._reply_format
         if reply_format.tools and not reply_format.tag_in_text.all:
             self._answer.write((yield from scanner.spaces()))
             while (yield from scanner.peek(reply_format.tag if reply_format.tag.all else reply_format.heads)):

@@ -151,7 +151,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
     def concat(self, chunks: Any) -> str:
         """Joins the output of the template, and that of each macro and block."""
-        kept, size = [], 0
+        kept = []
+        size = 0
         for chunk in chunks:
             _check_size(size := size + len(chunk))
             kept.append(chunk)

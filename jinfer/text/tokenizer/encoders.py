@@ -89,7 +89,8 @@ class ByteLevel:
 class SentencePiece:
     """The `llama` model: neighbours merge in the order of their joined token's score, and the rest become bytes."""
 
-    default_bos, default_eos = 1, 2
+    default_bos = 1
+    default_eos = 2
     adds_bos = True
 
     def __init__(self, header: Header, tokens: list[str], ids: dict[str, int]) -> None:

@@ -126,7 +126,8 @@ class Tokenizer:
             raise RequestError(f"a token id must be an integer, not {type(token_id).__name__}")
         if not 0 <= token_id < self.vocab_size:
             raise RequestError(f"token id {token_id} is outside the vocabulary, 0 to {self.vocab_size - 1}")
-        token, kind = self._tokens[token_id], self._types[token_id]
+        token = self._tokens[token_id]
+        kind = self._types[token_id]
         if kind == NORMAL:
             return self._encoder.spell(token)
         if kind == BYTE:

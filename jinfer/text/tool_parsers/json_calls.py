@@ -16,10 +16,12 @@ from jinfer.text.tool_parsers.value_rules import CLOSE, OPEN, Messages, ToolPars
 from jinfer.text.tools import Tool, ToolSet
 
 _NAME = r'\s*\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"]*)"'
-_FIRST, _NEXT = re.compile(rf"(?:{OPEN})?\s*\[?{_NAME}"), re.compile(_NAME)
+_FIRST = re.compile(rf"(?:{OPEN})?\s*\[?{_NAME}")
+_NEXT = re.compile(_NAME)
 _ARGUMENTS = re.compile(r'\s*(?:,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)|(?=\}))')
 _NO_CALLS = re.compile(rf"{OPEN}\s*\[\s*\]")
-_IN_STRING, _OUTSIDE = re.compile(r'["\\]'), re.compile(r'["{}]')
+_IN_STRING = re.compile(r'["\\]')
+_OUTSIDE = re.compile(r'["{}]')
 _BRACE, _COMMA, _BRACKET, _CLOSE = (Markers([text]) for text in ("}", ",", "]", CLOSE))
 
 _OBJECT = {"type": "object"}
@@ -39,7 +41,8 @@ class _Objects(ToolParser):
     key = "arguments"
 
     def read(self, scanner: Scanner, tools: Mapping[str, Tool], log: CallLog) -> Reading[bool]:
-        before, head = len(log), (yield from scanner.match(_FIRST))
+        before = len(log)
+        head = yield from scanner.match(_FIRST)
         while head and head[1] in tools:
             scanner.take(head.end())
             log.open(head[1])
@@ -83,7 +86,8 @@ class HermesParser(_Objects):
 class LlamaParser(_Objects):
     """Llama 3.1: one object is the whole answer."""
 
-    tag, key = None, "parameters"
+    tag = None
+    key = "parameters"
 
     def present(self, messages: Messages, tools: list[Any]) -> tuple[Messages, list[Any]]:
         """The template takes one call to a message."""
@@ -143,7 +147,8 @@ def _read_arguments(scanner: Scanner, log: CallLog) -> Reading[None]:
 
 def _copy_object(scanner: Scanner, write: Write) -> Reading[bool]:
     """Passes on the JSON object that comes next. False means that the text ended first."""
-    depth, in_string = 0, False
+    depth = 0
+    in_string = False
     while (yield from scanner.more()):
         found = (_IN_STRING if in_string else _OUTSIDE).search(scanner.text)
         write(scanner.take(found.end() if found else None))
@@ -161,7 +166,8 @@ def _argument_rules(rule: str, tool: Tool, values: ValueRules) -> Iterator[str]:
     def entry(key: str, state: str) -> str:
         return f"{quoted(key)} COLON {values.name(tool, tool.arguments[key], {})} {rule}_after::{state}"
 
-    count, required = len(tool.arguments), len(tool.required)
+    count = len(tool.arguments)
+    required = len(tool.required)
     if not tool.is_plain or count > lark.MAX_UNORDERED:
         yield f"{rule}: {values.name(tool, {'allOf': [tool.schema, _OBJECT]}, _OBJECT)}"
         return

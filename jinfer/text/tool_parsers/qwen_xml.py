@@ -13,7 +13,9 @@ from jinfer.text.tool_parsers.unquoted import ValueWriter, json_rules, string_te
 from jinfer.text.tool_parsers.value_rules import CLOSE, OPEN, JsonRule, ToolParser, ValueRules
 from jinfer.text.tools import Tool, ToolSet
 
-_PARAMETER, _END_PARAMETER, _END_FUNCTION = "<parameter=", "</parameter>", "</function>"
+_PARAMETER = "<parameter="
+_END_PARAMETER = "</parameter>"
+_END_FUNCTION = "</function>"
 _END_CALL = f"{_END_FUNCTION}\n{CLOSE}"
 _HEAD = re.compile(rf"(?:{OPEN}\s*)?<function=([^>\n]*)>")
 _KEY = re.compile(r"([^>\n]*)>")
@@ -98,7 +100,8 @@ def _argument_rules(rule: str, tool: Tool, values: ValueRules) -> Iterator[str]:
     if tool.others is not None:
         yield f"{rule.upper()}_OTHER: /[^>\\n]{{1,128}}>/" + (f" & ~{lark.any_of(keys)}" if keys else "")
         choices.append(entry(f"{rule.upper()}_OTHER", tool.others, "_"))
-    more, done = "" if tool.others is not None else lark.unless_all(len(keys)), lark.if_all(len(tool.required))
+    more = "" if tool.others is not None else lark.unless_all(len(keys))
+    done = lark.if_all(len(tool.required))
     for name, to_key, to_end in [
         (rule, lark.literal(_PARAMETER), lark.literal(_END_CALL)),
         (f"{rule}_text", "text_then_key", "text_then_end"),

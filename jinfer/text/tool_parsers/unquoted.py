@@ -20,9 +20,13 @@ class ValueWriter:
     """Writes a value as JSON, and as it comes once its type is known. JSON that fits the schema wins over a string."""
 
     def __init__(self, tool: Tool, schema: Any, write: Write) -> None:
-        self._tool, self._schema, self._types, self._write = tool, schema, tool.types(schema), write
+        self._tool = tool
+        self._schema = schema
+        self._types = tool.types(schema)
+        self._write = write
         self._held: list[str] = []
-        self._size, self._first = 0, ""  # of what is held: its length, and its first visible character
+        self._size = 0
+        self._first = ""  # of what is held: its length, and its first visible character
         self._known: str | None = None
 
     def write(self, text: str) -> None:
@@ -31,7 +35,8 @@ class ValueWriter:
             return
         self._held.append(text)
         start = text[: max(0, _LONGEST_SCALAR + 1 - self._size)]  # what comes later cannot count, however it is cut
-        self._size, self._first = self._size + len(text), self._first or start.lstrip(SPACES)[:1]
+        self._size = self._size + len(text)
+        self._first = self._first or start.lstrip(SPACES)[:1]
         if _CONTAINERS.get(self._first) in self._types:
             if "string" not in self._types:
                 self._begin("json")

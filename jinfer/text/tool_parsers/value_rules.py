@@ -18,7 +18,8 @@ log = logging.getLogger(__name__)
 
 MAX_UNFOLDED_BYTES = 1 << 24
 
-OPEN, CLOSE = "<tool_call>", "</tool_call>"
+OPEN = "<tool_call>"
+CLOSE = "</tool_call>"
 Messages = list[dict[str, Any]]
 JsonRule = Callable[[Schema], str]  # gives the expression for JSON that fits a schema
 
@@ -56,7 +57,8 @@ class ValueRules:
 
     def __init__(self, write: Callable[[str, Tool, Any, JsonRule], str]) -> None:
         self.rules = list(TERMINALS)
-        self._write, self._size = write, 0
+        self._write = write
+        self._size = 0
         self._names: dict[str, str] = {}
 
     def name(self, tool: Tool, schema: Any, fallback: Any) -> str:
