@@ -45,14 +45,14 @@ class LLM:
         self._close = weakref.finalize(self, engine.close)
         self.plan = engine.plan
         self._tokenizer = engine.model.tokenizer
-        self._open: InputProcessor | None = settings.input_processor_for(engine, opens_files=True)
+        self._processor: InputProcessor | None = settings.input_processor_for(engine, opens_files=True)
 
     def chat(self, messages: Messages, **options: Any) -> Reply:
-        """The next turn of a conversation. The options are those of sampling, tools, thinking and constraints.
+        """Generates a conversation's next turn. The options are those of sampling, tools, thinking and constraints.
 
         A part {"type": "image", "image": ...} holds a path, a file's bytes, a PIL image or a data: URL.
         """
-        return self._finish([self._for_chat(messages, options)])[0]
+        return self._finish([self._prepare_chat(messages, options)])[0]
 
     @overload
     def generate(self, prompt: Prompt, **options: Any) -> Reply: ...
@@ -61,26 +61,29 @@ class LLM:
     def generate(self, prompt: Any, **options: Any) -> Reply | list[Reply]:
         """Continues text or token ids. A list of prompts runs as a batch and gives a list."""
         if _is_list_of(prompt, Iterable) or (isinstance(prompt, np.ndarray | jax.Array) and prompt.ndim == 2):
-            return self._finish(self._for_prompts(prompt, options))
-        return self._finish(self._for_prompts([prompt], options))[0]
+            return self._finish(self._prepare_prompts(prompt, options))
+        return self._finish(self._prepare_prompts([prompt], options))[0]
 
     def stream(self, prompt: Prompt | Messages, **options: Any) -> Iterator[Delta]:
-        """`chat` or `generate`, delta by delta. Dropping the iterator stops the work."""
+        """Does what `chat` or `generate` does, delta by delta. Dropping the iterator stops the work."""
         options = {name: value for name, value in options.items() if value is not None or name not in CHAT_KEYWORDS}
         if _is_list_of(prompt, Mapping) or options.keys() & CHAT_KEYWORDS:
-            return self._run([self._for_chat(prompt, options)])
-        return self._run(self._for_prompts([prompt], options))
+            return self._run([self._prepare_chat(prompt, options)])
+        return self._run(self._prepare_prompts([prompt], options))
 
     def logits(self, token_ids: Sequence[int]) -> jax.Array:
-        """float32 [tokens, vocabulary]: row i predicts the token after token i."""
+        """Returns float32 [tokens, vocabulary], in which row i predicts the token after token i."""
         return jax.device_put(np.concatenate(list(logit_rows(self._engine, as_token_ids(token_ids)))))
 
     def tokenize(self, text: str, *, add_special: bool = False, parse_special: bool = True) -> list[int]:
-        """`add_special` adds what the model wants around a prompt; `parse_special` reads control tokens in `text`."""
+        """Returns the token ids of `text`.
+
+        `add_special` adds what the model wants around a prompt, and `parse_special` reads control tokens in `text`.
+        """
         return self._tokenizer.encode(text, add_special=add_special, parse_special=parse_special)
 
     def detokenize(self, token_ids: Sequence[int], *, special: bool = True) -> str:
-        """Control tokens are written out, unless `special` is false."""
+        """Returns the text of token ids. Control tokens are written out, unless `special` is false."""
         return self._tokenizer.decode(as_token_ids(token_ids), special=special)
 
     @property
@@ -98,7 +101,7 @@ class LLM:
     def close(self) -> None:
         """Stops the engine and frees its memory."""
         self._close()
-        self._open = None
+        self._processor = None
 
     def __enter__(self) -> Self:
         return self
@@ -108,35 +111,35 @@ class LLM:
 
     @property
     def _input_processor(self) -> InputProcessor:
-        if self._open is None:
+        if self._processor is None:
             raise JinferError("the model has been closed")
-        return self._open
+        return self._processor
 
     @property
     def _engine(self) -> Engine:
         return self._input_processor.engine
 
-    def _settings(self, options: dict[str, Any]) -> tuple[Sampling, Constraint | None]:
+    def _read_options(self, options: dict[str, Any]) -> tuple[Sampling, Constraint | None]:
         constraint = Constraint.of(options.pop("json_schema", None), options.pop("grammar", None))
         refuse_unknown(options, [Sampling])
         return self._input_processor.sampling.take(options), constraint
 
-    def _for_chat(self, messages: Any, options: dict[str, Any]) -> OutputProcessor:
+    def _prepare_chat(self, messages: Any, options: dict[str, Any]) -> OutputProcessor:
         fields = {name: options.pop(name) for name in CHAT_KEYWORDS & options.keys()}
-        sampling, constraint = self._settings(options)
+        sampling, constraint = self._read_options(options)
         return self._input_processor.chat(Chat(messages, constraint=constraint, **fields), sampling)
 
-    def _for_prompts(self, prompts: Iterable[Any], options: dict[str, Any]) -> list[OutputProcessor]:
-        sampling, constraint = self._settings(options)
+    def _prepare_prompts(self, prompts: Iterable[Any], options: dict[str, Any]) -> list[OutputProcessor]:
+        sampling, constraint = self._read_options(options)
         return [self._input_processor.completion(prompt, sampling, constraint) for prompt in prompts]
 
-    def _run(self, builders: Sequence[OutputProcessor]) -> Iterator[Delta]:
-        yield from deltas(self._engine, builders)  # as a generator, this keeps `self` alive
+    def _run(self, processors: Sequence[OutputProcessor]) -> Iterator[Delta]:
+        yield from deltas(self._engine, processors)  # as a generator, this keeps `self` alive
 
-    def _finish(self, builders: Sequence[OutputProcessor]) -> list[Reply]:
-        for _ in self._run(builders):
+    def _finish(self, processors: Sequence[OutputProcessor]) -> list[Reply]:
+        for _ in self._run(processors):
             pass
-        return [builder.reply for builder in builders if builder.reply]
+        return [processor.reply for processor in processors if processor.reply]
 
 
 def _is_list_of(value: object, kind: type) -> bool:
@@ -144,5 +147,5 @@ def _is_list_of(value: object, kind: type) -> bool:
 
 
 def _has_length(value: object) -> bool:
-    """False for an array's single element, which only claims to be iterable."""
+    """Returns False for an array's single element, which only claims to be iterable."""
     return getattr(value, "ndim", 1) > 0

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class Options(NamedTuple):
-    """Those that shape an engine."""
+    """The options that shape an engine."""
 
     model: ModelOptions
     engine: EngineOptions
@@ -27,7 +27,7 @@ class Options(NamedTuple):
 
 
 class Settings:
-    """Making one checks every option, so that a mistake is refused before any download."""
+    """Holds and checks every option, so that a mistake is refused before any download."""
 
     def __init__(self, keywords: dict[str, Any]) -> None:
         self.options = Options(
@@ -36,10 +36,10 @@ class Settings:
             DraftOptions().take(keywords),
             DeviceOptions().take(keywords),
         )
-        self._chat = ChatOptions().take(keywords)
+        self.chat = ChatOptions().take(keywords)
         self._sampling = dict(keywords)  # they go over the file's suggestions, which are not yet known
         Sampling().take(keywords)
-        read_template(self._chat)
+        read_template(self.chat)
 
     def start_engine(self) -> "Engine":
         from jinfer.loading import start_engine
@@ -49,18 +49,17 @@ class Settings:
     def input_processor_for(self, engine: "Engine", *, opens_files: bool = False) -> "InputProcessor":
         from jinfer.frontend.input_processor import InputProcessor
 
-        return InputProcessor(engine, self._chat, self.sampling_for(engine.model.header), opens_files=opens_files)
+        return InputProcessor(engine, self.chat, self.sampling_for(engine.model.header), opens_files=opens_files)
 
     def sampling_for(self, header: "Header") -> Sampling:
         return suggested_sampling(header).take(dict(self._sampling))
 
-    @property
-    def chat(self) -> ChatOptions:
-        return self._chat
-
 
 def suggested_sampling(header: "Header") -> Sampling:
-    """The built-in defaults, under those that the file suggests. Its Mirostat is refused later, unless overridden."""
+    """Returns the built-in sampling defaults, overridden by those that the file suggests.
+
+    A file's Mirostat is refused later, unless the user overrides it.
+    """
     try:
         return Sampling(mirostat=header.get("general.sampling.mirostat", int, 0)).take(
             {name: header.metadata.get(f"general.sampling.{key}") for name, key in FILE_KEYS.items()}

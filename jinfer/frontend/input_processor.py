@@ -1,4 +1,4 @@
-"""From a conversation or a prompt to a request, for the library and for every server."""
+"""Turns a conversation or a prompt into an engine request, for the library and for every server."""
 
 import contextlib
 import copy
@@ -26,12 +26,13 @@ from jinfer.text.chat import Chat, Constraint
 from jinfer.text.grammar.compiler import GrammarCompiler
 from jinfer.text.messages.normalize import IMAGE, check_messages, image_parts, with_notes
 from jinfer.text.messages.parts import left_out, source_of
-from jinfer.text.parsing.parser import ReplyFormat
+from jinfer.text.parsing.reply_format import ReplyFormat
+from jinfer.text.parsing.tool_parser import ToolParser
 from jinfer.text.templates.images import tokenize_with_images
 from jinfer.text.templates.template import TOOL_USE_KEY, ChatTemplate, read_template
+from jinfer.text.tokenizer import Tokenizer
 from jinfer.text.tokenizer.escaping import unescape
 from jinfer.text.tool_parsers import select_tool_parser
-from jinfer.text.tool_parsers.value_rules import ToolParser
 from jinfer.text.turn import Turn, completion_grammar, make_grammar, make_turn
 
 MAX_IMAGES = 1000  # in one conversation
@@ -39,16 +40,23 @@ MAX_IMAGES = 1000  # in one conversation
 T = TypeVar("T")
 
 
-class _ToolUse(NamedTuple):
-    """A file's template for conversations with tools, and what follows from it."""
+class _Renderer(NamedTuple):
+    """A chat template, with the tool parser and the grammar compiler that go with it."""
 
     template: ChatTemplate
     tool_parser: ToolParser
-    grammars: GrammarCompiler
+    compiler: GrammarCompiler
+
+    @classmethod
+    def of(cls, template: ChatTemplate, tokenizer: Tokenizer) -> "_Renderer":
+        tool_parser = select_tool_parser(template.source)
+        return cls(template, tool_parser, GrammarCompiler(tokenizer, tool_parser))
 
 
 class InputProcessor:
-    """Threads can share it. Rendering, decoding and compiling take time, so an event loop calls it through a thread.
+    """Applies the chat template, tokenizes, preprocesses images and compiles any grammar.
+
+    Threads can share it. All this takes time, so an event loop calls it through a thread.
 
     Only one that `opens_files` takes a path for an image, and no server's does.
 
@@ -66,9 +74,8 @@ class InputProcessor:
         self.refuses_images = opens_files
         self._placeholder = engine.image_cache.placeholder if engine.image_cache else ""
         self.template = ChatTemplate.of(engine.model.header, self.tokenizer, read_template(options), self._placeholder)
-        self.tool_parser = select_tool_parser(self.template.source)
-        self._grammars = GrammarCompiler(self.tokenizer, self.tool_parser)
-        self._tool_use = self._read_tool_use()
+        self._renderer = _Renderer.of(self.template, self.tokenizer)
+        self._tool_use_renderer = self._read_tool_use_template()
 
     def for_owner(self, owner: str) -> "InputProcessor":
         """Gives a copy whose requests share cached tokens only with those of the same owner."""
@@ -81,30 +88,28 @@ class InputProcessor:
         return ["text", "image"] if self.engine.image_cache else ["text"]
 
     def render(self, chat: Chat) -> str:
-        """With one placeholder for each image."""
-        turn = self._turn(self._open_images(chat)[0])
+        """Returns the prompt's text, with one placeholder for each image."""
+        chat, _ = self._open_images(chat)
+        turn, _ = self._turn(chat)
         return unescape(turn.prompt).replace(IMAGE, self._placeholder)
 
     def count(self, chat: Chat) -> int:
-        """The prompt's tokens. No image is decoded for it."""
+        """Counts the prompt's tokens, without decoding any image."""
         chat, images = self._open_images(chat)
-        return len(self._tokens(self._turn(chat), images)[0])
+        turn, _ = self._turn(chat)
+        tokens, _ = self._tokenize(turn.prompt, images)
+        return len(tokens)
 
     def chat(self, chat: Chat, sampling: Sampling) -> OutputProcessor:
         return self.choices(chat, [sampling])[0]
 
     def choices(self, chat: Chat, samplings: Sequence[Sampling]) -> list[OutputProcessor]:
-        """Several replies to one conversation. Whatever else can refuse it comes before an image is decoded."""
+        """Prepares several replies to one conversation. Images are decoded last, once nothing else can refuse it."""
         chat, images = self._open_images(chat)
-        turn = self._turn(chat)
-        grammars = (
-            self._tool_use.grammars
-            if self._tool_use and turn.reply_format.tool_parser is not self.tool_parser
-            else self._grammars
-        )
-        tokens, starts = self._tokens(turn, images)
-        requests = [replace(self._request(tokens, each), grammar=make_grammar(turn, grammars)) for each in samplings]
-        scope = self.owner, samplings[0].cache_salt or None
+        turn, compiler = self._turn(chat)
+        tokens, starts = self._tokenize(turn.prompt, images)
+        requests = [replace(self._request(tokens, each), grammar=make_grammar(turn, compiler)) for each in samplings]
+        scope = self._cache_scope(samplings[0])
         chat, tiles = self._for_each_image(chat, lambda index, _: self._image_cache.tiles(images[index], scope))
         if len(tiles) < len(images):  # one could not be decoded, and its note changes the prompt
             return self.choices(chat, samplings)
@@ -114,30 +119,29 @@ class InputProcessor:
     def completion(
         self, prompt: Any, sampling: Sampling, constraint: Constraint | None = None, images: tuple[PlacedTile, ...] = ()
     ) -> OutputProcessor:
-        """`prompt` is text or token ids. Nothing in the reply is parsed."""
+        """Prepares a raw completion of text or token ids. Nothing in its reply is parsed."""
         if isinstance(prompt, str):
             prompt = self.tokenizer.encode_packed(prompt, add_special=True)
         tokens = prompt if isinstance(prompt, array) and prompt.typecode == "I" else as_token_ids(prompt)
         request = self._request(tokens, sampling)
-        grammar = completion_grammar(constraint, self._grammars) if constraint else None
+        grammar = completion_grammar(constraint, self._renderer.compiler) if constraint else None
         return OutputProcessor(replace(request, grammar=grammar, images=images), self.tokenizer, ReplyFormat("answer"))
 
     def with_images(
         self, texts: Sequence[str], sources: Sequence[object], sampling: Sampling
     ) -> tuple[Sequence[int], tuple[PlacedTile, ...]]:
-        """Gives the tokens and the images of a raw prompt, which has an image between each text and the next."""
+        """Returns the tokens and the tiles of a raw prompt, which has an image between each text and the next."""
         image_cache = self._image_cache
         if len(sources) > MAX_IMAGES:
             raise RequestError(f"the prompt has more images than the limit of {MAX_IMAGES:,}")
         images = [InputImage(each, f"image {i}", opens_files=self._opens_files) for i, each in enumerate(sources, 1)]
-        prompt = self.template.framed_image.join(texts)
-        tokens, starts = tokenize_with_images(
-            prompt, list(map(image_cache.prompt_replacement, images)), self._placeholder, self.tokenizer
-        )
+        tokens, starts = self._tokenize(self.template.framed_image.join(texts), images)
         self._request(tokens, self.sampling)  # a prompt that is too long is refused before an image is decoded
-        scope = self.owner, sampling.cache_salt or None
-        tiles = itertools.chain(*(image_cache.tiles(image, scope) for image in images))
-        return tokens, tuple(map(PlacedTile, starts, tiles))
+        tiles = [image_cache.tiles(image, self._cache_scope(sampling)) for image in images]
+        return tokens, tuple(map(PlacedTile, starts, itertools.chain(*tiles)))
+
+    def _cache_scope(self, sampling: Sampling) -> tuple[str, str | None]:
+        return self.owner, sampling.cache_salt or None
 
     @property
     def _image_cache(self) -> ImageCache:
@@ -147,22 +151,23 @@ class InputProcessor:
             )
         return self.engine.image_cache
 
-    def _read_tool_use(self) -> _ToolUse | None:
+    def _read_tool_use_template(self) -> _Renderer | None:
         """Reads the file's template for conversations with tools, unless the user has replaced the file's templates."""
         header = self.engine.model.header
         source = header.get(TOOL_USE_KEY, str, "")
         if not source or self.template.source != header.get("tokenizer.chat_template", str, ""):
             return None
-        tool_parser = select_tool_parser(source)
-        template = ChatTemplate.of(header, self.tokenizer, source, self._placeholder)
-        return _ToolUse(template, tool_parser, GrammarCompiler(self.tokenizer, tool_parser))
+        return _Renderer.of(ChatTemplate.of(header, self.tokenizer, source, self._placeholder), self.tokenizer)
 
-    def _turn(self, chat: Chat) -> Turn:
-        if self._tool_use and chat.tools:
+    def _turn(self, chat: Chat) -> tuple[Turn, GrammarCompiler]:
+        def render_with(renderer: _Renderer) -> tuple[Turn, GrammarCompiler]:
+            return make_turn(chat, self.options, renderer.template, renderer.tool_parser), renderer.compiler
+
+        if self._tool_use_renderer and chat.tools:
             # Such templates fail on some valid tools, and the other one then gets the tools described in its prompt.
             with contextlib.suppress(RequestError):
-                return make_turn(chat, self.options, self._tool_use.template, self._tool_use.tool_parser)
-        return make_turn(chat, self.options, self.template, self.tool_parser)
+                return render_with(self._tool_use_renderer)
+        return render_with(self._renderer)
 
     def _open_images(self, chat: Chat) -> tuple[Chat, list[InputImage]]:
         """Reads the header of each image, and returns the conversation without those that cannot be used."""
@@ -191,13 +196,13 @@ class InputProcessor:
                 notes[id(part)] = left_out("an image", str(error))
         return replace(chat, messages=with_notes(chat.messages, notes)), results
 
-    def _tokens(self, turn: Turn, images: Sequence[InputImage]) -> tuple[Sequence[int], list[int]]:
-        """The prompt, and where each tile starts in it."""
-        if not (image_cache := self.engine.image_cache):
-            return self.tokenizer.encode_packed(turn.prompt, add_special=True), []
-        return tokenize_with_images(
-            turn.prompt, list(map(image_cache.prompt_replacement, images)), self._placeholder, self.tokenizer
-        )
+    def _tokenize(self, prompt: str, images: Sequence[InputImage]) -> tuple[Sequence[int], list[int]]:
+        """Returns the prompt's tokens, and the position at which each tile starts."""
+        image_cache = self.engine.image_cache
+        if not image_cache:
+            return self.tokenizer.encode_packed(prompt, add_special=True), []
+        replacements = [image_cache.prompt_replacement(image) for image in images]
+        return tokenize_with_images(prompt, replacements, self._placeholder, self.tokenizer)
 
     def _request(self, tokens: Sequence[int], sampling: Sampling) -> Request:
         self.engine.check_length(len(tokens))  # before millions of ids are copied
@@ -210,6 +215,7 @@ def as_token_ids(value: Any) -> list[int]:
     try:
         if isinstance(value, str | bytes | Mapping):
             raise TypeError
-        return [operator.index(token) for token in (np.asarray(value) if isinstance(value, jax.Array) else value)]
+        tokens = np.asarray(value) if isinstance(value, jax.Array) else value
+        return [operator.index(token) for token in tokens]
     except TypeError:
         raise RequestError(f"expected a list of token ids, not {value!r:.80}") from None

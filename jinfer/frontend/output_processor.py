@@ -8,7 +8,8 @@ from jinfer.engine.request import Request, TokenEvent
 from jinfer.executor.outputs import Logprob
 from jinfer.text.grammar.closing import close_thinking
 from jinfer.text.parsing.calls import CallDelta, ToolCall
-from jinfer.text.parsing.parser import ReplyFormat, ReplyParser
+from jinfer.text.parsing.parser import ReplyParser
+from jinfer.text.parsing.reply_format import ReplyFormat
 from jinfer.text.tokenizer import Tokenizer
 from jinfer.text.tokenizer.detokenizer import Detokenizer
 
@@ -28,7 +29,10 @@ class Usage:
 
 @dataclass(frozen=True)
 class Timings:
-    """The prompt's time runs up to the first token, so the decoding rate counts the tokens after that one."""
+    """The times and token counts of a reply, under llama-server's names.
+
+    The prompt's time runs up to the first token, so the decoding rate counts the tokens after that one.
+    """
 
     cache_n: int
     prompt_n: int  # only those that were computed
@@ -49,7 +53,10 @@ class Timings:
 
 @dataclass(frozen=True)
 class Reply:
-    """`token_ids` holds every drawn token, with the one that ended the reply. `logprobs` follows it, if asked for."""
+    """A finished reply.
+
+    `token_ids` holds every sampled token, with the one that ended the reply. `logprobs` follows it, if asked for.
+    """
 
     text: str
     reasoning: str
@@ -86,12 +93,14 @@ class Delta:
 
 
 class OutputProcessor:
+    """Detokenizes one request's tokens, checks its stop strings, and parses reasoning and tool calls."""
+
     def __init__(self, request: Request, tokenizer: Tokenizer, reply_format: ReplyFormat) -> None:
         if reply_format.start != "answer":
             request = replace(request, on_end_token=functools.partial(close_thinking, tokenizer, reply_format))
         self.request = request
         self.reply: Reply | None = None
-        self._stream = Detokenizer(tokenizer)
+        self._detokenizer = Detokenizer(tokenizer)
         self._parser = ReplyParser(reply_format, stop=request.sampling.stop)
         self._deltas: list[Delta] = []
         self._prompt_seconds = 0.0
@@ -100,23 +109,29 @@ class OutputProcessor:
 
     @property
     def timings(self) -> Timings:
-        """Up to the last delta."""
-        last = self._last
-        computed = len(self.request.prompt) - self._last.cached
-        prompt_ms = 1000 * self._prompt_seconds
-        predicted_ms = 1000 * (last.seconds - self._prompt_seconds)
-        return Timings(last.cached, computed, prompt_ms, self._predicted, predicted_ms, last.drafted, last.accepted)
+        """The timings up to the last delta."""
+        return Timings(
+            cache_n=self._last.cached,
+            prompt_n=len(self.request.prompt) - self._last.cached,
+            prompt_ms=1000 * self._prompt_seconds,
+            predicted_n=self._predicted,
+            predicted_ms=1000 * (self._last.seconds - self._prompt_seconds),
+            draft_n=self._last.drafted,
+            draft_n_accepted=self._last.accepted,
+        )
 
     def feed(self, event: TokenEvent) -> Delta:
+        """Turns the next event into a delta. The last one also sets `reply`."""
         token_ids = [] if event.token_id is None else [event.token_id]
-        self._prompt_seconds = self._prompt_seconds or event.seconds
+        if not self._prompt_seconds:
+            self._prompt_seconds = event.seconds
         self._last = event
         self._predicted += len(token_ids)
-        text = "" if event.finish_reason == "stop" else "".join(map(self._stream.push, token_ids))
+        text = "" if event.finish_reason == "stop" else "".join(map(self._detokenizer.push, token_ids))
         if event.finish_reason:
-            text += self._stream.finish()
+            text += self._detokenizer.finish()
         is_last = event.finish_reason is not None
-        reasoning, text, calls = self._parser.push(text, last=is_last, cut=event.finish_reason == "length")
+        reasoning, text, calls = self._parser.push(text, last=is_last, truncated=event.finish_reason == "length")
         finish_reason: FinishReason | None = "stop" if self._parser.stopped_by else event.finish_reason
         delta = Delta(text, reasoning, token_ids, [event.logprob] if event.logprob else [], tool_calls=calls)
         self._deltas.append(delta)
@@ -124,10 +139,10 @@ class OutputProcessor:
             return delta
         if finish_reason == "stop" and self._parser.log and not self._parser.log.unfinished:
             finish_reason = "tool_calls"
-        self.reply = self._whole(finish_reason)
+        self.reply = self._make_reply(finish_reason)
         return replace(delta, finish_reason=finish_reason, reply=self.reply)
 
-    def _whole(self, finish_reason: FinishReason) -> Reply:
+    def _make_reply(self, finish_reason: FinishReason) -> Reply:
         return Reply(
             text="".join(delta.text for delta in self._deltas),
             reasoning="".join(delta.reasoning for delta in self._deltas),

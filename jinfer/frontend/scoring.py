@@ -1,4 +1,4 @@
-"""The logits of given tokens, and how well they predict them."""
+"""Computes the logits of given tokens, and how well they predict them."""
 
 from collections.abc import Iterator, Sequence
 
@@ -11,7 +11,7 @@ from jinfer.options.sampling import Sampling
 
 
 def logit_rows(engine: Engine, tokens: Sequence[int], first: int = 0) -> Iterator[np.ndarray]:
-    """The logits of `tokens[first:]`, some rows at a time."""
+    """Yields the logits of `tokens[first:]`, some rows at a time."""
     for event in engine.run(Request(tuple(tokens), Sampling(max_tokens=0, cache_prompt=False), logits_from=first)):
         if isinstance(event, JinferError):
             raise event
@@ -20,7 +20,7 @@ def logit_rows(engine: Engine, tokens: Sequence[int], first: int = 0) -> Iterato
 
 
 def surprisals(engine: Engine, tokens: Sequence[int], first: int) -> np.ndarray:
-    """-log p of each of `tokens[first:]`, given those before it."""
+    """Returns -log p of each of `tokens[first:]`, given those before it."""
     rows = (row for some in logit_rows(engine, tokens[:-1], first - 1) for row in some)
     values = []
     for row, token in zip(rows, tokens[first:], strict=True):

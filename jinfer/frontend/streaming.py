@@ -1,4 +1,4 @@
-"""Reading the engine's events on the caller's thread, or in its event loop."""
+"""Streams the engine's events to the caller's thread, or to its event loop."""
 
 import asyncio
 import contextlib
@@ -14,8 +14,8 @@ from jinfer.errors import JinferError
 from jinfer.frontend.output_processor import Delta, OutputProcessor, Reply
 
 
-def deltas(engine: Engine, builders: Sequence[OutputProcessor]) -> Iterator[Delta]:
-    """Runs the builders' requests together, and feeds them. Whatever ends the iteration cancels what is left."""
+def deltas(engine: Engine, processors: Sequence[OutputProcessor]) -> Iterator[Delta]:
+    """Runs the requests together, and yields their deltas. Whatever ends the iteration cancels what is left."""
     events: queue.SimpleQueue[tuple[int, Event]] = queue.SimpleQueue()
     open_sequences = {}
 
@@ -23,8 +23,8 @@ def deltas(engine: Engine, builders: Sequence[OutputProcessor]) -> Iterator[Delt
         events.put((index, event))
 
     try:
-        for index, builder in enumerate(builders):
-            open_sequences[index] = engine.submit(builder.request, functools.partial(post, index))
+        for index, processor in enumerate(processors):
+            open_sequences[index] = engine.submit(processor.request, functools.partial(post, index))
         while open_sequences:
             index, event = events.get()
             if index not in open_sequences:  # the engine ran on past a stop string
@@ -32,7 +32,7 @@ def deltas(engine: Engine, builders: Sequence[OutputProcessor]) -> Iterator[Delt
             if isinstance(event, JinferError):
                 raise event
             if isinstance(event, TokenEvent):
-                delta = builders[index].feed(event)
+                delta = processors[index].feed(event)
                 if delta.finish_reason:
                     open_sequences.pop(index).cancelled = True
                 yield delta
@@ -42,20 +42,20 @@ def deltas(engine: Engine, builders: Sequence[OutputProcessor]) -> Iterator[Delt
 
 
 class AsyncDeltas:
-    """One builder's deltas in an event loop. Making it submits the request, and raises if that is refused.
+    """Streams one request's deltas to an event loop. Making it submits the request, and raises if that is refused.
 
     Use it in a `with` block: leaving that, closing, or cancelling a wait stops the work.
     """
 
-    def __init__(self, engine: Engine, builder: OutputProcessor, *, progress: bool = False) -> None:
+    def __init__(self, engine: Engine, processor: OutputProcessor, *, progress: bool = False) -> None:
         """With `progress`, the prompt's `PrefillEvent` events come before the deltas."""
-        self._builder = builder
-        self._wanted = (TokenEvent, JinferError, *([PrefillEvent] if progress else []))
+        self._processor = processor
+        self._wanted = (TokenEvent, JinferError, PrefillEvent) if progress else (TokenEvent, JinferError)
         self._loop = asyncio.get_running_loop()
         self._arrived = asyncio.Event()
         self._events: deque[Event] = deque()
         self._closed = False
-        self._sequence = engine.submit(builder.request, self._post)
+        self._sequence = engine.submit(processor.request, self._post)
 
     def __enter__(self) -> Self:
         return self
@@ -85,22 +85,23 @@ class AsyncDeltas:
             self.close()
             raise event
         assert isinstance(event, TokenEvent)
-        delta = self._builder.feed(event)
+        delta = self._processor.feed(event)
         if delta.finish_reason:
             self.close()
         return delta
 
     async def reply(self) -> Reply:
-        """Runs to the end."""
+        """Runs the request to its end, and returns the reply."""
         with self:
             async for _ in self:
                 pass
-        if self._builder.reply is None:
+        if self._processor.reply is None:
             raise JinferError("the request was cancelled")
-        return self._builder.reply
+        return self._processor.reply
 
     def close(self) -> None:
-        self._sequence.cancelled = self._closed = True
+        self._sequence.cancelled = True
+        self._closed = True
         self._arrived.set()
 
     def _post(self, event: Event) -> None:

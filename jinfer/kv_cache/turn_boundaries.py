@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from jinfer.text.chat_format import CHAT_FORMATS
 from jinfer.text.tokenizer import Tokenizer
 
-_TURN_START = "<|im_start|>"
 _HEADER_TOKENS = 32  # enough for a role and the tag that follows it
 _UNSTABLE_TOKENS = 4  # the last tokens of a prompt may be tokenized otherwise once text follows
 _MIN_SYSTEM_TOKENS = 64  # a shorter system prompt is not worth a snapshot
@@ -12,14 +12,17 @@ _MIN_SYSTEM_TOKENS = 64  # a shorter system prompt is not worth a snapshot
 
 def turn_boundaries(prompt: Sequence[int], tokenizer: Tokenizer) -> set[int]:
     """Returns positions in the prompt. They are found in its tokens, so they serve chats and raw prompts alike."""
-    marker = tokenizer.encode(_TURN_START)
     turns = []
-    if len(marker) == 1:
-        turns = [index + 1 for index, token in enumerate(prompt) if token == marker[0]]
+    for chat_format in CHAT_FORMATS:
+        marker = tokenizer.encode(chat_format.turn_start)
+        if len(marker) == 1:
+            turns = [index + 1 for index, token in enumerate(prompt) if token == marker[0]]
+        if turns:
+            break
 
     def is_user_turn(start: int) -> bool:
         header = tokenizer.decode(prompt[start : start + _HEADER_TOKENS], special=True)
-        return header.startswith("user\n") and not header.startswith("user\n<tool_response>")
+        return header.startswith(chat_format.user_header) and not header.startswith(chat_format.tool_result_header)
 
     # A repeat of the prompt, or a history that renders the reply otherwise, diverges in the header of the reply.
     ends_with_header = bool(turns) and len(prompt) - turns[-1] <= _HEADER_TOKENS

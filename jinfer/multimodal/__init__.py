@@ -1,1 +1,1 @@
-"""Images on their way to an encoder: reading them, and cutting them into the tiles that it takes."""
+"""Reads images, and preprocesses them into the tiles that a vision encoder takes."""

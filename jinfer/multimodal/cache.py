@@ -1,4 +1,4 @@
-"""The tiles of recent images. An agent sends all of a conversation's images again with every turn."""
+"""Caches the tiles of recent images. An agent sends all of a conversation's images again with every turn."""
 
 import collections
 import hashlib
@@ -12,7 +12,7 @@ from jinfer.multimodal.tiles import Grid, ImageProcessor, ImageTile
 
 
 class ImageCache:
-    """It keeps the tiles of up to `capacity` tokens, and drops those unused for longest. Threads can share it."""
+    """An LRU cache of preprocessed images that holds up to `capacity` tokens. Threads can share it."""
 
     def __init__(self, processor: ImageProcessor, capacity: int) -> None:
         self._processor = processor
@@ -20,46 +20,47 @@ class ImageCache:
         self.placeholder = processor.placeholder
         self._tiles = collections.OrderedDict[Hashable, list[ImageTile]]()
         self._tokens = 0
-        self._keeping = threading.Lock()
-        self._decoding = threading.Lock()  # one at a time, so that memory holds one whole image at most
+        self._lock = threading.Lock()
+        self._decode_lock = threading.Lock()  # one at a time, so that memory holds one whole image at most
 
     def prompt_replacement(self, image: InputImage) -> list[str | Grid]:
-        with image.blamed():
+        with image.named_in_errors():
             return self._processor.prompt_replacement(*image.size)
 
     def tiles(self, image: InputImage, scope: Hashable = None) -> list[ImageTile]:
-        """One for each grid of the outline. Only requests of the same `scope` share them."""
+        """Returns a tile for each grid of the prompt replacement. Only requests of the same `scope` share them."""
         digest = image.digest()
         key = digest, scope
-        if tiles := self._recall(key):
+        if tiles := self._get(key):
             return tiles
-        with self._decoding:
-            if not (tiles := self._recall(key)):
-                grids = [part for part in self.prompt_replacement(image) if isinstance(part, Grid)]
-                tiles = [
-                    _tile(*each, scope) for each in zip(grids, self._processor.preprocess(image.decode()), strict=True)
-                ]
-                if digest:
-                    self._keep(key, tiles)
+        with self._decode_lock:
+            if tiles := self._get(key):  # another thread has decoded it meanwhile
+                return tiles
+            grids = [part for part in self.prompt_replacement(image) if isinstance(part, Grid)]
+            arrays = self._processor.preprocess(image.decode())
+            tiles = [_tile(grid, pixels, scope) for grid, pixels in zip(grids, arrays, strict=True)]
+            if digest:
+                self._put(key, tiles)
         return tiles
 
     def clear(self) -> None:
-        with self._keeping:
+        with self._lock:
             self._tiles.clear()
             self._tokens = 0
 
-    def _recall(self, key: Hashable) -> list[ImageTile]:
-        with self._keeping:
+    def _get(self, key: Hashable) -> list[ImageTile]:
+        with self._lock:
             if key in self._tiles:
                 self._tiles.move_to_end(key)
             return self._tiles.get(key, [])
 
-    def _keep(self, key: Hashable, tiles: list[ImageTile]) -> None:
-        with self._keeping:
+    def _put(self, key: Hashable, tiles: list[ImageTile]) -> None:
+        with self._lock:
             self._tiles[key] = tiles
             self._tokens += sum(tile.grid.tokens for tile in tiles)
             while self._tokens > self._capacity:
-                self._tokens -= sum(tile.grid.tokens for tile in self._tiles.popitem(last=False)[1])
+                _, evicted = self._tiles.popitem(last=False)
+                self._tokens -= sum(tile.grid.tokens for tile in evicted)
 
 
 def _tile(grid: Grid, pixels: np.ndarray, scope: Hashable) -> ImageTile:

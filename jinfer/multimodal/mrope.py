@@ -1,4 +1,4 @@
-"""M-RoPE's coordinates: a tile's tokens share one time, and spread over rows and columns."""
+"""Computes M-RoPE positions: a tile's tokens share one time, and spread over rows and columns."""
 
 import bisect
 import itertools
@@ -10,7 +10,10 @@ from jinfer.multimodal.tiles import PlacedTile
 
 
 class MropePositions:
-    """How far each token's coordinates lie from its position. Text goes on after the longer side of a tile."""
+    """Gives the offset of each token's M-RoPE coordinates from its position in the sequence.
+
+    The text after a tile goes on from the tile's longer side.
+    """
 
     def __init__(self, images: Sequence[PlacedTile] = ()) -> None:
         self._images = images
@@ -19,11 +22,11 @@ class MropePositions:
 
     @property
     def shift(self) -> int:
-        """Of the reply."""
+        """The offset of every token after the last image."""
         return self._shifts[-1]
 
     def offsets(self, start: int, end: int) -> np.ndarray | int:
-        """int32 [end - start, 3] for the tokens at these positions, or one number for all."""
+        """Returns int32 [end - start, 3] for the tokens at these positions, or one number for all."""
         indices = overlapping(self._images, start, end)
         if not indices:
             return self._shifts[indices.start]
@@ -38,6 +41,6 @@ class MropePositions:
 
 
 def overlapping(images: Sequence[PlacedTile], start: int, end: int) -> range:
-    """The indices of those with a row at these positions."""
+    """Returns the indices of the tiles that have a token at these positions."""
     first = bisect.bisect_right(images, start, key=lambda placed: placed.end)
     return range(first, bisect.bisect_left(images, end, first, key=lambda placed: placed.start))

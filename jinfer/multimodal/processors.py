@@ -1,4 +1,4 @@
-"""How each kind of projector resizes an image and cuts it into tiles."""
+"""The image processors, which resize an image and split it into tiles as each kind of projector expects."""
 
 import itertools
 import math
@@ -13,7 +13,7 @@ from jinfer.multimodal.tiles import Grid
 
 @dataclass(frozen=True)
 class QwenProcessor:
-    """Qwen's way: one tile, as near to the image's own size as the bounds on its tokens allow."""
+    """Makes one tile, as near to the image's own size as the bounds on its tokens allow."""
 
     placeholder: ClassVar[str] = "<|image_pad|>"
     markers: ClassVar[tuple[str, ...]] = "<|vision_start|>", "<|vision_end|>"  # the template writes these
@@ -45,7 +45,7 @@ class QwenProcessor:
 
 @dataclass(frozen=True)
 class SmolVLMProcessor:
-    """SmolVLM's way: square tiles of the enlarged or reduced image, then all of it in one more.
+    """Splits the resized image into square tiles, and adds one more that shows all of it.
 
     The bounds on an image's tokens choose how many tiles its longer side gets.
     """
@@ -63,14 +63,14 @@ class SmolVLMProcessor:
     def prompt_replacement(self, width: int, height: int) -> list[str | Grid]:
         (around,) = self.markers
         tiles = self._tiles(self._scaled(width, height))
-        text = ""
         parts: list[str | Grid] = []
+        separator = ""
         if tiles.tokens > 1:
             for row, column in np.ndindex(tiles):
-                parts += [f"{text}{around}<row_{row + 1}_col_{column + 1}>", self.grid]
-                text = "\n" * (column + 1 == tiles.columns)
-            text += "\n"
-        return [*parts, f"{text}{around}<global-img>", self.grid, around]
+                parts += [f"{separator}{around}<row_{row + 1}_col_{column + 1}>", self.grid]
+                separator = "\n" if column + 1 == tiles.columns else ""
+            separator += "\n"
+        return [*parts, f"{separator}{around}<global-img>", self.grid, around]
 
     def preprocess(self, image: Image.Image) -> list[np.ndarray]:
         size = self._scaled(*image.size)
@@ -90,7 +90,9 @@ class SmolVLMProcessor:
 
         def tokens(edge: int) -> int:
             tiles = self._tiles(size(edge)).tokens
-            return (tiles + (tiles > 1)) * self.grid.tokens
+            if tiles > 1:
+                tiles += 1  # for the whole image
+            return tiles * self.grid.tokens
 
         edge = self.edge
         while tokens(edge) < self.min_tokens and edge < self.max_tiles_per_side * self.side:
@@ -100,4 +102,5 @@ class SmolVLMProcessor:
         return size(edge)
 
     def _tiles(self, size: tuple[int, int]) -> Grid:
-        return Grid(*(-(-length // self.side) for length in reversed(size)))
+        width, height = size
+        return Grid(rows=math.ceil(height / self.side), columns=math.ceil(width / self.side))

@@ -1,4 +1,4 @@
-"""A user's image. Its size is known from its header, and it is decoded only when its pixels are needed."""
+"""Reads a user's image. Its size is known from its header, and it is decoded only when its pixels are needed."""
 
 import contextlib
 import hashlib
@@ -24,7 +24,7 @@ _READERS: dict[bytes, Callable[[io.BytesIO], Image.Image]] = {
     b"BM": BmpImagePlugin.BmpImageFile,
 }
 # What sets an image upright, by its EXIF orientation. From 5 on, width and height change places.
-_TURNS = {
+_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -36,11 +36,14 @@ _TURNS = {
 
 
 class InputImage:
-    """`source` is a PIL image, or what `file_bytes` takes. Errors begin with the path, or else with `name`."""
+    """An image whose header has been checked.
+
+    `source` is a PIL image, or what `file_bytes` takes. Errors begin with the path, or else with `name`.
+    """
 
     def __init__(self, source: object, name: str, *, opens_files: bool) -> None:
         self.name = str(source)[:200] if opens_files and is_path(source) else name
-        with self.blamed():
+        with self.named_in_errors():
             self.content = source if isinstance(source, Image.Image) else file_bytes(source, opens_files=opens_files)
             with _decoding():
                 image = self._open()
@@ -49,17 +52,20 @@ class InputImage:
         self.size: tuple[int, int] = image.size[::-1] if self._orientation >= 5 else image.size  # width and height
 
     def digest(self) -> bytes | None:
-        """Of the file. A PIL image has none, since its owner may change it."""
+        """Returns the hash of the file. A PIL image has none, since its owner may change it."""
         return hashlib.sha256(self.content).digest() if isinstance(self.content, bytes) else None
 
     def decode(self) -> Image.Image:
-        """Upright, in RGB, and on white where it is transparent. Of an animation, the first frame."""
-        with self.blamed(), _decoding():
+        """Returns the image upright, in RGB, and on white where it is transparent.
+
+        An animation gives its first frame.
+        """
+        with self.named_in_errors(), _decoding():
             image = _to_rgb(self._open())
-        return image.transpose(_TURNS[self._orientation]) if self._orientation in _TURNS else image
+        return image.transpose(_TRANSPOSES[self._orientation]) if self._orientation in _TRANSPOSES else image
 
     @contextlib.contextmanager
-    def blamed(self) -> Iterator[None]:
+    def named_in_errors(self) -> Iterator[None]:
         try:
             yield
         except RequestError as error:
@@ -105,7 +111,7 @@ def _orientation(image: Image.Image, content: bytes | Image.Image) -> int:
         orientation = image.getexif().get(ExifTags.Base.Orientation)
     except Exception:  # damaged notes on a sound image
         return 1
-    return orientation if isinstance(orientation, int) and orientation in _TURNS else 1
+    return orientation if isinstance(orientation, int) and orientation in _TRANSPOSES else 1
 
 
 def _png_exif(data: bytes) -> bytes:
@@ -123,18 +129,27 @@ def _to_rgb(image: Image.Image) -> Image.Image:
         image = _to_eight_bits(image)
     image.load()
     mode = "RGBA" if image.has_transparency_data else "RGB"
-    image = image if image.mode == mode else image.convert(mode)  # which would copy it
+    if image.mode != mode:  # `convert` always copies
+        image = image.convert(mode)
     if mode == "RGB":
         return image
-    ground = Image.new("RGB", image.size, "white")
-    ground.paste(image, mask=image)
-    return ground
+    background = Image.new("RGB", image.size, "white")
+    background.paste(image, mask=image)
+    return background
 
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow would clip deep greys at 255. Only 16 bits have a known range: that of others is told by their values."""
+    """Scales a deep grey image to 8 bits, which Pillow would clip at 255.
+
+    Only 16 bits have a known range. That of other modes is guessed from their values.
+    """
     values = np.asarray(image)
-    ranges = [65535] if image.mode.startswith("I;16") else [1, 255, 65535] if image.mode == "F" else [255, 65535]
+    if image.mode.startswith("I;16"):
+        ranges = [65535]
+    elif image.mode == "F":
+        ranges = [1, 255, 65535]
+    else:
+        ranges = [255, 65535]
     white = next((top for top in ranges if values.max() <= top), values.max())
     grey = np.rint(values.clip(0).astype(np.float32) * (255 / white)).astype(np.uint8)
     if "transparency" in image.info:

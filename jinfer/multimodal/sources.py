@@ -1,4 +1,4 @@
-"""From what a user gives as an image to the bytes of its file. Nothing is ever fetched."""
+"""Turns what a user gives as an image into the bytes of its file. Nothing is ever fetched."""
 
 import binascii
 import os
@@ -17,7 +17,10 @@ _STANDARD = bytes.maketrans(b"-_", b"+/")
 
 
 def file_bytes(source: object, *, opens_files: bool) -> bytes:
-    """Text is a data: URL or bare base64. It may also be a path, but only for a caller that `opens_files`."""
+    """Returns the bytes of an image's file.
+
+    Text is a data: URL or bare base64. It may also be a path, but only for a caller that `opens_files`.
+    """
     if isinstance(source, bytes | bytearray | memoryview):
         data = bytes(source)
     elif isinstance(source, str):
@@ -55,9 +58,10 @@ def _from_text(text: str, opens_files: bool) -> bytes:
 
 
 def _from_base64(text: bytes) -> bytes:
-    """In either alphabet, in lines or not, escaped as in a URL or not, and with or without padding."""
-    for escape, character in _ESCAPES.items() if b"%" in text else ():
-        text = text.replace(escape, character).replace(escape.lower(), character)
+    """Decodes base64 in either alphabet, with or without line breaks, URL escapes and padding."""
+    if b"%" in text:
+        for escape, character in _ESCAPES.items():
+            text = text.replace(escape, character).replace(escape.lower(), character)
     digits = text.translate(_STANDARD, b" \t\r\n").rstrip(b"=")
     return binascii.a2b_base64(digits + b"=" * (-len(digits) % 4), strict_mode=True)
 

@@ -1,4 +1,4 @@
-"""What an encoder takes in one go: a whole image, or one of its tiles."""
+"""The unit that a vision encoder takes: a tile, which is a whole image or a part of one."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from PIL import Image
 
 
 class Grid(NamedTuple):
-    """A tile's tokens, which run row by row."""
+    """The shape of a tile's tokens, which run row by row."""
 
     rows: int
     columns: int
@@ -24,13 +24,12 @@ class ImageTile:
     digest: bytes  # of its content, so tiles that are equal are encoded once
     grid: Grid
     pixels: np.ndarray = field(compare=False, repr=False)  # uint8 [height, width, 3]
-    scope: Hashable = (
-        None  # the API key and the salt; the time saved by a shared encoding would tell of another's image
-    )
+    # The API key and the salt. The time that a shared encoding saves would tell of another user's image.
+    scope: Hashable = None
 
 
 class PlacedTile(NamedTuple):
-    """A tile's rows take the place of a prompt's tokens from `start` on."""
+    """A tile whose embeddings take the place of a prompt's tokens from `start` on."""
 
     start: int
     tile: ImageTile
@@ -41,14 +40,14 @@ class PlacedTile(NamedTuple):
 
 
 class ImageProcessor(Protocol):
-    """A projector's way with images."""
+    """Resizes and tiles images for one kind of projector."""
 
     @property
     def placeholder(self) -> str:
         """The token that a chat template writes for an image, and that stands in a prompt for each of its rows."""
 
     def prompt_replacement(self, width: int, height: int) -> list[str | Grid]:
-        """What replaces the template's placeholder: text with special tokens, and the grids of the tiles."""
+        """Returns what replaces the placeholder: text with special tokens, and each tile's grid."""
 
     def preprocess(self, image: Image.Image) -> list[np.ndarray]:
-        """The pixels of an RGB image's tiles, in the order of its outline."""
+        """Returns the pixels of an RGB image's tiles, in the order of its prompt replacement."""

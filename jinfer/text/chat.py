@@ -1,4 +1,4 @@
-"""What a client asks of a conversation's next turn."""
+"""A chat request, as every protocol and the library hand it to the input processor."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from jinfer.errors import RequestError
 
 @dataclass(frozen=True)
 class Constraint:
-    """The form that an answer must have. The schema {} is any JSON."""
+    """The JSON schema or grammar that an answer must follow. The schema {} is any JSON."""
 
     json_schema: Mapping[str, Any] | None = None
     grammar: str | None = None  # GBNF
@@ -17,19 +17,24 @@ class Constraint:
 
     @classmethod
     def of(cls, json_schema: Any = None, grammar: Any = None) -> Self | None:
-        """From a request's two fields, of which clients leave the unused one out, null or, for a grammar, empty."""
+        """Reads a request's two fields. Clients leave the unused one out, null or, for a grammar, empty."""
         if json_schema is not None and not isinstance(json_schema, Mapping):
             raise RequestError(f"json_schema must be a JSON object, not {type(json_schema).__name__}")
         if grammar is not None and not isinstance(grammar, str):
             raise RequestError(f"grammar must be GBNF text, not {type(grammar).__name__}")
         if json_schema is not None and grammar:
             raise RequestError("give json_schema or grammar, not both")
-        return cls(json_schema, grammar or None) if json_schema is not None or grammar else None
+        if json_schema is None and not grammar:
+            return None
+        return cls(json_schema, grammar or None)
 
 
 @dataclass(frozen=True)
 class Chat:
-    """Messages, tools and the choice have OpenAI's shapes. Values are checked when used, and None is the default."""
+    """A conversation, and the options for its next turn.
+
+    Messages, tools and the tool choice have OpenAI's shapes. Values are checked when used, and None is the default.
+    """
 
     messages: Sequence[Mapping[str, Any]]
     tools: Sequence[Mapping[str, Any]] | None = None

@@ -1,4 +1,4 @@
-"""Users' text files."""
+"""Reads users' text files."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ from jinfer.errors import RequestError
 
 
 def read_text(path: str) -> str:
-    """UTF-8, with any line ends and with or without a byte-order mark."""
+    """Reads a file of UTF-8, with any line ends and with or without a byte-order mark."""
     try:
         return Path(path).expanduser().read_text(encoding="utf-8-sig")
     except OSError as error:

@@ -1,4 +1,4 @@
-"""JSON schemas: their limits, and what they say of a value's type. A reference is only ever looked up in its schema."""
+"""Checks JSON schemas against limits, and works out which values they allow. No reference is ever fetched."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -24,14 +24,14 @@ TYPES = {
     "object": dict,
 }
 _TYPE_NAMES = {kind: name for name, kind in TYPES.items()}
-_NOTES = "description", "title", "default", "examples"
+_ANNOTATIONS = "description", "title", "default", "examples"
 _APPLICATORS = "$ref", "allOf", "anyOf", "oneOf"
 # These apply to whatever is not listed beside them, so merging in another schema's list would change their meaning.
 _FOR_THE_REST = {"additionalProperties": {"properties", "patternProperties"}, "items": {"prefixItems"}}
 
 
 def plain_json(value: Any, name: str) -> Any:
-    """A copy of `value` that is within the limits and made of JSON's own types."""
+    """Returns a copy of `value` that is made of JSON's own types, or raises if it is over a limit."""
     too_deep = RequestError(f"{name} is nested more than the limit of {MAX_DEPTH} levels deep")
     try:
         text = large_json.dumps(value, ensure_ascii=False, allow_nan=False, default=_as_dict).encode()
@@ -50,11 +50,12 @@ def plain_json(value: Any, name: str) -> Any:
 
 
 def depth(value: Any) -> int:
+    """Counts the levels of objects and arrays, without recursion."""
     count = 0
     level = [value]
-    while level := [node for node in level if isinstance(node, dict | list)]:
-        count = count + 1
-        level = [child for node in level for child in _children(node)]
+    while any(isinstance(node, dict | list) for node in level):
+        count += 1
+        level = [child for node in level if isinstance(node, dict | list) for child in _children(node)]
     return count
 
 
@@ -65,7 +66,7 @@ def _as_dict(value: Any) -> dict[Any, Any]:
 
 
 def _children(node: Any) -> Any:
-    return node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
+    return node.values() if isinstance(node, dict) else _list(node)
 
 
 def references(node: Any) -> Iterator[str]:
@@ -83,19 +84,25 @@ def mentions(node: Any, *keywords: str) -> bool:
 
 
 def standalone(part: Any, root: Schema) -> Schema:
-    """A part of `root` as a schema of its own, in which its references still hold."""
-    part = {key: value for key, value in part.items() if key not in _NOTES} if isinstance(part, dict) else part
+    """Returns a part of `root` as a schema of its own, in which its references still hold."""
+    if isinstance(part, dict):
+        part = {key: value for key, value in part.items() if key not in _ANNOTATIONS}
     if not any(references(part)):
         return {"allOf": [part]}
-    return {"allOf": [_moved(part)], "$defs": {"root": _moved({k: v for k, v in root.items() if k != "$id"})}}
+    root = {key: value for key, value in root.items() if key != "$id"}
+    return {"allOf": [_rebased(part)], "$defs": {"root": _rebased(root)}}
 
 
-def _moved(node: Any) -> Any:
-    if isinstance(node, dict):
-        local = isinstance(node.get("$ref"), str) and node["$ref"].startswith("#")
-        moved = {key: _moved(value) for key, value in node.items()}
-        return moved | {"$ref": "#/$defs/root" + node["$ref"][1:]} if local else moved
-    return [_moved(child) for child in node] if isinstance(node, list) else node
+def _rebased(node: Any) -> Any:
+    """Copies a schema with its local references pointing into `#/$defs/root`."""
+    if isinstance(node, list):
+        return [_rebased(child) for child in node]
+    if not isinstance(node, dict):
+        return node
+    copy = {key: _rebased(value) for key, value in node.items()}
+    if isinstance(node.get("$ref"), str) and node["$ref"].startswith("#"):
+        copy["$ref"] = "#/$defs/root" + node["$ref"][1:]
+    return copy
 
 
 def without_patterns(node: Any) -> Any:
@@ -121,10 +128,11 @@ def type_of(value: Any) -> str:
 
 
 def types_of(branch: Schema) -> set[str]:
-    """The types that one of `branches` allows. A number may be an integer."""
+    """Returns the types that a branch allows. A number may be an integer."""
     stated = branch.get("type")
-    types = {kind for kind in TYPES if kind == stated or (isinstance(stated, list) and kind in stated)} or set(TYPES)
-    types |= {"integer"} if "number" in types else set()
+    types = {kind for kind in TYPES if kind == stated or kind in _list(stated)} or set(TYPES)
+    if "number" in types:
+        types.add("integer")
     listed = constants(branch)
     return types if listed is None else types & set(map(type_of, listed))
 
@@ -135,12 +143,12 @@ def constants(branch: Schema) -> list[Any] | None:
 
 
 def branches(schema: Any, root: Schema) -> list[Schema]:
-    """The alternatives of `schema`, with $ref, allOf, anyOf and oneOf worked out at its top level."""
+    """Lists the alternatives of `schema`, with $ref, allOf, anyOf and oneOf worked out at its top level."""
     return _branches(schema, root, _merge, _target)
 
 
 def exact_branches(schema: Any, root: Schema) -> list[Schema] | None:
-    """Like `branches`, but None unless the alternatives allow just what the schema does."""
+    """Does what `branches` does, but returns None unless they allow just what the schema does."""
     try:
         return _branches(schema, root, _merge_exactly, _known_target)
     except (_InexactError, RequestError):
@@ -154,34 +162,45 @@ class _InexactError(Exception):
 def _branches(
     schema: Any, root: Schema, merge: Callable[[Schema, Schema], Schema | None], target: Callable[[Any, Schema], Any]
 ) -> list[Schema]:
-    found = list[Schema]()
-    pending = [(dict[str, Any](), [schema])]
+    found: list[Schema] = []
+    pending: list[tuple[Schema, list[Any]]] = [({}, [schema])]  # a branch, and the parts still to merge into it
     for _ in range(MAX_BRANCHES):
         if not pending:
             return found
         branch, parts = pending.pop()
         if not parts:
             found.append(branch)
-        elif (part := parts[0]) is not False:
-            part = part if isinstance(part, dict) else {}
-            rest = [*_list(part.get("allOf")), *parts[1:], *([target(part["$ref"], root)] if "$ref" in part else [])]
-            choices = [[choice] for choice in _list(part.get("anyOf") or part.get("oneOf"))] or [[]]
-            if (merged := merge(branch, part)) is not None:
-                pending += [(merged, choice + rest) for choice in reversed(choices)]
+        elif parts[0] is not False:
+            part = parts[0] if isinstance(parts[0], dict) else {}
+            rest = [*_list(part.get("allOf")), *parts[1:]]
+            if "$ref" in part:
+                rest.append(target(part["$ref"], root))
+            merged = merge(branch, part)
+            if merged is None:
+                continue
+            choices = _list(part.get("anyOf") or part.get("oneOf"))
+            if choices:
+                pending += [(merged, [choice, *rest]) for choice in reversed(choices)]
+            else:
+                pending.append((merged, rest))
     raise RequestError(f"a schema refers to itself, or has more than the limit of {MAX_BRANCHES:,} alternatives")
 
 
 def _merge(first: Schema, second: Schema) -> Schema:
     merged = first | {key: value for key, value in second.items() if key not in _APPLICATORS}
-    if isinstance(ours := first.get("properties"), dict) and isinstance(theirs := second.get("properties"), dict):
+    ours = first.get("properties")
+    theirs = second.get("properties")
+    if isinstance(ours, dict) and isinstance(theirs, dict):
         both = {key: {"allOf": [ours[key], theirs[key]]} for key in ours if key in theirs}
         merged["properties"] = ours | theirs | both
     return merged | {"required": _list(first.get("required")) + _list(second.get("required"))}
 
 
 def _merge_exactly(first: Schema, second: Schema) -> Schema | None:
-    """Returns None if no value fits both."""
-    second = {key: value for key, value in second.items() if key not in (*_NOTES, "$defs", "definitions", "$schema")}
+    """Merges two schemas, or raises if that would lose something. Returns None if no value fits both."""
+    second = {
+        key: value for key, value in second.items() if key not in (*_ANNOTATIONS, "$defs", "definitions", "$schema")
+    }
     shared = first.keys() & second.keys() - {"type", "properties", "required"}
     if any(first[key] != second[key] for key in shared) or {"anyOf", "oneOf"} <= second.keys():
         raise _InexactError
@@ -204,7 +223,7 @@ def _list(value: Any) -> list[Any]:
 
 
 def _target(reference: Any, root: Schema) -> Any:
-    """What a reference points to. One that leads outside the schema, or nowhere, says nothing of the value."""
+    """Resolves a reference. One that leads outside the schema, or nowhere, allows any value."""
     start, *steps = unquote(str(reference)).split("/")
     node: Any = root if start == "#" else {}
     for step in steps:

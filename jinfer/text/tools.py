@@ -18,6 +18,8 @@ _CHOICES = 'auto, none, required, {"type": "function", "function": {"name": ...}
 
 @dataclass(frozen=True)
 class Tool:
+    """A function that the model may call."""
+
     name: str
     schema: Schema  # of its arguments
     strict: bool = False  # a schema that cannot be enforced is an error
@@ -25,44 +27,49 @@ class Tool:
     @cached_property
     def required(self) -> list[str]:
         """The arguments that every alternative of the schema needs."""
-        needs = [[key for key in shape["required"] if isinstance(key, str)] for shape in self._shapes] or [[]]
-        common = set(needs[0]).intersection(*needs[1:])
-        return [key for key in dict.fromkeys(needs[0]) if key in common]
+        if not self._branches:
+            return []
+        first, *others = ([key for key in branch["required"] if isinstance(key, str)] for branch in self._branches)
+        common = set(first).intersection(*others)
+        return [key for key in dict.fromkeys(first) if key in common]
 
     @cached_property
     def arguments(self) -> dict[str, Any]:
         """The schema of each named argument. The required ones come first."""
         found: dict[str, list[Any]] = {key: [] for key in self.required}
-        for shape in self._shapes:
-            for key, schema in _mapping(shape.get("properties")).items():
+        for branch in self._branches:
+            for key, schema in _mapping(branch.get("properties")).items():
                 found.setdefault(key, []).append(schema)
         return {key: each[0] if len(each) == 1 else {"anyOf": each or [{}]} for key, each in found.items()}
 
     @cached_property
     def others(self) -> Any:
         """The schema of arguments with other names, or None. A list of properties shuts those out unless it says so."""
-        for shape in self._shapes:
-            closed = "properties" in shape and "patternProperties" not in shape
-            if (others := shape.get("additionalProperties", not closed)) is not False:
+        for branch in self._branches:
+            closed = "properties" in branch and "patternProperties" not in branch
+            others = branch.get("additionalProperties", not closed)
+            if others is not False:
                 return others
         return None
 
     @cached_property
     def is_plain(self) -> bool:
         """Whether `arguments` and `required` say all that the schema does."""
-        counted = any(shape.keys() & {"minProperties", "maxProperties"} for shape in self._shapes)
-        return len(self._shapes) == 1 and self.others is None and not counted
+        counted = any(branch.keys() & {"minProperties", "maxProperties"} for branch in self._branches)
+        return len(self._branches) == 1 and self.others is None and not counted
 
     def types(self, schema: Any) -> set[str]:
         return set().union(*map(types_of, branches(schema, self.schema)))
 
     @cached_property
-    def _shapes(self) -> list[Schema]:
+    def _branches(self) -> list[Schema]:
         return branches(self.schema, self.schema)
 
 
 @dataclass(frozen=True)
 class ToolSet:
+    """A request's tools, with its tool choice applied."""
+
     offered: list[Any]  # as the request has them, for the prompt
     callable: dict[str, Tool]
     required: bool = False
@@ -70,7 +77,7 @@ class ToolSet:
 
     @classmethod
     def of(cls, tools: Any, choice: Any = None, parallel: Any = None) -> Self:
-        """From the fields of a request in OpenAI's shape."""
+        """Reads `tools`, `tool_choice` and `parallel_tool_calls`, as OpenAI's API has them."""
         if not isinstance(tools, list | tuple | None):
             raise RequestError(f"tools must be a list, not {type(tools).__name__}")
         if len(tools or ()) > MAX_TOOLS:
@@ -78,38 +85,44 @@ class ToolSet:
         if not isinstance(parallel, bool | None):
             raise RequestError(f"parallel_tool_calls must be true or false, not {parallel!r:.80}")
         offered = plain_json(tools or [], "tools")
-        known = dict[str, Tool]()
+        known: dict[str, Tool] = {}
         for index, entry in enumerate(offered):
             tool = _tool(entry, f"tools[{index}]")
-            if known.setdefault(tool.name, tool) is not tool:
+            if tool.name in known:
                 raise RequestError(f"two tools are named {tool.name!r}")
+            known[tool.name] = tool
         if any(count > MAX_ARGUMENTS for count in itertools.accumulate(len(tool.arguments) for tool in known.values())):
             raise RequestError(f"the tools have more than the limit of {MAX_ARGUMENTS:,} arguments")
 
         mode, names = _choice(choice, list(known))
-        if unknown := [name for name in names if not isinstance(name, str) or name not in known]:
-            raise RequestError(f"tool_choice names {unknown[0]!r:.80}, which is not among the tools")
+        for name in names:
+            if not isinstance(name, str) or name not in known:
+                raise RequestError(f"tool_choice names {name!r:.80}, which is not among the tools")
         if mode != "auto" and not names:
             raise RequestError("tool_choice asks for a call, but there are no tools")
-        return cls(
-            offered, {name: known[name] for name in names}, mode != "auto", mode != "one" and parallel is not False
-        )
+        chosen = {name: known[name] for name in names}
+        return cls(offered, chosen, required=mode != "auto", parallel=mode != "one" and parallel is not False)
 
 
 def _tool(entry: Any, where: str) -> Tool:
-    if _mapping(entry).get("type", "function") != "function" or not (function := _function(entry)):
+    function = _function(entry)
+    if _mapping(entry).get("type", "function") != "function" or not function:
         raise RequestError(f'{where} must be {{"type": "function", "function": {{"name": ..., "parameters": ...}}}}')
-    if not isinstance(name := function.get("name"), str) or not _NAME.fullmatch(name):
+    name = function.get("name")
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
         raise RequestError(f"{where} needs a name of 1 to 128 characters, without spaces, quotes, <, > or \\")
-    if not isinstance(schema := function.get("parameters"), dict | None):
+    schema = function.get("parameters")
+    if not isinstance(schema, dict | None):
         raise RequestError(f"the parameters of {where} must be a JSON schema, not {type(schema).__name__}")
-    return Tool(name, schema or {"properties": {}}, function.get("strict") is True)
+    return Tool(name, schema or {"properties": {}}, strict=function.get("strict") is True)
 
 
 def _choice(choice: Any, names: list[str]) -> tuple[str, list[Any]]:
-    """Whether calls are up to the model (auto), or must be any number (required) or one, and the names to call."""
-    if choice in (None, "auto", "required", "none"):
-        return "required" if choice == "required" else "auto", [] if choice == "none" else names
+    """Reads a tool choice. Returns its mode (auto, required, or one for exactly one call) and the callable names."""
+    if choice == "none":
+        return "auto", []
+    if choice in (None, "auto", "required"):
+        return choice or "auto", names
     kind = _mapping(choice).get("type")
     allowed = _mapping(_mapping(choice).get("allowed_tools"))
     if kind == "function" and _function(choice):

@@ -19,7 +19,7 @@ HASTY = {"logit_bias": [(tiny.IM_END, 100), *((letter, 100) for letter in b"abcd
 def input_processors(engine_for, tmp_path_factory):
     """A plain engine, one whose steps overlap, and one that drafts too."""
     path = tmp_path_factory.mktemp("template") / "tagged.jinja"
-    path.write_text(TEMPLATES["tagged"])
+    path.write_text(TEMPLATES["qwen_xml"])
     sizes = {"ctx_size": 256, "ubatch_size": 24, "parallel": 2}
     engines = [engine_for("qwen35", lag, **sizes) for lag in (0, 1)]
     engines.append(engine_for("qwen35", 1, spec_type="ngram-simple", spec_ngram_size_n=1, **sizes))

@@ -22,7 +22,7 @@ RANDOM = {"temperature": 2, "top_k": 0, "top_p": 1, "min_p": 0, "max_tokens": 40
 @pytest.fixture(scope="module")
 def thinker(tiny_file, tmp_path_factory):
     path = tmp_path_factory.mktemp("template") / "tagged.jinja"
-    path.write_text(TEMPLATES["tagged"])
+    path.write_text(TEMPLATES["qwen_xml"])
     options = {"reasoning_budget": 5, "reasoning_budget_message": "Enough.", "threads": 1}
     options |= context_of(tiny_file("qwen35"), 1024)
     with jinfer.LLM(tiny_file("qwen35"), chat_template_file=path, **options, **RANDOM) as llm:

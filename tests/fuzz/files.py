@@ -43,7 +43,7 @@ def vocabulary(choose):
     tokenizer = Tokenizer(damaged(choose, header, _keys_read(Tokenizer, header)))
     tokenizer.decode(tokenizer.encode(vocabularies.mixed_text(40), add_special=True))
     tokenizer.decode(range(tokenizer.vocab_size), special=True)
-    GrammarCompiler(tokenizer, select_tool_parser("")).opening()
+    GrammarCompiler(tokenizer, select_tool_parser("")).thinking()
 
 
 def model(choose, families):

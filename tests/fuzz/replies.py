@@ -3,10 +3,10 @@
 import json
 
 from jinfer.text.chat import Constraint
-from jinfer.text.parsing.parser import ReplyFormat
+from jinfer.text.parsing.reply_format import ReplyFormat
 from jinfer.text.tool_parsers import select_tool_parser
 from jinfer.text.tools import ToolSet
-from tests.text.replies import TEMPLATES, grammars, read
+from tests.text.replies import TEMPLATES, compiler_for, read
 
 _LEAVES = [
     *("string", "integer", "number", "array", "object", "null", "boolean", "a", "b", "", "\n", "\0", "a>", "\ud800"),
@@ -49,25 +49,25 @@ _GBNF = [
 
 def reply(choose):
     """Where the text is cut changes nothing, and all that comes out can be sent."""
-    form = choose.one_of([*TEMPLATES, "tagged"])
+    tool_format = choose.one_of([*TEMPLATES, "qwen_xml"])
     start = choose.one_of(["answer", "free", "opened", "thinking"])
     format = choose.one_of(["auto", "none", "deepseek-legacy"])
     constrained = choose.below(4) == 3
     reply_format = ReplyFormat(
-        start, format, select_tool_parser(TEMPLATES[form]), _tool_set(choose).callable, constrained
+        start, format, select_tool_parser(TEMPLATES[tool_format]), _tool_set(choose).callable, constrained
     )
     text = choose.one_of(["", _HEADS[0] + "<parameter=a>\n", *_HEADS]) + choose.text(_MARKUP + _VALUES, 12)
     cuts = sorted(choose.below(len(text) + 1) for _ in range(choose.below(6)))
     chunks = [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
-    for cut in (False, True):
-        whole = read(reply_format, [text], cut, raw=True)
-        assert read(reply_format, chunks, cut, raw=True) == whole, text
+    for truncated in (False, True):
+        whole = read(reply_format, [text], truncated, raw=True)
+        assert read(reply_format, chunks, truncated, raw=True) == whole, text
         json.dumps(whole, ensure_ascii=False).encode()
 
 
 def grammar(choose):
     """Of tools, of a JSON schema, or in GBNF."""
-    compiler = grammars(choose.one_of(list(TEMPLATES)))
+    compiler = compiler_for(choose.one_of(list(TEMPLATES)))
     kind = choose.below(3)
     if kind:
         fields = (_object(choose, 3), None) if kind == 1 else (None, "root ::= " + choose.text(_GBNF, 10))

@@ -73,6 +73,6 @@ def test_an_absurd_vocabulary_is_refused():
 
 @pytest.mark.parametrize("spaces", [63, 64, 65])
 def test_long_white_space_before_a_value_is_read_alike_however_it_is_cut(spaces):
-    reply_format = turn_of("tagged", tools=TOOLS).reply_format
+    reply_format = turn_of("qwen_xml", tools=TOOLS).reply_format
     reply = f"<tool_call>\n<function=mix>\n<parameter=unknown>\n{' ' * spaces}[1]\n</parameter>\n</function>"
     assert read(reply_format, reply) == read(reply_format, [reply])

@@ -47,7 +47,7 @@ def test_the_bounds_choose_the_tiles(least, most, square, wide):
 
 
 @pytest.mark.parametrize("size", [(1, 1), (3000, 1), (1, 3000), (333, 77)])
-def test_pixels_fill_the_grids_of_the_outline(size):
+def test_pixels_fill_the_grids_of_the_prompt_replacement(size):
     for processor in (
         QwenProcessor(32, 8, 40),
         SmolVLMProcessor(64, Grid(2, 2), 160, 1, 100),

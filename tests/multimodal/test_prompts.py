@@ -21,8 +21,8 @@ from tests import tiny, tiny_vision
 from tests.edit import edited
 from tests.multimodal.images import claiming, noise, said, saved
 
-WHOLE = QwenProcessor(32, 1, 4096)
-TILES = SmolVLMProcessor(64, Grid(2, 2), 128, 1, 100)
+QWEN_PROCESSOR = QwenProcessor(32, 1, 4096)
+SMOLVLM_PROCESSOR = SmolVLMProcessor(64, Grid(2, 2), 128, 1, 100)
 TWO = saved(noise(64, 32))
 SIX = saved(noise(64, 96))  # by their tokens
 CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "look", "arguments": "{}"}}]}
@@ -41,7 +41,7 @@ def input_processor(tiny_file, tmp_path_factory):
         if count >= 4096:
             raise ContextError(count, 4096)
 
-    def make(template=None, processor=WHOLE, strict=True):
+    def make(template=None, processor=QWEN_PROCESSOR, strict=True):
         (path := folder / "template").write_text(template or header.metadata["tokenizer.chat_template"])
         model = types.SimpleNamespace(header=header, tokenizer=Tokenizer(header))
         engine = types.SimpleNamespace(model=model, image_cache=processor and ImageCache(processor, 4096), context=4096)
@@ -111,7 +111,7 @@ def test_a_typed_placeholder_is_text(input_processor):
 
 
 def test_tiles_come_with_their_names(input_processor):
-    smol = input_processor(tiny_vision.chat_template(tiny_vision.IDEFICS), TILES)
+    smol = input_processor(tiny_vision.chat_template(tiny_vision.IDEFICS), SMOLVLM_PROCESSOR)
     text = shown(smol, [said("<image>", TWO)]).replace("<fake_token_around_image>", "*")
     assert "user\n<image>*<row_1_col_1>[4]*<row_1_col_2>[4]\n\n*<global-img>[4]*<|im_end|>" in text
 

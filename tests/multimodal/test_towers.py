@@ -120,7 +120,7 @@ def test_the_estimate_of_memory_is_a_near_upper_bound(hollow, native, monkeypatc
     backend = choose_backend(1) if native else ReferenceBackend()
     monkeypatch.setattr(type(projector), "buckets", [projector.most_tokens])
     encoder = VisionEncoder(projector, DeviceMesh(jax.devices()[:1], backend, backend, True))
-    ((entrance, blocks, merger),) = encoder.programs.values()
+    ((embedding, blocks, merger),) = encoder.programs.values()
     weights = encoder.weights
 
     def held(tree):
@@ -130,9 +130,9 @@ def test_the_estimate_of_memory_is_a_near_upper_bound(hollow, native, monkeypatc
         memory = program.run.memory_analysis()
         return memory.argument_size_in_bytes - held(own) + memory.output_size_in_bytes + memory.temp_size_in_bytes
 
-    most = max(map(beside, [entrance, blocks[0], merger], [weights.embedding, weights.blocks[0], weights.merger]))
+    most = max(map(beside, [embedding, blocks[0], merger], [weights.embedding, weights.blocks[0], weights.merger]))
     assert projector.most_tokens == 4096 and len({id(block) for block in blocks}) <= 2
-    assert most <= projector.working_bytes(native) <= (1.25 if native else 1.75) * most  # a GPU holds more forms
+    assert most <= projector.working_bytes(native) <= (1.25 if native else 1.75) * most  # a GPU holds more copies
     assert (
         held(weights)
         <= projector.bytes_on(backend.weight_bytes, native) - projector.working_bytes(native)

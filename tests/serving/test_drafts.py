@@ -25,7 +25,7 @@ LETTERS = {"logit_bias": dict.fromkeys(b"abcdefghijklmnopqrstuvwxyz", 50), "seed
 
 @pytest.fixture(scope="module")
 def options(tiny_file, tmp_path_factory):
-    (template := tmp_path_factory.mktemp("template") / "tagged.jinja").write_text(TEMPLATES["tagged"])
+    (template := tmp_path_factory.mktemp("template") / "tagged.jinja").write_text(TEMPLATES["qwen_xml"])
     model = tiny_file("qwen35")
     return {"model": model, "chat_template_file": template, "threads": 1} | context_of(model, 1024)
 

@@ -1,4 +1,4 @@
-"""Templates that teach each form of call, tools with awkward schemas, and ways to read and to draw a reply."""
+"""Templates that teach each tool format, tools with awkward schemas, and ways to read and to sample a reply."""
 
 import functools
 import json
@@ -17,7 +17,7 @@ from jinfer.text.turn import make_grammar, make_turn
 from tests.text.vocabularies import byte_level, spelled, tokenizer_of
 
 HI = [{"role": "user", "content": "Hi"}]
-TAGGED_TEMPLATE = """\
+QWEN_XML_TEMPLATE = """\
 {% for turn in messages %}{{ turn.reasoning_content }}{{ turn.content }}
 {% for call in turn.tool_calls or [] %}<function={{ call.function.name }}>
 {% for key, value in call.function.arguments | items %}<parameter={{ key }}>
@@ -25,10 +25,10 @@ TAGGED_TEMPLATE = """\
 {% endfor %}{% endfor %}{% endfor %}<think>
 {% if enable_thinking is false %}{{ '\\n</think>\\n\\n' }}{% endif %}"""
 TEMPLATES = {
-    "tagged": TAGGED_TEMPLATE,
-    "json": "{# tools <tool_call> <think> #}" + CHATML,
-    "bare": '{# ipython "parameters": #}' + CHATML,
-    "listed": CHATML,
+    "qwen_xml": QWEN_XML_TEMPLATE,
+    "hermes": "{# tools <tool_call> <think> #}" + CHATML,
+    "llama": '{# ipython "parameters": #}' + CHATML,
+    "smollm": CHATML,
 }
 
 
@@ -59,36 +59,38 @@ TOOLS = [
 SCHEMAS = {each["function"]["name"]: each["function"].get("parameters", {"maxProperties": 0}) for each in TOOLS}
 
 
-def turn_of(form, messages=HI, options=None, **fields):
-    source = TEMPLATES.get(form, form)
+def turn_of(tool_format, messages=HI, options=None, **fields):
+    source = TEMPLATES.get(tool_format, tool_format)
     return make_turn(
         Chat(messages, **fields), ChatOptions().take(options or {}), ChatTemplate(source), select_tool_parser(source)
     )
 
 
-def read(reply_format, chunks, cut=False, raw=False):
+def read(reply_format, chunks, truncated=False, raw=False):
     """Reasoning, answer and calls, put together from the deltas as a client would."""
     parser = ReplyParser(reply_format)
-    reasoning, text, deltas = zip(*map(parser.push, chunks), parser.push("", last=True, cut=cut), strict=True)
+    reasoning, text, deltas = zip(
+        *map(parser.push, chunks), parser.push("", last=True, truncated=truncated), strict=True
+    )
     calls = []
     for delta in (delta for each in deltas for delta in each):
         assert bool(delta.id) == bool(delta.name) == (delta.index == len(calls))
         calls += [[delta.name, ""]] if delta.id else []
         calls[delta.index][1] += delta.arguments
     assert calls == [[call.name, call.arguments] for call in parser.log.calls]
-    calls = [(name, text if cut or raw else json.loads(text)) for name, text in calls]
+    calls = [(name, text if truncated or raw else json.loads(text)) for name, text in calls]
     return "".join(reasoning), "".join(text), calls
 
 
 @functools.cache
-def grammars(form):
+def compiler_for(tool_format):
     """Some of its tokens run on past the end of a tag."""
     vocabulary = byte_level()
     extra = ["<tool_call>", "</tool_call>", ">[", ">{", '>"', ">x", ">\n", ">\n\n", "<function=", "</parameter>", '",']
     extra = [token for token in map(spelled, extra) if token not in vocabulary["tokens"]]
     vocabulary["tokens"] += extra
     vocabulary["token_type"] = np.append(vocabulary["token_type"], [NORMAL] * len(extra))
-    return GrammarCompiler(tokenizer_of(vocabulary), select_tool_parser(TEMPLATES[form]))
+    return GrammarCompiler(tokenizer_of(vocabulary), select_tool_parser(TEMPLATES[tool_format]))
 
 
 def allowed(grammar, size):
@@ -96,10 +98,10 @@ def allowed(grammar, size):
     return np.ones(size, bool) if mask is None else np.unpackbits(mask.view(np.uint8), bitorder="little")[:size] > 0
 
 
-def follows(form, text, **fields):
+def follows(tool_format, text, **fields):
     """Whether the grammar lets a model write `text`, byte by byte, and then end."""
-    grammar = make_grammar(turn_of(form, **fields), grammars(form))
-    vocabulary = grammars(form).vocabulary
+    grammar = make_grammar(turn_of(tool_format, **fields), compiler_for(tool_format))
+    vocabulary = compiler_for(tool_format).vocabulary
     for token in vocabulary(text.encode()):
         if not allowed(grammar, vocabulary.size)[token]:
             return False
@@ -107,11 +109,11 @@ def follows(form, text, **fields):
     return allowed(grammar, vocabulary.size)[vocabulary.eos_token_id]
 
 
-def draw(form, turn, seed, start=""):
+def sample_reply(tool_format, turn, seed, start=""):
     """What a random model writes after `start`. It is fond of closing things, so that it comes to an end."""
-    grammar = make_grammar(turn, grammars(form))
-    tokenizer = grammars(form).tokenizer
-    vocabulary = grammars(form).vocabulary
+    grammar = make_grammar(turn, compiler_for(tool_format))
+    tokenizer = compiler_for(tool_format).tokenizer
+    vocabulary = compiler_for(tool_format).vocabulary
     rng = random.Random(seed)
     wish = vocabulary(start.encode())
     written = b""

@@ -2,7 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jinfer.text.tokenizer.detokenizer import Detokenizer, StopFilter, hold_back
+from jinfer.text.parsing.stop_strings import StopFilter, hold_back
+from jinfer.text.tokenizer.detokenizer import Detokenizer
 from tests.text.vocabularies import byte_level, sentencepiece, tokenizer_of
 
 SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=200)

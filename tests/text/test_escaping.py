@@ -167,7 +167,7 @@ def test_a_requests_budget_message_is_text():
 
 def test_a_grammar_sees_a_continued_answer_as_it_was_sent():
     messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": '"</s>\ud83d'}]
-    assert Model(CHATML, byte_level()).turn(Chat(messages, constraint=Constraint({}))).begun == '"</s>\ufffd'
+    assert Model(CHATML, byte_level()).turn(Chat(messages, constraint=Constraint({}))).answer_prefix == '"</s>\ufffd'
 
 
 def test_a_lone_surrogate_anywhere_is_replaced(source):

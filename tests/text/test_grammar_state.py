@@ -18,43 +18,48 @@ from tests.text.replies import (
     TEMPLATES,
     TOOLS,
     allowed,
-    draw,
+    compiler_for,
     follows,
-    grammars,
     read,
+    sample_reply,
     tool,
     turn_of,
 )
-from tests.text.test_parser import LS, MENTION, UNTAGGED, tagged
+from tests.text.test_parser import LS, MENTION, UNTAGGED, xml_call
 
 NO_THINKING = {"reasoning": False}
-OPENINGS = {"tagged": "a</think>b<tool_call", "json": "a<tool_call", "listed": "<tool_call", "bare": '{"name": "mix'}
+OPENINGS = {
+    "qwen_xml": "a</think>b<tool_call",
+    "hermes": "a<tool_call",
+    "smollm": "<tool_call",
+    "llama": '{"name": "mix',
+}
 
 
 def named(name):
     return {"type": "function", "function": {"name": name}}
 
 
-def written(form, name, arguments):
-    call = json.dumps({"name": name, "parameters" if form == "bare" else "arguments": arguments})
+def written(tool_format, name, arguments):
+    call = json.dumps({"name": name, "parameters" if tool_format == "llama" else "arguments": arguments})
     texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in arguments.items()}
     return {
-        "tagged": "</think>\n\n" + tagged(name, **texts),
-        "json": f"<tool_call>\n{call}\n</tool_call>",
-        "listed": f"<tool_call>[{call}]</tool_call>",
-        "bare": call,
-    }[form]
+        "qwen_xml": "</think>\n\n" + xml_call(name, **texts),
+        "hermes": f"<tool_call>\n{call}\n</tool_call>",
+        "smollm": f"<tool_call>[{call}]</tool_call>",
+        "llama": call,
+    }[tool_format]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("form", TEMPLATES)
+@pytest.mark.parametrize("tool_format", TEMPLATES)
 @pytest.mark.parametrize("choice", ["auto", "required", named("mix")], ids=["auto", "required", "named"])
-def test_whatever_a_random_model_calls_is_valid(form, choice):
-    turn = turn_of(form, tools=TOOLS, tool_choice=choice)
+def test_whatever_a_random_model_calls_is_valid(tool_format, choice):
+    turn = turn_of(tool_format, tools=TOOLS, tool_choice=choice)
     names = []
     for seed in range(10):
-        start = OPENINGS[form] + (">" if form != "bare" else '"') if choice == "auto" else ""
-        _, text, calls = read(turn.reply_format, draw(form, turn, seed, start))
+        start = OPENINGS[tool_format] + (">" if tool_format != "llama" else '"') if choice == "auto" else ""
+        _, text, calls = read(turn.reply_format, sample_reply(tool_format, turn, seed, start))
         for name, arguments in calls:
             jsonschema.validate(arguments, SCHEMAS[name])
         assert choice == "auto" or (calls and not text)
@@ -62,17 +67,21 @@ def test_whatever_a_random_model_calls_is_valid(form, choice):
     assert names == ["mix"] * 10 if isinstance(choice, dict) else names
 
 
-@pytest.mark.parametrize("form", TEMPLATES)
-def test_arguments_come_in_any_order_once_each_and_typed(form):
+@pytest.mark.parametrize("tool_format", TEMPLATES)
+def test_arguments_come_in_any_order_once_each_and_typed(tool_format):
     good = {"code": "007", "on": True, "path": [{"x": 1}]}
     for order in itertools.permutations(good):
-        assert follows(form, written(form, "mix", {key: good[key] for key in order}), tools=TOOLS)
+        assert follows(tool_format, written(tool_format, "mix", {key: good[key] for key in order}), tools=TOOLS)
     for bad in [{"code": "a"}, good | {"on": 1}, good | {"other": 1}, good | {"short": "abca"}, good | {"mode": 1.5}]:
-        assert not follows(form, written(form, "mix", bad), tools=TOOLS)
-    assert not follows(form, written(form, "mix", good | {"note": "a"}).replace("note", "code"), tools=TOOLS)
-    assert follows(form, written(form, "open", {"known": True, "other": 1}), tools=TOOLS)
-    assert not follows(form, written(form, "open", {"other": "a"}), tools=TOOLS)
-    assert follows(form, written(form, "invented", {}), tools=TOOLS) == (form == "bare")  # where it is plain text
+        assert not follows(tool_format, written(tool_format, "mix", bad), tools=TOOLS)
+    assert not follows(
+        tool_format, written(tool_format, "mix", good | {"note": "a"}).replace("note", "code"), tools=TOOLS
+    )
+    assert follows(tool_format, written(tool_format, "open", {"known": True, "other": 1}), tools=TOOLS)
+    assert not follows(tool_format, written(tool_format, "open", {"other": "a"}), tools=TOOLS)
+    assert follows(tool_format, written(tool_format, "invented", {}), tools=TOOLS) == (
+        tool_format == "llama"
+    )  # where it is plain text
 
 
 @pytest.mark.parametrize(
@@ -80,9 +89,9 @@ def test_arguments_come_in_any_order_once_each_and_typed(form):
     [
         (f"{MENTION}</think>No call.", {}, True),
         (f"Hm.\n{LS}", {}, True),
-        ("Hm.\n" + tagged("run"), {}, False),
-        (tagged("mix", code="<a>\n</function>\n</parameter>\nb", on="True", note=None), {}, True),
-        (tagged("run", command="ls", timeout=1).replace("</parameter>\n", "", 1), {}, True),
+        ("Hm.\n" + xml_call("run"), {}, False),
+        (xml_call("mix", code="<a>\n</function>\n</parameter>\nb", on="True", note=None), {}, True),
+        (xml_call("run", command="ls", timeout=1).replace("</parameter>\n", "", 1), {}, True),
         (LS.replace("</parameter>\n", ""), {}, True),
         (LS.replace("\n</tool_call>", ""), {}, False),
         (f"{LS}\n{LS}", {}, True),
@@ -96,25 +105,25 @@ def test_arguments_come_in_any_order_once_each_and_typed(form):
         *(
             (f"</think>{call}", {"tool_choice": {"type": "allowed_tools", "allowed_tools": allowed}}, call != LS)
             for allowed in [{"mode": "auto", "tools": [named("now"), named("mix")]}]
-            for call in (LS, tagged("now"), "No.")
+            for call in (LS, xml_call("now"), "No.")
         ),
         *((text, {"constraint": Constraint(POINT)}, True) for text in (LS, f"</think>\n\n{LS}", '</think>\n\n{"x":1}')),
         ("</think>No.", {"constraint": Constraint(POINT)}, False),
     ],
 )
 def test_choices(text, fields, expected):
-    assert follows("tagged", text, tools=TOOLS, **fields) == expected
+    assert follows("qwen_xml", text, tools=TOOLS, **fields) == expected
 
 
 def test_an_empty_list_of_calls_is_allowed_only_where_nothing_is_due():
     for fields in {}, {"tool_choice": "required"}, {"constraint": Constraint(POINT)}:
-        assert follows("listed", "<tool_call>[]</tool_call>", tools=TOOLS, **fields) == (not fields)
+        assert follows("smollm", "<tool_call>[]</tool_call>", tools=TOOLS, **fields) == (not fields)
 
 
 def test_free_text_costs_no_mask_and_no_token_overruns_a_tag():
-    vocabulary = grammars("listed").vocabulary
-    assert make_grammar(turn_of("listed", tools=TOOLS, tool_choice="none"), grammars("listed")) is None
-    grammar = make_grammar(turn_of("listed", tools=TOOLS), grammars("listed"))
+    vocabulary = compiler_for("smollm").vocabulary
+    assert make_grammar(turn_of("smollm", tools=TOOLS, tool_choice="none"), compiler_for("smollm")) is None
+    grammar = make_grammar(turn_of("smollm", tools=TOOLS), compiler_for("smollm"))
     for token in vocabulary(b"Some \xff text <tool_call"):
         assert grammar.allowed() == [None]
         grammar.accept(token)
@@ -126,35 +135,39 @@ def test_many_arguments_and_combined_schemas():
     keys = [f"k{index}" for index in range(70)]
     either = {"anyOf": [{"properties": {key: {"type": "integer"}}, "required": [key]} for key in "ab"]}
     tools = [tool("wide", keys[-1:], **{key: {"type": "integer"} for key in keys}), tool("either", extra=either)]
-    for form in ("tagged", "json"):
-        assert follows(form, written(form, "wide", {"k3": 1, "k68": 1, "k69": 2}), tools=tools)
-        assert not follows(form, written(form, "wide", {"k3": 1}), tools=tools)
-        assert follows(form, written(form, "either", {"b": 1}), tools=tools)
+    for tool_format in ("qwen_xml", "hermes"):
+        assert follows(tool_format, written(tool_format, "wide", {"k3": 1, "k68": 1, "k69": 2}), tools=tools)
+        assert not follows(tool_format, written(tool_format, "wide", {"k3": 1}), tools=tools)
+        assert follows(tool_format, written(tool_format, "either", {"b": 1}), tools=tools)
 
 
-@pytest.mark.parametrize("form", ["tagged", "json"])
-def test_what_cannot_be_enforced_loosens_only_its_own_argument(form):
+@pytest.mark.parametrize("tool_format", ["qwen_xml", "hermes"])
+def test_what_cannot_be_enforced_loosens_only_its_own_argument(tool_format):
     tools = [tool("f", ["n"], mail={"type": "string", "pattern": r"^(?!\.)"}, n={"type": "integer"}, x={"$ref": "#/x"})]
-    assert follows(form, written(form, "f", {"mail": "a", "n": 1, "x": 2}), tools=tools)
-    assert not follows(form, written(form, "f", {"mail": "a", "n": "b"}), tools=tools)
+    assert follows(tool_format, written(tool_format, "f", {"mail": "a", "n": 1, "x": 2}), tools=tools)
+    assert not follows(tool_format, written(tool_format, "f", {"mail": "a", "n": "b"}), tools=tools)
     tools[0]["function"]["strict"] = True
     with pytest.raises(RequestError, match=r"strict tool 'f'.*look-around"):
-        follows(form, "", tools=tools)
+        follows(tool_format, "", tools=tools)
 
 
-@pytest.mark.parametrize(("form", "fields"), [("tagged", {}), ("tagged", NO_THINKING), ("json", {}), ("listed", {})])
-def test_a_schema_binds_after_thinking(form, fields):
-    turn = turn_of(form, constraint=Constraint(SCHEMAS["mix"]), **fields)
-    replies = [read(turn.reply_format, draw(form, turn, seed, "<think>Hm" * (seed % 2))) for seed in range(6)]
+@pytest.mark.parametrize(
+    ("tool_format", "fields"), [("qwen_xml", {}), ("qwen_xml", NO_THINKING), ("hermes", {}), ("smollm", {})]
+)
+def test_a_schema_binds_after_thinking(tool_format, fields):
+    turn = turn_of(tool_format, constraint=Constraint(SCHEMAS["mix"]), **fields)
+    replies = [
+        read(turn.reply_format, sample_reply(tool_format, turn, seed, "<think>Hm" * (seed % 2))) for seed in range(6)
+    ]
     for _, text, _ in replies:
         jsonschema.validate(json.loads(text), SCHEMAS["mix"])
-    assert any(reasoning for reasoning, _, _ in replies) == (form != "listed" and not fields)
+    assert any(reasoning for reasoning, _, _ in replies) == (tool_format != "smollm" and not fields)
 
 
 def test_a_schema_goes_on_from_a_final_assistant_message():
     def following(begun, text):
         return follows(
-            "json", text, messages=[*HI, {"role": "assistant", "content": begun}], constraint=Constraint(POINT)
+            "hermes", text, messages=[*HI, {"role": "assistant", "content": begun}], constraint=Constraint(POINT)
         )
 
     assert following('{"x":', "1}") and not following('{"x":', '{"x":1}')
@@ -163,17 +176,19 @@ def test_a_schema_goes_on_from_a_final_assistant_message():
 
 
 @pytest.mark.parametrize(
-    ("form", "budget", "wish", "thoughts"),
+    ("tool_format", "budget", "wish", "thoughts"),
     [
-        ("tagged", 3, "abcdef", "abc"),
-        ("tagged", 0, "a", ""),
-        ("json", 2, "<think>abc", "ab"),
-        ("tagged", 2, "a日b", "a日"),
+        ("qwen_xml", 3, "abcdef", "abc"),
+        ("qwen_xml", 0, "a", ""),
+        ("hermes", 2, "<think>abc", "ab"),
+        ("qwen_xml", 2, "a日b", "a日"),
     ],
 )
-def test_the_budget_closes_the_thinking(form, budget, wish, thoughts):
-    turn = turn_of(form, reasoning_budget=budget, reasoning_budget_message=" Enough.", constraint=Constraint(POINT))
-    reasoning, text, _ = read(turn.reply_format, draw(form, turn, 0, wish))
+def test_the_budget_closes_the_thinking(tool_format, budget, wish, thoughts):
+    turn = turn_of(
+        tool_format, reasoning_budget=budget, reasoning_budget_message=" Enough.", constraint=Constraint(POINT)
+    )
+    reasoning, text, _ = read(turn.reply_format, sample_reply(tool_format, turn, 0, wish))
     assert reasoning == f"{thoughts} Enough.".strip()
     jsonschema.validate(json.loads(text), POINT)
 
@@ -190,10 +205,10 @@ def test_the_budget_closes_the_thinking(form, budget, wish, thoughts):
     ],
 )
 def test_gbnf(grammar, pattern):
-    matcher = grammars("listed").answer(Constraint(grammar=grammar), after_thinking=False)
+    matcher = compiler_for("smollm").answer(Constraint(grammar=grammar), after_thinking=False)
     for text in ("".join(letters) for size in range(4) for letters in itertools.product("ab]é\n", repeat=size)):
         trial = matcher.deep_copy()
-        matches = trial.consume_tokens(grammars("listed").vocabulary(text.encode())) and trial.is_accepting()
+        matches = trial.consume_tokens(compiler_for("smollm").vocabulary(text.encode())) and trial.is_accepting()
         assert matches == bool(re.fullmatch(pattern, text)), text
 
 
@@ -213,7 +228,7 @@ def chain(count, depth=0):
         (Constraint({"uniqueItems": True}), "uniqueItems"),
         (Constraint({"$ref": "#/missing"}), "does not exist"),
         (Constraint({"const": float("nan")}), "is not JSON"),
-        (Constraint({"const": "\ud800"}), "is not JSON"),
+        (Constraint({"const": {1}}), "is not JSON"),
         (Constraint(nested(100)), "limit of 100 levels"),
         (Constraint(chain(6000)), "limit of 16,384"),
         (Constraint({"description": "a" * 2**21}), "limit of 2,097,152"),
@@ -232,7 +247,7 @@ def chain(count, depth=0):
 )
 def test_a_bad_constraint_is_refused_in_one_line(constraint, cause):
     with pytest.raises(RequestError, match=rf"\A.*{cause}.*\Z"):
-        follows("json", "", constraint=constraint)
+        follows("hermes", "", constraint=constraint)
 
 
 def rules(count, body):
@@ -253,7 +268,7 @@ def rules(count, body):
     ],
 )
 def test_constraints_just_within_the_limits_work(constraint):
-    assert follows("listed", "1", constraint=constraint)
+    assert follows("smollm", "1", constraint=constraint)
 
 
 def test_a_reference_neither_fetches_nor_reads(tmp_path):
@@ -262,8 +277,8 @@ def test_a_reference_neither_fetches_nor_reads(tmp_path):
         for reference in path.as_uri(), f"http://127.0.0.1:{listener.getsockname()[1]}/schema.json":
             for keyword in "$ref", "$schema":
                 with pytest.raises(RequestError, match="does not fetch"):
-                    follows("json", "1", constraint=Constraint({keyword: reference}))
-            assert follows("json", written("json", "f", {"a": 2}), tools=[tool("f", a={"$ref": reference})])
+                    follows("hermes", "1", constraint=Constraint({keyword: reference}))
+            assert follows("hermes", written("hermes", "f", {"a": 2}), tools=[tool("f", a={"$ref": reference})])
         listener.setblocking(False)
         with pytest.raises(BlockingIOError):
             listener.accept()

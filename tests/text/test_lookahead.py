@@ -10,25 +10,30 @@ from jinfer.errors import RequestError
 from jinfer.text.chat import Constraint
 from jinfer.text.grammar.lark import compile_rules
 from jinfer.text.grammar.state import ReplyGrammar, Rules
-from jinfer.text.parsing.parser import ReplyFormat, ReplyParser
+from jinfer.text.parsing.parser import ReplyParser
+from jinfer.text.parsing.reply_format import ReplyFormat
 from jinfer.text.turn import make_grammar
-from tests.text.replies import POINT, TOOLS, grammars, turn_of
+from tests.text.replies import POINT, TOOLS, compiler_for, turn_of
 from tests.text.test_grammar_state import written
 
 ARGUMENTS = {"code": "a 日 <b>\n", "on": True, "path": [{"x": 1}]}
 CLOSED = {"reasoning_budget": 6, "reasoning_budget_message": " Enough."}
 CASES = {
-    "a call after text": ("tagged", {"tools": TOOLS}, "é <tool_call> </thin</think>\n\n日 <tool_ {call}\n{call}"),
-    "a call that ends thinking": ("tagged", {"tools": TOOLS}, "\n<think> Hm 🙂\n{call}"),
-    "a call with no tag": ("tagged", {"tools": TOOLS}, "</think>```\n<function=now>\n```\n<function=now>\n</function>"),
-    "a required call": ("json", {"tools": TOOLS, "tool_choice": "required"}, "<think>日</think>\n\n{call}"),
-    "a list of calls": ("listed", {"tools": TOOLS}, " Well 日 <tool_call{call}"),
-    "a bare call": ("bare", {"tools": TOOLS}, " {call}"),
-    "a bare call that is only text": ("bare", {"tools": TOOLS}, "Like {call}"),
-    "a schema or a call": ("tagged", {"tools": TOOLS, "constraint": Constraint(POINT)}, 'Hm</think>\n\n{"x": 12}'),
-    "a schema with no thinking": ("json", {"constraint": Constraint(POINT)}, '{"x": 12}'),
-    "a spent budget": ("tagged", {"constraint": Constraint(POINT)} | CLOSED, 'abcde日 Enough.\n</think>\n{"x": 1}'),
-    "only a budget": ("json", CLOSED, " <think>ab日🙂 Enough.\n</think> So </think>"),
+    "a call after text": ("qwen_xml", {"tools": TOOLS}, "é <tool_call> </thin</think>\n\n日 <tool_ {call}\n{call}"),
+    "a call that ends thinking": ("qwen_xml", {"tools": TOOLS}, "\n<think> Hm 🙂\n{call}"),
+    "a call with no tag": (
+        "qwen_xml",
+        {"tools": TOOLS},
+        "</think>```\n<function=now>\n```\n<function=now>\n</function>",
+    ),
+    "a required call": ("hermes", {"tools": TOOLS, "tool_choice": "required"}, "<think>日</think>\n\n{call}"),
+    "a list of calls": ("smollm", {"tools": TOOLS}, " Well 日 <tool_call{call}"),
+    "a bare call": ("llama", {"tools": TOOLS}, " {call}"),
+    "a bare call that is only text": ("llama", {"tools": TOOLS}, "Like {call}"),
+    "a schema or a call": ("qwen_xml", {"tools": TOOLS, "constraint": Constraint(POINT)}, 'Hm</think>\n\n{"x": 12}'),
+    "a schema with no thinking": ("hermes", {"constraint": Constraint(POINT)}, '{"x": 12}'),
+    "a spent budget": ("qwen_xml", {"constraint": Constraint(POINT)} | CLOSED, 'abcde日 Enough.\n</think>\n{"x": 1}'),
+    "only a budget": ("hermes", CLOSED, " <think>ab日🙂 Enough.\n</think> So </think>"),
 }
 
 
@@ -72,14 +77,14 @@ def write(grammar, vocabulary, text, rng):
 @pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow), pytest.param(2, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("case", CASES)
 def test_masks_along_drafts_are_those_of_accepting_them(case, seed):
-    form, fields, text = CASES[case]
-    turn = turn_of(form, **fields)
-    vocabulary = grammars(form).vocabulary
+    tool_format, fields, text = CASES[case]
+    turn = turn_of(tool_format, **fields)
+    vocabulary = compiler_for(tool_format).vocabulary
     rng = random.Random(seed)
-    text = text.replace("{call}", written(form, "mix", ARGUMENTS).removeprefix("</think>\n\n"))
-    reply = write(make_grammar(turn, grammars(form)), vocabulary, text, rng)
+    text = text.replace("{call}", written(tool_format, "mix", ARGUMENTS).removeprefix("</think>\n\n"))
+    reply = write(make_grammar(turn, compiler_for(tool_format)), vocabulary, text, rng)
     detours = [vocabulary(text.encode()) for text in ("</think>", '</think>{"x":7', "<tool_call>\n", "日", '"}', "1")]
-    grammar = make_grammar(turn, grammars(form))
+    grammar = make_grammar(turn, compiler_for(tool_format))
     done = 0
     given = []
     expected = []
@@ -89,7 +94,7 @@ def test_masks_along_drafts_are_those_of_accepting_them(case, seed):
         wrong = right[:cut] + rng.choice([*detours, [rng.randrange(vocabulary.size)]]) + right[cut + 1 :]
         for drafts in right, wrong:
             given.append(grammar.allowed(drafts))
-            fresh = make_grammar(turn, grammars(form))
+            fresh = make_grammar(turn, compiler_for(tool_format))
             expected.append(spell(one_by_one(fresh, reply[:done], drafts, vocabulary.end_ids)))
         assert len(given[-2]) == len(right) + (right[-1] != vocabulary.eos_token_id)
         for token in reply[done : (done := done + rng.choice([1, 1, 2, 9]))]:
@@ -99,9 +104,9 @@ def test_masks_along_drafts_are_those_of_accepting_them(case, seed):
 
 def test_a_mask_from_a_rejected_draft_is_not_reused():
     """After `ax` and `bx` the lexer is in one state, at one depth, and only the parser knows what comes next."""
-    vocabulary = grammars("listed").vocabulary
+    vocabulary = compiler_for("smollm").vocabulary
     rules = Rules([compile_rules('start: "a" W "1" | "b" W "2"\nW: /x+/', vocabulary.compiled)])
-    grammar, fresh = (ReplyGrammar(grammars("listed"), ReplyFormat("answer"), rules) for _ in range(2))
+    grammar, fresh = (ReplyGrammar(compiler_for("smollm"), ReplyFormat("answer"), rules) for _ in range(2))
     assert len(grammar.allowed(vocabulary(b"axx"))) == 4
     assert spell(one_by_one(grammar, vocabulary(b"bxx"), [], [])) == spell(
         one_by_one(fresh, vocabulary(b"bxx"), [], [])
@@ -109,12 +114,12 @@ def test_a_mask_from_a_rejected_draft_is_not_reused():
 
 
 def test_a_draft_that_breaks_the_matcher_does_no_harm():
-    vocabulary = grammars("listed").vocabulary
+    vocabulary = compiler_for("smollm").vocabulary
     wide = " | ".join(f'"c" "{number}"' for number in range(100))
     rules = f'%llguidance {{"no_forcing": true}}\nstart: "s" "t" ("a" "b" wide | "d" "e")\nwide: {wide}'
     limits = LLParserLimits(max_items_in_row=50)
     matcher = LLMatcher(vocabulary.compiled, rules, log_level=0, limits=limits)
-    grammar, fresh = (ReplyGrammar(grammars("listed"), ReplyFormat("answer"), Rules([matcher])) for _ in range(2))
+    grammar, fresh = (ReplyGrammar(compiler_for("smollm"), ReplyFormat("answer"), Rules([matcher])) for _ in range(2))
     with pytest.raises(RequestError, match="cannot be followed"):
         one_by_one(fresh, [], vocabulary(b"stabc"), [])
     grammar.accept(*vocabulary(b"s"))
@@ -124,8 +129,8 @@ def test_a_draft_that_breaks_the_matcher_does_no_harm():
 
 @pytest.mark.parametrize("start", ["", "</think>", "</think><tool_call>\n<function=run>\n<parameter=command>\n"])
 def test_looking_ahead_does_not_read_the_reply_again(start, monkeypatch):
-    vocabulary = grammars("tagged").vocabulary
-    grammar = make_grammar(turn_of("tagged", tools=TOOLS), grammars("tagged"))
+    vocabulary = compiler_for("qwen_xml").vocabulary
+    grammar = make_grammar(turn_of("qwen_xml", tools=TOOLS), compiler_for("qwen_xml"))
     for token in vocabulary(start.encode() + b"a long reply " * 100):
         grammar.accept(token)
     read = []

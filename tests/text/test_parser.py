@@ -1,4 +1,4 @@
-"""Reading a reply: thinking, answer and each form of call, wherever the stream is cut."""
+"""Reading a reply: thinking, answer and each tool format, wherever the stream is cut."""
 
 import json
 
@@ -6,23 +6,24 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jinfer.text.parsing.parser import ReplyFormat, ReplyParser
+from jinfer.text.parsing.parser import ReplyParser
+from jinfer.text.parsing.reply_format import ReplyFormat
 from tests.text.replies import TEMPLATES, TOOLS, read, turn_of
 
 PROPERTY = settings(derandomize=True, deadline=None, database=None, max_examples=150)
-REPLY_FORMATS = {form: turn_of(form, tools=TOOLS).reply_format for form in TEMPLATES}
+REPLY_FORMATS = {tool_format: turn_of(tool_format, tools=TOOLS).reply_format for tool_format in TEMPLATES}
 
 
-def tagged(name, **values):
+def xml_call(name, **values):
     parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
     return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
 
 
-def at_every_split(reply_format, reply, cut=False):
-    whole = read(reply_format, [reply], cut)
-    assert read(reply_format, reply, cut) == whole
+def at_every_split(reply_format, reply, truncated=False):
+    whole = read(reply_format, [reply], truncated)
+    assert read(reply_format, reply, truncated) == whole
     for at in range(len(reply)):
-        assert read(reply_format, [reply[:at], reply[at:]], cut) == whole
+        assert read(reply_format, [reply[:at], reply[at:]], truncated) == whole
     return whole
 
 
@@ -34,7 +35,7 @@ def at_every_split(reply_format, reply, cut=False):
         ("free", "  Yes. ", ("", "  Yes. ")),
         ("free", "Use <think>a</think>.", ("", "Use <think>a</think>.")),
         ("free", " <thin", ("", " <thin")),
-        ("free", tagged("now"), ("", tagged("now"))),
+        ("free", xml_call("now"), ("", xml_call("now"))),
         ("opened", "Hmm.\n</think>\n\nSay </think>.", ("Hmm.", "Say </think>.")),
         ("opened", "<think>Hmm.</think>Yes.", ("Hmm.", "Yes.")),
         ("opened", "Cut at </thi", ("Cut at </thi", "")),
@@ -53,7 +54,7 @@ def test_thinking_inline(format, reasoning, start, opening):
     assert result == (reasoning, "<think>\nHm.\n</think>\n\nYes.", [])
 
 
-LS = tagged("run", command="ls")
+LS = xml_call("run", command="ls")
 RUN_LS = ("run", {"command": "ls"})
 MENTION = "Use <tool_call> with <function=run>, as in <tool_call><function=run> or\n<tool_call>\n<function=other>"
 
@@ -61,25 +62,25 @@ MENTION = "Use <tool_call> with <function=run>, as in <tool_call><function=run> 
 @pytest.mark.parametrize(
     ("reply", "expected"),
     [
-        (f"Hm.\n</think>\n\nOn it.\n\n{LS}\n{tagged('now')}\n", ("Hm.", "On it.", [RUN_LS, ("now", {})])),
+        (f"Hm.\n</think>\n\nOn it.\n\n{LS}\n{xml_call('now')}\n", ("Hm.", "On it.", [RUN_LS, ("now", {})])),
         (f"Hm.\n{LS}\n{LS}", ("Hm.", "", [RUN_LS, RUN_LS])),
         (f"Hm.{LS}\n</think>\n\nDone.", ("Hm.", "Done.", [RUN_LS])),
         (f"{MENTION}</think>{LS}", (MENTION, "", [RUN_LS])),
-        (f"</think>{tagged('other')} <tool_call>", ("", f"{tagged('other')} <tool_call>", [])),
+        (f"</think>{xml_call('other')} <tool_call>", ("", f"{xml_call('other')} <tool_call>", [])),
         *(
             ("</think>" + LS.replace(missing, ""), ("", "", [RUN_LS]))
             for missing in ["</parameter>\n", "</function>\n", "\n</tool_call>", "\n</function>\n</tool_call>"]
         ),
         (
-            tagged("run", timeout=5, command="ls").replace("</parameter>\n", ""),
+            xml_call("run", timeout=5, command="ls").replace("</parameter>\n", ""),
             ("", "", [("run", {"timeout": 5, "command": "ls"})]),
         ),
         (LS.replace("ls\n", "ls"), ("", "", [RUN_LS])),
         (LS.replace("</function>", "<parameter=command>\nrm\n</parameter>\n</function>"), ("", "", [RUN_LS])),
     ],
 )
-def test_tagged_calls(reply, expected):
-    assert at_every_split(REPLY_FORMATS["tagged"], reply) == expected
+def test_qwen_xml_calls(reply, expected):
+    assert at_every_split(REPLY_FORMATS["qwen_xml"], reply) == expected
 
 
 UNTAGGED = LS.removeprefix("<tool_call>\n")
@@ -102,14 +103,14 @@ UNTAGGED = LS.removeprefix("<tool_call>\n")
 )
 def test_a_call_without_its_opening_tag(before, is_call):
     expected = (before.rstrip(), [RUN_LS]) if is_call else (before + UNTAGGED, [])
-    assert at_every_split(REPLY_FORMATS["tagged"], f"Hm.</think>\n\n{before}{UNTAGGED}") == ("Hm.", *expected)
+    assert at_every_split(REPLY_FORMATS["qwen_xml"], f"Hm.</think>\n\n{before}{UNTAGGED}") == ("Hm.", *expected)
 
 
 def test_calls_without_tags_follow_each_other_but_need_a_known_name_and_the_answer():
     bare = UNTAGGED.removesuffix("\n</tool_call>")
-    assert at_every_split(REPLY_FORMATS["tagged"], f"</think>{bare}\n{LS}\n{bare}") == ("", "", [RUN_LS] * 3)
+    assert at_every_split(REPLY_FORMATS["qwen_xml"], f"</think>{bare}\n{LS}\n{bare}") == ("", "", [RUN_LS] * 3)
     other = bare.replace("run", "other")
-    assert at_every_split(REPLY_FORMATS["tagged"], f"Hm.\n{bare}</think>{other}") == (f"Hm.\n{bare}", other, [])
+    assert at_every_split(REPLY_FORMATS["qwen_xml"], f"Hm.\n{bare}</think>{other}") == (f"Hm.\n{bare}", other, [])
 
 
 @pytest.mark.parametrize(
@@ -138,7 +139,7 @@ def test_calls_without_tags_follow_each_other_but_need_a_known_name_and_the_answ
     ],
 )
 def test_the_schema_gives_a_value_its_type(key, written, value):
-    [(_, arguments)] = read(REPLY_FORMATS["tagged"], tagged("mix", **{key: written}))[2]
+    [(_, arguments)] = read(REPLY_FORMATS["qwen_xml"], xml_call("mix", **{key: written}))[2]
     assert json.dumps(arguments) == json.dumps({key: value})
 
 
@@ -148,35 +149,41 @@ RUN = "run", ARGUMENTS
 
 
 @pytest.mark.parametrize(
-    ("form", "reply", "expected"),
+    ("tool_format", "reply", "expected"),
     [
-        ("json", f"Sure.\n<tool_call>\n{CALL}\n</tool_call>\n<tool_call>{CALL}</tool_call>", ("", "Sure.", [RUN, RUN])),
-        ("json", f"<think>A <tool_call> tag.\n<tool_call>\n{CALL}", ("A <tool_call> tag.", "", [RUN])),
-        ("json", '<tool_call>{"name": "now"}</tool_call>', ("", "", [("now", {})])),
-        ("json", '<tool_call>{"name": "x"}', ("", '<tool_call>{"name": "x"}', [])),
-        ("listed", f"<tool_call>[\n{CALL},\n{CALL}\n]</tool_call>", ("", "", [RUN, RUN])),
-        ("listed", "<tool_call>[]</tool_call>", ("", "", [])),
-        ("bare", "\n" + CALL.replace("arguments", "parameters"), ("", "", [RUN])),
-        ("bare", '{"type": "function", "name": "now", "parameters": {}}', ("", "", [("now", {})])),
-        ("bare", ' {"name": "Ann"}', ("", ' {"name": "Ann"}', [])),
-        ("bare", f"Like {CALL}", ("", f"Like {CALL}", [])),
+        (
+            "hermes",
+            f"Sure.\n<tool_call>\n{CALL}\n</tool_call>\n<tool_call>{CALL}</tool_call>",
+            ("", "Sure.", [RUN, RUN]),
+        ),
+        ("hermes", f"<think>A <tool_call> tag.\n<tool_call>\n{CALL}", ("A <tool_call> tag.", "", [RUN])),
+        ("hermes", '<tool_call>{"name": "now"}</tool_call>', ("", "", [("now", {})])),
+        ("hermes", '<tool_call>{"name": "x"}', ("", '<tool_call>{"name": "x"}', [])),
+        ("smollm", f"<tool_call>[\n{CALL},\n{CALL}\n]</tool_call>", ("", "", [RUN, RUN])),
+        ("smollm", "<tool_call>[]</tool_call>", ("", "", [])),
+        ("llama", "\n" + CALL.replace("arguments", "parameters"), ("", "", [RUN])),
+        ("llama", '{"type": "function", "name": "now", "parameters": {}}', ("", "", [("now", {})])),
+        ("llama", ' {"name": "Ann"}', ("", ' {"name": "Ann"}', [])),
+        ("llama", f"Like {CALL}", ("", f"Like {CALL}", [])),
     ],
 )
-def test_calls_as_json(form, reply, expected):
-    assert at_every_split(REPLY_FORMATS[form], reply) == expected
+def test_calls_as_json(tool_format, reply, expected):
+    assert at_every_split(REPLY_FORMATS[tool_format], reply) == expected
 
 
 def test_tags_inside_a_constrained_answer_are_its_text():
-    reply_format = ReplyFormat(**vars(turn_of("json", tools=TOOLS).reply_format) | {"constrained": True})
+    reply_format = ReplyFormat(**vars(turn_of("hermes", tools=TOOLS).reply_format) | {"constrained": True})
     assert read(reply_format, f"[<tool_call>{CALL}") == ("", f"[<tool_call>{CALL}", [])
     assert read(reply_format, f"<tool_call>{CALL}") == ("", "", [RUN])
 
 
-@pytest.mark.parametrize(("form", "reply"), [("tagged", tagged("run", **ARGUMENTS)), ("json", f"<tool_call>{CALL}")])
-def test_a_cut_call_is_a_start_of_the_whole_one(form, reply):
-    [(_, whole)] = read(REPLY_FORMATS[form], [reply], cut=True)[2]
+@pytest.mark.parametrize(
+    ("tool_format", "reply"), [("qwen_xml", xml_call("run", **ARGUMENTS)), ("hermes", f"<tool_call>{CALL}")]
+)
+def test_a_cut_call_is_a_start_of_the_whole_one(tool_format, reply):
+    [(_, whole)] = read(REPLY_FORMATS[tool_format], [reply], truncated=True)[2]
     for end in range(reply.index("run") + 4, len(reply)):
-        _, text, [(_, arguments)] = read(REPLY_FORMATS[form], [reply[:end]], cut=True)
+        _, text, [(_, arguments)] = read(REPLY_FORMATS[tool_format], [reply[:end]], truncated=True)
         assert whole.startswith(arguments) and not text
 
 
@@ -194,42 +201,42 @@ def test_cuts_change_nothing(reply, cuts):
     chunks = [reply[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
     for reply_format in REPLY_FORMATS.values():
         assert (
-            read(reply_format, chunks, cut=True)
-            == read(reply_format, [reply], cut=True)
-            == read(reply_format, reply, cut=True)
+            read(reply_format, chunks, truncated=True)
+            == read(reply_format, [reply], truncated=True)
+            == read(reply_format, reply, truncated=True)
         )
 
 
 @pytest.mark.parametrize("filler", ["a", " ", "<", "`", "\n</parameter"])
 @pytest.mark.parametrize(
-    ("form", "start"),
+    ("tool_format", "start"),
     [
-        ("tagged", ""),
-        ("tagged", "</think>"),
-        ("tagged", "</think><tool_call>"),
-        ("tagged", "<tool_call>\n<function=mix>\n<parameter=note>\n"),
-        ("json", '<tool_call>{"name": "run", "arguments": {"command": "'),
-        ("bare", ""),
+        ("qwen_xml", ""),
+        ("qwen_xml", "</think>"),
+        ("qwen_xml", "</think><tool_call>"),
+        ("qwen_xml", "<tool_call>\n<function=mix>\n<parameter=note>\n"),
+        ("hermes", '<tool_call>{"name": "run", "arguments": {"command": "'),
+        ("llama", ""),
     ],
 )
-def test_work_is_linear_since_little_is_ever_read_twice(form, start, filler):
-    parser = ReplyParser(REPLY_FORMATS[form])
+def test_work_is_linear_since_little_is_ever_read_twice(tool_format, start, filler):
+    parser = ReplyParser(REPLY_FORMATS[tool_format])
     for text in [start, *[filler * 5] * 300]:
         parser.push(text)
         assert len(parser.scanner.text) < 512
 
 
 @pytest.mark.parametrize(
-    ("form", "start"),
+    ("tool_format", "start"),
     [
-        ("tagged", "<tool_call>\n<function=run>\n<parameter=command>\na"),
-        ("tagged", "<tool_call>\n<function=mix>\n<parameter=note>\n" + "a" * 70),
-        ("tagged", '<tool_call>\n<function=mix>\n<parameter=path>\n["'),
-        ("listed", '<tool_call>[{"name": "run", "arguments": {"command": "'),
+        ("qwen_xml", "<tool_call>\n<function=run>\n<parameter=command>\na"),
+        ("qwen_xml", "<tool_call>\n<function=mix>\n<parameter=note>\n" + "a" * 70),
+        ("qwen_xml", '<tool_call>\n<function=mix>\n<parameter=path>\n["'),
+        ("smollm", '<tool_call>[{"name": "run", "arguments": {"command": "'),
     ],
 )
-def test_a_long_value_is_sent_as_it_comes(form, start):
-    parser = ReplyParser(REPLY_FORMATS[form])
+def test_a_long_value_is_sent_as_it_comes(tool_format, start):
+    parser = ReplyParser(REPLY_FORMATS[tool_format])
     parser.push(start)
     assert all([delta.arguments for delta in parser.push("word ")[2]] == ["word "] for _ in range(1000))
 
@@ -248,12 +255,12 @@ def test_text_is_sent_as_soon_as_it_is_known():
         ("auto", "Quest</think>ion: Quest", ("Quest", "ion: Quest", [], None)),
         ("auto", f"</think>A Question: {LS}", ("", "A ", [], "Question:")),
         ("auto", f"</think>Quest{LS}ion:", ("", "Question:", ['{"command":"ls"}'], None)),
-        ("auto", tagged("run", command="Question:"), ("", "", ['{"command":"Question:"}'], None)),
+        ("auto", xml_call("run", command="Question:"), ("", "", ['{"command":"Question:"}'], None)),
     ],
 )
 def test_stop_strings_apply_only_to_the_answer(format, reply, expected):
     for chunks in [reply], reply:
-        parser = ReplyParser(turn_of("tagged", tools=TOOLS, reasoning_format=format).reply_format, stop=["Question:"])
+        parser = ReplyParser(turn_of("qwen_xml", tools=TOOLS, reasoning_format=format).reply_format, stop=["Question:"])
         reasoning, text, _ = zip(*map(parser.push, chunks), parser.push("", last=True), strict=True)
         calls = [call.arguments for call in parser.log.calls]
         assert ("".join(reasoning), "".join(text), calls, parser.stopped_by) == expected

@@ -53,7 +53,7 @@ def test_public_vocabularies_match_llama_cpp(shared_data, check_against_llama_cp
 
 @pytest.mark.parametrize("rule", PRE_TOKENIZERS)
 @pytest.mark.slow
-def test_each_rule_matches_llama_cpp(check_against_llama_cpp, tmp_path, rule):
+def test_each_pre_tokenizer_matches_llama_cpp(check_against_llama_cpp, tmp_path, rule):
     check_against_llama_cpp(write(byte_level(rule), tmp_path / "vocabulary.gguf"))
 
 
@@ -75,7 +75,7 @@ def test_sentencepiece_matches_llama_cpp(check_against_llama_cpp, tmp_path, add_
     check_against_llama_cpp(write(sentencepiece(add_space_prefix=add_space_prefix), tmp_path / "vocabulary.gguf"))
 
 
-def test_the_mixed_text_tells_the_rules_apart():
+def test_the_mixed_text_tells_the_pre_tokenizers_apart():
     results = {tuple(tokenizer_of(byte_level(rule)).encode(mixed_text())) for rule in MAIN_RULES}
     assert len(results) == len(MAIN_RULES)
 

@@ -7,21 +7,21 @@ import pytest
 
 from jinfer.errors import RequestError
 from jinfer.text.turn import make_grammar
-from tests.text.replies import HI, TOOLS, follows, grammars, read, tool, turn_of
+from tests.text.replies import HI, TOOLS, compiler_for, follows, read, tool, turn_of
 
 PUBLISHED = {
-    "Qwen3.5-4B": "tagged",
-    "Qwen-Qwen2.5-7B-Instruct": "json",
-    "Qwen-Qwen3-0.6B": "json",
-    "meta-llama-Llama-3.1-8B-Instruct": "bare",
-    None: "listed",
+    "Qwen3.5-4B": "qwen_xml",
+    "Qwen-Qwen2.5-7B-Instruct": "hermes",
+    "Qwen-Qwen3-0.6B": "hermes",
+    "meta-llama-Llama-3.1-8B-Instruct": "llama",
+    None: "smollm",
 }
 VARIABLES = "{{ enable_thinking }},{{ reasoning_effort }},{{ preserve_thinking }},{{ other }}"
 
 
 @pytest.fixture
 def published(shared_data):
-    return lambda name: (shared_data / "templates" / f"{name}.jinja").read_text() if name else "listed"
+    return lambda name: (shared_data / "templates" / f"{name}.jinja").read_text() if name else "smollm"
 
 
 def calling(*calls):
@@ -29,15 +29,15 @@ def calling(*calls):
     return {"role": "assistant", "content": None, "tool_calls": listed}
 
 
-@pytest.mark.parametrize(("name", "form"), PUBLISHED.items())
-def test_what_a_published_template_writes_is_allowed_and_read_back(published, name, form):
+@pytest.mark.parametrize(("name", "tool_format"), PUBLISHED.items())
+def test_what_a_published_template_writes_is_allowed_and_read_back(published, name, tool_format):
     call = "mix", {"path": [{"x": 1}], "on": True, "code": "  007 && <b>\n", "note": None, "size": 8}
     turn = turn_of(published(name), tools=TOOLS)
     whole = turn_of(published(name), [*HI, calling(call)], tools=TOOLS, add_generation_prompt=False).prompt
     assert whole.startswith(turn.prompt) and '"name": "mix"' in turn.prompt
     reply = whole.removeprefix(turn.prompt).rpartition("<|")[0]
     assert read(turn.reply_format, reply) == ("", "", [call])
-    assert follows(form, reply, tools=TOOLS, tool_choice="required")
+    assert follows(tool_format, reply, tools=TOOLS, tool_choice="required")
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
@@ -50,7 +50,7 @@ def test_parallel_calls_and_their_results_reach_the_prompt(published, name):
 
 
 def test_tool_choice_leaves_the_prompt_and_so_the_cache_alone():
-    assert len({turn_of("listed", tools=TOOLS, tool_choice=each).prompt for each in ("auto", "none", "required")}) == 1
+    assert len({turn_of("smollm", tools=TOOLS, tool_choice=each).prompt for each in ("auto", "none", "required")}) == 1
 
 
 @pytest.mark.parametrize(
@@ -144,4 +144,4 @@ def test_a_final_assistant_message_is_continued(published, name, message, ending
 )
 def test_bad_requests_are_named(fields, cause):
     with pytest.raises(RequestError, match=cause):
-        make_grammar(turn_of("json", **fields), grammars("json"))
+        make_grammar(turn_of("hermes", **fields), compiler_for("hermes"))

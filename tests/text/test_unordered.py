@@ -6,7 +6,7 @@ import json
 import jsonschema
 import pytest
 
-from tests.text.replies import TEMPLATES, draw, follows, read, tool, turn_of
+from tests.text.replies import TEMPLATES, follows, read, sample_reply, tool, turn_of
 from tests.text.test_grammar_state import written
 
 NUMBER = {"type": "integer", "minimum": 1}
@@ -30,44 +30,46 @@ PLACES = {
 }
 
 
-@pytest.mark.parametrize("form", ["tagged", "json"])
+@pytest.mark.parametrize("tool_format", ["qwen_xml", "hermes"])
 @pytest.mark.parametrize("place", PLACES)
-def test_properties_come_in_any_order_and_fit_the_schema(form, place):
+def test_properties_come_in_any_order_and_fit_the_schema(tool_format, place):
     schema, wrap = PLACES[place]
     tools = [tool("f", ["x"], DEFINITIONS, x=schema)]
     tools[0]["function"]["strict"] = True
     validator = jsonschema.Draft202012Validator(tools[0]["function"]["parameters"])
     assert validator.is_valid({"x": wrap(RANGE)})
     for value in [*map(wrap, ORDERS + WRONG), [RANGE], [RANGE] * 3, [RANGE] * 4]:
-        assert follows(form, written(form, "f", {"x": value}), tools=tools) == validator.is_valid({"x": value}), value
-    twice = written(form, "f", {"x": wrap(RANGE)}).replace("start_line", "end_line")
-    assert not follows(form, twice, tools=tools)
+        assert follows(tool_format, written(tool_format, "f", {"x": value}), tools=tools) == validator.is_valid(
+            {"x": value}
+        ), value
+    twice = written(tool_format, "f", {"x": wrap(RANGE)}).replace("start_line", "end_line")
+    assert not follows(tool_format, twice, tools=tools)
 
 
 def test_white_space_is_free_as_in_any_json():
-    call = written("tagged", "f", {"x": json.dumps([ORDERS[-1], RANGE], indent=2)})
-    assert follows("tagged", call, tools=[tool("f", x=PLACES["list"][0])])
+    call = written("qwen_xml", "f", {"x": json.dumps([ORDERS[-1], RANGE], indent=2)})
+    assert follows("qwen_xml", call, tools=[tool("f", x=PLACES["list"][0])])
 
 
-@pytest.mark.parametrize("form", ["json", "listed", "bare"])
-def test_arguments_beside_other_names_come_in_any_order(form):
+@pytest.mark.parametrize("tool_format", ["hermes", "smollm", "llama"])
+def test_arguments_beside_other_names_come_in_any_order(tool_format):
     tools = [tool("f", extra={"additionalProperties": True}, **LINES)]
-    assert follows(form, written(form, "f", {"other": [], "end_line": 2, "start_line": 1}), tools=tools)
+    assert follows(tool_format, written(tool_format, "f", {"other": [], "end_line": 2, "start_line": 1}), tools=tools)
 
 
 def test_parts_that_set_the_same_keyword_both_hold():
     parts = [{"properties": {"a": NUMBER}, "additionalProperties": False}, {"properties": {"b": NUMBER}}]
     tools = [tool("f", x={"allOf": parts})]
-    assert follows("json", written("json", "f", {"x": {"a": 1}}), tools=tools)
-    assert not follows("json", written("json", "f", {"x": {"b": 1}}), tools=tools)
+    assert follows("hermes", written("hermes", "f", {"x": {"a": 1}}), tools=tools)
+    assert not follows("hermes", written("hermes", "f", {"x": {"b": 1}}), tools=tools)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("form", TEMPLATES)
-def test_whatever_a_random_model_writes_is_valid(form):
+@pytest.mark.parametrize("tool_format", TEMPLATES)
+def test_whatever_a_random_model_writes_is_valid(tool_format):
     lines = {"type": "object", "properties": LINES, "required": ["end_line"], "additionalProperties": False}
     tools = [tool("f", ["x"], x={"type": "array", "items": {"anyOf": [lines, CLOSED]}, "minItems": 1, "maxItems": 2})]
-    turn = turn_of(form, tools=tools, tool_choice=tools[0])
+    turn = turn_of(tool_format, tools=tools, tool_choice=tools[0])
     for seed in range(5):
-        [(_, arguments)] = read(turn.reply_format, draw(form, turn, seed))[2]
+        [(_, arguments)] = read(turn.reply_format, sample_reply(tool_format, turn, seed))[2]
         jsonschema.validate(arguments, tools[0]["function"]["parameters"])

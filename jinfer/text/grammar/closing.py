@@ -7,7 +7,7 @@ import numpy as np
 from jinfer.text.grammar.compiler import bitmask
 from jinfer.text.grammar.lookahead import ForkableParser
 from jinfer.text.grammar.state import GrammarState
-from jinfer.text.parsing.parser import END_THINK, ReplyFormat
+from jinfer.text.parsing.reply_format import ReplyFormat
 from jinfer.text.tokenizer import Tokenizer
 
 _CHUNK_TOKENS = 64
@@ -17,21 +17,23 @@ def close_thinking(
     tokenizer: Tokenizer, reply_format: ReplyFormat, reply: Sequence[int], grammar: GrammarState | None
 ) -> GrammarState | None:
     """Returns the grammar with which the reply goes on, or None if it is not thinking and may end."""
-    follower = ForkableParser(reply_format)
+    reader = ForkableParser(reply_format)
     for start in range(0, len(reply), _CHUNK_TOKENS):
-        follower.push(b"".join(map(tokenizer.piece, reply[start : start + _CHUNK_TOKENS])))
-        if follower.parser.phase in ("answer", "calls"):
+        reader.push(b"".join(map(tokenizer.piece, reply[start : start + _CHUNK_TOKENS])))
+        if reader.parser.phase in ("answer", "calls"):
             break
-    return ClosingGrammar(tokenizer, grammar) if follower.parser.phase == "thinking" else None
+    if reader.parser.phase != "thinking":
+        return None
+    return ClosingGrammar(tokenizer, reply_format.chat_format.thinking_closing, grammar)
 
 
 class ClosingGrammar:
     """Forces the closing tag, forbids the end until the answer has begun, and then defers to `inner`."""
 
-    def __init__(self, tokenizer: Tokenizer, inner: GrammarState | None) -> None:
+    def __init__(self, tokenizer: Tokenizer, closing: str, inner: GrammarState | None) -> None:
         self._tokenizer = tokenizer
         self._inner = inner
-        self._forced = tokenizer.encode(f"\n{END_THINK}\n\n")
+        self._forced = tokenizer.encode(closing)
         self._has_answer = False
 
     def allowed(self, drafts: Sequence[int] = ()) -> list[np.ndarray | None]:

@@ -4,6 +4,7 @@ import bisect
 import functools
 import json
 import logging
+import math
 import threading
 from collections.abc import Iterable, Iterator
 
@@ -13,23 +14,22 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from jinfer.errors import RequestError
 from jinfer.text.chat import Constraint
 from jinfer.text.grammar import gbnf, lark
-from jinfer.text.parsing.parser import THINK
+from jinfer.text.parsing.tool_parser import ToolParser
 from jinfer.text.schemas import MAX_COUNTED_LENGTH, Schema, plain_json, without_long_bounds, without_patterns
 from jinfer.text.strings import map_strings, well_formed
 from jinfer.text.tokenizer import Tokenizer
-from jinfer.text.tool_parsers.value_rules import ToolParser
 from jinfer.text.tools import Tool, ToolSet
 
 log = logging.getLogger(__name__)
 
-KEPT_GRAMMARS = 8  # an agent sends the same tools with every turn
+CACHED_GRAMMARS = 8  # an agent sends the same tools with every turn
 
 _GAP = r"GAP: /\n{1,2}/"  # between thinking and what follows it
 _CONTROL = b"\xff"  # llguidance's mark of a token that is no text
 
 
 class Vocabulary:
-    """The model's tokens as llguidance sees them. Tags that are tokens count as their text, however it is spelled."""
+    """The model's tokens as llguidance sees them. A tag that is a token counts as its text."""
 
     bos_token_id = None
 
@@ -46,48 +46,54 @@ class Vocabulary:
         self.compiled = LLTokenizer(TokenizerWrapper(self), eos_token=self.end_ids)
 
     def __call__(self, text: bytes) -> list[int]:
-        """A token for each byte. A byte that has none is left out, as the tokenizer would."""
+        """Returns a token for each byte. A byte that has none is left out, as the tokenizer would."""
         return [self._bytes[byte] for byte in text if byte in self._bytes]
 
     def longer_than(self, start: bytes) -> Iterator[int]:
-        """The tokens that begin with `start` and go on."""
+        """Yields the tokens that begin with `start` and go on."""
         for index in range(bisect.bisect_right(self._sorted, start, key=self.tokens.__getitem__), self.size):
-            if not self.tokens[token := self._sorted[index]].startswith(start):
+            token = self._sorted[index]
+            if not self.tokens[token].startswith(start):
                 return
             yield token
 
 
 def bitmask(size: int, tokens: Iterable[int], *, allowed: bool) -> np.ndarray:
-    """A mask in which `tokens` are the only ones allowed, or the only ones not."""
-    bits = np.zeros(-(-size // 32) * 32, bool)
+    """Returns a token mask in which `tokens` are the only ones allowed, or the only ones forbidden."""
+    bits = np.zeros(math.ceil(size / 32) * 32, bool)
     bits[:size] = not allowed
     bits[list(tokens)] = allowed
     return np.packbits(bits, bitorder="little").view(np.int32)
 
 
 class GrammarCompiler:
-    """Threads can share it, and each gets matchers of its own. The vocabulary is built at the first need."""
+    """Compiles grammars for one vocabulary, which it builds on first use.
+
+    Threads can share it, since each call returns a matcher of its own.
+    """
 
     def __init__(self, tokenizer: Tokenizer, tool_parser: ToolParser) -> None:
         self.tokenizer = tokenizer
         self._tool_parser = tool_parser
         self._lock = threading.Lock()
-        self._vocabulary = list[Vocabulary]()
-        self._loosened = functools.lru_cache(KEPT_GRAMMARS)(_loosened)
-        self._call_rules = functools.lru_cache(KEPT_GRAMMARS)(self._call_rules_anew)
+        self._vocabulary: Vocabulary | None = None
+        self._loosened = functools.lru_cache(CACHED_GRAMMARS)(_loosened)
+        self._call_rules = functools.lru_cache(CACHED_GRAMMARS)(self._write_call_rules)
 
     @property
     def vocabulary(self) -> Vocabulary:
         with self._lock:
-            if not self._vocabulary:
-                self._vocabulary.append(Vocabulary(self.tokenizer))
-        return self._vocabulary[0]
+            if self._vocabulary is None:
+                self._vocabulary = Vocabulary(self.tokenizer)
+            return self._vocabulary
 
-    def opening(self) -> LLMatcher:
-        """Thinking, for a model that opens it by itself."""
-        return self._matcher("thinking", f'start: "{THINK}" /(?s:.*)/')
+    def thinking(self) -> LLMatcher:
+        """Returns a matcher for a reply that opens its thinking by itself."""
+        tag = lark.literal(self._tool_parser.chat_format.think_start)
+        return self._matcher("thinking", f"start: {tag} /(?s:.*)/")
 
     def answer(self, constraint: Constraint, *, after_thinking: bool) -> LLMatcher:
+        """Returns a matcher for an answer that follows a JSON schema or a GBNF grammar."""
         start = f"start: GAP? answer\n{_GAP}" if after_thinking else "start: answer"
         if constraint.grammar is not None:
             return self._matcher("the grammar", "\n".join([start, *gbnf.to_lark(constraint.grammar)]))
@@ -97,35 +103,37 @@ class GrammarCompiler:
         return self._matcher("json_schema", f"{start}\nanswer: {lark.json_value(schema)}", exact=constraint.strict)
 
     def calls(self, tool_set: ToolSet) -> LLMatcher:
+        """Returns a matcher for a reply's tool calls."""
         tools = json.dumps([[tool.name, tool.schema, tool.strict] for tool in tool_set.callable.values()])
         return self._matcher("the tools' grammar", self._call_rules(tools, tool_set.required, tool_set.parallel))
 
-    def _call_rules_anew(self, tools: str, required: bool, parallel: bool) -> str:
-        named = {
-            name: Tool(name, schema if strict else _countable(schema, f"the tool {name!r}"), strict)
-            for name, schema, strict in json.loads(tools)
-        }
+    def _write_call_rules(self, tools: str, required: bool, parallel: bool) -> str:
+        named = {}
+        for name, schema, strict in json.loads(tools):
+            enforced = schema if strict else _countable(schema, f"the tool {name!r}")
+            named[name] = Tool(name, enforced, strict)
         tool_set = ToolSet([], named, required, parallel)
         return "\n".join(["start: GAP? calls", _GAP, *self._tool_parser.rules(tool_set)])
 
     def _matcher(self, what: str, rules: str, exact: bool = False) -> LLMatcher:
         """Compiles the rules anew. Copies of a matcher share its lexer, and all fail for good once that has failed."""
         matcher = lark.compile_rules(rules, self.vocabulary.compiled)
-        if fault := lark.fault(matcher, exact=exact):
-            raise RequestError(f"{what} cannot be enforced: {fault}")
+        error = lark.compile_error(matcher, exact=exact)
+        if error:
+            raise RequestError(f"{what} cannot be enforced: {error}")
         return matcher
 
 
 def _loosened(text: str) -> Schema:
     """Returns as much of a schema as can be enforced, and logs what cannot. An invalid schema is returned as it is."""
     whole = _countable(json.loads(text), "a response format that is not strict")
-    first_fault = None
+    first_error = None
     for schema in whole, without_patterns(whole):
         matcher = lark.compile_rules(f"start: {lark.json_value(schema)}")
-        first_fault = first_fault or lark.fault(matcher, exact=True)
+        first_error = first_error or lark.compile_error(matcher, exact=True)
         if not matcher.is_error():
-            if first_fault:
-                log.warning("a response format that is not strict is enforced only in part: %s", first_fault)
+            if first_error:
+                log.warning("a response format that is not strict is enforced only in part: %s", first_error)
             return schema
     return whole
 

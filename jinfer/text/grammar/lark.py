@@ -1,4 +1,4 @@
-"""Pieces of grammars in llguidance's dialect of Lark, and checks that need no model's vocabulary."""
+"""Helpers that write and compile grammars in llguidance's dialect of Lark."""
 
 import functools
 import json
@@ -38,6 +38,7 @@ def any_of(alternatives: Iterable[str]) -> str:
 
 
 def json_value(schema: Schema) -> str:
+    """Returns the Lark expression for JSON that fits a schema."""
     if len(set(references(schema))) * depth(schema) > MAX_UNFOLDED_DEPTH:
         raise RequestError(
             f"a schema's depth times its different references is over the limit of {MAX_UNFOLDED_DEPTH:,}"
@@ -46,17 +47,24 @@ def json_value(schema: Schema) -> str:
 
 
 def compile_rules(rules: str, vocabulary: LLTokenizer | None = None) -> LLMatcher:
-    """A matcher, perhaps in error, over bytes or a vocabulary. The model may cut fixed text as it likes."""
+    """Returns a matcher, perhaps in error, over a vocabulary or else over bytes.
+
+    No tokens are forced, so the model may tokenize fixed text as it likes.
+    """
     grammar = '%llguidance {"no_forcing": true}\n' + rules
     return _on_deep_stack(lambda: LLMatcher(vocabulary or _bytes(), grammar, log_level=0, limits=_LIMITS))
 
 
-def fault(matcher: LLMatcher, *, exact: bool) -> str | None:
-    """Why a grammar did not compile or, if it must be `exact`, would let through what its schemas forbid."""
+def compile_error(matcher: LLMatcher, *, exact: bool) -> str | None:
+    """Returns why a grammar did not compile or, if it must be `exact`, would let through what its schemas forbid."""
     if matcher.is_error():
         error = matcher.get_error()
         return "it is too large" if "symbols.len()" in error else one_line(error)
-    return next((one_line(w) for w in matcher.get_grammar_warnings() if exact and not w.startswith(_HARMLESS)), None)
+    if exact:
+        for warning in matcher.get_grammar_warnings():
+            if not warning.startswith(_HARMLESS):
+                return one_line(warning)
+    return None
 
 
 def fits(schema: Schema, text: bytes) -> bool:
@@ -65,13 +73,16 @@ def fits(schema: Schema, text: bytes) -> bool:
 
 
 def one_line(message: str) -> str:
-    """The cause in one of llguidance's errors, without the place in a grammar that the user never saw."""
+    """Returns the cause in one of llguidance's errors, without its place in a grammar that the user never saw."""
     cause = re.split(r"\n +\d+ \| ", message, maxsplit=1)[0]
     return " ".join(re.sub(r"^at \d+\(\d+\): |\^\^+", "", cause).split())[:300]
 
 
 def in_any_order(entries: Iterable[Callable[[str], str]]) -> list[str]:
-    """Alternatives that each take one of `entries` not yet taken. An entry is told the parameter to go on with."""
+    """Returns alternatives that each take one of the `entries` that has not been taken yet.
+
+    The rule's parameter has a bit for each entry. An entry is called with the parameter that holds after it.
+    """
     return [
         f"{entry(f'set_bit({bit})')} %if bit_clear({bit})" if bit < MAX_UNORDERED else entry("_")
         for bit, entry in enumerate(entries)
@@ -79,7 +90,7 @@ def in_any_order(entries: Iterable[Callable[[str], str]]) -> list[str]:
 
 
 def if_all(count: int) -> str:
-    """The condition that the first `count` entries have been taken. A rule with a parameter must use it."""
+    """Returns the condition that the first `count` entries are taken. A rule with a parameter must use it."""
     return f"%if is_ones([0:{min(count, MAX_UNORDERED)}])" if count else "%if bit_count_ge(_, 0)"
 
 
@@ -88,7 +99,10 @@ def unless_all(count: int) -> str:
 
 
 def _on_deep_stack(function: Callable[[], T]) -> T:
-    """llguidance recurses along rules and references, and a usual stack overflows, fatally, after some 2,000."""
+    """Calls `function` on a thread with a large stack.
+
+    llguidance recurses along rules and references, and a usual stack overflows, fatally, after some 2,000.
+    """
     with ThreadPoolExecutor(1, "jinfer-grammar") as thread:
         with _stack_lock:
             usual = threading.stack_size(_STACK_BYTES)

@@ -1,4 +1,4 @@
-"""What lets a grammar try drafts and come back: a matcher that rewinds, and a parser that forks."""
+"""Lets a grammar try draft tokens and come back, with a matcher that rewinds and a parser that forks."""
 
 import codecs
 import copy
@@ -9,13 +9,14 @@ from llguidance import LLMatcher
 
 from jinfer.errors import RequestError
 from jinfer.text.grammar import lark
-from jinfer.text.parsing.parser import Phase, Place, ReplyFormat, ReplyParser
+from jinfer.text.parsing.parser import Checkpoint, Phase, ReplyParser
+from jinfer.text.parsing.reply_format import ReplyFormat
 
 _Utf8 = codecs.getincrementaldecoder("utf-8")
 
 
 class RewindableMatcher:
-    """A matcher, and the tokens that it has read."""
+    """An llguidance matcher that can go back to any earlier length, even after an error."""
 
     def __init__(self, matcher: LLMatcher) -> None:
         self._origin = matcher
@@ -31,17 +32,18 @@ class RewindableMatcher:
         self._check()
         return mask
 
-    def takes(self, tokens: list[int]) -> bool:
+    def accepts(self, tokens: list[int]) -> bool:
         return self._matcher.validate_tokens(tokens) == len(tokens)
 
-    def read(self, tokens: list[int]) -> None:
+    def consume(self, tokens: list[int]) -> None:
         self._tokens += tokens
         self._matcher.consume_tokens(tokens)
         self._check()
 
     def rewind(self, length: int) -> None:
-        """A matcher that has failed cannot roll back, so it reads everything again."""
-        if extra := self.length - length:
+        """Goes back to `length` tokens. A matcher that has failed cannot roll back, so it reads everything again."""
+        extra = self.length - length
+        if extra:
             del self._tokens[length:]
             self._matcher.rollback(extra)
             # llguidance keeps its last mask by lexer state and depth, even past a rollback. This one replaces it.
@@ -56,29 +58,30 @@ class RewindableMatcher:
 
 
 class ForkableParser:
-    """Parses a reply's bytes. A parser cannot be copied, so a fork starts where it last rested, and catches up."""
+    """Parses a reply's bytes. A generator cannot be copied, so a fork replays from the last checkpoint."""
 
     def __init__(self, reply_format: ReplyFormat) -> None:
         self._reply_format = reply_format
         self._utf8 = _Utf8("replace")
-        self._place: Place | None = None
-        self._since = ""
+        self._checkpoint: Checkpoint | None = None
+        self._since_checkpoint = ""
         self.parser = self._catch_up()
 
     @property
     def pending(self) -> bytes:
-        """The start of a character."""
+        """The bytes of an unfinished character."""
         return self._utf8.getstate()[0]
 
     def push(self, piece: bytes) -> list[tuple[Phase, str]]:
-        """The phases that it enters, each with the text that was then unread."""
+        """Reads a token's bytes. Returns the phases that it enters, each with the text that was then unread."""
         self.parser.entered = []
-        self.parser.push(text := self._utf8.decode(piece))
-        if self.parser.resting:
-            self._place = self.parser.resting
-            self._since = self.parser.scanner.text
+        text = self._utf8.decode(piece)
+        self.parser.push(text)
+        if self.parser.checkpoint:
+            self._checkpoint = self.parser.checkpoint
+            self._since_checkpoint = self.parser.scanner.text
         else:
-            self._since += text
+            self._since_checkpoint += text
         return self.parser.entered
 
     def fork(self) -> Self:
@@ -88,6 +91,6 @@ class ForkableParser:
         return fork
 
     def _catch_up(self) -> ReplyParser:
-        parser = ReplyParser(self._reply_format, self._place)
-        parser.push(self._since)
+        parser = ReplyParser(self._reply_format, self._checkpoint)
+        parser.push(self._since_checkpoint)
         return parser

@@ -22,6 +22,11 @@ _CLOSE: Token = "mark", ")"
 _OR: Token = "mark", "|"
 
 
+def nesting(token: Token) -> int:
+    """Returns the change that a token makes to the depth of brackets."""
+    return {_OPEN: 1, _CLOSE: -1}.get(token, 0)
+
+
 def without_right_recursion(rules: dict[str, Body]) -> dict[str, Body]:
     """Returns rules for the same language. They are the given ones if the solution is too large, or has no end."""
     recursive = _on_cycles({name: set(_last_names(body)) for name, body in rules.items()})
@@ -42,7 +47,8 @@ def without_right_recursion(rules: dict[str, Body]) -> dict[str, Body]:
             users[last][name] = None
     while equations:
         name, equation = equations.popitem()
-        if loop := equation.pop(name, None):
+        loop = equation.pop(name, None)
+        if loop:
             equation = {last: named([*loop, ("repeat", "*"), *body]) for last, body in equation.items()}
         if not equation:
             return rules
@@ -108,10 +114,10 @@ def _split_last(alternative: Body) -> tuple[Body, Body, bool]:
     if not tokens or (tokens[-1][0] != "name" and tokens[-1] != _CLOSE):
         return alternative, [], False
     start = len(tokens) - 1
-    depth = int(tokens[start] == _CLOSE)
+    depth = nesting(tokens[start])
     while depth:
         start -= 1
-        depth += (tokens[start] == _CLOSE) - (tokens[start] == _OPEN)
+        depth += nesting(tokens[start])
     return tokens[:start], tokens[start:], is_optional
 
 
@@ -119,7 +125,7 @@ def _alternatives(body: Body) -> list[Body]:
     alternatives: list[Body] = [[]]
     depth = 0
     for token in body:
-        depth += (token == _OPEN) - (token == _CLOSE)
+        depth += nesting(token)
         if token == _OR and not depth:
             alternatives.append([])
         else:

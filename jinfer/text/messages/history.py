@@ -50,11 +50,11 @@ def _matched(calls: Sequence[Message], results: Sequence[Message]) -> Iterator[M
     yield from unplaced
 
 
-def with_one_opening(messages: Sequence[Message]) -> list[Message]:
+def with_one_system_prompt(messages: Sequence[Message]) -> list[Message]:
     """Merges the system messages at the start. Templates refuse a second one, or leave it out without a word."""
-    opening = list(itertools.takewhile(lambda message: message["role"] == "system", messages))
-    rest = [message for message in messages[len(opening) :] if message["role"] != "system" or message["content"]]
-    return [_joined(opening), *rest] if opening else rest
+    leading = list(itertools.takewhile(lambda message: message["role"] == "system", messages))
+    rest = [message for message in messages[len(leading) :] if message["role"] != "system" or message["content"]]
+    return [_joined(leading), *rest] if leading else rest
 
 
 def without_late_system(messages: Sequence[Message]) -> list[Message]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from jinfer.errors import RequestError
 from jinfer.text import large_json
-from jinfer.text.messages.history import in_call_order, with_one_opening
+from jinfer.text.messages.history import in_call_order, with_one_system_prompt
 from jinfer.text.messages.parts import TEXT_TYPES, is_image, left_out, text_of
 from jinfer.text.schemas import MAX_DEPTH, depth
 
@@ -30,7 +30,7 @@ def normalize(
     check_messages(messages, other_roles)
     checked = {id(each): _message(each, f"messages[{index}]", separator) for index, each in enumerate(messages)}
     ordered = [checked.get(id(message), message) for message in in_call_order(messages)]
-    return [dict(message) for message in with_one_opening(ordered)]
+    return [dict(message) for message in with_one_system_prompt(ordered)]
 
 
 def check_messages(messages: object, other_roles: Collection[str] = ()) -> None:
@@ -81,12 +81,13 @@ def reasoning_of(message: Mapping[str, Any]) -> str | None:
     for key in ("reasoning_details", "content"):
         if isinstance(message.get(key), list | tuple):
             parts = [part for part in message[key] if key != "content" or is_thinking(part)]
-            if thinking := "".join(_thought(part) for part in parts if isinstance(part, Mapping)):
+            thinking = "".join(_thinking_text(part) for part in parts if isinstance(part, Mapping))
+            if thinking:
                 return thinking
     return None
 
 
-def _thought(part: Mapping[str, Any]) -> str:
+def _thinking_text(part: Mapping[str, Any]) -> str:
     texts = (part.get(key) for key in ("thinking", "text", "summary"))
     return next((text for text in texts if isinstance(text, str)), "")
 
@@ -104,7 +105,7 @@ def is_from_agent(message: Mapping[str, Any]) -> bool:
 
 
 def as_parts(content: str) -> list[dict[str, str]]:
-    """Normalized content as the typed parts that templates for images take."""
+    """Splits normalized content into the typed parts that templates for images take."""
     parts = [part for text in content.split(IMAGE) for part in ({"type": "image"}, {"type": "text", "text": text})]
     return [part for part in parts[1:] if part.get("text") != ""]
 
@@ -152,7 +153,8 @@ def is_thinking(part: object) -> bool:
 
 def _call(call: Mapping[str, Any], where: str) -> dict[str, Any]:
     function = call.get("function", call)
-    if isinstance(custom := call.get("custom"), Mapping):
+    custom = call.get("custom")
+    if isinstance(custom, Mapping):
         function = {"name": custom.get("name"), "arguments": {"input": custom.get("input", "")}}
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise RequestError(f'{where} must be {{"function": {{"name": ..., "arguments": ...}}}}')
@@ -160,7 +162,10 @@ def _call(call: Mapping[str, Any], where: str) -> dict[str, Any]:
 
 
 def _arguments(given: object) -> Mapping[str, Any]:
-    """Clients send JSON text, and templates want a mapping. A call that was cut short must not fail later turns."""
+    """Parses a call's arguments. Clients send JSON text, and templates want a mapping.
+
+    A call that was cut short must not fail later turns, so text that does not parse becomes one argument.
+    """
     if isinstance(given, Mapping):
         return given
     try:

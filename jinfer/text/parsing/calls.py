@@ -1,4 +1,4 @@
-"""Tool calls, whole and in pieces."""
+"""Tool calls, both whole and as streamed deltas."""
 
 import secrets
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class CallDelta:
-    """More of the arguments of the reply's call `index`. A call's first delta, and no other, has its id and name."""
+    """A further piece of the arguments of call `index`. Only a call's first delta has its id and name."""
 
     index: int
     arguments: str
@@ -48,13 +48,14 @@ class CallLog:
         self.unfinished = False
 
     def deltas(self) -> list[CallDelta]:
-        """What is new since the last time."""
+        """Returns what has been written since the last call of this method."""
         deltas = []
         for index in range(max(len(self._sent) - 1, 0), len(self._calls)):
             id, name, parts = self._calls[index]
             if index == len(self._sent):
                 deltas.append(CallDelta(index, "".join(parts), id, name))
-            elif new := parts[self._sent[index] :]:
-                deltas.append(CallDelta(index, "".join(new)))
-            self._sent[index:] = [len(parts)]
+                self._sent.append(len(parts))
+            elif len(parts) > self._sent[index]:
+                deltas.append(CallDelta(index, "".join(parts[self._sent[index] :])))
+                self._sent[index] = len(parts)
         return deltas

@@ -14,39 +14,47 @@ Write = Callable[[str], object]
 
 
 class Markers:
-    """Strings to look for. The one that starts first wins, then the shortest, so cuts in the text do not matter."""
+    """A set of strings to look for.
+
+    The one that starts first wins, and then the shortest, so it does not matter where the text is split.
+    """
 
     def __init__(self, markers: Iterable[str] = ()) -> None:
         self.all = tuple(sorted(set(markers)))
         self._starts = re.compile("|".join({re.escape(marker[0]) for marker in self.all}) or "(?!)")
 
     def find(self, text: str) -> tuple[int, str | None]:
-        """Where a marker starts, and which. Without one, where the ending starts that could still become one."""
-        for start in self._starts.finditer(text):
-            if (marker := self.at(text, start.start())) or self.continues(text, start.start()):
-                return start.start(), marker
+        """Returns the first marker's position, and the marker. Without one, it is where a marker may be starting."""
+        for candidate in self._starts.finditer(text):
+            start = candidate.start()
+            marker = self.at(text, start)
+            if marker or self.continues(text, start):
+                return start, marker
         return len(text), None
 
     def at(self, text: str, start: int = 0) -> str | None:
-        return next(m for m in self.all if text.startswith(m, start)) if text.startswith(self.all, start) else None
+        if not text.startswith(self.all, start):
+            return None
+        return next(marker for marker in self.all if text.startswith(marker, start))
 
     def continues(self, text: str, start: int = 0) -> bool:
-        """Whether a marker starts with the rest of `text`."""
-        index = bisect.bisect_left(self.all, rest := text[start:])
+        """Returns whether a marker starts with the rest of `text`."""
+        rest = text[start:]
+        index = bisect.bisect_left(self.all, rest)
         return index < len(self.all) and self.all[index].startswith(rest)
 
 
-NOTHING = Markers()
+NO_MARKERS = Markers()
 
 
 class Scanner:
-    """`text` is what has come and is not yet read. No method lets it grow without bound."""
+    """Holds the `text` that has arrived and is not yet read. No method lets it grow without bound."""
 
     def __init__(self) -> None:
         self.text = ""
         self.ended = False
-        self.cut = False  # the end was not the model's choice
-        self.awaited = NOTHING  # what the parser is waiting for
+        self.truncated = False  # the end was not the model's choice
+        self.awaited = NO_MARKERS  # what the parser is waiting for
 
     def take(self, count: int | None = None) -> str:
         taken = self.text[:count]
@@ -54,13 +62,16 @@ class Scanner:
         return taken
 
     def more(self) -> Reading[bool]:
-        """Waits for any text. False is the end."""
+        """Waits for any text. Returns False at the end."""
         while not self.text and not self.ended:
             yield
         return bool(self.text)
 
     def until(self, markers: Markers, write: Write) -> Reading[str | None]:
-        """Writes the text before the next marker, which stays unread. So does a marker's start at the end."""
+        """Writes the text before the next marker, and returns the marker.
+
+        The marker stays unread, and so does the start of one at the end of the text.
+        """
         while True:
             start, marker = markers.find(self.text)
             write(self.take(start))
@@ -69,16 +80,20 @@ class Scanner:
             yield from self._wait_for(markers)
 
     def peek(self, markers: Markers) -> Reading[str | None]:
-        """The marker that comes next, if one does."""
-        while not (marker := markers.at(self.text)) and markers.continues(self.text) and not self.ended:
+        """Returns the marker that comes next, if one does, and leaves it unread."""
+        while True:
+            marker = markers.at(self.text)
+            if marker or self.ended or not markers.continues(self.text):
+                return marker
             yield from self._wait_for(markers)
-        return marker
 
     def match(self, pattern: re.Pattern[str]) -> Reading[re.Match[str] | None]:
-        """What comes next, unread, if it fits `pattern`, whose matches more text must not be able to change."""
-        while not (found := pattern.match(self.text, 0, MAX_MATCH)) and len(self.text) < MAX_MATCH and not self.ended:
+        """Matches what comes next, and leaves it unread. More text must not be able to change a match of `pattern`."""
+        while True:
+            found = pattern.match(self.text, 0, MAX_MATCH)
+            if found or self.ended or len(self.text) >= MAX_MATCH:
+                return found
             yield
-        return found
 
     def spaces(self) -> Reading[str]:
         parts = []
@@ -89,7 +104,8 @@ class Scanner:
     def skip(self, markers: Markers) -> Reading[str | None]:
         """Reads white space, and then a marker if one comes, or as much of one as the text ends with."""
         yield from self.spaces()
-        if marker := (yield from self.peek(markers)):
+        marker = yield from self.peek(markers)
+        if marker:
             self.take(len(marker))
         elif self.ended and markers.continues(self.text):
             self.take()
@@ -98,10 +114,10 @@ class Scanner:
     def _wait_for(self, markers: Markers) -> Reading[None]:
         self.awaited = markers
         yield
-        self.awaited = NOTHING
+        self.awaited = NO_MARKERS
 
 
-class Trimmer:
+class SpaceTrimmer:
     """Passes text on, but holds white space at its end until more text follows, so that it can be dropped."""
 
     def __init__(self, write: Write) -> None:
@@ -109,7 +125,8 @@ class Trimmer:
         self._spaces: list[str] = []
 
     def write(self, text: str) -> None:
-        if visible := text.rstrip(SPACES):
+        visible = text.rstrip(SPACES)
+        if visible:
             self.flush()
             self._write(visible)
         self._spaces.append(text[len(visible) :])

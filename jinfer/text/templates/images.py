@@ -1,4 +1,4 @@
-"""A prompt with images, as tokens."""
+"""Tokenizes a prompt that holds images."""
 
 from array import array
 from collections.abc import Sequence
@@ -10,29 +10,27 @@ from jinfer.text.tokenizer import Tokenizer
 
 
 def tokenize_with_images(
-    prompt: str, outlines: Sequence[Sequence[str | Grid]], placeholder: str, tokenizer: Tokenizer
+    prompt: str, replacements: Sequence[Sequence[str | Grid]], placeholder: str, tokenizer: Tokenizer
 ) -> tuple[Sequence[int], list[int]]:
-    """The tokens with each IMAGE replaced by its outline, and where the rows of each grid start among them.
+    """Returns the tokens, with each IMAGE expanded to its replacement, and the position at which each tile starts.
 
     A placeholder in the prompt's text was typed by somebody, and is spelled out as plain text.
     """
-    row, *more = tokenizer.encode(placeholder)
+    image_token, *more = tokenizer.encode(placeholder)
     if more:
         raise ModelError(f"the model's vocabulary lacks {placeholder}, the token that stands for an image")
     text, *later = prompt.split(IMAGE)
     tokens = array("I")
     starts = []
-    for outline, following in zip(outlines, later, strict=True):
-        for part in [*outline, following]:
+    for replacement, following in zip(replacements, later, strict=True):
+        for part in [*replacement, following]:
             if isinstance(part, str):
-                text += part  # tokens may span an outline's text and its neighbours
+                text += part  # tokens may span a replacement's text and its neighbours
             else:
-                tokens += tokenizer.encode_packed(text, as_text=row)
+                tokens += tokenizer.encode_packed(text, as_text=image_token)
                 starts.append(len(tokens))
-                tokens.extend([row] * part.tokens)
+                tokens.extend([image_token] * part.tokens)
                 text = ""
-    tokens += tokenizer.encode_packed(text, as_text=row)
-    before, after = tokenizer.ends_for(tokens)
-    tokens[:0] = array("I", before)
-    tokens.extend(after)
-    return tokens, [len(before) + start for start in starts]
+    tokens += tokenizer.encode_packed(text, as_text=image_token)
+    shift = tokenizer.add_special_tokens(tokens)
+    return tokens, [shift + start for start in starts]

@@ -1,4 +1,4 @@
-"""The Jinja of chat templates: transformers' dialect, sandboxed, with limits on size and work.
+"""Runs chat templates in transformers' dialect of Jinja, in a sandbox with limits on size and work.
 
 The limits stop a template that runs away. A call or filter is measured after it returns, so they do not bound what a
 single one, such as `center` with a huge width, may allocate.
@@ -32,7 +32,7 @@ class Refusal(TemplateError):
 
 def compile_template(source: str, signer: Signer) -> Template:
     tree = _SANDBOX.parse(source)
-    for transformer in (_Folder(), _Signing(signer), _Meter()):
+    for transformer in (_ConstantFolder(), _Signing(signer), _Limiter()):
         transformer.visit(tree)
     tree.set_environment(_SANDBOX)
     return _SANDBOX.from_string(tree)
@@ -48,15 +48,16 @@ def _check_size(size: int) -> None:
         raise TemplateError(f"its text is over the limit of {MAX_CHARACTERS:,} characters")
 
 
-def _spend(steps: int) -> None:
-    _steps.set(total := _steps.get() + steps)
+def _count_steps(steps: int) -> None:
+    total = _steps.get() + steps
+    _steps.set(total)
     if total > MAX_STEPS:
         raise TemplateError(f"it takes more than the limit of {MAX_STEPS:,} steps")
 
 
 @pass_context  # which keeps Jinja from running this while it compiles
 def _looped(_: Context, items: Any) -> Any:
-    _spend(len(items) if isinstance(items, Sized) else 1)  # paid in advance, so that the loop itself is untouched
+    _count_steps(len(items) if isinstance(items, Sized) else 1)  # paid in advance, so that the loop itself is untouched
     return items
 
 
@@ -66,7 +67,7 @@ def _sized(value: Any) -> Any:
     return value
 
 
-class _Folder(NodeTransformer):
+class _ConstantFolder(NodeTransformer):
     """Joins strings such as `'</' + 'think>'`, so that they are signed as the whole that they stand for."""
 
     def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
@@ -110,7 +111,7 @@ def _sought_by(node: nodes.Node) -> list[nodes.Node]:
     return [*operands, *(item for items in lists for item in items)]
 
 
-class _Meter(NodeTransformer):
+class _Limiter(NodeTransformer):
     """Puts the limits on loops, filters and `~`, for which the sandbox has no hooks."""
 
     def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
@@ -146,7 +147,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return _sized(super().call_binop(context, operator, left, right))
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        _spend(1)
+        _count_steps(1)
         return _sized(super().call(context, function, *args, **kwargs))
 
     def concat(self, chunks: Any) -> str:
@@ -154,7 +155,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         kept = []
         size = 0
         for chunk in chunks:
-            _check_size(size := size + len(chunk))
+            size += len(chunk)
+            _check_size(size)
             kept.append(chunk)
         return "".join(kept)
 

@@ -12,6 +12,7 @@ from jinja2.exceptions import SecurityError
 
 from jinfer.errors import ModelError, RequestError
 from jinfer.options.chat import ChatOptions
+from jinfer.text.chat_format import REPLY_TAGS
 from jinfer.text.files import read_text
 from jinfer.text.messages.history import Message, joined_to_results, simplifications, without_late_system
 from jinfer.text.messages.normalize import IMAGE, as_parts, is_from_agent, normalize
@@ -29,7 +30,7 @@ TOOL_USE_KEY = "tokenizer.chat_template.tool_use"  # some files have a second te
 
 # What a model's own template puts around its placeholder, for where a template writes no image.
 _FRAMES = {"<|image_pad|>": "<|vision_start|>{}<|vision_end|>"}
-# The special tokens that a model writes within its own turn.
+# Matches the tags that a model writes within its own turn, for the models that have no ChatFormat.
 _REPLY_TAG = re.compile("think|tool_?call", re.IGNORECASE)
 _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max", "ultra")
 _MESSAGE_KEYS = ("content", "reasoning_content", "name")
@@ -70,20 +71,21 @@ class ChatTemplate:
         self._signer = Signer(special)
         self.framed_image = _FRAMES.get(placeholder, "{}").format(IMAGE)
         self._escaper = Escaper(special)
-        self._reply_escaper = Escaper(spelling for spelling in special if not _REPLY_TAG.search(spelling))
+        self._reply_escaper = Escaper(
+            each for each in special if each not in REPLY_TAGS and not _REPLY_TAG.search(each)
+        )
         self._defaults = {"bos_token": bos_token, "eos_token": eos_token, "tools": None, "documents": None}
         # Templates skip roles that they do not know, so a role beyond the usual ones must be named in the source.
         self.quoted_words = frozenset(re.findall(r"""['"](\w+)(?=['"])""", source))
 
     @classmethod
     def of(cls, header: Header, tokenizer: Tokenizer, source: str | None = None, placeholder: str = "") -> Self:
-        """The template in `source`, else the file's, else ChatML."""
+        """Returns the template in `source`, or else the file's, or else ChatML."""
         source = source or header.get("tokenizer.chat_template", str, "") or header.get(TOOL_USE_KEY, str, "")
-        bos, eos = (
-            "" if token_id is None else tokenizer.decode([token_id], special=True)
-            for token_id in (tokenizer.bos_id, tokenizer.eos_id)
-        )
-        source = CHATML if source in ("", "chatml") else source
+        if source in ("", "chatml"):
+            source = CHATML
+        bos = "" if tokenizer.bos_id is None else tokenizer.decode([tokenizer.bos_id], special=True)
+        eos = "" if tokenizer.eos_id is None else tokenizer.decode([tokenizer.eos_id], special=True)
         special = tokenizer.special_spellings(source)
         return cls(source, bos_token=bos, eos_token=eos, placeholder=placeholder, special=special)
 
@@ -97,7 +99,7 @@ class ChatTemplate:
     def render(
         self, messages: Sequence[Mapping[str, Any]], /, *, add_generation_prompt: bool = True, **variables: Any
     ) -> str:
-        """The prompt for `messages`, with IMAGE in the place of each image's placeholder.
+        """Returns the prompt for `messages`, with IMAGE in the place of each image's placeholder.
 
         The template also sees `variables`, such as `tools` and `enable_thinking`.
         """
@@ -164,18 +166,21 @@ class ChatTemplate:
         images = sum(message["content"].count(IMAGE) for message in conversation)
         # The template writes the images of every role, or else the user's, or else none.
         roles = frozenset(message["role"] for message in conversation if IMAGE in message["content"])
-        for typed in filter(None, dict.fromkeys([roles, roles & {"user"}])):
+        for typed in dict.fromkeys([roles, roles & {"user"}]):
+            if not typed:
+                break
             with contextlib.suppress(RequestError):
-                prompt = self._marking._run(context | {"messages": self._shaped(conversation, typed)})
+                prompt = self._image_template._run(context | {"messages": self._template_messages(conversation, typed)})
                 if prompt.count(IMAGE) == images:
                     return prompt
-        prompt = self._run(context | {"messages": self._shaped(conversation, frozenset())})
-        if (written := prompt.count(IMAGE)) != images:
+        prompt = self._run(context | {"messages": self._template_messages(conversation, frozenset())})
+        written = prompt.count(IMAGE)
+        if written != images:
             raise RequestError(f"the conversation has {images} images, but the chat template writes {written}")
         return prompt
 
-    def _shaped(self, conversation: Sequence[Message], typed: frozenset[str]) -> list[dict[str, Any]]:
-        """Images are parts of their own in the `typed` roles, and are written into the text in the others."""
+    def _template_messages(self, conversation: Sequence[Message], typed: frozenset[str]) -> list[dict[str, Any]]:
+        """Copies the messages for the template. Images are parts in the `typed` roles, and else text."""
 
         def content(role: str, text: str) -> str | list[dict[str, str]]:
             if role in typed and IMAGE in text:
@@ -186,8 +191,8 @@ class ChatTemplate:
         return [{**message, "content": content(message["role"], message["content"])} for message in conversation]
 
     @cached_property
-    def _marking(self) -> "ChatTemplate":
-        """It writes IMAGE for its placeholder, which tells an image from a placeholder that somebody typed."""
+    def _image_template(self) -> "ChatTemplate":
+        """A copy that writes IMAGE for the placeholder, which tells an image from a typed placeholder."""
         if not self._placeholder:
             return self
         return ChatTemplate(self.source.replace(self._placeholder, IMAGE), special=self._special)
@@ -204,7 +209,7 @@ class ChatTemplate:
 
     @cached_property
     def _needs_parts(self) -> bool:
-        """Some templates for images lose, without a word, content that is a string."""
+        """Whether content must be a list of parts. Some templates for images silently drop a string."""
 
         def shows(content: object) -> bool:
             try:
@@ -221,7 +226,7 @@ class ChatTemplate:
         if self._signer.joins(output):
             with contextlib.suppress(RequestError):
                 trusted = self._signer.joins(self._run_signed(_without_client_text(context)))
-        return self._signer.settle(output, trusted)
+        return self._signer.finish(output, trusted)
 
     def _run_signed(self, context: Mapping[str, Any]) -> str:
         template = self._compiled

@@ -1,4 +1,4 @@
-"""The two kinds of GGUF vocabulary, each as a way from plain text to ids and from a token back to bytes."""
+"""Encodes plain text for the two kinds of GGUF vocabulary: byte-level BPE and SentencePiece."""
 
 from dataclasses import dataclass
 
@@ -15,7 +15,7 @@ MAX_PIECE = 512  # characters, which is SentencePiece's own limit; finding a pie
 
 @dataclass(frozen=True)
 class PreTokenizer:
-    """How byte-level BPE cuts text into the words within which it merges."""
+    """Describes how byte-level BPE splits text into the words within which it merges."""
 
     pattern: str
     single_digits: bool = False  # digits are cut out before the pattern applies
@@ -59,8 +59,8 @@ class ByteLevel:
             raise header.error(
                 f"unknown pre-tokenizer {name[:80]!r}; the known ones are {', '.join(sorted(PRE_TOKENIZERS))}"
             )
-        rule = PRE_TOKENIZERS[name]
-        self.adds_bos = rule.adds_bos
+        pre_tokenizer = PRE_TOKENIZERS[name]
+        self.adds_bos = pre_tokenizer.adds_bos
 
         # A byte with no token still parts its neighbours, as in llama.cpp: it gets a spare id, dropped after merging.
         self._size = len(tokens)
@@ -70,10 +70,10 @@ class ByteLevel:
             ids = ids | {character: spare for spare, character in enumerate(missing, self._size)}
         listed = dict.fromkeys(header.get(PREFIX + "merges", list))  # a repeated merge keeps its first rank
         merges = [merge.partition(" ")[::2] for merge in listed]
-        spec = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=rule.whole_words, byte_level=True))
-        words = pre_tokenizers.Split(tokenizers.Regex(rule.pattern))
+        spec = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=pre_tokenizer.whole_words, byte_level=True))
+        words = pre_tokenizers.Split(tokenizers.Regex(pre_tokenizer.pattern))
         digits = pre_tokenizers.Digits(individual_digits=True)
-        spec.pre_tokenizer = pre_tokenizers.Sequence([digits, words]) if rule.single_digits else words
+        spec.pre_tokenizer = pre_tokenizers.Sequence([digits, words]) if pre_tokenizer.single_digits else words
         if header.get(PREFIX + "normalizer.nfc", bool, False):
             spec.normalizer = normalizers.NFC()
         self._compiled = spec.compile()
@@ -82,7 +82,7 @@ class ByteLevel:
         ids = np.from_dlpack(self._compiled.encode(text).ids_dlpack)
         return ids[ids < self._size] if self._lossy else ids
 
-    def spell(self, token: str) -> bytes:
+    def token_bytes(self, token: str) -> bytes:
         return b"".join([_BYTE_OF.get(character) or character.encode() for character in token])
 
 
@@ -98,7 +98,8 @@ class SentencePiece:
         scores = header.get(PREFIX + "scores", np.ndarray, np.zeros(len(tokens)))
         if len(scores) != len(tokens):
             raise header.error(f"the vocabulary has {len(tokens):,} tokens but {len(scores):,} scores")
-        if (longest := max(map(len, tokens))) > MAX_PIECE:
+        longest = max(map(len, tokens))
+        if longest > MAX_PIECE:
             raise header.error(f"a token has {longest:,} characters, over the limit of {MAX_PIECE}")
 
         # Of equal scores the leftmost pair should win. Ranks cannot say so, but putting long left halves first
@@ -115,10 +116,12 @@ class SentencePiece:
         self._compiled = tokenizers.Tokenizer(model).compile()
 
     def encode(self, text: str) -> np.ndarray:
-        marked = "".join(piece.replace(" ", "▁") for piece in in_pieces(" " * self.space_prefix + text))
+        if self.space_prefix:
+            text = " " + text
+        marked = "".join(piece.replace(" ", "▁") for piece in in_pieces(text))
         return np.from_dlpack(self._compiled.encode(marked).ids_dlpack)
 
-    def spell(self, token: str) -> bytes:
+    def token_bytes(self, token: str) -> bytes:
         return token.replace("▁", " ").encode()
 
 

@@ -77,7 +77,7 @@ class Signer:
         """Finds the spellings that start at an opening."""
         return {join for join in map(self._join_at, _OPENINGS.finditer(output)) if join}
 
-    def settle(self, output: str, trusted: Collection[Join]) -> str:
+    def finish(self, output: str, trusted: Collection[Join]) -> str:
         """Escapes every spelling that is neither signed nor a trusted join, and takes the signatures out."""
         output = _OPENINGS.sub(lambda opening: _SIGNATURE if self._join_at(opening) in trusted else "", output)
         return self._escaper(output).replace(_SIGNATURE, "")
@@ -91,7 +91,10 @@ class Signer:
     def _join_at(self, opening: re.Match[str]) -> Join | None:
         initial = opening.string[opening.start() - 1 : opening.start()]
         text = initial + opening.string[opening.end() : opening.end() + _MAX_SPELLING]
-        return next(((opening[1], text[:size]) for size in self._sizes if text[:size] in self._spellings), None)
+        for size in self._sizes:
+            if text[:size] in self._spellings:
+                return opening[1], text[:size]
+        return None
 
 
 def _replace(text: str, old: str, new: str) -> str:

@@ -2,11 +2,12 @@
 
 import re
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from jinfer.errors import RequestError
+from jinfer.text.chat_format import REPLY_TAGS
 from jinfer.text.strings import well_formed
 from jinfer.text.tokenizer.encoders import ENCODERS, PREFIX
 from jinfer.text.tokenizer.escaping import unescape
@@ -21,8 +22,7 @@ _END_SPELLINGS = (
     *("<end_of_turn>", "<end_of_utterance>", "</s>", "<eos>"),
     *("<|fim_pad|>", "<fim_pad>", "<fim-pad>", "<|repo_name|>", "<|fim_repo|>", "<reponame>", "<|file_sep|>"),
 )
-# Some files mark these as control tokens, but a reply cannot be parsed without them.
-_TAGS = frozenset(["<think>", "</think>", "<tool_call>", "</tool_call>"])
+_LITERAL_TYPES = UNKNOWN, CONTROL, USER_DEFINED  # these are matched as whole strings, before the encoder runs
 _IDS_AT_ONCE = 1 << 20
 
 
@@ -55,14 +55,17 @@ class Tokenizer:
         self.end_ids = frozenset(token_id for token_id in ends if token_id is not None)
         self.suppressed_ids = self._read_suppressed(header)
 
-        literals = np.flatnonzero(np.isin(types, (UNKNOWN, CONTROL, USER_DEFINED))).tolist()
+        literals = np.flatnonzero(np.isin(types, _LITERAL_TYPES)).tolist()
         self._literals = sorted((i for i in literals if self._tokens[i]), key=lambda i: -len(self._tokens[i].encode()))
 
     def encode(
         self, text: str, *, add_special: bool = False, parse_special: bool = True, as_text: int | None = None
     ) -> list[int]:
-        """`add_special` adds the BOS and EOS that the file asks for. `parse_special` reads control tokens in `text`,
-        but for the token `as_text` and those that are escaped. A lone surrogate counts as U+FFFD."""
+        """Returns the token ids of `text`. A lone surrogate counts as U+FFFD.
+
+        `add_special` adds the BOS and EOS that the file asks for. `parse_special` reads control tokens in `text`,
+        except for the token `as_text` and those that are escaped.
+        """
         return self.encode_packed(text, add_special=add_special, parse_special=parse_special, as_text=as_text).tolist()
 
     def encode_packed(
@@ -72,7 +75,7 @@ class Tokenizer:
         if not isinstance(text, str):
             raise RequestError(f"the text to tokenize must be a string, not {type(text).__name__}")
         ids = array("I")
-        for part in self._cut_literals(well_formed(text), parse_special, as_text):
+        for part in self._split_literals(well_formed(text), parse_special, as_text):
             if isinstance(part, int):
                 ids.append(part)
             elif plain := unescape(part):
@@ -80,9 +83,7 @@ class Tokenizer:
                 for start in range(0, len(encoded), _IDS_AT_ONCE):
                     ids.frombytes(encoded[start : start + _IDS_AT_ONCE].tobytes())
         if add_special:
-            before, after = self.ends_for(ids)
-            ids[:0] = array("I", before)
-            ids.extend(after)
+            self.add_special_tokens(ids)
         return ids
 
     def special_spellings(self, template: str) -> set[str]:
@@ -94,16 +95,21 @@ class Tokenizer:
 
         def is_special(token_id: int) -> bool:
             token = self._tokens[token_id]
-            if self._types[token_id] != USER_DEFINED or token in _TAGS or token.startswith("<|"):
+            if self._types[token_id] != USER_DEFINED or token in REPLY_TAGS or token.startswith("<|"):
                 return True
             return token.startswith(("<", "[")) and token in template
 
         return {self._tokens[token_id] for token_id in self._literals if is_special(token_id)}
 
-    def ends_for(self, ids: Sequence[int]) -> tuple[list[int], list[int]]:
-        """What the file wants before and after a prompt of these ids."""
-        before = [self.bos_id] if self.adds_bos and self.bos_id is not None and self.bos_id not in ids[:1] else []
-        return before, [self.eos_id] if self._adds_eos and self.eos_id is not None else []
+    def add_special_tokens(self, ids: "array[int]") -> int:
+        """Adds the BOS and EOS that the file asks for, in place. Returns the number of tokens that it put in front."""
+        added = 0
+        if self.adds_bos and self.bos_id is not None and self.bos_id not in ids[:1]:
+            ids.insert(0, self.bos_id)
+            added = 1
+        if self._adds_eos and self.eos_id is not None:
+            ids.append(self.eos_id)
+        return added
 
     def decode(self, ids: Iterable[int], *, special: bool = False, continuation: bool = False) -> str:
         """Undoes `encode`. Control tokens show only if `special`, and bytes that are not UTF-8 become U+FFFD.
@@ -111,17 +117,18 @@ class Tokenizer:
         SentencePiece puts a space before each run of text, and this takes it off again, unless the ids are a
         `continuation` such as a reply, where a first space parts two words.
         """
-        prefixed = starts_run = self._encoder.space_prefix and not continuation
+        prefixed = self._encoder.space_prefix and not continuation
+        starts_run = prefixed
         data = bytearray()
         for token_id in ids:
             piece = self.piece(token_id, special=special)
-            is_literal = self._types[token_id] in (UNKNOWN, CONTROL, USER_DEFINED)
+            is_literal = self._types[token_id] in _LITERAL_TYPES
             data += piece.removeprefix(b" ") if starts_run and not is_literal else piece
             starts_run = prefixed and is_literal
         return data.decode(errors="replace")
 
     def piece(self, token_id: int, *, special: bool = False) -> bytes:
-        """The bytes that one token stands for, which need not be whole characters."""
+        """Returns the bytes that one token stands for, which need not be whole characters."""
         if not isinstance(token_id, int | np.integer) or isinstance(token_id, bool):
             raise RequestError(f"a token id must be an integer, not {type(token_id).__name__}")
         if not 0 <= token_id < self.vocab_size:
@@ -129,19 +136,19 @@ class Tokenizer:
         token = self._tokens[token_id]
         kind = self._types[token_id]
         if kind == NORMAL:
-            return self._encoder.spell(token)
+            return self._encoder.token_bytes(token)
         if kind == BYTE:
             return bytes.fromhex(token[3:5])
-        shown = kind == USER_DEFINED or token in _TAGS or (special and kind in (UNKNOWN, CONTROL))
+        shown = kind == USER_DEFINED or token in REPLY_TAGS or (special and kind in (UNKNOWN, CONTROL))
         return token.encode() if shown else b""
 
-    def _cut_literals(self, text: str, parse_special: bool, as_text: int | None) -> list[str | int]:
-        """Runs of plain text, none empty, and the ids of the literal tokens between them. The longest is cut first."""
+    def _split_literals(self, text: str, parse_special: bool, as_text: int | None) -> list[str | int]:
+        """Splits `text` into runs of plain text and the ids of literal tokens, longest token first."""
         parts: list[str | int] = [text] if text else []
         for token_id in self._literals:
             token = self._tokens[token_id]
             if (parse_special or self._types[token_id] == USER_DEFINED) and token_id != as_text and token in text:
-                parts = [new for part in parts for new in _cut(part, token, token_id)]
+                parts = [new for part in parts for new in _split(part, token, token_id)]
         return parts
 
     def _read_types(self, header: Header) -> np.ndarray:
@@ -151,12 +158,13 @@ class Tokenizer:
         if types.dtype.kind not in "iu":
             raise header.error(f"the token types should be whole numbers, not {types.dtype}")
         for token_id in np.flatnonzero(types == BYTE):
-            if not re.fullmatch(r"<0x[0-9A-Fa-f]{2}>", token := self._tokens[token_id]):
+            token = self._tokens[token_id]
+            if not re.fullmatch(r"<0x[0-9A-Fa-f]{2}>", token):
                 raise header.error(f"token {token_id} is marked as a byte but spelled {token[:80]!r}")
         return types.astype(int)
 
     def _read_suppressed(self, header: Header) -> list[int]:
-        """Reads the tokens that the model must never draw. As in llama.cpp, ids outside the vocabulary are skipped."""
+        """Reads the tokens that must never be sampled. As in llama.cpp, unknown ids are skipped."""
         ids = header.get(PREFIX + "suppress_tokens", np.ndarray, np.zeros(0, int))
         if ids.size and ids.dtype.kind not in "iu":
             raise header.error(f"the suppressed tokens should be whole numbers, not {ids.dtype}")
@@ -166,12 +174,13 @@ class Tokenizer:
         key = f"{PREFIX}{name}_token_id"
         if key not in header.metadata and default is None:
             return None
-        if not 0 <= (token_id := header.get(key, int, default)) < self.vocab_size:
+        token_id = header.get(key, int, default)
+        if not 0 <= token_id < self.vocab_size:
             raise header.error(f"{key!r} is {token_id}, outside the vocabulary of {self.vocab_size:,} tokens")
         return token_id
 
 
-def _cut(part: str | int, token: str, token_id: int) -> Iterator[str | int]:
+def _split(part: str | int, token: str, token_id: int) -> Iterator[str | int]:
     if isinstance(part, int):
         yield part
         return

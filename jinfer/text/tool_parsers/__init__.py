@@ -1,16 +1,14 @@
-"""The ways in which models write tool calls. Each has a parser and a grammar, side by side so that they agree."""
+"""The formats in which models write tool calls. To add one, write a `ToolParser` and list it in `TOOL_PARSERS`."""
 
-from jinfer.text.tool_parsers.json_calls import HermesParser, LlamaParser, SmolLMParser
+from jinfer.text.parsing.tool_parser import ToolParser
+from jinfer.text.tool_parsers.hermes import HermesParser
+from jinfer.text.tool_parsers.llama import LlamaParser
 from jinfer.text.tool_parsers.qwen_xml import QwenXmlParser
-from jinfer.text.tool_parsers.value_rules import ToolParser
+from jinfer.text.tool_parsers.smollm import SmolLMParser
+
+TOOL_PARSERS = (QwenXmlParser(), HermesParser(), LlamaParser(), SmolLMParser())  # the last matches every template
 
 
 def select_tool_parser(template: str) -> ToolParser:
-    """The form that a chat template teaches. For a template with none of them, jinfer's own prompt teaches one."""
-    if "<function=" in template and "<parameter=" in template:
-        return QwenXmlParser()
-    if "<tool_call>" in template and "tools" in template:
-        return HermesParser()
-    if '"parameters": ' in template and "ipython" in template:
-        return LlamaParser()
-    return SmolLMParser()
+    """Returns the first parser that matches a chat template."""
+    return next(parser for parser in TOOL_PARSERS if parser.matches(template))

@@ -1,6 +1,6 @@
 """Writes the grammar of a JSON value whose objects take their properties in any order.
 
-llguidance's own compiler fixes the order, so it gets only the parts that have no properties, or that are too intricate.
+llguidance's own compiler fixes the order, so it gets only the parts that have no properties, or that are too complex.
 """
 
 import functools
@@ -24,7 +24,7 @@ TERMINALS = [
     'END_LIST: SPACE? "]"',
     r'KEY: /"([^"\\\x00-\x1f]|\\["\\bfnrt])*"/',  # one spelling for each key, so none can come twice in disguise
 ]
-_INTRICATE = {"const", "enum", "patternProperties", "minProperties", "maxProperties", "prefixItems", "additionalItems"}
+_COMPLEX = {"const", "enum", "patternProperties", "minProperties", "maxProperties", "prefixItems", "additionalItems"}
 
 
 def quoted(key: str) -> str:
@@ -65,35 +65,35 @@ class UnorderedJson:
             raise RequestError(f"a value's grammar is over the limit of {MAX_RULE_BYTES:,} bytes")
 
     def _body(self, name: str, schema: Any) -> str:
-        shapes = exact_branches(schema, self._root) if mentions(schema, "properties", "$ref") else None
-        if not shapes:
+        alternatives = exact_branches(schema, self._root) if mentions(schema, "properties", "$ref") else None
+        if not alternatives:
             return self._ordered(schema)
         choices = []
-        for index, shape in enumerate(shapes):
-            choices += self._choices(f"{name}_{index}", shape)
+        for index, branch in enumerate(alternatives):
+            choices += self._choices(f"{name}_{index}", branch)
         return " | ".join(choices)
 
-    def _choices(self, name: str, shape: Schema) -> list[str]:
-        if shape.keys() & _INTRICATE:
-            return [self._ordered(shape)]
-        types = types_of(shape)
+    def _choices(self, name: str, branch: Schema) -> list[str]:
+        if branch.keys() & _COMPLEX:
+            return [self._ordered(branch)]
+        types = types_of(branch)
         choices = []
-        if "object" in types and len({*shape.get("properties", ()), *shape["required"]}) <= lark.MAX_UNORDERED:
+        if "object" in types and len({*branch.get("properties", ()), *branch["required"]}) <= lark.MAX_UNORDERED:
             types.remove("object")
-            choices.append(self._object(name, shape))
-            shape = {key: value for key, value in shape.items() if key not in ("properties", "additionalProperties")}
-        if "array" in types and isinstance(shape.get("items"), dict) and shape.get("maxItems") != 0:
+            choices.append(self._object(name, branch))
+            branch = {key: value for key, value in branch.items() if key not in ("properties", "additionalProperties")}
+        if "array" in types and isinstance(branch.get("items"), dict) and branch.get("maxItems") != 0:
             types.remove("array")
-            choices.append(self._array(shape))
-            shape = {key: value for key, value in shape.items() if key != "items"}
+            choices.append(self._array(branch))
+            branch = {key: value for key, value in branch.items() if key != "items"}
         if types:
-            choices.append(self._ordered(shape | {"type": sorted(types)}))
+            choices.append(self._ordered(branch | {"type": sorted(types)}))
         return choices
 
-    def _object(self, name: str, shape: Schema) -> str:
-        others = shape.get("additionalProperties", True)
-        required = dict.fromkeys(shape["required"], others)
-        properties = required | shape.get("properties", {})  # the required ones come first
+    def _object(self, name: str, branch: Schema) -> str:
+        others = branch.get("additionalProperties", True)
+        required = dict.fromkeys(branch["required"], others)
+        properties = required | branch.get("properties", {})  # the required ones come first
 
         def entry(key: str, schema: Any, state: str) -> str:
             return f"{key} COLON {self._name(schema)} {name}_after::{state}"
@@ -112,13 +112,15 @@ class UnorderedJson:
         self._add(f"{name}_after::_: COMMA {name}_next::_ {more} | END {lark.if_all(len(required))}")
         return f"OPEN {name}_next::0" + ("" if required else " | OPEN END")
 
-    def _array(self, shape: Schema) -> str:
-        item = self._name(shape["items"])
-        least = int(shape.get("minItems", 0))
-        most = shape.get("maxItems")
-        further = f"(COMMA {item}){{{max(least - 1, 0)},{'' if most is None else int(most) - 1}}}"
-        items = item if most == 1 else f"{item} {further}"
-        return f"OPEN_LIST {items} END_LIST" + ("" if least else " | OPEN_LIST END_LIST")
+    def _array(self, branch: Schema) -> str:
+        item = self._name(branch["items"])
+        min_items = int(branch.get("minItems", 0))
+        max_items = branch.get("maxItems")
+        min_further = max(min_items - 1, 0)
+        max_further = "" if max_items is None else int(max_items) - 1
+        items = item if max_items == 1 else f"{item} (COMMA {item}){{{min_further},{max_further}}}"
+        empty = "" if min_items else " | OPEN_LIST END_LIST"
+        return f"OPEN_LIST {items} END_LIST{empty}"
 
     def _ordered(self, schema: Any) -> str:
         return lark.json_value(standalone(schema, self._root))

@@ -1,4 +1,4 @@
-"""Values that a model writes without quotes, where only the schema tells 123 from "123"."""
+"""Parses and constrains values that a model writes without quotes, where only the schema tells 123 from "123"."""
 
 import json
 from typing import Any
@@ -17,7 +17,10 @@ _LONGEST_SCALAR = 64
 
 
 class ValueWriter:
-    """Writes a value as JSON, and as it comes once its type is known. JSON that fits the schema wins over a string."""
+    """Converts an unquoted value to JSON, and streams it once its type is known.
+
+    JSON that fits the schema wins over a string.
+    """
 
     def __init__(self, tool: Tool, schema: Any, write: Write) -> None:
         self._tool = tool
@@ -25,67 +28,76 @@ class ValueWriter:
         self._types = tool.types(schema)
         self._write = write
         self._held: list[str] = []
-        self._size = 0
-        self._first = ""  # of what is held: its length, and its first visible character
-        self._known: str | None = None
+        self._held_length = 0
+        self._first_visible = ""
+        self._streaming_as: str | None = None
 
     def write(self, text: str) -> None:
-        if self._known:
-            self._write(_escaped(text) if self._known == "string" else text)
+        if self._streaming_as:
+            self._write(_escaped(text) if self._streaming_as == "string" else text)
             return
+        if not self._first_visible:
+            # What comes after the longest scalar cannot count, wherever the text is split.
+            start = text[: max(0, _LONGEST_SCALAR + 1 - self._held_length)]
+            self._first_visible = start.lstrip(SPACES)[:1]
         self._held.append(text)
-        start = text[: max(0, _LONGEST_SCALAR + 1 - self._size)]  # what comes later cannot count, however it is cut
-        self._size = self._size + len(text)
-        self._first = self._first or start.lstrip(SPACES)[:1]
-        if _CONTAINERS.get(self._first) in self._types:
+        self._held_length += len(text)
+        longest_non_string = 0 if self._types == {"string"} else _LONGEST_SCALAR
+        if _CONTAINERS.get(self._first_visible) in self._types:
             if "string" not in self._types:
-                self._begin("json")
-        elif self._size > (_LONGEST_SCALAR if self._types != {"string"} else 0) and "string" in self._types:
-            self._begin("string")
+                self._start_streaming("json")
+        elif self._held_length > longest_non_string and "string" in self._types:
+            self._start_streaming("string")
 
     def close(self) -> None:
-        if not self._known:
+        if not self._streaming_as:
             text = "".join(self._held).strip(SPACES)
-            if self._is_json(text := _PYTHON.get(text, text)):
+            text = _PYTHON.get(text, text)
+            if self._is_json(text):
                 self._write(text)
                 return
-            self._begin("string")
-        self._write('"' if self._known == "string" else "")
+            self._start_streaming("string")
+        if self._streaming_as == "string":
+            self._write('"')
 
-    def _begin(self, kind: str) -> None:
-        self._known = kind
-        self._write('"' if kind == "string" else "")
+    def _start_streaming(self, kind: str) -> None:
+        self._streaming_as = kind
+        if kind == "string":
+            self._write('"')
         self.write("".join(self._held).removeprefix("\n"))
 
     def _is_json(self, text: str) -> bool:
         try:
-            kind = type_of(value := json.loads(text))
+            value = json.loads(text)
             compact = json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
         except (ValueError, RecursionError):
             return False
         if "string" not in self._types:
             return True
-        return (
-            kind != "string" and kind in self._types and lark.fits(standalone(self._schema, self._tool.schema), compact)
-        )
+        if type_of(value) not in self._types - {"string"}:
+            return False
+        return lark.fits(standalone(self._schema, self._tool.schema), compact)
 
 
 def string_terminals(tool: Tool, schema: Any) -> list[str] | None:
-    """The strings that `schema` allows, as alternatives of a terminal. None is any text."""
+    """Lists the strings that `schema` allows, as alternatives of a terminal. None means any text."""
     found = []
     for branch in branches(schema, tool.schema):
-        if (listed := constants(branch)) is not None:
+        listed = constants(branch)
+        if listed is not None:
             found += [lark.literal(value) for value in listed if isinstance(value, str)]
         elif "string" in types_of(branch):
-            if not (limits := _string_limits(branch)):
+            limits = _string_limits(branch)
+            if not limits:
                 return None
             found.append(" & ".join(limits))
     return found
 
 
 def json_rules(tool: Tool, schema: Any, json_rule: JsonRule) -> list[str]:
-    """All else that `schema` allows, as alternatives of a rule."""
-    if not (types := sorted(tool.types(schema) - {"string"})):
+    """Lists the values other than strings that `schema` allows, as alternatives of a rule."""
+    types = sorted(tool.types(schema) - {"string"})
+    if not types:
         return []
     whole = standalone({"allOf": [schema, {"type": types}]}, tool.schema)
     words = [
@@ -97,13 +109,21 @@ def json_rules(tool: Tool, schema: Any, json_rule: JsonRule) -> list[str]:
 
 
 def _string_limits(branch: Schema) -> list[str]:
-    low, high, pattern = (branch.get(key) for key in ("minLength", "maxLength", "pattern"))
-    low, high = (bound if type(bound) is int else "" for bound in (low, high))
-    limits = [f"/(?s:.){{{low or 0},{high}}}/"] if low or high != "" else []
+    """Lists the regular expressions that a string must match, for its length and for its pattern."""
+    limits = []
+    min_length = branch["minLength"] if type(branch.get("minLength")) is int else 0
+    max_length = branch["maxLength"] if type(branch.get("maxLength")) is int else ""
+    if min_length or max_length != "":
+        limits.append(f"/(?s:.){{{min_length},{max_length}}}/")
+    pattern = branch.get("pattern")
     if isinstance(pattern, str):
-        closed = pattern.endswith("$") and not pattern.endswith("\\$")
-        inner = regex_to_lark((pattern[:-1] if closed else pattern).removeprefix("^"), "dw")
-        limits.append(f"/{'' if pattern.startswith('^') else '(?s:.*)'}(?:{inner}){'' if closed else '(?s:.*)'}/")
+        before = "" if pattern.startswith("^") else "(?s:.*)"
+        after = "(?s:.*)"
+        if pattern.endswith("$") and not pattern.endswith("\\$"):
+            pattern = pattern[:-1]
+            after = ""
+        inner = regex_to_lark(pattern.removeprefix("^"), "dw")
+        limits.append(f"/{before}(?:{inner}){after}/")
     return limits
 
 

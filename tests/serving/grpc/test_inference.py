@@ -16,7 +16,7 @@ from jinfer.options.sampling import Sampling
 from jinfer.serving.grpc import inference_pb2 as pb
 from tests.serving.grpc.support import refused
 from tests.serving.http.support import HI, Scripted, tool, until
-from tests.text.replies import TAGGED_TEMPLATE
+from tests.text.replies import QWEN_XML_TEMPLATE
 
 SEEDED = {"seed": 2**64 - 1, "max_tokens": 12, "ignore_eos": True, "temperature": 2}
 TOOLS = [tool("pick", on={"type": "boolean"}, colour={"enum": ["red", "007"]}), tool("stop")]
@@ -24,7 +24,7 @@ TOOLS = [tool("pick", on={"type": "boolean"}, colour={"enum": ["red", "007"]}), 
 
 @pytest.fixture
 def tagged(tmp_path):
-    (path := tmp_path / "template.jinja").write_text(TAGGED_TEMPLATE)
+    (path := tmp_path / "template.jinja").write_text(QWEN_XML_TEMPLATE)
     return {"chat_template_file": path}
 
 
