@@ -44,8 +44,10 @@ def members(kind):
     fields = getattr(kind, "__dataclass_fields__", ())  # with those that it inherits
     for name in {*vars(kind), *inspect.get_annotations(kind), *fields}:
         is_public = not name.startswith("_") or (name in ("__init__", "__enter__") and not is_record)
-        if name in PARTLY_PUBLIC.get(kind, [name] * is_public):
-            member, title = vars(kind).get(name), f"{kind.__name__}.{name}"
+        is_pinned = name in PARTLY_PUBLIC[kind] if kind in PARTLY_PUBLIC else is_public
+        if is_pinned:
+            member = vars(kind).get(name)
+            title = f"{kind.__name__}.{name}"
             yield from signature(title, member) if inspect.isfunction(member) else [f"python {title}"]
 
 
@@ -86,13 +88,17 @@ def proto(scope=DESCRIPTOR, messages=None):
         yield from proto(message, message.nested_types)
         for field in message.fields:
             inner = field.message_type or field.enum_type
-            label = "repeated " if field.is_repeated else "optional " if field.has_presence else ""
+            label = ""
+            if field.is_repeated:
+                label = "repeated "
+            elif field.has_presence:
+                label = "optional "
             yield f"proto {field.full_name} = {field.number}, {label}{inner.name if inner else f'type {field.type}'}"
 
 
 def calls():
     for method in (method for service in DESCRIPTOR.services_by_name.values() for method in service.methods):
-        result = "stream " * method.server_streaming + method.output_type.name
+        result = f"stream {method.output_type.name}" if method.server_streaming else method.output_type.name
         yield f"rpc {method.full_name}({method.input_type.name}) {result}"
 
 

@@ -11,7 +11,9 @@ from jinfer.cli.main import main
 from jinfer.engine.watchdog import Watchdog
 from jinfer.executor.model_runner import ModelRunner
 
-FOLDER, forward, progress = Path(os.environ["FAULTS"]), ModelRunner.forward, Watchdog._progress
+FOLDER = Path(os.environ["FAULTS"])
+forward = ModelRunner.forward
+progress = Watchdog._progress
 
 
 def spoiled(*arguments):
@@ -20,7 +22,8 @@ def spoiled(*arguments):
     if (FOLDER / "fail").exists():
         raise jax.errors.JaxRuntimeError("INTERNAL: CUDA error: an illegal memory access was encountered")
     if (FOLDER / "hang").exists():
-        libc, mutex = ctypes.CDLL(None), ctypes.create_string_buffer(64)
+        libc = ctypes.CDLL(None)
+        mutex = ctypes.create_string_buffer(64)
         libc.pthread_mutex_lock(mutex), libc.pthread_mutex_lock(mutex)  # in native code, where no signal ends it
     return forward(*arguments)
 

@@ -34,7 +34,8 @@ def set_up(checkout, driver, newest, **variables):
     """Runs the script with Pythons up to 3.`newest`, which only note what they are asked to do."""
     if not driver and Path("/proc/driver/nvidia").exists():
         pytest.skip("this machine has a driver")
-    (tools := checkout / "tools").mkdir()
+    tools = checkout / "tools"
+    tools.mkdir()
     for name in ("python3", "python3.14", "python3.13", "python3.12", "python3.11", "python"):
         minor = newest if name == "python3.12" else 11
         (tools / name).write_text(
@@ -72,8 +73,9 @@ def test_a_driver_without_a_newer_python_is_refused(checkout):
 
 @pytest.mark.slow
 def test_a_wheel_runs_outside_the_checkout(tmp_path, tiny_file, llm):
-    """Its kernels are not optimised, which builds four times as fast and must draw the same tokens."""
-    (launcher := tmp_path / "unoptimised").write_text('#!/bin/sh\nexec "$@" -O0\n')
+    """Its kernels are not optimised, which builds four times as fast and must sample the same tokens."""
+    launcher = tmp_path / "unoptimised"
+    launcher.write_text('#!/bin/sh\nexec "$@" -O0\n')
     launcher.chmod(0o755)
     one_level = f"--config-settings=cmake.define.JINFER_ONLY_LEVEL={cpu.levels()[0]}"
     build = [sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", one_level, "-w", tmp_path, ROOT]

@@ -195,7 +195,8 @@ def test_questions_are_answered_without_a_model(capsys):
 
 @pytest.mark.parametrize(("source", "cause"), [("\n", "is empty"), ("a\n{% if", "is broken at line 2")])
 def test_a_template_that_cannot_work_stops_the_start(tmp_path, source, cause):
-    (path := tmp_path / "mine.jinja").write_text(source)
+    path = tmp_path / "mine.jinja"
+    path.write_text(source)
     with pytest.raises(RequestError, match=f"mine.jinja: the chat template {cause}"):
         Launcher({"chat_template_file": path})
 

@@ -42,7 +42,8 @@ def test_greedy_replies_are_those_of_transformers(smollm):
 def test_perplexity_is_llama_cpps(jinfer_command, llama_cpp, smollm, tmp_path, type):
     from pydoc_data.topics import topics
 
-    text, path = tmp_path / "text.txt", tmp_path / "model.gguf"
+    text = tmp_path / "text.txt"
+    path = tmp_path / "model.gguf"
     text.write_text(topics["execmodel"] + topics["compound"])
     llama_cpp("llama-quantize", smollm("f16"), path, type)
     arguments = "-m", path, "-f", text, "-c", 512, "--chunks", 20

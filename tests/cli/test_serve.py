@@ -33,7 +33,9 @@ def started(command, **variables):
 
 
 def test_tls_keys_sockets_and_a_clean_stop(program, tiny_file, tmp_path):
-    certificate, key, path = tmp_path / "cert.pem", tmp_path / "key.pem", tmp_path / "jinfer.sock"
+    certificate = tmp_path / "cert.pem"
+    key = tmp_path / "key.pem"
+    path = tmp_path / "jinfer.sock"
     request = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
     subprocess.run([*request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
     (tmp_path / "keys").write_bytes(b"\xef\xbb\xbffrom-file\r\n\r\n")
@@ -43,7 +45,8 @@ def test_tls_keys_sockets_and_a_clean_stop(program, tiny_file, tmp_path):
     flags += ["--api-key-file", tmp_path / "keys", "--log-file", tmp_path / "log", "-ngl", 99, "-l", "97+99", "-n", 3]
     command = [program, "serve", "-m", tiny_file("qwen3", "q8_0"), *flags]
     with started(command, LLAMA_API_KEY="from-variable", LLAMA_ARG_ALIAS="name") as (process, log):
-        url, trust = re.search(r"https://[\d.:]+", log)[0], ssl.create_default_context(cafile=certificate)
+        url = re.search(r"https://[\d.:]+", log)[0]
+        trust = ssl.create_default_context(cafile=certificate)
         for place, secret in ((None, "from-file"), (str(path), "from-variable")):
             with httpx.Client(base_url=url, transport=httpx.HTTPTransport(trust, uds=place)) as client:
                 assert client.post("/completion", json={"prompt": "x"}).status_code == 401

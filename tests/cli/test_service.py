@@ -32,8 +32,10 @@ from tests.serving.http.support import ending, events, until
 slow = pytest.mark.slow
 
 UNIT = Path(__file__).parents[2] / "scripts/jinfer.service"
-PROMPT, GREEDY = "abcdefg" * 10, {"temperature": 0, "max_tokens": 8, "ignore_eos": True}
-SERVING, NOT_SERVING = health_pb2.HealthCheckResponse.SERVING, health_pb2.HealthCheckResponse.NOT_SERVING
+PROMPT = "abcdefg" * 10
+GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_eos": True}
+SERVING = health_pb2.HealthCheckResponse.SERVING
+NOT_SERVING = health_pb2.HealthCheckResponse.NOT_SERVING
 DEVICE_ERROR = "the engine failed on CPU: JaxRuntimeError: INTERNAL: CUDA error: an illegal memory access"
 HANG = "the engine hangs on CPU: a step has made no progress for 0.3 s"
 
@@ -42,7 +44,8 @@ class Supervisor:
     """The far end of NOTIFY_SOCKET."""
 
     def __init__(self, listener):
-        self._listener, self.lines = listener, []
+        self._listener = listener
+        self.lines = []
         listener.setblocking(False)
 
     def heard(self):
@@ -82,7 +85,9 @@ def served(faulty, supervisor):
     with contextlib.ExitStack() as stack:
 
         def start(*flags, **variables):
-            process, log = faulty("serve", "--port=0", "--grpc-port", port := free_port(), *flags, **variables), ""
+            port = free_port()
+            process = faulty("serve", "--port=0", "--grpc-port", port, *flags, **variables)
+            log = ""
             while "ready" not in log:
                 line = process.stderr.readline()
                 assert line, log
@@ -198,7 +203,8 @@ def test_a_chat_ends_at_logits_that_are_not_finite(jinfer_command, tiny_file, tm
 
 
 def test_a_close_that_hangs_or_fails_is_an_error():
-    engine = SimpleNamespace(close=(released := threading.Event()).wait, failure=None)
+    released = threading.Event()
+    engine = SimpleNamespace(close=released.wait, failure=None)
     with pytest.raises(jinfer.JinferError, match="has not ended its step or its save"):
         serve._close(engine, 0.01)
     released.set()
@@ -208,7 +214,9 @@ def test_a_close_that_hangs_or_fails_is_an_error():
 
 
 def test_one_signal_that_comes_twice_is_not_a_second(monkeypatch):
-    handlers, heard, clock = {}, [], iter([0, signals.ECHO_SECONDS / 2, 1])
+    handlers = {}
+    heard = []
+    clock = iter([0, signals.ECHO_SECONDS / 2, 1])
     monkeypatch.setattr(signals, "time", SimpleNamespace(monotonic=clock.__next__))
     monkeypatch.setattr(signal, "getsignal", lambda n: signal.SIG_IGN if n == signal.SIGHUP else signals._unwind)
     monkeypatch.setattr(signal, "signal", handlers.__setitem__)
@@ -220,9 +228,11 @@ def test_one_signal_that_comes_twice_is_not_a_second(monkeypatch):
 
 def test_the_watchdog_is_fed_only_while_all_is_sound(supervisor, monkeypatch):
     monkeypatch.setenv("WATCHDOG_USEC", str(10**12))
-    (notifier := systemd.Systemd()).ping(lambda: False)
+    notifier = systemd.Systemd()
+    notifier.ping(lambda: False)
     assert not supervisor.heard()
-    notifier.ping(lambda: True), notifier.ping(lambda: True)
+    notifier.ping(lambda: True)
+    notifier.ping(lambda: True)
     monkeypatch.setenv("WATCHDOG_PID", str(os.getpid() + 1))
     systemd.Systemd().ping(lambda: True)
     notifier.status("a file's name\nREADY=1")
@@ -230,7 +240,8 @@ def test_the_watchdog_is_fed_only_while_all_is_sound(supervisor, monkeypatch):
 
 
 def test_only_a_load_that_shows_progress_gets_more_time(supervisor, monkeypatch):
-    notifier, looks = systemd.Systemd(), [(0, 0), (4, 0), (4.01, 100), (4.02, 1 << 20), (4.03, 1 << 20)]
+    notifier = systemd.Systemd()
+    looks = [(0, 0), (4, 0), (4.01, 100), (4.02, 1 << 20), (4.03, 1 << 20)]
     monkeypatch.setattr(systemd, "time", SimpleNamespace(process_time=lambda: looks[0][0]))
     monkeypatch.setattr(watchdog, "disk_traffic", lambda: looks[0][1])
     counts = []
@@ -243,7 +254,8 @@ def test_only_a_load_that_shows_progress_gets_more_time(supervisor, monkeypatch)
 
 def test_a_socket_that_has_gone_is_one_warning(monkeypatch, tmp_path, caplog):
     monkeypatch.setenv("NOTIFY_SOCKET", str(tmp_path / "gone"))
-    (notifier := systemd.Systemd()).ready("loaded")
+    notifier = systemd.Systemd()
+    notifier.ready("loaded")
     notifier.stopping("closing")
     assert [record.levelname for record in caplog.records if record.levelname != "DEBUG"] == ["WARNING"]
 
@@ -256,6 +268,7 @@ def test_the_unit_waits_for_the_drain_and_the_save():
 
 def test_systemd_accepts_the_unit(program, tmp_path):
     analyze = shutil.which("systemd-analyze") or pytest.skip("systemd-analyze is not on PATH")
-    (unit := tmp_path / UNIT.name).write_text(UNIT.read_text().replace("/opt/jinfer/.venv/bin/jinfer", str(program)))
+    unit = tmp_path / UNIT.name
+    unit.write_text(UNIT.read_text().replace("/opt/jinfer/.venv/bin/jinfer", str(program)))
     done = subprocess.run([analyze, "verify", "--man=no", unit], capture_output=True, text=True)
     assert done.returncode == 0 and UNIT.name not in done.stderr, done.stderr

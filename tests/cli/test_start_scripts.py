@@ -13,7 +13,8 @@ from tests.multimodal.images import data_url, noise, saved
 from tests.serving.http.support import until
 from tests.tiny_vision import with_markers
 
-BOTH, SPLIT = "--device CPU0,CPU1", "CPU0+CPU1"
+BOTH = "--device CPU0,CPU1"
+SPLIT = "CPU0+CPU1"
 TWO_GPUS = f"{BOTH} --mmproj PROJECTOR --no-mmproj-offload --ctx-size 131072 -b 4096 -ub 1024 --kv-unified"
 TWO_GPUS += " --cache-type-k bf16 --cache-type-v bf16"
 HOST_EXPERTS = f"{BOTH} --cpu-moe --flash-attn auto --spec-type draft-mtp --fit off --load-mode none --lazy-mode off"
@@ -81,7 +82,8 @@ def test_it_starts_and_answers(drafter_file, vision_files, tmp_path, monkeypatch
     seen = {}
 
     def ask(service, engine, *_):
-        url, greedy = re.search(r"listening on (\S+)", caplog.text)[1], {"n_predict": 12, "temperature": 0}
+        url = re.search(r"listening on (\S+)", caplog.text)[1]
+        greedy = {"n_predict": 12, "temperature": 0}
         seen.update(httpx.post(f"{url}/completion", json={"prompt": [5, 106, 207]} | greedy, timeout=60).json())
         if "--sleep-idle-seconds" in case.flags:
             until(lambda: httpx.get(f"{url}/props").json()["is_sleeping"])

@@ -12,14 +12,16 @@ from tests.serving.http.support import PATHS, asking, running, until
 
 pytestmark = pytest.mark.slow
 
-SECRET, KEY = "marzipan", "skeleton"
+SECRET = "marzipan"
+KEY = "skeleton"
 SAMPLING = {"max_tokens": 5, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
 def _server(llm):
     with running(llm._engine, grpc_port=free_port(), api_key=KEY) as server:
-        server.target, server.http.headers["x-api-key"] = f"127.0.0.1:{server.service.options.grpc_port}", KEY
+        server.target = f"127.0.0.1:{server.service.options.grpc_port}"
+        server.http.headers["x-api-key"] = KEY
         with jinfer.Client(server.target, api_key=KEY, timeout=120) as server.grpc:
             yield server
 
@@ -88,15 +90,18 @@ def test_a_hang_up(server, line):
     server.script("some", failure=object())  # an event that nobody waits for, so the reply never ends
     with server.http.stream("POST", "/completion", json={"prompt": "a", "stream": True}) as response:
         next(response.iter_lines())
-    assert (fields := line())["status"] == "499" and "finish" not in fields
-    next(call := server.grpc.stream("a"))
+    fields = line()
+    assert fields["status"] == "499" and "finish" not in fields
+    call = server.grpc.stream("a")
+    next(call)
     call.cancel()
     assert line()["status"] == "CANCELLED"
 
 
 def test_a_route_cannot_forge_a_line_or_a_field(server, line):
     server.http.get("/a%0Arequest%20status=200%1B[2J%E2%80%A8" + "b" * 5000)
-    assert (fields := line())["status"] == "404" and fields["route"].startswith("/a%0Arequest%20status%3D200")
+    fields = line()
+    assert fields["status"] == "404" and fields["route"].startswith("/a%0Arequest%20status%3D200")
     assert len(fields["route"]) < 200
     with grpc.insecure_channel(server.target) as channel, refused("UNIMPLEMENTED"):
         channel.unary_unary("/a status=OK")(b"", metadata=[("x-api-key", KEY)])

@@ -18,7 +18,8 @@ GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_eos": True}
 @pytest.fixture(scope="module")
 def model(tiny_file, tmp_path_factory):
     folder = tmp_path_factory.mktemp("actions")
-    (path := folder / "model.gguf").write_bytes(tiny_file("qwen3", "q8_0").read_bytes())
+    path = folder / "model.gguf"
+    path.write_bytes(tiny_file("qwen3", "q8_0").read_bytes())
     return path
 
 
@@ -58,7 +59,8 @@ def error(response):
 @contextlib.contextmanager
 def held(engine):
     """The engine's thread does nothing inside the block."""
-    entered, released = threading.Event(), threading.Event()
+    entered = threading.Event()
+    released = threading.Event()
     with ThreadPoolExecutor() as pool:
         pool.submit(engine.call, lambda _: (entered.set(), released.wait()), wake=False)
         try:

@@ -25,7 +25,8 @@ LETTERS = {"logit_bias": dict.fromkeys(b"abcdefghijklmnopqrstuvwxyz", 50), "seed
 
 @pytest.fixture(scope="module")
 def options(tiny_file, tmp_path_factory):
-    (template := tmp_path_factory.mktemp("template") / "tagged.jinja").write_text(TEMPLATES["qwen_xml"])
+    template = tmp_path_factory.mktemp("template") / "tagged.jinja"
+    template.write_text(TEMPLATES["qwen_xml"])
     model = tiny_file("qwen35")
     return {"model": model, "chat_template_file": template, "threads": 1} | context_of(model, 1024)
 
@@ -37,7 +38,7 @@ def plain(options):
 
 
 @pytest.fixture(scope="module")
-def drafting(options):
+def speculative(options):
     """Rows are taken to be free, so that the length of n-gram drafts does not vary with the machine."""
     drafts = {"spec_draft_model": options["model"], "spec_draft_n_max": LENGTH, "spec_ngram_size_n": 4}
     free_rows = mock.patch.object(StepCostModel, "predict", lambda _, __, drafts, *___: np.ones(len(drafts)))
@@ -46,13 +47,14 @@ def drafting(options):
 
 
 @pytest.fixture
-def runs(monkeypatch, drafting):
-    """The text of each run of drafts that a guide let through."""
-    seen, allowed = [], ReplyGrammar.allowed
+def runs(monkeypatch, speculative):
+    """The text of each run of drafts that a grammar let through."""
+    seen = []
+    allowed = ReplyGrammar.allowed
 
-    def watched(guide, drafts=()):
-        masks = allowed(guide, drafts)
-        seen.append(drafting.detokenize(list(drafts)[: len(masks) - 1]))
+    def watched(grammar, drafts=()):
+        masks = allowed(grammar, drafts)
+        seen.append(speculative.detokenize(list(drafts)[: len(masks) - 1]))
         return masks
 
     monkeypatch.setattr(ReplyGrammar, "allowed", watched)
@@ -64,15 +66,16 @@ def essence(reply):
     return reply.token_ids, reply.text, reply.reasoning, calls, reply.finish_reason, reply.usage.completion_tokens
 
 
-def test_the_library_counts_drafts(plain, drafting):
-    without, reply = plain.generate("Hi", **LETTERS), drafting.generate("Hi", **LETTERS)
+def test_the_library_counts_drafts(plain, speculative):
+    without = plain.generate("Hi", **LETTERS)
+    reply = speculative.generate("Hi", **LETTERS)
     assert essence(reply) == essence(without)
     assert (without.timings.draft_n, without.timings.draft_n_accepted) == (0, 0)
     assert (reply.timings.draft_n, reply.timings.draft_n_accepted) == (20, 20)  # the first token, then four rounds
 
 
-def test_http_counts_drafts(plain, drafting):
-    with http_support.running(drafting._engine, metrics=True) as server:
+def test_http_counts_drafts(plain, speculative):
+    with http_support.running(speculative._engine, metrics=True) as server:
 
         def counters():
             families = text_string_to_metric_families(server.http.get("/metrics").text)
@@ -95,14 +98,16 @@ def test_http_counts_drafts(plain, drafting):
     assert grown == totals | {("accepted_tokens_per_pos_total", ("position", str(i))): 24 for i in range(LENGTH)}
 
 
-def test_grpc_counts_drafts(drafting):
+def test_grpc_counts_drafts(speculative):
     """The drafter knows nothing of the grammar, so some of its drafts fail."""
-    options, library = LETTERS | {"grammar": "root ::= [a-t]+"}, drafting._engine.statistics
-    with grpc_support.running(drafting._engine) as server:
+    options = LETTERS | {"grammar": "root ::= [a-t]+"}
+    library = speculative._engine.statistics
+    with grpc_support.running(speculative._engine) as server:
         server.load()
         before = server.client.statistics()
         *_, last = server.client.stream("Hi", **options)
-        timings, after = server.client.generate("Hi", **options).timings, server.client.statistics()
+        timings = server.client.generate("Hi", **options).timings
+        after = server.client.statistics()
     assert 0 < timings.draft_n_accepted == last.timings.draft_n_accepted < timings.draft_n
     assert after.draft_tokens - before.draft_tokens == 2 * timings.draft_n
     assert after.accepted_draft_tokens - before.accepted_draft_tokens == 2 * timings.draft_n_accepted
@@ -110,17 +115,17 @@ def test_grpc_counts_drafts(drafting):
 
 
 @pytest.mark.parametrize("end", range(8, 9 + LENGTH))
-def test_a_stop_string_ends_anywhere_in_a_run_of_accepted_drafts(plain, drafting, end):
+def test_a_stop_string_ends_anywhere_in_a_run_of_accepted_drafts(plain, speculative, end):
     text = plain.generate("Hi", **LETTERS).text
     stop = text[end - 4 : end]
-    deltas = list(drafting.stream("Hi", stop=stop, **LETTERS))
+    deltas = list(speculative.stream("Hi", stop=stop, **LETTERS))
     reply = deltas[-1].reply
     assert "".join(delta.text for delta in deltas) == text[: end - 4] and reply.stop_string == stop
     assert essence(reply) == essence(plain.generate("Hi", stop=stop, **LETTERS))
     assert reply.timings.draft_n_accepted >= LENGTH
 
 
-def test_thinking_ends_inside_a_run_of_drafts_before_a_schema(plain, drafting, runs):
+def test_thinking_ends_inside_a_run_of_drafts_before_a_schema(plain, speculative, runs):
     """The budget forces the close, and n-grams draft it and the answer from an earlier turn."""
     schema = POINT | {"properties": {"x": {"const": 1234}}}
     options = {"json_schema": schema, "reasoning_budget": 3, "reasoning_budget_message": " That will do."}
@@ -128,18 +133,18 @@ def test_thinking_ends_inside_a_run_of_drafts_before_a_schema(plain, drafting, r
     for earlier in '{"x":1234}', '{"y":"no"}':
         messages = [{"role": "user", "content": f"Well. That will do.\n</think>{earlier}"}]
         runs.clear()
-        reply = drafting.chat(messages, **options)
+        reply = speculative.chat(messages, **options)
         assert any('>{"' in run for run in runs) and reply.timings.draft_n_accepted > LENGTH
         jsonschema.validate(json.loads(reply.text), schema)
         assert reply.reasoning.endswith("That will do.") and essence(reply) == essence(plain.chat(messages, **options))
 
 
-def test_a_tool_call_is_drafted_from_an_earlier_one(plain, drafting, runs):
+def test_a_tool_call_is_drafted_from_an_earlier_one(plain, speculative, runs):
     tools = [tool("run", command={"enum": ["ls -l 日本", "ls -a 日光"]})]
     options = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False, "reasoning": False, "seed": 1}
     first = plain.chat(HI, **options)
     messages = [*HI, first.message, {"role": "tool", "content": "Done"}]
-    deltas = list(drafting.stream(messages, **options))
+    deltas = list(speculative.stream(messages, **options))
     reply = deltas[-1].reply
     assert essence(reply) == essence(plain.chat(messages, **options)) and reply.finish_reason == "tool_calls"
     assert "".join(piece.arguments for delta in deltas for piece in delta.tool_calls) == reply.tool_calls[0].arguments

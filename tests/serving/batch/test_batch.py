@@ -93,11 +93,13 @@ def test_a_file_as_windows_saves_it_gives_the_same(job, tmp_path):
 
 @pytest.mark.slow
 def test_it_resumes_from_a_cut_at_any_byte(job, tmp_path):
-    whole, written = job(CLEAN), (tmp_path / "out.jsonl").read_bytes()
+    whole = job(CLEAN)
+    written = (tmp_path / "out.jsonl").read_bytes()
     first = written.index(b"\n")
     for cut in [0, 1, first - 1, first, first + 1, len(written) - 1, *random.Random(0).sample(range(len(written)), 8)]:
         (tmp_path / "out.jsonl").write_bytes(written[:cut])
-        resumed, kept = job(CLEAN), written[:cut].count(b"\n")
+        resumed = job(CLEAN)
+        kept = written[:cut].count(b"\n")
         assert outcomes(resumed) == outcomes(whole) and resumed[:kept] == whole[:kept]
     assert job(CLEAN + LINES[-1])[:-1] == resumed
 
@@ -132,7 +134,8 @@ def test_shards_cover_the_file_once(job, first):
 
 def test_a_shard_holds_only_its_own_lines(job, tmp_path):
     job(b"")  # what the command imports is not counted
-    (path := tmp_path / "in.jsonl").write_bytes(b'{"prompt": "%b"}\n' % (b"x" * 20_000) * 200)
+    path = tmp_path / "in.jsonl"
+    path.write_bytes(b'{"prompt": "%b"}\n' % (b"x" * 20_000) * 200)
     tracemalloc.start()
     batch.run(["-m", "tiny", str(path), str(tmp_path / "out.jsonl"), "--shard", "0/1000"])
     peak = tracemalloc.get_traced_memory()[1]
@@ -193,7 +196,9 @@ def test_a_failed_engine_records_nothing(job, llm, monkeypatch, tmp_path):
 
 @pytest.mark.slow
 def test_killed_at_random_moments(tiny_file, llm, tmp_path):
-    source, out, rng = tmp_path / "in.jsonl", tmp_path / "out.jsonl", random.Random(0)
+    source = tmp_path / "in.jsonl"
+    out = tmp_path / "out.jsonl"
+    rng = random.Random(0)
     prompts = [f"prompt {number}" for number in range(200)]
     source.write_text("".join(json.dumps({"custom_id": prompt, "prompt": prompt}) + "\n" for prompt in prompts))
     command = [Path(sys.executable).with_name("jinfer"), "batch", "-m", tiny_file("qwen3", "q8_0"), source, out]
@@ -222,7 +227,8 @@ def test_the_example_script_gives_the_same_and_resumes(job, tiny_file, tmp_path)
     expected = said(job(codecs.BOM_UTF8 + CLEAN.replace(b"\xff", b'" "').replace(b"\n", b"\r\n\r\n")))
     main = runpy.run_path(Path(__file__).parents[3] / "scripts/batch_generate.py")["main"]
     for _ in range(2):
-        main(tiny_file("qwen3", "q8_0"), tmp_path / "in.jsonl", out := tmp_path / "script.jsonl")
+        out = tmp_path / "script.jsonl"
+        main(tiny_file("qwen3", "q8_0"), tmp_path / "in.jsonl", out)
         assert said(records(out)) == expected
         out.write_bytes(out.read_bytes()[:700])
     with pytest.raises(SystemExit, match="it is the input"):

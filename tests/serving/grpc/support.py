@@ -44,7 +44,8 @@ def free_port():
 def running(engine, **options):
     """A server with no model loaded yet."""
     options = ServerOptions().take({"port": 0, "grpc_port": free_port()} | options)
-    service, target = Service(options, "tiny"), f"127.0.0.1:{options.grpc_port}"
+    service = Service(options, "tiny")
+    target = f"127.0.0.1:{options.grpc_port}"
     with (
         listen(options) as sockets,
         run_servers(service, sockets),

@@ -24,7 +24,8 @@ TOOLS = [tool("pick", on={"type": "boolean"}, colour={"enum": ["red", "007"]}), 
 
 @pytest.fixture
 def tagged(tmp_path):
-    (path := tmp_path / "template.jinja").write_text(QWEN_XML_TEMPLATE)
+    path = tmp_path / "template.jinja"
+    path.write_text(QWEN_XML_TEMPLATE)
     return {"chat_template_file": path}
 
 
@@ -52,7 +53,8 @@ class Slow:
 @pytest.mark.parametrize(("method", "prompt"), [("generate", "Once"), ("generate", [1, 2]), ("chat", HI)])
 def test_unary_stream_and_library_agree(server, llm, method, prompt):
     options = SEEDED | {"logprobs": 2, "logit_bias": {0xE6: 3.0, 97: False}}
-    expected, reply = getattr(llm, method)(prompt, **options), getattr(server.client, method)(prompt, **options)
+    expected = getattr(llm, method)(prompt, **options)
+    reply = getattr(server.client, method)(prompt, **options)
     deltas = list(server.client.stream(prompt, **options))
     assert list(reply.token_ids) == expected.token_ids == [token for delta in deltas for token in delta.token_ids]
     assert reply.text == expected.text == "".join(delta.text for delta in deltas)
@@ -68,7 +70,8 @@ def test_unary_stream_and_library_agree(server, llm, method, prompt):
 def test_every_sampling_option_has_a_field_and_a_zero_is_not_the_default(server):
     options = {option.name for option in Sampling.options()} - {"mirostat"}  # which can only be off
     assert set(pb.Sampling.DESCRIPTOR.fields_by_name) == options
-    server.load(engine := Scripted(server.engine, list(b"abcd")), Sampling(top_k=7, min_p=0.3, seed=5))
+    engine = Scripted(server.engine, list(b"abcd"))
+    server.load(engine, Sampling(top_k=7, min_p=0.3, seed=5))
     reply = server.client.generate("a", min_p=0, seed=0, cache_prompt=False, stop="cd", samplers=["min_p"])
     wanted = Sampling(top_k=7, min_p=0, seed=0, cache_prompt=False, stop=("cd",), samplers=("min_p",))
     assert engine.requests[0].sampling == wanted
@@ -83,14 +86,16 @@ def test_every_sampling_option_has_a_field_and_a_zero_is_not_the_default(server)
     ],
 )
 def test_the_client_reads_keywords_as_the_library_does(server, options):
-    server.load(engine := Scripted(server.engine, []), Sampling(seed=5))
+    engine = Scripted(server.engine, [])
+    server.load(engine, Sampling(seed=5))
     server.client.chat(HI, seed=-1, reasoning="off", **options)
     sent = engine.requests[0].sampling
     assert sent.seed != 5 and dataclasses.replace(sent, seed=-1) == Sampling().take(dict(options))
 
 
 def test_the_client_replaces_a_lone_surrogate_in_prompts_and_tools(server):
-    server.load(engine := Scripted(server.engine, []))
+    engine = Scripted(server.engine, [])
+    server.load(engine)
     for text in ("cut \ud83d", "cut \ufffd"):
         server.client.generate(text)
         server.client.chat(HI, tools=[{"type": "function", "function": {"name": "f", "description": text}}])
@@ -103,9 +108,12 @@ def test_a_tool_loop_with_thinking(server, tagged):
     said = (
         "Hm.</think>Sure.\n\n<tool_call>\n<function=pick>\n<parameter=colour>\n007\n</parameter>\n<parameter=on>\nTrue"
     )
-    server.load(engine := Scripted(server.engine, list(said.encode())), **tagged)
-    reply, deltas = server.client.chat(HI, tools=TOOLS), list(server.client.stream(HI, tools=TOOLS))
-    [call], [first, *rest] = reply.tool_calls, [piece for delta in deltas for piece in delta.tool_calls]
+    engine = Scripted(server.engine, list(said.encode()))
+    server.load(engine, **tagged)
+    reply = server.client.chat(HI, tools=TOOLS)
+    deltas = list(server.client.stream(HI, tools=TOOLS))
+    [call] = reply.tool_calls
+    [first, *rest] = [piece for delta in deltas for piece in delta.tool_calls]
     assert (reply.reasoning, reply.text, reply.finish_reason) == ("Hm.", "Sure.", pb.FINISH_REASON_TOOL_CALLS)
     assert (call.name, json.loads(call.arguments)) == ("pick", {"colour": "007", "on": True})
     assert first.id and first.name == "pick" and not any(piece.id or piece.name for piece in rest)
@@ -121,7 +129,8 @@ def test_constraints_hold_a_random_model(server, tagged):
     server.load(**tagged)
     named = {"type": "function", "function": {"name": "pick"}}
     [call] = server.client.chat(HI, tools=TOOLS[:1], tool_choice=named, reasoning=False, max_tokens=200).tool_calls
-    jsonschema.validate(json.loads(call.arguments), schema := TOOLS[0]["function"]["parameters"])
+    schema = TOOLS[0]["function"]["parameters"]
+    jsonschema.validate(json.loads(call.arguments), schema)
     schema = schema | {"additionalProperties": False}
     reply = server.client.chat(HI, json_schema=schema, reasoning_budget=0, reasoning_budget_message="Enough")
     jsonschema.validate(json.loads(reply.text), schema)
@@ -130,7 +139,8 @@ def test_constraints_hold_a_random_model(server, tagged):
 
 
 def test_tokens_information_statistics_and_progress(server, llm):
-    client, text = server.client, "<|im_start|>é the"
+    client = server.client
+    text = "<|im_start|>é the"
     for parse in (True, False):
         assert client.tokenize(text, parse_special=parse) == llm.tokenize(text, parse_special=parse)
     answer = server.stub.Tokenize(pb.TokenizeRequest(text=text, with_pieces=True))
@@ -155,7 +165,8 @@ def test_tokens_information_statistics_and_progress(server, llm):
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["deadline", "unary", "stream", "dropped"])
 def test_a_deadline_or_a_cancellation_stops_the_work(server, how):
-    server.load(engine := Slow(server.engine))
+    engine = Slow(server.engine)
+    server.load(engine)
     request = pb.GenerateRequest(text="a", sampling={"ignore_eos": True})
     if how == "deadline":
         with refused("DEADLINE_EXCEEDED"):

@@ -22,7 +22,8 @@ from tests.serving.http.support import HI, until
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[3]
-SERVING, NOT_SERVING = health_pb2.HealthCheckResponse.SERVING, health_pb2.HealthCheckResponse.NOT_SERVING
+SERVING = health_pb2.HealthCheckResponse.SERVING
+NOT_SERVING = health_pb2.HealthCheckResponse.NOT_SERVING
 SERVICE = pb.DESCRIPTOR.services_by_name["Inference"]
 
 
@@ -79,7 +80,8 @@ def test_a_second_server_cannot_share_the_port(server, host):
 
 @pytest.fixture
 def tls_files(tmp_path):
-    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    key = tmp_path / "key.pem"
+    certificate = tmp_path / "certificate.pem"
     making = (
         "req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=x -addext subjectAltName=IP:127.0.0.1"
     )
@@ -127,7 +129,8 @@ def test_grpcurl_needs_nothing_but_reflection(locked, llm):
     assert {"jinfer.v1.Inference", "grpc.health.v1.Health"} <= set(grpcurl("list").split())
     assert json.loads(grpcurl("grpc.health.v1.Health/Check")) == {"status": "SERVING"}
     sampling = {"temperature": 0, "max_tokens": 5, "ignore_eos": True}
-    request, expected = {"messages": HI, "sampling": sampling}, llm.chat(HI, **sampling).token_ids
+    request = {"messages": HI, "sampling": sampling}
+    expected = llm.chat(HI, **sampling).token_ids
     assert json_format.Parse(grpcurl("jinfer.v1.Inference/Chat", request=request), pb.Reply()).token_ids == expected
     deltas = json.loads("[" + grpcurl("jinfer.v1.Inference/ChatStream", request=request).replace("\n}\n{", "},{") + "]")
     assert [token for delta in deltas for token in json_format.ParseDict(delta, pb.Delta()).token_ids] == expected

@@ -62,7 +62,9 @@ class Scripted:
     """An engine that answers every request with the same tokens, and then with `failure` or the end of the turn."""
 
     def __init__(self, engine, tokens, failure=None):
-        self._engine, self._tokens, self._failure = engine, tokens, failure
+        self._engine = engine
+        self._tokens = tokens
+        self._failure = failure
         self.requests = []
 
     def __getattr__(self, name):
@@ -91,7 +93,9 @@ class Said:
 
 class Server:
     def __init__(self, service, url, engine):
-        self.service, self.url, self.engine = service, url, engine
+        self.service = service
+        self.url = url
+        self.engine = engine
         self.http = httpx.Client(base_url=url, timeout=120, trust_env=False)
         self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
         self.anthropic = anthropic.Anthropic(base_url=url, api_key="none", max_retries=0, timeout=120)
@@ -102,7 +106,8 @@ class Server:
     def script(self, text, failure=None, **chat):
         """Bytes come one to a token, and text in the tokenizer's own pieces."""
         tokens = list(text) if isinstance(text, bytes) else self.engine.model.tokenizer.encode(text)
-        self.load(engine := Scripted(self.engine, tokens, failure), **chat)
+        engine = Scripted(self.engine, tokens, failure)
+        self.load(engine, **chat)
         return engine
 
     def post(self, path, **body):

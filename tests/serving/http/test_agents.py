@@ -8,7 +8,9 @@ import pytest
 from tests import tiny
 from tests.serving.http.support import HI, events
 
-CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
+CHAT = "/v1/chat/completions"
+RESPONSES = "/v1/responses"
+MESSAGES = "/v1/messages"
 PDF = base64.b64encode(b"%PDF-1.4\nSecret").decode()
 NOTES = base64.b64encode(b"Alpha").decode()
 

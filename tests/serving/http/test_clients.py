@@ -24,9 +24,13 @@ class Stepper:
     """Holds the engine before each step until it is let go, and keeps what was submitted with its events."""
 
     def __init__(self, engine, monkeypatch):
-        self.submitted, self.arrivals, self._free, self._passes = [], 0, False, threading.Semaphore(0)
+        self.submitted = []
+        self.arrivals = 0
+        self._free = False
+        self._passes = threading.Semaphore(0)
         self._engine = engine
-        forward, submit = ModelRunner.forward, engine.submit
+        forward = ModelRunner.forward
+        submit = engine.submit
 
         def held(*arguments):
             self.arrivals += 1
@@ -55,7 +59,8 @@ class Stepper:
 @pytest.fixture
 def stepper(engine, monkeypatch):
     until(lambda: is_idle(engine))
-    yield (stepper := Stepper(engine, monkeypatch))
+    stepper = Stepper(engine, monkeypatch)
+    yield stepper
     stepper.free()
     until(lambda: is_idle(engine))
 
@@ -70,7 +75,8 @@ def connect(server):
 
 
 def send(server, path, missing=0, **body):
-    data, connection = json.dumps(body).encode(), connect(server)
+    data = json.dumps(body).encode()
+    connection = connect(server)
     head = f"POST {path} HTTP/1.1\r\nHost: a\r\nConnection: close\r\nContent-Length: {len(data) + missing}\r\n\r\n"
     connection.sendall(head.encode() + data)
     return connection
@@ -134,7 +140,8 @@ def test_a_full_server_keeps_its_queue_alive_and_refuses_more(server, stepper, e
 
 
 def test_rendering_does_not_hold_up_other_requests(server, monkeypatch):
-    entered, done = threading.Event(), threading.Event()
+    entered = threading.Event()
+    done = threading.Event()
     monkeypatch.setattr(server.service.input_processor, "render", lambda chat: entered.set() or str(done.wait(60)))
     slow = send(server, "/apply-template", messages=HI)
     assert entered.wait(60) and server.http.get("/health").is_success
@@ -146,7 +153,8 @@ def test_rendering_does_not_hold_up_other_requests(server, monkeypatch):
 def test_a_client_that_stalls_is_dropped(engine, stepper):
     with running(engine, timeout=1) as server:
         server.load()
-        silent, halfway = connect(server), connect(server)
+        silent = connect(server)
+        halfway = connect(server)
         halfway.sendall(b"POST /completion HTTP/1.1\r\nHost")
         with submit(server, stepper, prompt="a", n_probs=100, stream=True, **ENDLESS) as reader:
             reader.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
@@ -191,13 +199,14 @@ def test_200_clients_of_which_a_third_hang_up(server, engine, llm, monkeypatch, 
         async with openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as api:
             return await asyncio.gather(*(client(api, number) for number in range(200)))
 
-    def builders():
+    def output_processors():
         gc.collect()
         return sum(type(each) is OutputProcessor for each in gc.get_objects())
 
-    before, descriptors = builders(), psutil.Process().num_fds()
+    before = output_processors()
+    descriptors = psutil.Process().num_fds()
     outcomes = asyncio.run(crowd())
     staying = [outcome for number, outcome in enumerate(outcomes) if number % 3]
     assert set(staying) <= {True, openai.RateLimitError} and staying.count(True) >= 30 and TimeoutError in outcomes
-    until(lambda: is_idle(engine) and builders() <= before and psutil.Process().num_fds() <= descriptors)
+    until(lambda: is_idle(engine) and output_processors() <= before and psutil.Process().num_fds() <= descriptors)
     assert not [record for record in caplog.records if record.levelname == "ERROR"]

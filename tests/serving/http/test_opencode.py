@@ -41,7 +41,8 @@ def test_opencode_runs_a_tool_and_its_next_turns_hit_the_cache(smollm, tmp_path,
     assert [name for _, name in socket.if_nameindex()] == ["lo"], "run this where only loopback exists"
     model = ModelOptions(model=str(smollm("q8_0")), threads=1, override_kv=(("llama.context_length", 16384),))
     engine = start_engine(model, EngineOptions(ctx_size=16384), DraftOptions())
-    (project := tmp_path / "project").mkdir()
+    project = tmp_path / "project"
+    project.mkdir()
     turns = []
 
     with running(engine) as server:

@@ -11,7 +11,7 @@ from tests.serving.http.support import HI, PATHS, ROUTES, asking
 pytestmark = pytest.mark.slow
 
 PARSER = Parser("serve", "", serve.GROUPS)
-# Only letters are drawn, so that texts differ whenever tokens do. Nothing is cut off, so that any cut shows.
+# Only letters are sampled, so that texts differ whenever tokens do. Nothing is cut off, so that any cut shows.
 LETTERS = [[token, 30] for token in b"abcdef"]
 BASE = {"seed": 1, "max_tokens": 12, "temperature": 2, "top_k": 0, "top_p": 1, "min_p": 0, "logit_bias": LETTERS}
 DRY = {"dry_multiplier": 2, "dry_allowed_length": 1, "dry_base": 1, "logit_bias": LETTERS[:2], "max_tokens": 24}
@@ -88,7 +88,8 @@ def test_a_message_has_a_default_length(server):
 
 
 def test_a_request_wins_over_a_flag_even_with_zero_and_null_does_not(server):
-    server.load(engine := server.script(""), Sampling(min_p=0.5, top_k=7, max_tokens=9, stop=("x",)))
+    engine = server.script("")
+    server.load(engine, Sampling(min_p=0.5, top_k=7, max_tokens=9, stop=("x",)))
     server.post("/v1/chat/completions", messages=HI, min_p=0, top_k=None, max_completion_tokens=3.0, stop=[], unknown=1)
     sampling = engine.requests[0].sampling
     assert (sampling.min_p, sampling.top_k, sampling.max_tokens, sampling.stop) == (0, 7, 3, ())

@@ -87,7 +87,8 @@ def test_a_refusal_names_its_cause(server, path, fields, cause):
 
 
 def test_a_request_cannot_name_a_file_or_a_url(server, tmp_path):
-    (path := tmp_path / "private.json").write_text('{"const": "private"}')
+    path = tmp_path / "private.json"
+    path.write_text('{"const": "private"}')
     assert "private" not in server.post("/apply-template", messages=HI, chat_template_file=str(path)).text
     with socket.create_server(("127.0.0.1", 0)) as listener:
         for target in (path.as_uri(), f"http://127.0.0.1:{listener.getsockname()[1]}/schema.json"):

@@ -6,7 +6,8 @@ EDIT = tool("edit", path={"type": "string"})
 
 
 def prompt_of(server, engine, path, **body):
-    assert (response := server.post(path, **body)).status_code == 200, response.text
+    response = server.post(path, **body)
+    assert response.status_code == 200, response.text
     return server.engine.model.tokenizer.decode(engine.requests[-1].prompt, special=True)
 
 
@@ -44,7 +45,8 @@ def test_text_parts_are_lines_unless_the_template_joins_them(server, content, ex
 
 
 def test_an_effort_is_mapped_or_refused(server, tmp_path):
-    (path := tmp_path / "effort.jinja").write_text(
+    path = tmp_path / "effort.jinja"
+    path.write_text(
         "{{ reasoning_effort if reasoning_effort in ('low', 'xhigh') else raise_exception('unknown effort') }}"
     )
     engine = server.script("", chat_template_file=path)
@@ -56,7 +58,8 @@ def test_an_effort_is_mapped_or_refused(server, tmp_path):
 
 
 def test_each_protocol_spells_the_same_conversation(server, thinking):
-    engine, function = server.script("", **thinking), EDIT["function"]
+    engine = server.script("", **thinking)
+    function = EDIT["function"]
     messages = [{"role": "system", "content": "Be brief"}, *HI, calling('{"path":"a"}')]
     messages += [{"role": "tool", "tool_call_id": "c1", "content": "Done"}, {"role": "user", "content": "Next"}]
     chat = {"messages": messages, "tools": [EDIT]}

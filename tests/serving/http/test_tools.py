@@ -5,7 +5,8 @@ import pytest
 
 from tests.serving.http.support import CHATS, HI, Said, events, tool
 
-STRING, INTEGER = {"type": "string"}, {"type": "integer"}
+STRING = {"type": "string"}
+INTEGER = {"type": "integer"}
 EDIT = tool("edit", path=STRING, line=INTEGER)
 MIXED = tool("mixed", code={"$ref": "#/$defs/code"}, limit={"anyOf": [INTEGER, {"type": "null"}]})
 MIXED["function"]["parameters"]["$defs"] = {"code": STRING}
@@ -18,7 +19,8 @@ def call(name, **arguments):
     return f"<tool_call>\n<function={name}>\n{values}</function>\n</tool_call>"
 
 
-PLAIN, EDITED = call("edit", path="a", line=1), ("edit", {"path": "a", "line": 1})
+PLAIN = call("edit", path="a", line=1)
+EDITED = ("edit", {"path": "a", "line": 1})
 AWKWARD = '  if a && b:\n    <div class="x">\\n</div>\n'
 CASES = {
     "text, then two calls": (f"Hm\n</think>\n\nOk\n\n{PLAIN}\n{PLAIN}", Said("Ok", "Hm", [EDITED, EDITED])),
