@@ -15,12 +15,12 @@ from tests.serving.http.support import Scripted
 
 def test_the_loop_turns_between_the_deltas_of_a_backlog(engine):
     scripted = Scripted(engine, [97] * 50)
-    builder = InputProcessor(scripted, ChatOptions(), Sampling()).completion("a", Sampling())
+    output = InputProcessor(scripted, ChatOptions(), Sampling()).completion("a", Sampling())
     turns = []
 
     async def read():
         seen = []
-        async for _ in AsyncDeltas(scripted, builder):
+        async for _ in AsyncDeltas(scripted, output):
             seen.append(len(turns))
             asyncio.get_running_loop().call_soon(turns.append, None)
         return seen

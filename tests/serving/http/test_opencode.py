@@ -56,9 +56,9 @@ def test_opencode_runs_a_tool_and_its_next_turns_hit_the_cache(smollm, tmp_path,
             short = dataclasses.replace(
                 samplings[0], temperature=0, max_tokens=200 if calling else 8, logit_bias=biases * calling
             )
-            (builder,) = plain(dataclasses.replace(chat, tool_choice=choice, parallel_tool_calls=False), [short])
-            turns.extend([(chat, builder)] if chat.tools else [])
-            return [builder]
+            (output,) = plain(dataclasses.replace(chat, tool_choice=choice, parallel_tool_calls=False), [short])
+            turns.extend([(chat, output)] if chat.tools else [])
+            return [output]
 
         biases = tuple((token, 8.0) for mark in '"]}' for token in engine.model.tokenizer.encode(mark))
         monkeypatch.setattr(server.service.input_processor, "choices", steered)
@@ -72,6 +72,6 @@ def test_opencode_runs_a_tool_and_its_next_turns_hit_the_cache(smollm, tmp_path,
     (call,) = first.reply.tool_calls
     assert used["state"]["input"] == json.loads(call.arguments)
     assert (after_tool.messages[-1]["role"], after_tool.messages[-1]["tool_call_id"]) == ("tool", call.id)
-    print(*(builder.reply.usage for _, builder in turns), call, sep="\n")
+    print(*(output.reply.usage for _, output in turns), call, sep="\n")
     assert second.reply.usage.cached_tokens > first.reply.usage.prompt_tokens - 64 > 4000
     assert third.reply.usage.cached_tokens > second.reply.usage.prompt_tokens - 64
