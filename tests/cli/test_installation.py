@@ -81,11 +81,11 @@ def test_a_wheel_runs_outside_the_checkout(tmp_path, tiny_file, llm):
     build = [sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", one_level, "-w", tmp_path, ROOT]
     subprocess.run(build, env=os.environ | {"CMAKE_CXX_COMPILER_LAUNCHER": str(launcher)}, check=True)
     (wheel,) = tmp_path.glob("jinfer-*-py3-none-*.whl")
-    zipfile.ZipFile(wheel).extractall(tmp_path / "mesh")
-    # Without `mesh`, the checkout's editable installation is out of sight.
-    search = os.pathsep.join([str(tmp_path / "mesh"), *(path for path in sys.path if path.endswith("site-packages"))])
+    zipfile.ZipFile(wheel).extractall(tmp_path / "site")
+    # Without `site`, the checkout's editable installation is out of sight.
+    search = os.pathsep.join([str(tmp_path / "site"), *(path for path in sys.path if path.endswith("site-packages"))])
     code = "import jinfer as j, sys; print(j.__file__, j.LLM(sys.argv[1]).generate('a', temp=0, n_predict=5).token_ids)"
     command = [sys.executable, "-S", "-c", code, tiny_file("qwen3", "q8_0")]
     users = os.environ | {"PYTHONPATH": search, "XLA_FLAGS": ""}
     out = subprocess.check_output(command, env=users, cwd=tmp_path, text=True)
-    assert out == f"{tmp_path}/mesh/jinfer/__init__.py {llm.generate('a', temp=0, n_predict=5).token_ids}\n"
+    assert out == f"{tmp_path}/site/jinfer/__init__.py {llm.generate('a', temp=0, n_predict=5).token_ids}\n"
