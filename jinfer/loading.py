@@ -143,7 +143,9 @@ def start_engine(
     check_links(plan.groups)
     engine = build_engine(plan, model_options, options, load)
     if engine.context < plan.request_context:
-        log.info("a conversation can have %d tokens, the model's trained length; the pool is larger", engine.context)
+        log.info(
+            "a conversation can have %d tokens, the model's trained length; the KV cache is larger", engine.context
+        )
     if options.warmup:
         engine.warm_up()
     return engine

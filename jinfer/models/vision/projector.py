@@ -20,7 +20,8 @@ IDEFICS = "idefics3"
 MAX_TOKENS = 1 << 16  # of one image
 PATCH_FORMAT = BY_NAME["F32"]  # of the patches' matrix, which is rearranged as it is loaded
 _MERGERS = {QWEN: ("mm.0", "mm.2"), IDEFICS: ("mm.model.fc",)}
-_QWEN_TOKENS = 8, 4096
+_QWEN_MIN_TOKENS = 8
+_QWEN_MAX_TOKENS = 4096
 
 MatrixBytes = Callable[[Format, tuple[int, int]], int]  # the bytes that a matrix of a shape takes on some device
 
@@ -100,36 +101,39 @@ class Projector:
 def read_projector(
     header: Header, model_header: Header, min_tokens: int | None = None, max_tokens: int | None = None
 ) -> Projector:
-    """The bounds are those on an image's tokens; without them, the file's or the usual ones hold."""
+    """Reads a projector's header. Without bounds on an image's tokens, the file's or the usual ones hold."""
     config = _read_config(header)
-    kind, patch = config.architecture, _size(header, "patch_size", most=256)
+    kind = config.architecture
+    patch = _size(header, "patch_size", most=256)
     image = _size(header, "image_size", least=patch, most=1 << 14)
-    cell = _size(header, "spatial_merge_size" if kind == QWEN else "projector.scale_factor", 2, most=image // patch)
+    side = image // patch
+    cell = _size(header, "spatial_merge_size" if kind == QWEN else "projector.scale_factor", 2, most=side)
     processor: QwenProcessor | SmolVLMProcessor
     if kind == QWEN:
         area = (patch * cell) ** 2
-        own = (_size(header, f"image_{x}_pixels", n * area) for x, n in zip(("min", "max"), _QWEN_TOKENS, strict=True))
-        processor = QwenProcessor(
-            patch * cell, *_bounds(min_tokens, max_tokens, *(max(1, pixels // area) for pixels in own))
-        )
+        own_least = max(1, _size(header, "image_min_pixels", _QWEN_MIN_TOKENS * area) // area)
+        own_most = max(1, _size(header, "image_max_pixels", _QWEN_MAX_TOKENS * area) // area)
+        processor = QwenProcessor(patch * cell, *_bounds(min_tokens, max_tokens, own_least, own_most))
     else:
-        if image // patch % cell:
-            raise header.error(f"its tiles of {image // patch} patches across do not divide into cells of {cell}")
-        grid = Grid(image // patch // cell, image // patch // cell)
+        if side % cell:
+            raise header.error(f"its tiles of {side} patches across do not divide into cells of {cell}")
+        grid = Grid(side // cell, side // cell)
         if max_tokens is not None and max_tokens < grid.tokens:
             raise RequestError(f"image_max_tokens is {max_tokens}, but this projector needs at least {grid.tokens}")
         edge = _size(header, "preproc_image_size", 4 * image, most=SmolVLMProcessor.max_tiles_per_side * image)
         processor = SmolVLMProcessor(image, grid, edge, *_bounds(min_tokens, max_tokens, 1, MAX_TOKENS))
-    mean, deviation = _colours(header, "image_mean"), _colours(header, "image_std")
+    mean = _colours(header, "image_mean")
+    deviation = _colours(header, "image_std")
     if min(deviation) <= 0:
         raise header.error(f"clip.vision.image_std is {list(deviation)}, but must be positive")
     width = _shape(header, f"{_MERGERS[kind][-1]}.weight")[0]
     _require_match(header, model_header, width, processor)
-    return Projector(header, config, processor, patch, cell, image // patch, mean, deviation, width)
+    return Projector(header, config, processor, patch, cell, side, mean, deviation, width)
 
 
 def _read_config(header: Header) -> Config:
-    if (architecture := header.get("general.architecture", str)) != "clip":
+    architecture = header.get("general.architecture", str)
+    if architecture != "clip":
         raise header.error(f"not a projector but a {architecture!r:.60} model; a projector's name has mmproj in it")
     if not header.get("clip.has_vision_encoder", bool, False):
         raise header.error("this projector has no encoder for images")
@@ -140,7 +144,8 @@ def _read_config(header: Header) -> Config:
         raise header.error("this projector has deepstack layers, as those of Qwen3-VL do, and they are not supported")
     if not header.get("clip.use_gelu", bool, False):
         raise header.error("this projector's activation is not GELU, which is the only one supported")
-    width, heads = _size(header, "embedding_length"), _size(header, "attention.head_count")
+    width = _size(header, "embedding_length")
+    heads = _size(header, "attention.head_count")
     if width % (heads * (4 if kind == QWEN else 1)):
         raise header.error(f"a width of {width} does not divide into {heads} heads of a valid size")
     refuse_unsupported_projector_keys(header, heads, width // heads)
@@ -163,7 +168,8 @@ def _read_config(header: Header) -> Config:
 
 def _require_match(header: Header, model: Header, width: int, processor: QwenProcessor | SmolVLMProcessor) -> None:
     other = f"a projector for another model than {model.path.name}"
-    if width != (wanted := read_size(model, "embedding_length")):
+    wanted = read_size(model, "embedding_length")
+    if width != wanted:
         raise header.error(f"{other}: it gives rows of {width:,} numbers, and the model takes {wanted:,}")
     for token in (processor.placeholder, *processor.markers):
         if token not in model.get("tokenizer.ggml.tokens", list):
@@ -171,7 +177,7 @@ def _require_match(header: Header, model: Header, width: int, processor: QwenPro
 
 
 def _bounds(least: int | None, most: int | None, own_least: int, own_most: int) -> tuple[int, int]:
-    """A bound that the user gives also moves the projector's own other one, if that is in the way."""
+    """Gives an image's least and most tokens. A user's bound moves the projector's other one, if it is in the way."""
     if least is not None and most is not None and least > most:
         raise RequestError(f"image_min_tokens ({least}) is more than image_max_tokens ({most})")
     for name, bound in ("image_min_tokens", least), ("image_max_tokens", most):
