@@ -24,7 +24,7 @@ from jinfer.options.chat import ChatOptions
 from jinfer.options.sampling import Sampling
 from jinfer.text.chat import Chat, Constraint
 from jinfer.text.grammar.compiler import GrammarCompiler
-from jinfer.text.messages.normalize import IMAGE, check_messages, image_parts, with_notes
+from jinfer.text.messages.normalize import IMAGE, image_parts, read_messages, with_notes
 from jinfer.text.messages.parts import left_out, source_of
 from jinfer.text.parsing.reply_format import ReplyFormat
 from jinfer.text.parsing.tool_parser import ToolParser
@@ -180,8 +180,8 @@ class InputProcessor:
             image_cache.prompt_replacement(image)  # which refuses a shape that the projector cannot take
             return image
 
-        check_messages(chat.messages, self.template.quoted_words)
-        return self._for_each_image(chat, opened)
+        messages = read_messages(chat.messages, self.template.quoted_words)
+        return self._for_each_image(replace(chat, messages=messages), opened)
 
     def _for_each_image(self, chat: Chat, work: Callable[[int, object], T]) -> tuple[Chat, list[T]]:
         """Calls `work` with each image's index and source. Where it fails, a note takes the image's place."""

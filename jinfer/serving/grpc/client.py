@@ -14,6 +14,7 @@ from jinfer.options.declare import ON_OFF_AUTO, refuse_unknown
 from jinfer.options.sampling import Sampling
 from jinfer.serving.grpc import inference_pb2 as pb
 from jinfer.serving.grpc.inference_pb2_grpc import InferenceStub
+from jinfer.text.messages.legacy import with_standard_tool_messages
 from jinfer.text.messages.normalize import is_thinking, reasoning_of
 from jinfer.text.messages.parts import is_image, source_of, text_of
 from jinfer.text.strings import map_strings, well_formed
@@ -117,7 +118,7 @@ def _chat(messages: Messages, options: dict[str, Any]) -> pb.ChatRequest:
     enabled = ON_OFF_AUTO.check(options.pop("reasoning", "auto"))
     reasoning_format = _FORMATS[options.pop("reasoning_format", None)]
     return pb.ChatRequest(
-        messages=[_message(message) for message in messages],
+        messages=[_message(message) for message in with_standard_tool_messages(messages)],
         tools=[_tool(tool["function"]) for tool in options.pop("tools", ())],
         tool_choice=_choice(choice),
         parallel_tool_calls=False if "function" in choice else parallel,

@@ -14,6 +14,7 @@ from jinfer.serving.protocols.content_blocks import ContentBlock, ContentBlockHa
 from jinfer.serving.protocols.fields import Fields, Json
 from jinfer.serving.protocols.params import read_chat, read_constraint, read_sampling, skip_tool
 from jinfer.text.chat import Chat
+from jinfer.text.messages.legacy import result_content
 from jinfer.text.messages.normalize import is_thinking
 from jinfer.text.messages.parts import text_of
 
@@ -87,11 +88,11 @@ def _messages(turn: Fields, schemas: dict[str, Json]) -> Iterator[Json]:
 
 def _tool_result(result: Fields) -> str | list[Json]:
     """Converts a tool result's content. Consecutive blocks of text are joined by line breaks."""
-    content = result.get("content", str, list)
+    content = result_content(result.get("content"))
     if isinstance(content, str):
         return content
     parts: list[Json] = []
-    given = map(_part, result.get_objects("content"))
+    given = map(_part, Fields({"content": content}, result.path).get_objects("content"))
     for is_text, run in itertools.groupby(given, lambda part: part["type"] == "text"):
         if is_text:
             parts.append({"type": "text", "text": "\n".join(part["text"] for part in run)})
@@ -103,7 +104,7 @@ def _tool_result(result: Fields) -> str | list[Json]:
 def _part(block: Fields) -> Json:
     if is_thinking(block.values):
         return block.values
-    if block.require("type", str) != "image":
+    if block.get("type", str) != "image":
         return {"type": "text", "text": text_of(block.values, block.path)}
     source = block.get_object("source")
     key = "data" if source.require("type", str) == "base64" else "url"

@@ -5,6 +5,7 @@ from jinfer.serving.protocols.params import read_chat, read_constraint
 from jinfer.serving.protocols.responses_tools import ResponsesTools
 from jinfer.text import large_json
 from jinfer.text.chat import Chat
+from jinfer.text.messages.legacy import result_content
 from jinfer.text.messages.parts import left_out, text_of
 
 _SETTINGS = "additional_tools", "configuration_update"  # items that change the request, and are no message
@@ -86,9 +87,10 @@ def _output(kind: str, item: Fields) -> str | list[Json]:
         return "These tools are now available: " + ", ".join(found) if found else "No tool was found."
     if kind == "shell_call_output":
         return large_json.dumps(item.get("output"), ensure_ascii=False)
-    if isinstance(item.get("output"), dict):
+    output = item.get("output")
+    if isinstance(output, dict) and output.get("type") in ("input_image", "input_file", "computer_screenshot"):
         return [_part(item.get_object("output"))]
-    return _parts(item, "output")
+    return _parts(Fields({"output": result_content(output)}, item.path), "output")
 
 
 def _text(item: Fields, name: str) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 from jinfer.errors import RequestError
 from jinfer.text import large_json
 from jinfer.text.messages.history import in_call_order, with_one_system_prompt
+from jinfer.text.messages.legacy import with_standard_tool_messages
 from jinfer.text.messages.parts import TEXT_TYPES, is_image, left_out, text_of
 from jinfer.text.schemas import MAX_DEPTH, depth
 
@@ -27,18 +28,19 @@ def normalize(
     The system messages at the start become one, and tool results take the order of their calls. `separator` goes
     between neighbouring text parts, except the assistant's, which must stay as the model wrote them.
     """
-    check_messages(messages, other_roles)
+    messages = read_messages(messages, other_roles)
     checked = {id(each): _message(each, f"messages[{index}]", separator) for index, each in enumerate(messages)}
     ordered = [checked.get(id(message), message) for message in in_call_order(messages)]
     return [dict(message) for message in with_one_system_prompt(ordered)]
 
 
-def check_messages(messages: object, other_roles: Collection[str] = ()) -> None:
-    """Checks that `messages` is a list of messages, each with a known role and with its calls in a list."""
+def read_messages(messages: object, other_roles: Collection[str] = ()) -> list[Mapping[str, Any]]:
+    """Checks each message's role and shape, and returns the messages with calls and results in the standard form."""
     if not isinstance(messages, list | tuple):
         raise RequestError(f"messages must be a list, not {type(messages).__name__}")
     if not messages:
         raise RequestError("messages is empty")
+    messages = with_standard_tool_messages(messages)
     for index, message in enumerate(messages):
         where = f"messages[{index}]"
         if not isinstance(message, Mapping):
@@ -53,6 +55,7 @@ def check_messages(messages: object, other_roles: Collection[str] = ()) -> None:
         calls = message.get("tool_calls") or ()
         if not isinstance(calls, list | tuple) or not all(isinstance(call, Mapping) for call in calls):
             raise RequestError(f"{where}.tool_calls must be a list of mappings")
+    return messages
 
 
 def image_parts(messages: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:

@@ -184,3 +184,46 @@ def test_a_default_that_claude_code_puts_first_leaves_the_call_as_it_was_written
     prompt = prompt_of(server, server.script("Hello", **thinking), "/v1/messages", messages=messages, tools=tools)
     parameters = "".join(f"<parameter={name}>\n{value}\n</parameter>\n" for name, value in written.items())
     assert f"<function=edit>\n{parameters}</function>" in prompt
+
+
+def test_the_legacy_function_role_gives_the_prompt_of_a_tool_call(server):
+    engine = server.script("")
+    call = {"name": "status", "arguments": '{"a": 1}'}
+    legacy = [
+        {"role": "assistant", "content": None, "function_call": call},
+        {"role": "function", "name": "status", "content": "Clean"},
+    ]
+    current = [
+        {"role": "assistant", "tool_calls": [{"id": "1", "type": "function", "function": call}]},
+        {"role": "tool", "tool_call_id": "1", "content": "Clean"},
+    ]
+    prompt = prompt_of(server, engine, CHAT, messages=[*HI, *legacy])
+    assert "status" in prompt and "Clean" in prompt
+    assert prompt == prompt_of(server, engine, CHAT, messages=[*HI, *current])
+
+
+@pytest.mark.parametrize(
+    ("result", "expected"),
+    [
+        ({"city": "Zürich", "type": "file"}, '{"city": "Zürich", "type": "file"}'),
+        ({"type": "text", "text": "Sunny"}, "Sunny"),
+        ([{"id": 1}, 2], '[{"id": 1}, 2]'),
+        ([{"type": "text", "text": "Rows:"}, {"id": 1}], "Rows:"),
+        (False, "false"),
+    ],
+)
+def test_a_result_that_is_data_becomes_its_json(server, result, expected):
+    engine = server.script("")
+    bodies = {
+        CHAT: {"messages": [*HI, {"role": "tool", "tool_call_id": "1", "content": result}]},
+        MESSAGES: {
+            "messages": [
+                *HI,
+                {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": result}]},
+            ]
+        },
+        RESPONSES: {"input": [*HI, {"type": "function_call_output", "call_id": "1", "output": result}]},
+    }
+    for path, body in bodies.items():
+        prompt = prompt_of(server, engine, path, **body)
+        assert expected in prompt and '"text"' not in prompt, path
