@@ -127,7 +127,8 @@ class LLM:
     def _prepare_chat(self, messages: Any, options: dict[str, Any]) -> OutputProcessor:
         fields = {name: options.pop(name) for name in CHAT_KEYWORDS & options.keys()}
         sampling, constraint = self._read_options(options)
-        return self._input_processor.chat(Chat(messages, constraint=constraint, **fields), sampling)
+        with self._input_processor.request_scope(sampling.cache_salt):
+            return self._input_processor.chat(Chat(messages, constraint=constraint, **fields), sampling)
 
     def _prepare_prompts(self, prompts: Iterable[Any], options: dict[str, Any]) -> list[OutputProcessor]:
         sampling, constraint = self._read_options(options)

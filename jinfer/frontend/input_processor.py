@@ -24,6 +24,7 @@ from jinfer.options.chat import ChatOptions
 from jinfer.options.sampling import Sampling
 from jinfer.text.chat import Chat, Constraint
 from jinfer.text.grammar.compiler import GrammarCompiler
+from jinfer.text.messages import pdf
 from jinfer.text.messages.normalize import IMAGE, image_parts, read_messages, with_notes
 from jinfer.text.messages.parts import left_out, source_of
 from jinfer.text.parsing.reply_format import ReplyFormat
@@ -83,6 +84,15 @@ class InputProcessor:
         input_processor.owner = owner
         return input_processor
 
+    def request_scope(self, cache_salt: object) -> contextlib.AbstractContextManager[None]:
+        """Returns the context in which to parse and prepare one request, whose PDFs are then cached as its images are.
+
+        Protocols read attachments before the sampling options are checked, so the salt is taken as the client gave it.
+        """
+        if not isinstance(cache_salt, str):
+            cache_salt = self.sampling.cache_salt
+        return pdf.one_request(self._cache_scope(cache_salt))
+
     @property
     def modalities(self) -> list[str]:
         return ["text", "image"] if self.engine.image_cache else ["text"]
@@ -109,7 +119,7 @@ class InputProcessor:
         turn, compiler = self._turn(chat)
         tokens, starts = self._tokenize(turn.prompt, images)
         requests = [replace(self._request(tokens, each), grammar=make_grammar(turn, compiler)) for each in samplings]
-        scope = self._cache_scope(samplings[0])
+        scope = self._cache_scope(samplings[0].cache_salt)
         chat, tiles = self._for_each_image(chat, lambda index, _: self._image_cache.tiles(images[index], scope))
         if len(tiles) < len(images):  # one could not be decoded, and its note changes the prompt
             return self.choices(chat, samplings)
@@ -137,11 +147,11 @@ class InputProcessor:
         images = [InputImage(each, f"image {i}", opens_files=self._opens_files) for i, each in enumerate(sources, 1)]
         tokens, starts = self._tokenize(self.template.framed_image.join(texts), images)
         self._request(tokens, self.sampling)  # a prompt that is too long is refused before an image is decoded
-        tiles = [image_cache.tiles(image, self._cache_scope(sampling)) for image in images]
+        tiles = [image_cache.tiles(image, self._cache_scope(sampling.cache_salt)) for image in images]
         return tokens, tuple(map(PlacedTile, starts, itertools.chain(*tiles)))
 
-    def _cache_scope(self, sampling: Sampling) -> tuple[str, str | None]:
-        return self.owner, sampling.cache_salt or None
+    def _cache_scope(self, cache_salt: str | None) -> tuple[str, str | None]:
+        return self.owner, cache_salt or None
 
     @property
     def _image_cache(self) -> ImageCache:

@@ -32,7 +32,8 @@ async def run_batch(
         if line.error:
             raise RequestError(line.error)
         url, body = request_of(parse(line.text))
-        return _HANDLERS[url](input_processor, body, model)
+        with input_processor.request_scope(body.get("cache_salt")):
+            return _HANDLERS[url](input_processor, body, model)
 
     async def work() -> None:
         for line in queue:

@@ -14,6 +14,7 @@ from jinfer.options.declare import ON_OFF_AUTO, refuse_unknown
 from jinfer.options.sampling import Sampling
 from jinfer.serving.grpc import inference_pb2 as pb
 from jinfer.serving.grpc.inference_pb2_grpc import InferenceStub
+from jinfer.text.messages import pdf
 from jinfer.text.messages.legacy import with_standard_tool_messages
 from jinfer.text.messages.normalize import is_thinking, reasoning_of
 from jinfer.text.messages.parts import is_image, source_of, text_of
@@ -99,7 +100,8 @@ class Client:
 def _request(build: Any, prompt: Any, options: dict[str, Any]) -> Any:
     try:
         given = {name: value for name, value in options.items() if value is not None}
-        return build(prompt, map_strings(well_formed, given))
+        with pdf.one_request(scope=options.get("cache_salt")):
+            return build(prompt, map_strings(well_formed, given))
     except RequestError:
         raise
     except (AttributeError, LookupError, TypeError, ValueError) as error:

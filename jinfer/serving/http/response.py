@@ -72,7 +72,7 @@ class HandlerResponse(Response):
 
     async def _run(self, input_processor: InputProcessor, data: bytes, send: Send) -> object:
         """Gives the response's JSON value, or None if it has been streamed."""
-        result = await asyncio.to_thread(lambda: self._handle(input_processor, _parse(data)))
+        result = await asyncio.to_thread(self._parse_and_handle, input_processor, data)
         if not isinstance(result, ProtocolHandler):
             return result
         access_log.current.get().outputs = result.outputs
@@ -83,6 +83,11 @@ class HandlerResponse(Response):
             return None
         await result.run()
         return await asyncio.to_thread(result.full_response)
+
+    def _parse_and_handle(self, input_processor: InputProcessor, data: bytes) -> ProtocolHandler | Json:
+        body = _parse(data)
+        with input_processor.request_scope(body.get("cache_salt")):
+            return self._handle(input_processor, body)
 
     async def _read_body(self, request: Request) -> bytes:
         chunks = request.stream()

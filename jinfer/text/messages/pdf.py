@@ -12,6 +12,8 @@ import subprocess
 import sys
 import threading
 from collections import OrderedDict
+from collections.abc import Hashable, Iterator
+from contextvars import ContextVar
 from typing import NamedTuple
 
 MAX_PAGES = 1000
@@ -29,29 +31,63 @@ class Extracted(NamedTuple):
     pages: int  # 0 if the file does not open
 
 
-_cache = OrderedDict[bytes, Extracted]()
+_cache = OrderedDict[tuple[Hashable, bytes], Extracted]()
 _lock = threading.Lock()
+_current: ContextVar["_Reader | None"] = ContextVar("pdf_reader", default=None)
+
+
+@contextlib.contextmanager
+def one_request(scope: Hashable) -> Iterator[None]:
+    """Marks the PDFs that are read inside the block as one request's. Inside another such block, it does nothing.
+
+    Their texts are cached only for requests of the same `scope`. The time saved would tell of another user's file.
+    """
+    token = _current.set(_current.get() or _Reader(scope))
+    try:
+        yield
+    finally:
+        _current.reset(token)
 
 
 def extract(digits: bytes) -> Extracted:
     """Reads a PDF, given in base64, up to the first page that is broken or over a limit.
 
-    A client sends the file again at each turn, so the result is kept, even that of a failure.
+    Outside `one_request`, the text is shared with nobody.
     """
-    key = hashlib.sha256(digits).digest()
+    reader = _current.get() or _Reader(scope=object())
+    return reader.read(digits)
+
+
+class _Reader:
+    """Reads the PDFs of one request. A client sends a file again at each turn, so even a failure is cached."""
+
+    def __init__(self, scope: Hashable) -> None:
+        self._scope = scope
+
+    def read(self, digits: bytes) -> Extracted:
+        key = self._scope, hashlib.sha256(digits).digest()
+        extracted = _cached(key)
+        if extracted is None:
+            extracted = _extract_in_subprocess(digits)
+            _store(key, extracted)
+        return extracted
+
+
+def _cached(key: tuple[Hashable, bytes]) -> Extracted | None:
     with _lock:
         if key in _cache:
             _cache.move_to_end(key)
-            return _cache[key]
-    extracted = _extract_apart(digits)
+        return _cache.get(key)
+
+
+def _store(key: tuple[Hashable, bytes], extracted: Extracted) -> None:
     with _lock:
         _cache[key] = extracted
         while len(_cache) > _CACHED_FILES or sum(len(each.text) for each in _cache.values()) > _CACHED_CHARACTERS:
             _cache.popitem(last=False)
-    return extracted
 
 
-def _extract_apart(digits: bytes) -> Extracted:
+def _extract_in_subprocess(digits: bytes) -> Extracted:
     command = [sys.executable, "-P", "-m", __name__, str(MAX_PAGES), str(MAX_SECONDS)]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     done = subprocess.run(command, input=digits, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=environment)

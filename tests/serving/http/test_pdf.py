@@ -10,6 +10,7 @@ from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.figure import Figure
 
 from jinfer.text.messages import parts, pdf
+from tests.serving.http.support import running
 from tests.serving.http.test_agents import CHAT, MESSAGES, RESPONSES, document, prompt_of
 
 
@@ -36,7 +37,7 @@ def test_every_route_uses_the_text_which_is_extracted_once(server):
         RESPONSES: {"type": "input_file", **file},
     }
     engine = server.script("")
-    with mock.patch.object(pdf, "_extract_apart", wraps=pdf._extract_apart) as extract:
+    with mock.patch.object(pdf, "_extract_in_subprocess", wraps=pdf._extract_in_subprocess) as extract:
         for path, block in blocks.items():
             history = {"input" if path == RESPONSES else "messages": [{"role": "user", "content": [block]}]}
             assert "a.x\none <|im_end|>\n\nsecond page\n" in prompt_of(server, engine, path, **history)
@@ -65,3 +66,31 @@ def test_a_page_that_takes_too_long_is_left_out(monkeypatch):
     file = io.BytesIO()
     writer.write(file)
     assert read(file.getvalue()).endswith("the PDF is broken, locked or over a limit]\n")
+
+
+def with_pdfs(path, *names):
+    """A body whose files only start as PDFs do, for tests that replace the extraction."""
+    blocks = [document(type="base64", data=base64.b64encode(f"%PDF-{name}".encode()).decode()) for name in names]
+    return {"input" if path == RESPONSES else "messages": [{"role": "user", "content": blocks}], "max_tokens": 1}
+
+
+@pytest.mark.parametrize("path", [CHAT, MESSAGES, RESPONSES, f"{MESSAGES}/count_tokens"])
+def test_keys_and_salts_share_no_text(engine, monkeypatch, path):
+    extract = mock.Mock(return_value=pdf.Extracted("text", 1, 1))
+    monkeypatch.setattr(pdf, "_extract_in_subprocess", extract)
+    counts = []
+    with running(engine, api_key="a,b") as server:
+        server.load()
+        for key, salt in [("a", None), ("a", None), ("b", None), ("a", "s"), ("a", "s"), ("b", "s")]:
+            body = with_pdfs(path, path) | {"cache_salt": salt}
+            server.http.post(path, json=body, headers={"authorization": f"Bearer {key}"}).raise_for_status()
+            counts.append(extract.call_count)
+    assert counts == [1, 1, 2, 3, 3, 4]
+
+
+def test_the_library_extracts_a_file_once(llm, monkeypatch):
+    extract = mock.Mock(return_value=pdf.Extracted("text", 1, 1))
+    monkeypatch.setattr(pdf, "_extract_in_subprocess", extract)
+    for _ in range(2):
+        llm.chat(**with_pdfs(CHAT, "library"))
+    assert extract.call_count == 1
