@@ -5,12 +5,14 @@ import contextlib
 import hashlib
 import io
 import json
+import math
 import os
 import resource
 import signal
 import subprocess
 import sys
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
 from contextvars import ContextVar
@@ -18,7 +20,7 @@ from typing import NamedTuple
 
 MAX_PAGES = 1000
 MAX_CHARACTERS = 1 << 22
-MAX_SECONDS = 20
+MAX_SECONDS = 20  # for all the files of a request
 MAX_MEMORY_BYTES = 1 << 30
 
 _CACHED_FILES = 1024
@@ -40,7 +42,8 @@ _current: ContextVar["_Reader | None"] = ContextVar("pdf_reader", default=None)
 def one_request(scope: Hashable) -> Iterator[None]:
     """Marks the PDFs that are read inside the block as one request's. Inside another such block, it does nothing.
 
-    Their texts are cached only for requests of the same `scope`. The time saved would tell of another user's file.
+    They share one time limit. Their texts are cached only for requests of the same `scope`, since the time saved would
+    tell of another user's file.
     """
     token = _current.set(_current.get() or _Reader(scope))
     try:
@@ -59,16 +62,32 @@ def extract(digits: bytes) -> Extracted:
 
 
 class _Reader:
-    """Reads the PDFs of one request. A client sends a file again at each turn, so even a failure is cached."""
+    """Reads the PDFs of one request, within MAX_SECONDS in all.
+
+    A client sends its files again at each turn, so even a failure is cached. A file that the request's other files
+    left too little time for is not, so the next turn reads it.
+    """
 
     def __init__(self, scope: Hashable) -> None:
         self._scope = scope
+        self._seconds_left: float = MAX_SECONDS
+        self._results: dict[bytes, Extracted] = {}  # a request may be rendered twice, and must then get the same text
 
     def read(self, digits: bytes) -> Extracted:
-        key = self._scope, hashlib.sha256(digits).digest()
-        extracted = _cached(key)
-        if extracted is None:
-            extracted = _extract_in_subprocess(digits)
+        digest = hashlib.sha256(digits).digest()
+        if digest not in self._results:
+            key = self._scope, digest
+            self._results[digest] = _cached(key) or self._extract(digits, key)
+        return self._results[digest]
+
+    def _extract(self, digits: bytes, key: tuple[Hashable, bytes]) -> Extracted:
+        if self._seconds_left <= 0:
+            return Extracted("", 0, 0)
+        had_all_the_time = self._seconds_left == MAX_SECONDS
+        start = time.monotonic()
+        extracted = _extract_in_subprocess(digits, self._seconds_left)
+        self._seconds_left -= time.monotonic() - start
+        if had_all_the_time or self._seconds_left > 0:
             _store(key, extracted)
         return extracted
 
@@ -87,8 +106,8 @@ def _store(key: tuple[Hashable, bytes], extracted: Extracted) -> None:
             _cache.popitem(last=False)
 
 
-def _extract_in_subprocess(digits: bytes) -> Extracted:
-    command = [sys.executable, "-P", "-m", __name__, str(MAX_PAGES), str(MAX_SECONDS)]
+def _extract_in_subprocess(digits: bytes, seconds: float) -> Extracted:
+    command = [sys.executable, "-P", "-m", __name__, str(MAX_PAGES), str(math.ceil(seconds))]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     done = subprocess.run(command, input=digits, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=environment)
     lines = done.stdout.split(b"\n")[:-1]  # the last is empty, or was cut short

@@ -94,3 +94,24 @@ def test_the_library_extracts_a_file_once(llm, monkeypatch):
     for _ in range(2):
         llm.chat(**with_pdfs(CHAT, "library"))
     assert extract.call_count == 1
+
+
+@pytest.mark.parametrize("path", [CHAT, MESSAGES, RESPONSES])
+def test_the_files_of_a_request_share_one_time_limit(server, monkeypatch, path):
+    clock = [0]
+    allowed = []
+
+    def extract_in_12_seconds(digits, seconds):
+        allowed.append(seconds)
+        clock[0] += min(seconds, 12)
+        return pdf.Extracted("Alpha", 1, 1) if seconds >= 12 else pdf.Extracted("", 0, 1)
+
+    monkeypatch.setattr(pdf, "time", mock.Mock(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(pdf, "_extract_in_subprocess", extract_in_12_seconds)
+    engine = server.script("")
+    body = with_pdfs(path, *(f"{number}{path}" for number in range(3)))
+    prompt = prompt_of(server, engine, path, **body)
+    assert allowed == [20, 8]
+    assert (prompt.count("Alpha"), prompt.count("over a limit")) == (1, 2)
+    # Each turn finds the earlier files in the cache, and so has time for one more.
+    assert [prompt_of(server, engine, path, **body).count("Alpha") for _ in range(2)] == [2, 3]
