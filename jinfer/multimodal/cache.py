@@ -31,10 +31,12 @@ class ImageCache:
         """Returns a tile for each grid of the prompt replacement. Only requests of the same `scope` share them."""
         digest = image.digest()
         key = digest, scope
-        if tiles := self._get(key):
+        tiles = self._get(key)
+        if tiles:
             return tiles
         with self._decode_lock:
-            if tiles := self._get(key):  # another thread has decoded it meanwhile
+            tiles = self._get(key)
+            if tiles:  # another thread has decoded it meanwhile
                 return tiles
             grids = [part for part in self.prompt_replacement(image) if isinstance(part, Grid)]
             arrays = self._processor.preprocess(image.decode())

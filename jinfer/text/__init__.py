@@ -1,1 +1,1 @@
-"""Text in and text out: tokenizers, chat templates and the pieces of a streamed reply. Nothing here needs JAX."""
+"""Tokenizers, chat templates, grammars and the parsing of replies. Nothing here needs JAX."""

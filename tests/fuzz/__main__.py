@@ -58,7 +58,8 @@ def main(name, seconds, *corpus):
             frames = [
                 frame for frame in traceback.extract_tb(error.__traceback__) if "site-packages" not in frame.filename
             ]
-            if (kind := (type(error), frames[-1].filename, frames[-1].lineno)) not in seen:
+            kind = (type(error), frames[-1].filename, frames[-1].lineno)
+            if kind not in seen:
                 seen.add(kind)
                 print(f"FAULT {error!r:.300} with {data.hex()}\n", *traceback.format_list(frames[-3:]), flush=True)
 

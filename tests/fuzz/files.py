@@ -57,7 +57,8 @@ def start(header, draft=None, projector=None):
     projector = projector and read_projector(projector, header)
     asked = {"spec_draft_model": "draft.gguf"} if draft else {}  # or one that does not fit is dropped
     plan_on(gpus(0.01, 24), header, draft, projector, ctx_size=64, **asked)
-    loaded, _ = load_planned(plan := plan_on(gpus(), header, draft, projector, **asked), ModelOptions())
+    plan = plan_on(gpus(), header, draft, projector, **asked)
+    loaded, _ = load_planned(plan, ModelOptions())
     if projector:
         load_tower(projector, loaded.backend, "mmap")
     assert 0 <= plan.config.norm_epsilon < math.inf
@@ -150,7 +151,8 @@ def _keys_read(use, header):
         def __contains__(self, key):
             return super().__contains__(keys.setdefault(key, key))
 
-    if not (keys := _read.setdefault(id(header), {})):
+    keys = _read.setdefault(id(header), {})
+    if not keys:
         use(Header(header.path, Watched(header.metadata), header.tensors))
     return list(keys)
 

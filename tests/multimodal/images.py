@@ -14,7 +14,8 @@ def noise(width=64, height=32, seed=0):
 
 
 def saved(image, format="PNG", **options):
-    image.save(file := io.BytesIO(), format, **options)
+    file = io.BytesIO()
+    image.save(file, format, **options)
     return file.getvalue()
 
 

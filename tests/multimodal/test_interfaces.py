@@ -72,7 +72,8 @@ def seeing(vision_files):
 
 @pytest.fixture(scope="module")
 def server(seeing):
-    with running(seeing._engine, grpc_port=(port := free_port())) as server, jinfer.Client(f"127.0.0.1:{port}") as grpc:
+    port = free_port()
+    with running(seeing._engine, grpc_port=port) as server, jinfer.Client(f"127.0.0.1:{port}") as grpc:
         server.load()
         server.grpc = grpc
         yield server
@@ -101,7 +102,8 @@ def last_prompt(server, asked):
 
 @pytest.fixture
 def paths(tmp_path):
-    for path, data in zip(paths := [tmp_path / "one.png", tmp_path / "the other.png"], FILES, strict=True):
+    paths = [tmp_path / "one.png", tmp_path / "the other.png"]
+    for path, data in zip(paths, FILES, strict=True):
         path.write_bytes(data)
     return paths
 
@@ -156,7 +158,8 @@ def test_the_chat_command(seeing, asked, paths, monkeypatch, capsys):
     monkeypatch.setattr(jinfer, "LLM", lambda **_: types.SimpleNamespace(stream=lambda m: seeing.stream(m, **GREEDY)))
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(f"One\n/image '{paths[1]}' \nTwo\n".encode())))
     chat.run(["--image", str(paths[0]), "--image", str(paths[1])])
-    first = seeing.chat(messages := [said(*FILES, "One")], **GREEDY)
+    messages = [said(*FILES, "One")]
+    first = seeing.chat(messages, **GREEDY)
     second = seeing.chat([*messages, first.message, said(FILES[1], "Two")], **GREEDY)
     assert capsys.readouterr().out == f"{first.text}\n{second.text}\n" and asked.requests[:2] == asked.requests[2:]
 

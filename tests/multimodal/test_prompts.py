@@ -42,7 +42,8 @@ def input_processor(tiny_file, tmp_path_factory):
             raise ContextError(count, 4096)
 
     def make(template=None, processor=QWEN_PROCESSOR, strict=True):
-        (path := folder / "template").write_text(template or header.metadata["tokenizer.chat_template"])
+        path = folder / "template"
+        path.write_text(template or header.metadata["tokenizer.chat_template"])
         model = types.SimpleNamespace(header=header, tokenizer=Tokenizer(header))
         engine = types.SimpleNamespace(model=model, image_cache=processor and ImageCache(processor, 4096), context=4096)
         engine.check_length = check_length

@@ -64,7 +64,8 @@ def test_ordinary_images_keep_their_colour(source, colour):
 
 @pytest.mark.parametrize("orientation", range(10))
 def test_images_are_set_upright_as_pillow_does_it(orientation):
-    (exif := Image.Exif())[0x112] = orientation
+    exif = Image.Exif()
+    exif[0x112] = orientation
     files = [saved(noise(), format, exif=exif) for format in ("JPEG", "PNG", "WEBP")]
     files.append(PNG[:-12] + chunk(b"eXIf", exif.tobytes()[6:]) + PNG[-12:])  # after the pixels
     for data in files:
@@ -85,7 +86,8 @@ def test_base64_as_people_send_it():
 
 
 def test_only_the_library_opens_a_path(tmp_path):
-    (path := tmp_path / "a b.png").write_bytes(PNG)
+    path = tmp_path / "a b.png"
+    path.write_bytes(PNG)
     assert read(path, True).content == read(str(path), True).content == PNG
     for source, opens, cause in [
         (str(path), False, "no path is opened"),

@@ -88,7 +88,8 @@ def test_no_size_compiles_and_the_bucket_changes_nothing(vision_files):
     images = [discs(width, height) for width, height in [(256, 256), (260, 300), (33, 900), (900, 900)]]
 
     def count(event, *_, **__):
-        compiled.extend([event] * ("compile" in event))
+        if "compile" in event:
+            compiled.append(event)
 
     jax.monitoring.register_event_duration_secs_listener(count)
     try:

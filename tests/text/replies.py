@@ -75,7 +75,8 @@ def read(reply_format, chunks, truncated=False, raw=False):
     calls = []
     for delta in (delta for each in deltas for delta in each):
         assert bool(delta.id) == bool(delta.name) == (delta.index == len(calls))
-        calls += [[delta.name, ""]] if delta.id else []
+        if delta.id:
+            calls.append([delta.name, ""])
         calls[delta.index][1] += delta.arguments
     assert calls == [[call.name, call.arguments] for call in parser.log.calls]
     calls = [(name, text if truncated or raw else json.loads(text)) for name, text in calls]

@@ -31,7 +31,8 @@ def filtered(pieces, stop):
 
 def cut_at_stop(text, stop):
     for end in range(len(text) + 1):
-        if found := [string for string in stop if text[:end].endswith(string)]:
+        found = [string for string in stop if text[:end].endswith(string)]
+        if found:
             return text[: end - len(max(found, key=len))], max(found, key=len)
     return text, None
 

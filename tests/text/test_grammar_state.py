@@ -58,7 +58,8 @@ def test_whatever_a_random_model_calls_is_valid(tool_format, choice):
     turn = turn_of(tool_format, tools=TOOLS, tool_choice=choice)
     names = []
     for seed in range(10):
-        start = OPENINGS[tool_format] + (">" if tool_format != "llama" else '"') if choice == "auto" else ""
+        last = '"' if tool_format == "llama" else ">"
+        start = OPENINGS[tool_format] + last if choice == "auto" else ""
         _, text, calls = read(turn.reply_format, sample_reply(tool_format, turn, seed, start))
         for name, arguments in calls:
             jsonschema.validate(arguments, SCHEMAS[name])
@@ -272,7 +273,8 @@ def test_constraints_just_within_the_limits_work(constraint):
 
 
 def test_a_reference_neither_fetches_nor_reads(tmp_path):
-    (path := tmp_path / "schema.json").write_text('{"const": 1}')
+    path = tmp_path / "schema.json"
+    path.write_text('{"const": 1}')
     with socket.create_server(("127.0.0.1", 0)) as listener:
         for reference in path.as_uri(), f"http://127.0.0.1:{listener.getsockname()[1]}/schema.json":
             for keyword in "$ref", "$schema":

@@ -97,7 +97,9 @@ def test_masks_along_drafts_are_those_of_accepting_them(case, seed):
             fresh = make_grammar(turn, compiler_for(tool_format))
             expected.append(spell(one_by_one(fresh, reply[:done], drafts, vocabulary.end_ids)))
         assert len(given[-2]) == len(right) + (right[-1] != vocabulary.eos_token_id)
-        for token in reply[done : (done := done + rng.choice([1, 1, 2, 9]))]:
+        start = done
+        done += rng.choice([1, 1, 2, 9])
+        for token in reply[start:done]:
             grammar.accept(token)
     assert list(map(spell, given)) == expected  # only now, since masks must outlast later calls
 

@@ -117,9 +117,11 @@ def _without_system(messages: Sequence[Message]) -> list[Message]:
 def _joined(messages: Sequence[Message]) -> Message:
     """Makes one message, in the first one's role, of the text, thinking and calls of all."""
     joined = {**messages[0], "content": _paragraphs(messages, "content")}
-    if thinking := _paragraphs(messages, "reasoning_content"):
+    thinking = _paragraphs(messages, "reasoning_content")
+    if thinking:
         joined["reasoning_content"] = thinking
-    if calls := [call for message in messages for call in message.get("tool_calls", ())]:
+    calls = [call for message in messages for call in message.get("tool_calls", ())]
+    if calls:
         joined["tool_calls"] = calls
     return joined
 

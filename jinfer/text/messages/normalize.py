@@ -120,9 +120,11 @@ def _message(message: Mapping[str, Any], where: str, separator: str) -> dict[str
     result["role"] = "system" if role == "developer" else role
     result["content"] = _text(message.get("content"), role, f"{where}.content", separator)
     result.pop("reasoning_content", None)
-    if role == "assistant" and (reasoning := reasoning_of(message)):
+    reasoning = reasoning_of(message) if role == "assistant" else None
+    if reasoning:
         result["reasoning_content"] = reasoning
-    if calls := message.get("tool_calls"):
+    calls = message.get("tool_calls")
+    if calls:
         result["tool_calls"] = [_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)]
     return result
 

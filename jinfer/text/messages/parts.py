@@ -24,7 +24,7 @@ _PDF_START = "JVBERi"  # "%PDF" in base64
 
 
 class _UnreadableError(Exception):
-    """Its message says why an attachment gives no text."""
+    """An attachment gives no text, and the message says why."""
 
 
 def is_image(part: object) -> bool:

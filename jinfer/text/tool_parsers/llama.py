@@ -22,7 +22,8 @@ class LlamaParser(JsonCallParser):
         """Gives each call a message of its own, since the template takes no more."""
         split = []
         for message in messages:
-            if calls := message.get("tool_calls"):
+            calls = message.get("tool_calls")
+            if calls:
                 split += [message | {"tool_calls": [call]} for call in calls]
             else:
                 split.append(message)
