@@ -57,9 +57,9 @@ def test_cycles_with_a_projector_and_mtp(drafter_file, vision_files, tmp_path, p
         with compilations() as events:
             for _ in range(3):
                 drafted = engine.statistics().draft_tokens
-                assert engine.image_cache._views
+                assert engine.image_cache._tiles
                 engine.sleep()
-                assert not engine.image_cache._views
+                assert not engine.image_cache._tiles
                 assert engine.is_sleeping and not [array.shape for key, array in arrays().items() if key not in others]
                 assert not [each.path for each in psutil.Process().memory_maps() if each.path == str(model)]
                 reply = llm.chat([{"role": "user", "content": parts}], logprobs=2, **SHORT)
