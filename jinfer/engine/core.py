@@ -67,7 +67,11 @@ class EngineCore:
         self._report_exits()
 
     def step(self) -> None:
-        """Dispatches one batch, and reads the results of those that need not stay in flight."""
+        """Dispatches one batch, and reads the results of those that need not stay in flight.
+
+        A request is admitted and scheduled here. `_dispatch` runs its forward pass and samples, `_read` gives its
+        tokens to `Scheduler.update`, and `_release` frees its pages.
+        """
         if self.masks.late:
             self._sample_late()
         self._encode_images()
@@ -249,7 +253,8 @@ class EngineCore:
 
     def _report_exits(self) -> None:
         for sequence in self.scheduler.take_finished():
-            self.masks.remove(sequence)
+            if sequence.request.grammar:
+                self.masks.remove(sequence)
             self._on_exit(sequence)
 
 

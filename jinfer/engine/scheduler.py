@@ -16,8 +16,7 @@ from jinfer.errors import JinferError, RequestError
 from jinfer.executor.inputs import SequenceView
 from jinfer.executor.outputs import Logprob, NotFiniteError, SampledTokens, SampleFailure
 from jinfer.kv_cache.disk.tasks import DiskTask
-from jinfer.kv_cache.page_table import PageTable
-from jinfer.kv_cache.prefix_cache import PrefixCache, PrefixMatch
+from jinfer.kv_cache.prefix_cache import PageTable, PrefixCache, PrefixMatch
 
 STALL_SECONDS = 0.25  # the target time of a step in which some sequences decode and others prefill
 MIN_PREFILL_TOKENS = 32  # such a step may always prefill so many

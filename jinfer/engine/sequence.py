@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from jinfer.engine.request import Event, FinishReason, PrefillEvent, Request, TokenEvent
 from jinfer.executor.dry import DryBreakers
 from jinfer.executor.outputs import Logprob
-from jinfer.kv_cache.page_table import PageTable
+from jinfer.kv_cache.prefix_cache import PageTable
 from jinfer.kv_cache.scopes import scoped
 from jinfer.multimodal.mrope import MropePositions
 from jinfer.multimodal.tiles import PlacedTile

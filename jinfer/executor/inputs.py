@@ -5,7 +5,7 @@ from typing import Protocol
 import numpy as np
 
 from jinfer.executor.dry import DryBreakers
-from jinfer.kv_cache.page_table import PageTable
+from jinfer.kv_cache.prefix_cache import PageTable
 from jinfer.multimodal.mrope import MropePositions
 from jinfer.multimodal.tiles import PlacedTile
 from jinfer.options.sampling import Sampling

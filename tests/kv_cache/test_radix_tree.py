@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from jinfer.kv_cache.radix_tree import PrefixMap
+from jinfer.kv_cache.prefix_cache import PrefixMap
 from tests.kv_cache.support import Server
 
 

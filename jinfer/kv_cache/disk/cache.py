@@ -15,8 +15,7 @@ from jinfer.kv_cache.disk.entries import PAGES, SNAPSHOTS, RowKey
 from jinfer.kv_cache.disk.index import DiskIndex, MatchedRow
 from jinfer.kv_cache.disk.save_plan import PendingEntry, plan_save
 from jinfer.kv_cache.disk.tasks import DiskCoroutine, Result, await_future
-from jinfer.kv_cache.prefix_cache import PrefixCache, PrefixMatch
-from jinfer.kv_cache.radix_tree import Page
+from jinfer.kv_cache.prefix_cache import Page, PrefixCache, PrefixMatch
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from jinfer.kv_cache.disk.checkpoints import read_rows, write_rows
 from jinfer.kv_cache.disk.records import CorruptionError, fsync, list_of, open_regular_file, write_record
-from jinfer.kv_cache.radix_tree import Tokens
+from jinfer.kv_cache.prefix_cache import Tokens
 
 PAGES = "pages"
 SNAPSHOTS = "snapshots"

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jinfer.kv_cache.disk.entries import PAGES, SNAPSHOTS, Entry, RowKey
 from jinfer.kv_cache.disk.version_1 import rekey_version_1
-from jinfer.kv_cache.radix_tree import PrefixMap, Tokens
+from jinfer.kv_cache.prefix_cache import PrefixMap, Tokens
 from jinfer.kv_cache.scopes import NO_OWNER
 
 

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from jinfer.kv_cache.allocator import CacheItem
 from jinfer.kv_cache.disk.entries import PAGES, SNAPSHOTS, RowKey
 from jinfer.kv_cache.disk.index import DiskIndex
-from jinfer.kv_cache.prefix_cache import PrefixCache
-from jinfer.kv_cache.radix_tree import Page, RadixNode, StateSnapshot
+from jinfer.kv_cache.prefix_cache import Page, PrefixCache, RadixNode, StateSnapshot
 
 
 @dataclass(eq=False)
