@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from jinfer.engine import faults
 from jinfer.engine.core import EngineCore
+from jinfer.engine.masks import MaskThread
 from jinfer.engine.resources import EngineResources, Origin
 from jinfer.engine.sequence import Sequence
 from jinfer.engine.watchdog import Watchdog
@@ -146,8 +147,10 @@ class EngineLoop:
         return result
 
     def close(self) -> None:
+        """Ends the engine and waits for that, except on its own threads, where the garbage collector may call it."""
         self._input_queue.close()
-        if threading.current_thread() not in (self.thread, self.watchdog.thread):
+        caller = threading.current_thread()
+        if caller not in (self.thread, self.watchdog.thread) and not isinstance(caller, MaskThread):
             self._ended.wait()
             if not self._is_abandoned:
                 self.thread.join()

@@ -22,15 +22,16 @@ _SLOW_WAIT_SECONDS = 0.001
 _FAST_SECONDS = 0.0005  # a grammar that has been late counts as slow until a mask takes less CPU time than this
 
 
-class _Worker:
+class MaskThread(threading.Thread):
     """The thread of one sequence. A pool could fill up with slow masks, and refuses work once `main` has returned."""
 
     def __init__(self) -> None:
+        super().__init__(name="jinfer-grammar", daemon=True)
         self.future: Future[list[Mask]] = Future()  # of the last job
         self.cpu_seconds = 0.0  # likewise
         self.is_slow = False
         self._jobs: queue.SimpleQueue[tuple[GrammarState, list[int]] | None] = queue.SimpleQueue()
-        threading.Thread(target=self._run, name="jinfer-grammar", daemon=True).start()
+        self.start()
 
     def submit(self, grammar: GrammarState, drafts: list[int]) -> None:
         """Starts a job. The last one must have finished."""
@@ -40,7 +41,7 @@ class _Worker:
     def close(self) -> None:
         self._jobs.put(None)
 
-    def _run(self) -> None:
+    def run(self) -> None:
         while job := self._jobs.get():
             grammar, drafts = job
             began = time.thread_time()
@@ -58,13 +59,14 @@ class MaskWorkers:
 
     def __init__(self) -> None:
         self.late: dict[Sequence, Future[list[Mask]]] = {}  # until `take_late` returns them
-        self._workers: dict[Sequence, _Worker] = {}
+        self._workers: dict[Sequence, MaskThread] = {}
+        self._closing: list[MaskThread] = []  # their sequences have left, but they may still be computing
 
     def submit(self, sequence: Sequence, drafts: list[int]) -> None:
         """Starts on the masks for a sequence's next token and for the token after each draft token."""
         assert sequence.request.grammar
         if sequence not in self._workers:
-            self._workers[sequence] = _Worker()
+            self._workers[sequence] = MaskThread()
         self._workers[sequence].submit(sequence.request.grammar, drafts)
 
     def collect(
@@ -105,9 +107,14 @@ class MaskWorkers:
 
     def remove(self, sequence: Sequence) -> None:
         if sequence in self._workers:
-            self._workers.pop(sequence).close()
+            worker = self._workers.pop(sequence)
+            worker.close()
+            self._closing = [each for each in [*self._closing, worker] if each.is_alive()]
         self.late.pop(sequence, None)
 
     def close(self) -> None:
+        """Waits for every thread to end, since one that is in llguidance would crash an interpreter that exits."""
         for sequence in list(self._workers):
             self.remove(sequence)
+        for worker in self._closing:
+            worker.join()

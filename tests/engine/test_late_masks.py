@@ -2,6 +2,7 @@
 
 import random
 import threading
+from unittest import mock
 
 import pytest
 
@@ -171,3 +172,34 @@ def test_a_crowd_with_late_masks_gets_the_replies_of_punctual_ones(plain, engine
     assert [outcome(each.wait()) for each in jobs] == [outcome(expected) for _, _, expected in cases]
     assert recomputed == {False, bool(engine.plan.drafters)}
     assert_all_came_back(engine, job)
+
+
+@pytest.mark.parametrize("is_cancelled", [False, True])
+def test_closing_waits_for_a_late_mask(engine_for, job, is_cancelled):
+    """A thread that is inside llguidance when the interpreter exits crashes the process."""
+    engine = engine_for("llama", ctx_size=64, parallel=1)
+    before = set(threading.enumerate())
+    grammar = Gated(0)
+    stuck = job(engine, PROMPT, grammar, **OPTIONS)
+    assert grammar.reached.wait(60)
+    (worker,) = (thread for thread in set(threading.enumerate()) - before if thread.name == "jinfer-grammar")
+    if is_cancelled:
+        stuck.hang_up()
+        assert_all_came_back(engine, job)
+    close = masks.MaskWorkers.close
+
+    def open_the_gate_soon(workers):
+        threading.Timer(0.5, grammar.gate.set).start()
+        close(workers)
+
+    with mock.patch.object(masks.MaskWorkers, "close", open_the_gate_soon):
+        engine.close()
+    assert not worker.is_alive()
+
+
+def test_the_garbage_collector_can_close_an_engine_on_a_mask_thread(engine_for, job):
+    engine = engine_for("llama", ctx_size=64, parallel=1)
+    grammar = mock.Mock(allowed=lambda _: [engine.close()])
+    assert "closed" in str(job(engine, PROMPT, grammar, **OPTIONS).wait().last)
+    engine._loop.thread.join(60)
+    assert not engine._loop.thread.is_alive()
