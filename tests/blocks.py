@@ -34,7 +34,8 @@ F16_SCALES = {
 
 def random_blocks(format_name, rows, columns, seed=0):
     """uint8 [rows, row bytes]. Floats are standard normal. Blocks are random but for scales that keep |value| <= 2."""
-    format, rng = BY_NAME[format_name], np.random.default_rng(seed)
+    format = BY_NAME[format_name]
+    rng = np.random.default_rng(seed)
     assert columns % format.block_size == 0
     if format.block_size == 1:
         values = rng.standard_normal((rows, columns), np.float32)

@@ -13,7 +13,8 @@ _LETTERS = {
 
 def discs(width, height, seed=0):
     """Random ones on a gradient."""
-    rng, (y, x) = np.random.RandomState(seed), np.indices((height, width))
+    rng = np.random.RandomState(seed)
+    y, x = np.indices((height, width))
     pixels = (y * 127 // height)[..., None] * rng.randint(2, size=3) + (x * 127 // width)[..., None]
     for left, top, radius in rng.randint((width, height, max(width, height) // 6 + 1), size=(12, 3)):
         pixels[(x - left) ** 2 + (y - top) ** 2 < radius**2] = rng.randint(256, size=3)

@@ -5,7 +5,9 @@ import gguf
 
 def edited(source, out, metadata=(), tensors=()):
     """`metadata` and `tensors` map names to new values; None removes one. A tensor is an array, or (bytes, type)."""
-    reader, metadata, tensors = gguf.GGUFReader(source), dict(metadata), dict(tensors)
+    reader = gguf.GGUFReader(source)
+    metadata = dict(metadata)
+    tensors = dict(tensors)
     writer = gguf.GGUFWriter(
         out, metadata.pop("general.architecture", reader.fields["general.architecture"].contents())
     )

@@ -17,7 +17,8 @@ FUSIONS = {
 
 def fused(source, out):
     """Stacks the rows of every group of tensors that can be fused. Groups of mixed types stay as they are."""
-    tensors, changes = {tensor.name: tensor for tensor in gguf.GGUFReader(source).tensors}, {}
+    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(source).tensors}
+    changes = {}
     for block in [name.rsplit(".", 2)[0] for name in tensors if name.endswith("attn_norm.weight")]:
         for whole, roles in FUSIONS.items():
             parts = [tensors.get(f"{block}.{role}.weight") for role in roles]

@@ -13,7 +13,8 @@ def test_collectives_are_found_in_what_xla_compiles():
     def both(x):
         return jax.lax.all_gather(jax.lax.psum(x, "gpus")[:, :3], "gpus")
 
-    mesh, rows = jax.sharding.Mesh(jax.devices()[:2], ("gpus",)), jax.P("gpus")
+    mesh = jax.sharding.Mesh(jax.devices()[:2], ("gpus",))
+    rows = jax.P("gpus")
     program = jax.jit(jax.shard_map(both, mesh=mesh, in_specs=rows, out_specs=rows))
     hlo = program.lower(np.zeros((8, 5), np.float32)).compile().as_text()
     assert collectives(hlo) == [("all-reduce", 20), ("all-gather", 24)]
