@@ -9,6 +9,10 @@ class ModelError(JinferError):
     """A model cannot be found, fetched, read or run."""
 
 
+class HubDownError(ModelError):
+    """The hub cannot be reached, or keeps answering that it is busy."""
+
+
 class RequestError(JinferError, ValueError):
     """An option, a prompt or a conversation is not valid."""
 

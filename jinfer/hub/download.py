@@ -12,12 +12,11 @@ from typing import TypeVar
 from huggingface_hub import HfApi, constants, errors, get_hf_file_metadata, get_session, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, httpx
 
-from jinfer.errors import ModelError
+from jinfer.errors import HubDownError, ModelError
 from jinfer.hub.files import NO_ROOM, locked, publish, require_room, writing
 from jinfer.hub.names import is_safe
 from jinfer.hub.other_caches import repository_folders
 from jinfer.hub.progress import progress
-from jinfer.hub.store import HubDownError
 
 log = logging.getLogger(__name__)
 

@@ -8,10 +8,9 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from jinfer.errors import ModelError
+from jinfer.errors import HubDownError, ModelError
 from jinfer.hub.names import choose, choose_projector, choose_sidecar, split_name, variants, whole_models
 from jinfer.hub.store import (
-    HubDownError,
     NotCached,
     Snapshot,
     cached_snapshots,

@@ -25,10 +25,6 @@ from jinfer.options.model import cache_folder
 LAYOUT = "models-v1"
 
 
-class HubDownError(ModelError):
-    """The hub cannot be reached, or keeps answering that it is busy."""
-
-
 class NotCached(Exception):
     """Only the hub can tell, or supply, what is asked for."""
 

@@ -77,6 +77,16 @@ class ModelSpec(NetworkSpec):
     mtp_layer: LayerSpec | None = None  # that of the MTP block, if the header declares one
     ignored: tuple[str, ...] = ()  # tensors whose names start with one of these may be left unused
 
+    @property
+    def has_mtp_block(self) -> bool:
+        """Whether the file has an MTP block. It may declare one and lack it."""
+        return self.mtp_layer is not None and f"blk.{self.config.layers}.nextn.eh_proj.weight" in self.header.tensors
+
+    @property
+    def is_mtp_sidecar(self) -> bool:
+        """Whether the file has an MTP block without the model's layers."""
+        return self.has_mtp_block and not any(name.startswith("blk.0.") for name in self.header.tensors)
+
     def tensors(self) -> Params:
         """Gives the pytree of weights, in which each of the `ropes` is only the tensor that it needs, if any."""
         return self._tensors

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 
 from jinfer.models.arch import llama, qwen2, qwen3, qwen3moe, qwen4exp, qwen35
-from jinfer.models.draft import dflash, mtp
 from jinfer.models.specs import ModelSpec
 from jinfer.weights.header import Header
 
@@ -28,11 +27,15 @@ def read_spec(header: Header) -> ModelSpec:
     return ARCHITECTURES[name](header)
 
 
+def is_dflash(header: Header) -> bool:
+    return header.get("general.architecture", str) == "dflash"
+
+
 def model_spec(header: Header) -> ModelSpec:
     """Describes a model that can run by itself, and refuses the file of a draft head."""
-    if dflash.is_dflash(header):
+    if is_dflash(header):
         raise header.error("a DFlash drafter, which cannot run alone; give it as -md, and its model as -m")
     spec = read_spec(header)
-    if mtp.is_sidecar(spec):
+    if spec.is_mtp_sidecar:
         raise header.error("an MTP sidecar, which cannot run alone; give it as -md, and its model as -m")
     return spec

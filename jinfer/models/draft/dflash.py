@@ -169,10 +169,6 @@ class DFlashSpec(NetworkSpec):
         return DFlashLayer(layer.mixer.tensors(scope), layer.feed_forward.tensors(scope), convolutions)
 
 
-def is_dflash(header: Header) -> bool:
-    return header.get("general.architecture", str) == "dflash"
-
-
 def read_spec(header: Header, target: ModelSpec) -> DFlashSpec:
     config = read_config(header)
     sizes = read_sizes(header, config)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from jinfer.errors import RequestError
-from jinfer.models.arch.registry import model_spec, read_spec
+from jinfer.models.arch.registry import is_dflash, model_spec, read_spec
 from jinfer.models.config import Config
 from jinfer.models.draft import dflash, mtp
 from jinfer.models.specs import ModelSpec, NetworkSpec
@@ -60,7 +60,7 @@ def choose_drafters(header: Header, draft: Header | None, types: tuple[str, ...]
     """Gives the drafters for -m, -md and --spec-type, by priority. The default is that of -md, or else embedded MTP."""
     target = model_spec(header)
     available = {}
-    if mtp.has_block(target):
+    if target.has_mtp_block:
         available[MTP] = _mtp_file(target, target)
     file = None if draft is None else _read_drafter(draft, target)
     if types is None:
@@ -90,13 +90,13 @@ def choose_drafters(header: Header, draft: Header | None, types: tuple[str, ...]
 def sidecar_kinds(types: tuple[str, ...] | None, target: Header | None = None) -> list[str]:
     """Gives the kinds of drafter to look for in a repository. A `target` with its own MTP block needs no other."""
     wanted = {MTP, DFLASH} if types is None else {_KINDS.get(name) for name in types}
-    if MTP in wanted and target and mtp.has_block(model_spec(target)):
+    if MTP in wanted and target and model_spec(target).has_mtp_block:
         wanted.remove(MTP)
     return [kind.removeprefix("draft-") for kind in (MTP, DFLASH) if kind in wanted]
 
 
 def _read_drafter(header: Header, target: ModelSpec) -> DraftFile:
-    if dflash.is_dflash(header):
+    if is_dflash(header):
         head = dflash.read_spec(header, target)
         differences = _differences(head.config, target.config, ["width", "vocabulary"])
         if not all(0 <= tap <= target.config.layers for tap in head.sizes.taps):
@@ -104,7 +104,7 @@ def _read_drafter(header: Header, target: ModelSpec) -> DraftFile:
         _refuse_differences(header, target.header, differences)
         return DraftFile(DFLASH, head, target, taps=head.sizes.taps, longest=head.sizes.block - 1)
     spec = read_spec(header)
-    if mtp.is_sidecar(spec):
+    if spec.is_mtp_sidecar:
         _refuse_differences(header, target.header, _differences(spec.config, target.config, _sizes(spec.config)))
         return _mtp_file(spec, target)
     _require_same_tokens(header, target.header)

@@ -158,13 +158,3 @@ class MtpSpec(NetworkSpec):
         if self.source is not self.target and f"{in_sidecar}.weight" in self.scope:
             return in_sidecar
         return None
-
-
-def has_block(spec: ModelSpec) -> bool:
-    """Says whether a file has an MTP block. It may declare one and lack it."""
-    return spec.mtp_layer is not None and f"blk.{spec.config.layers}.nextn.eh_proj.weight" in spec.header.tensors
-
-
-def is_sidecar(spec: ModelSpec) -> bool:
-    """Says whether a file has an MTP block without the model's layers."""
-    return has_block(spec) and not any(name.startswith("blk.0.") for name in spec.header.tensors)
