@@ -10,5 +10,5 @@ def longer(path, tokens):
 
 
 def context_of(path, tokens):
-    """Gives the keywords for a pool, and a conversation, of so many tokens."""
+    """Gives the keywords for a KV cache, and a conversation, of so many tokens."""
     return {"ctx_size": tokens, "override_kv": longer(path, tokens)}

@@ -249,7 +249,7 @@ def _hybrid_weights(config):
         linear(f"{name}.up_proj", inner, width)
         linear(f"{name}.down_proj", width, inner, gain=0.5)
 
-    def mixture(name, count, inner):
+    def moe(name, count, inner):
         linear(f"{name}.gate", count, width)
         linear(f"{name}.experts.gate_up_proj", count, 2 * inner, width, suffix="")
         linear(f"{name}.experts.down_proj", count, width, inner, suffix="")
@@ -264,7 +264,7 @@ def _hybrid_weights(config):
             attention(f"{name}.self_attn")
         input_norm(name, "post_attention_layernorm", "mlp_hyper_connection")
         if "num_experts" in config:
-            mixture(f"{name}.mlp", config["num_experts"], config["moe_intermediate_size"])
+            moe(f"{name}.mlp", config["num_experts"], config["moe_intermediate_size"])
         else:
             gated(f"{name}.mlp", config["intermediate_size"])
 

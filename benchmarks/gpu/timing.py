@@ -25,7 +25,7 @@ from jinfer.ops.indexer import choose_groups
 from jinfer.ops.kv_cache import kv_cache_shapes, pages_for
 from jinfer.ops.linear import project
 from jinfer.ops.matrix import NO_NORM, ExpertWeights, Linear, RMSNorm, WeightMatrix
-from jinfer.ops.moe import Experts, add_mixture
+from jinfer.ops.moe import Experts, add_moe
 from jinfer.ops.rope import Rotation
 from jinfer.weights.formats import BY_NAME
 from tests.blocks import random_blocks
@@ -134,7 +134,7 @@ def experts(backend: Backend, tokens: int) -> Result:
 
     def layers(x: jax.Array, routers: list[jax.Array], weights: Experts, batch: Batch) -> jax.Array:
         for router in routers:
-            x = add_mixture(x, RMSNorm(jnp.full(width, 0.01), 1e-6), router, weights, x, router[:, :1], batch.rows)
+            x = add_moe(x, RMSNorm(jnp.full(width, 0.01), 1e-6), router, weights, x, router[:, :1], batch.rows)
         return x
 
     return {"ms a layer": 1e3 * seconds(layers, x, routers, weights, batch) / len(routers)}

@@ -24,7 +24,7 @@ from jinfer.ops.indexer import choose_groups
 from jinfer.ops.kv_cache import kv_cache_shapes
 from jinfer.ops.linear import add_projection, project_gated
 from jinfer.ops.matrix import NO_NORM, ExpertWeights, Linear, RMSNorm, WeightMatrix
-from jinfer.ops.moe import Experts, add_mixture
+from jinfer.ops.moe import Experts, add_moe
 from jinfer.ops.op_spec import EXPERTS, matmul
 from jinfer.ops.rope import Rotation
 from jinfer.weights.decode import dequantize
@@ -202,7 +202,7 @@ def _experts(random: _Random, batch: Batch) -> Trial:
     gate, up, down = (ExpertWeights(random.matrix("Q8_0", 7 * 256, 256), 256) for _ in range(3))
     x, router, shared, logit = (random(_ROWS, width) for width in (256, 7, 256, 1))
     arguments = x, random.norm(256), router, Experts(gate, up, down, 3), shared, logit, batch.rows
-    return lambda *arguments: [add_mixture(*arguments)], arguments
+    return lambda *arguments: [add_moe(*arguments)], arguments
 
 
 def _streams(random: _Random, batch: Batch) -> Trial:

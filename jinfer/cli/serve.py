@@ -108,11 +108,11 @@ def _check_exposure(service: Service, sockets: list[socket.socket]) -> None:
 
 def _announce(service: Service, sockets: list[socket.socket]) -> None:
     options = service.options
-    places = [address(listener, "https" if options.ssl_cert_file else "http") for listener in sockets]
+    addresses = [address(listener, "https" if options.ssl_cert_file else "http") for listener in sockets]
     if options.grpc_port:
-        place = grpc_socket(options) or f"port {options.grpc_port}"
-        places.append(f"{place} for gRPC")
-    log.info("listening on %s", ", ".join(places))
+        grpc_address = grpc_socket(options) or f"port {options.grpc_port}"
+        addresses.append(f"{grpc_address} for gRPC")
+    log.info("listening on %s", ", ".join(addresses))
 
 
 def _watch(service: Service, engine: "Engine", servers: "RunningServers", systemd: Systemd) -> None:

@@ -96,9 +96,9 @@ def _fill(block: jax.Array, key: jax.Array) -> jax.Array:
 def _compare(block: jax.Array, key: jax.Array) -> tuple[jax.Array, ...]:
     """Returns the count of wrong words, the first of them, and all wrong bits. It reads once, as a fault may pass."""
     wrong = block ^ _pattern(block.size, key)
-    places = jnp.where(wrong != 0, jnp.arange(block.size, dtype=np.uint32), np.uint32(_ONES))
+    indices = jnp.where(wrong != 0, jnp.arange(block.size, dtype=np.uint32), np.uint32(_ONES))
     return jax.lax.reduce(
-        ((wrong != 0).astype(np.uint32), places, wrong),
+        ((wrong != 0).astype(np.uint32), indices, wrong),
         (np.uint32(0), np.uint32(_ONES), np.uint32(0)),
         lambda a, b: (a[0] + b[0], jnp.minimum(a[1], b[1]), a[2] | b[2]),
         (0,),

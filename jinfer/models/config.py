@@ -27,7 +27,7 @@ class DeltaSizes:
 
 @dataclass(frozen=True)
 class ExpertSizes:
-    """The sizes of a mixture's routed experts."""
+    """The sizes of an MoE's routed experts."""
 
     count: int
     used: int  # by each token

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jinfer.ops.batch import Batch
 from jinfer.ops.dispatch import op
 from jinfer.ops.kv_cache import PAGE_TOKENS, KVCache, decode, encode
-from jinfer.ops.matrix import NO_NORM, QKNorms, RMSNorm, normalise
+from jinfer.ops.matrix import NO_NORM, QKNorms, RMSNorm, rms_norm
 from jinfer.ops.rope import Rotation, rotate
 from jinfer.ops.softmax import OnlineSoftmax
 from jinfer.ops.sparse_attention import read_chosen
@@ -84,7 +84,7 @@ def attention(
         return None, cache
     size = cache.head_size
     q = q.reshape(len(q), count_heads(q, size, gated), -1)
-    queries = rotate(normalise(q[..., :size], query_norm), rotation)
+    queries = rotate(rms_norm(q[..., :size], query_norm), rotation)
     batch = jax.tree.map(jnp.asarray, batch)
     out = _read(queries, cache, batch, mask) if chosen is None else read_chosen(queries, cache, batch, chosen)
     if gated:
@@ -101,7 +101,7 @@ def count_heads(q: jax.Array | None, head_size: int, gated: bool) -> int:
 def _store(k: jax.Array, v: jax.Array, key_norm: RMSNorm, rotation: Rotation, cache: KVCache, batch: Batch) -> KVCache:
     k = k.reshape(len(k), -1, cache.head_size)
     v = v.reshape(len(v), -1, cache.head_size)
-    keys = encode(rotate(normalise(k, key_norm), rotation), cache.keys.type)
+    keys = encode(rotate(rms_norm(k, key_norm), rotation), cache.keys.type)
     values = encode(v, cache.values.type)
     span, positions = batch.locate_rows()
     page = jnp.asarray(batch.pages)[span, positions // PAGE_TOKENS]

@@ -8,7 +8,7 @@ from flax import struct
 
 from jinfer.ops.batch import Batch
 from jinfer.ops.dispatch import op
-from jinfer.ops.matrix import RMSNorm, normalise
+from jinfer.ops.matrix import RMSNorm, rms_norm
 
 
 class DeltaNetState(struct.PyTreeNode):
@@ -53,7 +53,7 @@ def delta_net(
     if gate is None:
         return None, states
     activation = jax.nn.sigmoid if rule.sigmoid_gate else jax.nn.silu
-    return normalise(out, rule.norm).reshape(gate.shape) * activation(gate), states
+    return rms_norm(out, rule.norm).reshape(gate.shape) * activation(gate), states
 
 
 def _recur(

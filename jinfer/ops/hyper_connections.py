@@ -16,7 +16,7 @@ def dot_streams(a: jax.Array, b: jax.Array, streams: int, rows: BatchRows) -> ja
     return (a[:, None] * b).reshape(len(a), b.shape[1], streams, -1).sum(axis=-1)
 
 
-def normalise_streams(x: jax.Array, norm: RMSNorm, streams: int, rows: BatchRows) -> jax.Array:
+def rms_norm_streams(x: jax.Array, norm: RMSNorm, streams: int, rows: BatchRows) -> jax.Array:
     """Normalises each stream of x [T, M * D] by itself, with its part of the weight."""
     if norm.weight is None:
         return x
@@ -29,8 +29,8 @@ def normalise_streams(x: jax.Array, norm: RMSNorm, streams: int, rows: BatchRows
 def open_streams(
     x: jax.Array, norm: RMSNorm, inject: jax.Array | None, streams: int, rows: BatchRows
 ) -> tuple[jax.Array, jax.Array | None]:
-    """Returns y = normalise_streams(x), and with `inject` [M, M * D] also the shares 2 sigmoid(inject y / M)."""
-    y = normalise_streams(x, norm, streams, rows)
+    """Returns y = rms_norm_streams(x), and with `inject` [M, M * D] also the shares 2 sigmoid(inject y / M)."""
+    y = rms_norm_streams(x, norm, streams, rows)
     if inject is None:
         return y, None
     return y, 2 * jax.nn.sigmoid(_mean(dot_streams(y, inject[None], streams, rows), axis=2))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jinfer.ops.batch import Batch
 from jinfer.ops.dispatch import op
 from jinfer.ops.kv_cache import PAGE_TOKENS, IndexerCache
-from jinfer.ops.matrix import NO_NORM, QKNorms, RMSNorm, normalise
+from jinfer.ops.matrix import NO_NORM, QKNorms, RMSNorm, rms_norm
 from jinfer.ops.rope import Rotation, rotate
 
 _PAGES_AT_ONCE = 64  # in the reference
@@ -43,7 +43,7 @@ def indexer(
     index = _store(k, key_norm, rotation, index, batch)
     if q is None:
         return None, index
-    queries = rotate(normalise(q.reshape(len(q), -1, index.size), query_norm), rotation)
+    queries = rotate(rms_norm(q.reshape(len(q), -1, index.size), query_norm), rotation)
     return _best_groups(queries, index, jax.tree.map(jnp.asarray, batch), most), index
 
 
@@ -71,7 +71,7 @@ def _store(k: jax.Array, norm: RMSNorm, rotation: Rotation, index: IndexerCache,
     own = parts[page, place].astype(jnp.float32)
     first_rotation = rotation.replace(table=own[:, last, : angles.shape[1]].reshape(rotation.table.shape))
     mean = (own[:, :last].sum(axis=1) + k) / index.group
-    keys = rotate(normalise(mean, norm)[:, None], first_rotation)[:, 0]
+    keys = rotate(rms_norm(mean, norm)[:, None], first_rotation)[:, 0]
     return IndexerCache(index.keys.at[page_if(within == last), :, place].set(keys.astype(dtype), mode="drop"), parts)
 
 

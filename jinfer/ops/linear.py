@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jinfer.ops.batch import BatchRows
 from jinfer.ops.collectives import Collective, all_gather, all_reduce
 from jinfer.ops.dispatch import op
-from jinfer.ops.matrix import NO_NORM, Linear, RMSNorm, normalise
+from jinfer.ops.matrix import NO_NORM, Linear, RMSNorm, rms_norm
 from jinfer.weights.decode import dequantize
 
 _DECODED_AT_ONCE = 1 << 20  # weights, in the reference
@@ -66,7 +66,7 @@ def multiply(
 
     It dequantizes a band of rows at a time, so that the matrix stays quantized in memory.
     """
-    x = normalise(x, norm)
+    x = rms_norm(x, norm)
     outputs, inputs = layer.weight.shape
     band = min(outputs, max(1, _DECODED_AT_ONCE // inputs))
     blocks = layer.weight.blocks()

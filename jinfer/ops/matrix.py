@@ -60,7 +60,7 @@ NO_NORM = RMSNorm()
 QKNorms = tuple[RMSNorm, RMSNorm]  # for each head of the queries, and of the keys
 
 
-def normalise(x: jax.Array, norm: RMSNorm) -> jax.Array:
+def rms_norm(x: jax.Array, norm: RMSNorm) -> jax.Array:
     if norm.weight is None:
         return x
     return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + norm.epsilon) * norm.weight

@@ -8,7 +8,7 @@ from jinfer.ops.batch import BatchRows
 from jinfer.ops.collectives import all_reduce
 from jinfer.ops.dispatch import op
 from jinfer.ops.embed import embed
-from jinfer.ops.matrix import ExpertWeights, RMSNorm, normalise
+from jinfer.ops.matrix import ExpertWeights, RMSNorm, rms_norm
 
 
 class Experts(struct.PyTreeNode):
@@ -22,7 +22,7 @@ class Experts(struct.PyTreeNode):
         return self.gate, self.up, self.down
 
 
-def mixture(
+def moe_output(
     x: jax.Array,
     norm: RMSNorm,
     router: jax.Array,
@@ -39,7 +39,7 @@ def mixture(
     return all_reduce(y) if experts.down.weights.collective else y
 
 
-def add_mixture(
+def add_moe(
     x: jax.Array,
     norm: RMSNorm,
     router: jax.Array,
@@ -48,9 +48,9 @@ def add_mixture(
     shared_logit: jax.Array,
     rows: BatchRows,
 ) -> jax.Array:
-    """Computes x + mixture(x)."""
+    """Computes x + moe_output(x)."""
     if experts.down.weights.collective:
-        return x + mixture(x, norm, router, experts, shared, shared_logit, rows)
+        return x + moe_output(x, norm, router, experts, shared, shared_logit, rows)
     return moe(x, norm, router, experts, shared, shared_logit, rows, adds_input=True)
 
 
@@ -73,7 +73,7 @@ def moe(
     weights = jax.nn.softmax(logits)
     in_use = picked.any(axis=(0, 1))
     order = jnp.argsort(~in_use)
-    inputs = normalise(x, norm)
+    inputs = rms_norm(x, norm)
 
     def add_expert(index: jax.Array, total: jax.Array) -> jax.Array:
         expert = order[index]

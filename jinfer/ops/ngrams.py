@@ -10,7 +10,7 @@ from flax import struct
 
 from jinfer.ops.batch import Batch
 from jinfer.ops.dispatch import op
-from jinfer.ops.hyper_connections import dot_streams, normalise_streams
+from jinfer.ops.hyper_connections import dot_streams, rms_norm_streams
 from jinfer.ops.matrix import RMSNorm, WeightMatrix
 from jinfer.ops.windows import earlier, slide
 from jinfer.weights.decode import dequantize
@@ -89,12 +89,12 @@ def add_ngrams(
     width = value.shape[1]
     streams = x.shape[1] // width
     key_norm, query_norm, last_norm = convolution.norms
-    normalise = functools.partial(normalise_streams, streams=streams, rows=batch.rows)
-    queries = normalise(x, query_norm)[:, None]
-    match = dot_streams(normalise(keys, key_norm), queries, streams, batch.rows).mT * width**-0.5
+    rms_norm = functools.partial(rms_norm_streams, streams=streams, rows=batch.rows)
+    queries = rms_norm(x, query_norm)[:, None]
+    match = dot_streams(rms_norm(keys, key_norm), queries, streams, batch.rows).mT * width**-0.5
     gates = jax.nn.sigmoid(jnp.sign(match) * jnp.sqrt(jnp.maximum(abs(match), 1e-6)))
     gated = (gates * value[:, None]).reshape(x.shape)
-    normalised = normalise(gated, last_norm)
+    normalised = rms_norm(gated, last_norm)
     reach = window.shape[1]
     distances = range(reach, -1, -reach // (len(convolution.weight) - 1))
     convolved = sum(

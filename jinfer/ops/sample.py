@@ -121,8 +121,8 @@ def best(logits: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     """Computes `lax.top_k`, which may sort all that it is given, on only the blocks with the largest maxima."""
     blocks = jnp.pad(logits, (0, -len(logits) % _BLOCK), constant_values=-jnp.inf).reshape(-1, _BLOCK)
     chosen = jnp.sort(jax.lax.top_k(blocks.max(axis=1), min(count, len(blocks)))[1])
-    values, places = jax.lax.top_k(blocks[chosen].ravel(), count)
-    return values, chosen[places // _BLOCK] * _BLOCK + places % _BLOCK
+    values, indices = jax.lax.top_k(blocks[chosen].ravel(), count)
+    return values, chosen[indices // _BLOCK] * _BLOCK + indices % _BLOCK
 
 
 def _sample_row(raw: Array, row: Array, mask: Array, state: SamplerState, short: bool) -> jax.Array:

@@ -122,13 +122,13 @@ class DeviceMapBuilder:
         if group is None and file.config.experts and (options.spec_draft_cpu_moe or options.spec_draft_n_cpu_moe):
             group = self._host
         if group:
-            self.notes.append(f"a drafter is never cut, so all of it lies on {group[0].name}")
+            self.notes.append(f"a drafter is never split, so all of it lies on {group[0].name}")
             return group
         if options.spec_draft_ngl == 0:
             return self._host
         layers = len(file.spec.layers)
         if self.pipeline and options.spec_draft_ngl and options.spec_draft_ngl < layers:
-            self.notes.append(f"a drafter is never cut, so -ngld {options.spec_draft_ngl} takes all {layers} layers")
+            self.notes.append(f"a drafter is never split, so -ngld {options.spec_draft_ngl} takes all {layers} layers")
         return self._named_drafter_group()
 
     def _named_drafter_group(self) -> DeviceGroup | None:
@@ -138,5 +138,5 @@ class DeviceMapBuilder:
             if len(group) > 1 and set(group) == set(named):
                 return group
         if len(named) > 1:
-            self.notes.append(f"a drafter is never cut, so all of it lies on {named[0].name}")
+            self.notes.append(f"a drafter is never split, so all of it lies on {named[0].name}")
         return named[:1] or None

@@ -106,11 +106,11 @@ def _notes(inputs: PlanInputs, chosen: Candidate) -> Iterator[str]:
 
 
 def _refusal(inputs: PlanInputs, nearest: Candidate) -> RequestError:
-    places = [
+    causes = [
         f"on {memory.name}: {math.ceil(shortfall / MIB):,} MiB are lacking, with {memory.free_bytes // MIB:,} MiB free"
         for memory, shortfall in nearest.shortfalls.items()
     ]
     remedy = _advice(inputs, allow_offload=True) or "use a smaller file, or more memory"
     if nearest.offloads_more and inputs.machine.host not in nearest.shortfalls:
         remedy += ", or run on the CPU alone with -ngl 0"
-    return RequestError(f"a context of {inputs.contexts[0]:,} tokens does not fit {'; nor '.join(places)}; {remedy}")
+    return RequestError(f"a context of {inputs.contexts[0]:,} tokens does not fit {'; nor '.join(causes)}; {remedy}")

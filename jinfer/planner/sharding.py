@@ -44,6 +44,6 @@ def _obstacles(tensors: Collection[TensorSpec], count: int) -> Iterator[str]:
         columns = len(matrix.shard(count).runs[0][0])
         if columns % matrix.format.block_size:
             yield (
-                f"tensor {matrix.name!r} would be cut every {columns:,} columns, "
+                f"tensor {matrix.name!r} would be split every {columns:,} columns, "
                 f"but {matrix.format.name} has blocks of {matrix.format.block_size}"
             )

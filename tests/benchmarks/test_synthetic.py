@@ -30,9 +30,9 @@ def values_of(weight, type):
 
 @pytest.mark.parametrize(("shape", "count", "with_mtp"), [("27B", 851, 866), ("35B-A3B", 733, 753)])
 def test_the_tensors_are_as_many_as_in_published_files(shape, count, with_mtp):
-    trunk, whole = ([(w.name, type) for w, type in tensors_of(shape, "Q4", None, mtp)] for mtp in (False, True))
-    assert (len(trunk), len(whole)) == (count, with_mtp)
-    assert whole[:count] == trunk
+    without_mtp, whole = ([(w.name, type) for w, type in tensors_of(shape, "Q4", None, mtp)] for mtp in (False, True))
+    assert (len(without_mtp), len(whole)) == (count, with_mtp)
+    assert whole[:count] == without_mtp
 
 
 @pytest.mark.parametrize(("mix", "published"), [("Q4", 17.56e9), ("Q6", 25.30e9), ("IQ3", 10.93e9)])

@@ -25,14 +25,14 @@ LIBRARIES = r"""
 #include <stdio.h>
 #include <string.h>
 static const char *models[] = {"RTX 4090", "RTX 3090", "RTX 2080 Ti"};
-static const char *places[] = {"0000:0A:00.0", "0000:01:00.0", "0001:01:00.0"};
+static const char *addresses[] = {"0000:0A:00.0", "0000:01:00.0", "0001:01:00.0"};
 static long current;
 int asked, contexts, major;
 int cuInit(unsigned flags) { asked = 1; return flags; }
 int cuDeviceGetCount(int *count) { *count = 3; return !asked; }
 int cuDeviceGet(int *gpu, int ordinal) { *gpu = 10 + ordinal; return 0; }
 int cuDeviceGetName(char *out, int size, int gpu) { snprintf(out, size, "%s", models[gpu - 10]); return 0; }
-int cuDeviceGetPCIBusId(char *out, int size, int gpu) { snprintf(out, size, "%s", places[gpu - 10]); return 0; }
+int cuDeviceGetPCIBusId(char *out, int size, int gpu) { snprintf(out, size, "%s", addresses[gpu - 10]); return 0; }
 int cuDeviceTotalMem_v2(size_t *bytes, int gpu) { *bytes = (size_t)(34 - gpu) << 30; return 0; }
 int cuDeviceGetAttribute(int *value, int which, int gpu) { *value = which == 75 ? major : 6; return 0; }
 int cuDevicePrimaryCtxRetain(long *out, int gpu) { contexts |= 1 << (gpu - 10); *out = gpu; return 0; }

@@ -95,9 +95,9 @@ def test_a_dead_address_line_is_found_within_a_block_and_between_blocks(cells, l
 
 def test_the_patterns_go_into_the_memory_that_was_taken():
     blocks = memory.allocate(jax.devices()[1], 1 << 20)
-    places = [block.unsafe_buffer_pointer() for block in blocks]
+    addresses = [block.unsafe_buffer_pointer() for block in blocks]
     memory.write(blocks, np.array([[0, 0, 7]] * 4, np.uint32))
-    assert [block.unsafe_buffer_pointer() for block in blocks] == places and (np.array(blocks) == 7).all()
+    assert [block.unsafe_buffer_pointer() for block in blocks] == addresses and (np.array(blocks) == 7).all()
 
 
 @pytest.mark.parametrize(("room", "outcome"), [(7, "1 round"), (0, "too little memory is free")])

@@ -21,7 +21,7 @@ TILES = [
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_coordinates_do_not_depend_on_the_cut(seed):
+def test_coordinates_do_not_depend_on_chunking(seed):
     rng = random.Random(seed)
     wanted = []
     free = 0

@@ -33,7 +33,7 @@ def test_suppressed_tokens_are_never_sampled(model):
         assert list(reply.token_ids) == [65] * 3
 
 
-def test_tools_bring_the_tool_use_template_and_its_form_of_call(model):
+def test_tools_bring_the_tool_use_template_and_its_tool_format(model):
     render = model._input_processor.render
     assert render(Chat(HI, TOOLS)) == "A tool: use <tool_call>" + render(Chat(HI))
     reply = model.chat(HI, tools=TOOLS, tool_choice="required", parallel_tool_calls=False, max_tokens=200, seed=0)

@@ -109,13 +109,13 @@ class Machine:
         self.inflight.append((work, sampled))
 
     def run(self, sequence, tokens, start, kept):
-        places = sequence.page_table.page_ids
+        page_ids = sequence.page_table.page_ids
         if self.snapshots is not None:
             assert start == 0 or self.states[sequence.slot] == tokens[:start]
             self.states[sequence.slot] = tokens[:kept]
         for at in range(start, len(tokens)):
-            self.keys.setdefault(places[at // PAGE], {})[at % PAGE] = tokens[: at + 1]
-        assert all(self.keys[places[at // PAGE]][at % PAGE] == tokens[: at + 1] for at in range(len(tokens)))
+            self.keys.setdefault(page_ids[at // PAGE], {})[at % PAGE] = tokens[: at + 1]
+        assert all(self.keys[page_ids[at // PAGE]][at % PAGE] == tokens[: at + 1] for at in range(len(tokens)))
         self.computed += kept - start
 
     def read_batch(self):
@@ -131,7 +131,7 @@ class Machine:
         self.audit()
 
     def audit(self):
-        """When idle, each place is free or belongs to one item in the tree, which can be displaced."""
+        """When idle, each row is free or belongs to one item in the tree, which can be evicted."""
         pages = []
         nodes = [self.cache.root]
         for node in nodes:
@@ -143,9 +143,9 @@ class Machine:
         allocators = [(self.cache.pages, pages, range(self.pages))]
         if self.snapshots is not None:
             allocators.append((self.cache.snapshots, snapshots, range(self.slots, self.slots + self.snapshots)))
-        for allocator, items, places in allocators:
+        for allocator, items, rows in allocators:
             assert set(allocator.evictable) == {item for item in items if item.index is not None}
-            assert sorted(allocator.free_list + [item.index for item in allocator.evictable]) == list(places)
+            assert sorted(allocator.free_list + [item.index for item in allocator.evictable]) == list(rows)
         assert set(self.swap.evictable) == {item for item in pages + snapshots if item.index is None}
         swapped_bytes = sum(item.allocator.storage.row_bytes for item in self.swap.evictable)
         assert self.swap.used == swapped_bytes <= self.swap.budget
@@ -228,7 +228,7 @@ def test_prompts_that_arrive_together_share_their_start(snapshots, times):
 
 
 @pytest.mark.parametrize(("swap", "cached"), [(0, 0), (100, 30)])
-def test_a_displaced_prompt_comes_back_from_the_host(swap, cached):
+def test_an_evicted_prompt_comes_back_from_the_host(swap, cached):
     machine = Machine(pages=10, snapshots=1, swap=swap)
     for prompt in ([1] * 30, [2] * 39, [1] * 33):
         sequence = machine.add(prompt)

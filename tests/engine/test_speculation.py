@@ -162,7 +162,7 @@ def test_a_cache_hit_brings_the_drafters_memory(drafting, job, setup, monkeypatc
     seen = []
     sample_drafts = Sampler.sample_drafts
     later = [*prompt, *job(engine, prompt, max_tokens=45, **SAMPLED).wait().tokens]
-    for seed in range(3):  # these displace it to the host
+    for seed in range(3):  # these swap it out to the host
         job(engine, text(seed, 200), max_tokens=1).wait()
     monkeypatch.setattr(
         Sampler, "sample_drafts", lambda *each: (seen.append(np.array(each[1])[0]), sample_drafts(*each))[1]

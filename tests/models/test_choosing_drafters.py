@@ -96,7 +96,7 @@ def test_a_wrong_choice_is_refused(header, target, draft, types, message):
         ("dflash", {"tokenizer.ggml.mask_token_id": None}, "lacks 'tokenizer.ggml.mask_token_id'"),
         ("dflash", {"tokenizer.ggml.mask_token_id": 288}, "the mask token 288 is outside the vocabulary"),
         ("dflash2", {"attention.sliding_window_pattern": np.ones(3, bool)}, "names 3 of 2 layers"),
-        ("dflash2", {"conv_group_size": 24}, "cannot be cut into convolution groups of 24"),
+        ("dflash2", {"conv_group_size": 24}, "cannot be split into convolution groups of 24"),
         ("dflash2", {"selector_top_k": 289}, "selector_top_k is 289, outside 1 to 288"),
     ],
 )

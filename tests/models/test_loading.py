@@ -102,8 +102,6 @@ def test_unknown_kernels_are_refused(tiny_file, monkeypatch):
     [("", []), ("tensor-core attention", []), ("tensor-core matmul", []), ("matmul", ["matmul Q8_0"])],
 )
 def test_the_kernel_that_decodes_stands_in_for_a_failed_tensor_core_kernel(tiny_file, monkeypatch, failed, fallbacks):
-    monkeypatch.setattr(
-        self_check, "prove", lambda forms, *_: {f for f in forms if not str(f).startswith(f"{failed} ")}
-    )
+    monkeypatch.setattr(self_check, "prove", lambda ops, *_: {op for op in ops if not str(op).startswith(f"{failed} ")})
     ops = model_spec(read_header(tiny_file("wide", "q8_0"))).ops(("f16", "f16"))
     assert selection.choose_kernels(ops, PallasBackend(target=Target()))[1] == fallbacks

@@ -54,7 +54,7 @@ def test_so_does_the_engine_with_all_kernels(tiny_file, monkeypatch, name, kerne
     ],
     ids=["reference", "layer split with --cpu-moe", "tensor parallel"],
 )
-def test_a_mixture_without_a_shared_expert_runs_in_the_engine(tiny_file, monkeypatch, kernels, placement, groups):
+def test_an_moe_without_a_shared_expert_runs_in_the_engine(tiny_file, monkeypatch, kernels, placement, groups):
     monkeypatch.setenv("JINFER_KERNELS", kernels)
     options = {"cache_type_k": "f32", "cache_type_v": "f32", "spec_type": "none", "warmup": False}
     with jinfer.LLM(tiny_file("qwen3moe"), **options, **placement) as llm:

@@ -20,7 +20,7 @@ NVFP4 = gguf.GGMLQuantizationType.NVFP4
 
 @pytest.fixture(scope="module")
 def files(tiny_file, tmp_path_factory):
-    """A mixture with scaled NVFP4 in its last layer and its head, and the same weights in F32."""
+    """An MoE with scaled NVFP4 in its last layer and its head, and the same weights in F32."""
     source = tiny_file("qwen35moe-wide")
     rng = np.random.default_rng(0)
     scaled = {}

@@ -34,7 +34,7 @@ def conversation(first, second):
     return [said("This", first, "or that?"), {"role": "assistant", "tool_calls": [CALL]}, result]
 
 
-def in_dialect(route, *urls):
+def messages_for(route, *urls):
     """`conversation`, with images that are data: URLs or others."""
     if route == "chat":
         text = "text"
@@ -110,7 +110,7 @@ def paths(tmp_path):
 
 def test_a_raw_prompt(server, expected, asked):
     marker = server.http.get("/props").json()["media_marker"]
-    text = server.post("/apply-template", messages=in_dialect("chat", *map(data_url, FILES))).json()["prompt"]
+    text = server.post("/apply-template", messages=messages_for("chat", *map(data_url, FILES))).json()["prompt"]
     prompt = {"prompt_string": text.replace("<image>", marker), "multimodal_data": list(map(in_base64, FILES))}
     assert server.post("/completion", prompt=prompt, **GREEDY).json()["content"] == expected.text
     assert asked.requests == [asked.wanted]
@@ -119,7 +119,7 @@ def test_a_raw_prompt(server, expected, asked):
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_the_real_clients(server, route, expected, asked):
-    messages = in_dialect(route, *map(data_url, FILES))
+    messages = messages_for(route, *map(data_url, FILES))
     texts = [server.ask(route, stream, messages=messages, **GREEDY).text for stream in (False, True)]
     assert texts == [expected.text] * 2 and asked.requests == [asked.wanted] * 2
     count = {
@@ -132,7 +132,7 @@ def test_the_real_clients(server, route, expected, asked):
 
 def test_the_library_and_grpc_take_paths_bytes_and_pil_images(seeing, server, expected, asked, paths):
     given = [conversation(*each) for each in (paths, FILES, IMAGES)]
-    given += [in_dialect("chat", *texts) for texts in (map(str, paths), map(data_url, FILES))]
+    given += [messages_for("chat", *texts) for texts in (map(str, paths), map(data_url, FILES))]
     for way in (seeing, server.grpc):
         assert [way.chat(messages, **GREEDY).text for messages in given] == [expected.text] * 5
     assert asked.requests == [asked.wanted] * 10
@@ -141,8 +141,8 @@ def test_the_library_and_grpc_take_paths_bytes_and_pil_images(seeing, server, ex
 def test_batch_lines(seeing, asked, paths, tmp_path, monkeypatch):
     monkeypatch.setattr(launch.Launcher, "start", lambda self: self.input_processor_for(seeing._engine))
     monkeypatch.setattr(seeing._engine, "close", lambda: None)
-    lines = [{"messages": in_dialect("chat", *urls)} | GREEDY for urls in (map(data_url, FILES), map(str, paths))]
-    lines.append({"url": "/v1/responses", "body": {"input": in_dialect("responses", *map(data_url, FILES))} | GREEDY})
+    lines = [{"messages": messages_for("chat", *urls)} | GREEDY for urls in (map(data_url, FILES), map(str, paths))]
+    lines.append({"url": "/v1/responses", "body": {"input": messages_for("responses", *map(data_url, FILES))} | GREEDY})
     (tmp_path / "in").write_text("\n".join(map(json.dumps, lines)))
     batch.run(["-m", "tiny", str(tmp_path / "in"), str(tmp_path / "out")])
     errors = {
@@ -174,7 +174,7 @@ def test_a_bad_image_is_a_note_and_nothing_is_fetched(server, route, paths, aske
             (data_url(FILES[0][:-500]), "damaged"),
             (data_url(claiming(9000, 9000)), "limit of 80,000,000 pixels"),
         ]:
-            server.ask(route, True, messages=in_dialect(route, data_url(FILES[0]), url), max_tokens=1)
+            server.ask(route, True, messages=messages_for(route, data_url(FILES[0]), url), max_tokens=1)
             assert re.search(f"Left out an image: image 2: .*{cause}", last_prompt(server, asked))
         listener.setblocking(False)
         with pytest.raises(BlockingIOError):
@@ -192,7 +192,7 @@ def test_a_bad_image_is_a_note_over_grpc_and_an_error_in_the_library(seeing, ser
 def test_images_do_not_count_against_the_limit_on_text(server, expected):
     large = FILES[0].ljust(MAX_BODY_BYTES + 1)
     for route in ROUTES:
-        assert server.ask(route, messages=in_dialect(route, *map(data_url, [large, FILES[1]])), **GREEDY).cut
+        assert server.ask(route, messages=messages_for(route, *map(data_url, [large, FILES[1]])), **GREEDY).cut
     assert server.grpc.chat(conversation(large, FILES[1]), **GREEDY).text == expected.text
     assert server.post("/v1/chat/completions", messages=[said(in_base64(large))]).status_code == 413
 
@@ -208,5 +208,5 @@ def test_the_server_says_whether_it_sees(server, llm, monkeypatch, caplog):
     assert reported() == (["text"], False)
     for route in ROUTES:
         caplog.clear()
-        server.ask(route, messages=in_dialect(route, *map(data_url, FILES)), max_tokens=1)
+        server.ask(route, messages=messages_for(route, *map(data_url, FILES)), max_tokens=1)
         assert caplog.text.count("no projector is loaded") == 2

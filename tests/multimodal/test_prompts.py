@@ -154,8 +154,8 @@ def test_a_server_puts_a_note_in_place_of_each_image_that_it_cannot_use(input_pr
 def test_keys_and_salts_share_no_image(input_processor):
     shared = input_processor()
 
-    def view(owner, salt=None):
+    def tile(owner, salt=None):
         return shared.for_owner(owner).chat(Chat([said(TWO)]), Sampling(cache_salt=salt)).request.images[0].tile
 
-    assert view("one") is view("one")
-    assert len({view("one"), view("two"), view("one", "salt")}) == 3
+    assert tile("one") is tile("one")
+    assert len({tile("one"), tile("two"), tile("one", "salt")}) == 3

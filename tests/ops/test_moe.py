@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from jinfer.ops.matrix import ExpertWeights, RMSNorm
-from jinfer.ops.moe import Experts, add_mixture
+from jinfer.ops.moe import Experts, add_moe
 from tests.levels import is_pallas, placed
 from tests.ops.test_linear import assert_close, matrix, normal, rows_of
 
@@ -21,9 +21,7 @@ def mix(backend, experts, width, first=0, count=TOKENS, decoding=None):
     arrays = normal(TOKENS, width), router, normal(TOKENS, width, seed=3), normal(TOKENS, 1, seed=4)
     x, router, shared, logit = (np.roll(array, -first, 0) for array in arrays)
     norm = RMSNorm(0.2 * normal(width, seed=5), 1e-6)
-    out = jax.jit(add_mixture)(
-        x, norm, router, placed(experts, backend), shared, logit, rows_of(count, backend, decoding)
-    )
+    out = jax.jit(add_moe)(x, norm, router, placed(experts, backend), shared, logit, rows_of(count, backend, decoding))
     return np.asarray(out)[:count], (x, norm, router, shared, logit)
 
 
@@ -37,7 +35,7 @@ def mix(backend, experts, width, first=0, count=TOKENS, decoding=None):
     ],
     ids=str,
 )
-def test_mixture(backend, names, width, inner):
+def test_moe(backend, names, width, inner):
     down, downs = matrix(names[-1], COUNT * width, inner, seed=9, offset=32)
     if len(names) == 2:
         both, values = matrix(names[0], COUNT * 2 * inner, width)

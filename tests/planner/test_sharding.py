@@ -59,7 +59,7 @@ def test_the_real_dflash2_divides_by_two():
         ("llama", "f32", 3, "its 4 attention heads do not divide by 3"),
         ("qwen2", "f32", 3, "its 160 feed-forward columns do not divide by 3"),
         ("qwen35", "f32", 4, "its 2 delta-net key heads do not divide by 4"),
-        ("qwen3", "q8_0", 2, "tensor 'blk.0.ffn_down.weight' would be cut every 80 columns, but Q8_0 has blocks of 32"),
+        ("qwen3", "q8_0", 2, "'blk.0.ffn_down.weight' would be split every 80 columns, but Q8_0 has blocks of 32"),
     ],
 )
 def test_what_does_not_divide_is_refused_in_one_line(tiny_file, name, type, count, cause):

@@ -72,7 +72,7 @@ def split(path, count, types=F32, **options):
 
 
 def assert_like_one_device(llm, path, types=F32):
-    """A turn, another prompt that displaces it to the host, and the next turn."""
+    """A turn, another prompt that swaps it out to the host, and the next turn."""
     first = llm.generate(TOKENS[:60], max_tokens=12, **GREEDY)
     llm.generate(TOKENS[80:200], max_tokens=1)
     assert llm._engine._core.scheduler.cache.pages.swap.used > 0

@@ -95,7 +95,8 @@ void apply(Sampler sampler, const Context& context, Candidates& candidates) {
   }
 }
 
-int32_t draw(const Context& context, Candidates candidates) {
+// Runs the sampler chain, and samples one of the candidates that are left.
+int32_t run_chain(const Context& context, Candidates candidates) {
   for (int i = 0; i < context.settings.chain_length; ++i) apply(context.settings.chain[i], context, candidates);
   const float top = candidates.top();
   Candidate winner{-INFINITY, INT32_MAX};
@@ -129,7 +130,7 @@ int32_t sample_row(const SampleJob& job, int row, uint8_t* memory) {
   if (std::all_of(logits, logits + size, [](float logit) { return logit == -INFINITY; })) return kNoneAllowed;
   const Context context{job.settings[slot], job.history + size_t(slot) * job.context, position,
                   reach, job.breakers + size_t(slot) * words, reinterpret_cast<int32_t*>(logits + size)};
-  return draw(context, Candidates(logits, size, context.settings.min_keep, list));
+  return run_chain(context, Candidates(logits, size, context.settings.min_keep, list));
 }
 
 }  // namespace

@@ -55,7 +55,7 @@ bool spin_until(const Condition& condition) {
   return false;
 }
 
-class Pool {
+class ThreadPool {
  public:
   void run(int threads, int tasks, TaskFunction function, const void* context) {
     std::lock_guard<std::mutex> one_job_at_a_time(mutex_);
@@ -88,7 +88,7 @@ class Pool {
 
   void hire() {
     auto worker = std::make_unique<Worker>();
-    std::thread(&Pool::serve, this, worker.get(), int(workers_.size()) + 1).detach();
+    std::thread(&ThreadPool::serve, this, worker.get(), int(workers_.size()) + 1).detach();
     workers_.push_back(std::move(worker));
   }
 
@@ -168,7 +168,7 @@ thread_local std::list<Scratch> borrowed;
 }  // namespace
 
 void run_tasks(int threads, int tasks, TaskFunction function, const void* context) {
-  static Pool* const pool = new Pool;  // never destroyed: its workers outlive main()
+  static ThreadPool* const pool = new ThreadPool;  // never destroyed: its workers outlive main()
   threads = std::min({threads, tasks, kMaxThreads});
   if (threads > 1) return pool->run(threads, tasks, function, context);
   for (int task = 0; task < tasks; ++task) function(context, task, 0);

@@ -12,7 +12,7 @@ from jinfer.ops.batch import Batch, BatchRows
 from jinfer.ops.embed import embed
 from jinfer.ops.kv_cache import KVCache
 from jinfer.ops.linear import project, project_gated
-from jinfer.ops.matrix import NO_NORM, Linear, RMSNorm, WeightMatrix, normalise
+from jinfer.ops.matrix import NO_NORM, Linear, RMSNorm, WeightMatrix, rms_norm
 from jinfer.ops.rope import Rotation
 from jinfer.ops.sample import best
 
@@ -27,7 +27,7 @@ class Convolutions(struct.PyTreeNode):
         """Gives the sublayer's input for x [T, D], and the dynamic weights [T, K, groups] for `after`."""
         (dynamic,) = project(x, norm, [self.projection], rows)
         dynamic = dynamic.reshape(len(x), *self.base.shape[:2], -1)
-        return _convolve(normalise(x, norm), self.base[0], dynamic[:, 0], offsets), dynamic[:, 1]
+        return _convolve(rms_norm(x, norm), self.base[0], dynamic[:, 0], offsets), dynamic[:, 1]
 
     def after(self, y: jax.Array, output: Linear, dynamic: jax.Array, offsets: jax.Array, rows: BatchRows) -> jax.Array:
         """Applies the sublayer's `output` projection to y, and convolves the result."""

@@ -82,7 +82,7 @@ def _read_factor(header: Header, key: str) -> float:
 def _read_dflash2(header: Header, width: int, outputs: int) -> DFlash2Sizes:
     group = read_size(header, "conv_group_size")
     if width % group:
-        raise header.error(f"a width of {width} cannot be cut into convolution groups of {group}")
+        raise header.error(f"a width of {width} cannot be split into convolution groups of {group}")
     return DFlash2Sizes(
         kernel=read_size(header, "conv_kernel_size", most=MAX_CONVOLUTION),
         group=group,

@@ -24,9 +24,9 @@ from jinfer.models.sharding import by_vocabulary
 from jinfer.models.specs import ModelSpec, NetworkSpec
 from jinfer.ops.batch import Batch, ImageEmbeddings
 from jinfer.ops.embed import embed
-from jinfer.ops.hyper_connections import normalise_streams
+from jinfer.ops.hyper_connections import rms_norm_streams
 from jinfer.ops.linear import project
-from jinfer.ops.matrix import NO_NORM, Linear, RMSNorm, WeightMatrix, normalise
+from jinfer.ops.matrix import NO_NORM, Linear, RMSNorm, WeightMatrix, rms_norm
 from jinfer.ops.rope import Rope, rotation_of
 from jinfer.options.model import ModelOptions
 
@@ -53,7 +53,7 @@ class Mtp(struct.PyTreeNode):
         # An empty span gets an index out of bounds, so that its update is dropped.
         starts = jnp.where(has_rows, batch.first_rows, len(x))
         previous = jnp.roll(x, 1, axis=0).at[starts].set(_previous_residuals(last, batch), mode="drop")
-        inputs = self._project_inputs(normalise(previous, self.target_norm), batch, images)
+        inputs = self._project_inputs(rms_norm(previous, self.target_norm), batch, images)
         kv = self.attention.store(inputs, cache.kv[0], batch, rotation_of(self.rope, batch))
         slots = jnp.where(has_rows, batch.state_slots, len(last))
         last = last.at[slots].set(x[batch.first_rows + batch.row_counts - 1], mode="drop")
@@ -61,7 +61,7 @@ class Mtp(struct.PyTreeNode):
 
     def start_draft(self, cache: ModelCache, batch: Batch) -> tuple[jax.Array, ModelCache]:
         previous = _previous_residuals(jnp.asarray(cache.states[0]), batch)
-        return normalise(previous, self.target_norm), cache
+        return rms_norm(previous, self.target_norm), cache
 
     def draft_step(
         self, cache: ModelCache, state: jax.Array, batch: Batch, depth: jax.Array
@@ -69,17 +69,17 @@ class Mtp(struct.PyTreeNode):
         x = self._project_inputs(state, batch)
         x, kv = run_sublayer(self.attention, x, cache.kv[0], batch, rotation_of(self.rope, batch))
         x = run_sublayer(self.feed_forward, x, batch.rows)
-        return self.head(x, batch.rows), normalise(x, self.head.norm), ModelCache({0: kv}, cache.states)
+        return self.head(x, batch.rows), rms_norm(x, self.head.norm), ModelCache({0: kv}, cache.states)
 
     def _project_inputs(self, h: jax.Array, batch: Batch, images: ImageEmbeddings | None = None) -> jax.Array:
         """Computes input_projection([norm(embedding); norm(h)]) for each stream of h [T, D]."""
         embeddings = embed(self.embedding, batch.tokens, batch.rows)
         if images is not None:
             embeddings = images.over(embeddings)
-        embeddings = normalise(embeddings, self.embedding_norm)
+        embeddings = rms_norm(embeddings, self.embedding_norm)
         width = embeddings.shape[1]
         streams = h.shape[1] // width
-        h = normalise_streams(h, self.hidden_norm, streams, batch.rows)
+        h = rms_norm_streams(h, self.hidden_norm, streams, batch.rows)
         inputs = jnp.hstack([jnp.repeat(embeddings, streams, axis=0), h.reshape(-1, width)])
         (projected,) = project(inputs, NO_NORM, [self.input_projection], batch.rows.repeated(streams))
         return projected.reshape(h.shape)

@@ -15,7 +15,7 @@ from jinfer.models.tensors import TensorScope
 from jinfer.ops.batch import BatchRows
 from jinfer.ops.linear import project, project_gated
 from jinfer.ops.matrix import NO_NORM, ExpertWeights, Linear, RMSNorm, WeightMatrix
-from jinfer.ops.moe import Experts, add_mixture, mixture
+from jinfer.ops.moe import Experts, add_moe, moe_output
 from jinfer.ops.op_spec import EXPERTS, OpSpec
 
 
@@ -29,11 +29,11 @@ class MoE(struct.PyTreeNode):
 
     def __call__(self, x: jax.Array, rows: BatchRows) -> jax.Array:
         """Computes x + sum over the chosen e of p_e expert_e(x) + sigmoid(s) shared(x) for x [T, D]."""
-        return add_mixture(*self._op_inputs(x, rows))
+        return add_moe(*self._op_inputs(x, rows))
 
     def mix(self, x: jax.Array, rows: BatchRows) -> jax.Array:
         """Computes the same sum without x."""
-        return mixture(*self._op_inputs(x, rows))
+        return moe_output(*self._op_inputs(x, rows))
 
     @property
     def experts(self) -> Experts:
@@ -57,7 +57,7 @@ class MoE(struct.PyTreeNode):
 
 @dataclass(frozen=True)
 class MoESpec(SublayerSpec):
-    """Describes a mixture in which each token weights the experts that it uses by the softmax of their logits."""
+    """Describes an MoE in which each token weights the experts that it uses by the softmax of their logits."""
 
     sizes: ExpertSizes
     shared_width: int = 0  # of the shared expert, or 0 without one

@@ -28,25 +28,25 @@ def in_call_order(messages: Sequence[Message]) -> list[Message]:
 
 def _matched(calls: Sequence[Message], results: Sequence[Message]) -> Iterator[Message]:
     """Yields the results by their calls' ids. Those without a known id take the free places, in their own order."""
-    places = collections.defaultdict[str, collections.deque[int]](collections.deque)
-    for place, call in enumerate(calls):
+    indices = collections.defaultdict[str, collections.deque[int]](collections.deque)
+    for index, call in enumerate(calls):
         if isinstance(call.get("id"), str):
-            places[call["id"]].append(place)
+            indices[call["id"]].append(index)
     placed: dict[int, Message] = {}
     unplaced = collections.deque[Message]()
     for result in results:
         call_id = result.get("tool_call_id")
-        if isinstance(call_id, str) and places[call_id]:
-            placed[places[call_id].popleft()] = result
+        if isinstance(call_id, str) and indices[call_id]:
+            placed[indices[call_id].popleft()] = result
         else:
             unplaced.append(result)
-    for place in range(max(placed, default=-1) + 1):
-        if place in placed:
-            yield placed[place]
+    for index in range(max(placed, default=-1) + 1):
+        if index in placed:
+            yield placed[index]
         elif unplaced:
             yield unplaced.popleft()
         else:
-            yield {"role": "tool", "tool_call_id": calls[place].get("id") or "", "content": NO_RESULT}
+            yield {"role": "tool", "tool_call_id": calls[index].get("id") or "", "content": NO_RESULT}
     yield from unplaced
 
 

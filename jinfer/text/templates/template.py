@@ -19,7 +19,7 @@ from jinfer.text.messages.normalize import IMAGE, as_parts, is_from_agent, norma
 from jinfer.text.strings import map_strings
 from jinfer.text.templates.sandbox import Refusal, compile_template, run_template
 from jinfer.text.tokenizer import Tokenizer
-from jinfer.text.tokenizer.escaping import Escaper, Join, Signer, without_marks
+from jinfer.text.tokenizer.escaping import Escaper, Join, Signer, without_escapes
 from jinfer.weights.header import Header
 
 CHATML = (
@@ -306,4 +306,4 @@ def _by_nearness(effort: str) -> list[str]:
 
 
 def _one_line(error: object) -> str:
-    return " ".join(without_marks(str(error))[:400].split()) or type(error).__name__
+    return " ".join(without_escapes(str(error))[:400].split()) or type(error).__name__

@@ -110,6 +110,6 @@ def unescape(text: str) -> str:
     return text.replace(ESCAPE, "")
 
 
-def without_marks(text: str) -> str:
+def without_escapes(text: str) -> str:
     """Takes escapes, signatures and openings out of what a template has said, as in an error."""
     return _OPENINGS.sub("", unescape(text).replace(_SIGNATURE, ""))

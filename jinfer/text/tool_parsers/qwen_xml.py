@@ -10,23 +10,22 @@ from jinfer.text.grammar import lark
 from jinfer.text.parsing.calls import CallLog
 from jinfer.text.parsing.scanner import Markers, Reading, Scanner
 from jinfer.text.parsing.tool_parser import ToolParser
+from jinfer.text.tool_parsers.json_calls import CLOSE, OPEN
 from jinfer.text.tool_parsers.unquoted import ValueWriter, json_rules, string_terminals
 from jinfer.text.tool_parsers.value_rules import JsonRule, ValueRules
 from jinfer.text.tools import Tool, ToolSet
 
-_OPEN = "<tool_call>"
-_CLOSE = "</tool_call>"
 _PARAMETER = "<parameter="
 _END_PARAMETER = "</parameter>"
 _END_FUNCTION = "</function>"
-_END_CALL = f"{_END_FUNCTION}\n{_CLOSE}"
-_PREFIX = re.compile(rf"(?:{_OPEN}\s*)?<function=([^>\n]*)>")
+_END_CALL = f"{_END_FUNCTION}\n{CLOSE}"
+_PREFIX = re.compile(rf"(?:{OPEN}\s*)?<function=([^>\n]*)>")
 _KEY = re.compile(r"([^>\n]*)>")
 
 # Values hold tag-like text, and models forget closing tags. So only a tag that starts a line can end a value.
 _STOPS = [f"{_END_PARAMETER}\n<", _PARAMETER, _END_CALL]
 _VALUE_ENDS = Markers([*(f"\n{stop}" for stop in _STOPS), *(f"{_END_PARAMETER}\n{stop}" for stop in _STOPS[1:])])
-_TAGS = {tag: Markers([tag]) for tag in (_PARAMETER, _END_PARAMETER, _END_FUNCTION, _CLOSE)}
+_TAGS = {tag: Markers([tag]) for tag in (_PARAMETER, _END_PARAMETER, _END_FUNCTION, CLOSE)}
 
 _NO_STOP = f"~(/((?s:.*)\\n)?/ {lark.any_of(map(lark.literal, _STOPS))} /(?s:.*)/)"
 # llguidance sees at once that a stop rules a value out only if what follows the stop is any bytes, as opposed to any
@@ -38,13 +37,13 @@ _AFTER_VALUE = lark.literal(f"\n{_END_PARAMETER}\n")
 
 
 class QwenXmlParser(ToolParser):
-    tag = _OPEN
+    tag = OPEN
 
     def matches(self, template: str) -> bool:
         return "<function=" in template and _PARAMETER in template
 
     def prefixes(self, name: str) -> list[str]:
-        return [f"{_OPEN}\n<function={name}>"]
+        return [f"{OPEN}\n<function={name}>"]
 
     def untagged_prefixes(self, name: str) -> list[str]:
         return [f"<function={name}>"]
@@ -68,7 +67,7 @@ class QwenXmlParser(ToolParser):
         if closed or not (scanner.ended and scanner.truncated):
             log.write("}" if given else "{}")
             log.close()
-        yield from scanner.skip(_TAGS[_CLOSE])
+        yield from scanner.skip(_TAGS[CLOSE])
         return True
 
     def rules(self, tool_set: ToolSet) -> Iterator[str]:
@@ -78,7 +77,7 @@ class QwenXmlParser(ToolParser):
         further = "(SPACE? call)* SPACE?" if tool_set.parallel else ""
         optional = "" if tool_set.required else "?"
         yield f"calls: call {further}"
-        yield f'call: ("{_OPEN}" SPACE?){optional} "<function=" named'
+        yield f'call: ("{OPEN}" SPACE?){optional} "<function=" named'
         yield "named: " + " | ".join(
             lark.literal(f"{name}>") + f' "\\n" t{index}::0' for index, name in enumerate(tool_set.callable)
         )

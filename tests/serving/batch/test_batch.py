@@ -145,7 +145,7 @@ def test_a_shard_holds_only_its_own_lines(job, tmp_path):
 
 @pytest.mark.slow
 def test_lines_that_begin_alike_share_their_prefix(job):
-    # The pool holds 512 tokens, so in the file's order each prefix would be displaced before it came again.
+    # The KV cache holds 512 tokens, so in the file's order each prefix would be evicted before it came again.
     prefixes = [letter * 96 for letter in "ABCDEFGH"]
     lines = [json.dumps({"prompt": prefix + tail} | GREEDY).encode() for tail in "12345678" for prefix in prefixes]
     results = job(b"\n".join(lines))

@@ -7,7 +7,7 @@ from jinfer.options.model import ModelOptions
 from tests.lengths import longer
 from tests.serving.http.support import running
 
-# It has the parts of Qwen3.5's template that decide how a reply is read: open thinking, and the form of a call.
+# It has the parts of Qwen3.5's template that decide how a reply is read: open thinking, and the tool format.
 THINKING_TEMPLATE = """\
 {% for tool in tools or [] %}{{ tool | tojson }}
 {% endfor %}

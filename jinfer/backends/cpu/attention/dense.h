@@ -160,7 +160,7 @@ class Attention {
   void attend_segment(Rows tile, int segment, const float* queries, float* scores, float* out) const {
     const int start = max(segment * kSegment, hidden_from(tile, 0) / kPageTokens * kPageTokens);
     const int count = min((segment + 1) * kSegment, seen_by(tile, tile.count - 1)) - start;
-    const auto at = [&](const auto& side, int i) { return side[sheet_of(job_, tile.span, tile.kv_head, start + i)]; };
+    const auto at = [&](const auto& side, int i) { return side[head_page(job_, tile.span, tile.kv_head, start + i)]; };
     for (int i = 0; i < count; i += kPageTokens) {
       const Page next = i + kPageTokens < count ? at(keys_, i + kPageTokens) : at(values_, 0);
       keys_.multiply[tile.count](

@@ -18,8 +18,8 @@ inline void rotate(float* __restrict x, const float* angles, int pairs, bool int
   else for (int i = 0; i < pairs; ++i) turn(i, x[i], x[i + pairs]);
 }
 
-// Counts the heads of all pages.
-inline size_t sheet_of(const AttentionJob& job, size_t span, int kv_head, int position) {
+// The index of one KV head's part of a page, among those of all pages.
+inline size_t head_page(const AttentionJob& job, size_t span, int kv_head, int position) {
   return size_t(job.pages[span * job.pages_per_span + position / kPageTokens]) * job.kv_heads + kv_head;
 }
 
@@ -28,17 +28,17 @@ inline void normalise_and_rotate(const AttentionJob& job, const float* head, Nor
   rotate(out, job.rotation + token * 2 * job.pairs, job.pairs, job.interleaved);
 }
 
-// `key` is room for one.
+// Stores the new keys and values of one KV head. `key` is scratch memory for one key.
 template <class Keys>
 void store_new(const AttentionJob& job, const Keys& keys, const Pages<false>& values, int kv_head, float* key) {
   for (int s = 0; s < job.span_count; ++s) {
     for (int i = 0; i < job.spans[s].count; ++i) {
       const int token = job.spans[s].row + i, position = job.spans[s].position + i, slot = position % kPageTokens;
       const size_t at = (size_t(token) * job.kv_heads + kv_head) * job.head_size;
-      const size_t sheet = sheet_of(job, s, kv_head, position);
+      const size_t page = head_page(job, s, kv_head, position);
       normalise_and_rotate(job, job.k + at, job.k_norm, token, key);
-      keys.write(keys[sheet].data, keys[sheet].scales, slot, key, job.head_size);
-      values.write(values[sheet].data, values[sheet].scales, slot, job.v + at, job.head_size);
+      keys.write(keys[page].data, keys[page].scales, slot, key, job.head_size);
+      values.write(values[page].data, values[page].scales, slot, job.v + at, job.head_size);
     }
   }
 }

@@ -27,9 +27,9 @@ inline void route(const float* logits, int experts, int used, Choice* choices) {
   for (int i = 0; i < used; ++i) choices[i].weight /= mass;
 }
 
-class Mixture {
+class MoE {
  public:
-  explicit Mixture(const ExpertsJob& job)
+  explicit MoE(const ExpertsJob& job)
       : job_(job),
         gate_(job.gate.first),
         up_(job.up.first),
@@ -139,7 +139,7 @@ class Mixture {
   float *hidden_, *results_;
 };
 
-void experts(const ExpertsJob& job) { Mixture(job).run(); }
+void experts(const ExpertsJob& job) { MoE(job).run(); }
 
 }  // namespace
 }  // namespace jinfer

@@ -83,17 +83,17 @@ class SparseAttention {
   float* shared(int list) const { return memory_of(job_.threads) + list * segments_ * segment_floats_; }
 
   // Finds `count` tokens of the list from the start of a group on. Past its end, they are its last one.
-  void locate(List list, int first, int count, size_t* places) const {
+  void locate(List list, int first, int count, size_t* offsets) const {
     const int32_t* chosen = sparse_.chosen + size_t(list.token) * sparse_.most;
     const int shift = __builtin_ctz(sparse_.group);
     const int real = min(count, list.count - first), mask = sparse_.group - 1;
-    size_t place = 0;
-    for (int i = 0; i < real; places[i++] = place++) {
+    size_t offset = 0;
+    for (int i = 0; i < real; offsets[i++] = offset++) {
       if (i & mask) continue;  // a group's tokens are neighbours in one page
       const int rank = (first + i) >> shift, position = (rank < list.taken ? chosen[rank] : list.open) << shift;
-      place = sheet_of(job_, list.span, list.kv_head, position) * kPageTokens + position % kPageTokens;
+      offset = head_page(job_, list.span, list.kv_head, position) * kPageTokens + position % kPageTokens;
     }
-    for (int i = real; i < count; ++i) places[i] = place - 1;
+    for (int i = real; i < count; ++i) offsets[i] = offset - 1;
   }
 
   // Without room for each segment's result in `apart`, the segments must be all of the list.
@@ -117,11 +117,11 @@ class SparseAttention {
   void attend_segment(List list, int first, float* queries, float* scores, float* out) const {
     // All that is read, in its order, so that each run can fetch the next: keys, values, and the next segment's keys.
     const int count = min(kListed, list.count - first), even = ceil_div(count, 2) * 2;
-    size_t places[kListed + kTokensAhead];
+    size_t offsets[kListed + kTokensAhead];
     Page stream[2 * kListed + kTokensAhead];
-    locate(list, first, even + kTokensAhead, places);
-    for (int i = 0; i < even; ++i) stream[i] = keys_[places[i]], stream[even + i] = values_[places[i]];
-    for (int i = even; i < even + kTokensAhead; ++i) stream[even + i] = keys_[places[i]];
+    locate(list, first, even + kTokensAhead, offsets);
+    for (int i = 0; i < even; ++i) stream[i] = keys_[offsets[i]], stream[even + i] = values_[offsets[i]];
+    for (int i = even; i < even + kTokensAhead; ++i) stream[even + i] = keys_[offsets[i]];
 
     for (int tile = 0; tile < tiles_; ++tile, queries += query_floats_, out += tile_heads_ * partial_) {
       for (int i = 0; i < even; i += kRunTokens) {

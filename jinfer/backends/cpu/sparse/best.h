@@ -19,7 +19,7 @@ INLINE uint32_t bits_from(const int32_t* scores, int32_t least) {
   return sum_lanes<uint32_t>(bits);
 }
 
-// Writes the places of the `most` best of more scores than that, in order. Among equals the earlier wins.
+// Writes the indices of the `most` best of more scores than that, in order. Among equals the earlier wins.
 // A score is the bits of a float that is not negative, so it sorts as an integer. There is room for a multiple of 32.
 inline void choose_best(int32_t* scores, int count, int most, int32_t* chosen) {
   for (int i = count; i % 32; ++i) scores[i] = -1;

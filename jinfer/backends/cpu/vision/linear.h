@@ -24,7 +24,7 @@ inline void layer_norm(const float* x, const LayerNorm& norm, float* __restrict 
 // (1 + tanh u) / 2 is the sigmoid of 2u.
 INLINE F32 gelu(F32 x) { return x / (1.0f + exp(x * fma(x * x, splat(-0.0713548163f), splat(-1.5957691216f)))); }
 
-inline const float* play_prologue(const VisionLinearJob& job, const float* x, int columns, float* out) {
+inline const float* apply_prologue(const VisionLinearJob& job, const float* x, int columns, float* out) {
   if (job.prologue == Prologue::kNone) return x;
   if (job.prologue == Prologue::kLayerNorm) {
     for (int i = 0; i < columns; i += job.norm.size) layer_norm(x + i, job.norm, out + i);
@@ -49,7 +49,7 @@ void vision_linear(const VisionLinearJob& job) {
     band.x += first * columns;
     if (band.residual) band.residual += first * band.projections[0].matrix.rows;
     for (int i = 0; i < band.count; ++i) band.projections[i].out += first * band.projections[i].matrix.rows;
-    const auto input = [&](int row, float* room) { return play_prologue(job, band.x + row * columns, columns, room); };
+    const auto input = [&](int row, float* temp) { return apply_prologue(job, band.x + row * columns, columns, temp); };
     if (in_words) {
       linear_in_words(band, input);
       continue;

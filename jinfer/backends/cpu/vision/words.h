@@ -120,7 +120,7 @@ inline bool suits_words(const LinearJob& job) {
   return suits;
 }
 
-// As `linear`, without a norm or a gate. `input(token, room)` gives a token's row, for which it may use the room.
+// As `linear`, without a norm or a gate. `input(token, temp)` gives a token's row, which it may write to `temp`.
 template <class Input>
 void linear_in_words(const LinearJob& job, const Input& input) {
   const int columns = job.projections[0].matrix.columns, runs = ceil_div(columns, kRun);
@@ -128,11 +128,11 @@ void linear_in_words(const LinearJob& job, const Input& input) {
   const size_t input_bytes = size_t(tiles) * runs * sizeof(InputRun);
   uint8_t* memory = scratch(input_bytes + job.threads * runs * sizeof(MatrixRun));
   InputRun* tokens = reinterpret_cast<InputRun*>(memory);
-  const auto room_of = [&](int thread) { return reinterpret_cast<MatrixRun*>(memory + input_bytes) + thread * runs; };
+  const auto temp_of = [&](int thread) { return reinterpret_cast<MatrixRun*>(memory + input_bytes) + thread * runs; };
 
   // The last tile is filled up with its last token.
   parallel(job.threads, tiles * kWordTokens, [&](int token, int thread) {
-    const float* x = input(min(token, job.tokens - 1), reinterpret_cast<float*>(room_of(thread)));
+    const float* x = input(min(token, job.tokens - 1), reinterpret_cast<float*>(temp_of(thread)));
     round_token(x, columns, tokens + token / kWordTokens * runs, token % kWordTokens);
   });
   const auto tasks_of = [&](int i) { return ceil_div(job.projections[i].matrix.rows, kWordRows); };
@@ -141,7 +141,7 @@ void linear_in_words(const LinearJob& job, const Input& input) {
   parallel(job.threads, tasks, [&](int task, int thread) {
     int i = 0;
     while (task >= tasks_of(i)) task -= tasks_of(i++);
-    multiply_words(job, job.projections[i], task * kWordRows, tokens, room_of(thread));
+    multiply_words(job, job.projections[i], task * kWordRows, tokens, temp_of(thread));
   });
 }
 
