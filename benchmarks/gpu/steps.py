@@ -47,8 +47,8 @@ class Check:
         if kind.endswith("DFlash2"):
             synthetic.write_hollow_dflash(folder / "dflash.gguf")
             draft = read_header(folder / "dflash.gguf")
-        gpus = [Device(f"CUDA{i}", False, _FREE, _FREE, mesh.backend) for i in range(len(mesh.devices))]
-        machine = Machine(tuple(gpus), Device("CPU", True, _FREE, _FREE))
+        gpus = [Device(f"CUDA{i}", False, _FREE, mesh.backend) for i in range(len(mesh.devices))]
+        machine = Machine(tuple(gpus), Device("CPU", True, _FREE))
         files = choose_drafters(header, draft, None)
         options = EngineOptions(ctx_size=CONTEXT)
         drafts = DraftOptions() if files else NO_DRAFTS

@@ -22,8 +22,8 @@ def assumed_machine(
     for number, size in enumerate(sizes):
         gpu = GPU("CUDA", number)
         free = max(0, size - CONTEXT_BYTES)
-        devices[gpu] = Device(gpu.name, False, free, host_bytes, backend=assumed_backend(), description="assumed")
+        devices[gpu] = Device(gpu.name, False, free, backend=assumed_backend(), description="assumed")
     model_gpus, _ = choose_gpus(options, present=list(devices))
     chosen = tuple(devices[gpu] for gpu in model_gpus)
     spare = tuple(device for gpu, device in devices.items() if gpu not in model_gpus)
-    return Machine(chosen, Device(HOST, True, host_bytes, host_bytes), spare)
+    return Machine(chosen, Device(HOST, True, host_bytes), spare)

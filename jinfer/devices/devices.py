@@ -31,7 +31,6 @@ class Device:
     name: str  # Such as CUDA0, CPU1 or CPU.
     is_host: bool  # Whether it uses host memory and the CPU kernels, as virtual devices do too.
     free_bytes: int
-    free_host_bytes: int
     backend: Backend = field(default_factory=ReferenceBackend)  # It tells the plan what the kernels need in memory.
     description: str = ""
     address: str = ""  # Its PCI address.
@@ -79,7 +78,7 @@ def find_machine(options: DeviceOptions = DEFAULT_DEVICES) -> Machine:
     devices = {gpu: _measure(gpu, host_bytes, in_use=gpu in needed) for gpu in dict.fromkeys([*chosen, *others])}
     return Machine(
         devices=tuple(devices[gpu] for gpu in chosen),
-        host=Device(HOST, True, host_bytes, host_bytes, process=jax.process_index()),
+        host=Device(HOST, True, host_bytes, process=jax.process_index()),
         spare=tuple(devices[gpu] for gpu in devices if gpu not in chosen),
     )
 
@@ -100,7 +99,7 @@ def _measure(gpu: GPU, host_bytes: int, in_use: bool) -> Device:
         else:
             free = free_bytes(device)
             backend = available_backends(device)[0]
-    return Device(gpu.name, is_virtual, free, host_bytes, backend, gpu.model, gpu.address, jax.process_index())
+    return Device(gpu.name, is_virtual, free, backend, gpu.model, gpu.address, jax.process_index())
 
 
 def free_host_bytes() -> int:

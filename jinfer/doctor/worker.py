@@ -51,7 +51,7 @@ def _survey(task: Task) -> Result:
         runtime.start([gpu for gpu in gpus if gpu.family == "CPU"])  # This refuses too many virtual devices.
     else:
         gpus = list(dict.fromkeys([*find_gpus(), *gpus]))
-    labels = {gpu.name: str(Device(gpu.name, False, 0, 0, description=gpu.model, address=gpu.address)) for gpu in gpus}
+    labels = {gpu.name: str(Device(gpu.name, False, 0, description=gpu.model, address=gpu.address)) for gpu in gpus}
     return {"labels": labels}
 
 

@@ -13,7 +13,7 @@ from jinfer.devices import all_reduce_check, link, transfers
 from jinfer.devices.devices import Device
 from jinfer.errors import JinferError
 
-A, B, C = (Device(f"CPU{n}", False, 0, 0, address=f"0000:0{n}:00.0") for n in range(3))  # taken for GPUs
+A, B, C = (Device(f"CPU{n}", False, 0, address=f"0000:0{n}:00.0") for n in range(3))  # taken for GPUs
 # Only the large sum fails, as on boards where small messages get through.
 STAND_IN = """
 import os, time

@@ -46,7 +46,7 @@ class Script:
 
 
 def test_only_an_accelerator_has_a_lag(engines):
-    host, gpu = (Device(name, name == "CPU", 1 << 34, 1 << 34) for name in ("CPU", "CUDA0"))
+    host, gpu = (Device(name, name == "CPU", 1 << 34) for name in ("CPU", "CUDA0"))
     machines = Machine((), host), Machine((gpu,), host)
     assert [make_plan(engines[0].model.header, machine, EngineOptions()).lag for machine in machines] == [0, 1]
 

@@ -45,8 +45,8 @@ def quick_compiling():
 
 
 def take_the_cpu_for_a_gpu(monkeypatch, backend):
-    gpu = Device("CPU0", False, 1 << 32, 1 << 32, backend)
-    machine = Machine((gpu,), Device("CPU", True, 1 << 32, 1 << 32))
+    gpu = Device("CPU0", False, 1 << 32, backend)
+    machine = Machine((gpu,), Device("CPU", True, 1 << 32))
     monkeypatch.setattr(loading, "find_machine", lambda _: machine)
 
 

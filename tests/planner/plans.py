@@ -17,10 +17,8 @@ GIB = 1 << 30
 
 def gpus(*sizes, ram=64):
     """With so many GiB free."""
-    host = Device("CPU", True, int(ram * GIB), int(ram * GIB))
-    found = [
-        Device(f"CUDA{i}", False, int(size * GIB), host.free_bytes, assumed_backend()) for i, size in enumerate(sizes)
-    ]
+    host = Device("CPU", True, int(ram * GIB))
+    found = [Device(f"CUDA{i}", False, int(size * GIB), assumed_backend()) for i, size in enumerate(sizes)]
     return Machine(tuple(found), host)
 
 

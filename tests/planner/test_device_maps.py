@@ -101,7 +101,7 @@ def test_a_part_of_a_drafter_becomes_all_of_it(hybrid):
 
 def test_virtual_devices_share_one_memory_and_take_equal_shares(moe):
     host = gpus(ram=1).host
-    machine = Machine(tuple(Device(f"CPU{i}", True, GIB, GIB) for i in range(2)), host)
+    machine = Machine(tuple(Device(f"CPU{i}", True, GIB) for i in range(2)), host)
     plan = plan_on(machine, moe, cache_ram=-1)
     assert describe_map(plan) == "0 00 00 11 11 1" and (plan.lag, plan.pipeline_depth) == (1, 2)
     assert sum(sum(parts.values()) for parts in plan.usage.values()) == GIB * 3 // 4

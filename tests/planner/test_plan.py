@@ -26,8 +26,8 @@ def header(tmp_path_factory):
 def plan_for(header, free, host=True, **options):
     """The weights count as 16 GiB of what is `free`."""
     weights = sum(tensor.nbytes for name, tensor in header.tensors.items() if not name.startswith("blk.64."))
-    device = Device("X", host, int((free - 16) * GIB) + weights, 64 * GIB)
-    machine = Machine((), device) if host else Machine((device,), Device("CPU", True, 64 * GIB, 64 * GIB))
+    device = Device("X", host, int((free - 16) * GIB) + weights)
+    machine = Machine((), device) if host else Machine((device,), Device("CPU", True, 64 * GIB))
     devices = DeviceOptions(n_gpu_layers=None if host else 99)
     return make_plan(header, machine, EngineOptions().take(options), devices=devices)
 
