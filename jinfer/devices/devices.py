@@ -51,6 +51,8 @@ DeviceGroup = tuple[Device, ...]  # Devices that run a sublayer together. Severa
 
 @dataclass(frozen=True)
 class Machine:
+    """The devices that a plan may use."""
+
     devices: tuple[Device, ...]  # Those that the model may use, in order. It is empty if all runs on the host.
     host: Device
     spare: tuple[Device, ...] = ()  # Those that only -devd or -ot name.

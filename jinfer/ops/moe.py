@@ -12,6 +12,8 @@ from jinfer.ops.matrix import ExpertWeights, RMSNorm, rms_norm
 
 
 class Experts(struct.PyTreeNode):
+    """The weights of the routed experts. Each expert is an MLP with SwiGLU."""
+
     gate: ExpertWeights
     up: ExpertWeights
     down: ExpertWeights

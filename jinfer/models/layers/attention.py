@@ -25,6 +25,8 @@ _kv_cache_shapes = functools.lru_cache(maxsize=8)(kv_cache_shapes)  # which trac
 
 
 class Attention(struct.PyTreeNode):
+    """Grouped-query attention over the paged KV cache, with its input norm and its residual connection."""
+
     norm: RMSNorm
     qkv: list[Linear]
     head_norms: tuple[RMSNorm, RMSNorm]  # of queries and of keys

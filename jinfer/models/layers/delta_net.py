@@ -20,6 +20,8 @@ from jinfer.ops.op_spec import OpSpec
 
 
 class DeltaNet(struct.PyTreeNode):
+    """A Gated DeltaNet: linear attention, which keeps a recurrent state in place of a KV cache."""
+
     norm: RMSNorm
     inputs: list[Linear]  # to the queries, keys and values together; to the gate; to beta; and to alpha
     whole_rule: DeltaRule  # its count of key heads is that of all devices together

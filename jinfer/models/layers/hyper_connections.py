@@ -26,6 +26,8 @@ from jinfer.ops.rope import Rotation
 
 
 class HyperGates(struct.PyTreeNode):
+    """The gates through which a sublayer reads the residual streams and writes to them."""
+
     norm: RMSNorm
     down: Linear
     up: Linear

@@ -54,6 +54,8 @@ def extract_patches(tile: ImageTile, projector: Projector, length: int) -> Patch
 
 
 class PatchEmbedding(struct.PyTreeNode):
+    """Projects patches of pixels to the width of the tower, and adds their position embeddings."""
+
     scale: Array  # float32 [P * P * 3], which with `shift` normalises the pixels
     shift: Array
     projection: Linear
