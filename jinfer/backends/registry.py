@@ -1,4 +1,4 @@
-"""Knows every back end, and chooses one for a device."""
+"""Knows every back end, and chooses one for a device. Other packages reach a particular back end only through it."""
 
 import os
 from collections.abc import Mapping
@@ -57,3 +57,23 @@ def backend_from_json(fields: Mapping[str, Any], threads: int = 1) -> Backend:
     if fields["name"] in (PALLAS, INTERPRET):
         return PallasBackend.from_json(fields, threads)
     return CpuBackend(level=fields["name"], threads=threads)
+
+
+def has_gpu_kernels(capability: int) -> bool:
+    """Tells whether any back end has kernels for NVIDIA's GPUs of this compute capability, such as 86."""
+    return capability >= requirements.LEAST_CAPABILITY
+
+
+def cuda_advice() -> str:
+    """Says what to install for an NVIDIA GPU, and how to do without it."""
+    return requirements.cuda_advice()
+
+
+def finished_calls() -> int:
+    """Counts this process's kernel calls, in the back ends that keep such a count."""
+    return cpu.finished_calls()
+
+
+def free_scratch() -> None:
+    """Frees the memory that any back end keeps from one call to the next."""
+    cpu.free_scratch()

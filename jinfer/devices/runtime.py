@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from jax._src import xla_bridge
 
-from jinfer.backends.pallas.requirements import LEAST_CAPABILITY, cuda_advice
+from jinfer.backends.registry import cuda_advice, has_gpu_kernels
 from jinfer.devices.clients import with_own_compiler
 from jinfer.devices.cuda import allocate_on_demand
 from jinfer.devices.gpus import DRIVERS, GPU
@@ -136,7 +136,7 @@ def lacks_only_plugin(gpu: GPU) -> bool:
     """Tells whether the kernels would run on a GPU, were JAX's plugin installed."""
     platforms = _platforms()
     is_allowed = not platforms or "cuda" in platforms or "gpu" in platforms
-    return is_allowed and gpu.capability >= LEAST_CAPABILITY and not _has_plugin(gpu.family)
+    return is_allowed and has_gpu_kernels(gpu.capability) and not _has_plugin(gpu.family)
 
 
 def _has_plugin(family: str) -> bool:

@@ -4,7 +4,7 @@ import resource
 import threading
 from collections.abc import Callable
 
-from jinfer.backends import cpu
+from jinfer.backends.registry import finished_calls
 
 _TICK_SECONDS = 1.0
 _MIN_TRAFFIC = 64 << 10  # bytes to or from a disk in a tick that count as work; a log's lines are less
@@ -48,7 +48,7 @@ class Watchdog:
             last_traffic = traffic
 
     def _progress(self) -> tuple[int | None, int]:
-        return self._heartbeat(), cpu.finished_calls()
+        return self._heartbeat(), finished_calls()
 
 
 def disk_traffic() -> int:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 
 import jax
 
-from jinfer.backends import cpu
+from jinfer.backends.registry import free_scratch
 from jinfer.devices import cuda
 from jinfer.devices.devices import Device, free_host_bytes, jax_device
 from jinfer.errors import JinferError, UnavailableError
@@ -27,7 +27,7 @@ def reserve(plan: Plan) -> None:
 def release(plan: Plan) -> None:
     """Gives the memory of deleted arrays back to the system. The allocators would otherwise keep it."""
     gc.collect()  # the prefix tree and the loaders have cycles, and they hold arrays
-    cpu.free_scratch()
+    free_scratch()
     MappedRows.release_all()
     for gpu in local_gpus(plan):
         with contextlib.suppress(JinferError):  # a device that has failed has nothing to give

@@ -228,7 +228,7 @@ def test_neither_rest_nor_waiting_for_a_disk_is_a_hang(monkeypatch):
         return min(max(len(readings), 29), 60) << 20
 
     monkeypatch.setattr(watchdog, "disk_traffic", traffic)
-    monkeypatch.setattr(watchdog.cpu, "finished_calls", lambda: 0)  # an earlier test's last step may still run
+    monkeypatch.setattr(watchdog, "finished_calls", lambda: 0)  # an earlier test's last step may still run
     dog = watchdog.Watchdog(0.02, lambda: 1 if len(readings) >= 30 else None, hung.set)
     assert hung.wait(60) and 70 <= len(readings) <= 71
     dog.close()
@@ -238,7 +238,7 @@ def test_neither_rest_nor_waiting_for_a_disk_is_a_hang(monkeypatch):
 def test_a_suspended_process_is_no_hang():
     script = f"""
 import os, runpy, sys, types
-sys.modules["jinfer.backends"] = types.SimpleNamespace(cpu=types.SimpleNamespace(finished_calls=int))
+sys.modules["jinfer.backends.registry"] = types.SimpleNamespace(finished_calls=int)
 dog = runpy.run_path({watchdog.__file__!r})["Watchdog"](1, int, lambda: os._exit(3))
 os.kill(os.getpid(), {signal.SIGSTOP})
 dog.thread.join(0.25)
