@@ -125,12 +125,12 @@ class DeviceStorage:
     def tree(self, tree: Any) -> None:
         self.arrays = jax.tree.leaves(tree)
 
-    def read(self, place: int) -> Any:
-        return self._read.run(self.arrays, np.int32(place)) if self.arrays else []
+    def read(self, index: int) -> Any:
+        return self._read.run(self.arrays, np.int32(index)) if self.arrays else []
 
-    def write(self, place: int, row: Any) -> None:
+    def write(self, index: int, row: Any) -> None:
         if self.arrays:
-            self.arrays = self._write.run(self.arrays, np.int32(place), row)
+            self.arrays = self._write.run(self.arrays, np.int32(index), row)
 
 
 class JoinedStorage:
@@ -140,12 +140,12 @@ class JoinedStorage:
         self.parts = parts
         self.row_bytes = sum(part.row_bytes for part in parts)
 
-    def read(self, place: int) -> Any:
-        return [part.read(place) for part in self.parts]
+    def read(self, index: int) -> Any:
+        return [part.read(index) for part in self.parts]
 
-    def write(self, place: int, row: Any) -> None:
+    def write(self, index: int, row: Any) -> None:
         for part, arrays in zip(self.parts, row, strict=True):
-            part.write(place, arrays)
+            part.write(index, arrays)
 
     def to_host(self, row: Any) -> Any:
         return [part.mesh.save(arrays) for part, arrays in zip(self.parts, row, strict=True)]

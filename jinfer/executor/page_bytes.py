@@ -31,27 +31,27 @@ class RowCodec:
                 owners.append((model, path[0].key, len(part.mesh.devices)))
         self.size = 0
         self.layout = []
-        places = {}
+        ranges = {}
         for index in sorted(range(len(shapes)), key=owners.__getitem__):
             shape = shapes[index]
             size = math.prod(shape.shape) * shape.dtype.itemsize
-            places[index] = slice(self.size, self.size + size)
+            ranges[index] = slice(self.size, self.size + size)
             self.size += size
             self.layout.append([*owners[index], shape.dtype.name, shape.shape])
-        self._leaves = [(places[index], shape.dtype, shape.shape) for index, shape in enumerate(shapes)]
+        self._leaves = [(ranges[index], shape.dtype, shape.shape) for index, shape in enumerate(shapes)]
         self._has_gpu = any(part.mesh.devices[0].platform != "cpu" for part in parts)
 
     def pack(self, row: Any, into: np.ndarray) -> None:
         # A GPU's copies overlap if they are begun together. On the CPU that takes longer than the copying.
         arrays = jax.tree.leaves(jax.device_get(row) if self._has_gpu else row)
-        for array, place in zip(arrays, self._views(into), strict=True):
-            place[...] = np.asarray(array)
+        for array, view in zip(arrays, self._views(into), strict=True):
+            view[...] = np.asarray(array)
 
     def unpack(self, data: np.ndarray) -> Any:
         return jax.tree.unflatten(self._structure, self._views(data))
 
     def _views(self, data: np.ndarray) -> list[np.ndarray]:
-        return [data[place].view(dtype).reshape(shape) for place, dtype, shape in self._leaves]
+        return [data[span].view(dtype).reshape(shape) for span, dtype, shape in self._leaves]
 
 
 def fingerprint_of(

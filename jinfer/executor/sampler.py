@@ -177,8 +177,8 @@ def _sample(
     """Runs `verify` or `sample_drafts`, which is the `logic`, around the sampling op."""
     settings, biases, breakers = slots
 
-    def sample_at(places: jax.Array, history: jax.Array) -> jax.Array:
-        return backend.sample(logits, places, masks, SamplerState(settings, biases, breakers, history), short)
+    def sample_at(table: jax.Array, history: jax.Array) -> jax.Array:
+        return backend.sample(logits, table, masks, SamplerState(settings, biases, breakers, history), short)
 
     return logic(sample_at, rows, token_buffer)
 

@@ -163,8 +163,8 @@ def pack_images(chunks: Sequence[Chunk], size: int, width: int) -> ImageEmbeddin
     first = 0
     for chunk in chunks:
         for start, image in chunk.images:
-            place = slice(first + start, first + start + len(image))
-            rows[place] = image
-            mask[place] = True
+            image_rows = slice(first + start, first + start + len(image))
+            rows[image_rows] = image
+            mask[image_rows] = True
         first += len(chunk.tokens)
     return ImageEmbeddings(rows, mask)

@@ -58,7 +58,7 @@ def _store(k: jax.Array, norm: RMSNorm, rotation: Rotation, index: IndexerCache,
     """Stores the keys. A group's key is the mean of its tokens', normalised, and rotated as its first token is."""
     span, positions = batch.locate_rows()
     page = jnp.asarray(batch.pages)[span, positions // PAGE_TOKENS]
-    place, within = jnp.divmod(positions % PAGE_TOKENS, index.group)
+    group, within = jnp.divmod(positions % PAGE_TOKENS, index.group)
     last = index.group - 1
     dtype = index.keys.dtype
 
@@ -66,13 +66,13 @@ def _store(k: jax.Array, norm: RMSNorm, rotation: Rotation, index: IndexerCache,
         return jnp.where(condition & (positions >= 0), page, len(index.keys))  # out of bounds is dropped
 
     angles = rotation.table.reshape(len(k), -1)
-    parts = index.parts.at[page_if(within < last), place, within].set(k.astype(dtype), mode="drop")
-    parts = parts.at[page_if(within == 0), place, last, : angles.shape[1]].set(angles.astype(dtype), mode="drop")
-    own = parts[page, place].astype(jnp.float32)
+    parts = index.parts.at[page_if(within < last), group, within].set(k.astype(dtype), mode="drop")
+    parts = parts.at[page_if(within == 0), group, last, : angles.shape[1]].set(angles.astype(dtype), mode="drop")
+    own = parts[page, group].astype(jnp.float32)
     first_rotation = rotation.replace(table=own[:, last, : angles.shape[1]].reshape(rotation.table.shape))
     mean = (own[:, :last].sum(axis=1) + k) / index.group
     keys = rotate(rms_norm(mean, norm)[:, None], first_rotation)[:, 0]
-    return IndexerCache(index.keys.at[page_if(within == last), :, place].set(keys.astype(dtype), mode="drop"), parts)
+    return IndexerCache(index.keys.at[page_if(within == last), :, group].set(keys.astype(dtype), mode="drop"), parts)
 
 
 def _best_groups(q: jax.Array, index: IndexerCache, batch: Batch, most: int) -> jax.Array:

@@ -130,9 +130,9 @@ class Candidate:
     def _layer_bytes(self, plan: Plan, group: DeviceGroup) -> np.ndarray:
         """Returns what each layer would take on a group. A sublayer pinned elsewhere costs only the stage after it."""
         costs = sublayer_bytes(plan, group[0])
-        for sublayer, place in self.builder.pinned(self.offload).items():
+        for sublayer, pinned_group in self.builder.pinned(self.offload).items():
             if 0 <= sublayer < len(costs):
-                costs[sublayer] = 0 if place == group else hidden_bytes(plan)
+                costs[sublayer] = 0 if pinned_group == group else hidden_bytes(plan)
         return np.asarray(costs[::2] + costs[1::2])
 
     @property

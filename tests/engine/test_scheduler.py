@@ -21,11 +21,11 @@ class Memory(dict):
     def __init__(self, row_bytes):
         self.row_bytes = row_bytes
 
-    def read(self, place):
-        return copy.copy(self[place])
+    def read(self, index):
+        return copy.copy(self[index])
 
-    def write(self, place, row):
-        self[place] = copy.copy(row)
+    def write(self, index, row):
+        self[index] = copy.copy(row)
 
     def to_host(self, row):
         return row

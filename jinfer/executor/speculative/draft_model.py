@@ -19,6 +19,8 @@ from jinfer.planner.plan import Plan
 
 
 class DraftModelDrafter(ModelDrafter):
+    """Runs a draft model through a `ModelRunner` of its own."""
+
     def __init__(self, runner: ModelRunner, file: DraftFile, plan: Plan, lengths: DraftLengths) -> None:
         super().__init__(plan.parallel, lengths)
         self.kv_caches = runner.kv_caches

@@ -142,7 +142,7 @@ class DraftManager:
         return priority > self._declined
 
     def _best_proposal(self, sequence: SequenceView, has_unread: bool) -> DraftProposal | None:
-        """Returns the proposal whose first token is the likeliest, cut to what the sequence may still have."""
+        """Returns the proposal whose first token is the likeliest, trimmed to what the sequence may still have."""
         room = sequence.max_length - 1 - sequence.length
         best = None
         for drafter in self._drafters:

@@ -40,9 +40,9 @@ async def start(service: Service) -> grpc.aio.Server:
         try:
             _listen(server, path or _tcp_address(host, options.grpc_port), options)
         except (OSError, RuntimeError) as error:
-            place = path or f"{host} port {options.grpc_port}"
+            where = path or f"{host} port {options.grpc_port}"
             advice = "turn it off with --grpc-port 0" if path else "choose another with --grpc-port, or 0 for none"
-            raise JinferError(f"cannot listen for gRPC on {place}: {failure_cause(error)}; {advice}") from None
+            raise JinferError(f"cannot listen for gRPC on {where}: {failure_cause(error)}; {advice}") from None
     await server.start()
     return server
 

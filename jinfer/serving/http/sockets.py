@@ -23,8 +23,8 @@ def listen(options: ServerOptions) -> Iterator[list[socket.socket]]:
             try:
                 listener = stack.enter_context(_unix(Path(host)) if is_unix else _tcp(host, port, options.timeout))
             except (OSError, UnicodeError) as error:
-                place = host if is_unix else f"{host} port {port}"
-                raise JinferError(f"cannot listen on {place}: {failure_cause(error)}") from None
+                where = host if is_unix else f"{host} port {port}"
+                raise JinferError(f"cannot listen on {where}: {failure_cause(error)}") from None
             sockets.append(listener)
             if not is_unix:
                 port = listener.getsockname()[1]  # with port 0, all hosts get the same free port
