@@ -20,6 +20,8 @@ from typing import NamedTuple
 
 from benchmarks.clients import Server, serving
 from benchmarks.soak_clients import WAYS, Clients, Question, Said, Turn
+from jinfer.models.config import length_override
+from jinfer.weights.header import read_header
 
 CONTEXT = 4096
 IDLE_SECONDS = 2
@@ -169,12 +171,20 @@ def tiny_files(folder: Path) -> tuple[Path, Path]:
     return model, tiny_vision.files_in(folder)()[1]
 
 
+def model_flags(model: Path, projector: Path | None) -> list[object]:
+    """Returns the flags for conversations of CONTEXT tokens, which is more than the tiny model's trained length."""
+    flags: list[object] = ["-c", CONTEXT, "--override-kv", length_override(read_header(model), CONTEXT)]
+    if projector:
+        flags += ["--mmproj", projector, "--image-max-tokens", 64]
+    return flags
+
+
 def run(args: argparse.Namespace, flags: list[object], folder: Path) -> list[str]:
     """Gives the faults."""
     model, projector = (args.model, args.mmproj) if args.model else tiny_files(folder)
     args.sees = bool(projector)
     budget = args.save_mib or SAVE_MIB["other" if args.model else "tiny"]
-    flags = ["-c", CONTEXT, "-t", args.threads, *["--mmproj", projector, "--image-max-tokens", 64] * args.sees, *flags]
+    flags = [*model_flags(model, projector), "-t", args.threads, *flags]
     sleepy = "--sleep-idle-seconds", IDLE_SECONDS, "--slot-save-path", folder / "saved", "--slot-save-size", budget
     with serving(model, "-np", args.slots, "--cache-ram", budget, *sleepy, *flags, log=folder / "log") as server:
         soak = Soak(server, args, folder / "saved")

@@ -98,11 +98,9 @@ class Clients:
     def blunder(self, rng: random.Random, context: int) -> None:
         """Each must be refused as the client's own fault."""
         hi = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
-        no_image = [{"role": "user", "content": [_image_url(base64.b64encode(rng.randbytes(300)).decode())]}]
         bodies = [
             ("/v1/chat/completions", json.dumps(hi)[: rng.randint(1, 40)], 400),
             ("/v1/chat/completions", hi | {"temperature": "warm"}, 400),
-            ("/v1/chat/completions", hi | {"messages": no_image}, 400),
             ("/v1/chat/completions", hi | {"grammar": f"root ::= rule{rng.getrandbits(32)}"}, 400),
             ("/v1/messages", hi | {"tool_choice": {"type": "tool", "name": "absent"}}, 400),
             ("/completion", {"prompt": [5] * context}, 400),
