@@ -86,16 +86,19 @@ class Candidates {
   void min_p(float p) { keep_from(top() + std::log(p), least_); }
 
   void top_n_sigma(float n) {
-    double sum = 0, squares = 0;
+    double sum = 0;
+    double squares = 0;
     for (const Candidate& each : *this) sum += each.logit;
     for (const Candidate& each : *this) squares += (each.logit - sum / count_) * (each.logit - sum / count_);
     keep_from(top() - n * std::sqrt(squares / count_), 1);
   }
 
   void typical(float p) {
-    const double log_total = log_mass(), usual = log_total - entropy();
+    const double log_total = log_mass();
+    const double usual = log_total - entropy();
     std::sort(begin(), end(), [&](const Candidate& a, const Candidate& b) {
-      const double first = std::fabs(a.logit - usual), second = std::fabs(b.logit - usual);
+      const double first = std::fabs(a.logit - usual);
+      const double second = std::fabs(b.logit - usual);
       return first != second ? first < second : a < b;
     });
     double before = 0;

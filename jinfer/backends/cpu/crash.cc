@@ -29,7 +29,8 @@ void say(const char* text) { [[maybe_unused]] const auto written = write(STDERR_
 // Returns the path in a line of /proc/self/maps, if the line's range holds the address.
 const char* path_in(const char* line, uintptr_t address) {
   const char* const end = line + std::strlen(line);
-  uintptr_t start = 0, stop = 0;
+  uintptr_t start = 0;
+  uintptr_t stop = 0;
   const char* const dash = std::from_chars(line, end, start, 16).ptr;
   if (dash != end) std::from_chars(dash + 1, end, stop, 16);
   return start <= address && address < stop ? std::strchr(line, '/') : nullptr;

@@ -17,7 +17,10 @@ class DeltaNet {
   void run() {
     int spans = 0;
     for (int s = 0; s < job_.span_count; ++s) {
-      if (job_.spans[s].count) spans = s + 1, tokens_ = max<size_t>(tokens_, job_.spans[s].row + job_.spans[s].count);
+      if (job_.spans[s].count) {
+        spans = s + 1;
+        tokens_ = max<size_t>(tokens_, job_.spans[s].row + job_.spans[s].count);
+      }
     }
     const size_t convolved = whole_lines((tokens_ * channels_ + size_) * sizeof(float));
     const size_t each = whole_lines(size_ * sizeof(Strip) + 2 * tokens_ * sizeof(float));
@@ -77,7 +80,8 @@ class DeltaNet {
 
   void recur(Span span, int head, uint8_t* memory) const {
     Strip* strip = reinterpret_cast<Strip*>(memory);
-    float *decays = reinterpret_cast<float*>(strip + size_), *betas = decays + span.count;
+    float* decays = reinterpret_cast<float*>(strip + size_);
+    float* betas = decays + span.count;
     for (int t = 0; t < span.count; ++t) {
       const size_t at = size_t(span.row + t) * job_.value_heads + head;
       const float alpha = job_.alpha[at] + job_.alpha_bias[head];
@@ -112,7 +116,8 @@ class DeltaNet {
   void advance(Span span, float* state, int width, const float* q, const float* k, float* v, const float* decays,
                const float* betas, Strip* strip) const {
 #define EACH UNROLL for (int c = 0; c < kVectors; ++c)
-    const int size = size_, count = span.count;
+    const int size = size_;
+    const int count = span.count;
     const auto lanes = [width](int c) LAMBDA { return max(0, width - c * kLanes); };
     F32 recalled[kVectors] = {};
     for (int i = 0; i < size; ++i) {
@@ -126,7 +131,8 @@ class DeltaNet {
       EACH change[c] = (load_some<F32>(v + c * kLanes, lanes(c)) - decay * recalled[c]) * betas[t];
       EACH recalled[c] = F32{};
       for (int i = 0; i < size; ++i) {
-        const F32 key = splat(k[i]), next_key = splat(next_k[i]);
+        const F32 key = splat(k[i]);
+        const F32 next_key = splat(next_k[i]);
         EACH {
           const F32 updated = strip[i].columns[c] = fma(key, change[c], strip[i].columns[c] * decay);
           if constexpr (kOutput) out[c] = fma(splat(q[i]), updated, out[c]);

@@ -60,7 +60,8 @@ struct ExpertsJob {
   bool adds_input;  // if not, x is left out of the sum
 };
 
-constexpr int kPageTokens = 32, kMaxQuantizedHead = 1024;
+constexpr int kPageTokens = 32;
+constexpr int kMaxQuantizedHead = 1024;
 enum class KvType { kF32, kF16, kBf16, kQ8_0, kQ4_0 };
 
 struct KvArray {

@@ -7,7 +7,10 @@ namespace {
 // Up to kPassTokens tokens, weights go from memory through registers. For more, they are unpacked into scratch memory,
 // which register tiles then read, a band of columns at a time. Up to so many tokens, a band has so many groups: the
 // narrow ones stay in the first cache, and the wide ones in the second. Yet more tokens take whole rows.
-constexpr int kNarrowTokens = 96, kNarrowGroups = 8, kWideTokens = 512, kWideGroups = 192;
+constexpr int kNarrowTokens = 96;
+constexpr int kNarrowGroups = 8;
+constexpr int kWideTokens = 512;
+constexpr int kWideGroups = 192;
 
 INLINE int groups_of(const Product& product) { return ceil_div(product.matrix.columns, kGroup); }
 
@@ -91,7 +94,9 @@ INLINE Panel panel_at(const Product& product, int row, uint8_t* spare) {
 // core reads up to a quarter faster than from one.
 template <int kBytes, bool kTwice>
 INLINE void fetch_ahead(const uint8_t* address) {
-  constexpr uintptr_t kPage = 4096, kLines = (kBytes + 63) / 64, kWindow = kLines * kPage;
+  constexpr uintptr_t kPage = 4096;
+  constexpr uintptr_t kLines = (kBytes + 63) / 64;
+  constexpr uintptr_t kWindow = kLines * kPage;
   const uintptr_t offset = uintptr_t(address) % kWindow;
   const uint8_t* column = address - offset + kWindow + offset / kLines;
   UNROLL for (uintptr_t i = 0; i < kLines; ++i) if (kTwice) prefetch(column + i * kPage);
@@ -103,7 +108,8 @@ template <class Format, bool kFetchTwice = true, class Emit>
 INLINE void scan_panel(const Panel& panel, size_t groups, const Emit& emit) {
   Block block = panel.first;
   // So many short streams of reads defeat the processor's prefetcher, so each group fetches a share of the next panel.
-  constexpr int kGroups = Format::kValues / kGroup, kShare = kLanes * Format::kBytes / kGroups;
+  constexpr int kGroups = Format::kValues / kGroup;
+  constexpr int kShare = kLanes * Format::kBytes / kGroups;
   const uint8_t* ahead = panel.next;
   for (size_t first = 0; first < groups; first += kGroups) {
     Format::unpack(block, [&](int g, const typename Format::Group& group) LAMBDA {

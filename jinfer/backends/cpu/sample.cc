@@ -8,7 +8,8 @@
 namespace jinfer {
 namespace {
 
-constexpr int32_t kNotFinite = -1, kNoneAllowed = -2;
+constexpr int32_t kNotFinite = -1;
+constexpr int32_t kNoneAllowed = -2;
 constexpr float kMostDryPenalty = 1e30f;
 
 uint32_t mix(uint32_t x) {
@@ -58,11 +59,15 @@ void dry(const Context& context, float* logits) {
   const Settings& settings = context.settings;
   const int size = context.window(settings.dry_penalty_last_n);
   int32_t* runs = context.spare;
-  Candidate *repeats = reinterpret_cast<Candidate*>(runs + size), *end = repeats;  // the "logit" is a run's length
+  Candidate* repeats = reinterpret_cast<Candidate*>(runs + size);  // the "logit" is a run's length
+  Candidate* end = repeats;
   for (int age = 1, start = 0, stop = 0; age < size; ++age) {
     int run = age < stop ? std::min(stop - age, runs[age - start]) : 0;
     while (age + run < size && context.back(run) == context.back(age + run)) ++run;
-    if (age + run > stop) start = age, stop = age + run;
+    if (age + run > stop) {
+      start = age;
+      stop = age + run;
+    }
     runs[age] = run;
     run = std::min(run, context.reach);
     const int32_t next = context.back(age - 1);
@@ -114,9 +119,11 @@ void ban_masked(const uint32_t* mask, int size, float* logits) {
 }
 
 int32_t sample_row(const SampleJob& job, int row, uint8_t* memory) {
-  const int size = job.vocabulary, words = words_for(size);
+  const int size = job.vocabulary;
+  const int words = words_for(size);
   const auto [slot, position, reach] = job.requests[row];
-  const float *raw = job.logits + size_t(row) * size, *biases = job.biases + size_t(slot) * size;
+  const float* raw = job.logits + size_t(row) * size;
+  const float* biases = job.biases + size_t(slot) * size;
   auto* list = reinterpret_cast<Candidate*>(memory);
   auto* logits = reinterpret_cast<float*>(list + size);
 
@@ -150,7 +157,8 @@ void sample_rows(const SampleJob& job) {
 }
 
 void logprob_rows(const LogprobJob& job) {
-  const int size = job.vocabulary, columns = 1 + job.alternatives;
+  const int size = job.vocabulary;
+  const int columns = 1 + job.alternatives;
   auto* memory = reinterpret_cast<Candidate*>(scratch(sizeof(Candidate) * job.rows * columns));
   parallel(job.threads, job.rows, [&](int row, int) {
     const int32_t token = job.sampled[row];
@@ -159,7 +167,8 @@ void logprob_rows(const LogprobJob& job) {
     Candidate* list = memory + row * columns;
     list[0] = {raw[token], token};
     select_best(raw, size, job.alternatives, list + 1);
-    const float top = list[1].logit, log_mass = std::log(mass(raw, size, top));
+    const float top = list[1].logit;
+    const float log_mass = std::log(mass(raw, size, top));
     for (int i = 0; i < columns; ++i) {
       job.tokens[row * columns + i] = list[i].token;
       job.logprobs[row * columns + i] = list[i].logit - top - log_mass;

@@ -100,7 +100,8 @@ class ThreadPool {
 
   void serve(Worker* worker, int thread) {
     FlushDenormals flush;
-    uint64_t served = 0, epoch = 0;
+    uint64_t served = 0;
+    uint64_t epoch = 0;
     const auto wanted = [&] { return (epoch = epoch_) % 2 && epoch != served && thread < threads_; };
     for (;;) {
       const auto deadline = Clock::now() + kSpinTime;

@@ -11,7 +11,8 @@
 namespace jinfer {
 namespace {
 
-constexpr int kSegment = 512, kScoreStride = kSegment + 16;  // padded, so that rows fall in different cache sets
+constexpr int kSegment = 512;
+constexpr int kScoreStride = kSegment + 16;  // padded, so that rows fall in different cache sets
 constexpr int kBlockRows = 6 * kTileRows;                    // rows that share a segment while it is in the cache
 
 // An unfinished softmax: its largest score, the sum of its weights, then the weighted sum of the values.
@@ -28,7 +29,8 @@ struct Partial {
   void merge(Partial next, bool first, int head_size) const {
     if (first) return void(memcpy(data, next.data, floats(head_size) * sizeof(float)));
     const float new_top = max(top(), next.top());
-    const F32 own = exp(splat(top() - new_top)), other = exp(splat(next.top() - new_top));
+    const F32 own = exp(splat(top() - new_top));
+    const F32 other = exp(splat(next.top() - new_top));
     top() = new_top;
     mass() = mass() * own[0] + next.mass() * other[0];
     for (int i = 0; i < head_size; i += kLanes) {
@@ -46,7 +48,8 @@ inline void soften(float* scores, int hidden, int seen, int count, Partial out) 
     float* last = scores + whole - kLanes;
     store(last, lane_numbers() < seen % kLanes ? load<F32>(last) : splat(never));
   }
-  F32 tops = splat(never), mass = {};
+  F32 tops = splat(never);
+  F32 mass = {};
   for (int i = 0; i < whole; i += kLanes) tops = max(tops, load<F32>(scores + i));
   const float top = max_lanes<float>(tops);
   for (int i = 0; i < whole; i += kLanes) {
@@ -73,7 +76,10 @@ class Attention {
   void run() {
     size_t shared_floats = 0;
     int tasks = 0;
-    for (int s = 0; s < job_.span_count; ++s) tasks += tasks_of(s), shared_floats += shared_floats_of(s);
+    for (int s = 0; s < job_.span_count; ++s) {
+      tasks += tasks_of(s);
+      shared_floats += shared_floats_of(s);
+    }
     memory_ = reinterpret_cast<float*>(scratch((job_.threads * thread_floats_ + shared_floats) * sizeof(float)));
 
     parallel(job_.threads, job_.kv_heads, [&](int head, int thread) {
@@ -83,7 +89,9 @@ class Attention {
     parallel(job_.threads, tasks, [&](int task, int thread) {
       int s = 0;
       while (task >= tasks_of(s)) task -= tasks_of(s++);
-      const int per_head = tasks_of(s) / job_.kv_heads, head = task / per_head, index = task % per_head;
+      const int per_head = tasks_of(s) / job_.kv_heads;
+      const int head = task / per_head;
+      const int index = task % per_head;
       const int first = first_segment(s);
       if (is_split(s)) return attend({s, head, 0, rows_of(s)}, first + index, first + index + 1, memory_of(thread));
       const Rows block{s, head, index * kBlockRows, min(kBlockRows, rows_of(s) - index * kBlockRows)};
@@ -135,12 +143,15 @@ class Attention {
   int head_of(Rows rows, int r) const { return rows.kv_head * group_ + (rows.first + r) % group_; }
 
   void attend(Rows rows, int first_segment, int end_segment, float* memory) const {
-    float *scores = memory, *parts = scores + kTileRows * kScoreStride;
-    float *queries = parts + kTileRows * partial_, *totals = queries + kBlockRows * partial_;
+    float* scores = memory;
+    float* parts = scores + kTileRows * kScoreStride;
+    float* queries = parts + kTileRows * partial_;
+    float* totals = queries + kBlockRows * partial_;
     for (int r = 0; r < rows.count; ++r) read_query(job_, token_of(rows, r), head_of(rows, r), queries + r * partial_);
     const bool split = is_split(rows.span);
     for (int segment = first_segment; segment < end_segment; ++segment) {
-      int r = 0, end = rows.count;
+      int r = 0;
+      int end = rows.count;
       while (r < end && seen_by(rows, r) <= segment * kSegment) ++r;
       while (r < end && hidden_from(rows, end - 1) >= (segment + 1) * kSegment) --end;
       for (; r < end; r += kTileRows) {
@@ -167,7 +178,8 @@ class Attention {
           {queries, partial_, at(keys_, i), next, size_, kPageTokens, scores + i, kScoreStride, false});
     }
     for (int r = 0; r < tile.count; ++r) {
-      const int hidden = hidden_from(tile, r) - start, seen = min(count, seen_by(tile, r) - start);
+      const int hidden = hidden_from(tile, r) - start;
+      const int seen = min(count, seen_by(tile, r) - start);
       soften(scores + r * kScoreStride, hidden, seen, count, {out + r * partial_});
     }
     for (int i = 0; i < count; i += kPageTokens) {

@@ -8,9 +8,11 @@ namespace {
 
 // `angles` has the cosines of the pairs, then their sines.
 inline void rotate(float* __restrict x, const float* angles, int pairs, bool interleaved) {
-  const float *cos = angles, *sin = cos + pairs;
+  const float* cos = angles;
+  const float* sin = cos + pairs;
   const auto turn = [&](int i, float& first, float& second) LAMBDA {
-    const float a = first, b = second;
+    const float a = first;
+    const float b = second;
     first = a * cos[i] - b * sin[i];
     second = a * sin[i] + b * cos[i];
   };
@@ -33,7 +35,9 @@ template <class Keys>
 void store_new(const AttentionJob& job, const Keys& keys, const Pages<false>& values, int kv_head, float* key) {
   for (int s = 0; s < job.span_count; ++s) {
     for (int i = 0; i < job.spans[s].count; ++i) {
-      const int token = job.spans[s].row + i, position = job.spans[s].position + i, slot = position % kPageTokens;
+      const int token = job.spans[s].row + i;
+      const int position = job.spans[s].position + i;
+      const int slot = position % kPageTokens;
       const size_t at = (size_t(token) * job.kv_heads + kv_head) * job.head_size;
       const size_t page = head_page(job, s, kv_head, position);
       normalise_and_rotate(job, job.k + at, job.k_norm, token, key);

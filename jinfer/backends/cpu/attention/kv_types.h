@@ -72,7 +72,8 @@ struct KvQuantized {
     const F32 scale =
         kKeys ? load<F32>(scales + row / 32 * kPageTokens + column) : splat(scales[row * (width / 32) + column / 32]);
     if (kBits == 8) return to_float(load_widened<int8_t>(page + row * width + column)) * scale;
-    const size_t element = kKeys ? row : column, byte = element / 32 * 16 + element % 16;
+    const size_t element = kKeys ? row : column;
+    const size_t byte = element / 32 * 16 + element % 16;
     const I32 bytes = load_widened<uint8_t>(page + (kKeys ? byte * width + column : row * (width / 2) + byte));
     return to_float((bytes >> int(element / 4 & 4) & 15) - 8) * scale;
   }

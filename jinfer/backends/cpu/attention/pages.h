@@ -27,8 +27,11 @@ template <class Kv, int kRows, int kVectors, bool kRagged = false>
 INLINE void multiply_columns(const PageProduct& p, const float* scales, size_t column) {
 #define EACH UNROLL for (int r = 0; r < kRows; ++r) UNROLL for (int c = 0; c < kVectors; ++c)
   constexpr int kBytes = kVectors * kLanes * Kv::kBits / 8;
-  const size_t a_stride = p.a_stride, width = p.width, depth = p.depth;
-  const uint8_t *page = p.page.data, *ahead = p.next_page.data + column / (kVectors * kLanes) * depth * kBytes;
+  const size_t a_stride = p.a_stride;
+  const size_t width = p.width;
+  const size_t depth = p.depth;
+  const uint8_t* page = p.page.data;
+  const uint8_t* ahead = p.next_page.data + column / (kVectors * kLanes) * depth * kBytes;
   const float* a = p.a;
   F32 sums[kRows][kVectors] = {};
   if (p.adds) EACH sums[r][c] = load<F32>(p.out + r * p.out_stride + column + c * kLanes);

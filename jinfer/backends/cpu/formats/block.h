@@ -24,10 +24,14 @@ struct Block {
     UNROLL for (int i = 0; i < 4; ++i) load_quads(data + offset + i * row_bytes, 4 * row_bytes, rows[i]);
     Words<kCount> out;
     UNROLL for (int q = 0; q < kCount / 4; ++q) {
-      const U32 a = zip_low32(rows[0][q], rows[1][q]), b = zip_low32(rows[2][q], rows[3][q]);
-      const U32 c = zip_high32(rows[0][q], rows[1][q]), d = zip_high32(rows[2][q], rows[3][q]);
-      out.word[4 * q] = zip_low64(a, b), out.word[4 * q + 1] = zip_high64(a, b);
-      out.word[4 * q + 2] = zip_low64(c, d), out.word[4 * q + 3] = zip_high64(c, d);
+      const U32 a = zip_low32(rows[0][q], rows[1][q]);
+      const U32 b = zip_low32(rows[2][q], rows[3][q]);
+      const U32 c = zip_high32(rows[0][q], rows[1][q]);
+      const U32 d = zip_high32(rows[2][q], rows[3][q]);
+      out.word[4 * q] = zip_low64(a, b);
+      out.word[4 * q + 1] = zip_high64(a, b);
+      out.word[4 * q + 2] = zip_low64(c, d);
+      out.word[4 * q + 3] = zip_high64(c, d);
     }
     return out;
   }

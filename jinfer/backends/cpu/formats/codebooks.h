@@ -70,8 +70,10 @@ struct CodebookFormat : QuantizedFormat<kId, 256, kBytes, 2 * kLargest<Book>, kL
 
   // Word `i` of a group's codes.
   static INLINE U32 codes(U32 pair, U32 signs, int i) {
-    const int plane = i % kPlanes, column = column_of(4 * i, kPlanes);
-    const int first = column / 8, last = column_of(4 * i + 3, kPlanes) / 8;
+    const int plane = i % kPlanes;
+    const int column = column_of(4 * i, kPlanes);
+    const int first = column / 8;
+    const int last = column_of(4 * i + 3, kPlanes) / 8;
     signs = pick(signs, first, first, last, last);
     if constexpr (kTernary<Book>) {
       static constexpr ByteTable kCodes([](int n) { return kZero + 8 * Book::kValues[n & 3] + (n & 4 ? -1 : 1); });
@@ -150,8 +152,10 @@ struct IQ2_XS : CodebookFormat<IQ2_XS, tables::IQ2_XS, 17, 74, 2, 8> {
     const Words tail = block.words(58);
     UNROLL for (int g = 0; g < 8; ++g) {
       const Words words = block.words(2 + g / 2 * 16);
-      const U32 first = words[g % 2 * 2], second = words[g % 2 * 2 + 1];
-      out.pairs[g][0] = first & 0x01ff01ff, out.pairs[g][1] = second & 0x01ff01ff;
+      const U32 first = words[g % 2 * 2];
+      const U32 second = words[g % 2 * 2 + 1];
+      out.pairs[g][0] = first & 0x01ff01ff;
+      out.pairs[g][1] = second & 0x01ff01ff;
       out.signs[g] = with_parity(pick((first >> 9 & 0x007f007f) | (second >> 1 & 0x7f007f00), 0, 2, 1, 3));
       out.scales[g] = tail[2 + g / 4] >> g % 4 * 8;
     }
@@ -176,7 +180,8 @@ struct IQ1_S : CodebookFormat<IQ1_S, tables::IQ1_S, 19, 50, 1, 8> {
     out.scale = from_half(block.words(0)[0]);
     const Words rest = block.words(34);
     UNROLL for (int g = 0; g < 8; ++g) {
-      const U32 low = block.words(2 + g / 4 * 16)[g % 4], word = rest[g / 2] >> g % 2 * 16;
+      const U32 low = block.words(2 + g / 4 * 16)[g % 4];
+      const U32 word = rest[g / 2] >> g % 2 * 16;
       UNROLL for (int i = 0; i < 2; ++i) out.pairs[g][i] = index_pair<3>(low, i, word >> 6 * i);
       out.signs[g] = bits(pick(word, 1, 1, 1, 1), 7, 1, 2);
       out.scales[g] = word >> 12 & 7;
@@ -186,13 +191,16 @@ struct IQ1_S : CodebookFormat<IQ1_S, tables::IQ1_S, 19, 50, 1, 8> {
 
 struct IQ1_M : CodebookFormat<IQ1_M, tables::IQ1_S, 29, 56, 2, 8> {
   static INLINE void read(Block block, Read& out) {
-    const Words high = block.words(32), tail = block.words(40);
+    const Words high = block.words(32);
+    const Words tail = block.words(40);
     // The block's scale is the top nibbles of the last four 16-bit words.
     const U32 spread = (tail[2] >> 12 & 0x000f000f) | (tail[3] >> 4 & 0x0f000f00);
     out.scale = from_half(spread | spread >> 12);
     UNROLL for (int g = 0; g < 8; ++g) {
-      const U32 low = block.words(g / 4 * 16)[g % 4], word = high[g / 2] >> g % 2 * 16;
-      const U32 nibbles = pick(word, 0, 0, 1, 1), shifts = (nibbles >> 1 & 0x00040004) | (nibbles >> 5 & 0x04000400);
+      const U32 low = block.words(g / 4 * 16)[g % 4];
+      const U32 word = high[g / 2] >> g % 2 * 16;
+      const U32 nibbles = pick(word, 0, 0, 1, 1);
+      const U32 shifts = (nibbles >> 1 & 0x00040004) | (nibbles >> 5 & 0x04000400);
       const U32 scales = tail[2 + g / 4] >> (g / 2 % 2 * 16 + g % 2 * 6);
       UNROLL for (int i = 0; i < 2; ++i) out.pairs[g][i] = index_pair<4>(low, i, word >> 8 * i) & 0x07ff07ff;
       out.signs[g] = shifts;

@@ -26,9 +26,14 @@ struct Float16 : FloatFormat<kId, 64> {
     UNROLL for (int i = 0; i < kGroup; i += 16) {
       const Words words = block.words<8>(2 * i);
       UNROLL for (int j = 0; j < 8; ++j) {
-        F32 &low = group.values[i + 2 * j], &high = group.values[i + 2 * j + 1];
-        if (kBrain) low = F32(words[j] << 16), high = F32(words[j] & 0xffff0000u);
-        else from_halves(words[j], low, high);
+        F32& low = group.values[i + 2 * j];
+        F32& high = group.values[i + 2 * j + 1];
+        if (kBrain) {
+          low = F32(words[j] << 16);
+          high = F32(words[j] & 0xffff0000u);
+        } else {
+          from_halves(words[j], low, high);
+        }
       }
     }
     emit(0, group);

@@ -18,8 +18,14 @@ struct FloatCoding {
 // its inputs. That centre is the format's zero, or else kCentre, which the mins then make up for.
 template <bool kSigned_, int kRun_, bool kStarts_, int kParts_, bool kMins_, int kCentre_>
 struct ByteCoding {
-  static constexpr int kRun = kRun_, kRuns = kGroup / 4 / kRun, kParts = kParts_, kCentre = kCentre_;
-  static constexpr bool kQuantized = true, kSigned = kSigned_, kStarts = kStarts_, kMins = kMins_;
+  static constexpr int kRun = kRun_;
+  static constexpr int kRuns = kGroup / 4 / kRun;
+  static constexpr int kParts = kParts_;
+  static constexpr int kCentre = kCentre_;
+  static constexpr bool kQuantized = true;
+  static constexpr bool kSigned = kSigned_;
+  static constexpr bool kStarts = kStarts_;
+  static constexpr bool kMins = kMins_;
   struct Group {
     U32 codes[kGroup / 4];
     F32 factors[kParts * (1 + kMins)];  // the scales, then the mins
@@ -32,7 +38,11 @@ constexpr int column_of(int i, int planes) { return i / (4 * planes) * 4 * plane
 
 template <int kId_, int kBytes_>
 struct FloatFormat {
-  static constexpr int kId = kId_, kValues = kGroup, kBytes = kBytes_, kZero = 0, kPlanes = 1;
+  static constexpr int kId = kId_;
+  static constexpr int kValues = kGroup;
+  static constexpr int kBytes = kBytes_;
+  static constexpr int kZero = 0;
+  static constexpr int kPlanes = 1;
   using Coding = FloatCoding;
   using Group = Coding::Group;
 };
@@ -43,7 +53,10 @@ template <int kId_, int kValues_, int kBytes_, int kMaxCode, int kZero_, int kPa
           int kPlanes_ = 1>
 struct QuantizedFormat {
   static constexpr bool kShifted = kMaxCode == 0 && !kSignedCodes;
-  static constexpr int kId = kId_, kValues = kValues_, kBytes = kBytes_, kPlanes = kPlanes_;
+  static constexpr int kId = kId_;
+  static constexpr int kValues = kValues_;
+  static constexpr int kBytes = kBytes_;
+  static constexpr int kPlanes = kPlanes_;
   static constexpr int kZero = kShifted ? 128 : kZero_;
   static_assert(!(kMins && kZero) && 4 * kPlanes * kParts <= kGroup);
   static constexpr int kSteps = kGroup / 4 / kParts;

@@ -11,7 +11,8 @@ struct Q2_K : QuantizedFormat<10, 256, 84, 3, 0, 2, true> {
   static INLINE void unpack(Block block, const Emit& emit) {
     const Words factors = block.words(0);
     const U32 tail = block.words(68)[3];
-    const F32 scale = from_half(tail), min = from_half(tail >> 16);
+    const F32 scale = from_half(tail);
+    const F32 min = from_half(tail >> 16);
     UNROLL for (int half = 0; half < 2; ++half) {
       const Words codes = block.words<8>(16 + 32 * half);
       UNROLL for (int g = 0; g < 4; ++g) {
@@ -56,7 +57,8 @@ struct NibblesK : QuantizedFormat<kId, 256, kFifthBits ? 176 : 144, kFifthBits ?
   template <class Emit>
   static INLINE void unpack(Block block, const Emit& emit) {
     const Words head = block.words(0);
-    const F32 scale = from_half(head[0]), min = from_half(head[0] >> 16);
+    const F32 scale = from_half(head[0]);
+    const F32 min = from_half(head[0] >> 16);
     const U32 scales[] = {bits(head[1], 0, 6), bits(head[3], 0, 4) | bits(head[1], 6, 2, 4)};
     const U32 mins[] = {bits(head[2], 0, 6), bits(head[3], 4, 4) | bits(head[2], 6, 2, 4)};
     const Words fifth = kFifthBits ? block.words<8>(16) : Words<8>{};

@@ -24,7 +24,8 @@ struct Nibbles : QuantizedFormat<kId, 32, 2 + 2 * kOffset + 4 * kBits, (1 << kBi
   template <class Emit>
   static INLINE void unpack(Block block, const Emit& emit) {
     typename Nibbles::Group group;
-    const Words head = block.words(0), nibbles = block.words(Nibbles::kBytes - 16);
+    const Words head = block.words(0);
+    const Words nibbles = block.words(Nibbles::kBytes - 16);
     const U32 fifth_bits = kOffset ? head[1] : straddle(head[0], head[1]);
     group.factors[0] = from_half(head[0]);
     if constexpr (kOffset) group.factors[1] = -from_half(head[0] >> 16);

@@ -39,7 +39,8 @@ struct IQ4_XS : QuantizedFormat<23, 256, 136, 0, 0> {
   static INLINE void unpack(Block block, const Emit& emit) {
     const Words head = block.words(0);
     const F32 scale = from_half(head[0]);
-    U32 low = head[1], high = head[0] >> 12;
+    U32 low = head[1];
+    U32 high = head[0] >> 12;
     ROLLED for (int g = 0; g < 8; ++g, low >>= 4, high >>= 2) {
       Group group;
       group.factors[0] = scale * to_float(I32((low & 0x0f) | (high & 0x30)) - 32);

@@ -50,7 +50,8 @@ void scaled_silu(const SiluJob& job) {
 }
 
 void blend_streams(const BlendJob& job) {
-  const int streams = job.streams, width = job.width;
+  const int streams = job.streams;
+  const int width = job.width;
   parallel(job.threads, job.tokens, [&](size_t token, int) {
     for (int i = 0; i < width; i += kLanes) {
       F32 sum = {};
@@ -64,7 +65,8 @@ void blend_streams(const BlendJob& job) {
 }
 
 void add_to_streams(const AddJob& job) {
-  const int streams = job.streams, width = job.width;
+  const int streams = job.streams;
+  const int width = job.width;
   parallel(job.threads, job.tokens, [&](size_t token, int) {
     const float* result = job.result + token * width;
     for (int m = 0; m < streams; ++m) {

@@ -20,7 +20,8 @@ inline void ask_for(const uint8_t* data, size_t size) {
 
 void embed_ngrams(const EmbedNgramsJob& job) {
   const FormatKernels& format = *kernels_for(job.table.format);
-  const size_t columns = job.table.columns, row_bytes = format.row_bytes(columns);
+  const size_t columns = job.table.columns;
+  const size_t row_bytes = format.row_bytes(columns);
   const int heads_of_order = job.heads / job.tokens.kept;
   const auto for_each_head = [&](const auto& body) {
     for_each_row(job.threads, job.tokens.spans, [&](Span span, size_t row, int) {
@@ -43,12 +44,16 @@ void embed_ngrams(const EmbedNgramsJob& job) {
 }
 
 void add_ngrams(const NgramsJob& job) {
-  const int width = job.width, size = job.window.width, step = job.window.kept / (job.taps - 1);
+  const int width = job.width;
+  const int size = job.window.width;
+  const int step = job.window.kept / (job.taps - 1);
   const size_t each = whole_lines(max(2 * width, size) * sizeof(float));
   uint8_t* memory = scratch(job.threads * each);
 
   for_each_row(job.threads, job.window.spans, [&](Span, size_t row, int thread) {
-    float *key = reinterpret_cast<float*>(memory + thread * each), *query = key + width, *gated = key;
+    float* key = reinterpret_cast<float*>(memory + thread * each);
+    float* query = key + width;
+    float* gated = key;
     for (int m = 0; m < job.streams; ++m) {
       const size_t at = row * size + m * width;
       normalise(job.keys + at, width, norm_of_stream(job.key_norm, m, width), key);

@@ -50,7 +50,8 @@ INLINE float largest_magnitude(const float* x) {
 
 template <class Coding, int kZero, int kPlanes>
 INLINE void quantize(const float* x, float largest, Input<Coding>& out) {
-  constexpr int kSteps = kGroup / 4 / Coding::kParts, kCentre = kZero + Coding::kCentre;
+  constexpr int kSteps = kGroup / 4 / Coding::kParts;
+  constexpr int kCentre = kZero + Coding::kCentre;
   const float inverse = largest > 1e-30f ? 127 / largest : 0;
   out.scale = largest * (1 / 127.0f);
   int32_t wide[kGroup];
@@ -96,7 +97,8 @@ INLINE void accumulate(const typename Coding::Group* groups, const Input<Coding>
       I32 dots[kTokens][kPanels] = {};
       dot_products(groups, x, stride, part, dots);
       EACH {
-        const F32 dot = to_float(dots[t][p]), scale = groups[p].factors[part];
+        const F32 dot = to_float(dots[t][p]);
+        const F32 scale = groups[p].factors[part];
         terms[t][p] = part ? fma(dot, scale, terms[t][p]) : dot * scale;
         if constexpr (Coding::kMins) {
           F32 min = groups[p].factors[Coding::kParts + part];

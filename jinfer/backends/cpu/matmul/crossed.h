@@ -35,10 +35,14 @@ struct Crossed<SignedCoding> : SignedCoding {
     INLINE void operator=(const SignedCoding::Group& group) {
       I32 products = {};
       UNROLL for (int i = 0; i < kGroup / 4; ++i) {
-        const I32 a = even_bytes(I32(group.codes[i])), b = odd_bytes(I32(group.codes[i]));
-        even[i] = a, odd[i] = b, products = add_word_pairs(products, a, b);
+        const I32 a = even_bytes(I32(group.codes[i]));
+        const I32 b = odd_bytes(I32(group.codes[i]));
+        even[i] = a;
+        odd[i] = b;
+        products = add_word_pairs(products, a, b);
       }
-      start = -products, factors[0] = group.factors[0];
+      start = -products;
+      factors[0] = group.factors[0];
     }
   };
 
@@ -58,7 +62,8 @@ INLINE void dot_products(const Crossed<SignedCoding>::Group* groups, const Input
   I32 even[kTokens], odd[kTokens];
   UNROLL for (int t = 0; t < kTokens; ++t) {
     const I32 codes = load<I32>(x[t * stride].codes);
-    even[t] = even_bytes(codes), odd[t] = odd_bytes(codes);
+    even[t] = even_bytes(codes);
+    odd[t] = odd_bytes(codes);
   }
   asm("" : "+m"(even), "+m"(odd));  // a load broadcasts for less than a shuffle does
   EACH dots[t][p] = groups[p].start + x[t * stride].extras[0].start;

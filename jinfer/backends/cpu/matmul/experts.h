@@ -104,7 +104,8 @@ class MoE {
 
   void multiply(const Multiplier& m, const ExpertWeights& stack, int task, const uint8_t* inputs, float* out,
                 bool gates, int thread) const {
-    const size_t expert = active_[task / m.tasks], start = starts_[expert];
+    const size_t expert = active_[task / m.tasks];
+    const size_t start = starts_[expert];
     Matrix matrix = stack.first;
     matrix.data += (stack.first_row + expert * stack.row_step) * m.format->row_bytes(matrix.columns);
     const Product product{matrix,
@@ -123,7 +124,8 @@ class MoE {
     float* __restrict out = job_.out + token * width_;
     for (size_t i = 0; i < width_; ++i) out[i] = share * shared[i];
     for (const Choice* choice = choices_of(token); choice < choices_of(token + 1); ++choice) {
-      const float *result = results_ + choice->place * width_, weight = choice->weight;
+      const float* result = results_ + choice->place * width_;
+      const float weight = choice->weight;
       for (size_t i = 0; i < width_; ++i) out[i] += weight * result[i];
     }
     if (!job_.adds_input) return;

@@ -32,7 +32,9 @@ inline const float* stage(const float* x, int columns, Norm norm, uint8_t* memor
 
 void linear(const LinearJob& job) {
   Multiplier multipliers[kMaxProjections];
-  size_t input_at[kMaxProjections], input_bytes = 0, thread_bytes = 0;
+  size_t input_at[kMaxProjections];
+  size_t input_bytes = 0;
+  size_t thread_bytes = 0;
   const auto shares_input = [&](int i) {
     return i && multipliers[i].format->prepare == multipliers[i - 1].format->prepare;
   };

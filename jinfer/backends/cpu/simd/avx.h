@@ -9,7 +9,10 @@
 namespace jinfer {
 namespace {
 
-constexpr int kPassTokens = 2, kTilePanels = 2, kTileTokens = 4, kAccumulators = 12;
+constexpr int kPassTokens = 2;
+constexpr int kTilePanels = 2;
+constexpr int kTileTokens = 4;
+constexpr int kAccumulators = 12;
 
 INLINE U32 shuffle_bytes(U32 table, U32 indices) { return U32(_mm_shuffle_epi8(__m128i(table), __m128i(indices))); }
 

@@ -9,7 +9,10 @@
 namespace jinfer {
 namespace {
 
-constexpr int kPassTokens = 4, kTilePanels = 2, kTileTokens = 4, kAccumulators = 12;
+constexpr int kPassTokens = 4;
+constexpr int kTilePanels = 2;
+constexpr int kTileTokens = 4;
+constexpr int kAccumulators = 12;
 
 INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
 
@@ -39,7 +42,8 @@ INLINE void from_halves(U32 bits, F32& low, F32& high) {
   const __m128i order = _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
   const __m256i paired = _mm256_shuffle_epi8(__m256i(bits), _mm256_set_m128i(order, order));
   const __m256i sorted = _mm256_permute4x64_epi64(paired, 0xd8);
-  low = _mm256_cvtph_ps(_mm256_castsi256_si128(sorted)), high = _mm256_cvtph_ps(_mm256_extracti128_si256(sorted, 1));
+  low = _mm256_cvtph_ps(_mm256_castsi256_si128(sorted));
+  high = _mm256_cvtph_ps(_mm256_extracti128_si256(sorted, 1));
 }
 INLINE F32 from_half(U32 bits) {
   F32 low, high;

@@ -13,9 +13,13 @@
 namespace jinfer {
 namespace {
 
-constexpr int kPassTokens = 4, kTilePanels = 2, kTileTokens = 6, kAccumulators = 24;
+constexpr int kPassTokens = 4;
+constexpr int kTilePanels = 2;
+constexpr int kTileTokens = 6;
+constexpr int kAccumulators = 24;
 constexpr int kRegisterEntries = 1024;
-constexpr bool kSignedCodes = false, kFastShuffles = true;
+constexpr bool kSignedCodes = false;
+constexpr bool kFastShuffles = true;
 
 INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
 
@@ -30,7 +34,8 @@ INLINE void load_quads(const uint8_t* p, size_t step, U32 (&out)[1]) {
 INLINE void load_quads(const uint8_t* p, size_t step, U32 (&out)[2]) {
   const __m512i low = join(load<__m256i>(p), load<__m256i>(p + step));
   const __m512i high = join(load<__m256i>(p + 2 * step), load<__m256i>(p + 3 * step));
-  out[0] = U32(_mm512_shuffle_i32x4(low, high, 0x88)), out[1] = U32(_mm512_shuffle_i32x4(low, high, 0xdd));
+  out[0] = U32(_mm512_shuffle_i32x4(low, high, 0x88));
+  out[1] = U32(_mm512_shuffle_i32x4(low, high, 0xdd));
 }
 
 INLINE U32 zip_low32(U32 a, U32 b) { return U32(_mm512_unpacklo_epi32(__m512i(a), __m512i(b))); }
@@ -50,7 +55,8 @@ template <int kSize>
 INLINE U32 look_up_halves(const uint16_t* table, const U32& indices) {
   if constexpr (kSize == 128) {
     const auto replace = [&](__m512i value, __mmask32 where, int first) LAMBDA {
-      const __m512i low = load<__m512i>(table + first), high = load<__m512i>(table + first + 32);
+      const __m512i low = load<__m512i>(table + first);
+      const __m512i high = load<__m512i>(table + first + 32);
       return _mm512_mask2_permutex2var_epi16(low, value, where, high);
     };
     const __mmask32 upper = _mm512_test_epi16_mask(__m512i(indices), _mm512_set1_epi16(64));
@@ -70,7 +76,8 @@ INLINE void from_halves(U32 bits, F32& low, F32& high) {
   static constexpr uint16_t kOrder[] = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30,
                                         1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31};
   const __m512i sorted = _mm512_permutexvar_epi16(load<__m512i>(kOrder), __m512i(bits));
-  low = _mm512_cvtph_ps(_mm512_castsi512_si256(sorted)), high = _mm512_cvtph_ps(_mm512_extracti64x4_epi64(sorted, 1));
+  low = _mm512_cvtph_ps(_mm512_castsi512_si256(sorted));
+  high = _mm512_cvtph_ps(_mm512_extracti64x4_epi64(sorted, 1));
 }
 INLINE F32 load_halves(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
 INLINE void store_halves(void* to, F32 value) { store(to, _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT)); }

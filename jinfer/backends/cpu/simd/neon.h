@@ -8,8 +8,12 @@
 namespace jinfer {
 namespace {
 
-constexpr int kPassTokens = 4, kTilePanels = 2, kTileTokens = 6, kAccumulators = 24;
-constexpr bool kSignedCodes = true, kFastShuffles = true;
+constexpr int kPassTokens = 4;
+constexpr int kTilePanels = 2;
+constexpr int kTileTokens = 6;
+constexpr int kAccumulators = 24;
+constexpr bool kSignedCodes = true;
+constexpr bool kFastShuffles = true;
 
 INLINE F32 fma(F32 a, F32 b, F32 c) { return F32(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b))); }
 

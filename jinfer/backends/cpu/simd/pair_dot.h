@@ -5,10 +5,12 @@
 namespace jinfer {
 namespace {
 
-constexpr bool kSignedCodes = true, kFastShuffles = true;
+constexpr bool kSignedCodes = true;
+constexpr bool kFastShuffles = true;
 
 INLINE U32 reflect(U32 codes, uint8_t sum, U32 flags, uint32_t mask) {
-  const U8 sums = sum + U8{}, signed_sums = U8((mask & 0x80808080u) + U32{}) == 0 ? sums : -sums;  // bit 7 negates
+  const U8 sums = sum + U8{};
+  const U8 signed_sums = U8((mask & 0x80808080u) + U32{}) == 0 ? sums : -sums;  // bit 7 negates
   return magnitudes(U32(U8(codes) - U8(with_signs(I32(signed_sums), flags & mask))));
 }
 

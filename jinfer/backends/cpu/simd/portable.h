@@ -7,8 +7,12 @@
 namespace jinfer {
 namespace {
 
-constexpr int kPassTokens = 1, kTilePanels = 2, kTileTokens = 3, kAccumulators = 8;
-constexpr bool kSignedCodes = true, kFastShuffles = false;
+constexpr int kPassTokens = 1;
+constexpr int kTilePanels = 2;
+constexpr int kTileTokens = 3;
+constexpr int kAccumulators = 8;
+constexpr bool kSignedCodes = true;
+constexpr bool kFastShuffles = false;
 
 // Without an instruction for it, this is too long to repeat wherever it is used.
 __attribute__((noinline, const, unused)) U32 shuffle_bytes(U32 table, U32 indices) {

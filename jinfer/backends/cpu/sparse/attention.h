@@ -47,7 +47,8 @@ class SparseAttention {
     if (!job_.out) return;
     parallel(job_.threads, lists * shares, [&](int task, int thread) {
       const List list = list_of(task / shares, tokens);
-      const int share = task % shares, first = list.segments() * share / shares;
+      const int share = task % shares;
+      const int first = list.segments() * share / shares;
       const int end = list.segments() * (share + 1) / shares;
       if (first < end) attend(list, first, end, shares > 1 ? shared(task / shares) : nullptr, memory_of(thread));
     });
@@ -73,9 +74,12 @@ class SparseAttention {
 
   // Neighbours are the same head of consecutive tokens, which choose much the same groups.
   List list_of(int index, int tokens) const {
-    int s = 0, i = index % tokens;
+    int s = 0;
+    int i = index % tokens;
     while (i >= job_.spans[s].count) i -= job_.spans[s++].count;
-    const int seen = job_.spans[s].position + i + 1, group = sparse_.group, taken = min(seen / group, sparse_.most);
+    const int seen = job_.spans[s].position + i + 1;
+    const int group = sparse_.group;
+    const int taken = min(seen / group, sparse_.most);
     return {s, job_.spans[s].row + i, index / tokens, taken, seen / group, taken * group + seen % group};
   }
 
@@ -86,11 +90,13 @@ class SparseAttention {
   void locate(List list, int first, int count, size_t* offsets) const {
     const int32_t* chosen = sparse_.chosen + size_t(list.token) * sparse_.most;
     const int shift = __builtin_ctz(sparse_.group);
-    const int real = min(count, list.count - first), mask = sparse_.group - 1;
+    const int real = min(count, list.count - first);
+    const int mask = sparse_.group - 1;
     size_t offset = 0;
     for (int i = 0; i < real; offsets[i++] = offset++) {
       if (i & mask) continue;  // a group's tokens are neighbours in one page
-      const int rank = (first + i) >> shift, position = (rank < list.taken ? chosen[rank] : list.open) << shift;
+      const int rank = (first + i) >> shift;
+      const int position = (rank < list.taken ? chosen[rank] : list.open) << shift;
       offset = head_page(job_, list.span, list.kv_head, position) * kPageTokens + position % kPageTokens;
     }
     for (int i = real; i < count; ++i) offsets[i] = offset - 1;
@@ -98,8 +104,10 @@ class SparseAttention {
 
   // Without room for each segment's result in `apart`, the segments must be all of the list.
   void attend(List list, int first_segment, int end_segment, float* apart, float* memory) const {
-    float *scores = memory, *queries = scores + kListed * kScoreWidth;
-    float *totals = queries + tiles_ * query_floats_, *parts = totals + segment_floats_;
+    float* scores = memory;
+    float* queries = scores + kListed * kScoreWidth;
+    float* totals = queries + tiles_ * query_floats_;
+    float* parts = totals + segment_floats_;
     memset(queries, 0, (tiles_ * query_floats_ + partial_) * sizeof(float));
     for (int h = 0; h < sharing_; ++h) {
       read_query(job_, list.token, list.kv_head * sharing_ + h, totals);
@@ -116,11 +124,15 @@ class SparseAttention {
 
   void attend_segment(List list, int first, float* queries, float* scores, float* out) const {
     // All that is read, in its order, so that each run can fetch the next: keys, values, and the next segment's keys.
-    const int count = min(kListed, list.count - first), even = ceil_div(count, 2) * 2;
+    const int count = min(kListed, list.count - first);
+    const int even = ceil_div(count, 2) * 2;
     size_t offsets[kListed + kTokensAhead];
     Page stream[2 * kListed + kTokensAhead];
     locate(list, first, even + kTokensAhead, offsets);
-    for (int i = 0; i < even; ++i) stream[i] = keys_[offsets[i]], stream[even + i] = values_[offsets[i]];
+    for (int i = 0; i < even; ++i) {
+      stream[i] = keys_[offsets[i]];
+      stream[even + i] = values_[offsets[i]];
+    }
     for (int i = even; i < even + kTokensAhead; ++i) stream[even + i] = keys_[offsets[i]];
 
     for (int tile = 0; tile < tiles_; ++tile, queries += query_floats_, out += tile_heads_ * partial_) {
@@ -138,7 +150,8 @@ class SparseAttention {
   // Turns a tile's scores into weights.
   void soften(float* scores, int count, float* out) const {
     for (int first = 0; first < tile_heads_; first += kLanes, scores += kLanes) {
-      F32 tops = splat(-__builtin_inff()), masses = {};
+      F32 tops = splat(-__builtin_inff());
+      F32 masses = {};
       for (int i = 0; i < count; ++i) tops = max(tops, load<F32>(scores + i * kScoreWidth));
       for (int i = 0; i < count; ++i) {
         const F32 weights = exp(load<F32>(scores + i * kScoreWidth) - tops);
@@ -147,7 +160,8 @@ class SparseAttention {
       }
       for (int h = 0; h < min(kLanes, tile_heads_ - first); ++h) {
         const Partial partial{out + (first + h) * partial_};
-        partial.top() = tops[h], partial.mass() = masses[h];
+        partial.top() = tops[h];
+        partial.mass() = masses[h];
       }
     }
   }

@@ -24,11 +24,16 @@ INLINE uint32_t bits_from(const int32_t* scores, int32_t least) {
 inline void choose_best(int32_t* scores, int count, int most, int32_t* chosen) {
   for (int i = count; i % 32; ++i) scores[i] = -1;
   int32_t bar = 0;
-  int reaching = count, above = 0;
+  int reaching = count;
+  int above = 0;
   for (int32_t bit = 1 << 30; bit && reaching > most; bit >>= 1) {
     const int found = count_from(scores, count, bar | bit);
-    if (found >= most) bar |= bit, reaching = found;
-    else above = found;
+    if (found >= most) {
+      bar |= bit;
+      reaching = found;
+    } else {
+      above = found;
+    }
   }
   int equals = reaching > most ? most - above : most;
   for (int first = 0; first < count; first += 32) {

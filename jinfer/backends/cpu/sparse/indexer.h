@@ -33,7 +33,8 @@ class Indexer {
     const size_t query_floats = size_t(query_rows_) * row_floats_;
     const size_t floats = job_.threads * thread_floats_ + query_floats + kRoundTokens * stride_;
     memory_ = reinterpret_cast<float*>(scratch(floats * sizeof(float)));
-    queries_ = memory_of(job_.threads), scores_ = queries_ + query_floats;
+    queries_ = memory_of(job_.threads);
+    scores_ = queries_ + query_floats;
 
     for (int s = 0; s < job_.span_count; ++s) {
       const int count = job_.spans[s].count;
@@ -80,15 +81,20 @@ class Indexer {
   // A group's key is always made from the stored parts, so their rounding does not depend on how the prompt was cut.
   void record(int s, int i) const {
     const size_t token = job_.spans[s].row + i;
-    const int position = job_.spans[s].position + i, slot = position % kPageTokens;
-    const int within = slot % job_.group, last = job_.group - 1, angle_count = 2 * job_.pairs;
+    const int position = job_.spans[s].position + i;
+    const int slot = position % kPageTokens;
+    const int within = slot % job_.group;
+    const int last = job_.group - 1;
+    const int angle_count = 2 * job_.pairs;
     const size_t page = page_of(s, position / kPageTokens);
     Element* parts = static_cast<Element*>(job_.parts) + (page * kPageTokens + slot - within) * size_;
     const float* raw = job_.k + token * size_;
     if (within == 0) narrow(angles_of(token), angle_count, parts + last * size_, 1);
     if (within < last) return narrow(raw, size_, parts + within * size_, 1);
 
-    float *mean = memory_, *key = mean + row_floats_, *angles = key + row_floats_;
+    float* mean = memory_;
+    float* key = mean + row_floats_;
+    float* angles = key + row_floats_;
     for (int d = 0; d < size_; d += kLanes) {
       F32 sum = {};
       for (int j = 0; j < last; ++j) sum += widen(parts + j * size_ + d, size_ - d);
@@ -101,7 +107,8 @@ class Indexer {
   }
 
   void choose(Round round) const {
-    const int rows = round.count * job_.heads, groups = complete(round.span, round.first + round.count - 1);
+    const int rows = round.count * job_.heads;
+    const int groups = complete(round.span, round.first + round.count - 1);
     for (int r = 0; r < rows; ++r) {  // as [tiles, size, kRows]
       const size_t token = job_.spans[round.span].row + round.first + r / job_.heads;
       normalise(job_.q + (token * job_.heads + r % job_.heads) * size_, size_, job_.q_norm, memory_);
@@ -120,7 +127,8 @@ class Indexer {
 
   // The scores of the panel from group `first` on. Those of groups that a token has not completed may be anything.
   void score(Round round, int first, int groups, float* memory) const {
-    const int rows = round.count * job_.heads, last_page = (groups - 1) / page_groups_;
+    const int rows = round.count * job_.heads;
+    const int last_page = (groups - 1) / page_groups_;
     const Element* pages[4 * kPageTokens];  // of this panel and the next three
     for (int i = 0; i < 4 * job_.group; ++i) {
       pages[i] = keys_of(page_of(round.span, min(first / page_groups_ + i, last_page)));
@@ -159,11 +167,14 @@ class Indexer {
   template <int kCount>
   void multiply(const float* queries, const Element* panel, const Element* const* next, float* products) const {
 #define EACH UNROLL for (int r = 0; r < kCount; ++r) UNROLL for (int c = 0; c < 2; ++c)
-    const size_t size = size_, shift = __builtin_ctz(job_.group), mask = job_.group - 1;
+    const size_t size = size_;
+    const size_t shift = __builtin_ctz(job_.group);
+    const size_t mask = job_.group - 1;
     for (int column = 0; column < kPanel; column += 2 * kLanes) {
       F32 sums[kCount][2] = {};
       for (size_t d = 0; d < size; ++d) {
-        const Element *ahead = next[d & mask] + (d >> shift) * kPanel, *row = panel + d * kPanel + column;
+        const Element* ahead = next[d & mask] + (d >> shift) * kPanel;
+        const Element* row = panel + d * kPanel + column;
         UNROLL for (size_t line = 0; line < kPanel; line += 64 / sizeof(Element)) prefetch(ahead + line);
         const F32 keys[] = {As::read(row), As::read(row + kLanes)};
         EACH sums[r][c] = fma(splat(queries[d * kRows + r]), keys[c], sums[r][c]);
@@ -177,7 +188,9 @@ class Indexer {
   const int size_, page_groups_, row_floats_, query_rows_;
   const size_t thread_floats_;
   size_t stride_ = 0;  // between the scores of two tokens
-  float *memory_ = nullptr, *queries_ = nullptr, *scores_ = nullptr;
+  float* memory_ = nullptr;
+  float* queries_ = nullptr;
+  float* scores_ = nullptr;
 };
 
 void indexer(const IndexerJob& job) { job.halves ? Indexer<AsF16>(job).run() : Indexer<AsF32>(job).run(); }

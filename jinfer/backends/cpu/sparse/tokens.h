@@ -82,11 +82,13 @@ template <int kCount>
 INLINE void store_sums(const F32 (&vectors)[kCount], float* out) {
   const auto two = [&](int i) LAMBDA {
     if (i >= kCount) return U32{};
-    const U32 a = U32(vectors[i]), b = U32(vectors[i + 1]);
+    const U32 a = U32(vectors[i]);
+    const U32 b = U32(vectors[i + 1]);
     return U32(F32(zip_low32(a, b)) + F32(zip_high32(a, b)));
   };
   UNROLL for (int i = 0; i < kCount; i += 4) {
-    const U32 a = two(i), b = two(i + 2);
+    const U32 a = two(i);
+    const U32 b = two(i + 2);
     store(out + i, sum_quads(F32(zip_low64(a, b)) + F32(zip_high64(a, b))));
   }
 }
@@ -97,11 +99,13 @@ void score_tokens(const TokenProduct& p) {
   TokenRun<Kv> keys(p);
   const size_t size = p.size;
   for (int i = 0; i < p.count; i += 2) {
-    F32 first[kHeads] = {}, second[kHeads] = {};
+    F32 first[kHeads] = {};
+    F32 second[kHeads] = {};
     const auto add = [&](size_t column, F32 a, F32 b) LAMBDA {
       UNROLL for (int h = 0; h < kHeads; ++h) {
         const F32 query = load<F32>(p.heads + column * kTileHeads + h * kLanes);
-        first[h] = fma(query, a, first[h]), second[h] = fma(query, b, second[h]);
+        first[h] = fma(query, a, first[h]);
+        second[h] = fma(query, b, second[h]);
       }
     };
     size_t column = 0;
@@ -157,7 +161,8 @@ class Tokens {
       using Kv = decltype(type);
       bytes_ = head_size * Kv::kBits / 8;
       with_constant<kTileHeads / 2>(heads / 2, [&](auto pairs) {
-        score = score_tokens<Kv, 2 * decltype(pairs)::value>, weigh = weigh_tokens<Kv, 2 * decltype(pairs)::value>;
+        score = score_tokens<Kv, 2 * decltype(pairs)::value>;
+        weigh = weigh_tokens<Kv, 2 * decltype(pairs)::value>;
       });
     });
   }

@@ -12,14 +12,16 @@ namespace jinfer {
 namespace {
 
 // The register tile: vectors of queries, by keys or by dimensions of the values.
-constexpr int kQueryVectors = kAccumulators < 12 ? 2 : 3, kStrip = kAccumulators / kQueryVectors;
+constexpr int kQueryVectors = kAccumulators < 12 ? 2 : 3;
+constexpr int kStrip = kAccumulators / kQueryVectors;
 constexpr int kKeyBlock = 64;  // the keys whose scores are held at a time
 static_assert(8 % kStrip == 0);
 
 // 2 to the power of x, for an x up to 0; within 2 ulp, and exactly zero from -127 down.
 INLINE F32 power_of_two(F32 x) {
   x = max(splat(-127.0f), x);  // in this order a NaN stays one
-  const F32 shifted = x + (0x1.8p23f + 127), rest = x - (shifted - (0x1.8p23f + 127));
+  const F32 shifted = x + (0x1.8p23f + 127);
+  const F32 rest = x - (shifted - (0x1.8p23f + 127));
   static constexpr float kSeries[] = {0.00967550855f, 0.0555071327f, 0.240221197f, 0.693146968f, 1.00000007f};
   F32 series = splat(0.00132764719f);
   UNROLL for (float term : kSeries) series = fma(series, rest, splat(term));
@@ -68,12 +70,15 @@ class VisionAttention {
 
   // Lays out one block of a head's keys and values in the order in which `attend` reads them.
   void arrange(int head, int first, float* row) const {
-    const int count = keys_from(first), whole = ceil_div(count, kStrip) * kStrip;
-    float *keys = keys_of(head, first), *values = values_of(head, first);
+    const int count = keys_from(first);
+    const int whole = ceil_div(count, kStrip) * kStrip;
+    float* keys = keys_of(head, first);
+    float* values = values_of(head, first);
     if (count != whole) memset(keys, 0, whole * padded_ * sizeof(float));
     if (size_ != padded_) memset(values, 0, whole * padded_ * sizeof(float));
     for (int i = 0; i < count; ++i) {
-      const float *key = turned(job_.k, first + i, head, row), *value = job_.v + offset_of(first + i, head);
+      const float* key = turned(job_.k, first + i, head, row);
+      const float* value = job_.v + offset_of(first + i, head);
       float* strip = keys + i / kStrip * kStrip * padded_ + i % kStrip;
       for (int d = 0; d < size_; ++d) strip[d * kStrip] = key[d];
       int d = 0;
@@ -99,8 +104,12 @@ class VisionAttention {
   template <int kVectors>
   __attribute__((noinline)) void attend(int head, int first_query, F32* memory) const {
     using Row = F32[kVectors];  // one number of each query
-    const int size = size_, padded = padded_, count = min(kVectors * kLanes, job_.patches - first_query);
-    Row *queries = reinterpret_cast<Row*>(memory), *totals = queries + padded, *scores = totals + padded;
+    const int size = size_;
+    const int padded = padded_;
+    const int count = min(kVectors * kLanes, job_.patches - first_query);
+    Row* queries = reinterpret_cast<Row*>(memory);
+    Row* totals = queries + padded;
+    Row* scores = totals + padded;
     const auto at = [](Row* rows, int row, int query) -> float& { return reinterpret_cast<float*>(rows[row])[query]; };
 
     memset(memory, 0, 2 * padded * sizeof(Row));

@@ -10,7 +10,8 @@ namespace {
 
 inline void layer_norm(const float* x, const LayerNorm& norm, float* __restrict out) {
   const int size = norm.size;
-  F32 sum = {}, squares = {};
+  F32 sum = {};
+  F32 squares = {};
   for (int i = 0; i < size; i += kLanes) sum += load_some<F32>(x + i, size - i);
   const float mean = sum_lanes<float>(sum) / size;
   for (int i = 0; i < size; i += kLanes) {

@@ -12,8 +12,12 @@
 namespace jinfer {
 namespace {
 
-constexpr int kRun = 256, kF16 = 1, kBf16 = 30;
-constexpr int kWordPanels = 2, kWordRows = kWordPanels * kLanes, kWordTokens = kAccumulators / kWordPanels;
+constexpr int kRun = 256;
+constexpr int kF16 = 1;
+constexpr int kBf16 = 30;
+constexpr int kWordPanels = 2;
+constexpr int kWordRows = kWordPanels * kLanes;
+constexpr int kWordTokens = kAccumulators / kWordPanels;
 
 // One run of a tile of tokens, and of a task's rows of the matrix.
 struct alignas(64) InputRun {
@@ -28,10 +32,14 @@ struct MatrixRun {
 // Rounds the `count` numbers that `read(first, count)` gives, pads them to a run, and returns their scale.
 template <class Read>
 INLINE float round_to_words(int count, const Read& read, int16_t* words) {
-  F32 values[kRun / kLanes], squares = {}, largest = {};
+  F32 values[kRun / kLanes];
+  F32 squares = {};
+  F32 largest = {};
   UNROLL for (int i = 0; i < kRun; i += kLanes) {
-    const F32 value = values[i / kLanes] = i < count ? read(i, count - i) : F32{}, square = value * value;
-    squares += square, largest = max(largest, square);
+    const F32 value = values[i / kLanes] = i < count ? read(i, count - i) : F32{};
+    const F32 square = value * value;
+    squares += square;
+    largest = max(largest, square);
   }
   const float by_peak = max_lanes<float>(largest) * (1 / 32760.0f / 32760.0f);
   const float scale = __builtin_sqrtf(max(by_peak, sum_lanes<float>(squares) * (1 / 46300.0f / 46300.0f)));  // or NaN
@@ -85,7 +93,8 @@ __attribute__((noinline)) void add_run(const MatrixRun& rows, const InputRun& to
 
 inline void multiply_words(const LinearJob& job, const Projection& projection, int row, const InputRun* tokens,
                            MatrixRun* rows) {
-  const int outputs = projection.matrix.rows, columns = projection.matrix.columns;
+  const int outputs = projection.matrix.rows;
+  const int columns = projection.matrix.columns;
   round_rows(projection.matrix, row, rows);
   for (int first = 0; first < job.tokens; first += kWordTokens) {
     const auto each_result = [&](const auto& body) LAMBDA {
@@ -123,7 +132,8 @@ inline bool suits_words(const LinearJob& job) {
 // As `linear`, without a norm or a gate. `input(token, temp)` gives a token's row, which it may write to `temp`.
 template <class Input>
 void linear_in_words(const LinearJob& job, const Input& input) {
-  const int columns = job.projections[0].matrix.columns, runs = ceil_div(columns, kRun);
+  const int columns = job.projections[0].matrix.columns;
+  const int runs = ceil_div(columns, kRun);
   const int tiles = ceil_div(job.tokens, kWordTokens);
   const size_t input_bytes = size_t(tiles) * runs * sizeof(InputRun);
   uint8_t* memory = scratch(input_bytes + job.threads * runs * sizeof(MatrixRun));
