@@ -103,6 +103,7 @@ REMINDER = "<system-reminder>\nKeep a list.\n</system-reminder>\n"
         ([said("user", REMINDER * 2)], "Keep a list."),
         ([said("system", "Plan mode"), said("user", [IMAGE_PART])], IMAGE),
     ],
+    ids=["image", "captioned image", "reminder", "system and image"],
 )
 def test_what_an_agent_inserts_after_a_result_only_adds_to_a_tool_loop(published, name, inserted, expected):
     history = [*HI, calling("a"), result("a", "Done")]
