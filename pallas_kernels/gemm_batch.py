@@ -4,47 +4,40 @@ It is bound by bandwidth, so a block has few matrix rows, and its warps share ou
 under way from memory while the last ones are multiplied.
 """
 
-import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.epilogue import Epilogue
-from pallas_kernels.jobs import block_job
+from pallas_kernels.projections import BandKernel
 from pallas_kernels.quantized import Quantized, slices_of
 from pallas_kernels.staging import Records, Tokens, record_bytes
-from pallas_kernels.target import Target, ceil_div
-from pallas_kernels.threads.control import div_mod, loop, thread_index, warp_in_block, when
-from pallas_kernels.threads.launch import launch
+from pallas_kernels.target import Target
+from pallas_kernels.threads.control import div_mod, loop, thread_index, warp_in_block
 from pallas_kernels.threads.memory import Ref, barrier, load, store
 from pallas_kernels.threads.opcodes import THREADS, WARPS
 from pallas_kernels.tiling import TILE, Fetched, Tiled
 
 
-@functools.partial(jax.jit, static_argnames="target")
-def gemm_batch(matrix: Tiled, x: Quantized, jobs: jax.Array, epilogue: Epilogue, target: Target) -> jax.Array:
-    """Multiplies the rows of x [T, K] that `jobs` name, and returns [T, N], which is undefined in the other rows.
-
-    A job has up to `target.batch_tokens` rows.
-    """
-    tokens = target.batch_tokens
-    slices = slices_of(matrix, target)
+def gemm_batch(matrices: Sequence[Tiled], tokens: int, target: Target) -> BandKernel:
+    """Returns the kernel for jobs of up to `tokens` rows, a multiple of 8. Its input is `Quantized`."""
+    slices = slices_of(matrices[0], target)
     height = max(target.batch_rows, THREADS // slices)  # the matrix rows of a block
     warp_slices = slices // WARPS
-    grouping = matrix.grouping
 
-    def matmul_batch(
-        matrix: Tiled, table: Ref, x: Quantized, jobs: Ref, epilogue: Epilogue, out: Ref, shared: Ref
+    def sum_slices(
+        matrix: Tiled, table: Ref, x: Quantized, job: Sequence[jax.Array], first_row: jax.Array, shared: Ref
     ) -> None:
-        band, expert, first, end = block_job(jobs)
+        expert, first, _ = job
+        grouping = matrix.grouping
         warp, lane = warp_in_block()
         g, t = div_mod(lane, 4)
         records = Records(shared, grouping)
         tile, slice = div_mod(thread_index() >> 3, slices)
         band_rows = [start + tile * TILE + (lane & 7) for start in range(0, height, THREADS // slices)]
-        rows = [matrix.data_row(expert, band * height + row) for row in band_rows]
+        rows = [matrix.data_row(expert, first_row + row) for row in band_rows]
 
         def fetch(start: Any) -> list[Fetched]:
             return [matrix.fetch(row, jnp.minimum(start + slice, matrix.units - 1)) for row in rows]
@@ -81,19 +74,14 @@ def gemm_batch(matrix: Tiled, x: Quantized, jobs: jax.Array, epilogue: Epilogue,
             barrier()
             return results, fetched
 
-        @when(first < end)
-        def _() -> None:
-            shape = warp_slices, height // 16, tokens // 8, 4
-            zeros = jax.tree.map(np.float32, np.zeros(shape).tolist())
-            sums, _ = loop(0, matrix.units, slices, add_units, (zeros, fetch(0)))
-            corner = (2 * t * height + g) * WARPS + warp
-            for m, n, i in np.ndindex(shape[1:]):
-                index = (8 * n + i % 2) * height + 16 * m + 8 * (i // 2)
-                store(shared, corner, [slice_sums[m][n][i] for slice_sums in sums], skip=index * WARPS)
-            barrier()
-            epilogue.finish_slices(out, shared, slices, (first, end), band * height, height)
+        shape = warp_slices, height // 16, tokens // 8, 4
+        zeros = jax.tree.map(np.float32, np.zeros(shape).tolist())
+        sums, _ = loop(0, matrix.units, slices, add_units, (zeros, fetch(0)))
+        corner = (2 * t * height + g) * WARPS + warp
+        for m, n, i in np.ndindex(shape[1:]):
+            index = (8 * n + i % 2) * height + 16 * m + 8 * (i // 2)
+            store(shared, corner, [slice_sums[m][n][i] for slice_sums in sums], skip=index * WARPS)
 
-    out = jax.ShapeDtypeStruct((x.rows, matrix.rows), jnp.float32)
-    blocks = len(jobs) * ceil_div(matrix.rows, height)
-    shared = height * slices * max(record_bytes(grouping) // 4, tokens)
-    return launch(matmul_batch, blocks, [matrix, matrix.table, x, jobs, epilogue], [out], target, shared)[0]
+    record_words = max(record_bytes(matrix.grouping) for matrix in matrices) // 4
+    shared = height * slices * max(record_words, tokens)
+    return BandKernel("matmul_batch", sum_slices, tokens, height, slices, shared)

@@ -5,50 +5,38 @@ share the pass.
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.epilogue import Epilogue
 from pallas_kernels.formats.format import UNIT, Codes
-from pallas_kernels.jobs import block_job
+from pallas_kernels.projections import BandKernel
 from pallas_kernels.quantized import Quantized, slices_of
-from pallas_kernels.target import Target, ceil_div
+from pallas_kernels.target import Target
 from pallas_kernels.threads.arithmetic import dot, dot_bytes
-from pallas_kernels.threads.control import div_mod, loop, thread_index, when
-from pallas_kernels.threads.launch import launch
-from pallas_kernels.threads.memory import Ref, barrier, load_floats, store
+from pallas_kernels.threads.control import div_mod, loop, thread_index
+from pallas_kernels.threads.memory import Ref, load_floats, store
 from pallas_kernels.threads.opcodes import THREADS
 from pallas_kernels.tiling import TILE, Tiled
 
 
-@functools.partial(jax.jit, static_argnames=("tokens", "length", "target"))
-def gemv(
-    matrix: Tiled,
-    x: Quantized | jax.Array,
-    jobs: jax.Array,
-    epilogue: Epilogue,
-    into: jax.Array | None,
-    tokens: int,
-    length: int,
-    target: Target,
-) -> jax.Array:
-    """Multiplies the rows of x that `jobs` name, up to `tokens` in each job, and returns [length, N].
-
-    x is in the layout of bytes, or of floats for a matrix of floats. The rows that no job names are those of `into`.
-    """
-    slices = slices_of(matrix, target)
+def gemv(matrices: Sequence[Tiled], tokens: int, target: Target) -> BandKernel:
+    """Returns the kernel for jobs of up to `tokens` rows. Its input is `Quantized` if the matrices are, or floats."""
+    slices = slices_of(matrices[0], target)
     depth = target.few_depth
     height = THREADS // slices * depth  # the matrix rows of a block
 
-    def matmul_few_rows(matrix: Tiled, table: Ref, x: Ref, jobs: Ref, epilogue: Epilogue, out: Ref, sums: Ref) -> None:
-        band, expert, first, end = block_job(jobs)
+    def sum_slices(
+        matrix: Tiled, table: Ref, x: Any, job: Sequence[jax.Array], first_row: jax.Array, sums: Ref
+    ) -> None:
+        expert, first, end = job
         thread = thread_index()
         tile, slice = div_mod(thread >> 3, slices)
         band_rows = [(tile * depth + i) * TILE + (thread & 7) for i in range(depth)]
-        rows = [matrix.data_row(expert, band * height + row) for row in band_rows]
+        rows = [matrix.data_row(expert, first_row + row) for row in band_rows]
 
         def add_unit(unit: jax.Array, totals: list[Any]) -> list[Any]:
             weights = [matrix.read(table, row, unit) for row in rows]
@@ -59,19 +47,12 @@ def gemv(
                 results.append(jax.lax.cond(first + token < end, steps[token], list, totals[token]))
             return results
 
-        @when(first < end)
-        def _() -> None:
-            results = loop(slice, matrix.units, slices, add_unit, [[np.float32(0)] * depth] * tokens)
-            for token, totals in enumerate(results):
-                for row, value in zip(band_rows, totals, strict=True):
-                    store(sums, row * slices + slice, [value], skip=token * height * slices)
-            barrier()
-            epilogue.finish_slices(out, sums, slices, (first, end), band * height, height)
+        results = loop(slice, matrix.units, slices, add_unit, [[np.float32(0)] * depth] * tokens)
+        for token, totals in enumerate(results):
+            for row, value in zip(band_rows, totals, strict=True):
+                store(sums, row * slices + slice, [value], skip=token * height * slices)
 
-    out = jax.ShapeDtypeStruct((length, matrix.rows), jnp.float32) if into is None else into
-    blocks = len(jobs) * ceil_div(matrix.rows, height)
-    inputs = [matrix, matrix.table, x, jobs, epilogue]
-    return launch(matmul_few_rows, blocks, inputs, [out], target, shared=tokens * height * slices)[0]
+    return BandKernel("matmul_few_rows", sum_slices, tokens, height, slices, shared=tokens * height * slices)
 
 
 def _add_floats(weights: list[Any], x: Ref, token: jax.Array, unit: jax.Array, totals: list[Any]) -> list[Any]:

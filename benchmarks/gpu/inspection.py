@@ -1,5 +1,6 @@
 """Reads what the compilers made."""
 
+import collections
 import contextlib
 import ctypes
 import math
@@ -11,6 +12,8 @@ from collections.abc import Callable, Iterator
 
 from benchmarks.gpu.gpus import GPUS
 from jinfer.backends.isolation import Result
+
+_WITHOUT_KERNEL = "parameter", "get-tuple-element", "tuple", "bitcast", "opt-barrier"
 
 
 def require(condition: bool, complaint: str) -> None:
@@ -85,10 +88,25 @@ def collectives(hlo: str) -> list[tuple[str, int]]:
 
 def largest_made(hlo: str) -> int:
     """The bytes of the largest array that comes from anything but a kernel or an argument."""
-    entry = hlo[hlo.index("\nENTRY") :]
     sizes = [0]
-    for shapes, operation in re.findall(r"^ +(?:ROOT )?\S+ = (.*?) ([a-z][\w-]*)\(", entry, re.MULTILINE):
-        if operation not in ("parameter", "get-tuple-element", "tuple", "bitcast", "custom-call", "opt-barrier"):
+    for shapes, operation, _ in _instructions(hlo):
+        if operation not in (*_WITHOUT_KERNEL, "custom-call"):
             for bits, sides in re.findall(r"[a-z](\d+)\[([\d,]+)\]", shapes):
                 sizes.append(int(bits) // 8 * math.prod(map(int, sides.split(","))))
     return max(sizes)
+
+
+def launches_by_layer(hlo: str) -> collections.Counter[int | None]:
+    """Counts each layer's kernels, XLA's own included and collectives left out. Those of no layer are under None."""
+    counts: collections.Counter[int | None] = collections.Counter()
+    for _, operation, attributes in _instructions(hlo):
+        if operation not in (*_WITHOUT_KERNEL, "constant") and not operation.startswith(("all-reduce", "all-gather")):
+            layer = re.search(r'op_name="[^"]*/layer_(\d+)/', attributes)
+            counts[int(layer[1]) if layer else None] += 1
+    return counts
+
+
+def _instructions(hlo: str) -> list[tuple[str, str, str]]:
+    """Lists the instructions of a program's entry, each as its shapes, its operation and the rest of its line."""
+    entry = hlo[hlo.index("\nENTRY") :]
+    return re.findall(r"^ +(?:ROOT )?\S+ = (.*?) ([a-z][\w-]*)\((.*)", entry, re.MULTILINE)

@@ -1,6 +1,7 @@
 """Compiles the engine's programs for the 27B on absent GPUs, from headers alone, and holds them against the plan."""
 
 import math
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import jax
 
 from benchmarks import synthetic
 from benchmarks.gpu.absent import AbsentMesh, Wanted, build_engine
-from benchmarks.gpu.inspection import collectives, copied_shapes, largest_made, require
+from benchmarks.gpu.inspection import collectives, copied_shapes, largest_made, launches_by_layer, require
 from jinfer.backends.isolation import Result
 from jinfer.devices.devices import Device, Machine
 from jinfer.models.decoder import Params
@@ -24,6 +25,10 @@ CONTEXT = 196_608
 _FREE = 1 << 37
 _DRAFTER = {"extend", "start_draft", "draft_step"}
 _SAMPLER = {"commit", "feed", "sample", "logprobs"}
+# The most kernels of a layer in decoding, on one GPU. With several, XLA adds the residual after each all-reduce.
+_LAYER_LAUNCHES = {"delta-net": 11, "attention": 11}
+# Those of a step beside them: the embedding, shared indices, and RoPE's angles, which XLA computes anew for each layer.
+_OTHER_LAUNCHES = 30
 # For each kind of task: the plan's name for the rows of its step, and the programs that it compiles.
 KINDS = {
     "decode": ("parallel", {"stage", "logits"}),
@@ -68,6 +73,8 @@ class Check:
             self._check_traffic(program, collectives(hlo))
             if program.name == "stage":
                 self._check_step(program, hlo, memory)
+            if program.name == "stage" and program.rows != self._plan.step_tokens:
+                self._check_launches(launches_by_layer(hlo))
         return self._results | {"programs": len(programs), "planned MiB": self._planned["working memory"] / MIB}
 
     def _chosen(self) -> list[Wanted]:
@@ -122,6 +129,21 @@ class Check:
         require(largest < limit, f"XLA makes or copies an array of {largest:,} bytes")
         others = memory.temp_size_in_bytes - rows * 4 * self._mesh.backend.target.attention_warps * 6 * (256 + 2)
         require(is_prefill or others < rows * 64 * width, f"temporaries but attention's take {others:,} bytes")
+
+    def _check_launches(self, counts: Counter[int | None]) -> None:
+        """What the layers share has the name of the first that needs it, so the first of each kind is not judged."""
+        residual_adds = 2 if len(self._mesh.devices) > 1 else 0
+        layers = range(self._plan.config.layers)
+        attention = [layer for layer in layers if layer % 4 == 3]
+        others = counts.total()
+        for kind, own in ("delta-net", [layer for layer in layers if layer not in attention]), ("attention", attention):
+            most = max(counts[layer] for layer in own[1:])
+            self._results[f"launches per {kind} layer"] = most
+            limit = _LAYER_LAUNCHES[kind] + residual_adds
+            require(most <= limit, f"a layer with {kind} launches {most} kernels, not {limit}")
+            others -= most * len(own)
+        self._results["launches per step"] = counts.total()
+        require(others <= _OTHER_LAUNCHES, f"a step launches {others} kernels beside its layers' own")
 
 
 def _shape(leaf: Any) -> tuple[int, ...]:

@@ -22,7 +22,7 @@ from jinfer.ops.embed import embed
 from jinfer.ops.hyper_connections import open_streams
 from jinfer.ops.indexer import choose_groups
 from jinfer.ops.kv_cache import kv_cache_shapes
-from jinfer.ops.linear import add_projection, project_gated
+from jinfer.ops.linear import add_projection, project, project_gated
 from jinfer.ops.matrix import NO_NORM, ExpertWeights, Linear, RMSNorm, WeightMatrix
 from jinfer.ops.moe import Experts, add_moe
 from jinfer.ops.op_spec import EXPERTS, matmul
@@ -30,8 +30,9 @@ from jinfer.ops.rope import Rotation
 from jinfer.weights.decode import dequantize
 from jinfer.weights.formats import BY_NAME
 
-# A function and its arguments. All results have one row for each token.
-Trial = tuple[Callable[..., list[jax.Array]], tuple[Any, ...]]
+# A function and its arguments. All results have one row for each token. An array must be close to the reference's, and
+# the arrays of a tuple must have the same bits, in the rows that all of them have.
+Trial = tuple[Callable[..., list[Any]], tuple[Any, ...]]
 # Five sequences decode, and two have a prefill that no tile divides. The first has several pages behind it.
 _COUNTS = 1, 1, 1, 1, 1, 70, 3
 _POSITIONS = 150, 31, 32, 0, 7, 21, 0
@@ -61,12 +62,14 @@ def compare(kernel: Kernel, backend: Backend) -> Result:
         function, arguments = trial(kernel, ReferenceBackend())
         wanted = jax.jit(function)(*arguments)
     errors = []
-    for ours, theirs in zip(map(_real_rows, found), map(_real_rows, wanted), strict=True):
-        errors.append(np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1))
+    for ours, theirs in zip(found, wanted, strict=True):
+        if not isinstance(ours, tuple):
+            error = np.linalg.norm(_real_rows(ours) - _real_rows(theirs), axis=1)
+            errors.append(error / np.linalg.norm(_real_rows(theirs), axis=1))
     distance = float(np.concatenate(errors).max())
     if not distance <= _TOLERANCES[kernel.op.operation]:
         return {"error": f"a row is {distance:.2g} of its length away from the reference"}
-    if kernel.op.operation == "matmul" and not _have_same_bits(kernel, found):
+    if not all(_have_same_bits(result) for result in found if isinstance(result, tuple)):
         return {"error": "a row's bits depend on the rows beside it"}
     return {"distance": distance}
 
@@ -76,11 +79,10 @@ def _real_rows(result: jax.Array) -> np.ndarray:
     return rows.reshape(len(rows), -1)
 
 
-def _have_same_bits(kernel: Kernel, results: list[jax.Array]) -> bool:
-    """Tells whether a matmul gives a row one result among few rows, among more, and if quantized, in a prefill."""
-    _, prefill, _, few, more = map(np.asarray, results)
-    pairs = [(few, more), (more, prefill) if is_quantized(kernel.op.details[0]) else (few, prefill)]
-    return all(np.array_equal(shorter, longer[: len(shorter)]) for shorter, longer in pairs)
+def _have_same_bits(results: tuple[jax.Array, ...]) -> bool:
+    first, *others = map(_real_rows, results)
+    count = min(map(len, results))
+    return all(np.array_equal(first[:count], other[:count]) for other in others)
 
 
 def _on_cpu() -> AbstractContextManager[None]:
@@ -118,22 +120,27 @@ class _Random:
 
 
 def _matmul(random: _Random, batch: Batch, name: str) -> Trial:
-    def products(x: jax.Array, norm: RMSNorm, layer: Linear, residual: jax.Array, batch: Batch) -> list[jax.Array]:
-        rows = embed(layer.weight, np.arange(_ROWS, dtype=np.int32)[::-1], batch.rows)
-        # Few rows that decode, and more of them, have kernels of their own.
-        decoding = [
-            add_projection(residual[:count], x[:count], layer, BatchRows(np.array(count, np.int32), batch.backend))
-            for count in (3, 11)
-        ]
-        return [
-            rows,
-            add_projection(residual, x, layer, batch.rows),
-            project_gated(x, norm, layer, layer, batch.rows),
-            *decoding,
-        ]
+    def products(x: jax.Array, norm: RMSNorm, layers: list[Linear], residual: jax.Array, rows: BatchRows) -> list[Any]:
+        gate, up, down = layers
+        hidden = project_gated(x, norm, gate, up, rows)
+        return [*project(x, norm, [gate, up], rows), add_projection(residual, hidden, down, rows)]
 
-    layer = Linear(random.matrix(name, 140, 1280), random(140))
-    return products, (random(_ROWS, 1280), random.norm(1280), layer, random(_ROWS, 140), batch)
+    def all_kernels(x: jax.Array, norm: RMSNorm, layers: list[Linear], residual: jax.Array, batch: Batch) -> list[Any]:
+        rows = embed(layers[0].weight, np.arange(_ROWS, dtype=np.int32)[::-1], batch.rows)
+        prefill = products(x, norm, layers, residual, batch.rows)
+        # Few rows that decode, and more of them, have kernels of their own.
+        few, more = (
+            products(x[:count], norm, layers, residual[:count], BatchRows(np.array(count, np.int32), batch.backend))
+            for count in (3, 11)
+        )
+        like_prefill = more if is_quantized(name) else few  # the leading rows decode, also beside a prefill
+        same_bits = [*zip(few, more, strict=True), *zip(like_prefill, prefill, strict=True)]
+        return [rows, *prefill, *few, *more, *same_bits]
+
+    shapes = (256, 1280), (256, 1280), (140, 256)
+    layers = [Linear(random.matrix(name, rows, columns), random(rows)) for rows, columns in shapes]
+    residual = 32 * random(_ROWS, 140)  # about as large as what is added to it
+    return all_kernels, (random(_ROWS, 1280), random.norm(1280), layers, residual, batch)
 
 
 def _attention(random: _Random, batch: Batch, size: str, group: str, *details: Any) -> Trial:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.gpu.inspection import copied_shapes, inspect_kernels, largest_made
+from benchmarks.gpu.inspection import copied_shapes, inspect_kernels, largest_made, launches_by_layer
 
 SCRIPT = Path(__file__).parents[2] / "scripts/gpu-check"
 OUTPUT = """Resources(smem_scratch_bytes=2048, tmem_scratch_cols=0)
@@ -64,3 +64,19 @@ def test_a_copy_of_a_kv_cache_is_seen():
     hlo = "\nENTRY %main {\n  %p = f16[64,4,256]{2,1,0} parameter(0)\n  ROOT %c = f16[64,4,256]{2,1,0} copy(%p)\n}"
     assert largest_made(hlo) == 2 * 64 * 4 * 256 and largest_made(hlo.replace("copy", "custom-call")) == 0
     assert copied_shapes(hlo) == {(64, 4, 256)} and not copied_shapes(hlo.replace("copy", "custom-call"))
+
+
+def test_launches_are_counted_by_layer():
+    hlo = """
+%fused {
+  %n = f32[4]{0} negate(%q), metadata={op_name="jit(stage)/layer_1/neg"}
+}
+ENTRY %main {
+  %p = f32[4]{0} parameter(0)
+  %c = f32[4]{0} copy(%p)
+  %k = (f32[4]{0}, s32[4]{0}) custom-call(%c), metadata={op_name="jit(stage)/layer_1/MLP/linear"}
+  %g = f32[4]{0} get-tuple-element(%k), index=0, metadata={op_name="jit(stage)/layer_1/MLP/linear"}
+  %f = f32[4]{0} fusion(%g), calls=%fused, metadata={op_name="jit(stage)/layer_1/neg"}
+  ROOT %r = f32[4]{0} custom-call(%f), metadata={op_name="jit(stage)/layer_12/MLP/linear"}
+}"""
+    assert launches_by_layer(hlo) == {None: 1, 1: 2, 12: 1}

@@ -109,13 +109,16 @@ class PallasBackend(ReferenceBackend):
         gated: bool,
         residual: jax.Array | None,
     ) -> Sequence[jax.Array]:
-        from jinfer.backends.pallas.matmul import DenseMatmuls
+        from jinfer.backends.pallas.matmul import DenseMatmuls, as_projection
 
         matmuls = DenseMatmuls(x, norm, rows)
+        if all(is_tiled(layer.weight) for layer in layers):
+            projections = [as_projection(layer, None, residual) for layer in layers]
+            return [matmuls.multiply_gated(*projections)] if gated else matmuls.multiply(projections)
 
         def apply(layer: Linear, gate: jax.Array | None, residual: jax.Array | None) -> jax.Array:
             if is_tiled(layer.weight):
-                return matmuls.linear(layer, gate, residual)
+                return matmuls.multiply([as_projection(layer, gate, residual)])[0]
             return multiply(x, norm, layer, gate, residual)
 
         return layer_by_layer(apply, layers, gated, residual)

@@ -9,9 +9,9 @@ from jinfer.backends.pallas.matmul import DecodeRows, Matmuls, PrefillRows, as_t
 from jinfer.ops.batch import BatchRows
 from jinfer.ops.matrix import NO_NORM, ExpertWeights, RMSNorm
 from jinfer.ops.moe import Experts
-from pallas_kernels.epilogue import Epilogue
 from pallas_kernels.jobs import stack_jobs
 from pallas_kernels.moe import combine, sort_by_expert
+from pallas_kernels.projections import Projection
 from pallas_kernels.tiling import Tiled
 
 
@@ -30,7 +30,7 @@ def run_experts(
     expert_count = router.shape[1]
     logits, chosen = jax.lax.top_k(router, experts.used)
     groups = sort_by_expert(chosen, expert_count, rows.decoding, rows.count)
-    gate, up, down = (_stacked(each, expert_count) for each in experts.projections)
+    gate, up, down = (Projection(_stacked(each, expert_count)) for each in experts.projections)
 
     count, most = rows.repeated(experts.used).decoding_rows(chosen.size)
     pair = jnp.arange(most)
@@ -38,10 +38,9 @@ def run_experts(
     decode = DecodeRows(count, most, stack_jobs(chosen.ravel()[:most], pair, ends), tokens=1)
     prefill = None if rows.decoding is None else PrefillRows(groups.firsts, groups.ends, backend.target.expert_tokens)
 
-    inputs = Matmuls(x, norm, groups.tokens, decode, prefill, backend)
-    hidden = inputs.multiply(up, Epilogue(gate=inputs.multiply(gate, Epilogue())))
+    hidden = Matmuls(x, norm, groups.tokens, decode, prefill, backend).multiply_gated(gate, up)
     in_place = jnp.where(groups.tokens < 0, -1, jnp.arange(chosen.size))
-    outputs = Matmuls(hidden, NO_NORM, in_place, decode, prefill, backend).multiply(down, Epilogue())
+    (outputs,) = Matmuls(hidden, NO_NORM, in_place, decode, prefill, backend).multiply([down])
     start = x if adds_input else jnp.zeros_like(x)
     return combine(start, shared, shared_logit, outputs, groups.rows, logits, rows.count, backend.target)
 

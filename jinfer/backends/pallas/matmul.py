@@ -4,6 +4,8 @@ The kernels for a quantized matrix all give the same bits, so the choice is one 
 do not, so its rows that decode always take the few-row kernel, also beside a prefill.
 """
 
+import dataclasses
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -21,6 +23,7 @@ from pallas_kernels.gemm_floats import gemm_floats
 from pallas_kernels.gemm_prefill import gemm_prefill
 from pallas_kernels.gemv import gemv
 from pallas_kernels.jobs import make_jobs
+from pallas_kernels.projections import Projection, multiply
 from pallas_kernels.target import Target
 from pallas_kernels.tiling import Tiled
 
@@ -43,9 +46,10 @@ class PrefillRows(NamedTuple):
 
 
 class Matmuls:
-    """Multiplies norm(x)[sources] by one matrix after another. A source of -1 is padding.
+    """Multiplies norm(x)[sources] by matrices. A source of -1 is padding.
 
-    The input is converted once for each layout that the kernels read.
+    The input is converted once for each layout that the kernels read. If all rows decode, the matrices that take the
+    same kernel and layout share a launch.
     """
 
     def __init__(
@@ -66,29 +70,59 @@ class Matmuls:
         self._target: Target = backend.target
         self._inputs: dict[tuple[InputLayout, int | None], Any] = {}
 
-    def multiply(self, matrix: Tiled, epilogue: Epilogue) -> jax.Array:
-        """Takes the few-row kernel for the rows that decode, and a prefill's for the others."""
-        others = self._multiply_prefill(matrix, epilogue, self._prefill) if self._prefill else None
-        return self._multiply_few(matrix, epilogue, self._decode.jobs, self._decode.tokens, into=others)
+    def multiply(self, projections: Sequence[Projection]) -> list[jax.Array]:
+        """Returns the result of each projection."""
+        if self._prefill:
+            return [self._multiply_with_prefill(projection, self._prefill) for projection in projections]
+        launches: dict[tuple[bool, bool], list[int]] = {}
+        for index, projection in enumerate(projections):
+            launches.setdefault(self._kind(projection), []).append(index)
+        results: dict[int, jax.Array] = {}
+        for indices in launches.values():
+            results.update(zip(indices, self._multiply_decoding([projections[i] for i in indices]), strict=True))
+        return [results[index] for index in range(len(projections))]
 
-    def _multiply_prefill(self, matrix: Tiled, epilogue: Epilogue, rows: PrefillRows) -> jax.Array:
+    def multiply_gated(self, gate: Projection, up: Projection) -> jax.Array:
+        """Returns silu(gate) * up."""
+        if not self._prefill and self._kind(gate) == self._kind(up):
+            return self._multiply_decoding([gate, up], is_gated=True)[0]
+        (gates,) = self.multiply([gate])
+        return self.multiply([Projection(up.matrix, dataclasses.replace(up.epilogue, gate=gates))])[0]
+
+    def _multiply_with_prefill(self, projection: Projection, rows: PrefillRows) -> jax.Array:
+        """Takes the few-row kernel for the rows that decode, and a prefill's for the others."""
+        others = self._multiply_prefill(projection, rows)
+        return self._multiply_few([projection], self._decode.jobs, self._decode.tokens, into=[others])[0]
+
+    def _multiply_decoding(self, projections: list[Projection], is_gated: bool = False) -> list[jax.Array]:
+        return self._multiply_few(projections, self._decode.jobs, self._decode.tokens, is_gated=is_gated)
+
+    def _multiply_prefill(self, projection: Projection, rows: PrefillRows) -> jax.Array:
+        matrix, epilogue = projection
         target = self._target
         if not self._has_tensor_cores(matrix):
             jobs = self._jobs(rows.firsts, rows.ends, target.few_tokens)
-            return self._multiply_few(matrix, epilogue, jobs, target.few_tokens, into=None)
+            return self._multiply_few([projection], jobs, target.few_tokens)[0]
         jobs = self._jobs(rows.firsts, rows.ends, rows.tokens)
         if is_quantized(matrix.format):
             return gemm_prefill(matrix, self._input("bytes"), jobs, epilogue, rows.tokens, target)
         return gemm_floats(matrix, self._input("fragments"), jobs, epilogue, rows.tokens, target)
 
-    def _multiply_few(self, matrix: Tiled, epilogue: Epilogue, jobs: jax.Array, tokens: int, into: Any) -> jax.Array:
+    def _multiply_few(
+        self, projections: list[Projection], jobs: jax.Array, tokens: int, into: Any = None, is_gated: bool = False
+    ) -> list[jax.Array]:
+        matrix = projections[0].matrix
         if is_quantized(matrix.format):
             x = self._input("bytes")
         elif self._has_tensor_cores(matrix):  # they take the prefill, so only the rows that decode are copied
             x = self._input("floats", rows=self._decode.most)
         else:
             x = self._input("floats")
-        return gemv(matrix, x, jobs, epilogue, into, tokens, len(self._sources), self._target)
+        return multiply(gemv, projections, x, jobs, into, tokens, len(self._sources), is_gated, self._target)
+
+    def _kind(self, projection: Projection) -> tuple[bool, bool]:
+        """Returns what decides a matrix's kernel and the layout of its input."""
+        return is_quantized(projection.matrix.format), self._has_tensor_cores(projection.matrix)
 
     def _jobs(self, firsts: Any, ends: Any, tokens: int) -> jax.Array:
         length = len(self._sources)
@@ -123,18 +157,26 @@ class DenseMatmuls(Matmuls):
         index = jnp.arange(len(x))
         super().__init__(x, norm, jnp.where(index < rows.count, index, -1), decode, prefill, rows.backend)
 
-    def linear(self, layer: Linear, gate: jax.Array | None, residual: jax.Array | None) -> jax.Array:
-        """Computes residual + silu(gate) * layer(norm(x))."""
-        matrix = as_tiled(layer.weight)
-        epilogue = Epilogue(layer.bias, gate, residual)
+    def _multiply_with_prefill(self, projection: Projection, rows: PrefillRows) -> jax.Array:
+        if self._has_int8_gemm(projection.matrix):
+            return self._multiply_prefill(projection, rows._replace(firsts=0))
+        return super()._multiply_with_prefill(projection, rows)
+
+    def _multiply_decoding(self, projections: list[Projection], is_gated: bool = False) -> list[jax.Array]:
         target = self._target
-        if is_quantized(matrix.format) and self._has_tensor_cores(matrix):
-            if self._prefill:
-                return self._multiply_prefill(matrix, epilogue, self._prefill._replace(firsts=0))
-            if self._decode.most > target.few_tokens:
-                jobs = self._jobs(0, self._decode.rows, target.batch_tokens)
-                return gemm_batch(matrix, self._input("bytes"), jobs, epilogue, target)
-        return self.multiply(matrix, epilogue)
+        if self._decode.most <= target.few_tokens or not self._has_int8_gemm(projections[0].matrix):
+            return super()._multiply_decoding(projections, is_gated)
+        tokens = target.batch_tokens
+        jobs = self._jobs(0, self._decode.rows, tokens)
+        x = self._input("bytes")
+        return multiply(gemm_batch, projections, x, jobs, None, tokens, x.rows, is_gated, target)
+
+    def _has_int8_gemm(self, matrix: Tiled) -> bool:
+        return is_quantized(matrix.format) and self._has_tensor_cores(matrix)
+
+
+def as_projection(layer: Linear, gate: jax.Array | None, residual: jax.Array | None) -> Projection:
+    return Projection(as_tiled(layer.weight), Epilogue(layer.bias, gate, residual))
 
 
 def as_tiled(matrix: WeightMatrix) -> Tiled:

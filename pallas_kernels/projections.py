@@ -1,0 +1,163 @@
+"""Runs the matmuls that share an input in one launch. Their matrices may have different types.
+
+The GEMV and the batch GEMM each say how a thread block sums the slices of a band of matrix rows. This module gives the
+blocks their bands, and finishes the sums.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.epilogue import Epilogue, gated
+from pallas_kernels.jobs import block_job
+from pallas_kernels.target import Target, ceil_div
+from pallas_kernels.threads.arithmetic import ordered_sum
+from pallas_kernels.threads.control import div_mod, thread_index, when
+from pallas_kernels.threads.launch import launch
+from pallas_kernels.threads.memory import Ref, Region, barrier, load_float, load_floats, store
+from pallas_kernels.threads.opcodes import THREADS
+from pallas_kernels.tiling import Tiled
+
+
+class Projection(NamedTuple):
+    """A matrix, and what is done with its sums."""
+
+    matrix: Tiled
+    epilogue: Epilogue = Epilogue()
+
+
+class BandKernel(NamedTuple):
+    """How a thread block multiplies up to `tokens` rows of the input by a band of `height` matrix rows."""
+
+    name: str
+    # Takes a matrix, its table, the input, a job, the band's first row and the shared memory. It leaves the sums there,
+    # as [token, height, slices].
+    sum_slices: Callable[[Tiled, Ref, Any, Sequence[jax.Array], jax.Array, Ref], None]
+    tokens: int
+    height: int
+    slices: int
+    shared: int  # the words of shared memory that it needs
+
+    def for_each_sum(self, shared: Ref, job: Sequence[jax.Array], use: Callable[..., None]) -> None:
+        """Waits for the slices, adds them in order, and calls `use(token, row, sum)`, counting within the block."""
+        _, first, end = job
+
+        def add_slices(index: jax.Array) -> None:
+            use(*div_mod(index, self.height), ordered_sum(load_floats(shared, index, self.slices)))
+
+        barrier()
+        _share_out((end - first) * self.height, self.tokens * self.height, add_slices)
+
+
+@functools.partial(jax.jit, static_argnames=("make_kernel", "tokens", "length", "is_gated", "target"))
+def multiply(
+    make_kernel: Callable[[Sequence[Tiled], int, Target], BandKernel],
+    projections: Sequence[Projection],
+    x: Any,
+    jobs: jax.Array,
+    into: Sequence[jax.Array] | None,
+    tokens: int,
+    length: int,
+    is_gated: bool,
+    target: Target,
+) -> list[Any]:
+    """Multiplies the rows of x that `jobs` name, up to `tokens` in each job, and returns [length, N] for each matrix.
+
+    If it `is_gated`, the matrices are a gate and an up projection, which have one result. The rows that no job names
+    are those of `into`, or undefined.
+    """
+    matrices = [matrix for matrix, _ in projections]
+    kernel = make_kernel(matrices, tokens, target)
+    outs = into or [jax.ShapeDtypeStruct((length, matrix.rows), jnp.float32) for matrix in matrices]
+    if is_gated:
+        return [_project_gated(kernel, projections, x, jobs, outs[0], target)]
+    return _project(kernel, projections, x, jobs, outs, target)
+
+
+def _project(
+    kernel: BandKernel, projections: Sequence[Projection], x: Any, jobs: jax.Array, outs: Sequence[Any], target: Target
+) -> list[jax.Array]:
+    """Multiplies the rows of x that `jobs` name by each matrix, into `outs`. The grid has all the matrices' bands."""
+    bands = [ceil_div(matrix.rows, kernel.height) for matrix, _ in projections]
+
+    def body(projections: Any, tables: list[Ref], x: Any, jobs: Ref, outs: list[Ref], shared: Ref) -> None:
+        band, *job = block_job(jobs)
+        _, first, end = job
+
+        def multiply_band(index: int) -> None:
+            matrix, epilogue = projections[index]
+            first_row = (band - sum(bands[:index])) * kernel.height
+
+            def finish(token: jax.Array, row: jax.Array, value: jax.Array) -> None:
+                column = first_row + row
+                when(column < matrix.rows)(lambda: epilogue.finish(outs[index], [first + token], column, [value]))
+
+            kernel.sum_slices(matrix, tables[index], x, job, first_row, shared)
+            kernel.for_each_sum(shared, job, finish)
+
+        def choose(index: int) -> None:
+            if index == len(bands) - 1:
+                multiply_band(index)
+            else:
+                jax.lax.cond(band < sum(bands[: index + 1]), lambda: multiply_band(index), lambda: choose(index + 1))
+
+        when(first < end)(lambda: choose(0))
+
+    body.__name__ = kernel.name if len(projections) == 1 else f"{kernel.name}_fused"
+    inputs = [list(projections), [matrix.table for matrix, _ in projections], x, jobs]
+    return launch(body, len(jobs) * sum(bands), inputs, [list(outs)], target, kernel.shared)[0]
+
+
+def _project_gated(
+    kernel: BandKernel, projections: Sequence[Projection], x: Any, jobs: jax.Array, out: Any, target: Target
+) -> Any:
+    """Computes silu(gate(x)) * up(x) for the rows that `jobs` name. A block takes the same rows of both matrices."""
+    rows = projections[0].matrix.rows
+    width = kernel.height  # the columns of the result that a block computes
+    area = kernel.tokens * width
+
+    def body(projections: Any, tables: list[Ref], x: Any, jobs: Ref, out: Any, shared: Ref) -> None:
+        part, *job = block_job(jobs)
+        _, first, end = job
+        first_column = part * width
+        totals = [Region(shared, 4 * (kernel.shared + index * area)) for index in range(2)]  # [token, width] each
+
+        def sum_band(index: int) -> None:
+            def keep(token: jax.Array, row: jax.Array, value: jax.Array) -> None:
+                store(totals[index], token * width + row, [value])
+
+            kernel.sum_slices(projections[index].matrix, tables[index], x, job, first_column, shared)
+            kernel.for_each_sum(shared, job, keep)
+            barrier()
+
+        def result(token: jax.Array, column: jax.Array) -> jax.Array:
+            gate, up = (
+                epilogue.add_bias(load_float(sums, token * width + column), first_column + column)
+                for (_, epilogue), sums in zip(projections, totals, strict=True)
+            )
+            return gated(up, gate)
+
+        def write_float(index: jax.Array) -> None:
+            token, column = div_mod(index, width)
+            place = (first + token) * rows + first_column + column
+            when(first_column + column < rows)(lambda: store(out, place, [result(token, column)]))
+
+        @when(first < end)
+        def _() -> None:
+            for index in range(2):
+                sum_band(index)
+            _share_out((end - first) * width, area, write_float)
+
+    body.__name__ = f"{kernel.name}_gated"
+    inputs = [list(projections), [matrix.table for matrix, _ in projections], x, jobs]
+    return launch(body, len(jobs) * ceil_div(rows, width), inputs, [out], target, kernel.shared + 2 * area)[0]
+
+
+def _share_out(count: jax.Array, most: int, body: Callable[[jax.Array], None]) -> None:
+    """Calls `body(i)` for each i below `count`, on the block's threads. The compiler would unroll a loop too far."""
+    for start in range(0, most, THREADS):
+        index = start + thread_index()
+        when(index < count)(functools.partial(body, index))
