@@ -81,11 +81,11 @@ def prepare_input(
             def write(start: jax.Array, _carry: None) -> None:
                 # Threads past the end read the last numbers again, so that all make the same shuffles.
                 _, weighted = read(jnp.minimum(start + thread, quads - 1))
-                _WRITERS[layout](out, row, start + thread, quads, [value * factor for value in weighted])
+                WRITERS[layout](out, row, start + thread, quads, [value * factor for value in weighted])
 
             loop(part * THREADS, quads, parts * THREADS, write)
 
-    out = _output_shapes(layout, rows, width, target)
+    out = input_shapes(layout, rows, width, target)
     return launch(prepare_rows, rows * parts, [x, weight, sources], [out], target, shared=2 * WARPS)[0]
 
 
@@ -95,7 +95,8 @@ def fragment_start(row: jax.Array, units: int) -> jax.Array:
     return tile * (ceil_div(units, 4) * 256) + row_in_tile * 4
 
 
-def _output_shapes(layout: InputLayout, rows: int, width: int, target: Target) -> Any:
+def input_shapes(layout: InputLayout, rows: int, width: int, target: Target) -> Any:
+    """Returns the shapes of a matmul's input in a layout."""
     if layout == "floats":
         return jax.ShapeDtypeStruct((rows, width), jnp.float32)
     if layout == "bytes":
@@ -133,4 +134,5 @@ def _write_fragments(out: Ref, row: jax.Array, quad: jax.Array, quads: int, valu
     when(quad < quads)(lambda: store(fragments, 2 * piece + (quad_in_unit & 1), pairs))
 
 
-_WRITERS = {"floats": _write_floats, "bytes": Quantized.write, "fragments": _write_fragments}
+# Each stores four numbers of a row, or nothing if `quad` is past its end. A whole warp calls it.
+WRITERS = {"floats": _write_floats, "bytes": Quantized.write, "fragments": _write_fragments}

@@ -4,6 +4,7 @@ The GEMV and the batch GEMM each say how a thread block sums the slices of a ban
 blocks their bands, and finishes the sums.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -11,14 +12,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from pallas_kernels.activations import InputLayout, input_shapes
 from pallas_kernels.epilogue import Epilogue, gated
 from pallas_kernels.jobs import block_job
+from pallas_kernels.quantized import GROUP, Quantized
 from pallas_kernels.target import Target, ceil_div
 from pallas_kernels.threads.arithmetic import ordered_sum
-from pallas_kernels.threads.control import div_mod, thread_index, when
+from pallas_kernels.threads.control import div_mod, loop, opaque_bound, thread_index, when
 from pallas_kernels.threads.launch import launch
 from pallas_kernels.threads.memory import Ref, Region, barrier, load_float, load_floats, store
-from pallas_kernels.threads.opcodes import THREADS
+from pallas_kernels.threads.opcodes import THREADS, WARP
 from pallas_kernels.tiling import Tiled
 
 
@@ -52,7 +55,7 @@ class BandKernel(NamedTuple):
         _share_out((end - first) * self.height, self.tokens * self.height, add_slices)
 
 
-@functools.partial(jax.jit, static_argnames=("make_kernel", "tokens", "length", "is_gated", "target"))
+@functools.partial(jax.jit, static_argnames=("make_kernel", "tokens", "length", "gated_layout", "target"))
 def multiply(
     make_kernel: Callable[[Sequence[Tiled], int, Target], BandKernel],
     projections: Sequence[Projection],
@@ -61,19 +64,22 @@ def multiply(
     into: Sequence[jax.Array] | None,
     tokens: int,
     length: int,
-    is_gated: bool,
+    gated_layout: InputLayout | None,
     target: Target,
 ) -> list[Any]:
     """Multiplies the rows of x that `jobs` name, up to `tokens` in each job, and returns [length, N] for each matrix.
 
-    If it `is_gated`, the matrices are a gate and an up projection, which have one result. The rows that no job names
-    are those of `into`, or undefined.
+    The rows that no job names are those of `into`, or undefined. With a `gated_layout`, the matrices are a gate and an
+    up projection, and their one result is in that layout.
     """
     matrices = [matrix for matrix, _ in projections]
+    if gated_layout == "bytes":
+        target = dataclasses.replace(target, few_depth=target.quantizing_depth)
     kernel = make_kernel(matrices, tokens, target)
+    if gated_layout:
+        out = input_shapes(gated_layout, length, matrices[0].rows, target)
+        return [_project_gated(kernel, projections, x, jobs, out, target)]
     outs = into or [jax.ShapeDtypeStruct((length, matrix.rows), jnp.float32) for matrix in matrices]
-    if is_gated:
-        return [_project_gated(kernel, projections, x, jobs, outs[0], target)]
     return _project(kernel, projections, x, jobs, outs, target)
 
 
@@ -116,7 +122,8 @@ def _project_gated(
 ) -> Any:
     """Computes silu(gate(x)) * up(x) for the rows that `jobs` name. A block takes the same rows of both matrices."""
     rows = projections[0].matrix.rows
-    width = kernel.height  # the columns of the result that a block computes
+    quantizes = isinstance(out, Quantized)
+    width = max(kernel.height, GROUP) if quantizes else kernel.height  # the result's columns that a block computes
     area = kernel.tokens * width
 
     def body(projections: Any, tables: list[Ref], x: Any, jobs: Ref, out: Any, shared: Ref) -> None:
@@ -125,11 +132,11 @@ def _project_gated(
         first_column = part * width
         totals = [Region(shared, 4 * (kernel.shared + index * area)) for index in range(2)]  # [token, width] each
 
-        def sum_band(index: int) -> None:
+        def sum_band(index: int, start: Any, _: None = None) -> None:
             def keep(token: jax.Array, row: jax.Array, value: jax.Array) -> None:
-                store(totals[index], token * width + row, [value])
+                store(totals[index], token * width + start + row, [value])
 
-            kernel.sum_slices(projections[index].matrix, tables[index], x, job, first_column, shared)
+            kernel.sum_slices(projections[index].matrix, tables[index], x, job, first_column + start, shared)
             kernel.for_each_sum(shared, job, keep)
             barrier()
 
@@ -145,11 +152,24 @@ def _project_gated(
             place = (first + token) * rows + first_column + column
             when(first_column + column < rows)(lambda: store(out, place, [result(token, column)]))
 
+        def write_quad(index: jax.Array) -> None:
+            token, quad = div_mod(index, width // 4)
+            values = [result(jnp.minimum(token, end - first - 1), 4 * quad + i) for i in range(4)]
+            quads = rows // 4
+            out.write(first + token, jnp.where(first + token < end, (first_column >> 2) + quad, quads), quads, values)
+
         @when(first < end)
         def _() -> None:
             for index in range(2):
-                sum_band(index)
-            _share_out((end - first) * width, area, write_float)
+                if width == kernel.height:
+                    sum_band(index, 0)
+                else:
+                    loop(0, opaque_bound(width, first), kernel.height, functools.partial(sum_band, index))
+            if quantizes:
+                whole_warps = ((end - first) * (width // 4) + WARP - 1) & -WARP  # all lanes make the shuffles
+                _share_out(whole_warps, area // 4, write_quad)
+            else:
+                _share_out((end - first) * width, area, write_float)
 
     body.__name__ = f"{kernel.name}_gated"
     inputs = [list(projections), [matrix.table for matrix, _ in projections], x, jobs]

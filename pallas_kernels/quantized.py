@@ -21,6 +21,8 @@ from pallas_kernels.threads.control import div_mod, shuffle_xor, warp_reduce, wh
 from pallas_kernels.threads.memory import load, load_floats, store
 from pallas_kernels.tiling import Tiled
 
+GROUP = 32  # the numbers of the input that share a scale
+
 
 def slices_of(matrix: Tiled, target: Target) -> int:
     """Returns the number of partial sums of a matrix row, which is a power of two."""

@@ -15,6 +15,8 @@ class Target:
     slices: int = 16  # the partial sums of a matrix row, each of which has a thread in the GEMV
     few_tokens: int = 4  # the tokens that share one pass over the weights in the GEMV
     few_depth: int = 1  # the matrix rows of each thread in the GEMV
+    quantizing_depth: int = 2  # the same where a gated GEMV quantizes its result, for which a block has more rows
+    least_quantized_rows: int = 8192  # a smaller matrix would then have too few blocks to fill the GPU
     batch_tokens: int = 8  # the tokens of a thread block in the GEMM for drafts and small batches
     batch_rows: int = 16  # the matrix rows of such a block
     prefill_tokens: int = 64  # the tokens of a thread block in a prefill's GEMM

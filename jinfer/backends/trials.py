@@ -47,7 +47,8 @@ def trial(kernel: Kernel, backend: Backend) -> Trial:
     """Builds a kernel's trial. The back end may use only that kernel, and the one that it needs beside it."""
     if isinstance(backend, PallasBackend):
         needed = matmul(BY_NAME["Q8_0"]) if kernel.op == EXPERTS else kernel.op
-        backend = dataclasses.replace(backend, proven=frozenset({kernel, Kernel(needed)}))
+        target = dataclasses.replace(backend.target, least_quantized_rows=0)  # as for a large model
+        backend = dataclasses.replace(backend, proven=frozenset({kernel, Kernel(needed)}), target=target)
     pages = np.random.default_rng(0).permutation(len(_COUNTS) * _PAGES).reshape(-1, _PAGES).tolist()
     chunks = [Chunk([0] * _COUNTS[i], _POSITIONS[i], own, len(pages) - 1 - i) for i, own in enumerate(pages)]
     batch = pack(chunks, _ROWS, len(chunks), _PAGES, backend)
@@ -122,8 +123,9 @@ class _Random:
 def _matmul(random: _Random, batch: Batch, name: str) -> Trial:
     def products(x: jax.Array, norm: RMSNorm, layers: list[Linear], residual: jax.Array, rows: BatchRows) -> list[Any]:
         gate, up, down = layers
-        hidden = project_gated(x, norm, gate, up, rows)
-        return [*project(x, norm, [gate, up], rows), add_projection(residual, hidden, down, rows)]
+        hidden = project_gated(x, norm, gate, up, rows, next_layer=down)
+        gated = project_gated(x, norm, gate, up, rows)
+        return [*project(x, norm, [gate, up], rows), gated, add_projection(residual, hidden, down, rows)]
 
     def all_kernels(x: jax.Array, norm: RMSNorm, layers: list[Linear], residual: jax.Array, batch: Batch) -> list[Any]:
         rows = embed(layers[0].weight, np.arange(_ROWS, dtype=np.int32)[::-1], batch.rows)

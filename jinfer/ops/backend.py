@@ -94,6 +94,7 @@ class Backend(Hashable, Protocol):
         rows: BatchRows,
         gated: bool,
         residual: jax.Array | None,
+        next_layer: Linear | None = None,
     ) -> Sequence[jax.Array]: ...
 
     def rotation_of(self, rope: Rope, batch: Batch) -> Rotation: ...

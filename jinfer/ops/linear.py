@@ -2,6 +2,9 @@
 
 The kernels round the input of a quantized matrix to 8 bits, in groups of 32. A GPU's prefill rounds that of an F16 or
 BF16 matrix to F16. The reference keeps every input in F32.
+
+An op that is told its `next_layer` may return its result already rounded for that layer, in a form of the back end's
+own. Such a result is good only as the input of that layer, without a norm.
 """
 
 from collections.abc import Callable, Sequence
@@ -26,9 +29,11 @@ def project(x: jax.Array, norm: RMSNorm, layers: Sequence[Linear], rows: BatchRo
     return list(map(_join_shards, outputs, layers))
 
 
-def project_gated(x: jax.Array, norm: RMSNorm, gate: Linear, up: Linear, rows: BatchRows) -> jax.Array:
+def project_gated(
+    x: jax.Array, norm: RMSNorm, gate: Linear, up: Linear, rows: BatchRows, next_layer: Linear | None = None
+) -> jax.Array:
     """Computes silu(gate(norm(x))) * up(norm(x)), where x is [T, D]."""
-    return linear(x, norm, [gate, up], rows, gated=True, residual=None)[0]
+    return linear(x, norm, [gate, up], rows, gated=True, residual=None, next_layer=next_layer)[0]
 
 
 def add_projection(residual: jax.Array, x: jax.Array, layer: Linear, rows: BatchRows) -> jax.Array:
@@ -40,7 +45,13 @@ def add_projection(residual: jax.Array, x: jax.Array, layer: Linear, rows: Batch
 
 @op
 def linear(
-    x: jax.Array, norm: RMSNorm, layers: Sequence[Linear], rows: BatchRows, gated: bool, residual: jax.Array | None
+    x: jax.Array,
+    norm: RMSNorm,
+    layers: Sequence[Linear],
+    rows: BatchRows,
+    gated: bool,
+    residual: jax.Array | None,
+    next_layer: Linear | None = None,
 ) -> Sequence[jax.Array]:
     """Computes any of the three functions above on this device's shards."""
     return layer_by_layer(lambda *arguments: multiply(x, norm, *arguments), layers, gated, residual)

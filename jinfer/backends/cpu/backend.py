@@ -72,6 +72,7 @@ class CpuBackend(ReferenceBackend):
         rows: BatchRows,
         gated: bool,
         residual: jax.Array | None,
+        next_layer: Linear | None = None,
     ) -> Sequence[jax.Array]:
         matrices = [layer.weight for layer in layers]
         if not self._can_read(matrices):

@@ -11,7 +11,7 @@ import numpy as np
 
 from jinfer.backends.base import ReferenceBackend
 from jinfer.backends.pallas import self_check
-from jinfer.backends.pallas.catalogue import Kernel, exists, kernels_for
+from jinfer.backends.pallas.catalogue import Kernel, exists, is_quantized, kernels_for
 from jinfer.ops import op_spec
 from jinfer.ops.attention import AttentionMask, count_heads
 from jinfer.ops.batch import Array, Batch, BatchRows
@@ -108,13 +108,17 @@ class PallasBackend(ReferenceBackend):
         rows: BatchRows,
         gated: bool,
         residual: jax.Array | None,
+        next_layer: Linear | None = None,
     ) -> Sequence[jax.Array]:
         from jinfer.backends.pallas.matmul import DenseMatmuls, as_projection
 
         matmuls = DenseMatmuls(x, norm, rows)
         if all(is_tiled(layer.weight) for layer in layers):
             projections = [as_projection(layer, None, residual) for layer in layers]
-            return [matmuls.multiply_gated(*projections)] if gated else matmuls.multiply(projections)
+            if gated:
+                gate, up = projections
+                return [matmuls.multiply_gated(gate, up, may_quantize=_reads_bytes(next_layer))]
+            return matmuls.multiply(projections)
 
         def apply(layer: Linear, gate: jax.Array | None, residual: jax.Array | None) -> jax.Array:
             if is_tiled(layer.weight):
@@ -231,6 +235,15 @@ class PallasBackend(ReferenceBackend):
 def is_tiled(matrix: WeightMatrix) -> bool:
     """Tells whether `place` has laid a matrix out for the kernels."""
     return matrix.data.ndim == 2
+
+
+def _reads_bytes(layer: Linear | None) -> bool:
+    """Tells whether a layer's kernels take an input that is rounded to 8 bits, and that needs no padding."""
+    from pallas_kernels.formats.format import UNIT
+
+    if layer is None or not is_tiled(layer.weight):
+        return False
+    return is_quantized(layer.weight.format.name) and layer.weight.shape[1] % UNIT == 0
 
 
 def _attention_spec(cache: KVCache, group: int) -> OpSpec:

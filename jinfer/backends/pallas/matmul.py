@@ -24,6 +24,7 @@ from pallas_kernels.gemm_prefill import gemm_prefill
 from pallas_kernels.gemv import gemv
 from pallas_kernels.jobs import make_jobs
 from pallas_kernels.projections import Projection, multiply
+from pallas_kernels.quantized import Quantized
 from pallas_kernels.target import Target
 from pallas_kernels.tiling import Tiled
 
@@ -48,13 +49,13 @@ class PrefillRows(NamedTuple):
 class Matmuls:
     """Multiplies norm(x)[sources] by matrices. A source of -1 is padding.
 
-    The input is converted once for each layout that the kernels read. If all rows decode, the matrices that take the
-    same kernel and layout share a launch.
+    The input is converted once for each layout that the kernels read, unless its producer has quantized it. If all rows
+    decode, the matrices that take the same kernel and layout share a launch.
     """
 
     def __init__(
         self,
-        x: jax.Array,
+        x: jax.Array | Quantized,
         norm: RMSNorm,
         sources: jax.Array,
         decode: DecodeRows,
@@ -82,10 +83,11 @@ class Matmuls:
             results.update(zip(indices, self._multiply_decoding([projections[i] for i in indices]), strict=True))
         return [results[index] for index in range(len(projections))]
 
-    def multiply_gated(self, gate: Projection, up: Projection) -> jax.Array:
-        """Returns silu(gate) * up."""
+    def multiply_gated(self, gate: Projection, up: Projection, may_quantize: bool = False) -> Any:
+        """Returns silu(gate) * up. If it `may_quantize`, the result is `Quantized` where that saves a launch."""
         if not self._prefill and self._kind(gate) == self._kind(up):
-            return self._multiply_decoding([gate, up], is_gated=True)[0]
+            quantizes = may_quantize and up.matrix.rows >= self._target.least_quantized_rows
+            return self._multiply_decoding([gate, up], "bytes" if quantizes else "floats")[0]
         (gates,) = self.multiply([gate])
         return self.multiply([Projection(up.matrix, dataclasses.replace(up.epilogue, gate=gates))])[0]
 
@@ -94,8 +96,10 @@ class Matmuls:
         others = self._multiply_prefill(projection, rows)
         return self._multiply_few([projection], self._decode.jobs, self._decode.tokens, into=[others])[0]
 
-    def _multiply_decoding(self, projections: list[Projection], is_gated: bool = False) -> list[jax.Array]:
-        return self._multiply_few(projections, self._decode.jobs, self._decode.tokens, is_gated=is_gated)
+    def _multiply_decoding(
+        self, projections: list[Projection], gated_layout: InputLayout | None = None
+    ) -> list[jax.Array]:
+        return self._multiply_few(projections, self._decode.jobs, self._decode.tokens, gated_layout=gated_layout)
 
     def _multiply_prefill(self, projection: Projection, rows: PrefillRows) -> jax.Array:
         matrix, epilogue = projection
@@ -109,7 +113,12 @@ class Matmuls:
         return gemm_floats(matrix, self._input("fragments"), jobs, epilogue, rows.tokens, target)
 
     def _multiply_few(
-        self, projections: list[Projection], jobs: jax.Array, tokens: int, into: Any = None, is_gated: bool = False
+        self,
+        projections: list[Projection],
+        jobs: jax.Array,
+        tokens: int,
+        into: Any = None,
+        gated_layout: InputLayout | None = None,
     ) -> list[jax.Array]:
         matrix = projections[0].matrix
         if is_quantized(matrix.format):
@@ -118,7 +127,7 @@ class Matmuls:
             x = self._input("floats", rows=self._decode.most)
         else:
             x = self._input("floats")
-        return multiply(gemv, projections, x, jobs, into, tokens, len(self._sources), is_gated, self._target)
+        return multiply(gemv, projections, x, jobs, into, tokens, len(self._sources), gated_layout, self._target)
 
     def _kind(self, projection: Projection) -> tuple[bool, bool]:
         """Returns what decides a matrix's kernel and the layout of its input."""
@@ -131,6 +140,8 @@ class Matmuls:
 
     def _input(self, layout: InputLayout, rows: int | None = None) -> Any:
         """Returns the input in a layout, or only its leading `rows`."""
+        if isinstance(self._x, Quantized):
+            return self._x
         if (layout, rows) not in self._inputs:
             norm = self._norm
             sources = self._sources[:rows]
@@ -146,15 +157,16 @@ class Matmuls:
 class DenseMatmuls(Matmuls):
     """Multiplies all rows by the same matrix, so that rows that decode can share the tensor cores with others."""
 
-    def __init__(self, x: jax.Array, norm: RMSNorm, rows: BatchRows) -> None:
+    def __init__(self, x: jax.Array | Quantized, norm: RMSNorm, rows: BatchRows) -> None:
         target = rows.backend.target
-        count, most = rows.decoding_rows(len(x))
+        length = x.rows if isinstance(x, Quantized) else len(x)
+        count, most = rows.decoding_rows(length)
         tokens = min(target.few_tokens, most)
         decode = DecodeRows(count, most, make_jobs(0, count, tokens, -(-most // tokens)), tokens)
         # With more tokens, Turing's shared memory would hold only one block.
         prefill_tokens = min(target.prefill_tokens, 32) if target.is_turing else target.prefill_tokens
         prefill = None if rows.decoding is None else PrefillRows(count, rows.count, prefill_tokens)
-        index = jnp.arange(len(x))
+        index = jnp.arange(length)
         super().__init__(x, norm, jnp.where(index < rows.count, index, -1), decode, prefill, rows.backend)
 
     def _multiply_with_prefill(self, projection: Projection, rows: PrefillRows) -> jax.Array:
@@ -162,14 +174,16 @@ class DenseMatmuls(Matmuls):
             return self._multiply_prefill(projection, rows._replace(firsts=0))
         return super()._multiply_with_prefill(projection, rows)
 
-    def _multiply_decoding(self, projections: list[Projection], is_gated: bool = False) -> list[jax.Array]:
+    def _multiply_decoding(
+        self, projections: list[Projection], gated_layout: InputLayout | None = None
+    ) -> list[jax.Array]:
         target = self._target
         if self._decode.most <= target.few_tokens or not self._has_int8_gemm(projections[0].matrix):
-            return super()._multiply_decoding(projections, is_gated)
+            return super()._multiply_decoding(projections, gated_layout)
         tokens = target.batch_tokens
         jobs = self._jobs(0, self._decode.rows, tokens)
         x = self._input("bytes")
-        return multiply(gemm_batch, projections, x, jobs, None, tokens, x.rows, is_gated, target)
+        return multiply(gemm_batch, projections, x, jobs, None, tokens, x.rows, gated_layout, target)
 
     def _has_int8_gemm(self, matrix: Tiled) -> bool:
         return is_quantized(matrix.format) and self._has_tensor_cores(matrix)

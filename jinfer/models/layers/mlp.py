@@ -22,7 +22,7 @@ class MLP(struct.PyTreeNode):
 
     def __call__(self, x: jax.Array, rows: BatchRows) -> jax.Array:
         """Computes x + down(silu(gate(x)) * up(x)) for x [T, D]."""
-        hidden = project_gated(x, self.norm, self.gate, self.up, rows)
+        hidden = project_gated(x, self.norm, self.gate, self.up, rows, next_layer=self.down)
         return add_projection(x, hidden, self.down, rows)
 
 
