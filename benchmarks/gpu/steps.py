@@ -26,7 +26,7 @@ _FREE = 1 << 37
 _DRAFTER = {"extend", "start_draft", "draft_step"}
 _SAMPLER = {"commit", "feed", "sample", "logprobs"}
 # The most kernels of a layer in decoding, on one GPU. With several, XLA adds the residual after each all-reduce.
-_LAYER_LAUNCHES = {"delta-net": 10, "attention": 10}
+_LAYER_LAUNCHES = {"delta-net": 8, "attention": 10}
 # Those of a step beside them: the embedding, shared indices, and RoPE's angles, which XLA computes anew for each layer.
 _OTHER_LAUNCHES = 30
 # For each kind of task: the plan's name for the rows of its step, and the programs that it compiles.

@@ -25,7 +25,7 @@ from jinfer.ops.kv_cache import kv_cache_shapes
 from jinfer.ops.linear import add_projection, project, project_gated
 from jinfer.ops.matrix import NO_NORM, ExpertWeights, Linear, RMSNorm, WeightMatrix
 from jinfer.ops.moe import Experts, add_moe
-from jinfer.ops.op_spec import EXPERTS, matmul
+from jinfer.ops.op_spec import matmul
 from jinfer.ops.rope import Rotation
 from jinfer.weights.decode import dequantize
 from jinfer.weights.formats import BY_NAME
@@ -46,7 +46,7 @@ _TOLERANCES = {"matmul": 0.04, "experts": 0.04, "attention": 0.02, "indexer": 1e
 def trial(kernel: Kernel, backend: Backend) -> Trial:
     """Builds a kernel's trial. The back end may use only that kernel, and the one that it needs beside it."""
     if isinstance(backend, PallasBackend):
-        needed = matmul(BY_NAME["Q8_0"]) if kernel.op == EXPERTS else kernel.op
+        needed = matmul(BY_NAME["Q8_0"]) if kernel.op.operation in ("experts", "delta-net") else kernel.op
         target = dataclasses.replace(backend.target, least_quantized_rows=0)  # as for a large model
         backend = dataclasses.replace(backend, proven=frozenset({kernel, Kernel(needed)}), target=target)
     pages = np.random.default_rng(0).permutation(len(_COUNTS) * _PAGES).reshape(-1, _PAGES).tolist()
@@ -192,19 +192,29 @@ def _indexer(random: _Random, batch: Batch, size: str, group: str, type: str) ->
 
 
 def _delta_net(random: _Random, batch: Batch, size: str, taps: str) -> Trial:
-    def with_state(inputs: Any, rule: DeltaRule, states: DeltaNetState, batch: Batch) -> list[jax.Array]:
+    def with_state(inputs: Any, rule: DeltaRule, states: DeltaNetState, output: Linear, batch: Batch) -> list[Any]:
         mixed, gate, beta, alpha = inputs
-        tentative = batch.with_spans(is_tentative=np.resize([True, False], len(_COUNTS)))
-        other, _ = delta_net(mixed, gate, beta, alpha, rule.replace(sigmoid_gate=True), states, tentative)
-        out, states = delta_net(mixed, gate, beta, alpha, rule, states, tentative)
-        states = rule.advance([mixed, beta, alpha], states, batch.with_spans(row_counts=np.array(_KEPT, np.int32)))
-        return [out, other, states.windows, states.matrices]
+        prefill = batch.with_spans(is_tentative=np.resize([True, False], len(_COUNTS)))
+        decoding = prefill.replace(rows=BatchRows(batch.rows.count, batch.backend))
+
+        def run(rule: DeltaRule, batch: Batch, next_layer: Linear | None = None) -> tuple[Any, DeltaNetState]:
+            return delta_net(mixed, gate, beta, alpha, rule, states, batch, next_layer)
+
+        out, after = run(rule, prefill)
+        other, _ = run(rule.replace(sigmoid_gate=True), decoding)
+        prefill_out, _ = run(rule, prefill, output)
+        decoding_out, after_decoding = run(rule, decoding, output)
+        projected = tuple(project(x, NO_NORM, [output], decoding.rows)[0] for x in (out, prefill_out, decoding_out))
+        same_states = (after.windows, after_decoding.windows), (after.matrices, after_decoding.matrices)
+        advanced = rule.advance([mixed, beta, alpha], after, batch.with_spans(row_counts=np.array(_KEPT, np.int32)))
+        return [out, other, advanced.windows, advanced.matrices, projected, *same_states]
 
     head = int(size)
     slots = len(_COUNTS)
     rule = DeltaRule(random(int(taps), 10 * head), -0.2 * np.abs(random(6)), random(6), random.norm(head), 2)
     states = DeltaNetState(random(slots, int(taps) - 1, 10 * head), random(slots, 6, head, head))
-    return with_state, ([random(_ROWS, width) for width in (10 * head, 6 * head, 6, 6)], rule, states, batch)
+    inputs = [random(_ROWS, width) for width in (10 * head, 6 * head, 6, 6)]
+    return with_state, (inputs, rule, states, Linear(random.matrix("Q8_0", 16, 6 * head)), batch)
 
 
 def _experts(random: _Random, batch: Batch) -> Trial:

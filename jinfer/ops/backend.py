@@ -133,6 +133,7 @@ class Backend(Hashable, Protocol):
         rule: DeltaRule,
         states: DeltaNetState,
         batch: Batch,
+        next_layer: Linear | None = None,
     ) -> tuple[Any, DeltaNetState]: ...
 
     def moe(

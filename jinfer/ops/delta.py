@@ -8,7 +8,7 @@ from flax import struct
 
 from jinfer.ops.batch import Batch
 from jinfer.ops.dispatch import op
-from jinfer.ops.matrix import RMSNorm, rms_norm
+from jinfer.ops.matrix import Linear, RMSNorm, rms_norm
 
 
 class DeltaNetState(struct.PyTreeNode):
@@ -43,11 +43,13 @@ def delta_net(
     rule: DeltaRule,
     states: DeltaNetState,
     batch: Batch,
+    next_layer: Linear | None = None,
 ) -> tuple[Any, DeltaNetState]:
     """Runs the delta net on mixed [T, channels], and beta and alpha [T, value heads].
 
     The output has the shape of `gate`, [T, value heads * size], and is None without one. A tentative span leaves its
     state as it is. Any span may be empty, and rows between spans are skipped. No two spans with rows share a slot.
+    The module `linear` says what a `next_layer` allows.
     """
     out, states = _recur(jnp.asarray(mixed), beta, alpha, rule, states, batch)
     if gate is None:

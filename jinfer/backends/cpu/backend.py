@@ -173,6 +173,7 @@ class CpuBackend(ReferenceBackend):
         rule: DeltaRule,
         states: DeltaNetState,
         batch: Batch,
+        next_layer: Linear | None = None,
     ) -> tuple[Any, DeltaNetState]:
         results = self._call(
             "delta_net",

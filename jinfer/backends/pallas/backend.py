@@ -179,6 +179,7 @@ class PallasBackend(ReferenceBackend):
         rule: DeltaRule,
         states: DeltaNetState,
         batch: Batch,
+        next_layer: Linear | None = None,
     ) -> tuple[Any, DeltaNetState]:
         if not self.supports(op_spec.delta(states.matrices.shape[-1], len(rule.convolution))):
             return super().delta_net(mixed, gate, beta, alpha, rule, states, batch)
@@ -190,7 +191,11 @@ class PallasBackend(ReferenceBackend):
         )
         inputs = [mixed, gate, beta, alpha]
         stored = [states.windows, states.matrices]
-        out, stored = delta_net.delta_net(inputs, weights, stored, batch.spans, batch.places(), self.target)
+        is_decoding = batch.rows.decoding is None
+        layout = "bytes" if _reads_bytes(next_layer) else "floats"
+        out, stored = delta_net.delta_net(
+            inputs, weights, stored, batch.spans, batch.places(), is_decoding, layout, self.target
+        )
         return out, DeltaNetState(*stored)
 
     def moe(

@@ -35,7 +35,7 @@ class DeltaNet(struct.PyTreeNode):
     def mix(self, x: jax.Array, state: DeltaNetState, batch: Batch, rotation: None) -> tuple[Any, ...]:
         """Gives the heads' results before the output projection, the new state, and the inputs that advanced it."""
         qkv, gate, beta, alpha = project(x, self.norm, self.inputs, batch.rows)
-        mixed, state = delta_net(qkv, gate, beta, alpha, self.rule, state, batch)
+        mixed, state = delta_net(qkv, gate, beta, alpha, self.rule, state, batch, next_layer=self.output)
         return mixed, state, qkv, beta, alpha
 
     @property
