@@ -22,8 +22,8 @@ from jinfer.backends.trials import trial
 from jinfer.ops.backend import Backend
 from jinfer.ops.batch import Batch, pack
 from jinfer.ops.embed import embed
-from jinfer.ops.linear import add_projection
-from jinfer.ops.matrix import Linear, WeightMatrix
+from jinfer.ops.linear import add_projection, project_gated
+from jinfer.ops.matrix import NO_NORM, Linear, WeightMatrix
 from jinfer.weights.formats import BY_NAME
 
 devices_for = functools.cache(absent_devices)
@@ -56,11 +56,19 @@ def compile_kernel(compile: Callable[..., Any], backend: Backend, kernel: Kernel
     def down(x: jax.Array, layer: Linear, batch: Batch) -> jax.Array:
         return add_projection(embed(layer.weight, batch.tokens, batch.rows)[:, :5120], x, layer, batch.rows)
 
-    format = BY_NAME[kernel.op.details[0]]
-    shape = (5120, 17408)
-    layer = Linear(WeightMatrix(Shape(backend.stored_shape(format, shape), np.uint8), format, shape))
+    def hidden(x: jax.Array, layer: Linear, batch: Batch) -> Any:
+        """Of the fused kernels, this one needs the most registers."""
+        return project_gated(x, NO_NORM, layer, layer, batch.rows, next_layer=layer)
+
+    def layer_of(shape: tuple[int, int]) -> Linear:
+        format = BY_NAME[kernel.op.details[0]]
+        return Linear(WeightMatrix(Shape(backend.stored_shape(format, shape), np.uint8), format, shape))
+
     for rows in (4, 16, 512):  # a step, one with drafts, and a prefill
-        compile(down, Shape((rows, 17408), np.float32), layer, pack([], rows, 4, 1, backend, prefill=rows == 512))
+        batch = pack([], rows, 4, 1, backend, prefill=rows == 512)
+        compile(down, Shape((rows, 17408), np.float32), layer_of((5120, 17408)), batch)
+        if rows < 512:
+            compile(hidden, Shape((rows, 5120), np.float32), layer_of((17408, 5120)), batch)
     return {}
 
 
