@@ -61,7 +61,7 @@ def multiply(
     projections: Sequence[Projection],
     x: Any,
     jobs: jax.Array,
-    into: Sequence[jax.Array] | None,
+    into: Sequence[Any] | None,
     tokens: int,
     length: int,
     gated_layout: InputLayout | None,
@@ -79,7 +79,7 @@ def multiply(
     if gated_layout:
         out = input_shapes(gated_layout, length, matrices[0].rows, target)
         return [_project_gated(kernel, projections, x, jobs, out, target)]
-    outs = into or [jax.ShapeDtypeStruct((length, matrix.rows), jnp.float32) for matrix in matrices]
+    outs: Sequence[Any] = into or [jax.ShapeDtypeStruct((length, matrix.rows), jnp.float32) for matrix in matrices]
     return _project(kernel, projections, x, jobs, outs, target)
 
 
@@ -120,7 +120,10 @@ def _project(
 def _project_gated(
     kernel: BandKernel, projections: Sequence[Projection], x: Any, jobs: jax.Array, out: Any, target: Target
 ) -> Any:
-    """Computes silu(gate(x)) * up(x) for the rows that `jobs` name. A block takes the same rows of both matrices."""
+    """Computes silu(gate(x)) * up(x) for the rows that `jobs` name. A block takes the same rows of both matrices.
+
+    If `out` is `Quantized`, a block takes enough bands for a whole group of the next matmul's input.
+    """
     rows = projections[0].matrix.rows
     quantizes = isinstance(out, Quantized)
     width = max(kernel.height, GROUP) if quantizes else kernel.height  # the result's columns that a block computes
@@ -128,52 +131,54 @@ def _project_gated(
 
     def body(projections: Any, tables: list[Ref], x: Any, jobs: Ref, out: Any, shared: Ref) -> None:
         part, *job = block_job(jobs)
-        _, first, end = job
+        _expert, first, end = job
         first_column = part * width
-        totals = [Region(shared, 4 * (kernel.shared + index * area)) for index in range(2)]  # [token, width] each
+        kept = Region(shared, 4 * kernel.shared)  # [token, width]: the gates, and then any results to quantize
 
-        def sum_band(index: int, start: Any, _: None = None) -> None:
-            def keep(token: jax.Array, row: jax.Array, value: jax.Array) -> None:
-                store(totals[index], token * width + start + row, [value])
+        def keep_gate(token: jax.Array, column: jax.Array, gate: jax.Array) -> None:
+            store(kept, token * width + column, [gate])
 
-            kernel.sum_slices(projections[index].matrix, tables[index], x, job, first_column + start, shared)
-            kernel.for_each_sum(shared, job, keep)
-            barrier()
+        def apply_gate(token: jax.Array, column: jax.Array, up: jax.Array) -> None:
+            result = gated(up, load_float(kept, token * width + column))
+            if quantizes:
+                store(kept, token * width + column, [result])
+            else:
+                store(out, (first + token) * rows + first_column + column, [result])
 
-        def result(token: jax.Array, column: jax.Array) -> jax.Array:
-            gate, up = (
-                epilogue.add_bias(load_float(sums, token * width + column), first_column + column)
-                for (_, epilogue), sums in zip(projections, totals, strict=True)
-            )
-            return gated(up, gate)
+        def multiply_matrix(index: int, use: Callable[..., None]) -> None:
+            matrix, epilogue = projections[index]
 
-        def write_float(index: jax.Array) -> None:
-            token, column = div_mod(index, width)
-            place = (first + token) * rows + first_column + column
-            when(first_column + column < rows)(lambda: store(out, place, [result(token, column)]))
+            def multiply_band(start: Any, _: None = None) -> None:
+                def finish(token: jax.Array, row: jax.Array, value: jax.Array) -> None:
+                    column = first_column + start + row
+                    when(column < rows)(lambda: use(token, start + row, epilogue.add_bias(value, column)))
+
+                kernel.sum_slices(matrix, tables[index], x, job, first_column + start, shared)
+                kernel.for_each_sum(shared, job, finish)
+                barrier()
+
+            if width == kernel.height:
+                multiply_band(0)
+            else:
+                loop(0, opaque_bound(width, first), kernel.height, multiply_band)
 
         def write_quad(index: jax.Array) -> None:
             token, quad = div_mod(index, width // 4)
-            values = [result(jnp.minimum(token, end - first - 1), 4 * quad + i) for i in range(4)]
+            values = load_floats(kept, jnp.minimum(index, area // 4 - 1), 4)
             quads = rows // 4
             out.write(first + token, jnp.where(first + token < end, (first_column >> 2) + quad, quads), quads, values)
 
         @when(first < end)
         def _() -> None:
-            for index in range(2):
-                if width == kernel.height:
-                    sum_band(index, 0)
-                else:
-                    loop(0, opaque_bound(width, first), kernel.height, functools.partial(sum_band, index))
+            multiply_matrix(0, keep_gate)
+            multiply_matrix(1, apply_gate)
             if quantizes:
                 whole_warps = ((end - first) * (width // 4) + WARP - 1) & -WARP  # all lanes make the shuffles
                 _share_out(whole_warps, area // 4, write_quad)
-            else:
-                _share_out((end - first) * width, area, write_float)
 
     body.__name__ = f"{kernel.name}_gated"
     inputs = [list(projections), [matrix.table for matrix, _ in projections], x, jobs]
-    return launch(body, len(jobs) * ceil_div(rows, width), inputs, [out], target, kernel.shared + 2 * area)[0]
+    return launch(body, len(jobs) * ceil_div(rows, width), inputs, [out], target, kernel.shared + area)[0]
 
 
 def _share_out(count: jax.Array, most: int, body: Callable[[jax.Array], None]) -> None:

@@ -160,6 +160,23 @@ def test_norms_biases_gates_and_residuals_with_mixed_formats(backend, names, tok
     assert_close(jax.jit(add_projection)(residual, normed.astype(np.float32), layers[2], rows), residual + c, share)
 
 
+@pytest.mark.parametrize(("tokens", "count"), [(1, 1), (4, 3), (12, 9)])
+def test_a_result_for_the_next_layer_gives_the_same_bits(exact, tokens, count):
+    if is_pallas(exact):
+        exact = dataclasses.replace(exact, target=dataclasses.replace(exact.target, least_quantized_rows=0))
+    shapes = ("Q4_K", 128, 1024), ("Q6_K", 128, 1024), ("Q8_0", 20, 128)
+    layers = placed([Linear(matrix(*shape)[0], normal(shape[1])) for shape in shapes], exact)
+
+    def both_ways(x, gate, up, down, rows):
+        results = [project_gated(x, NO_NORM, gate, up, rows, next_layer) for next_layer in (None, down)]
+        assert isinstance(results[1], jax.Array) != is_pallas(exact)
+        return [project(hidden, NO_NORM, [down], rows)[0][:count] for hidden in results]
+
+    plain, fused = jax.jit(both_ways)(normal(tokens, 1024), *layers, rows_of(count, exact))
+    assert np.isfinite(plain).all()
+    np.testing.assert_array_equal(fused, plain)
+
+
 @pytest.mark.parametrize("name", ["F16", "Q8_0"])
 def test_a_nan_reaches_its_own_row_and_no_other(backend, name):
     x = normal(9, 64)
