@@ -89,24 +89,34 @@ def collectives(hlo: str) -> list[tuple[str, int]]:
 def largest_made(hlo: str) -> int:
     """The bytes of the largest array that comes from anything but a kernel or an argument."""
     sizes = [0]
-    for shapes, operation, _ in _instructions(hlo):
+    for _, shapes, operation, _ in _instructions(hlo):
         if operation not in (*_WITHOUT_KERNEL, "custom-call"):
             for bits, sides in re.findall(r"[a-z](\d+)\[([\d,]+)\]", shapes):
                 sizes.append(int(bits) // 8 * math.prod(map(int, sides.split(","))))
     return max(sizes)
 
 
-def launches_by_layer(hlo: str) -> collections.Counter[int | None]:
-    """Counts each layer's kernels, XLA's own included and collectives left out. Those of no layer are under None."""
-    counts: collections.Counter[int | None] = collections.Counter()
-    for _, operation, attributes in _instructions(hlo):
-        if operation not in (*_WITHOUT_KERNEL, "constant") and not operation.startswith(("all-reduce", "all-gather")):
-            layer = re.search(r'op_name="[^"]*/layer_(\d+)/', attributes)
-            counts[int(layer[1]) if layer else None] += 1
+def launches_by_layer(hlo: str) -> collections.Counter[int | str]:
+    """Counts each layer's kernels, XLA's own included and collectives left out. Those of no layer are "other".
+
+    If XLA finds the GPU's memory full, it runs some of its kernels again before each use. Those runs are "repeated".
+    """
+    counts: collections.Counter[int | str] = collections.Counter()
+    seen = set()
+    for name, _, operation, attributes in _instructions(hlo):
+        if operation in (*_WITHOUT_KERNEL, "constant") or operation.startswith(("all-reduce", "all-gather")):
+            continue
+        original = name.partition(".remat")[0]
+        layer = re.search(r'op_name="[^"]*/layer_(\d+)/', attributes)
+        if original in seen:
+            counts["repeated"] += 1
+        else:
+            counts[int(layer[1]) if layer else "other"] += 1
+        seen.add(original)
     return counts
 
 
-def _instructions(hlo: str) -> list[tuple[str, str, str]]:
-    """Lists the instructions of a program's entry, each as its shapes, its operation and the rest of its line."""
+def _instructions(hlo: str) -> list[tuple[str, str, str, str]]:
+    """Lists the instructions of a program's entry, each as its name, shapes, operation and the rest of its line."""
     entry = hlo[hlo.index("\nENTRY") :]
-    return re.findall(r"^ +(?:ROOT )?\S+ = (.*?) ([a-z][\w-]*)\((.*)", entry, re.MULTILINE)
+    return re.findall(r"^ +(?:ROOT )?(\S+) = (.*?) ([a-z][\w-]*)\((.*)", entry, re.MULTILINE)

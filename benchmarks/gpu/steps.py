@@ -27,8 +27,7 @@ _DRAFTER = {"extend", "start_draft", "draft_step"}
 _SAMPLER = {"commit", "feed", "sample", "logprobs"}
 # The most kernels of a layer in decoding, on one GPU. With several, XLA adds the residual after each all-reduce.
 _LAYER_LAUNCHES = {"delta-net": 8, "attention": 10}
-# Those of a step beside them: the embedding, shared indices, and RoPE's angles, which XLA computes anew for each layer.
-_OTHER_LAUNCHES = 30
+_OTHER_LAUNCHES = 20  # of a step: the embedding, RoPE's angles, and the indices that all layers share
 # For each kind of task: the plan's name for the rows of its step, and the programs that it compiles.
 KINDS = {
     "decode": ("parallel", {"stage", "logits"}),
@@ -130,12 +129,12 @@ class Check:
         others = memory.temp_size_in_bytes - rows * 4 * self._mesh.backend.target.attention_warps * 6 * (256 + 2)
         require(is_prefill or others < rows * 64 * width, f"temporaries but attention's take {others:,} bytes")
 
-    def _check_launches(self, counts: Counter[int | None]) -> None:
+    def _check_launches(self, counts: Counter[int | str]) -> None:
         """What the layers share has the name of the first that needs it, so the first of each kind is not judged."""
         residual_adds = 2 if len(self._mesh.devices) > 1 else 0
         layers = range(self._plan.config.layers)
         attention = [layer for layer in layers if layer % 4 == 3]
-        others = counts.total()
+        others = counts.total() - counts["repeated"]
         for kind, own in ("delta-net", [layer for layer in layers if layer not in attention]), ("attention", attention):
             most = max(counts[layer] for layer in own[1:])
             self._results[f"launches per {kind} layer"] = most
@@ -143,6 +142,7 @@ class Check:
             require(most <= limit, f"a layer with {kind} launches {most} kernels, not {limit}")
             others -= most * len(own)
         self._results["launches per step"] = counts.total()
+        self._results["of which XLA repeats"] = counts["repeated"]
         require(others <= _OTHER_LAUNCHES, f"a step launches {others} kernels beside its layers' own")
 
 

@@ -77,6 +77,7 @@ ENTRY %main {
   %k = (f32[4]{0}, s32[4]{0}) custom-call(%c), metadata={op_name="jit(stage)/layer_1/MLP/linear"}
   %g = f32[4]{0} get-tuple-element(%k), index=0, metadata={op_name="jit(stage)/layer_1/MLP/linear"}
   %f = f32[4]{0} fusion(%g), calls=%fused, metadata={op_name="jit(stage)/layer_1/neg"}
+  %f.remat2 = f32[4]{0} fusion(%g), calls=%fused, metadata={op_name="jit(stage)/layer_1/neg"}
   ROOT %r = f32[4]{0} custom-call(%f), metadata={op_name="jit(stage)/layer_12/MLP/linear"}
 }"""
-    assert launches_by_layer(hlo) == {None: 1, 1: 2, 12: 1}
+    assert launches_by_layer(hlo) == {"other": 1, 1: 2, 12: 1, "repeated": 1}
