@@ -19,7 +19,9 @@ class Target:
     batch_rows: int = 16  # the matrix rows of such a block
     prefill_tokens: int = 64  # the tokens of a thread block in a prefill's GEMM
     expert_tokens: int = 32  # the same for an expert, which has fewer tokens
-    attention_warps: int = 1024  # the warps that share the context of a decoding token
+    attention_parts: int = 512  # the parts into which the contexts of all KV heads together are cut, at most
+    attention_stripe: int = 8  # the consecutive pages that go to one part, on the tensor cores
+    attention_section: int = 16  # the parts that one thread block takes in a prefill
 
     @property
     def is_turing(self) -> bool:

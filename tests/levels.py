@@ -3,6 +3,7 @@
 With JINFER_KERNELS=interpret they are the Pallas kernels instead, for Ampere and for Turing.
 """
 
+import dataclasses
 import os
 
 import jax
@@ -35,6 +36,14 @@ def backend_named(name):
 
 def is_pallas(backend):
     return isinstance(backend, PallasBackend)
+
+
+def with_few_parts(backend, stripe=2):
+    """Makes the GPU's attention cut a context so that a few pages have several sections, and several stripes a part."""
+    if not is_pallas(backend):
+        return backend
+    target = dataclasses.replace(backend.target, attention_parts=4, attention_stripe=stripe, attention_section=2)
+    return dataclasses.replace(backend, target=target)
 
 
 def placed(tree, backend):

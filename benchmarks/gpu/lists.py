@@ -36,7 +36,7 @@ TIMINGS = [
 SWEEPS = [
     *(f"few Q4_K {sizes}" for sizes in ("few_depth=2", "slices=8", "4 few_depth=2", "8 batch_rows=32")),
     *("few Q4_K 16 batch_tokens=16", "prefill Q4_K prefill_tokens=32", "prefill Q4_K slices=8"),
-    *(f"attention f16 attention_warps={warps}" for warps in (512, 2048)),
+    *(f"attention f16 {sizes}" for sizes in ("attention_parts=256", "attention_stripe=4")),
     *(f"experts 512 expert_tokens={tokens}" for tokens in (16, 64)),
 ]
 

@@ -50,7 +50,7 @@ def compile_kernel(compile: Callable[..., Any], backend: Backend, kernel: Kernel
     if kernel.op.operation != "matmul":
         function, arguments = trial(kernel, backend)
         every = kernel.op.operation != "attention" or kernel.op.details[0] == "64"  # its variants differ little
-        compile(lambda *arguments: function(*arguments)[: None if every else 1], *arguments)
+        compile(lambda *arguments: function(*arguments)[: None if every else 2], *arguments)
         return {}
 
     def down(x: jax.Array, layer: Linear, batch: Batch) -> jax.Array:

@@ -120,7 +120,7 @@ class Check:
         is_prefill = rows == self._plan.step_tokens
         limit = min(map(_bytes, program.donated[0])) if is_prefill else 1024 * width // len(self._mesh.devices)
         require(largest < limit, f"XLA makes or copies an array of {largest:,} bytes")
-        others = memory.temp_size_in_bytes - rows * 4 * self._mesh.backend.target.attention_warps * 6 * (256 + 2)
+        others = memory.temp_size_in_bytes - rows * 4 * self._mesh.backend.target.attention_parts * 6 * (256 + 2)
         require(is_prefill or others < rows * 64 * width, f"temporaries but attention's take {others:,} bytes")
 
 

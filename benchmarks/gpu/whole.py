@@ -59,6 +59,8 @@ def check_tiny(folder: Path, name: str) -> Result:
         prefilled = llm.logits(prompt)
         reply = llm.generate(prompt, max_tokens=6, logprobs=0, **GREEDY)
         same = same_beside_neighbours(llm, prompt, 6)
+        again = llm.generate(prompt + reply.token_ids[:-1], max_tokens=1, logprobs=0, **GREEDY)
+        same_in_prefill = again.logprobs == reply.logprobs[-1:]
     with (
         mock.patch.dict(os.environ, JINFER_KERNELS="reference"),
         jinfer.LLM(path, ctx_size=256, spec_type="none", **ONE_GPU) as llm,
@@ -69,7 +71,8 @@ def check_tiny(folder: Path, name: str) -> Result:
     logprobs = (logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))[range(44, 50), reply.token_ids]
     decoded = float(np.median(np.abs(logprobs - [each.logprob for each in reply.logprobs])))
     result = {"prefill's distance": distance, "decoding's log-probabilities": decoded, "same with neighbours": same}
-    return result if distance < 0.05 and decoded < 0.1 and same else {"error": str(result)}
+    result["same in prefill"] = same_in_prefill
+    return result if distance < 0.05 and decoded < 0.1 and same and same_in_prefill else {"error": str(result)}
 
 
 def check_drafts(folder: Path, target: str, drafter: str | None = None, tokens: int = 60, **options: Any) -> Result:

@@ -70,7 +70,7 @@ class ReferenceBackend:
         rows, columns = shape
         return (offset + rows * format.size(columns),)
 
-    def attention_bytes(self, rows: int, head_size: int) -> int:
+    def attention_bytes(self, decoding_rows: int, prefill_rows: int, head_size: int) -> int:
         return 0
 
     def place(

@@ -1,7 +1,7 @@
 """A small input for each Pallas kernel, on which it must match the reference. As a program, this tries those named."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -37,6 +37,10 @@ _COUNTS = 1, 1, 1, 1, 1, 70, 3
 _POSITIONS = 150, 31, 32, 0, 7, 21, 0
 _PAGES = 5  # of each sequence
 _ROWS = 80
+# Attention has longer contexts, cut so finely that they have several sections, and several stripes in one part.
+_ATTENTION_POSITIONS = 280, 31, 32, 0, 7, 200, 0
+_ATTENTION_PAGES = 9
+_ATTENTION_SPLIT: dict[str, Any] = {"attention_parts": 8, "attention_stripe": 2, "attention_section": 2}
 _KEPT = 1, 0, 0, 1, 1, 2, 2  # of their rows, where the delta net advances
 # The root mean square of a row's error, against that of the reference. Rounding to 8 bits costs about 1%.
 _TOLERANCES = {"matmul": 0.04, "experts": 0.04, "attention": 0.02, "indexer": 1e-3, "delta-net": 1e-3, "streams": 1e-3}
@@ -47,9 +51,12 @@ def trial(kernel: Kernel, backend: Backend) -> Trial:
     if isinstance(backend, PallasBackend):
         needed = matmul(BY_NAME["Q8_0"]) if kernel.op == EXPERTS else kernel.op
         backend = dataclasses.replace(backend, proven=frozenset({kernel, Kernel(needed)}))
-    pages = np.random.default_rng(0).permutation(len(_COUNTS) * _PAGES).reshape(-1, _PAGES).tolist()
-    chunks = [Chunk([0] * _COUNTS[i], _POSITIONS[i], own, len(pages) - 1 - i) for i, own in enumerate(pages)]
-    batch = pack(chunks, _ROWS, len(chunks), _PAGES, backend)
+        if kernel.op.operation == "attention":
+            backend = dataclasses.replace(backend, target=dataclasses.replace(backend.target, **_ATTENTION_SPLIT))
+    if kernel.op.operation == "attention":
+        batch = _batch(_ATTENTION_POSITIONS, _ATTENTION_PAGES, backend)
+    else:
+        batch = _batch(_POSITIONS, _PAGES, backend)
     return _TRIALS[kernel.op.operation](_Random(backend), batch, *kernel.op.details)
 
 
@@ -66,9 +73,16 @@ def compare(kernel: Kernel, backend: Backend) -> Result:
     distance = float(np.concatenate(errors).max())
     if not distance <= _TOLERANCES[kernel.op.operation]:
         return {"error": f"a row is {distance:.2g} of its length away from the reference"}
-    if kernel.op.operation == "matmul" and not _have_same_bits(kernel, found):
+    if not _have_same_bits(kernel, found):
         return {"error": "a row's bits depend on the rows beside it"}
     return {"distance": distance}
+
+
+def _batch(positions: Sequence[int], page_count: int, backend: Backend) -> Batch:
+    """Packs the sequences, each of which has so many shuffled pages."""
+    pages = np.random.default_rng(0).permutation(len(_COUNTS) * page_count).reshape(-1, page_count).tolist()
+    chunks = [Chunk([0] * _COUNTS[i], positions[i], own, len(pages) - 1 - i) for i, own in enumerate(pages)]
+    return pack(chunks, _ROWS, len(chunks), page_count, backend)
 
 
 def _real_rows(result: jax.Array) -> np.ndarray:
@@ -77,7 +91,15 @@ def _real_rows(result: jax.Array) -> np.ndarray:
 
 
 def _have_same_bits(kernel: Kernel, results: list[jax.Array]) -> bool:
-    """Tells whether a matmul gives a row one result among few rows, among more, and if quantized, in a prefill."""
+    """Tells whether attention gives a row one result in a prefill and in decoding.
+
+    A matmul must give it one among few rows, among more, and if quantized, in a prefill.
+    """
+    if kernel.op.operation == "attention":
+        prefill, decoded, *_ = map(_real_rows, results)
+        return np.array_equal(prefill, decoded)
+    if kernel.op.operation != "matmul":
+        return True
     _, prefill, _, few, more = map(np.asarray, results)
     pairs = [(few, more), (more, prefill) if is_quantized(kernel.op.details[0]) else (few, prefill)]
     return all(np.array_equal(shorter, longer[: len(shorter)]) for shorter, longer in pairs)
@@ -137,27 +159,40 @@ def _matmul(random: _Random, batch: Batch, name: str) -> Trial:
 
 
 def _attention(random: _Random, batch: Batch, size: str, group: str, *details: Any) -> Trial:
+    def both_ways(
+        inputs: tuple[Any, Any, Any, Any, Rotation], cache: Any, batch: Batch, chosen: jax.Array | None = None
+    ) -> list[jax.Array]:
+        """Attends as a prefill, and then as decoding for the long span's later rows and all others."""
+        prefill, cache = attend(*inputs, cache, batch, gated=True, chosen=chosen)
+        # Without its first rows, the span's other rows have new places in their tiles, and new neighbours.
+        skipped = jnp.where(batch.row_counts > 50, 45, 0)
+        spans = batch.spans + skipped[:, None] * np.array([1, -1, 1, 0])
+        later = batch.replace(spans=spans, rows=BatchRows(batch.rows.count, batch.backend))
+        decoded, _ = attend(*inputs, cache, later, gated=True, chosen=chosen)
+        _, positions = later.locate_rows()
+        return [prefill, jnp.where(positions[:, None] < 0, prefill, decoded)]
+
     def variants(q: Any, k: Any, v: Any, norms: Any, rotation: Rotation, cache: Any, batch: Batch) -> list[jax.Array]:
-        gated, _ = attend(q, k, v, norms, rotation, cache, batch, gated=True)
+        gated, decoded = both_ways((q, k, v, norms, rotation), cache, batch)
         plain = q[:, : gated.shape[1]], k, v, (NO_NORM, NO_NORM), rotation.replace(interleaved=True)
         # A drafter's block: rows that all decode, and see the stored rows of another batch through a window.
         earlier = batch.with_spans(start_positions=jnp.maximum(batch.start_positions - 9, 0))
         block = batch.replace(rows=BatchRows(batch.rows.count, batch.backend))
         stored = store_kv(v, k, norms[1], rotation, cache, earlier)
         drafted, _ = attend(*plain, stored, block, mask=AttentionMask(causal=False, window=40))
-        return [gated, attend(*plain, cache, batch)[0], drafted]
+        return [gated, decoded, attend(*plain, cache, batch)[0], drafted]
 
     def sparsely(q: Any, k: Any, v: Any, norms: Any, rotation: Rotation, cache: Any, batch: Batch) -> list[jax.Array]:
         _, positions = batch.locate_rows()
         complete = (positions[:, None] + 1) // cache.index.group
         most = 64 // cache.index.group
         chosen = jnp.arange(most) * jnp.maximum(complete, most) // most  # spread evenly
-        return [attend(q, k, v, norms, rotation, cache, batch, gated=True, chosen=chosen)[0]]
+        return both_ways((q, k, v, norms, rotation), cache, batch, chosen)
 
     head = int(size)
     types = details[:2]
     index = (32, int(details[3])) if "sparse" in details else None
-    cache = jax.tree.map(random.filled, kv_cache_shapes(len(_COUNTS) * _PAGES, 2, head, types, index))
+    cache = jax.tree.map(random.filled, kv_cache_shapes(batch.pages.size, 2, head, types, index))
     for side in (cache.keys, cache.values):
         if side.scales is not None:
             side.scales[:] /= 64 if side.type == "q8_0" else 4

@@ -65,8 +65,8 @@ class Backend(Hashable, Protocol):
     def stored_shape(self, format: Format, shape: tuple[int, int], offset: int = 0) -> tuple[int, ...]:
         """Returns the shape of a matrix's `data` after `place`."""
 
-    def attention_bytes(self, rows: int, head_size: int) -> int:
-        """Returns the size of attention's partial results for so many decoding rows."""
+    def attention_bytes(self, decoding_rows: int, prefill_rows: int, head_size: int) -> int:
+        """Returns the size of attention's partial results in a batch that decodes, or in a prefill."""
 
     def place(
         self, data: np.ndarray, format: Format, shape: tuple[int, int], offset: int = 0, device: Any = None

@@ -66,7 +66,7 @@ def _program_bytes(plan: PlanChoices, device: Device, config: Config, kinds: Col
         widths.append(4 * config.heads * config.head_size)
         if config.delta:
             widths.append(3 * config.delta.channels)
-        scratch += device.backend.attention_bytes(plan.decoding_rows[-1], config.head_size)
+        scratch += device.backend.attention_bytes(plan.decoding_rows[-1], plan.step_tokens, config.head_size)
         scratch += _indexer_bytes(plan, device, config)
     if _FEED_FORWARD in kinds:
         widths.append(2 * config.ffn_width)

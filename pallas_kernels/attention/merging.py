@@ -1,39 +1,29 @@
-"""Merges the parts into which a decoding row's context is split. Part p has the pages p, p + parts, and so on."""
+"""Combines the slots of each row in the order that `parts` describes, and stores the result times any gate."""
 
-import operator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.attention.output import MASKED, store_output
 from pallas_kernels.attention.pages import PAGE
-from pallas_kernels.target import Target
-from pallas_kernels.threads.arithmetic import exp2, fma, maximum
-from pallas_kernels.threads.control import div_mod, prefetching_loop, warp_in_grid, warp_reduce, when
+from pallas_kernels.attention.parts import EMPTY, Partials, Split, Statistics, combine
+from pallas_kernels.target import Target, ceil_div
+from pallas_kernels.threads.arithmetic import sigmoid
+from pallas_kernels.threads.control import block_index, div_mod, loop, prefetching_loop, thread_index, when
 from pallas_kernels.threads.launch import launch
-from pallas_kernels.threads.memory import Ref, load, load_float, load_floats, load_int
-from pallas_kernels.threads.opcodes import WARP, WARPS
+from pallas_kernels.threads.memory import Ref, load, load_floats, load_int, store
+from pallas_kernels.threads.opcodes import THREADS
 
-HEADS_OF_A_WARP = 8  # a row's parts take no more memory than if each of its warps had so many heads
-_AHEAD = 8  # parts that a lane reads at once
+_AHEAD = 8  # parts that a thread reads at once
 
-
-class Partials(NamedTuple):
-    """Each part's own softmax, before the division."""
-
-    statistics: Any  # [rows, heads, parts, 2]: the highest score, and the sum of the weights
-    sums: Any  # [rows, heads, parts, size]: of the weighted values
-
-    @classmethod
-    def shapes(cls, rows: int, heads: int, parts: int, size: int) -> "Partials":
-        return cls(*(jax.ShapeDtypeStruct((rows, heads, parts, width), jnp.float32) for width in (2, size)))
+Softmax = tuple[Statistics, list[Any]]  # with a thread's share of the sums
 
 
-def first_page(firsts: Ref, row: jax.Array) -> Any:
-    """Returns the page of the first position that a row sees."""
-    return 0 if firsts is None else div_mod(load_int(firsts, row), PAGE)[0]
+def seen_pages(firsts: Ref, row: jax.Array, position: jax.Array) -> tuple[Any, jax.Array]:
+    """Returns the first page that a row sees, and the page after its last."""
+    first = 0 if firsts is None else div_mod(load_int(firsts, row), PAGE)[0]
+    return first, div_mod(position, PAGE)[0] + 1
 
 
 def merge(
@@ -41,42 +31,60 @@ def merge(
     gates: jax.Array | None,
     locations: jax.Array,
     firsts: jax.Array | None,
-    out: Any,
+    split: Split,
     target: Target,
 ) -> jax.Array:
-    """Fills those leading rows of `out` [T, heads * size] that have a position in `locations`, in a fixed order."""
-    rows, heads, parts, size = partials.sums.shape
+    """Returns [T, heads * size], which is undefined in the rows that have no position in `locations`.
+
+    `gates`, if there are any, is [T, heads, 2, size], with the gates second.
+    """
+    rows, heads, slots, size = partials.sums.shape
+    holds_sections = split.slot_parts == split.section_parts
+    head_quads = size // 4
+    # A prefill has rows enough for a thread to take several runs of four numbers, which share their weights.
+    head_threads = head_quads // 4 if holds_sections else head_quads
+    skips = range(0, head_quads, head_threads)
+    empty: Softmax = EMPTY, [np.float32(0)] * (4 * len(skips))
 
     def merge_parts(gates: Ref, locations: Ref, firsts: Ref, partials: Partials, out: Ref) -> None:
-        warp, lane = warp_in_grid()
-        head, sixteen = div_mod(warp, size // 16)
-        slice, quad_in_16 = div_mod(lane, 4)
-        quad = 4 * sixteen + quad_in_16
-        row = div_mod(head, heads)[0]
-        _sequence, position = load(locations, row, 8)
-        start = head * parts
-        end = start + jnp.minimum(div_mod(position, PAGE)[0] + 1 - first_page(firsts, row), parts)
+        head, quad = div_mod(block_index() * THREADS + thread_index(), head_threads)
+        row, _head = div_mod(head, heads)
+        _sequence, position = load(locations, jnp.minimum(row, rows - 1), 8)
 
-        def read_max(index: jax.Array) -> jax.Array:
-            return load_float(partials.statistics, 2 * index)
+        def read(slot: jax.Array) -> Softmax:
+            statistics = Statistics(*load_floats(partials.statistics, slot, 2))
+            quads = [load_floats(partials.sums, slot * head_quads + quad, 4, skip) for skip in skips]
+            return statistics, [x for four in quads for x in four]
 
-        def read_part(index: jax.Array) -> list[jax.Array]:
-            return load_floats(partials.statistics, index, 2) + load_floats(
-                partials.sums, index * (size // 4) + quad, 4
-            )
-
-        @when(position >= 0)
+        @when((row < rows) & (position >= 0))
         def _() -> None:
-            def add_part(state: Any, part: list[jax.Array]) -> Any:
-                part_max, *values = part
-                weight = exp2(part_max - row_max)
-                return [fma(weight, value, before) for value, before in zip(values, state, strict=True)]
+            first_page, end_page = seen_pages(firsts, row, position)
+            start = head * slots
+            end = start + split.slots_in_use(end_page - first_page)
 
-            lane_max = prefetching_loop(start + lane, end, WARP, _AHEAD, read_max, maximum, np.float32(MASKED))
-            row_max = warp_reduce(maximum, lane_max)
-            state = prefetching_loop(start + slice, end, 8, _AHEAD, read_part, add_part, [np.float32(0)] * 5)
-            denominator, *sums = (warp_reduce(operator.add, value, lanes=8, stride=4) for value in state)
-            when(slice == 0)(lambda: store_output(out, gates, size, head, quad, [sum / denominator for sum in sums]))
+            def add_section(first: jax.Array, total: Softmax) -> Softmax:
+                if holds_sections:
+                    return _add(total, read(first))
+                section_end = jnp.minimum(first + split.section_parts, end)
+                ahead = min(_AHEAD, split.section_parts)
+                return _add(total, prefetching_loop(first, section_end, 1, ahead, read, _add, empty))
 
-    blocks = rows * heads * size // 16 // WARPS
+            statistics, sums = loop(start, end, split.section_parts // split.slot_parts, add_section, empty)
+            inverse = 1 / statistics.denominator
+            for i, skip in enumerate(skips):
+                values = [x * inverse for x in sums[4 * i : 4 * i + 4]]
+                if gates is not None:
+                    logits = load_floats(gates, 2 * head * head_quads + quad, 4, head_quads + skip)
+                    values = [value * sigmoid(gate) for value, gate in zip(values, logits, strict=True)]
+                store(out, head * head_quads + quad, values, skip=skip)
+
+    out = jax.ShapeDtypeStruct((rows, heads * size), jnp.float32)
+    blocks = ceil_div(rows * heads * head_threads, THREADS)
     return launch(merge_parts, blocks, [gates, locations, firsts, partials], [out], target)[0]
+
+
+def _add(total: Softmax, part: Softmax) -> Softmax:
+    total_statistics, total_sums = total
+    part_statistics, part_sums = part
+    statistics, add = combine(total_statistics, part_statistics)
+    return statistics, list(map(add, total_sums, part_sums))

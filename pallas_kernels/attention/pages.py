@@ -1,7 +1,7 @@
 """Reads and writes the paged KV cache. A `head_page` numbers one head's part of one page: page * heads + head."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +26,12 @@ PAGE = 32  # tokens
 BLOCK = 32  # numbers of a token that share a scale
 HEAD_SIZES = (64, 128, 256)
 
-Run = list[jax.Array]  # consecutive numbers: as they are stored if they have 16 bits, and else as floats
+
+class Run(NamedTuple):
+    """Consecutive numbers as they are stored. Nothing waits for their loads until they are decoded."""
+
+    words: list[jax.Array]
+    scales: list[jax.Array]  # as F16: one for each number if the run is transposed, and otherwise one for all
 
 
 @jax.tree_util.register_dataclass
@@ -51,40 +56,63 @@ class Pages:
         """Returns the type that the tensor cores take these as."""
         return "bf16" if self.type == "bf16" and not target.is_turing else "f16"
 
-    def transposed_runs(self, head_page: jax.Array, dimension: jax.Array, part: jax.Array, count: int) -> list[Run]:
-        """Loads run number `part` of the page, of `count` tokens, for four dimensions from a multiple of 4 on."""
+    def transposed_runs(
+        self, head_page: jax.Array, dimension: jax.Array, part: jax.Array, count: int, skip: int = 0
+    ) -> list[Run]:
+        """Loads run number `part` of the page, of `count` tokens, for four dimensions from a multiple of 4 on.
+
+        The dimensions lie a constant `skip` blocks further on, which costs no arithmetic.
+        """
         runs = PAGE // count
         scales = []
         if self.scales is not None:
-            pairs = load(self.scales, self._block(head_page, dimension) * runs + part, 2 * count)
-            scales = [from_half(pairs[i // 2], i % 2) for i in range(count)]
+            scales = load(self.scales, self._block(head_page, dimension) * runs + part, 2 * count, skip * runs)
         start = self._element(head_page, dimension) * runs + part
-        return [self._run(start, i * runs, count, dimension, scales) for i in range(4)]
+        skipped = skip * self._block_elements
+        return [Run(self._words(start, count, (skipped + i) * runs), scales) for i in range(4)]
 
-    def run(self, row: jax.Array, dimension: jax.Array, count: int) -> Run:
+    def run(self, row: jax.Array, dimension: jax.Array, count: int, skip: int = 0) -> Run:
         """Loads one token's numbers from a multiple of `count` on. `row` counts the tokens of all heads and pages."""
         scales = []
         if self.scales is not None:
-            scales = [from_half(load(self.scales, self._block(row, dimension), 2)[0], 0)] * count
-        return self._run(div_mod(self._element(row, dimension), count)[0], 0, count, dimension, scales)
+            scales = load(self.scales, self._block(row, dimension), 2, skip)
+        start, _ = div_mod(self._element(row, dimension), count)
+        return Run(self._words(start, count, skip * self._block_elements // count), scales)
 
-    def floats(self, run: Run) -> list[jax.Array]:
-        return [from_half(x, i, self.type) for x in run for i in range(2)] if self._is_16_bit else run
+    def floats(self, run: Run, dimension: jax.Array, count: int) -> list[jax.Array]:
+        """Decodes a run of `count` numbers that was loaded for this `dimension`."""
+        if self._is_16_bit:
+            return [from_half(x, i, self.type) for x in run.words for i in range(2)]
+        if self.scales is None:
+            return list(map(as_float, run.words))
+        if self.type == "q8_0":
+            words = [x ^ word(0x80808080) for x in run.words]
+            zero_point = 128
+        else:
+            words = [x >> (dimension >> 2 & 4) & 0x0F0F0F0F for x in run.words]
+            zero_point = 8
+        if self.transposed:
+            scales = [from_half(run.scales[i // 2], i % 2) for i in range(count)]
+        else:
+            scales = [from_half(run.scales[0], 0)] * count
+        return [byte_value(words[i // 4], i % 4, zero_point) * scale for i, scale in enumerate(scales)]
 
-    def pairs(self, runs: list[Run], operand: str) -> list[jax.Array]:
-        """Pairs each number of one run with that of the other, as an operand of the tensor cores."""
-        first, second = runs
+    def columns(self, runs: list[Run], dimension: jax.Array, operand: str) -> list[jax.Array]:
+        """Turns four runs of four numbers into four operands of two words. Operand i has number i of each run."""
+        pairs = []
+        for first, second in (runs[:2], runs[2:]):
+            if operand == self.type:
+                words = zip(first.words, second.words, strict=True)
+                pairs.append([permute_bytes(*both, selector) for both in words for selector in (0x5410, 0x7632)])
+            else:
+                pairs.append(list(map(pack_halves, *(self.floats(run, dimension, 4) for run in (first, second)))))
+        return [pair for column in zip(*pairs, strict=True) for pair in column]
+
+    def rows(self, runs: list[Run], dimension: jax.Array, operand: str) -> list[jax.Array]:
+        """Turns each run of four numbers into an operand of two words."""
         if operand == self.type:
-            return [
-                permute_bytes(*x, selector) for x in zip(first, second, strict=True) for selector in (0x5410, 0x7632)
-            ]
-        return list(map(pack_halves, self.floats(first), self.floats(second)))
-
-    def neighbours(self, run: Run, operand: str) -> list[jax.Array]:
-        """Pairs the neighbouring numbers of one run, as such operands."""
-        if operand == self.type:
-            return run
-        floats = self.floats(run)
+            return [pair for run in runs for pair in run.words]
+        floats = [x for run in runs for x in self.floats(run, dimension, 4)]
         return list(map(pack_halves, floats[::2], floats[1::2]))
 
     def write(self, head_page: jax.Array, token: jax.Array, dimension: jax.Array, value: jax.Array) -> None:
@@ -119,6 +147,10 @@ class Pages:
     def _is_16_bit(self) -> bool:
         return self.type in ("f16", "bf16")
 
+    @property
+    def _block_elements(self) -> int:
+        return BLOCK // 2 if self.type == "q4_0" else BLOCK
+
     def _block(self, outer: jax.Array, dimension: jax.Array) -> jax.Array:
         return outer * (self.size // BLOCK) + div_mod(dimension, BLOCK)[0]
 
@@ -127,14 +159,5 @@ class Pages:
             return self._block(outer, dimension) * 16 + (dimension & 15)
         return outer * self.size + dimension
 
-    def _run(self, index: jax.Array, skip: int, count: int, dimension: jax.Array, scales: list[jax.Array]) -> Run:
-        words = load(self.data, index, count * self.data.dtype.itemsize, skip)
-        if self.scales is None:
-            return words if self._is_16_bit else list(map(as_float, words))
-        if self.type == "q8_0":
-            words = [x ^ word(0x80808080) for x in words]
-            zero_point = 128
-        else:
-            words = [x >> (dimension >> 2 & 4) & 0x0F0F0F0F for x in words]
-            zero_point = 8
-        return [byte_value(words[i // 4], i % 4, zero_point) * scale for i, scale in enumerate(scales)]
+    def _words(self, index: jax.Array, count: int, skip: int) -> list[jax.Array]:
+        return load(self.data, index, count * self.data.dtype.itemsize, skip)

@@ -1,149 +1,137 @@
-"""A warp's online softmax for 16 queries of one KV head, on the tensor cores.
+"""The online softmax of a block's queries on the tensor cores. A query is a token and one of its heads.
 
-Each query is a token and one of its heads. In sparse attention, all 16 are of one token. Tokens and dimensions go to
-the lanes in whatever order lets each lane read runs of memory.
+A warp has 16 queries. With g, t = divmod(lane, 4), a lane has the queries g and g + 8, and their scores for tokens 8t
+to 8t + 7 of a tile. Where a block has few queries, several warps have the same ones, and share out first the tile's
+tokens and then the dimensions of its values. Each number comes from the same instructions either way.
 """
 
 import functools
-import operator
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.attention.output import MASKED
-from pallas_kernels.attention.pages import PAGE, Pages
-from pallas_kernels.attention.tiles import PageTables
-from pallas_kernels.target import Target, round_up
+from pallas_kernels.attention.pages import BLOCK, Pages
+from pallas_kernels.attention.parts import EMPTY, MASKED, Statistics
+from pallas_kernels.attention.staging import OPERANDS, StagedTile, tile_words
+from pallas_kernels.target import Target
 from pallas_kernels.threads.arithmetic import exp2, fma, maximum, ordered_sum, pack_halves
-from pallas_kernels.threads.control import div_mod, loop, opaque_bound, thread_index, warp_reduce
-from pallas_kernels.threads.memory import Ref, load, load_floats, store
+from pallas_kernels.threads.control import div_mod, loop, warp_in_block, warp_reduce
+from pallas_kernels.threads.memory import Ref, Region, load, load_floats, store
 from pallas_kernels.threads.opcodes import THREADS, WARP
 from pallas_kernels.threads.tensor_cores import mma
 
 QUERIES = 16
+_STEPS = 4  # of 16 dimensions each, whose loads overlap
+
+Sums = list[list[Any]]  # `c` operands of `mma`
 
 
-class Attended(NamedTuple):
-    """A lane's share of one query's softmax, before the division."""
+class Softmax(NamedTuple):
+    """A lane's share of the softmax of its two queries. The denominators cover only the lane's own tokens."""
 
-    is_real: jax.Array
-    head: jax.Array  # counted through all rows
-    max_score: jax.Array
-    denominator: jax.Array
-    sums: list[tuple[jax.Array, list[jax.Array]]]  # runs of four, each with its number among the head's
+    statistics: list[Statistics]
+    sums: Sums  # one operand for each 8 dimensions
 
-
-def query_stride(queries: Any, tables: PageTables, kv_cache: list[Pages]) -> int:
-    """Returns the distance from one token's queries of a KV head to the next one's."""
-    group: int = queries.shape[1] // kv_cache[0].heads
-    return group if tables.chosen is None else round_up(group, QUERIES)
+    def quads(self, query: int) -> dict[int, list[Any]]:
+        """Returns the sums of query 0 or 1 in runs of four, by their distance from the lane's first run."""
+        return {
+            8 * block + column: [c[2 * query + column] for c in self.sums[4 * block : 4 * block + 4]]
+            for block, column in np.ndindex(len(self.sums) // 4, 2)
+        }
 
 
-def staged_words(size: int) -> int:
-    """Returns the shared memory that a block needs."""
-    return size // 4 * THREADS
+def shared_words(size: int, sharers: int) -> int:
+    """Returns a block's shared memory: a tile, the queries, and any scores that warps exchange."""
+    score_words = 4 * OPERANDS * THREADS // sharers if sharers > 1 else 0
+    return tile_words(size) + _query_words(size, sharers) + score_words
 
 
-def attend_pages(
-    queries: Ref,
-    locations: Ref,
-    tables: PageTables,
-    kv_cache: list[Pages],
-    staged: Ref,
-    job: tuple[jax.Array, ...],
-    part: Any,
-    parts: int,
-    target: Target,
-) -> Iterator[Attended]:
-    """Inside a kernel: attends to the pages `part`, `part + parts` and so on, and gives the lane's two queries.
+def _query_words(size: int, sharers: int) -> int:
+    return size // 4 * THREADS // sharers
 
-    The `job` is a KV head, a sequence, the first query and the end of the sequence's queries.
-    """
-    kv_head, sequence, first, end = job
-    keys, values = kv_cache
-    _, heads, size = queries.shape
-    group = heads // keys.heads
-    stride = query_stride(queries, tables, kv_cache)
-    key_type = keys.operand(target)
-    value_type = values.operand(target)
-    # The loads that overlap: steps of 16 dimensions of keys, and dimensions of values. F32 takes twice the registers.
-    steps = 2 if keys.type == "f32" else 4
-    reach = 128 if values.type == "f32" else 256
-    thread = thread_index()
-    g, t = div_mod(thread & (WARP - 1), 4)
-    # The row and the head of the lane's two queries, and of the warp's last.
-    *lane_queries, last_query = (div_mod(jnp.minimum(first + i, end - 1), stride) for i in (g, g + 8, QUERIES - 1))
-    positions = [load(locations, row, 8)[1] for row, _ in lane_queries]
-    last_row, _ = last_query
-    _, last_position = load(locations, last_row, 8)
-    lane_heads = [row * heads + kv_head * group + jnp.minimum(head, group - 1) for row, head in lane_queries]
 
-    def stage_queries(start: jax.Array, _: None) -> None:
-        """Puts the queries in shared memory, since registers cannot hold them beside the sums.
+class WarpQueries:
+    """A warp's queries, which so many `sharers` have in common."""
 
-        Each thread keeps its own, so no barrier is needed.
+    def __init__(self, shared: Ref, kv_cache: list[Pages], sharers: int, target: Target) -> None:
+        keys, values = kv_cache
+        warp, self._lane = warp_in_block()
+        query_warp, self.share = div_mod(warp, sharers)
+        self.tile = StagedTile(shared, kv_cache, target)
+        self.first = QUERIES * query_warp  # among the block's queries
+        self._size = keys.size
+        self._sharers = sharers
+        self._key_type = keys.operand(target)
+        self._value_type = values.operand(target)
+        self._target = target
+        self._blocks = keys.size // BLOCK // sharers  # of the values' dimensions
+        self.first_quad = self.share * self._blocks * (BLOCK // 4) + 2 * (self._lane & 3)  # of the lane's sums
+        # Shared memory has rows of a piece for each thread, in which sharers count once.
+        self._column = query_warp * WARP + self._lane
+        self._columns = THREADS // sharers
+        self._queries = Region(shared, 4 * tile_words(keys.size))
+        self._scores = Region(shared, self._queries.start + 4 * _query_words(keys.size, sharers))
+
+    def empty_softmax(self) -> Softmax:
+        return Softmax([EMPTY] * 2, [[np.float32(0)] * 4] * (OPERANDS * self._blocks))
+
+    def stage(self, queries: Ref, heads: list[jax.Array]) -> None:
+        """Puts the lane's two queries in shared memory, since registers cannot hold them beside the sums.
+
+        The `heads` count through all rows.
         """
-        quads = [head * (size // 4) + 4 * start + t for head in lane_heads]
-        loaded = [[load_floats(queries, quad, 4, skip=4 * step) for quad in quads] for step in range(4)]
-        for step, q in enumerate(loaded):
-            words = [pack_halves(row[i], row[i + 1], key_type) for i in (0, 2) for row in q]
-            store(staged, start * THREADS + thread, words, skip=step * THREADS)
 
-    def add_page(page: jax.Array, state: Any) -> Any:
-        maxima, denominators, sums = state
-        tile = tables.tile(keys, (last_row, sequence, last_position, kv_head), page, g, 4)
+        def stage_steps(start: jax.Array, _: None) -> None:
+            quads = [head * (self._size // 4) + 4 * start + (self._lane & 3) for head in heads]
+            loaded = [[load_floats(queries, quad, 4, skip=4 * step) for quad in quads] for step in range(_STEPS)]
+            for step, q in enumerate(loaded):
+                words = [pack_halves(row[i], row[i + 1], self._key_type) for i in (0, 2) for row in q]
+                store(self._queries, start * self._columns + self._column, words, skip=step * self._columns)
 
-        def add_keys(start: jax.Array, scores: Any) -> Any:
-            for step in (start + i for i in range(steps)):
-                k = tile.key_operands(16 * step + 4 * t, key_type)
-                q = load(staged, step * THREADS + thread, 16)
-                scores = [mma(c, q, b, target, key_type) for c, b in zip(scores, k, strict=True)]
+        loop(self.share * _STEPS, self._size // 16, self._sharers * _STEPS, stage_steps)
+
+    def score_keys(self, has_queries: jax.Array) -> Sums:
+        """Returns the scores for the warp's share of the tile's keys. Its sharers can read them after a barrier."""
+        count = OPERANDS // self._sharers
+        first = self.share * count
+
+        def add_steps(start: jax.Array, scores: Sums) -> Sums:
+            for step in range(_STEPS):
+                q = load(self._queries, start * self._columns + self._column, 16, skip=step * self._columns)
+                operands = self.tile.operands(start, step, first, count)
+                scores = [mma(c, q, b, self._target, self._key_type) for c, b in zip(scores, operands, strict=True)]
             return scores
 
-        def update_softmax(r: int, old_max: jax.Array, denominator: jax.Array) -> Any:
-            """Takes in the lane's scores for its query r, which are those of tokens 8t to 8t + 7."""
-            last = positions[r] - page * PAGE - 8 * t
-            masked = [jnp.where(i <= last, scores[i % 4][2 * r + i // 4], MASKED) for i in range(8)]
-            new_max = warp_reduce(maximum, functools.reduce(maximum, masked, old_max), 4)
-            weights = [exp2(score - new_max) for score in masked]
-            decay = exp2(old_max - new_max)
-            return weights, decay, new_max, fma(denominator, decay, ordered_sum(weights))
+        steps = jnp.where(has_queries, self._size // 16, 0)
+        scores: Sums = loop(0, steps, _STEPS, add_steps, [[np.float32(0)] * 4] * count)
+        if self._sharers > 1:
+            for i, c in enumerate(scores):
+                store(self._scores, first * self._columns + self._column, c, skip=i * self._columns)
+        return scores
 
-        def add_values(starts: range, four: jax.Array, sums: list[Any]) -> list[Any]:
-            tokens = [tile.locate(8 * t + four + i) for i in range(4)]
-            a = [jnp.where(four == 0, p[i], p[4 + i]) for i in range(4)]
-            sums = list(sums)
-            for start in starts:
-                v = [values.run(token, start + 8 * g, 8) for token in tokens]
-                operands = zip(values.pairs(v[:2], value_type), values.pairs(v[2:], value_type), strict=True)
-                for i, b in enumerate(operands, start // 8):
-                    sums[i] = mma(sums[i], a, b, target, value_type)
-            return sums
-
-        scores = loop(0, opaque_bound(size // 16, first), steps, add_keys, [[np.float32(0)] * 4] * 4)
-        by_query = map(update_softmax, range(2), maxima, denominators)
-        weights, decays, maxima, denominators = map(list, zip(*by_query, strict=True))
-        sums = [[x * decays[i // 2] for i, x in enumerate(c)] for c in sums]
-        p = [pack_halves(each[i], each[i + 1], value_type) for i in range(0, 8, 2) for each in weights]
-        for start in range(0, size, reach):
-            starts = range(start, min(start + reach, size), 64)
-            sums = loop(0, opaque_bound(8, first), 4, functools.partial(add_values, starts), sums)
-        return maxima, denominators, sums
-
-    loop(0, size // 16, 4, stage_queries)
-    maxima = [np.float32(MASKED)] * 2
-    denominators = [np.float32(0)] * 2
-    sums: list[Any] = [[np.float32(0)] * 4] * (size // 8)
-    end_page = div_mod(last_position, PAGE)[0] + 1
-    maxima, denominators, sums = loop(part, end_page, parts, add_page, (maxima, denominators, sums))
-    for r, head in enumerate(lane_heads):
-        index = first + g + 8 * r
-        is_real = index < end if stride == group else div_mod(index, stride)[1] < group
-        fours = [
-            (16 * start + 4 * t + quad, [sums[8 * start + 4 * (quad % 2) + i][2 * r + quad // 2] for i in range(4)])
-            for start, quad in np.ndindex(size // 64, 4)
-        ]
-        yield Attended(is_real, head, maxima[r], warp_reduce(operator.add, denominators[r], 4), fours)
+    def add_values(self, softmax: Softmax, scores: Sums, lasts: list[jax.Array]) -> Softmax:
+        """Adds the tile's values, weighted by their scores. Each query sees the tile's tokens up to one of `lasts`."""
+        if self._sharers > 1:
+            scores = [load_floats(self._scores, self._column, 4, skip=i * self._columns) for i in range(OPERANDS)]
+        statistics = []
+        weights = []
+        decays = []
+        for query, old in enumerate(softmax.statistics):
+            last = lasts[query] - 8 * (self._lane & 3)
+            masked = [jnp.where(i <= last, scores[i % 4][2 * query + i // 4], MASKED) for i in range(8)]
+            max_score = warp_reduce(maximum, functools.reduce(maximum, masked, old.max_score), 4)
+            weights.append([exp2(score - max_score) for score in masked])
+            decays.append(exp2(old.max_score - max_score))
+            statistics.append(Statistics(max_score, fma(old.denominator, decays[query], ordered_sum(weights[query]))))
+        sums = [[x * decays[i // 2] for i, x in enumerate(c)] for c in softmax.sums]
+        first_fragment = 2 * self._blocks * self.share
+        for half in range(2):
+            tokens = 4 * half, 4 * half + 2
+            a = [pack_halves(each[i], each[i + 1], self._value_type) for i in tokens for each in weights]
+            for block in range(self._blocks):
+                operands = self.tile.operands(first_fragment, 2 * block + half, 0, OPERANDS)
+                for i, b in enumerate(operands, OPERANDS * block):
+                    sums[i] = mma(sums[i], a, b, self._target, self._value_type)
+        return Softmax(statistics, sums)

@@ -1,4 +1,4 @@
-"""A tile is the PAGE tokens that a warp takes at a time: a page, or tokens that sparse attention has chosen."""
+"""A tile is the PAGE tokens that a kernel takes at a time: a page, or tokens that sparse attention has chosen."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,21 +22,18 @@ class PageTile:
         self._part = part
         self._count = count
 
-    def key_floats(self, dimension: jax.Array) -> list[Any]:
-        """Loads four dimensions, from a multiple of 4 on, for each of the lane's tokens."""
-        return list(zip(*map(self._keys.floats, self._runs(dimension)), strict=True))
+    def key_runs(self, dimension: jax.Array, skip: int = 0) -> list[Run]:
+        """Loads four dimensions of the lane's tokens, from `skip` blocks after a multiple of 4 on."""
+        return self._keys.transposed_runs(self._head_page, dimension, self._part, self._count, skip)
 
-    def key_operands(self, dimension: jax.Array, operand: str) -> list[Any]:
-        """Loads the same as two pairs for the tensor cores."""
-        runs = self._runs(dimension)
-        return list(zip(self._keys.pairs(runs[:2], operand), self._keys.pairs(runs[2:], operand), strict=True))
+    def key_floats(self, dimension: jax.Array) -> list[Any]:
+        """Loads the same, as four floats for each token."""
+        by_dimension = [self._keys.floats(run, dimension, self._count) for run in self.key_runs(dimension)]
+        return list(zip(*by_dimension, strict=True))
 
     def locate(self, token: jax.Array) -> jax.Array:
         """Returns the row of a token of the tile, for `Pages.run`."""
         return self._head_page * PAGE + jnp.minimum(token, self._last)
-
-    def _runs(self, dimension: jax.Array) -> list[Run]:
-        return self._keys.transposed_runs(self._head_page, dimension, self._part, self._count)
 
 
 class GatheredTile:
@@ -47,17 +44,14 @@ class GatheredTile:
         self._lane_row = lane_row
         self._rows = [self.locate(part * count + i) for i in range(count)]
 
-    def key_floats(self, dimension: jax.Array) -> list[Any]:
-        return list(map(self._keys.floats, self._runs(dimension)))
+    def key_runs(self, dimension: jax.Array, skip: int = 0) -> list[Run]:
+        return [self._keys.run(row, dimension, 4, skip) for row in self._rows]
 
-    def key_operands(self, dimension: jax.Array, operand: str) -> list[Any]:
-        return [self._keys.neighbours(run, operand) for run in self._runs(dimension)]
+    def key_floats(self, dimension: jax.Array) -> list[Any]:
+        return [self._keys.floats(run, dimension, 4) for run in self.key_runs(dimension)]
 
     def locate(self, token: jax.Array) -> jax.Array:
         return shuffle(self._lane_row, token)
-
-    def _runs(self, dimension: jax.Array) -> list[Run]:
-        return [self._keys.run(row, dimension, 4) for row in self._rows]
 
 
 @jax.tree_util.register_dataclass

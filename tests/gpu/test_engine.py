@@ -21,6 +21,7 @@ from jinfer.backends.pallas.backend import PallasBackend
 from jinfer.backends.pallas.catalogue import Kernel
 from jinfer.backends.registry import choose_backend
 from jinfer.devices.devices import Device, Machine
+from pallas_kernels.attention import Split
 from pallas_kernels.target import Target
 from pallas_kernels.threads import arithmetic
 from tests import levels, tiny
@@ -81,12 +82,42 @@ def test_a_mixture_without_a_shared_expert_matches_the_reference(tmp_path, monke
 
 
 def test_a_hybrid_with_mtp_gives_the_same_tokens_with_drafts_and_without(tmp_path, monkeypatch):
-    pretend(dataclasses.replace(AMPERE, target=dataclasses.replace(AMPERE.target, attention_warps=4)), monkeypatch)
+    pretend(dataclasses.replace(AMPERE, target=dataclasses.replace(AMPERE.target, attention_parts=4)), monkeypatch)
     monkeypatch.setitem(
         tiny.MODELS, "qwen35", tiny.MODELS["qwen35"] | {"num_hidden_layers": 2, "full_attention_interval": 2}
     )
     monkeypatch.setattr(self_check, "prove", lambda kernels, *_: frozenset(kernels))
     assert "error" not in whole.check_drafts(tmp_path, "hybrid-mtp", tokens=7, ubatch_size=4, warmup=False)
+
+
+def test_a_quantized_hybrid_has_the_same_bits_when_cut_batched_cached_or_decoded(tmp_path, monkeypatch):
+    pretend(levels.with_few_parts(AMPERE, stripe=1), monkeypatch)
+    monkeypatch.setattr(self_check, "prove", lambda kernels, *_: frozenset(kernels))
+    two_layers = {"num_hidden_layers": 2, "full_attention_interval": 2}
+    monkeypatch.setitem(tiny.MODELS, "qwen35moe", tiny.MODELS["qwen35moe"] | two_layers)
+    path = whole.tiny_model(tmp_path, "qwen35moe")
+    prompt = np.random.default_rng(0).integers(256, size=94).tolist()
+    sampling = {"temperature": 0, "ignore_eos": True, "logprobs": 100}
+    with jinfer.LLM(path, ctx_size=256, parallel=2, ubatch_size=98, spec_type="none", warmup=False) as llm:
+        decoded = llm.generate(prompt, max_tokens=5, **sampling)  # its last tokens lie in another page and part
+        longer = prompt + decoded.token_ids[:-1]
+        cached = llm.generate(longer, max_tokens=1, **sampling)
+        at_once = llm.generate(longer, max_tokens=1, cache_prompt=False, **sampling)
+        # The two prompts do not fit in one step.
+        _, cut = llm.generate([prompt[:-38:-1], longer], max_tokens=1, cache_prompt=False, **sampling)
+    assert 0 < cached.timings.cache_n < len(longer) - 1
+    assert at_once.logprobs == cut.logprobs == cached.logprobs == decoded.logprobs[-1:]
+
+
+def test_attentions_trial_sees_another_order_of_sums_in_decoding(monkeypatch):
+    def of(*arguments):
+        split = right(*arguments)
+        return split._replace(stripe=1) if split.slot_parts == 1 else split
+
+    right = Split.of
+    monkeypatch.setattr(Split, "of", of)
+    result = trials.compare(Kernel.named("tensor-core attention 64 1 f16 f16 sparse 4"), AMPERE)
+    assert result == {"error": "a row's bits depend on the rows beside it"}
 
 
 def test_closing_frees_the_weights(tmp_path, monkeypatch):
@@ -104,20 +135,20 @@ import os
 from jinfer.backends.pallas import attention
 from pallas_kernels import gemv
 gemv.dot_bytes = lambda a, b, c: c
-attention.attend_prefill = lambda *_: os.abort()
+attention.attend_f32 = lambda *_: os.abort()
 """
     (tmp_path / "sitecustomize.py").write_text(code)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("JINFER_CACHE", str(tmp_path / "cache"))
     # In this process the broken kernels would fail the test, if they were used.
     monkeypatch.setattr("jinfer.backends.pallas.matmul.gemv", None)
-    monkeypatch.setattr("jinfer.backends.pallas.attention.attend_prefill", None)
+    monkeypatch.setattr("jinfer.backends.pallas.attention.attend_f32", None)
     path = whole.tiny_model(tmp_path, "qwen3")
     prompt = list(range(40))
     loaded = jinfer.load(path)
-    assert loaded.fallbacks == ["matmul Q8_0"]
+    assert loaded.fallbacks == ["matmul Q8_0", "attention 64 2 f32 f32"]
     assert "the kernel 'matmul Q8_0' failed its check and is not used: a row is" in caplog.text
-    assert "'tensor-core attention 64 2 f32 f32' failed its check and is not used: its process ended" in caplog.text
+    assert "'attention 64 2 f32 f32' failed its check and is not used: its process ended" in caplog.text
     assert "plain-JAX reference, which is slow: matmul Q8_0" in caplog.text
     monkeypatch.setenv("JINFER_KERNELS", "reference")
     reference = jinfer.load(path)
@@ -158,7 +189,7 @@ def test_a_pass_is_forgotten_when_a_kernel_or_a_reference_changes(package, tmp_p
     ("name", "module", "function"),
     [
         ("tensor-core matmul Q5_1", "staging", "fma"),
-        ("attention 64 1 f16 q4_0", "attention.decode", "fma"),
+        ("attention 64 1 f16 q4_0", "attention.f32", "fma"),
         ("tensor-core attention 64 5 bf16 q8_0", "attention.softmax", "fma"),
         ("delta-net 32 2", "delta_net", "fma"),
         ("indexer 32 8 f16", "attention.indexer", "maximum"),
@@ -168,7 +199,7 @@ def test_a_trial_sees_one_wrong_instruction(name, module, function, monkeypatch)
     right = getattr(arithmetic, function)
     monkeypatch.setattr(f"pallas_kernels.{module}.{function}", lambda a, b, *c: right(a, *c, b) if c else right(-a, b))
     # No other test has these tiles, so that none shares a traced kernel with this one.
-    backend = dataclasses.replace(AMPERE, target=dataclasses.replace(AMPERE.target, attention_warps=8))
+    backend = dataclasses.replace(AMPERE, target=dataclasses.replace(AMPERE.target, few_depth=2))
     assert "away from the reference" in trials.compare(Kernel.named(name), backend)["error"]
 
 

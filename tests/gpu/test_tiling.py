@@ -15,7 +15,7 @@ from pallas_kernels.jobs import make_jobs
 from pallas_kernels.threads.buffer import Buffer
 from pallas_kernels.tiling import TILE, layout_of, tile, tiled_shape
 from tests.blocks import random_blocks
-from tests.levels import backend_named
+from tests.levels import backend_named, with_few_parts
 from tests.ops.test_attention import Case
 from tests.ops.test_linear import matrix, normal, product
 
@@ -88,6 +88,26 @@ def test_the_blocks_that_read_the_same_weights_are_neighbours(monkeypatch):
     found = readers(monkeypatch, tiles * size, size)
     product(normal(20, 1024), matrix("Q8_0", 40, 1024)[0], backend_named("ampere"))
     assert len(found) == 5 and all(len(blocks) == 3 == max(blocks) + 1 - min(blocks) for blocks in found.values())
+
+
+def test_drafts_and_a_short_prefill_read_the_kv_cache_once_and_in_many_blocks(monkeypatch):
+    backend = with_few_parts(backend_named("ampere"), stripe=1)
+    case = Case((256,), heads=6, kv_heads=1, size=256, types=("f16", "f16"))
+    cache = jax.block_until_ready(case.filled(backend))
+    read = Buffer.read
+    loads = []
+
+    def note(buffer, threads, blocks, addresses, size):
+        if buffer.size == cache.keys.data.nbytes:  # as the values have
+            loads.extend((block, size) for block in blocks)
+        return read(buffer, threads, blocks, addresses, size)
+
+    monkeypatch.setattr(Buffer, "read", note)
+    for rows, prefill, blocks in [(1, False, 4), (8, False, 4), (8, True, 2)]:
+        loads.clear()
+        case.step(backend, cache, [(0, 256 - rows, rows)], 8, prefill)
+        assert sum(size for _, size in loads) == cache.keys.data.nbytes + cache.values.data.nbytes
+        assert len({block for block, _ in loads}) == blocks
 
 
 def test_the_blocks_that_read_the_same_page_are_neighbours(monkeypatch):

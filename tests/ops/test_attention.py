@@ -13,7 +13,7 @@ from jinfer.ops.batch import Chunk, pack
 from jinfer.ops.kv_cache import kv_cache_shapes, pages_for
 from jinfer.ops.matrix import RMSNorm
 from jinfer.ops.rope import Rope, rotation_of
-from tests.levels import is_pallas
+from tests.levels import is_pallas, with_few_parts
 
 
 @functools.partial(jax.jit, static_argnums=(7, 8))
@@ -133,24 +133,20 @@ def test_prefill_and_decode_side_by_side(backend, shape):
     case = Case((70, 34, 1), **shape)
     # A key that lies between two 16-bit numbers may round either way.
     tolerance = max({"bf16": 1e-2, "f16": 1e-3}.get(type, 2e-5) for type in case.types)
-    in_prefill = 6e-2 if "bf16" in case.types else 1e-2  # where tensor cores round queries and weights to 16 bits
+    on_tensor_cores = 6e-2 if "bf16" in case.types else 1e-2  # which round queries and weights to 16 bits
+    in_16_bits = is_pallas(backend) and "f32" not in case.types
     outs = case.run(backend, [(31, 0, 0), (1, 32, 0), (37, 1, 0), (1, 1, 1)])
     for sequence, out in enumerate(outs):
         expected = case.expected(sequence)
-        np.testing.assert_allclose(out, expected, atol=in_prefill if is_pallas(backend) else tolerance)
-        decodes_in_16_bits = is_pallas(backend) and "f32" not in case.types
-        np.testing.assert_allclose(
-            out[-1], expected[-1], atol=max(tolerance, 2e-3) if decodes_in_16_bits else tolerance
-        )
+        np.testing.assert_allclose(out, expected, atol=on_tensor_cores if in_16_bits else tolerance)
+        np.testing.assert_allclose(out[-1], expected[-1], atol=max(tolerance, 2e-3) if in_16_bits else tolerance)
 
 
 def test_a_context_of_several_segments(backend):
-    case = Case((1100,), heads=2, kv_heads=1)
-    np.testing.assert_allclose(
-        case.run(backend, [(500,), (520,), (9,), (70,), (1,)])[0],
-        case.expected(0),
-        atol=1e-2 if is_pallas(backend) else 2e-5,
-    )
+    type = "f16" if is_pallas(backend) else "f32"  # the tensor cores have the longest stripes
+    case = Case((1100,), heads=2, kv_heads=1, types=(type, type))
+    (out,) = case.run(backend, [(500,), (520,), (9,), (70,), (1,)])
+    np.testing.assert_allclose(out, case.expected(0), atol=1e-2 if type == "f16" else 2e-5)
 
 
 @pytest.mark.parametrize(("heads", "types"), [(2, ("f16", "f16")), (10, ("q8_0", "q4_0"))])
@@ -163,17 +159,31 @@ def test_the_bits_depend_on_neither_chunks_nor_neighbours_nor_threads(native, he
             np.testing.assert_array_equal(ours, theirs)
 
 
-@pytest.mark.parametrize("types", [("f16", "f16"), ("q8_0", "q4_0")])
-def test_a_decoding_token_has_the_same_bits_in_any_batch(exact, types):
-    if is_pallas(exact):  # so few warps that each has several pages
-        exact = dataclasses.replace(exact, target=dataclasses.replace(exact.target, attention_warps=6))
-    case = Case((260, 40), types=types)
-    alone = case.run(exact, [(257, 0), (1, 0), (1, 0), (1, 0), (0, 40)])[0]
-    np.testing.assert_array_equal(case.run(exact, [(257, 0), (1, 38), (1, 1), (1, 1)])[0], alone)
-    np.testing.assert_allclose(alone[-3:], case.expected(0)[-3:], atol=1e-3)
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"types": ("f16", "f16"), "size": 128},
+        {"types": ("q8_0", "q4_0")},
+        {"types": ("f32", "f32")},
+        {"types": ("f16", "f16"), "mask": AttentionMask(window=140)},
+    ],
+    ids=str,
+)
+def test_a_row_has_the_same_bits_in_any_prefill_and_in_decoding(exact, shape):
+    exact = with_few_parts(exact)
+    case = Case((300, 40), heads=3, kv_heads=1, **shape)
+    (whole,), cache = case.step(exact, case.unwritten(), [(0, 0, 300)], 300)
+    np.testing.assert_allclose(whole, case.expected(0), atol=1e-2)
+    _, cache = case.step(exact, cache, [(1, 0, 40)], 300)
+    for at, count in [(0, 1), (31, 2), (50, 37), (127, 1), (120, 20), (250, 37), (299, 1)]:
+        for prefill in (True, False):
+            (_, out), _ = case.step(exact, cache, [(1, 37, 3), (0, at, count)], 40, prefill)
+            np.testing.assert_array_equal(out, whole[at : at + count])
 
 
-@pytest.mark.parametrize("mask", [AttentionMask(False), AttentionMask(False, 6), AttentionMask(True, 545)], ids=str)
+@pytest.mark.parametrize(
+    "mask", [AttentionMask(False), AttentionMask(False, 6), AttentionMask(False, 32), AttentionMask(True, 545)], ids=str
+)
 def test_a_mask_and_the_pages_that_it_hides(decoder, mask):
     case = Case((1061, 37, 5), heads=4, mask=mask)
     cache = jax.tree.map(np.array, case.filled(decoder))
@@ -203,8 +213,7 @@ def test_storing_leaves_the_kv_cache_that_attending_leaves_and_skips_gaps(decode
 
 
 def test_a_row_that_verifies_has_the_bits_that_it_has_alone(exact):
-    if is_pallas(exact):
-        exact = dataclasses.replace(exact, target=dataclasses.replace(exact.target, attention_warps=6))
+    exact = with_few_parts(exact)
     case = Case((530, 40), heads=4, types=("f16", "f16"), gated=True)
     cache = case.filled(exact)
     alone = {at: case.step(exact, cache, [(0, at, 1)], 1, prefill=False)[0][0][0] for at in (510, 511, 512)}

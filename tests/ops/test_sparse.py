@@ -13,7 +13,7 @@ from jinfer.ops.indexer import choose_groups, store_index_keys
 from jinfer.ops.kv_cache import PAGE_TOKENS, kv_cache_shapes, pages_for
 from jinfer.ops.matrix import RMSNorm
 from jinfer.ops.rope import Rope, rotation_of
-from tests.levels import is_pallas
+from tests.levels import is_pallas, with_few_parts
 from tests.ops.test_attention import stored
 
 
@@ -205,6 +205,16 @@ def test_the_bits_depend_on_neither_chunks_nor_neighbours_nor_threads(native, he
     cuts = [(1, 31), (30, 1), (1, 1), (1, 96), (247, 5), (1, 1), (1, 1), (1, 3), (117, 4), (7, 6), (1, 0), (12, 1)]
     for threads in (1, 2, 7):
         assert case.run(dataclasses.replace(native, threads=threads), cuts) == whole
+
+
+def test_a_row_has_the_same_bits_in_any_prefill_and_in_decoding(exact):
+    exact = with_few_parts(exact, stripe=1)
+    case = Case((190,), heads=2, kv_heads=1, types=("f16", "f16"), budget=160)
+    cache = case.filled(exact)
+    (whole,), _ = case.step(exact, cache, [(0, 150, 40)], 40)
+    for at, count in [(157, 5), (189, 1)]:
+        (decoded,), _ = case.step(exact, cache, [(0, at, count)], 5, prefill=False)
+        assert decoded == whole[at - 150 :][:count]
 
 
 def test_a_sequence_goes_on_from_any_token_after_others_took_its_place(exact):

@@ -1,9 +1,8 @@
-"""Paged attention on the Pallas kernels: the store, and the choice of a kernel for each row."""
+"""Paged attention on the Pallas kernels: the store, and the choice of a kernel."""
 
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jinfer.ops.attention import CAUSAL, AttentionMask
 from jinfer.ops.batch import Batch
@@ -11,7 +10,7 @@ from jinfer.ops.kv_cache import KVCache, KVPages, pages_for
 from jinfer.ops.matrix import QKNorms
 from jinfer.ops.rope import Rotation
 from jinfer.ops.sparse_attention import groups_to_read
-from pallas_kernels.attention import Pages, PageTables, attend_decode, attend_prefill, attend_split_kv, store_kv
+from pallas_kernels.attention import Pages, PageTables, Split, attend_f32, attend_mma, store_kv
 
 
 def store(
@@ -47,46 +46,29 @@ def attend(
     chosen: jax.Array | None,
     tensor_cores: bool,
 ) -> jax.Array:
-    """Attends with the queries from `store`: first for the rows of a prefill, and then for those that decode."""
+    """Attends with the queries from `store`. Prefill and decoding take one kernel, so that a row has the same bits."""
     target = batch.backend.target
     pages = as_pages(cache)
     firsts, lasts = mask.bounds(batch)
     tables = PageTables(batch.pages)
-    reach = mask.window  # the most tokens that a row reads, or 0 for no limit
+    most_pages = batch.pages.shape[1]
+    if mask.window:
+        later_rows = 0 if mask.causal else len(queries)
+        most_pages = min(most_pages, pages_for(mask.window + later_rows) + 1)
     if cache.index and chosen is not None:
         groups, counts = groups_to_read(chosen, lasts, cache.index.group)
         tables = PageTables(batch.pages, groups, cache.index.group)
         lasts = counts - 1
-        reach = chosen.shape[1] * cache.index.group
+        most_pages = min(most_pages, pages_for(groups.shape[1] * cache.index.group))
     places = batch.places().at[:, 1].set(lasts)
-    count, most = batch.rows.decoding_rows(len(queries))
-    decodes = jnp.arange(len(queries))[:, None] < count
     tensor_cores = tensor_cores and mask == CAUSAL
-    starts = batch.first_rows
-    ends = starts + batch.row_counts
-
-    def attend_by_row(places: jax.Array, into: jax.Array | None, warps: int) -> jax.Array:
-        return attend_decode(
-            queries, gates, places, firsts if mask.window else None, tables, pages, into, warps, target
-        )
-
-    if batch.rows.decoding is None:
-        out = None
-    elif tensor_cores:
-        out = attend_prefill(queries, gates, places, jnp.maximum(starts, count), ends, tables, pages, target)
-    else:  # there are rows enough to fill the GPU, so no context is split
-        out = attend_by_row(jnp.where(decodes, -1, places), None, warps=1)
-
-    warps = target.attention_warps
-    if reach:
-        warps = min(warps, cache.kv_heads * (pages_for(reach) + 1))
-    decoding = jnp.where(decodes, places, -1)[:most]
-    # An F32 KV cache is asked for its precision, which the tensor cores would round away.
-    if tensor_cores and "f32" not in (cache.keys.type, cache.values.type):
-        return attend_split_kv(
-            queries, gates, decoding, starts, jnp.minimum(ends, count), tables, pages, out, warps, target
-        )
-    return attend_by_row(decoding, out, warps)
+    stripe = target.attention_stripe if tensor_cores else 1
+    is_prefill = batch.rows.decoding is not None
+    split = Split.of(queries.shape[1], cache.kv_heads, stripe, most_pages, is_prefill, target)
+    if tensor_cores:
+        starts = batch.first_rows
+        return attend_mma(queries, gates, places, starts, starts + batch.row_counts, tables, pages, split, target)
+    return attend_f32(queries, gates, places, firsts if mask.window else None, tables, pages, split, target)
 
 
 def as_pages(cache: KVCache) -> list[Pages]:

@@ -24,7 +24,7 @@ from jinfer.ops.moe import Experts
 from jinfer.ops.op_spec import OpSpec
 from jinfer.ops.rope import Rotation
 from jinfer.weights.formats import Format
-from pallas_kernels.target import Target
+from pallas_kernels.target import Target, ceil_div
 
 log = logging.getLogger(__name__)
 
@@ -76,9 +76,11 @@ class PallasBackend(ReferenceBackend):
 
         return tiled_shape(format.name, *shape)
 
-    def attention_bytes(self, rows: int, head_size: int) -> int:
-        """Counts a partial softmax for each warp, and for up to eight heads that share their keys."""
-        return 4 * rows * self.target.attention_warps * 8 * (head_size + 2)
+    def attention_bytes(self, decoding_rows: int, prefill_rows: int, head_size: int) -> int:
+        """Counts a partial softmax for each part or section, and for up to eight heads that share their keys."""
+        parts = self.target.attention_parts
+        slots = max(decoding_rows * parts, prefill_rows * ceil_div(parts, self.target.attention_section))
+        return 4 * slots * 8 * (head_size + 2)
 
     def place(
         self, data: np.ndarray, format: Format, shape: tuple[int, int], offset: int = 0, device: Any = None

@@ -9,7 +9,7 @@ _TENSOR_CORE = "tensor-core "
 
 
 class Kernel(NamedTuple):
-    """An op's kernel for decoding, or the faster one for prefill and batches that uses `tensor_cores` beside it."""
+    """An op's plain kernel, or the faster one that uses `tensor_cores`, beside it or in its place."""
 
     op: OpSpec
     tensor_cores: bool = False
@@ -39,8 +39,8 @@ def exists(kernel: Kernel) -> bool:
     operation, details = kernel.op
     if operation == "matmul":  # the tensor cores would round F32 weights
         return details[0] in formats.FORMATS and not (kernel.tensor_cores and details[0] == "F32")
-    if operation == "attention":
-        return int(details[0]) in attention.HEAD_SIZES
+    if operation == "attention":  # and an F32 KV cache
+        return int(details[0]) in attention.HEAD_SIZES and not (kernel.tensor_cores and "f32" in details)
     if kernel.tensor_cores:
         return False
     if operation == "indexer":

@@ -1,4 +1,4 @@
-"""Attention among an image's patches, on the prefill kernel. Each row is told that it is the last, so it sees all."""
+"""Attention among an image's patches, on the tensor cores. Each row is told that it is the last, so it sees all."""
 
 import jax
 import jax.numpy as jnp
@@ -7,7 +7,7 @@ from jinfer.backends.pallas.attention import as_pages
 from jinfer.ops.batch import BatchRows
 from jinfer.ops.kv_cache import kv_cache_shapes, pages_for
 from jinfer.ops.patches import padded_size
-from pallas_kernels.attention import PageTables, attend_prefill, store_kv
+from pallas_kernels.attention import PageTables, Split, attend_mma, store_kv
 
 
 def attend_padded(
@@ -31,7 +31,7 @@ def attend_padded(
     index = jnp.arange(length)
     places = jnp.stack([jnp.zeros_like(index), jnp.where(index < rows.count, index, -1)], axis=1)
     queries, pages = store_kv(qkv, [None, None], angles, places, table, as_pages(cache), heads, (0, 0), False, target)
-    lasts = places.at[:, 1].set(rows.count - 1)
+    lasts = places.at[:, 1].set(jnp.where(index < rows.count, rows.count - 1, -1))
     ends = jnp.reshape(rows.count, 1)
-    out = attend_prefill(queries, None, lasts, jnp.zeros_like(ends), ends, table, pages, target)
+    out = attend_mma(queries, None, lasts, jnp.zeros_like(ends), ends, table, pages, Split.whole(page_count), target)
     return out.reshape(length, heads, padded)[..., :size].reshape(length, -1)
