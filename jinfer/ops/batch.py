@@ -100,7 +100,7 @@ class Batch(struct.PyTreeNode):
         span = inside.argmax(axis=1)
         return span, jnp.where(inside.any(axis=1), row - first[span] + self.start_positions[span], -1)
 
-    def places(self) -> jax.Array:
+    def locations(self) -> jax.Array:
         """Packs the results of `locate_rows` as int32 [T, 2], for the GPU kernels."""
         return jnp.stack(self.locate_rows(), axis=1)
 

@@ -22,7 +22,7 @@ def index_and_choose(
     epsilons = tuple(norm.epsilon for norm in norms)
     arrays = [index.keys, index.parts]
     queries, arrays = store_index(
-        [q, k], weights, rotation.table, batch.places(), tables, arrays, epsilons, rotation.interleaved, target
+        [q, k], weights, rotation.table, batch.locations(), tables, arrays, epsilons, rotation.interleaved, target
     )
     index = IndexerCache(*arrays)
     if q is None:
