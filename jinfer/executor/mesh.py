@@ -82,8 +82,10 @@ class DeviceMesh:
 
     def _build(self, jitted: Any, arguments: tuple[Any, ...]) -> Program:
         device = min(self.replicated.addressable_devices or self.devices, key=self.devices.index)
+        # The plan has made room for every temporary, but on a full GPU XLA would compute small arrays again and again.
+        options = {"xla_disable_hlo_passes": "rematerialization"} if device.platform == "gpu" else None
         with jax.default_device(device):  # which is where Mosaic looks for the architecture
-            compiled = jitted.lower(*arguments).compile()
+            compiled = jitted.lower(*arguments).compile(compiler_options=options)
         results = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), compiled.out_info)
         return Program(compiled, results)
 
